@@ -85,11 +85,12 @@ impl Axis {
     }
 
     fn round_ticks(&self) -> Vec<f64> {
-        let decades = (self.high / self.low).log10();
+        let span = (self.high / self.low).log10();
         let powers = |factors: &'static [f64]| {
-            (-3..20).flat_map(move |power| factors.iter().map(move |factor| factor * 10f64.powi(power)))
+            let decades = (-3..20).map(|power| 10f64.powi(power));
+            decades.flat_map(move |decade| factors.iter().map(move |factor| factor * decade))
         };
-        match decades {
+        match span {
             _ if !self.is_log => self.even_ticks(),
             _ if self.low <= 0.0 => {
                 let above: Vec<f64> = powers(&[1.0]).filter(|&tick| tick >= self.linear_within()).collect();
