@@ -210,6 +210,10 @@ impl<'a> Analysis<'a> {
         let sender = if direction == Direction::Tx { side } else { side.other() };
         let first_posted = totals.first_posted_ns.or_else(|| self.totals(sender, Direction::Tx)?.first_posted_ns);
         figures.set_window(between(first_posted, totals.last_polled_ns).unwrap_or(0));
+        if direction == Direction::Rx && figures.window_ns.is_some() {
+            // The window spans two clocks, even if no row has a time.
+            figures.clock_bound_ns = figures.clock_bound_ns.or(facts.clock.offset_bound_ns);
+        }
         figures
     }
 

@@ -82,9 +82,14 @@ pub fn delivered(summary: &Summary, total: Total) -> Statistic {
 }
 
 impl Statistic {
+    /// The stream that it names, if it names one.
+    pub(super) fn stream<'a>(&self, summary: &'a Summary) -> Option<&'a Stream> {
+        summary.stream(self.side?, self.direction?)
+    }
+
     /// The value of a statistic that names its stream, and its clock bound.
     pub fn read(&self, summary: &Summary) -> Option<(f64, Option<i64>)> {
-        let stream = summary.stream(self.side?, self.direction?)?;
+        let stream = self.stream(summary)?;
         Some((self.value(stream)?, self.clock_bound_ns(stream)))
     }
 

@@ -29,6 +29,8 @@ pub struct Change {
     pub new: Spread,
     /// The widest among the old runs, and among the new.
     pub clock_bounds_ns: [Option<i64>; 2],
+    /// How far below and above each median the truth can lie for those.
+    leeways: [[f64; 2]; 2],
     /// One of the few to show when there are many points.
     pub is_leading: bool,
 }
@@ -41,7 +43,11 @@ impl Change {
     fn between(statistic: Statistic, old: &[&Summary], new: &[&Summary]) -> Option<Self> {
         let spread = |runs: &[&Summary]| Spread::of(runs.iter().map(|run| Some(statistic.read(run)?.0)));
         let clock_bounds_ns = [old, new].map(|runs| runs.iter().filter_map(|run| statistic.read(run)?.1).max());
-        Some(Self { statistic, old: spread(old)?, new: spread(new)?, clock_bounds_ns, is_leading: false })
+        let leeways = [old, new].map(|runs| {
+            let streams = runs.iter().filter_map(|run| statistic.stream(run));
+            streams.map(|stream| statistic.leeway(stream)).fold([0.0; 2], |a, b| [b[0].max(a[0]), b[1].max(a[1])])
+        });
+        Some(Self { statistic, old: spread(old)?, new: spread(new)?, clock_bounds_ns, leeways, is_leading: false })
     }
 
     /// Of the medians. It is infinite if the old one is zero.
@@ -49,15 +55,21 @@ impl Change {
         percent_change(self.old.median, self.new.median)
     }
 
-    /// How far the clocks alone can move the difference.
+    /// The least and the most that the old median can truly be, and the new.
+    fn possible(&self) -> [[f64; 2]; 2] {
+        let range = |median: f64, [below, above]: [f64; 2]| [median - below, median + above];
+        [range(self.old.median, self.leeways[0]), range(self.new.median, self.leeways[1])]
+    }
+
+    /// How far the clocks alone can move the difference between the times behind the two values.
     pub fn clock_bound_ns(&self) -> Option<f64> {
         self.clock_bounds_ns.iter().flatten().map(|&bound| bound as f64).reduce(|old, new| old + new)
     }
 
     pub fn significance(&self) -> Significance {
-        match (self.new.median - self.old.median).abs() {
-            0.0 => Significance::Same,
-            difference if Some(difference) <= self.clock_bound_ns() => Significance::WithinClockBound,
+        match self.possible() {
+            _ if self.new.median == self.old.median => Significance::Same,
+            [old, new] if old[0] <= new[1] && new[0] <= old[1] => Significance::WithinClockBound,
             _ if self.old.repeats < 2 || self.new.repeats < 2 => Significance::NoRepeats,
             _ if self.old.is_apart_from(&self.new) => Significance::BeyondSpread,
             _ => Significance::WithinSpread,
@@ -66,13 +78,10 @@ impl Change {
 
     /// Whether a limit on the change holds wherever in their clock bounds the true values lie.
     fn keeps(&self, comparison: Comparison, percent: f64) -> bool {
-        let [old_bound, new_bound] = self.clock_bounds_ns.map(|bound| bound.unwrap_or(0) as f64);
-        let holds = |sign: f64| {
-            // No true time is negative, and from zero any change is infinite.
-            let (old, new) = (self.old.median - sign * old_bound, self.new.median + sign * new_bound);
-            comparison.holds(percent_change(old.max(0.0), new.max(0.0)), percent)
-        };
-        holds(-1.0) && holds(1.0)
+        let [old, new] = self.possible();
+        // No true time is negative, and from zero any change is infinite.
+        let holds = |old: f64, new: f64| comparison.holds(percent_change(old.max(0.0), new.max(0.0)), percent);
+        holds(old[1], new[0]) && holds(old[0], new[1])
     }
 }
 

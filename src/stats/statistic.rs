@@ -229,13 +229,30 @@ impl Statistic {
 
     /// Whether an error in comparing two clocks would shift the value.
     pub fn spans_two_clocks(&self, stream: &Stream) -> bool {
-        let Quantity::Time(measure, aggregate) = self.quantity else { return false };
-        aggregate != Aggregate::Stddev && measure.unwrap_or(Measure::Latency).spans_two_clocks(stream)
+        match self.quantity {
+            Quantity::Time(_, Aggregate::Stddev) => false,
+            Quantity::Time(measure, _) => measure.unwrap_or(Measure::Latency).spans_two_clocks(stream),
+            // A receiver's throughput starts at the sender's first post.
+            Quantity::Total(Total::MessagesPerSecond | Total::BitsPerSecond) => stream.direction == Direction::Rx,
+            Quantity::Total(_) => false,
+        }
     }
 
-    /// How far off the value can be for that reason, where that is known.
+    /// How far off the time behind the value can be for that reason, where that is known.
     pub fn clock_bound_ns(&self, stream: &Stream) -> Option<i64> {
         stream.figures.clock_bound_ns.filter(|_| self.spans_two_clocks(stream))
+    }
+
+    /// How far below and above the value that bound lets the truth lie, in the value's unit.
+    pub fn leeway(&self, stream: &Stream) -> [f64; 2] {
+        let bound = self.clock_bound_ns(stream).unwrap_or(0) as f64;
+        match (self.quantity, self.value(stream), stream.figures.window_ns) {
+            (Quantity::Time(..), ..) => [bound; 2],
+            (_, Some(rate), Some(window)) if rate > 0.0 && bound > 0.0 => {
+                [bound, -bound].map(|error| rate * bound / (window as f64 + error).max(0.0))
+            }
+            _ => [0.0; 2],
+        }
     }
 }
 

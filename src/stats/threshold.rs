@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Coverage, Measure, Quantity, Statistic, Stream, Summary};
+use super::{Coverage, Measure, Quantity, Statistic, Stream, Summary, Unit};
 use crate::error::{Error, ErrorKind, Result};
 use crate::trace::{ClockMethod, Warning};
 use crate::units::format_nanos;
@@ -94,8 +94,8 @@ fn should_have(statistic: &Statistic, stream: &Stream) -> bool {
 
 /// The error for missed thresholds, with advice if a clock bound had a part in one.
 pub(super) fn miss_error(findings: String, has_clock_bound: bool) -> Error {
-    const ON_ONE_CLOCK: &str = "a one-way time must keep its limit wherever in its clock bound it lies; \
-        times on one clock have no bound, as in 'tx.p99' or with --pattern pingpong";
+    const ON_ONE_CLOCK: &str = "a figure from two hosts' clocks must keep its limit anywhere in its clock bound; \
+        those from one have no bound, as in 'tx.p99' and 'tx.bits_per_second' or with --pattern pingpong";
     let miss = Error::new(ErrorKind::Threshold, findings);
     if has_clock_bound { miss.help(ON_ONE_CLOCK) } else { miss }
 }
@@ -138,10 +138,9 @@ impl Threshold {
             if let Some(doubt) = doubt(summary, &statistic, stream, value) {
                 return Err(doubt.within(format_args!("--require '{}' cannot be judged on {statistic}", self.text)));
             }
-            // A one-way time passes only if it would wherever in its bound the truth lies.
-            let clock_bound_ns = statistic.clock_bound_ns(stream);
-            let bound = clock_bound_ns.unwrap_or(0) as f64;
-            let met = [value - bound, value + bound].iter().all(|&value| self.comparison.holds(value, self.limit));
+            // A figure passes only if it would wherever in its clock bound the truth lies.
+            let (clock_bound_ns, [below, above]) = (statistic.clock_bound_ns(stream), statistic.leeway(stream));
+            let met = [value - below, value + above].iter().all(|&value| self.comparison.holds(value, self.limit));
             let (require, statistic) = (self.text.clone(), statistic.to_string());
             verdicts.push(Verdict { require, statistic, value, clock_bound_ns, met });
         }
@@ -156,12 +155,11 @@ impl Verdict {
 
     /// `server.rx.latency.p99 is 21.0 us ±400 ns`.
     pub fn finding(&self) -> String {
-        let value = match self.statistic.parse::<Statistic>() {
-            Ok(statistic) => statistic.unit().format(self.value),
-            Err(_) => self.value.to_string(),
-        };
+        let unit = self.statistic.parse().ok().map(|statistic: Statistic| statistic.unit());
+        let value = unit.map_or_else(|| self.value.to_string(), |unit| unit.format(self.value));
+        let of = if unit == Some(Unit::Nanoseconds) { "" } else { ", over a time known to" };
         let bound = self.clock_bound_ns.filter(|&bound| bound > 0);
-        let bound = bound.map(|bound| format!(" ±{}", format_nanos(bound as f64))).unwrap_or_default();
+        let bound = bound.map(|bound| format!("{of} ±{}", format_nanos(bound as f64))).unwrap_or_default();
         format!("{} is {value}{bound}", self.statistic)
     }
 }

@@ -1,9 +1,9 @@
 //! A threshold passes only on a figure that was measured and that meets it.
 
 use cqtrace::error::{Error, ErrorKind};
-use cqtrace::plan::{Direction, Pattern, Plan};
+use cqtrace::plan::{Direction, Pattern, Plan, Timestamps};
 use cqtrace::stats::Threshold;
-use cqtrace::trace::Concern;
+use cqtrace::trace::{Concern, Row};
 
 use crate::made_up::{Run, plan};
 use crate::tools::{report, report_command};
@@ -58,6 +58,26 @@ fn a_one_way_time_must_clear_the_limit_by_the_clock_bound() {
 }
 
 #[test]
+fn a_receivers_throughput_must_clear_the_limit_by_the_clock_bound() {
+    // 40 messages in 193,001 ns ±300: from 206,931 to 207,576 a second.
+    let mut run = even_run(Pattern::Stream);
+    let verdicts = |run: &Run| {
+        [">206.9k", "<207.6k", ">207k", "<207.5k"].map(|limit| judge(run, &format!("rx.messages_per_second{limit}")))
+    };
+    let expected = [Ok(()), Ok(()), Err(ErrorKind::Threshold), Err(ErrorKind::Threshold)];
+    assert_eq!(verdicts(&run), expected);
+    let miss = run.summary().require(&["rx.bits_per_second>424M".parse().unwrap()]).unwrap_err();
+    assert!(miss.message().ends_with("is 424 Mb/s, over a time known to ±300 ns"), "{miss:?}");
+
+    run.facts.plan.timestamps = Timestamps::Off;
+    run.facts.totals[1].last_polled_ns = Some(5000 + 193_001);
+    run.rows
+        .iter_mut()
+        .for_each(|row| *row = Row { seq: row.seq, ..Row::new(row.side, row.connection, row.direction) });
+    assert_eq!(verdicts(&run), expected, "without times in the rows, the probes' bound holds");
+}
+
+#[test]
 fn what_was_not_measured_never_passes() {
     let mut run = even_run(Pattern::Stream);
     for unmeasured in ["rtt.p99<1s", "poll_delay.max<1s", "scheduled_latency.p50<1s", "server.tx.lost==0"] {
@@ -91,6 +111,8 @@ fn a_time_that_is_in_doubt_is_not_judged() {
         let mut run = even_run(Pattern::Stream);
         run.facts.warnings.push(concern.to_warning());
         assert_eq!((judge(&run, "rx.p99<1s"), judge(&run, "tx.p99<1s")), (Err(ErrorKind::Failed), Ok(())));
+        let rates = ["rx", "tx"].map(|direction| judge(&run, &format!("{direction}.bits_per_second>1")));
+        assert_eq!(rates, [Err(ErrorKind::Failed), Ok(())]);
     }
     let mut run = even_run(Pattern::Stream);
     run.rows.iter_mut().for_each(|row| row.clock_bound_ns = None);

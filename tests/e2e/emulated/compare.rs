@@ -38,6 +38,18 @@ fn two_runs_show_their_changes_and_how_their_plans_differ() {
     edit(&world, "new.json", |run| run["streams"][1]["clock_bound_ns"] = 600.into());
     compare("--require rx.p99<+30%").exits(3).prints(&["+25.0% ±600 ns within clock bound"]);
 
+    // The new run's true window is from 900 to 1,100 us, so its true rate is from 13.6% to 38.9% higher.
+    for (name, rate, bound) in [("old.json", 8000, 0), ("new.json", 10_000, 100_000)] {
+        edit(&world, name, |run| {
+            let received = &mut run["streams"][1];
+            (received["messages_per_second"], received["clock_bound_ns"]) = (rate.into(), bound.into());
+            received["window_ns"] = 1_000_000.into();
+        });
+    }
+    compare("--require rx.messages_per_second>+13% --require rx.messages_per_second<+39%").succeeds();
+    compare("--require rx.messages_per_second>+14%").exits(3).says(&["+25.0%, give or take 100 us of clock error"]);
+    compare("--require rx.messages_per_second<+38%").exits(3);
+
     world.cqtrace("compare old.csv old.csv.json --csv same.csv").run().succeeds();
     let rows = world.sheet("same.csv");
     assert!(rows.len() > 40 && rows.iter().all(|row| row["verdict"] == "same"), "{rows:?}");
