@@ -68,12 +68,25 @@ pub fn parse_rate(text: &str) -> Result<f64, String> {
         .ok_or_else(|| "expected messages a second, such as 0.5, 1000 or 2.5M".to_owned())
 }
 
+/// `1h 30m`, a term at a time, since humantime can panic when its own sum overflows.
+fn sum_of_terms(mut text: &str) -> Option<Duration> {
+    let mut sum = Duration::ZERO;
+    while !text.is_empty() {
+        let unit = text.find(char::is_alphabetic)?;
+        let next = text[unit..].find(|letter: char| letter.is_ascii_digit()).map_or(text.len(), |at| unit + at);
+        sum = sum.checked_add(humantime::parse_duration(&text[..next]).ok()?)?;
+        text = &text[next..];
+    }
+    Some(sum)
+}
+
 /// A time with its unit; a bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     let parsed = match text.parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(&text.replace('µ', "u")).ok(),
+        Err(_) if text.is_empty() => None,
+        Err(_) => sum_of_terms(&text.replace('µ', "u")),
     };
     parsed
         .filter(|duration| u64::try_from(duration.as_nanos()).is_ok())
@@ -134,6 +147,7 @@ mod tests {
         assert_eq!(parse_rate("2.5k/s"), Ok(2500.0));
         assert_eq!(parse_duration("1.5"), Ok(Duration::from_millis(1500)));
         assert_eq!(parse_duration("20us"), Ok(Duration::from_micros(20)));
+        assert_eq!(parse_duration("1h30m 2.5 s"), Ok(Duration::from_millis(5_402_500)));
     }
 
     #[test]
@@ -145,7 +159,7 @@ mod tests {
         for text in ["0", "-5", "nan", "inf", "1e400"] {
             assert!(parse_rate(text).is_err(), "{text}");
         }
-        for text in ["-1", "nan", "1e30", "5 parsecs", "1000years"] {
+        for text in ["-1", "nan", "1e30", "5 parsecs", "1000years", "", "1h 30", "18446744073709551615s 500ms 500ms"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
     }
