@@ -117,6 +117,11 @@ impl Outbound {
         starts_recording
     }
 
+    /// Whether a signalled send is outstanding, in a leg whose last has yet to be posted.
+    pub fn awaits_completion(&self) -> bool {
+        self.posted - self.completed >= self.signal_every
+    }
+
     /// Says whether the last message has just completed.
     pub fn finish(&mut self) -> bool {
         self.is_recording && self.completed >= self.total && !std::mem::replace(&mut self.is_finished, true)

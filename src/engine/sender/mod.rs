@@ -179,7 +179,8 @@ impl Sender {
     }
 
     pub fn is_waiting_on_schedule(&self) -> bool {
-        !self.scheduled.is_empty() && self.outstanding == 0
+        let next = self.scheduled.peek().map(|&Reverse((_, index))| &self.connections[index as usize]);
+        next.is_some_and(|connection| !connection.awaits_completion())
     }
 
     /// When there will next be something to do, if nothing arrives.
