@@ -79,7 +79,14 @@ impl Buffers {
         (if_sends(side, Slots::source(plan, connections)), if_sends(side.other(), Slots::sink(plan, connections)))
     }
 
-    pub fn new(pd: &Arc<Pd>, plan: &Plan, side: Side, naming: Naming, connections: usize) -> Result<Self> {
+    pub fn new(
+        pd: &Arc<Pd>,
+        plan: &Plan,
+        side: Side,
+        naming: Naming,
+        connections: usize,
+        tick: &mut impl FnMut() -> Result<()>,
+    ) -> Result<Self> {
         let (source_bytes, sink_bytes) = Self::sizes(plan, side, connections);
         // On iWARP the answer to a read arrives as a write.
         let source_access = if plan.op.fetches() && pd.device().is_iwarp() { Access::Write } else { Access::Nothing };
@@ -90,11 +97,13 @@ impl Buffers {
             Op::FetchAdd | Op::CmpSwap => Access::Atomic,
             Op::Send | Op::SendImm | Op::Tagged => Access::Nothing,
         };
-        let (source, sink) = (Buffer::new(pd, source_bytes, source_access)?, Buffer::new(pd, sink_bytes, sink_access)?);
+        let source = Buffer::ticking(pd, source_bytes, source_access, tick)?;
+        let sink = Buffer::ticking(pd, sink_bytes, sink_access, tick)?;
         let sink_slots = Slots::sink(plan, connections);
         if plan.verify && sink_access == Access::Read {
             for index in 0..connections {
                 Payload::new(side, naming.connection(index), 0, plan.size).write(&sink, sink_slots.first_offset(index));
+                tick()?;
             }
         }
         Ok(Self { source, source_slots: Slots::source(plan, connections), sink, sink_slots })

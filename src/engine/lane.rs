@@ -65,7 +65,7 @@ pub struct Lane {
 }
 
 impl Lane {
-    /// `tick` is called now and then, since mapping the records' memory can take seconds.
+    /// `tick` is called now and then, since mapping the buffers and the records' memory can take seconds.
     pub fn new(
         bench: &Arc<Bench>,
         thread: u32,
@@ -82,7 +82,7 @@ impl Lane {
         let is_passive = !plan.sends(*side) && !plan.consumes_receives();
         let queues =
             Queues::new(pd.device(), plan, *side, capture, connections, plan.wait == Wait::Event || is_passive)?;
-        let buffers = Buffers::new(pd, plan, *side, naming, connections)?;
+        let buffers = Buffers::new(pd, plan, *side, naming, connections, tick)?;
         let pool = plan.srq.then(|| Srq::new(pd, connections as u32 * plan.rx_depth, SrqKind::Basic)).transpose()?;
 
         let mut journal = |connection, direction| -> Result<Option<Journal>> {

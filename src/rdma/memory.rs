@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Device;
 use super::failure::{created, os_failure};
 use super::spacer::Spacer;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sys;
 use crate::units::format_size;
 
@@ -70,6 +70,29 @@ struct Pages {
     length: usize,
 }
 
+impl Pages {
+    fn map(length: usize, tick: &mut impl FnMut() -> Result<()>) -> Result<Self> {
+        let (protection, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: a new anonymous mapping disturbs nothing.
+        let start = unsafe { libc::mmap(ptr::null_mut(), length, protection, kind, -1, 0) };
+        let Some(start) = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) else {
+            let (error, size) = (io::Error::last_os_error(), format_size(length as u64));
+            return Err(Error::failed(format!("cannot allocate {size} of buffers: {error}"))
+                .help("lower --connections, --depth or --size"));
+        };
+        let pages = Self { start, length };
+        // Registering would map them all in one silent call, and may leave the CPU's first touch of each to fault.
+        for offset in (0..length).step_by(4096) {
+            // SAFETY: the byte is inside the mapping, to which no reference exists.
+            unsafe { start.add(offset).write_volatile(0) };
+            if (offset + 4096).is_multiple_of(4 << 20) {
+                tick()?;
+            }
+        }
+        Ok(pages)
+    }
+}
+
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: this is the whole mapping, and nothing refers to it any more.
@@ -91,16 +114,18 @@ unsafe impl Sync for Buffer {}
 
 impl Buffer {
     pub fn new(pd: &Arc<Pd>, bytes: u64, remote: Access) -> Result<Arc<Self>> {
-        let (length, size) = (bytes.max(1) as usize, format_size(bytes));
-        let (protection, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: a new anonymous mapping disturbs nothing.
-        let start = unsafe { libc::mmap(ptr::null_mut(), length, protection, kind, -1, 0) };
-        let Some(start) = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) else {
-            let error = io::Error::last_os_error();
-            return Err(crate::error::Error::failed(format!("cannot allocate {size} of buffers: {error}"))
-                .help("lower --connections, --depth or --size"));
-        };
-        let pages = Pages { start, length };
+        Self::ticking(pd, bytes, remote, &mut || Ok(()))
+    }
+
+    /// `tick` is called now and then, since mapping a large buffer takes seconds.
+    pub fn ticking(
+        pd: &Arc<Pd>,
+        bytes: u64,
+        remote: Access,
+        tick: &mut impl FnMut() -> Result<()>,
+    ) -> Result<Arc<Self>> {
+        let pages = Pages::map(bytes.max(1) as usize, tick)?;
+        let Pages { start, length } = pages;
         let access = sys::IBV_ACCESS_LOCAL_WRITE
             | match remote {
                 Access::Nothing => 0,
@@ -112,12 +137,9 @@ impl Buffer {
         let region = unsafe { (pd.device.verbs.ibv_reg_mr)(pd.raw(), start.as_ptr().cast(), length, access as i32) };
         let region = NonNull::new(region).ok_or_else(|| {
             let error = io::Error::last_os_error();
-            os_failure(format_args!("register {size} of buffers"), &error)
+            os_failure(format_args!("register {} of buffers", format_size(bytes)), &error)
         })?;
-        let buffer = Self { region, pages, pd: pd.clone() };
-        // Registering pins pages for the NIC, but leaves the CPU's first touch of each to fault.
-        (0..length).step_by(4096).for_each(|offset| buffer.write(offset, &[0]));
-        Ok(Arc::new(buffer))
+        Ok(Arc::new(Self { region, pages, pd: pd.clone() }))
     }
 
     /// The address of `length` bytes at `offset`, which must lie inside.
@@ -162,5 +184,22 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: the region is registered. After this the NIC cannot reach the pages, which go next.
         unsafe { (self.pd.device.verbs.ibv_dereg_mr)(self.region.as_ptr()) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mapping_shows_life_every_few_megabytes_and_can_be_stopped() {
+        let mut ticks = 0;
+        let mut tick = || {
+            ticks += 1;
+            if ticks < 5 { Ok(()) } else { Err(Error::failed("stop")) }
+        };
+        assert!(Pages::map(16 << 20, &mut tick).is_ok());
+        assert!(Pages::map(1 << 30, &mut tick).is_err());
+        assert_eq!(ticks, 5);
     }
 }
