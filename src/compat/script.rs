@@ -159,21 +159,21 @@ impl Script<'_> {
         Ok(())
     }
 
+    /// A connection whose other end has left without sending all.
+    fn deserted(&self) -> Option<&Connection> {
+        self.board.connections.iter().find(|each| each.peer_has_left && each.done(Direction::Rx) < self.test.count())
+    }
+
     fn check_silence(&self, direction: Direction, silence: Duration) -> Result<(), Fault> {
-        let (count, timeout) = (self.test.count(), self.test.plan.timeout());
+        let timeout = self.test.plan.timeout();
         // Sends can still be acknowledged, or fail with a better reason, after the other end has disconnected.
-        let is_deserted = |each: &&Connection| each.peer_has_left && each.done(Direction::Rx) < count;
-        let deserted = self.board.connections.iter().find(is_deserted).filter(|_| silence >= STRAGGLERS);
-        let (what, connection, direction) = match (deserted, self.laggard(direction)) {
-            (Some(connection), _) => ("the other end disconnected".to_owned(), connection, Direction::Rx),
-            (None, Some(connection)) if silence >= timeout => {
-                (format!("nothing happened for {}", format_duration(timeout)), connection, direction)
-            }
-            _ => return Ok(()),
+        let error = if self.deserted().is_some() && silence >= STRAGGLERS {
+            Error::failed("the other end disconnected")
+        } else if self.laggard(direction).is_some() && silence >= timeout {
+            Error::failed(format!("nothing happened for {}", format_duration(timeout)))
+        } else {
+            return Ok(());
         };
-        let verb = if direction == Direction::Tx { "sent" } else { "received" };
-        let (number, done) = (connection.number(), connection.done(direction));
-        let error = Error::failed(format!("{what}, and connection {number} had {verb} {done} of {count} messages"));
         Err(Fault::symptom(error.help(match self.test.tool {
             Tool::Ucmatose => "give both ends the same -c, -C and -S, and see the other end's output",
             Tool::Udaddy => {
@@ -219,6 +219,15 @@ impl Script<'_> {
         Ok(())
     }
 
+    /// The first connection that had messages left, once they had begun to move.
+    fn how_far(&self) -> Option<String> {
+        let behind = |direction| self.laggard(direction).filter(|_| self.phase != "connecting");
+        let connection = self.deserted().or_else(|| behind(Direction::Rx)).or_else(|| behind(Direction::Tx))?;
+        let (number, count) = (connection.number(), self.test.count());
+        let [sent, received] = [Direction::Tx, Direction::Rx].map(|direction| connection.done(direction));
+        Some(format!("connection {number} had received {received} of {count} messages, and sent {sent}"))
+    }
+
     /// Records what else has completed, among which may be the real cause.
     fn explain(&mut self, fault: Fault) -> Error {
         let is_interrupted = fault.error.kind() == ErrorKind::Interrupted;
@@ -226,6 +235,10 @@ impl Script<'_> {
         self.poller.fault = Some(fault);
         if !self.board.connections.is_empty() && self.poll_for(STRAGGLERS).is_ok() && !is_interrupted {
             error = self.poller.fault.take().map_or(error, |gravest| gravest.error);
+        }
+        error = self.board.removal().filter(|_| !is_interrupted).unwrap_or(error);
+        if let Some(progress) = self.how_far() {
+            error = error.noting(progress);
         }
         match error.kind() {
             ErrorKind::Failed | ErrorKind::Interrupted => error.within(format_args!("while {}", self.phase)),

@@ -114,6 +114,12 @@ impl<'a> Switchboard<'a> {
         Ok(any)
     }
 
+    /// Flushes and failing calls can come before the event that explains them.
+    pub fn removal(&self) -> Option<Error> {
+        let mut events = std::iter::from_fn(|| self.channel.next_event().ok()?);
+        events.any(|event| matches!(event.kind, CmEventKind::DeviceRemoved)).then(|| device_removed("the"))
+    }
+
     fn take(&mut self, event: CmEvent) -> Result<bool> {
         let cause = event.cause();
         let connection = self.places.get(&event.id).map(|&place| &mut self.connections[place]);
