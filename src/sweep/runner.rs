@@ -124,7 +124,7 @@ impl Sweep {
     }
 
     /// Also says whether the point is unsupported. It fails only for what would fail every point.
-    fn measure(&self, store: &Store, run: (usize, usize), meter: &mut Meter) -> Result<(Summary, bool)> {
+    fn measure(&self, store: &mut Store, run: (usize, usize), meter: &mut Meter) -> Result<(Summary, bool)> {
         let request = &self.requests[run.0];
         if let Err(refusal) = request.fit(&[]) {
             let mut facts = Facts::new(request.plan.clone(), unix_now_ns());
@@ -137,8 +137,15 @@ impl Sweep {
         let exports = Exports::open(&paths, Vec::new())?;
         let trace = self.client.run(request, meter)?;
         let (mut summary, exported) = exports.finish_with_summary(&trace.facts, &trace);
-        if summary.status() == Some(RunStatus::Complete) {
-            exported?;
+        let is_complete = summary.status() == Some(RunStatus::Complete);
+        if let Err(error) = exported {
+            summary.facts.iter_mut().filter(|_| is_complete).for_each(|facts| facts.mark_failed(&error));
+            return Err(match store.record(run, summary, false) {
+                Ok(_) => error.noting("its summary is kept, and --retry-failed runs it again"),
+                Err(_) => error,
+            });
+        }
+        if is_complete {
             // This only puts the verdicts in the run's JSON. All runs are judged together at the end.
             let _ = summary.require(&self.thresholds);
         }
