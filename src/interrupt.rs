@@ -3,13 +3,28 @@
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::rdma::os_failure;
+
+/// Once asked to stop, nothing that has stalled is waited for longer than this.
+pub const PATIENCE_WHEN_STOPPING: Duration = Duration::from_secs(10);
+/// Signals this close together are one request: `timeout` signals its child, and then their whole group.
+const ECHOES: Duration = Duration::from_millis(100);
+
+static FROM_SIGNALS: OnceLock<Interrupt> = OnceLock::new();
+
+/// Fails if a signal has asked this process to stop.
+pub fn check_signals() -> Result<()> {
+    FROM_SIGNALS.get().map_or(Ok(()), Interrupt::check)
+}
 
 /// Clones share one flag.
 #[derive(Clone)]
@@ -28,14 +43,22 @@ impl Interrupt {
 
     /// One that the first SIGINT or SIGTERM sets. The second ends the process at once.
     pub fn from_signals() -> Result<Self> {
-        let interrupt = Self::manual()?;
+        let (interrupt, is_stopping) = (Self::manual()?, Arc::new(AtomicBool::new(false)));
         let listen_for = |signal| -> io::Result<()> {
-            signal_hook::flag::register_conditional_shutdown(signal, 130, interrupt.raised.clone())?;
+            signal_hook::flag::register_conditional_shutdown(signal, 130, is_stopping.clone())?;
             signal_hook::flag::register(signal, interrupt.raised.clone())?;
             signal_hook::low_level::pipe::register(signal, interrupt.pipe.1.try_clone()?).map(drop)
         };
         [SIGINT, SIGTERM].into_iter().try_for_each(listen_for).map_err(|error| os_failure("handle signals", &error))?;
-        Ok(interrupt)
+        let first = interrupt.clone();
+        let await_first = move || {
+            while poll(&mut [PollFd::new(first.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE) == Err(Errno::EINTR) {}
+            std::thread::sleep(ECHOES);
+            is_stopping.store(true, Ordering::SeqCst);
+        };
+        let thread = std::thread::Builder::new().name("signals".to_owned()).spawn(await_first);
+        thread.map_err(|error| os_failure("start a thread", &error))?;
+        Ok(FROM_SIGNALS.get_or_init(|| interrupt).clone())
     }
 
     pub fn raise(&self) {

@@ -45,7 +45,7 @@ impl HostArgs {
             (self.cpus.clone().map_or_else(Vec::new, |list| list.0), SpoolDir::new(self.spool_dir.as_deref()));
         Core::check(&cpus)?;
         if self.spool_dir.is_some() {
-            spool.create(0, 0)?;
+            spool.create(0)?;
         }
         Ok(HostSettings { cpus, spool })
     }

@@ -20,6 +20,7 @@ mod workload;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::error::Result;
+use crate::rdma::os_failure;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -65,6 +66,9 @@ enum Command {
 }
 
 pub fn run() -> Result<()> {
+    // A write past `ulimit -f` then fails with a reason, instead of ending the process without one.
+    signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default())
+        .map_err(|error| os_failure("handle signals", &error))?;
     match ucmatose::parse_arguments::<Cli>()?.command {
         Command::Serve(args) => args.run(),
         Command::Run(args) => args.run(),

@@ -7,9 +7,9 @@ use clap::Args;
 use ipnet::IpNet;
 
 use super::host::HostArgs;
-use crate::error::Result;
-use crate::interrupt::Interrupt;
-use crate::output::log;
+use crate::error::{Error, Result};
+use crate::interrupt::{Interrupt, PATIENCE_WHEN_STOPPING};
+use crate::output::Logger;
 use crate::peer::{Limits, Served, Server, ServerSettings};
 use crate::plan::{DEFAULT_PORT, Plan};
 use crate::rdma::LocalAddress;
@@ -95,8 +95,11 @@ impl ServeArgs {
         let known: Vec<String> = all.iter().filter(is_served).map(ToString::to_string).collect();
         let places =
             if known.is_empty() { "no RDMA interface has an address yet".to_owned() } else { known.join(", ") };
-        log(&format!("listening on port {}: {places}", server.port()));
-        server.serve(&stop, &|served| log(&line(served)))
+        let logger = Logger::start()?;
+        logger.add(format!("listening on port {}: {places}", server.port()));
+        let outcome = server.serve(&stop, &|served| logger.add(line(served)));
+        // Where the log has stalled, so would the error.
+        if logger.finish(PATIENCE_WHEN_STOPPING) { outcome } else { outcome.map_err(Error::already_shown) }
     }
 }
 

@@ -5,18 +5,16 @@ use std::io::{self, BufWriter, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use nix::fcntl::{AT_FDCWD, AtFlags, FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
+use nix::fcntl::{AT_FDCWD, AtFlags, PosixFadviseAdvice, posix_fadvise};
 use nix::unistd::{AccessFlags, access, linkat};
 use tempfile::TempPath;
 
-use crate::error::{Error, Result};
+use super::stream;
+use crate::error::{Error, ErrorKind, Result};
 
-/// How long a named pipe may go without a reader.
-const READER_WAIT: Duration = Duration::from_secs(10);
 const HURRY_BYTES: usize = 32 << 20;
 const MOST_LINKS: usize = 40;
 
@@ -24,12 +22,15 @@ pub(super) fn write_error(name: &str, cause: &io::Error) -> Error {
     let error = Error::failed(format!("cannot write {name}: {cause}"));
     match cause.kind() {
         io::ErrorKind::BrokenPipe => error.help("the program that was reading it has ended: see its output"),
-        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
             error.help("free some space or write to another disk; a trace is smaller as .csv.gz, or with --sample")
         }
+        io::ErrorKind::FileTooLarge => error.help("raise `ulimit -f`; a trace is smaller as .csv.gz, or with --sample"),
+        io::ErrorKind::Interrupted => error.of_kind(ErrorKind::Interrupted),
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => error.help("create its folder first"),
         io::ErrorKind::IsADirectory => error.help("name a file, not a folder"),
         io::ErrorKind::TimedOut => error.help("start the program that reads it first"),
+        io::ErrorKind::WouldBlock => error.help("write to a file, or let its reader go on"),
         _ => error.help("choose a file and a folder that you can write to"),
     }
 }
@@ -76,23 +77,6 @@ impl Place {
     }
 }
 
-/// Opens a pipe or a device without waiting for ever for its reader.
-fn open_stream(path: &Path) -> io::Result<File> {
-    let deadline = Instant::now() + READER_WAIT;
-    loop {
-        match OpenOptions::new().append(true).custom_flags(libc::O_NONBLOCK).open(path) {
-            Ok(file) => return Ok(fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND)).map(|_| file)?),
-            Err(cause) if cause.raw_os_error() == Some(libc::ENXIO) && fs::metadata(path)?.file_type().is_fifo() => {
-                if Instant::now() > deadline {
-                    return Err(io::Error::new(io::ErrorKind::TimedOut, "nothing reads from that pipe"));
-                }
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            Err(cause) => return Err(cause),
-        }
-    }
-}
-
 fn folder_of(target: &Path) -> &Path {
     target.parent().unwrap_or(target)
 }
@@ -134,8 +118,8 @@ fn create_beside(target: &Path) -> io::Result<(File, Option<TempPath>)> {
 
 fn open(place: &Place) -> io::Result<(File, Option<TempPath>)> {
     match place {
-        Place::Stdout => Ok((io::stdout().as_fd().try_clone_to_owned()?.into(), None)),
-        Place::Stream(path) => Ok((open_stream(path)?, None)),
+        Place::Stdout => Ok((stream::stdout()?, None)),
+        Place::Stream(path) => Ok((stream::open(path)?, None)),
         Place::Regular(target) => create_beside(target),
     }
 }
@@ -181,7 +165,7 @@ impl OutputFile {
     }
 
     fn write_out(&mut self, bytes: &[u8]) -> io::Result<()> {
-        match self.file()?.write_all(bytes) {
+        match stream::write_all(self.file()?, bytes) {
             Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe && self.place == Place::Stdout => {
                 self.is_unread = true
             }

@@ -207,7 +207,7 @@ impl<O: Observer> Attempt<'_, O> {
         let room = session.records_in_memory.map_or(0, |own| MOST_IN_MEMORY - own);
         if let Some(theirs) = server.record_bytes.filter(|&theirs| theirs > room) {
             let own = session.footprint.records.filter(|_| session.records_in_memory.is_none());
-            self.client.host.spool.create(theirs.saturating_add(own.unwrap_or(0)), 0)?;
+            self.client.host.spool.create(theirs.saturating_add(own.unwrap_or(0)))?;
         }
         Ok(room)
     }
@@ -298,7 +298,7 @@ impl<O: Observer> Attempt<'_, O> {
         self.trace.facts.warnings.extend(warnings);
 
         let bytes = transfer::announced_bytes(&manifest, &self.trace.facts.plan)?;
-        let spool = (bytes > room).then(|| self.client.host.spool.create(bytes, u64::MAX)).transpose()?;
+        let spool = (bytes > room).then(|| self.client.host.spool.create(bytes)).transpose()?;
         let received = |so_far| self.observer.progress("fetching the server's records", so_far, Some(bytes));
         let recording = transfer::receive_records(control, manifest, spool.as_ref(), received)?;
         if fault.is_some() {
@@ -337,11 +337,9 @@ fn joint_concerns(facts: &Facts, same_host: bool) -> Vec<Concern> {
     let mut cores: Vec<(usize, u8)> = cores.collect();
     cores.sort_unstable();
     let shared = cores.windows(2).find(|two| two[0] == two[1]).filter(|_| facts.plan.wait == Wait::Poll);
-    let others = facts.server.as_ref().map_or(0, |server| server.other_clients);
     let concerns = [
         (!software.is_empty()).then(|| Concern::SoftwareDevice { devices: software.join(" and ") }),
         shared.map(|two| Concern::SharedCore { cpu: two[0].0 }),
-        (others > 0).then_some(Concern::OtherClients { most: others }),
     ];
     concerns.into_iter().flatten().collect()
 }

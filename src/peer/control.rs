@@ -10,7 +10,7 @@ use super::pulse::Pulse;
 use crate::clock::{HostClock, Ticks};
 use crate::engine::{Certainty, Fault, Link, LinkSettings, wait_for_input};
 use crate::error::{Error, ErrorKind, Result};
-use crate::interrupt::Interrupt;
+use crate::interrupt::{Interrupt, PATIENCE_WHEN_STOPPING};
 use crate::plan::Side;
 use crate::rdma::{CmEvent, CmEventKind, CmId, CompChannel, EventChannel, Pd, Qp, device_removed};
 use crate::units::format_duration;
@@ -30,7 +30,7 @@ pub struct Control {
     pub pulse: Pulse,
     pub interrupt: Option<Interrupt>,
     is_winding_up: bool,
-    /// When the server stops the run. It waits one timeout longer for the client to fetch the records.
+    /// When the server stops the run. It stays for as long as the client then goes on fetching the records.
     pub deadline: Option<(Instant, Error)>,
     decoder: Decoder,
     inbox: VecDeque<Frame>,
@@ -188,7 +188,8 @@ impl Control {
         self.poll_link()
             .map_err(|fault| if fault.certainty == Certainty::Flush { self.disconnected() } else { fault })?;
         self.poll_events()?;
-        if let Some((_, error)) = self.deadline.as_ref().filter(|(deadline, _)| deadline.elapsed() > self.pulse.timeout)
+        if let Some((deadline, error)) = &self.deadline
+            && deadline.elapsed().min(self.pulse.idle_here()) > self.pulse.timeout
         {
             return Err(error.clone().into());
         }
@@ -212,7 +213,12 @@ impl Control {
         if self.broken.is_none() {
             self.broken = self.keep_alive().err();
         }
-        self.interrupt.as_ref().map_or(Ok(()), Interrupt::check)?;
+        if let Some(Err(stop)) = self.interrupt.as_ref().map(Interrupt::check) {
+            self.pulse.timeout = self.pulse.timeout.min(PATIENCE_WHEN_STOPPING);
+            if !self.is_winding_up {
+                return Err(stop.into());
+            }
+        }
         if (!self.is_winding_up || self.is_broken() && self.inbox.is_empty())
             && let Some(fault) = self.take_peer_fault()
         {
@@ -258,7 +264,7 @@ impl Control {
 
     /// The loops have ended. Neither Ctrl-C nor a failed run keeps their records from being handed over.
     pub fn start_winding_up(&mut self) {
-        (self.interrupt, self.is_winding_up) = (None, true);
+        self.is_winding_up = true;
         self.pulse.moved();
     }
 
@@ -283,7 +289,7 @@ impl Control {
         }
         if !self.link.cq().arm()? {
             let (events, completions) = (self.events.as_fd(), self.completions.as_fd());
-            let interrupt = self.interrupt.as_ref().map_or(events, Interrupt::as_fd);
+            let interrupt = self.interrupt.as_ref().filter(|_| !self.is_winding_up).map_or(events, Interrupt::as_fd);
             let patience = patience.min(TICK).min(self.pulse.heartbeat_interval());
             wait_for_input([events, completions, interrupt, also.unwrap_or(events)], patience)?;
             while self.completions.next_fired()?.is_some() {

@@ -50,10 +50,10 @@ impl Guest {
     }
 
     fn accept(&self) -> Result<(Control, Arc<Pd>)> {
-        let (pd, limits) = (Pd::new(&Device::of(&self.id)?)?, self.ticket.ledger.limits);
+        let pd = Pd::new(&Device::of(&self.id)?)?;
         let mut control = Control::new(Side::Server, &self.id, &pd, &self.events, Plan::default().timeout())?;
         control.interrupt = Some(self.stop.clone());
-        control.deadline = Instant::now().checked_add(limits.time).map(|deadline| (deadline, limits.out_of_time()));
+        control.deadline = self.ticket.ledger.limits.deadline();
         let greeting = Greeting { purpose: Purpose::Control, run: self.run, index: 0 }.encode();
         self.id.accept(ConnectParams { private_data: &greeting, ..ConnectParams::default() })?;
         Ok((control, pd))
@@ -69,10 +69,15 @@ impl Guest {
     ) -> Result<()> {
         let measured = self.set_up(control, pd, served, phase).and_then(|(session, mut end)| {
             *phase = "moving messages";
+            control.deadline = self.ticket.ledger.limits.deadline();
             self.ticket.set_measuring(true);
             let measured = session.measure(control, anchor, &mut end, |_, _| Ok(()));
-            end.other_clients = self.ticket.set_measuring(false);
-            Ok((measured?, end))
+            let (others, mut measured) = (self.ticket.set_measuring(false), measured?);
+            end.other_clients = others.measuring;
+            measured
+                .concerns
+                .extend((others.connected > 0).then_some(Concern::OtherClients { most: others.connected }));
+            Ok((measured, end))
         });
         let (measured, end) = measured.map_err(|fault| control.give_up(fault))?;
         let streams = &measured.recording.manifest.streams;

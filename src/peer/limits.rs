@@ -1,12 +1,17 @@
 //! What a server lets its clients take, and the account of what they have taken.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::plan::Plan;
+use crate::trace::Quota;
 use crate::units::{format_duration, format_size};
+
+/// For a run of the longest time allowed to send what was due, and for its last messages to complete.
+const TIME_TO_DRAIN: Duration = Duration::from_secs(2);
 
 /// All but the time are totals over the clients being served.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +44,12 @@ impl Limits {
         }
     }
 
-    pub fn out_of_time(&self) -> Error {
+    /// For a set-up, or for messages, that start now.
+    pub fn deadline(&self) -> Option<(Instant, Error)> {
+        Some((Instant::now().checked_add(self.time.checked_add(TIME_TO_DRAIN)?)?, self.out_of_time()))
+    }
+
+    fn out_of_time(&self) -> Error {
         Error::unsupported(format!("a run may last {} (--max-time)", format_duration(self.time)))
             .help("shorten the run, or raise that limit on `cqtrace serve`")
     }
@@ -53,17 +63,27 @@ pub struct Needs {
     pub spool: u64,
 }
 
+/// The most other clients at once while a run was measuring.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Company {
+    pub measuring: u32,
+    /// With those that were setting up or fetching their records, which takes the link and the cores too.
+    pub connected: u32,
+}
+
+type Accounts = HashMap<u64, Account>;
+
 #[derive(Default)]
 struct Account {
     needs: Needs,
     is_measuring: bool,
-    most_others: u32,
+    company: Company,
 }
 
 #[derive(Clone)]
 pub struct Ledger {
     pub limits: Limits,
-    accounts: Arc<Mutex<HashMap<u64, Account>>>,
+    accounts: Arc<Mutex<Accounts>>,
 }
 
 /// A run's place in the ledger, given up when dropped.
@@ -77,7 +97,7 @@ impl Ledger {
         Self { limits, accounts: Arc::default() }
     }
 
-    fn accounts(&self) -> MutexGuard<'_, HashMap<u64, Account>> {
+    fn accounts(&self) -> MutexGuard<'_, Accounts> {
         self.accounts.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
@@ -94,6 +114,7 @@ impl Ledger {
             return Err(Error::failed("another run has the same id").help("run again"));
         }
         accounts.insert(run, Account::default());
+        count_company(&mut accounts);
         Ok(Ticket { ledger: self.clone(), run })
     }
 }
@@ -107,13 +128,11 @@ impl Ticket {
             return Err(limits.out_of_time());
         }
         let check = |of: fn(&Needs) -> u64, limit: u64, show: fn(u64) -> String, what: &str, less: &str| {
-            let taken: u64 =
-                accounts.iter().filter(|&(&run, _)| run != self.run).map(|(_, other)| of(&other.needs)).sum();
+            let taken = taken_by_others(&accounts, self.run, of);
             if of(&needs) <= limit.saturating_sub(taken) {
                 return Ok(());
             }
-            let by_others =
-                if taken > 0 { format!(", of which other clients have {}", show(taken)) } else { String::new() };
+            let by_others = others_share(taken, show);
             let shortage =
                 format!("the plan needs {} {what}, and the limit is {}{by_others}", show(of(&needs)), show(limit));
             Err(Error::unsupported(shortage).help(less))
@@ -128,22 +147,44 @@ impl Ticket {
         Ok(())
     }
 
-    /// The spool that other runs have not reserved.
-    pub fn spool_allowance(&self) -> u64 {
-        let accounts = self.ledger.accounts();
-        let others = accounts.iter().filter(|&(&run, _)| run != self.run);
-        self.ledger.limits.spool.saturating_sub(others.map(|(_, other)| other.needs.spool).sum())
+    /// Lets the run's spool outgrow what it reserved, by taking what no other run has.
+    pub fn spool_quota(&self) -> Quota {
+        let (ledger, run) = (self.ledger.clone(), self.run);
+        Box::new(move |bytes| {
+            let (limit, mut accounts) = (ledger.limits.spool, ledger.accounts());
+            let taken = taken_by_others(&accounts, run, |needs| needs.spool);
+            if bytes > limit.saturating_sub(taken) {
+                let (limit, by_others) = (format_size(limit), others_share(taken, format_size));
+                return Err(io::Error::other(format!(
+                    "they have reached the limit of {limit} (--max-spool){by_others}"
+                )));
+            }
+            accounts.entry(run).and_modify(|own| own.needs.spool = own.needs.spool.max(bytes));
+            Ok(())
+        })
     }
 
-    /// Says how many other runs have been measuring at the same time as this one, at most.
-    pub fn set_measuring(&self, is_measuring: bool) -> u32 {
+    pub fn set_measuring(&self, is_measuring: bool) -> Company {
         let mut accounts = self.ledger.accounts();
         accounts.get_mut(&self.run).expect("a ticket has its account").is_measuring = is_measuring;
-        let measuring = accounts.values().filter(|account| account.is_measuring).count() as u32;
-        for account in accounts.values_mut().filter(|account| account.is_measuring) {
-            account.most_others = account.most_others.max(measuring - 1);
-        }
-        accounts[&self.run].most_others
+        count_company(&mut accounts);
+        accounts[&self.run].company
+    }
+}
+
+fn taken_by_others(accounts: &Accounts, own: u64, of: fn(&Needs) -> u64) -> u64 {
+    accounts.iter().filter(|&(&run, _)| run != own).map(|(_, other)| of(&other.needs)).sum()
+}
+
+fn others_share(taken: u64, show: fn(u64) -> String) -> String {
+    if taken > 0 { format!(", of which other clients have {}", show(taken)) } else { String::new() }
+}
+
+fn count_company(accounts: &mut Accounts) {
+    let (connected, measuring) = (accounts.len(), accounts.values().filter(|account| account.is_measuring).count());
+    for Account { company, .. } in accounts.values_mut().filter(|account| account.is_measuring) {
+        company.connected = company.connected.max(connected as u32 - 1);
+        company.measuring = company.measuring.max(measuring as u32 - 1);
     }
 }
 
@@ -171,5 +212,30 @@ mod tests {
         );
         drop(first);
         assert_eq!(reserve(&second, 10), Ok(()));
+    }
+
+    #[test]
+    fn spools_that_grow_share_one_limit() {
+        let ledger = Ledger::new(Limits { spool: 1000, ..Limits::default() });
+        let (first, second) = (ledger.admit(1).unwrap(), ledger.admit(2).unwrap());
+        let (grow_first, grow_second) = (first.spool_quota(), second.spool_quota());
+        assert!(grow_first(600).is_ok() && grow_second(400).is_ok());
+        assert_eq!(
+            grow_second(401).unwrap_err().to_string(),
+            "they have reached the limit of 1000 B (--max-spool), of which other clients have 600 B"
+        );
+        assert!(ledger.admit(3).unwrap().reserve(&Plan::default(), Needs { spool: 1, ..Needs::default() }).is_err());
+        drop(first);
+        assert!(grow_second(1000).is_ok() && grow_second(1001).is_err());
+    }
+
+    #[test]
+    fn a_client_that_only_connected_meanwhile_is_company_too() {
+        let ledger = Ledger::new(Limits::default());
+        drop(ledger.admit(1));
+        let run = ledger.admit(2).unwrap();
+        assert_eq!(run.set_measuring(true), Company::default());
+        drop(ledger.admit(3));
+        assert_eq!(run.set_measuring(false), Company { measuring: 0, connected: 1 });
     }
 }

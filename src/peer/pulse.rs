@@ -6,6 +6,7 @@ pub struct Pulse {
     pub timeout: Duration,
     last_heard: Instant,
     last_moved: Instant,
+    last_moved_here: Instant,
     last_heartbeat: Instant,
     /// What heartbeats carry: a number that rises whenever an end gets somewhere.
     progress: u64,
@@ -15,13 +16,26 @@ pub struct Pulse {
 impl Pulse {
     pub fn new(timeout: Duration) -> Self {
         let now = Instant::now();
-        Self { timeout, last_heard: now, last_moved: now, last_heartbeat: now, progress: 0, peer_progress: 0 }
+        Self {
+            timeout,
+            last_heard: now,
+            last_moved: now,
+            last_moved_here: now,
+            last_heartbeat: now,
+            progress: 0,
+            peer_progress: 0,
+        }
     }
 
     /// This end has got somewhere.
     pub fn moved(&mut self) {
         self.progress += 1;
         self.last_moved = Instant::now();
+        self.last_moved_here = self.last_moved;
+    }
+
+    pub fn idle_here(&self) -> Duration {
+        self.last_moved_here.elapsed()
     }
 
     /// The other end has got somewhere.

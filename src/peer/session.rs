@@ -93,7 +93,7 @@ impl Session {
         let mut allocate = || {
             let mut store = Store::in_memory();
             if records_in_memory.is_none() {
-                let file = host.spool.create(to_spool, ticket.spool_allowance())?;
+                let file = host.spool.create_within(to_spool, ticket.spool_quota())?;
                 store = Store::spooling(file, footprint.journals, &mut tick)?;
                 let folder = host.spool.path().display().to_string();
                 concerns.extend(host.spool.is_in_memory().then_some(Concern::SpoolInMemory { side, folder }));

@@ -142,3 +142,44 @@ impl Rows for Trace {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::{HostClock, HostScale};
+    use crate::plan::Plan;
+    use crate::trace::Manifest;
+
+    fn empty_recording(side: Side) -> Recording {
+        let start = HostClock::get().anchor();
+        let (tx_layout, rx_layout, nic_counter, nic_readings, realtime_readings, streams) = Default::default();
+        let (scale, started, ended, threads) = (HostScale { start, ns_per_tick: 1.0 }, start.ticks, start.ticks, 1);
+        let manifest = Manifest {
+            side,
+            scale,
+            started,
+            ended,
+            threads,
+            tx_layout,
+            rx_layout,
+            nic_counter,
+            nic_readings,
+            realtime_readings,
+            streams,
+        };
+        Recording { manifest, journals: Vec::new() }
+    }
+
+    #[test]
+    fn a_run_whose_clocks_nothing_relates_has_failed() {
+        for (link, status) in [(PeerLink::SameProcess, RunStatus::Complete), (PeerLink::Probes(&[]), RunStatus::Failed)]
+        {
+            let mut trace = Trace::new(Facts::new(Plan::default(), 0));
+            trace.join(empty_recording(Side::Client), Some((empty_recording(Side::Server), link)));
+            assert_eq!(
+                (trace.facts.status, trace.end(Side::Server).is_some()),
+                (status, status == RunStatus::Complete)
+            );
+        }
+    }
+}

@@ -23,7 +23,7 @@ pub use self::join::Trace;
 pub use self::journal::{Journal, Layout, Poll, Sampler, mix};
 pub use self::recording::{Manifest, Recording, StreamEntry, Tally};
 pub use self::row::{Batch, Row, Rows, Sequel, Status, WcValues};
-pub use self::spool::{SpoolDir, SpoolFile};
+pub use self::spool::{Quota, SpoolDir, SpoolFile};
 pub use self::store::{MOST_IN_MEMORY, Store, Stored, Writer};
 pub use self::timeline::PeerLink;
 pub use self::warning::{Concern, Warning};

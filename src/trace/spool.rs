@@ -13,6 +13,9 @@ use nix::sys::statvfs::statvfs;
 use crate::error::{Error, Result};
 use crate::units::format_size;
 
+/// Is asked before a spool file grows to a length, and gives the reason if it may not.
+pub type Quota = Box<dyn Fn(u64) -> io::Result<()> + Send + Sync>;
+
 /// `--spool-dir`.
 #[derive(Clone, Debug)]
 pub struct SpoolDir(PathBuf);
@@ -37,9 +40,12 @@ impl SpoolDir {
             .help("choose another folder with --spool-dir, or keep fewer records with --sample")
     }
 
-    /// A file without a name, so that nothing is left behind. `needed` bytes must be free, and it
-    /// refuses to grow past `limit`.
-    pub fn create(&self, needed: u64, limit: u64) -> Result<Arc<SpoolFile>> {
+    /// A file without a name, so that nothing is left behind. `needed` bytes must be free.
+    pub fn create(&self, needed: u64) -> Result<Arc<SpoolFile>> {
+        self.create_within(needed, Box::new(|_| Ok(())))
+    }
+
+    pub fn create_within(&self, needed: u64, quota: Quota) -> Result<Arc<SpoolFile>> {
         let space = statvfs(&self.0).map_err(|errno| self.failure(&errno.into()))?;
         let free = space.blocks_available().saturating_mul(space.fragment_size());
         if needed > free {
@@ -47,7 +53,7 @@ impl SpoolDir {
             return Err(self.failure(&io::Error::other(shortage)));
         }
         let file = tempfile::tempfile_in(&self.0).map_err(|error| self.failure(&error))?;
-        Ok(Arc::new(SpoolFile { file, folder: self.clone(), length: AtomicU64::new(0), limit }))
+        Ok(Arc::new(SpoolFile { file, folder: self.clone(), length: AtomicU64::new(0), quota }))
     }
 }
 
@@ -57,7 +63,7 @@ pub struct SpoolFile {
     file: File,
     folder: SpoolDir,
     length: AtomicU64,
-    limit: u64,
+    quota: Quota,
 }
 
 const HEADER_BYTES: u64 = 16;
@@ -95,10 +101,7 @@ impl Chain {
     pub(super) fn append(&mut self, words: &[u64]) -> Result<()> {
         let (file, bytes) = (&self.file, HEADER_BYTES + size_of_val(words) as u64);
         let at = file.length.fetch_add(bytes, Ordering::Relaxed);
-        if at + bytes > file.limit {
-            let reason = format!("they have reached the limit of {} (--max-spool)", format_size(file.limit));
-            return Err(file.folder.failure(&io::Error::other(reason)));
-        }
+        (file.quota)(at + bytes).map_err(|reason| file.folder.failure(&reason))?;
         file.write(&[0, words.len() as u64], at)?;
         file.write(words, at + HEADER_BYTES)?;
         match self.chunks {

@@ -347,8 +347,9 @@ mod tests {
     }
 
     fn spooling(limit: u64) -> Store {
-        Store::spooling(SpoolDir::new(Some(&std::env::temp_dir())).create(0, limit).unwrap(), 3, &mut || Ok(()))
-            .unwrap()
+        let quota = move |bytes| if bytes <= limit { Ok(()) } else { Err(std::io::Error::other("it is full")) };
+        let file = SpoolDir::new(Some(&std::env::temp_dir())).create_within(0, Box::new(quota));
+        Store::spooling(file.unwrap(), 3, &mut || Ok(())).unwrap()
     }
 
     #[test]
@@ -360,7 +361,7 @@ mod tests {
     #[test]
     fn a_spool_that_fills_up_fails_the_run_and_loses_nothing() {
         let (failure, _) = round_trip(spooling(4 << 20), 3, 1_000_000);
-        assert!(failure.unwrap().message().contains("limit of 4 MiB"));
+        assert!(failure.unwrap().message().ends_with("it is full"));
     }
 
     #[test]
