@@ -148,7 +148,8 @@ impl HostClock {
         (before, value, self.read_ordered())
     }
 
-    /// This moment on both the counter and CLOCK_MONOTONIC_RAW.
+    /// This moment on both the counter and CLOCK_MONOTONIC_RAW. Inlined, the tries get unrolled, and none runs warm.
+    #[inline(never)]
     pub fn anchor(self) -> Anchor {
         let tries = (0..10).map(|_| self.bracket(monotonic_raw));
         let (before, ns, after) = tries.min_by_key(|&(before, _, after)| after.since(before)).expect("ten tries");

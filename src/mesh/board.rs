@@ -53,6 +53,14 @@ pub struct State {
     pub start_unix_ns: i64,
 }
 
+impl State {
+    /// Inlined, the step is compared before it is known that there is one, which is harmless but which valgrind reports.
+    #[inline(never)]
+    pub fn has_reached(&self, step: u32) -> bool {
+        self.step >= Some(step)
+    }
+}
+
 /// A line of a rank's results.
 #[derive(Serialize, Deserialize)]
 pub struct Entry {

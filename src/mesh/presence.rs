@@ -123,7 +123,7 @@ impl<'a> Presence<'a> {
                 .then(|| format!("did not start within {}", format_duration(self.start_timeout))),
             Some(state) => {
                 let silence = self.silence(rank, state.map(|state| state.beat));
-                if let Some(state) = state.filter(|state| state.step >= Some(step)) {
+                if let Some(state) = state.filter(|state| state.has_reached(step)) {
                     return Ok(Sighting::Ready(state));
                 }
                 // This rank may itself have been stopped, with the whole job, so it looks for a while first.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::everywhere::signals::{REACTION, start_long_run};
+use crate::everywhere::signals::{reaction, start_long_run};
 use crate::support::{Bed, CQTRACE, Server, Trace, World};
 
 fn lab() -> World {
@@ -119,7 +119,7 @@ fn a_device_removed_in_mid_run_or_at_rest_is_let_go_and_the_server_serves_its_su
     let removal = world.command(&format!("rdma link delete {kind}0")).spawn();
     let finished = client.finish().exits(1).says(&["while moving messages", "connection 0 had"]);
     assert!(
-        finished.waited < REACTION + Duration::from_secs(1),
+        finished.waited < reaction() + Duration::from_secs(1),
         "{:?}, with a second for `rdma` to start",
         finished.waited
     );

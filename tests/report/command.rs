@@ -103,3 +103,13 @@ fn a_trace_finds_its_json_after_it_is_unpacked() {
     fs::remove_file(packed).unwrap();
     assert_eq!(report(folder.path(), &["t.csv", "--json", "-"]).json()["status"], "complete");
 }
+
+#[test]
+fn a_limit_on_file_size_is_named_and_leaves_the_earlier_file() {
+    let folder = folder_with_trace(500);
+    fs::write(folder.path().join("u.csv"), "earlier").unwrap();
+    let mut limited = Command::new("prlimit");
+    limited.args(["--fsize=9999", env!("CARGO_BIN_EXE_cqtrace"), "report", "t.csv", "--csv", "u.csv"]);
+    Outcome::of(limited.current_dir(folder.path())).assert_says(1, "raise `ulimit -f`");
+    assert_eq!(fs::read_to_string(folder.path().join("u.csv")).unwrap(), "earlier");
+}

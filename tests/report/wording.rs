@@ -54,6 +54,20 @@ fn one_way_latency_leads_only_if_the_clocks_allow() {
 }
 
 #[test]
+fn the_slowest_message_is_shown_whichever_stream_has_it() {
+    for place in [7, 107, 207, 307] {
+        let mut run = Run::new(plan(1, 100));
+        let row = &mut run.rows[place];
+        let done = row.posted_ns.map(|posted| posted + 9_000_000);
+        (row.completed_ns, row.polled_ns, row.latency_ns) = (done, done, Some(9_000_000));
+        let stream = format!("{} {}", row.side, row.direction);
+        let text = text(&run);
+        let slowest = text.lines().skip_while(|line| !line.starts_with("Slowest")).nth(1).unwrap();
+        assert!(slowest.starts_with(&stream) && slowest.contains("9.00 ms"), "{text}");
+    }
+}
+
+#[test]
 fn what_affects_the_figures_is_said() {
     assert_says(
         &Run::with_a_pause(),

@@ -1,6 +1,6 @@
 //! Faults that only the emulator can cause.
 
-use crate::everywhere::signals::{REACTION, TIMEOUT};
+use crate::everywhere::signals::{reaction, timeout};
 use crate::support::{Command, Server, Trace, World, in_every_mode};
 
 /// A size that no control or credit message has, so that faults count only data.
@@ -85,11 +85,11 @@ fn a_dead_link_or_a_removed_device_at_either_end_fails_the_run_in_time() {
             };
             let mut server = Server::start(fault(world.server(""), at_server));
             let mut client =
-                fault(world.client(&server, &format!("{RUN} {mode} --timeout {}s", TIMEOUT.as_secs())), !at_server)
+                fault(world.client(&server, &format!("{RUN} {mode} --timeout {}s", timeout().as_secs())), !at_server)
                     .spawn();
             if at_server { &mut server.process } else { &mut client }.wait_for("emulated-nic: fault");
             let finished = client.finish().exits(1).says(&["while moving messages", "connection 0 had"]);
-            assert!(finished.waited < REACTION, "{kind} {mode}: {:?}", finished.waited);
+            assert!(finished.waited < reaction(), "{kind} {mode}: {:?}", finished.waited);
             assert!(
                 at_server || kind != "remove" || finished.stderr.contains("device was removed"),
                 "{}",

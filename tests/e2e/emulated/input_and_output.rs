@@ -1,6 +1,12 @@
 //! Bad flags, bad files, and what goes to which stream.
 
-use crate::support::{CQTRACE, Trace, World, has_tool};
+use crate::support::{Command, Trace, World, has_tool, is_under_valgrind};
+
+/// A run with this much address space, beside what valgrind takes.
+fn capped(world: &World, megabytes: u64, flags: &str) -> Command {
+    let megabytes = megabytes + if is_under_valgrind() { 300 } else { 0 };
+    world.command(&format!("prlimit --as={megabytes}000000 cqtrace run --loopback {flags}"))
+}
 
 #[test]
 fn flags_past_their_limits_are_refused_at_once_under_a_memory_cap() {
@@ -30,7 +36,7 @@ fn flags_past_their_limits_are_refused_at_once_under_a_memory_cap() {
         ("-S 64..1M", "cqtrace sweep"),
         ("--transport XRC --op tagged", "use --transport rc"),
     ] {
-        let run = world.command(&format!("prlimit --as=200000000 cqtrace run --loopback --csv t.csv {flags}")).run();
+        let run = capped(&world, 200, &format!("--csv t.csv {flags}")).run();
         assert_eq!(run.exits(2).says(&[reason]).stdout, "");
     }
     assert!(!world.path("t.csv").exists());
@@ -49,7 +55,7 @@ fn plans_that_fit_the_flags_but_not_the_host_fail_cleanly() {
         "is free",
         "--sample",
     ]);
-    world.command("prlimit --as=700000000 cqtrace run --loopback -S 1G").run().exits(1).says(&["cannot allocate"]);
+    capped(&world, 700, "-S 1G").run().exits(1).says(&["cannot allocate"]);
 }
 
 #[test]
@@ -80,11 +86,8 @@ fn standard_output_holds_only_the_export_and_head_causes_no_error() {
     let world = World::emulated();
     let json = world.cqtrace("run --loopback -C 5 --json -").run().succeeds().stdout;
     assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap()["status"], "complete");
-    let piped = world
-        .command("bash -o pipefail -c")
-        .arg(format!("{CQTRACE} run --loopback -C 20k --csv - | head -n 1"))
-        .run()
-        .succeeds();
+    let piped =
+        world.command("bash -o pipefail -c").arg("$CQTRACE run --loopback -C 20k --csv - | head -n 1").run().succeeds();
     assert!(
         piped.stdout.starts_with("side,connection,direction,seq,") && !piped.stderr.contains("error"),
         "{}",
@@ -92,7 +95,7 @@ fn standard_output_holds_only_the_export_and_head_causes_no_error() {
     );
     world.cqtrace("run --loopback -C 5 --csv /dev/full --json t.json").run().exits(1).says(&["No space left"]);
     assert!(world.path("t.json").exists());
-    let deserted = world.command("bash -c").arg(format!("{CQTRACE} run --loopback -C 20k --csv >(head -n 1)")).run();
+    let deserted = world.command("bash -c").arg("$CQTRACE run --loopback -C 20k --csv >(head -n 1)").run();
     deserted.exits(1).says(&["Broken pipe", "the program that was reading it"]);
 }
 
@@ -103,7 +106,7 @@ fn progress_is_drawn_only_on_a_terminal() {
     if has_tool("script") {
         let on_terminal = world
             .command("script -qe /dev/null -c")
-            .arg(format!("stty cols 100 rows 40; {CQTRACE} {run}"))
+            .arg(format!("stty cols 100 rows 40; $CQTRACE {run}"))
             .env("TERM", "xterm");
         on_terminal.run().succeeds().prints(&["moving messages"]);
     }

@@ -4,7 +4,7 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::support::{CQTRACE, Command, Process, World, eventually, is_available, number, on_path};
+use crate::support::{Command, Process, World, eventually, is_available, number, on_path, seconds};
 
 const QUICK: &str = "--pattern stream -C 9 --wait event";
 
@@ -36,7 +36,7 @@ fn mpirun(world: &World, ranks: usize, flags: &str, script: &str) -> Command {
     };
     let line =
         format!("mpirun {as_root} --oversubscribe --bind-to none --mca oob_tcp_if_include lo {flags} -n {ranks} sh -c");
-    world.command(&line).arg(script).env("CQTRACE", CQTRACE).env("NO_COLOR", "1")
+    world.command(&line).arg(script).env("NO_COLOR", "1")
 }
 
 /// Needs Open MPI, and Chromium for the page.
@@ -72,9 +72,12 @@ fn under_mpirun_a_rank_killed_in_mid_run_costs_only_its_own_cells() {
         return;
     }
     let world = World::emulated();
-    let script = "echo $$ > pid.$OMPI_COMM_WORLD_RANK; \
-                  exec $CQTRACE mesh --pattern stream --rate 100 -C 30 --wait event --timeout 4s --out m";
-    let job = mpirun(&world, 4, "--enable-recovery", script).spawn();
+    let script = format!(
+        "echo $$ > pid.$OMPI_COMM_WORLD_RANK; \
+         exec $CQTRACE mesh --pattern stream --rate 100 -C 30 --wait event --timeout {} --out m",
+        seconds(4)
+    );
+    let job = mpirun(&world, 4, "--enable-recovery", &script).spawn();
     // Rank 0 would have written the report.
     eventually("rank 0's first result", || world.path("m/ranks/0.jsonl").exists().then_some(()));
     let victim = fs::read_to_string(world.path("pid.0")).unwrap().trim().parse().unwrap();
@@ -91,11 +94,16 @@ fn under_mpirun_a_rank_killed_in_mid_run_costs_only_its_own_cells() {
 #[test]
 fn ranks_that_never_start_or_have_no_device_cost_only_their_own_cells() {
     let world = World::emulated();
-    let flags = format!("{QUICK} --start-timeout 6s --out m");
+    let patience = seconds(6);
+    let flags = format!("{QUICK} --start-timeout {patience} --out m");
     let mut broken = rank(&world, 1, 5, &format!("{flags} --device nosuch")).spawn();
     broken.wait_for("there is no RDMA device called nosuch");
     let [reporter, others @ ..] = [2, 3, 4].map(|number| rank(&world, number, 5, &flags).spawn());
-    reporter.finish().exits(1).says(&["14 of 20 runs are not complete"]).prints(&["rank 0 did not start within 6s"]);
+    reporter
+        .finish()
+        .exits(1)
+        .says(&["14 of 20 runs are not complete"])
+        .prints(&[&format!("rank 0 did not start within {patience}")]);
     others.into_iter().for_each(|other| drop(other.finish().succeeds()));
     broken.finish().exits(1);
     for (from, to, reason) in gaps(&world, 20) {
@@ -109,7 +117,7 @@ fn ranks_that_never_start_or_have_no_device_cost_only_their_own_cells() {
 #[test]
 fn an_earlier_jobs_files_are_never_taken_for_this_ones() {
     let world = World::emulated();
-    let flags = format!("{QUICK} --timeout 1s --out m");
+    let flags = format!("{QUICK} --timeout {} --out m", seconds(1));
     // Killed before its partner started, so that its files say it is still waiting.
     let earlier = rank(&world, 0, 2, &flags).spawn();
     eventually("the earlier job", || world.path("m/ranks/0.json").exists().then_some(()));
@@ -176,7 +184,8 @@ fn two_meshes_are_compared_pair_by_pair() {
 #[test]
 fn an_incast_outwaits_a_frozen_sender_and_goes_on_without_it() {
     let world = World::emulated();
-    let flags = format!("--topology incast {QUICK} --timeout 4s --out m");
+    let timeout = seconds(4);
+    let flags = format!("--topology incast {QUICK} --timeout {timeout} --out m");
     let [target, frozen] = [0, 1].map(|number| rank(&world, number, 3, &flags).spawn());
     eventually("both to join", || {
         (world.path("m/ranks/0.json").exists() && world.path("m/ranks/1.json").exists()).then_some(())
@@ -185,5 +194,5 @@ fn an_incast_outwaits_a_frozen_sender_and_goes_on_without_it() {
     rank(&world, 2, 3, &flags).run().succeeds();
     target.finish().exits(1).prints(&["died or froze"]);
     let gaps = gaps(&world, 2);
-    assert!(matches!(&gaps[..], [(1, 0, reason)] if reason.contains("silent for 4s")), "{gaps:?}");
+    assert!(matches!(&gaps[..], [(1, 0, reason)] if reason.contains(&format!("silent for {timeout}"))), "{gaps:?}");
 }

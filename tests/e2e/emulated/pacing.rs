@@ -9,8 +9,8 @@ fn run_paused_for(world: &World, pause: Duration) -> Finished {
     let (server, limit) = (world.serve(""), "--require tx.scheduled_latency.p99<20ms");
     let client =
         world.client(&server, &format!("--pattern stream -S 777 --rate 1k --duration 200ms --wait event {limit}"));
-    let mut client = client.nic("FAULT", "signal=100:len=777:number=19").spawn();
-    client.wait_for(" struck ");
+    let client = client.nic("FAULT", "signal=100:len=777:number=19").spawn();
+    client.wait_until_stopped();
     client.pause(pause);
     client.finish()
 }

@@ -4,13 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use crate::everywhere::signals::{REACTION, TIMEOUT};
-use crate::support::{Command, Process, Server, Trace, World, eventually, in_every_mode};
+use crate::everywhere::signals::{reaction, timeout};
+use crate::support::{Bed, Command, Process, Server, Trace, World, eventually, in_each_case, modes};
 
 /// Clock probes, their echoes and heartbeats, whose number varies.
 const PROBE_BYTES: u32 = 9;
-/// As many as `in_every_mode` has.
-const MODES: u32 = 6;
 
 #[derive(Clone, Copy, PartialEq)]
 enum End {
@@ -37,7 +35,7 @@ fn has_struck(process: &Process) -> bool {
 fn survivors_account(world: &World, mode: &str, victim: End, fault: &str) -> Option<String> {
     let with_fault = |command: Command, end: End| command.nic("FAULT", if end == victim { fault } else { "" });
     let server = Server::start(with_fault(world.server(""), End::Server));
-    let flags = format!("-c 2 -C 2 {mode} --timeout {}s", TIMEOUT.as_secs());
+    let flags = format!("-c 2 -C 2 {mode} --timeout {}s", timeout().as_secs());
     let mut client = with_fault(world.client(&server, &flags), End::Client).spawn();
     eventually("the fault, or the end", || {
         (has_struck(&client) || has_struck(&server.process) || client.has_ended()).then_some(())
@@ -46,7 +44,7 @@ fn survivors_account(world: &World, mode: &str, victim: End, fault: &str) -> Opt
     let account = match victim {
         End::Server => {
             let (finished, trace) = (client.finish(), world.trace());
-            assert!(struck.elapsed() < REACTION, "{fault} {mode}: {:?} {}", struck.elapsed(), finished.stderr);
+            assert!(struck.elapsed() < reaction(), "{fault} {mode}: {:?} {}", struck.elapsed(), finished.stderr);
             if finished.status == Some(0) {
                 trace.assert_complete(Trace::BOTH_WAYS, 2, 2);
                 return None;
@@ -57,7 +55,12 @@ fn survivors_account(world: &World, mode: &str, victim: End, fault: &str) -> Opt
         }
         End::Client => {
             server.process.settled_usage();
-            assert!(struck.elapsed() < REACTION, "{fault} {mode}: {:?} {}", struck.elapsed(), server.process.stderr());
+            assert!(
+                struck.elapsed() < reaction(),
+                "{fault} {mode}: {:?} {}",
+                struck.elapsed(),
+                server.process.stderr()
+            );
             drop(client);
             let log = server.process.stderr();
             world.run(&server, &flags).assert_complete(Trace::BOTH_WAYS, 2, 2);
@@ -70,17 +73,11 @@ fn survivors_account(world: &World, mode: &str, victim: End, fault: &str) -> Opt
 
 /// The phases that the survivor named.
 fn strike_at_each_step(victim: End, faults: Vec<String>) -> BTreeSet<String> {
-    let (shares, phases) = (Mutex::new(0..MODES), Mutex::new(BTreeSet::new()));
-    in_every_mode(World::emulated, |_, mode| {
-        let share = shares.lock().unwrap().next().unwrap();
-        std::thread::scope(|scope| {
-            for fault in faults.iter().skip(share as usize).step_by(MODES as usize) {
-                scope.spawn(|| {
-                    let account = survivors_account(&World::emulated(), mode, victim, fault);
-                    phases.lock().unwrap().extend(account.map(|account| account.split(':').next().unwrap().to_owned()));
-                });
-            }
-        });
+    let (modes, phases) = (modes(Bed::Emulator), Mutex::new(BTreeSet::new()));
+    let cases: Vec<_> = faults.iter().zip(modes.iter().cycle()).collect();
+    in_each_case(Bed::Emulator, &cases, |(fault, mode)| {
+        let account = survivors_account(&World::emulated(), mode, victim, fault);
+        phases.lock().unwrap().extend(account.map(|account| account.split(':').next().unwrap().to_owned()));
     });
     phases.into_inner().unwrap()
 }

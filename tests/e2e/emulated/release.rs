@@ -1,6 +1,6 @@
 //! What is installed beside the program: completions, man pages, and the checklist for a real NIC.
 
-use crate::support::{CQTRACE, Finished, World};
+use crate::support::{Finished, World};
 
 #[test]
 fn each_shell_gets_completions_for_the_commands_and_their_flags() {
@@ -10,10 +10,8 @@ fn each_shell_gets_completions_for_the_commands_and_their_flags() {
             world.cqtrace(&format!("completions {shell}")).run().succeeds().prints(&["udaddy", "signal-every"]);
         assert!(!script.stdout.contains("man-pages"));
     }
-    let complete = format!(
-        "source <({CQTRACE} completions bash); COMP_WORDS=(cqtrace run --pattern pi) COMP_CWORD=3; \
-         _cqtrace cqtrace pi --pattern; echo ${{COMPREPLY[*]}}"
-    );
+    let complete = "source <($CQTRACE completions bash); COMP_WORDS=(cqtrace run --pattern pi) COMP_CWORD=3; \
+                    _cqtrace cqtrace pi --pattern; echo ${COMPREPLY[*]}";
     assert_eq!(world.command("bash -c").arg(complete).run().stdout, "pingpong\n");
 }
 
@@ -34,7 +32,7 @@ fn every_command_has_a_man_page_and_help_that_ends_in_examples() {
 fn check_nic(profile: &str) -> Finished {
     let world = World::emulated();
     let script = world.command("bash").arg(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/check-nic"));
-    let finished = script.env("CQTRACE", CQTRACE).profile(profile).run();
+    let finished = script.profile(profile).run();
     let archive = finished.stdout.lines().map(str::trim).find(|line| line.ends_with(".tar.gz")).unwrap();
     assert!(std::path::Path::new(archive).is_file());
     finished

@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use nix::sys::signal::Signal;
 
-use crate::support::{Server, World};
+use crate::support::{Server, World, seconds};
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
@@ -50,9 +50,10 @@ fn random_case(random: &mut Rng) -> Case {
     let (connections, count, warmup) = (random.u64(1..6), random.u64(1..120), random.u64(0..3));
     let flags = format!(
         "--transport {transport} --op {op} --pattern {pattern} -c {connections} -C {count} --warmup {warmup} -S {size} \
-         --threads {} {queues} {srq} {} --verify --timeout 2s",
+         --threads {} {queues} {srq} {} --verify --timeout {}",
         random.u64(1..=connections.min(2)),
-        polling.join(" ")
+        polling.join(" "),
+        seconds(2)
     );
     Case {
         flags,

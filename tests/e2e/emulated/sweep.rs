@@ -4,7 +4,7 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Command, Trace, World, number};
+use crate::support::{Command, Trace, World, number, seconds};
 
 fn sweep(world: &World, flags: &str) -> Command {
     // The wire is far longer than any clock bound, so that one-way times lead.
@@ -72,9 +72,34 @@ fn a_failed_point_gives_no_figures_and_is_run_again_only_when_asked() {
 }
 
 #[test]
+fn a_trace_that_cannot_be_written_stops_the_sweep_and_keeps_its_summary() {
+    let (world, flags) = (World::emulated(), "-S 300,400 -C 20 --pattern stream --traces --retry-failed");
+    let (trace, summary) = (world.path("s/runs/0000-0.csv"), "s/runs/0000-0.json");
+    sweep(&world, flags).run().succeeds();
+    [&trace, &world.path(summary)].into_iter().for_each(|file| fs::remove_file(file).unwrap());
+    std::os::unix::fs::symlink("/dev/full", &trace).unwrap();
+    for (fault, sent) in [("", 20), ("send-error=10:len=300", 9)] {
+        sweep(&world, flags).nic("FAULT", fault).run().exits(1).says(&["0000-0.csv: No space left", "--retry-failed"]);
+        assert_eq!(column(&world, "status"), ["failed", "complete"]);
+        assert_eq!(world.json_file(summary)["streams"][0]["messages"], sent);
+    }
+    fs::remove_file(&trace).unwrap();
+    sweep(&world, flags).run().succeeds();
+}
+
+#[test]
+fn a_folders_report_reaches_a_named_pipe() {
+    let world = World::emulated();
+    sweep(&world, "-C 5").run().succeeds();
+    let piped = world.command("sh -ec").arg("mkfifo pipe; cat pipe & $CQTRACE report s --csv pipe >&2; wait").run();
+    assert_eq!(piped.succeeds().stdout, fs::read_to_string(world.path("s/summary.csv")).unwrap());
+}
+
+#[test]
 fn a_sweep_without_a_server_stops_early_and_can_be_finished() {
     let world = World::emulated();
-    let sweep = || world.cqtrace("sweep 127.0.0.1 -S 1..16 -C 1 --wait event --timeout 2s --out s");
+    let sweep =
+        || world.cqtrace(&format!("sweep 127.0.0.1 -S 1..16 -C 1 --wait event --timeout {} --out s", seconds(2)));
     // A server that refuses this address fails each run at once.
     let refusing = crate::support::Server::start(world.cqtrace("serve --allow 127.0.0.9"));
     sweep().run().exits(1).says(&["3 runs in a row did not reach the server"]);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::support::{Command, Row, Server, Trace, World};
+use crate::support::{Command, Row, Server, Trace, World, stretched};
 
 /// Runs with the same settings at both ends.
 fn run_on(world: &World, arguments: &str, set: impl Fn(Command) -> Command) -> crate::support::Finished {
@@ -34,11 +34,14 @@ fn percentile_99(errors: &[i64]) -> i64 {
 #[test]
 fn stamps_follow_drift_through_a_wrap() {
     let world = World::emulated();
-    // 32 bits at 156.25 MHz, half a second before they wrap.
-    let wrapping = |command: Command| {
-        command.nic("CLOCK_BITS", "32").nic("CLOCK_DRIFT_PPM", "100").nic("CLOCK_START", "4216842296")
-    };
-    wrapping(world.cqtrace("run --loopback --rate 5000 -C 7500 --timestamps nic --csv t.csv"))
+    // 32 bits at 156.25 MHz, which wrap a second before the run would end if its set-up took no time.
+    let length = stretched(Duration::from_millis(1500)).as_secs_f64();
+    let (start, rate) = ((1u64 << 32) - ((length - 1.0) * 156.25e6) as u64, 7500.0 / length);
+    world
+        .cqtrace(&format!("run --loopback --rate {rate} -C 7500 --timestamps nic --csv t.csv"))
+        .nic("CLOCK_BITS", "32")
+        .nic("CLOCK_DRIFT_PPM", "100")
+        .nic("CLOCK_START", start.to_string())
         .nic("TRUTH", "client.truth")
         .run()
         .succeeds();

@@ -107,6 +107,18 @@ fn what_a_device_cannot_do_is_refused() {
 }
 
 #[test]
+fn a_removed_device_is_named_with_how_far_the_messages_got() {
+    let world = World::emulated();
+    let server = world.cqtrace("ucmatose").nic("FAULT", "remove=5").spawn();
+    let _client = world.cqtrace("ucmatose -s 127.0.0.1").spawn();
+    server.finish().exits(1).says(&[
+        "while sending",
+        "device was removed",
+        "connection 0 had received 0 of 10 messages",
+    ]);
+}
+
+#[test]
 fn wrong_usage_has_status_1_and_a_link_stands_for_the_command() {
     let world = World::emulated();
     for line in ["ucmatose -x", "ucmatose -c 0", "udaddy -p 7174", "ucmatose -f gid", "udaddy -f ip -s localhost"] {

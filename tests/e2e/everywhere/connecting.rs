@@ -8,8 +8,8 @@ use cqtrace::peer::{Dialer, Route, Step};
 use cqtrace::rdma::{CmEvent, CmEventKind, CmId, ConnectParams, Device, EventChannel, Pd, Service};
 use nix::sys::signal::Signal;
 
-use super::signals::{REACTION, TIMEOUT};
-use crate::support::{Bed, Server, Trace, World, eventually, has_tool};
+use super::signals::{reaction, timeout};
+use crate::support::{Bed, Server, Trace, World, eventually, has_tool, seconds};
 
 #[test]
 fn the_client_may_start_first_and_once_ends_the_server() {
@@ -54,8 +54,9 @@ fn a_server_frozen_before_the_run_is_given_up_on() {
     let world = World::new();
     let server = world.serve("");
     server.process.signal(Signal::SIGSTOP);
-    let finished = world.client(&server, "--timeout 1s").run().exits(1).says(&["did not answer", "frozen"]);
-    assert!(finished.waited < REACTION, "{:?}", finished.waited);
+    let finished =
+        world.client(&server, &format!("--timeout {}", seconds(1))).run().exits(1).says(&["did not answer", "frozen"]);
+    assert!(finished.waited < reaction(), "{:?}", finished.waited);
     server.process.signal(Signal::SIGCONT);
     world.run(&server, "-C 1").assert_complete(Trace::BOTH_WAYS, 1, 1);
 }
@@ -65,7 +66,7 @@ fn a_server_frozen_among_the_connections_is_given_up_on() {
     let world = World::new();
     // The emulator is too quick to be caught from outside.
     let mut server = Server::start(world.server("").nic("FAULT", "signal-at-call=100:number=19"));
-    let client = world.client(&server, &format!("-c 200 -C 1 --timeout {}s", TIMEOUT.as_secs())).spawn();
+    let client = world.client(&server, &format!("-c 200 -C 1 --timeout {}s", timeout().as_secs())).spawn();
     if world.bed == Bed::Emulator {
         server.process.wait_for(" struck ");
     } else {
@@ -76,7 +77,7 @@ fn a_server_frozen_among_the_connections_is_given_up_on() {
         server.process.signal(Signal::SIGSTOP);
     }
     let finished = client.finish().exits(1).says(&["while making the connections", "connection ", "was not made yet"]);
-    assert!(finished.waited < REACTION && world.trace().json["status"] == "failed", "{:?}", finished.waited);
+    assert!(finished.waited < reaction() && world.trace().json["status"] == "failed", "{:?}", finished.waited);
     if world.bed != Bed::Emulator {
         server.process.signal(Signal::SIGCONT);
         world.run(&server, "-C 1").assert_complete(Trace::BOTH_WAYS, 1, 1);

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
+use super::signals::timeout;
 use crate::support::{Trace, World};
 
 /// Long enough to be cut short, with few rows.
@@ -81,9 +82,13 @@ fn an_idle_server_never_runs_and_stops_cleanly_on_sigterm() {
 #[test]
 fn a_slow_rate_does_not_time_out_and_event_mode_sleeps_through_it() {
     let world = World::new();
-    let trace = world.run(&world.serve(""), "--rate 0.3 -C 2 --timeout 2s --wait event --pattern stream");
+    let (server, rate) = (world.serve(""), 0.6 / timeout().as_secs_f64());
+    let slow = format!("--rate {rate} -C 2 --timeout {}s --wait event --pattern stream", timeout().as_secs());
+    let trace = world.run(&server, &slow);
     trace.assert_complete(Trace::ONE_WAY, 1, 2);
     for side in ["client", "server"] {
         assert!(trace.json[side]["polling"]["cpu_percent"].as_f64().unwrap() < 50.0, "{}", trace.json[side]["polling"]);
     }
+    let trace = world.run(&server, &format!("{slow} --signal-every 2 --op write"));
+    assert_eq!([trace.seqs("client", "tx", "unsignalled"), trace.seqs("client", "tx", "ok")], [[0], [1]]);
 }

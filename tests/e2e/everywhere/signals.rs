@@ -5,17 +5,22 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::serving::LONG_RUN;
-use crate::support::{Process, Server, Trace, World, in_every_mode};
+use crate::support::{Process, Server, Trace, World, in_every_mode, stretched};
 
-pub const TIMEOUT: Duration = Duration::from_secs(2);
-/// What the product promises.
-pub const REACTION: Duration = Duration::from_secs(4);
+pub fn timeout() -> Duration {
+    stretched(Duration::from_secs(2))
+}
+
+/// What the product promises: that timeout, and two seconds.
+pub fn reaction() -> Duration {
+    stretched(Duration::from_secs(4))
+}
 
 pub fn start_long_run(world: &World, server: &mut Server, mode: &str) -> Process {
-    let mut client = world.client(server, &format!("{LONG_RUN} --timeout {}s {mode}", TIMEOUT.as_secs())).spawn();
+    let mut client = world.client(server, &format!("{LONG_RUN} --timeout {}s {mode}", timeout().as_secs())).spawn();
     client.wait_until_polling();
     server.process.wait_until_polling();
-    std::thread::sleep(Duration::from_millis(500));
+    std::thread::sleep(stretched(Duration::from_millis(500)));
     client
 }
 
@@ -31,7 +36,7 @@ fn a_killed_or_frozen_server_fails_the_run_and_the_clients_half_is_kept() {
             let client = start_long_run(world, &mut server, mode);
             server.process.signal(signal);
             let finished = client.finish().exits(1).says(&["while moving messages", "connection 0 had", " of 20000"]);
-            assert!(finished.waited < REACTION, "{mode}: {:?}", finished.waited);
+            assert!(finished.waited < reaction(), "{mode}: {:?}", finished.waited);
             let trace = world.trace();
             assert!(trace.json["status"] == "failed" && trace.has_warning("no-peer-records"));
             assert!(
@@ -59,7 +64,7 @@ fn a_server_outlives_a_killed_or_frozen_client() {
             let started = std::time::Instant::now();
             let log = server.process.wait_for("failed: while moving messages");
             assert!(
-                started.elapsed() < REACTION && log.contains("connection 0 had"),
+                started.elapsed() < reaction() && log.contains("connection 0 had"),
                 "{mode}: {:?} {log}",
                 started.elapsed()
             );
@@ -103,10 +108,11 @@ fn a_second_interrupt_exits_at_once_and_leaves_the_earlier_file() {
     let mut client = world.client(&server, &format!("{LONG_RUN} --wait event --timeout 1h")).spawn();
     client.wait_until_polling();
     server.process.wait_until_polling();
-    // The first interrupt now waits an hour for the server's records.
+    // The first interrupt now waits ten seconds for the server's records.
     server.process.signal(Signal::SIGSTOP);
     client.signal(Signal::SIGINT);
-    crate::support::eventually("polling to stop", || (!client.threads().contains(&"poll".to_owned())).then_some(()));
+    let is_heeded = || !client.threads().iter().any(|thread| thread == "poll" || thread == "signals");
+    crate::support::eventually("the first to be heeded", || is_heeded().then_some(()));
     client.signal(Signal::SIGINT);
     client.finish().exits(130);
     assert_eq!(std::fs::read_to_string(world.path("t.csv")).unwrap(), "earlier");

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Bed, Finished, Process, World, has_tool};
+use crate::support::{Bed, Finished, Process, World, has_tool, seconds};
 
 const CLIENT: &[(&str, &str)] = &[("client", "tx"), ("client", "rx")];
 const SERVER: &[(&str, &str)] = &[("server", "tx"), ("server", "rx")];
@@ -115,7 +115,9 @@ fn a_server_whose_messages_are_too_long_for_the_client_fails() {
 fn too_few_messages_end_at_the_deadline_where_the_originals_spin() {
     for &tool in tools() {
         let Some(world) = world_with(tool) else { return };
-        let reasons = ["nothing happened for 2s", "had received 10 of 20 messages", "the same -c, -C and -S"];
+        let (flags, silence) =
+            (format!("-C 20 --timeout {}", seconds(2)), format!("nothing happened for {}", seconds(2)));
+        let reasons = [&silence, "had received 10 of 20 messages", "the same -c, -C and -S"];
         let side = if tool == "ucmatose" {
             // Ours, since it is sure to be listening before so short a deadline starts.
             let _server = {
@@ -123,10 +125,10 @@ fn too_few_messages_end_at_the_deadline_where_the_originals_spin() {
                 server.wait_for("starting server");
                 server
             };
-            fails(our_client(&world, tool, "-C 20 --timeout 2s"), &reasons);
+            fails(our_client(&world, tool, &flags), &reasons);
             "client"
         } else {
-            let server = our_server(&world, tool, "-C 20 --timeout 2s");
+            let server = our_server(&world, tool, &flags);
             let _client = their_client(&world, tool, "-C 10");
             fails(server.finish(), &reasons);
             "server"
@@ -145,7 +147,7 @@ fn too_many_messages_are_noticed() {
 #[test]
 fn connection_counts_that_differ_are_named() {
     let Some(world) = world_with("ucmatose") else { return };
-    let server = our_server(&world, "ucmatose", "-c 3 --timeout 2s");
+    let server = our_server(&world, "ucmatose", &format!("-c 3 --timeout {}", seconds(2)));
     let client = their_client(&world, "ucmatose", "-c 2");
     fails(server.finish(), &["only 2 of 3 connections were made"]);
     drop(client);
@@ -162,7 +164,7 @@ fn an_interrupted_end_exports_what_it_measured() {
         (our_server(&world, "ucmatose", ""), "server", 0)
     } else {
         // The server's giving up shows that the client has sent, and on UD the client never hears of it.
-        let server = world.cqtrace("udaddy -C 20 --timeout 2s").spawn();
+        let server = world.cqtrace(&format!("udaddy -C 20 --timeout {}", seconds(2))).spawn();
         let client = world.cqtrace(&format!("udaddy -s {} -C 10 --timeout 1h --csv t.csv", world.bed.ipv4())).spawn();
         fails(server.finish(), &["had received 10 of 20 messages"]);
         (client, "client", 10)

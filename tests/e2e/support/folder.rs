@@ -1,6 +1,8 @@
 //! Reads the folder of a sweep or a mesh as a user would.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 
 use serde_json::Value;
 
@@ -25,6 +27,12 @@ impl World {
     #[track_caller]
     pub fn json_file(&self, name: &str) -> Value {
         serde_json::from_slice(&std::fs::read(self.path(name)).unwrap()).unwrap()
+    }
+
+    /// A new named pipe, open for both reading and writing so that neither waits for the other.
+    pub fn pipe(&self, name: &str) -> File {
+        nix::unistd::mkfifo(&self.path(name), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(self.path(name)).unwrap()
     }
 
     /// The page as Chromium reads it, if that is installed.

@@ -3,13 +3,16 @@
 mod folder;
 mod process;
 mod trace;
+mod valgrind;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 pub use self::folder::number;
 pub use self::process::{Command, Finished, Process};
 pub use self::trace::{Row, Trace};
+pub use self::valgrind::{is_under_valgrind, seconds, stretched};
 
 pub const CQTRACE: &str = env!("CARGO_BIN_EXE_cqtrace");
 
@@ -45,16 +48,21 @@ pub fn emulator_library() -> PathBuf {
 }
 
 /// Asks again and again, for far longer than a loaded machine needs.
-#[track_caller]
-pub fn eventually<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(120);
+fn patiently<T>(mut found: impl FnMut() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + stretched(Duration::from_secs(120));
     loop {
-        if let Some(value) = found() {
+        let value = found();
+        if value.is_some() || Instant::now() > deadline {
             return value;
         }
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(if Bed::current() == Bed::Emulator { 2 } else { 20 }));
     }
+}
+
+#[track_caller]
+pub fn eventually<T>(what: &str, found: impl FnMut() -> Option<T>) -> T {
+    let Some(value) = patiently(found) else { panic!("gave up waiting for {what}") };
+    value
 }
 
 pub fn on_path(program: &str) -> bool {
@@ -76,21 +84,36 @@ pub fn has_tool(program: &str) -> bool {
     is_available(program, on_path(program))
 }
 
-/// Calls `test` with a new world and the flags of each transport and wait mode that its bed has. On the
-/// emulator they all run at once, since they mostly wait.
-pub fn in_every_mode(new_world: fn() -> World, test: impl Fn(&World, &str) + Sync) {
-    let bed = new_world().bed;
-    let transports =
-        &["rc", "ud", "xrc"][..[Bed::Siw, Bed::Rxe, Bed::Emulator].iter().position(|&each| each == bed).unwrap() + 1];
-    let modes = transports
-        .iter()
-        .flat_map(|transport| ["poll", "event"].map(|wait| format!("--transport {transport} --wait {wait}")));
+/// The flags of each transport and wait mode that a bed has.
+pub fn modes(bed: Bed) -> Vec<String> {
+    let transports: &[&str] = match bed {
+        Bed::Siw => &["rc"],
+        Bed::Rxe => &["rc", "ud"],
+        Bed::Emulator => &["rc", "ud", "xrc"],
+    };
+    let waits = |transport| ["poll", "event"].map(|wait| format!("--transport {transport} --wait {wait}"));
+    transports.iter().flat_map(waits).collect()
+}
+
+/// On the emulator all cases run at once, since they mostly wait.
+pub fn in_each_case<T: Sync>(bed: Bed, cases: &[T], test: impl Fn(&T) + Sync) {
+    let threads = match bed {
+        Bed::Emulator if is_under_valgrind() => 2,
+        Bed::Emulator => cases.len(),
+        _ => 1,
+    };
+    let next = AtomicUsize::new(0);
     std::thread::scope(|scope| {
-        for mode in modes {
-            let run = || test(&new_world(), &{ mode });
-            if bed == Bed::Emulator { drop(scope.spawn(run)) } else { run() }
+        for _ in 0..threads {
+            scope.spawn(|| std::iter::from_fn(|| cases.get(next.fetch_add(1, Relaxed))).for_each(&test));
         }
     });
+}
+
+/// Calls `test` with a new world and each of its bed's [`modes`].
+pub fn in_every_mode(new_world: fn() -> World, test: impl Fn(&World, &str) + Sync) {
+    let bed = new_world().bed;
+    in_each_case(bed, &modes(bed), |mode| test(&new_world(), mode));
 }
 
 /// A folder in which programs run, and on the emulator a fabric of their own.
@@ -112,12 +135,12 @@ impl World {
         self.folder.path().join(name)
     }
 
-    /// `line` is split at spaces, and the word `cqtrace` is the binary under test. `CQTRACE_WRAPPER` goes before it.
+    /// `line` is split at spaces, and the word `cqtrace` is the binary under test. So is `$CQTRACE` in a script.
     pub fn command(&self, line: &str) -> Command {
-        let wrapper = std::env::var("CQTRACE_WRAPPER").ok().filter(|_| line.starts_with("cqtrace")).unwrap_or_default();
-        let words = wrapper.split_whitespace().chain(line.split_whitespace());
-        let words = words.map(|word| if word == "cqtrace" { CQTRACE } else { word });
-        let command = Command::new(words, self.folder.path()).env("TMPDIR", self.folder.path());
+        let program = valgrind::program();
+        let words = line.split_whitespace().map(|word| if word == "cqtrace" { &program } else { word });
+        let command =
+            Command::new(words, self.folder.path()).env("TMPDIR", self.folder.path()).env("CQTRACE", &program);
         match self.bed {
             Bed::Emulator => {
                 command.env("LD_PRELOAD", emulator_library()).nic("FABRIC", self.folder.path().file_name().unwrap())
@@ -167,6 +190,7 @@ impl Server {
     #[track_caller]
     pub fn start(command: Command) -> Self {
         let mut process = command.spawn();
+        process.ends_gently = is_under_valgrind();
         let log = process.wait_for("listening on port ");
         let port =
             log.split("listening on port ").nth(1).and_then(|rest| rest.split(':').next()?.parse().ok()).unwrap();

@@ -9,7 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-use super::eventually;
+use super::{eventually, patiently};
 
 pub struct Command(std::process::Command);
 
@@ -48,7 +48,8 @@ impl Command {
             .get_args()
             .fold(self.0.get_program().display().to_string(), |line, word| format!("{line} {}", word.display()));
         let child = self.0.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap()).spawn();
-        Process { child: child.unwrap_or_else(|error| panic!("cannot run {line}: {error}")), line, stdout, stderr }
+        let child = child.unwrap_or_else(|error| panic!("cannot run {line}: {error}"));
+        Process { child, line, stdout, stderr, ends_gently: false }
     }
 
     #[track_caller]
@@ -72,6 +73,8 @@ pub struct Process {
     line: String,
     stdout: NamedTempFile,
     stderr: NamedTempFile,
+    /// With SIGTERM instead, since valgrind cannot look for a killed process's leaks.
+    pub(super) ends_gently: bool,
 }
 
 fn text(file: &NamedTempFile) -> String {
@@ -87,13 +90,20 @@ impl Process {
         kill(Pid::from_raw(self.id() as i32), signal).unwrap();
     }
 
+    pub fn wait_until_stopped(&self) {
+        eventually("it to stop", || self.is_stopped().then_some(()));
+    }
+
     /// Stops it for at least this long.
     pub fn pause(&self, time: Duration) {
         self.signal(Signal::SIGSTOP);
-        let is_stopped = |status: &String| status.contains("T (stopped)");
-        eventually("it to stop", || self.of_each_thread("status").iter().all(is_stopped).then_some(()));
+        self.wait_until_stopped();
         std::thread::sleep(time);
         self.signal(Signal::SIGCONT);
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.of_each_thread("status").iter().all(|status| status.contains("T (stopped)"))
     }
 
     fn of_each_thread(&self, file: &str) -> Vec<String> {
@@ -170,6 +180,10 @@ impl Drop for Process {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("--- {}\n{}", self.line, self.stderr());
+        } else if self.ends_gently && !self.has_ended() {
+            [Signal::SIGTERM, Signal::SIGCONT].into_iter().for_each(|signal| self.signal(signal));
+            // Thawed, it may stop itself again.
+            patiently(|| (self.has_ended() || self.is_stopped()).then_some(()));
         }
         self.child.kill().and_then(|()| self.child.wait()).unwrap();
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use crate::everywhere::serving::LONG_RUN;
-use crate::everywhere::signals::{REACTION, TIMEOUT};
+use crate::everywhere::signals::{reaction, timeout};
 use crate::support::{Bed, CQTRACE, Command, Row, Trace, World, eventually};
 
 const HOUR_NS: i64 = 3_600_000_000_000;
@@ -161,8 +161,9 @@ fn a_slow_path_that_keeps_moving_never_times_out() {
     let world = World::new();
     let server = Remote::serve(7506, "");
     let _slow = Netem::add(&world, "delay 150ms");
-    let trace = server.run(&world, &format!("--pattern pingpong --wait event -C 25 --timeout {}s", TIMEOUT.as_secs()));
-    assert!(trace.summary("client", "rx")["window_ns"].as_u64().unwrap() > TIMEOUT.as_nanos() as u64);
+    let trace =
+        server.run(&world, &format!("--pattern pingpong --wait event -C 25 --timeout {}s", timeout().as_secs()));
+    assert!(trace.summary("client", "rx")["window_ns"].as_u64().unwrap() > timeout().as_nanos() as u64);
 }
 
 #[test]
@@ -177,14 +178,14 @@ fn a_cut_cable_fails_both_ends_in_time_and_the_server_goes_on() {
         let mut client = server
             .client(
                 &world,
-                &format!("{LONG_RUN} --transport {transport} --wait {wait} --timeout {}s", TIMEOUT.as_secs()),
+                &format!("{LONG_RUN} --transport {transport} --wait {wait} --timeout {}s", timeout().as_secs()),
             )
             .spawn();
         client.wait_until_polling();
         std::thread::sleep(Duration::from_millis(300));
         let cut = Netem::add(&world, "loss 100%");
         let finished = client.finish().exits(1).says(&["while moving messages", "connection 0 had"]);
-        assert!(finished.waited < REACTION && world.trace().json["status"] == "failed", "{:?}", finished.waited);
+        assert!(finished.waited < reaction() && world.trace().json["status"] == "failed", "{:?}", finished.waited);
         server.wait_for("failed: while moving messages");
         drop(cut);
         server.run(&world, "-C 5").assert_complete(Trace::BOTH_WAYS, 1, 5);
