@@ -7,8 +7,8 @@ use std::time::Instant;
 use crate::everywhere::signals::{reaction, timeout};
 use crate::support::{Bed, Command, Process, Server, Trace, World, eventually, in_each_case, modes};
 
-/// Clock probes, their echoes and heartbeats, whose number varies.
-const PROBE_BYTES: u32 = 9;
+/// Clock probes, their echoes and heartbeats, whose number varies: the link's header, the frame's kind, and 64 bits.
+const PROBE_BYTES: u32 = 4 + 1 + 8;
 
 #[derive(Clone, Copy, PartialEq)]
 enum End {
@@ -16,7 +16,7 @@ enum End {
     Server,
 }
 
-/// The fault at each control message and data message, at a probe, and at some of the set-up calls.
+/// The fault at each control message and data message, at some probes, and at some of the set-up calls.
 fn steps(victim: End, (at_messages, at_calls): (&str, Option<&str>)) -> Vec<String> {
     let at = |kind: &str, step: u32| kind.replace('N', &step.to_string());
     let messages = (1..=18).map(|message| format!("{}:not-len={PROBE_BYTES}", at(at_messages, message)));
@@ -24,7 +24,9 @@ fn steps(victim: End, (at_messages, at_calls): (&str, Option<&str>)) -> Vec<Stri
     let first_call = if victim == End::Server { 40 } else { 14 };
     let calls =
         at_calls.into_iter().flat_map(|kind| (first_call..).step_by(5).take(12).map(move |call| at(kind, call)));
-    messages.chain([format!("{}:len={PROBE_BYTES}", at(at_messages, 2))]).chain(calls).collect()
+    // A burst has at least four, and on a slow machine heartbeats come before it.
+    let probes = (2..=14).step_by(3).map(|probe| format!("{}:len={PROBE_BYTES}", at(at_messages, probe)));
+    messages.chain(probes).chain(calls).collect()
 }
 
 fn has_struck(process: &Process) -> bool {

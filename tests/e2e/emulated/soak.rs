@@ -126,8 +126,7 @@ fn no_fault_hangs_a_run_passes_it_falsely_or_wears_the_server() {
     }
     let (early, late) = (early.unwrap(), server.process.settled_usage());
     println!("{runs} runs by exit status: {outcomes:?}\nthe server after a third: {early:?}\nand after all: {late:?}");
-    assert_eq!((late.descriptors, late.threads), (early.descriptors, early.threads));
-    assert!(late.resident_kib < early.resident_kib + 8192, "{early:?} {late:?}");
+    late.assert_grew_less_than(8192, &early);
     assert!(!server.process.has_ended() && !server.process.stderr().contains("panicked"));
     server.process.signal(Signal::SIGTERM);
     server.process.finish().succeeds().says(&["no leaks"]);

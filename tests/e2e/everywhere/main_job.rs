@@ -190,6 +190,6 @@ fn twenty_runs_leave_the_server_as_it_was() {
     };
     // The allocator and the libraries keep some things from their first use.
     let ((early, early_resources), (late, late_resources)) = (usage_after(0..4), usage_after(4..20));
-    assert_eq!((late.descriptors, late.threads, late_resources), (early.descriptors, early.threads, early_resources));
-    assert!(late.resident_kib < early.resident_kib + 2048, "{early:?} {late:?}");
+    assert_eq!(late_resources, early_resources);
+    late.assert_grew_less_than(2048, &early);
 }

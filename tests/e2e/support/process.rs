@@ -9,7 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-use super::{eventually, patiently};
+use super::{eventually, is_under_valgrind, patiently};
 
 pub struct Command(std::process::Command);
 
@@ -65,6 +65,15 @@ pub struct Usage {
     pub resident_kib: u64,
     /// Into a sleep.
     pub context_switches: u64,
+}
+
+impl Usage {
+    /// Under valgrind the memory is mostly its own, such as the freed blocks that it holds back, and it finds leaks itself.
+    #[track_caller]
+    pub fn assert_grew_less_than(&self, kib: u64, early: &Self) {
+        assert_eq!((self.descriptors, self.threads), (early.descriptors, early.threads));
+        assert!(self.resident_kib < early.resident_kib + kib || is_under_valgrind(), "{early:?} {self:?}");
+    }
 }
 
 /// Killed when dropped.
