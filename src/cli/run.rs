@@ -5,8 +5,8 @@ use clap::Args;
 use super::export::ExportArgs;
 use super::host::ClientArgs;
 use super::workload::WorkloadArgs;
-use crate::error::{Error, Result};
-use crate::interrupt::{Interrupt, check_signals};
+use crate::error::Result;
+use crate::interrupt::Interrupt;
 use crate::output::{Exports, Progress, print_error};
 use crate::peer::Observer;
 use crate::trace::Trace;
@@ -48,12 +48,10 @@ impl RunArgs {
 
 /// Shows why a run failed before its export, which can take long, and exports it all the same.
 pub fn export(exports: Exports, trace: &Trace) -> Result<()> {
-    trace.error.iter().for_each(print_error);
-    let exported = exports.finish(&trace.facts, trace).map(drop);
-    let failure = trace.error.clone().map(Error::already_shown);
-    let Some(failure) = failure.or(check_signals().err().map(|stop| stop.within("while exporting"))) else {
-        return exported;
-    };
-    exported.err().iter().for_each(print_error);
-    Err(failure)
+    let Some(failure) = &trace.error else { return exports.heeding_signals().finish(&trace.facts, trace).map(drop) };
+    print_error(failure);
+    if let Err(error) = exports.finish(&trace.facts, trace) {
+        print_error(&error);
+    }
+    Err(failure.clone().already_shown())
 }

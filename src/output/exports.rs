@@ -7,6 +7,7 @@ use super::file::{Place, write_error};
 use super::row_text::{RowFormat, RowWriter};
 use super::{OutputFile, Progress, html, print, print_warning, summary_text};
 use crate::error::{Error, ErrorKind, Result};
+use crate::interrupt::check_signals;
 use crate::plan::Pattern;
 use crate::stats::{Analysis, Coverage, Summary, Threshold};
 use crate::trace::{ExtraColumns, Facts, Rows, RunStatus, Warning};
@@ -102,6 +103,7 @@ pub struct Exports {
     thresholds: Vec<Threshold>,
     stdout_is_taken: bool,
     shows_summary: bool,
+    heeds_signals: bool,
 }
 
 impl Exports {
@@ -119,6 +121,7 @@ impl Exports {
             thresholds,
             stdout_is_taken: places.iter().any(|(_, place)| *place == Place::Stdout),
             shows_summary: false,
+            heeds_signals: false,
         })
     }
 
@@ -131,6 +134,12 @@ impl Exports {
     #[must_use]
     pub fn showing_summary(self, shows_summary: bool) -> Self {
         Self { shows_summary, ..self }
+    }
+
+    /// A signal that comes before the rows are written then marks a complete run `interrupted`, and is the error.
+    #[must_use]
+    pub fn heeding_signals(self) -> Self {
+        Self { heeds_signals: true, ..self }
     }
 
     /// Writes every export of a run. A failed export or a missed threshold is an error, but only
@@ -193,6 +202,12 @@ impl Exports {
                 summary
             }
         };
+        if let Some(stop) = check_signals().err().filter(|_| self.heeds_signals)
+            && let Some(facts) = summary.facts.as_mut().filter(|facts| facts.status == RunStatus::Complete)
+        {
+            failures.insert(0, stop.within("while exporting"));
+            facts.mark_failed(&failures[0]);
+        }
         summary.notices = source.notices;
         let outcome = self.conclude(&mut summary, failures);
         (summary, outcome)

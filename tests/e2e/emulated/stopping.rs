@@ -72,7 +72,9 @@ fn a_signal_during_the_export_lets_it_finish_and_shows_in_the_status() {
         has_ended.then_some(())
     });
     run.finish().exits(130).says(&["while exporting: interrupted"]);
-    assert_eq!((String::from_utf8(printed).unwrap().lines().count(), world.trace().rows.len()), (4001, 4000));
+    let trace = world.trace();
+    assert_eq!((String::from_utf8(printed).unwrap().lines().count(), trace.rows.len()), (4001, 4000));
+    assert_eq!(trace.json["status"], "interrupted");
 }
 
 #[test]
