@@ -1,4 +1,4 @@
-//! A request to stop, from Ctrl-C, SIGTERM or another thread.
+//! A request to stop, from Ctrl-C, SIGTERM, SIGHUP or another thread.
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::os::is_signal_ignored;
 use crate::rdma::os_failure;
 
 /// Once asked to stop, nothing that has stalled is waited for longer than this.
@@ -41,15 +42,19 @@ impl Interrupt {
         Ok(Self { raised: Arc::default(), pipe: Arc::new(pipe) })
     }
 
-    /// One that the first SIGINT or SIGTERM sets. The second ends the process at once.
+    /// One that the first SIGINT, SIGTERM or SIGHUP sets. A later SIGINT or SIGTERM ends the process at once.
     pub fn from_signals() -> Result<Self> {
         let (interrupt, is_stopping) = (Self::manual()?, Arc::new(AtomicBool::new(false)));
         let listen_for = |signal| -> io::Result<()> {
-            signal_hook::flag::register_conditional_shutdown(signal, 130, is_stopping.clone())?;
+            // When ssh drops, both the shell and the kernel send SIGHUP, and nobody is asking for a quicker exit.
+            if signal != SIGHUP {
+                signal_hook::flag::register_conditional_shutdown(signal, 130, is_stopping.clone())?;
+            }
             signal_hook::flag::register(signal, interrupt.raised.clone())?;
             signal_hook::low_level::pipe::register(signal, interrupt.pipe.1.try_clone()?).map(drop)
         };
-        [SIGINT, SIGTERM].into_iter().try_for_each(listen_for).map_err(|error| os_failure("handle signals", &error))?;
+        let signals: &[_] = if is_signal_ignored(SIGHUP) { &[SIGINT, SIGTERM] } else { &[SIGINT, SIGTERM, SIGHUP] };
+        signals.iter().copied().try_for_each(listen_for).map_err(|error| os_failure("handle signals", &error))?;
         let first = interrupt.clone();
         let await_first = move || {
             while poll(&mut [PollFd::new(first.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE) == Err(Errno::EINTR) {}

@@ -10,6 +10,7 @@ pub mod engine;
 pub mod error;
 pub mod interrupt;
 pub mod mesh;
+pub mod os;
 pub mod output;
 pub mod peer;
 pub mod plan;

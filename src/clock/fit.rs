@@ -47,6 +47,8 @@ pub struct Fit {
     slope: f64,
     slope_bound: f64,
     contradicted: bool,
+    /// Added to every bound, where a clock has jumped.
+    jump_bound: f64,
     /// Times come mostly in order, so the last segment is usually the next one too.
     last_segment: Cell<usize>,
 }
@@ -73,7 +75,8 @@ impl Fit {
         let mut fit = Self::from_knots(base, good, most_drift);
 
         // Where a wide bracket shows the fit to be wrong, move the fit just as far as it must go.
-        let mut contradicted = false;
+        let all: Vec<Knot> = brackets.iter().map(knot).collect();
+        let mut contradicted = tighten(&all, most_drift).is_none();
         let mut correct = |wide: &Knot| {
             let (offset, bound) = fit.offset_at(wide.at);
             let nearest = offset.clamp(wide.offset - wide.bound, wide.offset + wide.bound);
@@ -91,6 +94,22 @@ impl Fit {
         Some(Self { contradicted, ..fit })
     }
 
+    /// As [`Fit::through`], but if the brackets contradict each other, every bound covers all the offsets that they show.
+    /// A clock has then jumped, and nothing says when.
+    pub fn allowing_for_jumps(brackets: &[Bracket], most_drift: f64) -> Option<Self> {
+        let fit = Self::through(brackets, most_drift)?;
+        if !fit.contradicted {
+            return Some(fit);
+        }
+        let offset = |ours: i64, bracket: &Bracket| ours.wrapping_sub(bracket.other).wrapping_sub(fit.base) as f64;
+        let lowest = brackets.iter().map(|bracket| offset(bracket.before, bracket)).fold(f64::MAX, f64::min);
+        let highest = brackets.iter().map(|bracket| offset(bracket.after, bracket)).fold(f64::MIN, f64::max);
+        let longest_gap = brackets.windows(2).map(|two| two[1].after.abs_diff(two[0].before)).max().unwrap_or(0);
+        let jump_bound = highest - lowest + longest_gap as f64 * most_drift;
+        // The measured slope has the jump in it, so it says nothing about the drift.
+        Some(Self { jump_bound, slope: 0.0, slope_bound: most_drift, ..fit })
+    }
+
     fn from_knots(base: i64, knots: Vec<Knot>, most_drift: f64) -> Self {
         let (first, last) = (knots[0], knots[knots.len() - 1]);
         let span = last.at.wrapping_sub(first.at) as f64;
@@ -103,7 +122,7 @@ impl Fit {
             };
         }
         let (slope, slope_bound) = ((least + most) / 2.0, (most - least) / 2.0);
-        Self { base, knots, slope, slope_bound, contradicted: false, last_segment: Cell::new(0) }
+        Self { base, knots, slope, slope_bound, contradicted: false, jump_bound: 0.0, last_segment: Cell::new(0) }
     }
 
     #[inline]
@@ -133,7 +152,10 @@ impl Fit {
     pub fn locate(&self, other: i64) -> Located {
         let (offset, bound) = self.offset_at(other);
         // The bound covers rounding to whole nanoseconds.
-        Located { ns: other.wrapping_add(self.base).wrapping_add(offset as i64), bound_ns: bound + 1.0 }
+        Located {
+            ns: other.wrapping_add(self.base).wrapping_add(offset as i64),
+            bound_ns: bound + self.jump_bound + 1.0,
+        }
     }
 
     /// The same fit, from our clock to the other.
@@ -158,7 +180,7 @@ impl Fit {
         inside.chain([first, last]).map(|at| self.locate(at).bound_ns).fold(0.0, f64::max)
     }
 
-    /// Whether a wide bracket lay outside the fit's bound, as it does when a clock jumps.
+    /// Whether the brackets need more than the largest drift, or one lay outside the fit's bound. A clock's jump does both.
     pub fn was_contradicted(&self) -> bool {
         self.contradicted
     }
@@ -226,6 +248,14 @@ mod tests {
     }
 
     #[test]
+    fn two_narrow_probes_that_need_too_much_drift_show_a_jump() {
+        let jumped = |by: i64| Bracket { other: other_clock(SECOND, 0) + by, ..probe(SECOND, 1000, 1000, 0) };
+        let is_contradicted =
+            |by| Fit::allowing_for_jumps(&[probe(0, 1000, 1000, 0), jumped(by)], 500e-6).unwrap().was_contradicted();
+        assert_eq!([-20_000_000, -499_000, 499_000, 504_000].map(is_contradicted), [true, false, false, true]);
+    }
+
+    #[test]
     fn noise_in_a_short_run_is_not_taken_for_drift() {
         let fit = Fit::through(&[probe(0, 9000, 1000, 0), probe(100_000, 1000, 9000, 0)], 500e-6).unwrap();
         let length = fit.locate(other_clock(100_000, 0)).ns - fit.locate(other_clock(0, 0)).ns;
@@ -252,9 +282,29 @@ mod tests {
         }
 
         #[test]
+        fn the_truth_lies_within_the_bound_on_both_sides_of_a_jump(
+            ppm in -400i64..400,
+            delays in prop::collection::vec((1..3000i64, prop_oneof![1..3000i64, 1..3_000_000i64]), 2..8),
+            jump in prop_oneof![20_000_000..SECOND, SECOND..HOUR, -HOUR..-SECOND, -SECOND..-20_000_000],
+            jump_share in 0.01..0.99f64,
+            share in -0.1..1.1f64,
+        ) {
+            let length = 2 * SECOND * (delays.len() as i64 - 1);
+            let jumped_clock = |at: i64| other_clock(at, ppm) + if at as f64 > length as f64 * jump_share { jump } else { 0 };
+            let probes: Vec<_> = (0..).step_by(2 * SECOND as usize).zip(&delays)
+                .map(|(at, &(there, back))| Bracket { other: jumped_clock(at), ..probe(at, there, back, ppm) })
+                .collect();
+            let fit = Fit::allowing_for_jumps(&probes, 500e-6).unwrap();
+            prop_assert!(fit.was_contradicted());
+            let truth = (length as f64 * share) as i64;
+            let located = fit.locate(jumped_clock(truth));
+            prop_assert!((located.ns - truth).abs() as f64 <= located.bound_ns, "{located:?} for {truth}");
+        }
+
+        #[test]
         fn no_brackets_panic_the_fit(brackets in prop::collection::vec(any::<(i64, i64, i64)>(), 0..6), at: i64) {
             let brackets: Vec<_> = brackets.into_iter().map(|(before, other, after)| Bracket { before, other, after }).collect();
-            let fit = Fit::through(&brackets, 500e-6);
+            let fit = Fit::allowing_for_jumps(&brackets, 500e-6);
             prop_assert_eq!(fit.is_some(), brackets.iter().any(|bracket| bracket.width() >= 0));
             let _ = fit.map(|fit| (fit.locate(at), fit.inverse().locate(at), fit.worst_bound_ns(0, at)));
         }

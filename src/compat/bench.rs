@@ -8,6 +8,7 @@ use super::{Test, Tool, VendorLines};
 use crate::clock::{Anchor, NicFit};
 use crate::engine::{Capture, ClockLog};
 use crate::error::{Error, Result};
+use crate::os::MemoryCgroup;
 use crate::peer::describe;
 use crate::plan::{Direction, GRH_BYTES, Side, Timestamps};
 use crate::rdma::{Abilities, Access, Buffer, CmId, Counters, Device, Fields, Pd};
@@ -68,6 +69,10 @@ impl Bench {
             return Err(Error::unsupported(format!("the records would take {} of memory", format_size(records)))
                 .help("lower -c or -C, or use `cqtrace run`, which spools its records"));
         }
+        if let Some(cgroup) = MemoryCgroup::tightest() {
+            let receive_buffers = u64::from(plan.connections) * u64::from(plan.size.max(GRH_BYTES + end.mtu));
+            cgroup.check(records + u64::from(plan.size) + receive_buffers)?;
+        }
         let payload = Buffer::new(&pd, plan.size.into(), Access::Nothing)?;
         let counters = device.counters(end.port);
         let mut clocks = ClockLog::new(anchor, plan, &device, &capture);
@@ -125,5 +130,5 @@ impl Bench {
 }
 
 fn journal_words(test: &Test, capture: &Capture, direction: Direction) -> u64 {
-    capture.layout(direction).journal_words(&test.plan, test.side(), direction).unwrap_or(0)
+    capture.layout(direction).journal_words(&test.plan, test.side(), direction, test.count())
 }

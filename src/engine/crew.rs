@@ -24,11 +24,19 @@ use crate::trace::Polling;
 /// One thread's counts, on a cache line of their own.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Counts([AtomicU64; 3]);
+pub(super) struct Counts {
+    sent: AtomicU64,
+    received: AtomicU64,
+    waits: AtomicU64,
+    expects_datagrams: AtomicBool,
+}
 
 impl Counts {
-    pub fn publish(&self, sent: u64, received: u64, waits: u64) {
-        self.0.iter().zip([sent, received, waits]).for_each(|(count, value)| count.store(value, Relaxed));
+    pub fn publish(&self, progress: Progress) {
+        self.sent.store(progress.sent, Relaxed);
+        self.received.store(progress.received, Relaxed);
+        self.waits.store(progress.waits, Relaxed);
+        self.expects_datagrams.store(progress.expects_datagrams, Relaxed);
     }
 }
 
@@ -45,6 +53,8 @@ pub struct Progress {
     pub received: u64,
     /// Rises while a loop waits on purpose, as it does for a slow `--rate`.
     pub waits: u64,
+    /// Whether the other end has begun to send datagrams, and has yet to finish.
+    pub expects_datagrams: bool,
 }
 
 /// What the threads did, one or all.
@@ -54,7 +64,7 @@ pub struct Outcome {
     pub polling: Polling,
     pub busy_polls: u64,
     pub stale_datagrams: u64,
-    pub unsent: u64,
+
     pub fault: Option<Fault>,
     /// The queue pairs and buffers, which the other end may still be using.
     pub resources: Vec<Box<dyn Send>>,
@@ -101,9 +111,9 @@ impl Shift {
             }));
         }
         let (busy_polls, stale_datagrams) = (worker.queues.busy_polls(), worker.receiver.intake.stale());
-        let unsent = worker.sender.unsent;
+
         resources.push(Box::new((worker, rest)));
-        Self(Outcome { streams, polling, busy_polls, stale_datagrams, unsent, fault, resources })
+        Self(Outcome { streams, polling, busy_polls, stale_datagrams, fault, resources })
     }
 }
 
@@ -113,7 +123,7 @@ impl Outcome {
         self.resources.append(&mut other.resources);
         self.busy_polls += other.busy_polls;
         self.stale_datagrams += other.stale_datagrams;
-        self.unsent += other.unsent;
+
         if let Some(fault) = other.fault {
             fault.offer_to(&mut self.fault);
         }
@@ -157,8 +167,14 @@ impl Crew {
     }
 
     pub fn progress(&self) -> Progress {
-        let sum = |which: usize| self.signals.progress.iter().map(|counts| counts.0[which].load(Relaxed)).sum();
-        Progress { sent: sum(0), received: sum(1), waits: sum(2) }
+        let mut sum = Progress::default();
+        for counts in &self.signals.progress {
+            sum.sent += counts.sent.load(Relaxed);
+            sum.received += counts.received.load(Relaxed);
+            sum.waits += counts.waits.load(Relaxed);
+            sum.expects_datagrams |= counts.expects_datagrams.load(Relaxed);
+        }
+        sum
     }
 
     /// Whether every thread has ended. One that fails stops the others.

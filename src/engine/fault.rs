@@ -21,6 +21,9 @@ pub enum Certainty {
 pub struct Fault {
     pub error: Error,
     pub certainty: Certainty,
+    /// Whether messages stopped getting through, which a check of the path may then explain.
+    #[serde(default)]
+    pub is_undelivered: bool,
     /// Whether the other end reported it, so that it need not be told.
     #[serde(skip)]
     pub is_the_peers: bool,
@@ -29,6 +32,11 @@ pub struct Fault {
 impl Fault {
     pub fn symptom(error: Error) -> Self {
         Self { certainty: Certainty::Symptom, ..error.into() }
+    }
+
+    /// Messages stopped getting through, and nothing says why.
+    pub fn undelivered(error: Error) -> Self {
+        Self { is_undelivered: true, ..Self::symptom(error) }
     }
 
     /// `what` is, say, "the send on connection 2, message 17".
@@ -41,7 +49,8 @@ impl Fault {
             _ if status.is_consequence() => Certainty::Symptom,
             _ => Certainty::Cause,
         };
-        Self { certainty, ..error.help(status.usual_causes()).into() }
+        let is_undelivered = status == WcStatus::RETRY_EXCEEDED;
+        Self { certainty, is_undelivered, ..error.help(status.usual_causes()).into() }
     }
 
     /// Keeps the first of the most certain.
@@ -60,7 +69,7 @@ impl Fault {
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        Self { error, certainty: Certainty::Cause, is_the_peers: false }
+        Self { error, certainty: Certainty::Cause, is_undelivered: false, is_the_peers: false }
     }
 }
 

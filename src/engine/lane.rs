@@ -90,7 +90,8 @@ impl Lane {
                 return Ok(None);
             }
             let layout = capture.layout(direction);
-            let writer = store.writer(layout.journal_words(plan, *side, direction).unwrap_or(0), tick)?;
+            let words = layout.journal_words(plan, *side, direction, plan.max_count().unwrap_or(0));
+            let writer = store.writer(words, tick)?;
             Ok(Some(Journal::new(writer, layout.clone(), Sampler::new(plan, connection))))
         };
         let endpoint = |connection| {
@@ -269,7 +270,7 @@ impl Lane {
         }
         let composer = Composer::new(plan, *side, naming, &self.buffers, self.target);
         let sender = Sender::new(plan, *side, naming, composer, outbound, &meter);
-        let receiver = Receiver::new(plan, naming, inbound, intake);
+        let receiver = Receiver::new(plan, naming, inbound, intake, &meter);
         let link = self.link.expect("the credit connection has been attached");
         let mut worker = Worker::new(plan, sender, receiver, self.queues, link, meter);
         worker.post_first_receives()?;

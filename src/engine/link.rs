@@ -48,6 +48,8 @@ pub struct Link {
 }
 
 impl Link {
+    pub const HEADER_BYTES: usize = HEADER;
+
     pub const fn locked_bytes(message_bytes: usize) -> u64 {
         (2 * SLOTS as usize * (HEADER + message_bytes)) as u64
     }

@@ -10,6 +10,11 @@ use crate::error::{Error, Result};
 const NOTICE_BYTES: usize = 16;
 pub const MESSAGE_BYTES: usize = 63 * NOTICE_BYTES;
 
+/// The largest message on the credit connection of a thread with this many connections.
+pub fn max_message_bytes(connections: u32) -> u32 {
+    (Link::HEADER_BYTES + MESSAGE_BYTES.min(connections as usize * KINDS.len() * NOTICE_BYTES)) as u32
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// The thread is polling, with `rx_depth` receives on each connection. Nothing is sent before this.

@@ -36,6 +36,9 @@ pub struct Outbound {
     warmup: u64,
     signal_every: u64,
     is_recording: bool,
+    is_timed: bool,
+    /// Whether its time was up, as opposed to its being stopped early.
+    is_closed: bool,
     total: u64,
     unstarted_pacer: Option<Pacer>,
     /// Replies whose requests were lost.
@@ -71,6 +74,8 @@ impl Outbound {
             warmup: plan.warmup,
             signal_every: plan.signal_every.into(),
             is_recording: false,
+            is_timed: plan.duration_ns.is_some(),
+            is_closed: false,
             total: plan.count.map_or(MessageId::NUMBER_MASK, |count| plan.warmup + count),
             unstarted_pacer: pacer,
             to_skip: VecDeque::with_capacity(4),
@@ -131,7 +136,9 @@ impl Outbound {
     pub fn close(&mut self, after_replies: bool) {
         let ends_unsignalled = !self.posted.saturating_sub(self.warmup).is_multiple_of(self.signal_every);
         let last = if after_replies { self.allowed } else { self.posted + u64::from(ends_unsignalled) };
-        (self.total, self.is_scheduled) = (self.total.min(last), false);
+        self.total = self.total.min(last);
+        self.is_scheduled = false;
+        self.is_closed = true;
         self.set_stop();
     }
 
@@ -191,7 +198,9 @@ impl Outbound {
     pub fn final_tally(&self) -> Tally {
         let settled_below = self.completed.saturating_sub(self.warmup);
         let errors = self.posted.saturating_sub(self.warmup) - settled_below;
-        let first_posted = self.tally.first_posted.filter(|_| self.posted > self.warmup);
-        Tally { messages: settled_below - self.skipped, errors, settled_below, first_posted, ..self.tally }
+        // A timed run's window starts here even if nothing was ever posted.
+        let first_posted = self.tally.first_posted.filter(|_| self.is_timed || self.posted > self.warmup);
+        let unsent = self.pacer.as_ref().filter(|_| self.is_closed).map(Pacer::left);
+        Tally { messages: settled_below - self.skipped, errors, settled_below, unsent, first_posted, ..self.tally }
     }
 }

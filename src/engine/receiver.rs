@@ -1,9 +1,12 @@
 //! A polling thread's receiving half: recording arrivals, replacing receives, and granting credits.
 
+use std::time::Duration;
+
 use super::Fault;
 use super::intake::{Intake, Intook};
 use super::message::{MessageId, Naming, Runs};
 use super::meter::Meter;
+use super::missing::MissingDatagrams;
 use super::notices::{Kind, Outbox};
 use super::worklist::Worklist;
 use crate::clock::Ticks;
@@ -11,6 +14,9 @@ use crate::error::Result;
 use crate::plan::{Plan, Transport};
 use crate::rdma::{Completion, Completions, WcStatus};
 use crate::trace::{Journal, Tally};
+
+/// How long after the last arrival a missing datagram is lost.
+const GRACE: Duration = Duration::from_millis(250);
 
 /// One connection's receiving state.
 pub struct Inbound {
@@ -22,8 +28,11 @@ pub struct Inbound {
     granted: u64,
     /// Where the sender says that its messages ended.
     total: Option<u64>,
-    /// Where a UD sender says that it has got to.
-    announced: u64,
+    pub missing: MissingDatagrams,
+    /// Where a UD sender says that it ran out of credits, until it has been granted more.
+    starved_at: Option<u64>,
+    /// On UD, the connection's last arrival or notice.
+    last_news: Ticks,
     is_done: bool,
 }
 
@@ -35,7 +44,9 @@ impl Inbound {
             tally: Tally::default(),
             granted: plan.rx_depth.into(),
             total: None,
-            announced: 0,
+            missing: MissingDatagrams::default(),
+            starved_at: None,
+            last_news: Ticks::default(),
             is_done: false,
         }
     }
@@ -59,16 +70,26 @@ pub struct Receiver<I> {
     /// Credits are granted in batches of this many, up to the run's planned end.
     grant_batch: u64,
     grants_end: u64,
+    post_list: u64,
+    /// The most credits that are withheld for missing datagrams, on a path that keeps its order.
+    usual_max_withheld: u64,
+    /// [`GRACE`] in ticks.
+    grace: u64,
     gets_completions: bool,
     can_lose: bool,
     unfinished: usize,
+    /// Connections whose sender has not said that it has finished.
+    still_sending: usize,
     last_news: Ticks,
     pub arrived: u64,
 }
 
 impl<I: Intake> Receiver<I> {
-    pub fn new(plan: &Plan, naming: Naming, connections: Vec<Inbound>, intake: I) -> Self {
+    pub fn new(plan: &Plan, naming: Naming, connections: Vec<Inbound>, intake: I, meter: &Meter) -> Self {
         let count = connections.len();
+        // Batches and missing datagrams together withhold at most this, or a sender could wait for a full post list's credits.
+        let spare_credits = u64::from(plan.rx_depth.saturating_sub(plan.post_list));
+        let grant_batch = u64::from(plan.rx_depth / 4).clamp(1, spare_credits + 1);
         Self {
             connections,
             intake,
@@ -76,12 +97,15 @@ impl<I: Intake> Receiver<I> {
             noticed: Worklist::new(count),
             naming,
             rx_depth: plan.rx_depth.into(),
-            // What is held back must never be what a full post list lacks.
-            grant_batch: (plan.rx_depth / 4).min((plan.rx_depth + 1).saturating_sub(plan.post_list)).max(1).into(),
+            grant_batch,
+            post_list: plan.post_list.into(),
+            usual_max_withheld: u64::from(plan.rx_depth / 2).min(spare_credits + 1 - grant_batch),
+            grace: meter.ticks(GRACE),
             grants_end: if plan.uses_credits() { plan.count.map_or(u64::MAX, |count| plan.warmup + count) } else { 0 },
             gets_completions: count > 0 && plan.consumes_receives(),
             can_lose: plan.transport == Transport::Ud,
             unfinished: count,
+            still_sending: count,
             last_news: Ticks::default(),
             arrived: 0,
         }
@@ -159,8 +183,16 @@ impl<I: Intake> Receiver<I> {
         while let Some(index) = self.touched.take() {
             let connection = &mut self.connections[index];
             self.intake.refill(index, connection.next)?;
-            let below = connection.next + self.rx_depth;
-            if connection.granted < self.grants_end && below - connection.granted >= self.grant_batch {
+            let mut below = connection.next + self.rx_depth;
+            if self.can_lose {
+                let (next, now) = (connection.next, self.last_news);
+                connection.last_news = now;
+                below -= connection
+                    .missing
+                    .credits_to_withhold(next, self.usual_max_withheld, now, self.grace)
+                    .min(self.rx_depth);
+            }
+            if connection.granted < self.grants_end && below >= connection.granted + self.grant_batch {
                 connection.granted = below;
                 outbox.add(Kind::Grant, index, below);
             }
@@ -170,10 +202,14 @@ impl<I: Intake> Receiver<I> {
 
     pub fn take_notice(&mut self, kind: Kind, index: usize, number: u64, now: Ticks) {
         let Some(connection) = self.connections.get_mut(index) else { return };
-        match kind {
-            Kind::Finished => connection.total = Some(number),
-            _ => connection.announced = number,
+        if kind == Kind::Finished {
+            self.still_sending -= usize::from(connection.total.is_none());
+            connection.total = Some(number);
+            connection.starved_at = None;
+        } else if self.can_lose {
+            connection.starved_at = Some(number);
         }
+        connection.last_news = now;
         self.last_news = now;
         self.noticed.add(index);
     }
@@ -183,28 +219,49 @@ impl<I: Intake> Receiver<I> {
         !self.noticed.is_empty()
     }
 
-    /// Acts on the senders' notices. A notice can overtake datagrams that wait in a CQ, so this is only
-    /// called once every CQ has been found empty since. Missing ones are given `grace` ticks to turn up.
-    pub fn settle(&mut self, now: Ticks, grace: u64) {
-        let is_quiet = now >= self.last_news.plus(grace);
+    /// Acts on the senders' notices. A notice can overtake datagrams that are on their way or wait in a CQ, so missing
+    /// ones get a grace period. Every CQ must have been found empty since `drained_at`.
+    pub fn settle(&mut self, drained_at: Ticks) {
         for _ in 0..self.noticed.len() {
             let index = self.noticed.take().expect("it has that many");
-            if self.can_lose && self.connections[index].announced > self.connections[index].next {
-                self.advance(index, self.connections[index].announced);
-            }
-            let connection = &mut self.connections[index];
-            let Some(total) = connection.total.filter(|_| !connection.is_done) else { continue };
-            let Tally { messages, duplicates, .. } = connection.tally;
-            connection.is_done = match self.can_lose {
-                true => is_quiet || (duplicates == 0 && messages == total.saturating_sub(self.naming.warmup)),
-                false => !self.gets_completions || connection.next >= total,
-            };
-            if connection.is_done {
-                self.unfinished -= 1;
-            } else {
+            self.settle_position(index, drained_at);
+            self.settle_end(index, drained_at);
+            let connection = &self.connections[index];
+            if connection.starved_at.is_some() || (connection.total.is_some() && !connection.is_done) {
                 self.noticed.add(index);
             }
         }
+    }
+
+    /// Gives a starved UD sender its credits back, once its last datagrams count as lost.
+    fn settle_position(&mut self, index: usize, drained_at: Ticks) {
+        let connection = &mut self.connections[index];
+        let Some(position) = connection.starved_at else { return };
+        if connection.granted >= self.grants_end.min(position + self.post_list) {
+            connection.starved_at = None;
+        } else if drained_at >= connection.last_news.plus(self.grace) {
+            connection.starved_at = None;
+            let connection = self.advance(index, position);
+            connection.missing.write_off_below(connection.next);
+        }
+    }
+
+    fn settle_end(&mut self, index: usize, drained_at: Ticks) {
+        let connection = &mut self.connections[index];
+        let Some(total) = connection.total.filter(|_| !connection.is_done) else { return };
+        connection.is_done = if self.can_lose {
+            let Tally { messages, duplicates, .. } = connection.tally;
+            let has_all = duplicates == 0 && messages == total.saturating_sub(self.naming.warmup);
+            has_all || drained_at >= self.last_news.plus(self.grace)
+        } else {
+            !self.gets_completions || connection.next >= total
+        };
+        self.unfinished -= usize::from(connection.is_done);
+    }
+
+    /// Whether a UD sender has yet to finish.
+    pub fn expects_datagrams(&self) -> bool {
+        self.can_lose && self.still_sending > 0
     }
 
     /// Whether it is giving lost datagrams their time, which is not being stuck.

@@ -15,8 +15,10 @@ pub struct Footprint {
     pub buffers: u64,
     /// An estimate, since each driver has its own sizes.
     pub queues: u64,
-    /// At most. Unknown for a run without a count.
+    /// At most. Unknown for a timed run that is not paced.
     pub records: Option<u64>,
+    /// The most that a second adds to the records, if the run is paced.
+    pub records_per_second: Option<u64>,
     pub journals: usize,
 }
 
@@ -35,12 +37,16 @@ impl Footprint {
         let receives =
             if plan.sends(side.other()) { words(plan.rx_depth + plan.tag_completions()) * 104 + 8192 } else { 0 };
         let directions = || Direction::ALL.iter().filter(|&&direction| plan.has_stream(side, direction));
-        let journal_words: Option<u64> =
-            directions().map(|&direction| capture.layout(direction).journal_words(plan, side, direction)).sum();
+        let record_bytes = |count: u64| {
+            let words =
+                directions().map(|&direction| capture.layout(direction).journal_words(plan, side, direction, count));
+            words.fold(0, u64::saturating_add).saturating_mul(8 * connections)
+        };
         Self {
             buffers: (0..plan.threads).map(lane).fold(0, u64::saturating_add),
             queues: connections * (sends + receives),
-            records: journal_words.map(|words| words.saturating_mul(8 * connections)),
+            records: plan.max_count().map(record_bytes),
+            records_per_second: plan.rate.map(|rate| record_bytes(rate.ceil() as u64)),
             journals: directions().count() * plan.connections as usize,
         }
     }

@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::crew::Signals;
+use super::crew::{Progress, Signals};
 use super::intake::Intake;
 use super::message::MessageId;
 use super::meter::Meter;
@@ -29,8 +29,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 const LOSS_CHECK: Duration = Duration::from_millis(2);
 /// How long a UD request waits for its reply before the next one goes.
 const REPLY_TIMEOUT: Duration = Duration::from_millis(100);
-/// How long after the last arrival a missing datagram is lost.
-const GRACE: Duration = Duration::from_millis(250);
+
 /// How long a stopped loop goes on recording what was already in flight.
 const LINGER: Duration = Duration::from_millis(100);
 
@@ -52,6 +51,8 @@ pub struct Worker<I> {
     /// Turns since anything happened, and since a receive CQ or the link last had something.
     idle_turns: usize,
     quiet_turns: usize,
+    /// A time from before the quiet turns began. If the thread was frozen, the clock may since have leapt past arrivals.
+    quiet_since: Ticks,
     bursts_put_off: u32,
     next_chores: Ticks,
     /// Only on UD.
@@ -77,6 +78,7 @@ impl<I: Intake> Worker<I> {
             pair: 0,
             idle_turns: 0,
             quiet_turns: 0,
+            quiet_since: meter.now,
             // The first burst is never put off, or an end that starts second would start later still.
             bursts_put_off: MOST_BURSTS_PUT_OFF,
             next_chores: meter.now,
@@ -212,7 +214,8 @@ impl<I: Intake> Worker<I> {
             Ok(())
         })?;
         if receiver.has_notices() && *quiet_turns >= self.queues.pairs.len() {
-            receiver.settle(meter.now, meter.ticks(GRACE));
+            receiver.settle(std::mem::replace(&mut self.quiet_since, meter.now));
+            *quiet_turns = 0;
             receiver.refill(&mut self.outbox)?;
             if receiver.is_done() {
                 self.outbox.drop_grants();
@@ -242,7 +245,12 @@ impl<I: Intake> Worker<I> {
     }
 
     fn publish(&self, signals: &Signals, thread: usize) {
-        signals.progress[thread].publish(self.sender.completed, self.receiver.arrived, self.waits);
+        signals.progress[thread].publish(Progress {
+            sent: self.sender.completed,
+            received: self.receiver.arrived,
+            waits: self.waits,
+            expects_datagrams: self.has_begun && self.receiver.expects_datagrams(),
+        });
     }
 
     /// Every CQ has just been found empty.

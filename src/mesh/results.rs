@@ -62,12 +62,13 @@ impl Results {
             let wrong = |cause: &dyn ToString| {
                 damaged(&self.board.path(from, "jsonl"), format!("line {number}: {}", cause.to_string()))
             };
-            let Entry { to, summary } = match serde_json::from_str(line) {
+            let Entry { to, mut summary } = match serde_json::from_str(line) {
                 Ok(entry) => entry,
                 // The rank was killed while it wrote.
                 Err(cause) if cause.is_eof() && !line.ends_with('\n') => break,
                 Err(cause) => return Err(wrong(&cause)),
             };
+            summary.correct_timed_windows();
             let is_expected = to < self.layout.ranks && self.layout.measures(from, to) && summary.facts.is_some();
             if !is_expected || found.insert(to, Outcome::of(*summary)).is_some() {
                 return Err(wrong(&"it is no run of this mesh, or repeats one"));

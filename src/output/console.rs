@@ -33,13 +33,20 @@ pub fn plain(text: &str) -> String {
 }
 
 /// Writes styled text to standard output, without the styles unless that is a terminal. A reader that has seen enough,
-/// such as `head`, is no failure.
+/// such as `head`, is no failure, and nor is a terminal that has hung up.
 pub fn print(text: &str) -> Result<()> {
     let mut stdout = anstream::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => Err(write_error("standard output", &cause)),
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe && !has_hung_up() => {
+            Err(write_error("standard output", &cause))
+        }
         _ => Ok(()),
     }
+}
+
+/// Whether standard output is a terminal that has gone, as it is when ssh drops. `isatty` then fails with EIO.
+fn has_hung_up() -> bool {
+    nix::unistd::isatty(std::io::stdout()) == Err(nix::errno::Errno::EIO)
 }
 
 pub(super) fn print_aside(text: &str) {

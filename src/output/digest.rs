@@ -54,6 +54,7 @@ pub(super) fn throughput(summary: &Summary) -> Table {
         "rate",
         "payload",
         "over",
+        "unsent",
         "lost",
         "errors",
         "repeated",
@@ -72,7 +73,8 @@ pub(super) fn throughput(summary: &Summary) -> Table {
                 None => time(window),
             }),
         ];
-        let mishaps = [figures.lost, figures.errors, figures.duplicates, stream.reordered, figures.unexpected];
+        let mishaps =
+            [stream.unsent, figures.lost, figures.errors, figures.duplicates, stream.reordered, figures.unexpected];
         let mishaps = mishaps.map(|mishaps| mishaps.filter(|&mishaps| mishaps > 0).map(count).unwrap_or_default());
         table.push([stream.name()].into_iter().chain(measured.map(or_dash)).chain(mishaps));
     }

@@ -2,7 +2,7 @@
 
 use super::digest::{count, counted, is_under_load, moment, time};
 use crate::plan::{Direction, Pattern, Plan, Side, Timestamps, Wait};
-use crate::stats::{Coverage, Stream, Summary, Unit};
+use crate::stats::{Coverage, Stall, Stream, Summary, Unit};
 use crate::trace::{ClockMethod, End, Facts, Polling};
 use crate::units::{format_nanos, format_size};
 
@@ -106,12 +106,14 @@ fn stall(summary: &Summary) -> Option<String> {
         Some(plan) if stall.in_flight >= Some(plan.depth.saturating_sub(1)) => ": it was paused, or its queue was full",
         _ => "",
     };
+    let when = match stall.start_ns {
+        Some(start_ns) => format!("at {}", moment(start_ns)),
+        None => format!("before a message that was due at {}", moment(stall.scheduled_ns)),
+    };
+    let Stall { duration_ns, connection, seq, .. } = *stall;
     Some(format!(
-        "the {side}'s sender stalled for {} at {} (connection {}, seq {}){cause}",
-        time(stall.duration_ns),
-        moment(stall.scheduled_ns),
-        stall.connection,
-        stall.seq
+        "the {side}'s sender stalled for {} {when} (connection {connection}, seq {seq}){cause}",
+        time(duration_ns)
     ))
 }
 

@@ -6,9 +6,12 @@ use std::time::{Duration, Instant};
 
 use super::control::Control;
 use super::describe::{HostSettings, boot_id, describe, host_name};
+use super::fetch_space::FetchSpace;
 use super::limits::{Ledger, Limits};
+use super::mtu::MtuMismatch;
+use super::path_check::{LargePacketLoss, PathCheck};
 use super::probe::Burst;
-use super::protocol::{Message, Prepared, Report};
+use super::protocol::{Features, Message, Report};
 use super::reach::{LocalChoice, Reach, routes};
 use super::session::{Measured, Session, how_far};
 use super::wiring::{Wiring, greet};
@@ -17,9 +20,9 @@ use crate::clock::{Anchor, HostClock, Readings, unix_now_ns};
 use crate::engine::{Certainty, Fault, Progress};
 use crate::error::{Error, ErrorKind, Result};
 use crate::interrupt::Interrupt;
-use crate::plan::{Direction, Plan, Request, Side, Wait};
+use crate::plan::{Direction, Plan, PlanSupport, Request, Side, Wait};
 use crate::rdma::{LocalAddress, Pd, lookup_host, os_failure};
-use crate::trace::{Concern, Facts, MOST_IN_MEMORY, PeerLink, Recording, Trace};
+use crate::trace::{Concern, Facts, PeerLink, Recording, Trace};
 
 /// How often a long run's clocks are probed.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
@@ -70,6 +73,9 @@ impl Client {
             anchor,
             phase: "connecting",
             probes: Readings::default(),
+            server_is_first_release: false,
+            mtus: None,
+            large_packet_loss: None,
         };
         let outcome = match &self.destination {
             Destination::Host { name, port } => {
@@ -120,6 +126,9 @@ struct Attempt<'a, O> {
     anchor: Anchor,
     phase: &'static str,
     probes: Readings,
+    server_is_first_release: bool,
+    mtus: Option<MtuMismatch>,
+    large_packet_loss: Option<LargePacketLoss>,
 }
 
 impl<O: Observer> Attempt<'_, O> {
@@ -142,30 +151,53 @@ impl<O: Observer> Attempt<'_, O> {
         let (mut control, pd) = Reach { run: self.run, timeout, interrupt }.connect(routes, waiting)?;
         control.interrupt = Some(interrupt.clone());
 
-        let measured =
-            self.set_up(&mut control, &pd).and_then(|(session, room)| Ok((self.measure(&mut control, session)?, room)));
-        let (measured, room) = measured.map_err(|fault| self.in_phase(control.give_up(fault)))?;
-        self.conclude(&mut control, measured, room).map_or(Ok(()), Err)
+        let measured = self
+            .set_up(&mut control, &pd)
+            .and_then(|(session, space)| Ok((self.measure(&mut control, session, &space)?, space)));
+        let (measured, space) = measured.map_err(|fault| self.in_phase(control.give_up(fault)))?;
+        self.conclude(&mut control, measured, &space).map_or(Ok(()), Err)
     }
 
-    /// Also says how much memory is left for the server's records.
-    fn set_up(&mut self, control: &mut Control, pd: &Arc<Pd>) -> Result<(Session, u64), Fault> {
+    /// Learns what the server and its device can do, and sends it a plan that both ends can run.
+    fn agree_on_plan(&mut self, control: &mut Control, pd: &Arc<Pd>) -> Result<Plan, Fault> {
         self.enter("agreeing on the plan");
-        control.send(&Message::Hello { host: host_name(), timeout_ns: self.request.plan.timeout_ns })?;
-        let end = self.trace.facts.client.insert(describe(pd.device(), control.id())?);
-        let ours = pd.abilities(end.port)?;
-        let theirs = match control.receive()? {
-            Message::Welcome { end, abilities } => {
-                control.peer_host.clone_from(&end.host);
-                self.trace.facts.server = Some(*end);
-                abilities
-            }
+        let is_remote = matches!(self.client.destination, Destination::Host { .. });
+        let features =
+            Features { path_check: is_remote && pd.device().max_outstanding_reads() > 0, spooled_frames: true };
+        // First of all, since the server keeps to its own timeout until it has this one.
+        control.send(&Message::Hello { host: host_name(), timeout_ns: self.request.plan.timeout_ns, features })?;
+        let port = self.trace.facts.client.insert(describe(pd.device(), control.id())?).port;
+        let ours = pd.abilities(port)?;
+        let (server, theirs, supports) = match control.receive()? {
+            Message::Welcome { end, abilities, supports } => (end, abilities, supports),
             other => return Err(other.unexpected().into()),
         };
+        control.peer_host.clone_from(&server.host);
+        self.server_is_first_release = supports.is_none();
+        let server = self.trace.facts.server.insert(*server);
+        if pd.device().port(port)?.is_roce() && server.link == "RoCE" {
+            self.mtus = MtuMismatch::between(control.qp().path_mtu()?, server.mtu);
+        }
+
         let plan = self.request.fit(&[&ours, &theirs])?;
         self.trace.facts.plan = plan.clone();
+        supports.unwrap_or_else(PlanSupport::of_first_release).check(&plan, &server.versions.cqtrace)?;
+        if let Some(mtus) = self.mtus {
+            mtus.check(&plan)?;
+            if let Some(limit) = mtus.control_limit() {
+                control.frame_sizes.limit_to(limit);
+                if self.server_is_first_release && plan.streams().any(|(side, _)| side == Side::Server) {
+                    return Err(mtus.records_error().into());
+                }
+            }
+        }
         plan.check_device(&ours)?;
         control.send(&Message::Plan(Box::new(plan.clone())))?;
+        Ok(plan)
+    }
+
+    fn set_up(&mut self, control: &mut Control, pd: &Arc<Pd>) -> Result<(Session, FetchSpace), Fault> {
+        let plan = self.agree_on_plan(control, pd)?;
 
         self.enter("allocating");
         let prepared = match control.receive()? {
@@ -182,10 +214,11 @@ impl<O: Observer> Attempt<'_, O> {
             &Ledger::new(Limits::none()).admit(self.run)?,
             end,
         )?;
-        let room = self.room_for(&prepared, &session)?;
+        let space = FetchSpace::reserve(&host.spool, session.own_records(), prepared.record_bytes)?;
+        session.path_check = prepared.path_check.map(|target| PathCheck::new(pd, target)).transpose()?;
 
         self.enter("making the connections");
-        let mut wiring = Wiring::new(control, &session.bench, self.run)?;
+        let mut wiring = Wiring::new(control, &session, self.run)?;
         control.send(&Message::Prepared(wiring.announce(&session)))?;
         let made = |made, total| self.observer.progress(self.phase, made, Some(total));
         self.trace.facts.setup = wiring.connect(control, &mut session, &prepared, None, made)?;
@@ -199,17 +232,7 @@ impl<O: Observer> Attempt<'_, O> {
             control.pump()?;
             control.wait(None, Duration::from_millis(1))?;
         }
-        Ok((session, room))
-    }
-
-    /// Checks before the run that both ends' records will have room here after it.
-    fn room_for(&self, server: &Prepared, session: &Session) -> Result<u64> {
-        let room = session.records_in_memory.map_or(0, |own| MOST_IN_MEMORY - own);
-        if let Some(theirs) = server.record_bytes.filter(|&theirs| theirs > room) {
-            let own = session.footprint.records.filter(|_| session.records_in_memory.is_none());
-            self.client.host.spool.create(theirs.saturating_add(own.unwrap_or(0)))?;
-        }
-        Ok(room)
+        Ok((session, space))
     }
 
     fn probe(&mut self, control: &mut Control, burst: &Burst) -> Result<(), Fault> {
@@ -219,13 +242,14 @@ impl<O: Observer> Attempt<'_, O> {
         Ok(())
     }
 
-    fn measure(&mut self, control: &mut Control, session: Session) -> Result<Measured, Fault> {
+    fn measure(&mut self, control: &mut Control, session: Session, space: &FetchSpace) -> Result<Measured, Fault> {
         self.enter("moving messages");
         let (plan, mut end) = (self.trace.facts.plan.clone(), self.trace.facts.client.clone().expect("described"));
         let (started, mut probed) = (Instant::now(), Instant::now());
         // The server cannot post before this end's loops say that they have begun, so all times are positive.
         control.send(&Message::Start)?;
-        let measured = session.measure(control, self.anchor, &mut end, |control, progress| {
+        let measured = session.measure(control, self.anchor, &mut end, |control, progress, _| {
+            space.check(&plan, progress, (!self.server_is_first_release).then_some(control.peer_spooled_bytes))?;
             let (done, total) = fraction_done(&plan, progress, started.elapsed());
             self.observer.progress(self.phase, done, Some(total));
             if probed.elapsed() >= PROBE_INTERVAL {
@@ -239,26 +263,37 @@ impl<O: Observer> Attempt<'_, O> {
     }
 
     /// Fetches the server's half if it can be had, joins the two, and says why the run failed, if it did.
-    fn conclude(&mut self, control: &mut Control, measured: Measured, room: u64) -> Option<Error> {
-        let Measured { recording, started_unix_ns, mut concerns, mut fault, resources } = measured;
+    fn conclude(&mut self, control: &mut Control, measured: Measured, space: &FetchSpace) -> Option<Error> {
+        let Measured { recording, started_unix_ns, mut concerns, mut fault, mut path_check, resources } = measured;
         self.trace.facts.started_unix_ns = started_unix_ns;
         if fault.is_none() {
             fault = control.expect(&Message::Done).inspect_err(|fault| control.report(fault)).err();
         }
         let had_failed = fault.is_some();
         control.start_winding_up();
-        let theirs = match self.fetch(control, room, &mut fault) {
+        let small_packets_pass = !control.is_broken();
+        let fetched =
+            self.check_path(control, path_check.as_mut()).and_then(|()| self.fetch(control, space, &mut fault));
+        let theirs = match fetched {
             Ok(theirs) => Some(theirs),
-            Err(lost) => {
+            Err(mut lost) => {
+                let oversized = self.mtus.filter(|mtus| self.server_is_first_release && mtus.control_limit().is_some());
+                if let Some(mtus) = oversized.filter(|_| !had_failed) {
+                    lost.error = mtus.records_error();
+                }
+                lost.is_undelivered |= self.large_packet_loss.is_some();
                 concerns.push(Concern::NoPeerRecords { reason: lost.error.message().to_owned() });
                 self.phase = if had_failed { "moving messages" } else { "fetching the server's records" };
                 Fault { certainty: lost.certainty.min(Certainty::Symptom), ..lost }.offer_to(&mut fault);
                 None
             }
         };
-        let cause = fault.map(|fault| fault.error);
+        let may_be_too_large = small_packets_pass && path_check.is_none() && recording.messages() == 0;
+        let cause = fault.map(|fault| self.diagnose(fault, may_be_too_large));
+        concerns.extend(self.mtus.map(MtuMismatch::concern));
+        concerns.extend(self.large_packet_loss.map(LargePacketLoss::concern));
         if theirs.is_some() && control.send(&Message::Bye(cause.clone())).is_ok() {
-            drop(resources);
+            drop((resources, path_check));
             // Once the server has disconnected, it has room for the next run.
             control.await_last_word();
         }
@@ -275,11 +310,40 @@ impl<O: Observer> Attempt<'_, O> {
         error
     }
 
+    /// Finds out whether the path drops large packets, and if so has the server send its records in small ones.
+    fn check_path(&mut self, control: &mut Control, check: Option<&mut PathCheck>) -> Result<(), Fault> {
+        let Some(check) = check.filter(|_| !control.is_broken()) else { return Ok(()) };
+        let mtus = Side::ALL.iter().filter_map(|&side| Some(self.trace.facts.end(side)?.mtu));
+        if let Some(loss) = check.run(control, mtus.min().unwrap_or(0))? {
+            // An echo shows that it was the size, and not the link going down just then.
+            Burst::UNDER_LOAD.send(control)?;
+            self.large_packet_loss = Some(loss);
+            control.frame_sizes.limit_to(loss.passed);
+            control.send(&Message::MaxPacketBytes(loss.passed))?;
+        }
+        Ok(())
+    }
+
+    /// The error for a fault, with what is known of the path. `may_be_too_large` is for a path that was not checked, on which
+    /// small packets passed and no message did.
+    fn diagnose(&self, fault: Fault, may_be_too_large: bool) -> Error {
+        let plan = &self.trace.facts.plan;
+        let link = self.trace.facts.client.as_ref().map_or("", |end| &end.link);
+        match self.large_packet_loss {
+_ if !fault.is_undelivered => fault.error,
+Some(loss) if loss.explains(plan, link == "iWARP") => loss.error(&fault.error),
+None if may_be_too_large && link != "InfiniBand" && plan.wire_size() > 1024 => fault.error.help(
+"small packets pass, and no large one has: unless the link is only slow, a switch's MTU is the usual cause",
+),
+_ => fault.error,
+}
+    }
+
     /// The server's recording, and whether it is on this host.
     fn fetch(
         &mut self,
         control: &mut Control,
-        room: u64,
+        space: &FetchSpace,
         fault: &mut Option<Fault>,
     ) -> Result<(Recording, bool), Fault> {
         if fault.is_none() {
@@ -298,9 +362,9 @@ impl<O: Observer> Attempt<'_, O> {
         self.trace.facts.warnings.extend(warnings);
 
         let bytes = transfer::announced_bytes(&manifest, &self.trace.facts.plan)?;
-        let spool = (bytes > room).then(|| self.client.host.spool.create(bytes)).transpose()?;
+        let sink = space.sink(bytes)?;
         let received = |so_far| self.observer.progress("fetching the server's records", so_far, Some(bytes));
-        let recording = transfer::receive_records(control, manifest, spool.as_ref(), received)?;
+        let recording = transfer::receive_records(control, manifest, sink, received)?;
         if fault.is_some() {
             // By now the server is idle too. Its records are safe, whatever becomes of this.
             let _ = self.probe(control, &Burst::IDLE);

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::protocol::{self, BODY_BYTES, Decoder, Frame, Message, kind};
+use super::protocol::{self, BODY_BYTES, Decoder, Frame, FrameSizes, Message, kind};
 use super::pulse::Pulse;
 use crate::clock::{HostClock, Ticks};
 use crate::engine::{Certainty, Fault, Link, LinkSettings, wait_for_input};
@@ -28,6 +28,9 @@ pub struct Control {
     /// The other host's name, for errors.
     pub peer_host: String,
     pub pulse: Pulse,
+    pub frame_sizes: FrameSizes,
+    /// What the server last said that it has spooled.
+    pub peer_spooled_bytes: u64,
     pub interrupt: Option<Interrupt>,
     is_winding_up: bool,
     /// When the server stops the run. It stays for as long as the client then goes on fetching the records.
@@ -58,6 +61,7 @@ impl Control {
         timeout: Duration,
     ) -> Result<Self> {
         let completions = CompChannel::new(pd.device())?;
+        let is_infiniband = pd.device().port(id.port())?.is_infiniband();
         let settings = LinkSettings {
             name: "the control connection",
             message_bytes: 1 + BODY_BYTES,
@@ -72,6 +76,8 @@ impl Control {
             events: events.clone(),
             peer_host: id.peer_address().map_or_else(String::new, |address| address.ip().to_string()),
             pulse: Pulse::new(timeout),
+            frame_sizes: if is_infiniband { FrameSizes::LARGEST } else { FrameSizes::ON_ETHERNET },
+            peer_spooled_bytes: 0,
             interrupt: None,
             is_winding_up: false,
             deadline: None,
@@ -118,6 +124,7 @@ impl Control {
                 Some(Frame::Probe { more }) => probed_at = Some((arrived, more)),
                 Some(Frame::Echo(ticks)) => self.echo = Some((ticks, arrived)),
                 Some(Frame::Heartbeat(progress)) => self.pulse.take_heartbeat(progress),
+                Some(Frame::Spooled(bytes)) => self.peer_spooled_bytes = bytes,
                 Some(Frame::Message(Message::Failed(fault))) => fault.offer_to(&mut self.peer_fault),
                 Some(_) if self.inbox.len() >= 64 => return Err(protocol::malformed("it does not wait for its turn")),
                 Some(frame) => {
@@ -237,7 +244,7 @@ impl Control {
         if self.pulse.has_just_stalled() {
             let stalled =
                 Error::failed(format!("neither end has made progress for {}", format_duration(self.pulse.timeout)));
-            return Err(Fault::symptom(
+            return Err(Fault::undelivered(
                 stalled.help("look for packet loss and pause frames; if it is only slow, raise --timeout"),
             ));
         }
@@ -253,7 +260,7 @@ impl Control {
         let place = format!("on {}", self.peer());
         let retell = |error: Error| match error.kind() {
             ErrorKind::Interrupted => {
-                Error::failed(format!("{} was stopped", self.peer())).help("it got Ctrl-C or SIGTERM")
+                Error::failed(format!("{} was stopped", self.peer())).help("it got Ctrl-C, SIGTERM or SIGHUP")
             }
             // Its flags are not this end's.
             ErrorKind::Usage | ErrorKind::Unsupported => error.of_kind(ErrorKind::Unsupported).within(place),
@@ -335,9 +342,16 @@ impl Control {
     }
 
     pub fn send(&mut self, message: &Message) -> Result<(), Fault> {
-        protocol::frames(message).into_iter().try_for_each(|(kind, body)| self.send_frame(kind, &body))?;
-        self.pulse.moved();
+        for (kind, body) in protocol::frames(message, self.frame_sizes) {
+            self.send_frame(kind, &body)?;
+            self.pulse.moved();
+        }
         Ok(())
+    }
+
+    /// Tells the client how much the server has spooled, unless that would mean waiting for room.
+    pub fn offer_spooled_bytes(&mut self, bytes: u64) -> Result<(), Fault> {
+        if self.link.can_send() { self.send_frame(kind::SPOOLED, &bytes.to_le_bytes()) } else { Ok(()) }
     }
 
     pub fn receive_frame(&mut self) -> Result<Frame, Fault> {
@@ -366,7 +380,7 @@ impl Control {
     pub fn report(&mut self, fault: &Fault) {
         if !fault.is_the_peers && !self.is_broken() {
             // If it cannot, it finds out when this end disconnects.
-            let _ = protocol::frames(&Message::Failed(fault.clone()))
+            let _ = protocol::frames(&Message::Failed(fault.clone()), self.frame_sizes)
                 .iter()
                 .try_for_each(|(kind, body)| self.link.send_urgently(&[&[*kind], body]));
         }

@@ -15,9 +15,10 @@ pub enum Purpose {
     Control,
     Credits,
     Data,
+    PathCheck,
 }
 
-const PURPOSES: [Purpose; 3] = [Purpose::Control, Purpose::Credits, Purpose::Data];
+const PURPOSES: [Purpose; 4] = [Purpose::Control, Purpose::Credits, Purpose::Data, Purpose::PathCheck];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Greeting {

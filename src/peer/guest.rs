@@ -7,7 +7,9 @@ use super::control::Control;
 use super::describe::{HostSettings, boot_id, describe};
 use super::greeting::{Greeting, Purpose, encode_rejection};
 use super::limits::Ticket;
-use super::protocol::{Message, Report};
+use super::mtu::MtuMismatch;
+use super::path_check::PathCheck;
+use super::protocol::{Features, Message, Report};
 use super::session::{Measured, Session, how_far};
 use super::wiring::{Referrals, Wiring, greet};
 use super::{Served, transfer};
@@ -15,8 +17,8 @@ use crate::clock::{Anchor, HostClock};
 use crate::engine::Fault;
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
-use crate::plan::{Plan, Side};
-use crate::rdma::{CmId, ConnectParams, Device, EventChannel, Pd};
+use crate::plan::{Plan, PlanSupport, Side};
+use crate::rdma::{CmId, ConnectParams, Device, EventChannel, Pd, RemoteBuffer};
 use crate::trace::{Concern, End};
 
 pub struct Guest {
@@ -67,11 +69,18 @@ impl Guest {
         served: &mut Served,
         phase: &mut &str,
     ) -> Result<()> {
-        let measured = self.set_up(control, pd, served, phase).and_then(|(session, mut end)| {
+        let measured = self.set_up(control, pd, served, phase).and_then(|(session, mut end, features)| {
             *phase = "moving messages";
             control.deadline = self.ticket.ledger.limits.deadline();
             self.ticket.set_measuring(true);
-            let measured = session.measure(control, anchor, &mut end, |_, _| Ok(()));
+            let measured = session.measure(control, anchor, &mut end, |control, _, spooled_bytes| {
+                // Below this size the client's own estimate is good enough, and a slow run needs no more traffic.
+                const MIN_REPORTED_BYTES: u64 = 16 << 20;
+                if features.spooled_frames && spooled_bytes >= MIN_REPORTED_BYTES {
+                    control.offer_spooled_bytes(spooled_bytes)?;
+                }
+                Ok(())
+            });
             let (others, mut measured) = (self.ticket.set_measuring(false), measured?);
             end.other_clients = others.measuring;
             measured
@@ -80,8 +89,7 @@ impl Guest {
             Ok((measured, end))
         });
         let (measured, end) = measured.map_err(|fault| control.give_up(fault))?;
-        let streams = &measured.recording.manifest.streams;
-        served.messages = streams.iter().map(|stream| stream.tally.messages).sum();
+        served.messages = measured.recording.messages();
         let progress = how_far(&measured.recording, served.plan.as_ref().expect("it ran"));
         conclude(control, measured, end, phase).map_err(|error| error.noting(progress))
     }
@@ -92,31 +100,45 @@ impl Guest {
         pd: &Arc<Pd>,
         served: &mut Served,
         phase: &mut &str,
-    ) -> Result<(Session, End), Fault> {
-        match control.receive()? {
-            Message::Hello { host, timeout_ns } => {
+    ) -> Result<(Session, End, Features), Fault> {
+        let features = match control.receive()? {
+            Message::Hello { host, timeout_ns, features } => {
                 control.peer_host = host.chars().take(255).collect();
                 served.host = Some(control.peer_host.clone());
                 // It is checked with the rest of the plan. Until then it only must not be absurd.
                 control.pulse.timeout =
                     Duration::from_nanos(timeout_ns).clamp(Duration::from_millis(100), control.pulse.timeout);
+                features
             }
             other => return Err(other.unexpected().into()),
-        }
+        };
         let mut end = describe(pd.device(), &self.id)?;
         let abilities = pd.abilities(end.port)?;
-        control.send(&Message::Welcome { end: Box::new(end.clone()), abilities: abilities.clone() })?;
+        // The client dialled the control connection, so that has the client's MTU.
+        let is_roce = pd.device().port(end.port)?.is_roce();
+        let mtus = if is_roce { MtuMismatch::between(control.qp().path_mtu()?, end.mtu) } else { None };
+        if let Some(limit) = mtus.and_then(MtuMismatch::control_limit) {
+            control.frame_sizes.limit_to(limit);
+        }
+        let supports = Some(PlanSupport::of_this_release());
+        control.send(&Message::Welcome { end: Box::new(end.clone()), abilities: abilities.clone(), supports })?;
         let plan = match control.receive()? {
             Message::Plan(plan) => *plan,
             other => return Err(other.unexpected().into()),
         };
         plan.check()?;
         (served.plan, control.pulse.timeout) = (Some(plan.clone()), plan.timeout());
+        if let Some(mtus) = mtus {
+            mtus.check(&plan)?;
+        }
         plan.check_device(&abilities)?;
 
         *phase = "allocating";
         let mut session = Session::prepare(control, Side::Server, plan, pd, &self.host, &self.ticket, &mut end)?;
-        let mut wiring = Wiring::new(control, &session.bench, self.run)?;
+        if features.path_check && PathCheck::is_possible(pd, end.port)? {
+            session.path_check = Some(PathCheck::new(pd, RemoteBuffer::default())?);
+        }
+        let mut wiring = Wiring::new(control, &session, self.run)?;
         control.send(&Message::Prepared(wiring.announce(&session)))?;
         let prepared = match control.receive()? {
             Message::Prepared(prepared) => prepared,
@@ -128,20 +150,26 @@ impl Guest {
         control.send(&Message::Connected)?;
         greet(control, &mut session)?;
         wiring.answer_repeats_until(control, &mut session, |control| control.has_received(&Message::Start))?;
-        Ok((session, end))
+        Ok((session, end, features))
     }
 }
 
 /// Hands over the records. The run's outcome is the client's to say, since it has heard both ends.
 fn conclude(control: &mut Control, measured: Measured, end: End, phase: &mut &str) -> Result<()> {
-    let Measured { recording, concerns, fault, resources: _until_the_end, .. } = measured;
+    let Measured { recording, concerns, fault, resources: _until_the_end, path_check: _for_the_client, .. } = measured;
     control.start_winding_up();
     let (warnings, own) =
         (concerns.iter().map(Concern::to_warning).collect(), fault.clone().filter(|fault| !fault.is_the_peers));
     let report = Report { end, boot_id: boot_id(), warnings, fault: own, manifest: recording.manifest };
     let hand_over = |control: &mut Control| -> Result<Option<Error>, Fault> {
         control.send(&Message::Done)?;
-        control.expect(&Message::Fetch)?;
+        loop {
+            match control.receive()? {
+                Message::MaxPacketBytes(bytes) => control.frame_sizes.limit_to(bytes),
+                Message::Fetch => break,
+                other => return Err(other.unexpected().into()),
+            }
+        }
         control.send(&Message::Report(Box::new(report)))?;
         transfer::send_records(control, &recording.journals)?;
         match control.receive()? {

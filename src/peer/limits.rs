@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
+use crate::os::MemoryCgroup;
 use crate::plan::Plan;
 use crate::trace::Quota;
 use crate::units::{format_duration, format_size};
@@ -63,6 +64,15 @@ pub struct Needs {
     pub spool: u64,
 }
 
+/// The memory that a run could still reserve, and who else is using any.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryShare {
+    pub available: u64,
+    pub taken_by_others: u64,
+    /// With this one.
+    pub runs: u64,
+}
+
 /// The most other clients at once while a run was measuring.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Company {
@@ -76,6 +86,8 @@ type Accounts = HashMap<u64, Account>;
 #[derive(Default)]
 struct Account {
     needs: Needs,
+    /// Whether its memory has been allocated, and so shows in the cgroup's usage.
+    has_allocated: bool,
     is_measuring: bool,
     company: Company,
 }
@@ -120,6 +132,23 @@ impl Ledger {
 }
 
 impl Ticket {
+    /// The tightest cgroup, less what other runs have reserved and have yet to allocate.
+    fn cgroup(&self, accounts: &Accounts) -> Option<MemoryCgroup> {
+        let pending = accounts.iter().filter(|&(&run, account)| run != self.run && !account.has_allocated);
+        let pending_bytes = pending.map(|(_, account)| account.needs.memory).sum();
+        let mut cgroup = MemoryCgroup::tightest()?;
+        cgroup.available = cgroup.available.saturating_sub(pending_bytes);
+        Some(cgroup)
+    }
+
+    pub fn memory_share(&self) -> MemoryShare {
+        let accounts = self.ledger.accounts();
+        let taken_by_others = taken_by_others(&accounts, self.run, |needs| needs.memory);
+        let in_cgroup = self.cgroup(&accounts).map_or(u64::MAX, |cgroup| cgroup.available);
+        let available = self.ledger.limits.memory.saturating_sub(taken_by_others).min(in_cgroup);
+        MemoryShare { available, taken_by_others, runs: accounts.len() as u64 }
+    }
+
     /// Takes all that the plan needs, or nothing.
     pub fn reserve(&self, plan: &Plan, needs: Needs) -> Result<()> {
         let (limits, mut accounts) = (&self.ledger.limits, self.ledger.accounts());
@@ -141,6 +170,9 @@ impl Ticket {
         check(|needs| needs.connections, limits.connections, |count| count.to_string(), "connections", fewer)?;
         let smaller = "lower --connections, --depth or --size; a server's limit is its --max-memory";
         check(|needs| needs.memory, limits.memory, format_size, "of memory", smaller)?;
+        if let Some(cgroup) = self.cgroup(&accounts) {
+            cgroup.check(needs.memory)?;
+        }
         let sampled = "keep fewer records with --sample, or raise --max-spool on `cqtrace serve`";
         check(|needs| needs.spool, limits.spool, format_size, "of spool", sampled)?;
         accounts.get_mut(&self.run).expect("a ticket has its account").needs = needs;
@@ -166,7 +198,9 @@ impl Ticket {
 
     pub fn set_measuring(&self, is_measuring: bool) -> Company {
         let mut accounts = self.ledger.accounts();
-        accounts.get_mut(&self.run).expect("a ticket has its account").is_measuring = is_measuring;
+        let account = accounts.get_mut(&self.run).expect("a ticket has its account");
+        account.is_measuring = is_measuring;
+        account.has_allocated = true;
         count_company(&mut accounts);
         accounts[&self.run].company
     }

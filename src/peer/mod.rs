@@ -1,18 +1,23 @@
 //! The client, the server, and the control protocol between them. `docs/protocol.md` describes it.
 
+mod arrivals;
 mod client;
 mod control;
 mod describe;
 mod dial;
+mod fetch_space;
 mod greeting;
 mod guest;
 mod limits;
+mod mtu;
+mod path_check;
 mod probe;
 pub mod protocol;
 mod pulse;
 mod reach;
 mod server;
 mod session;
+mod storage;
 pub mod survey;
 mod transfer;
 mod wiring;

@@ -7,12 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::Fault;
 use crate::error::{Error, Result};
-use crate::plan::Plan;
+use crate::plan::{Plan, PlanSupport};
 use crate::rdma::{Abilities, RemoteBuffer};
 use crate::trace::{End, Manifest, Warning};
 
+/// The link's header and the frame's kind, rounded up to a word.
+const FRAME_OVERHEAD: usize = 8;
+/// InfiniBand's smallest MTU.
+const MIN_MTU: usize = 256;
 /// The most in a frame, after its kind.
-pub const BODY_BYTES: usize = 16 * 1024 - 8;
+pub const BODY_BYTES: usize = 16 * 1024 - FRAME_OVERHEAD;
 /// A client says little. A server's report grows with the connections.
 pub const MOST_FROM_CLIENT: usize = 1 << 20;
 pub const MOST_FROM_SERVER: usize = 64 << 20;
@@ -25,10 +29,15 @@ pub enum Message {
     Hello {
         host: String,
         timeout_ns: u64,
+        #[serde(default)]
+        features: Features,
     },
     Welcome {
         end: Box<End>,
         abilities: Abilities,
+        /// Release 0.1.0 does not send this.
+        #[serde(default)]
+        supports: Option<PlanSupport>,
     },
     Plan(Box<Plan>),
     /// From both, the server first.
@@ -38,6 +47,8 @@ pub enum Message {
     Start,
     /// From the server: its polling threads have ended.
     Done,
+    /// From the client, if its check of the path found that only packets of up to this many bytes pass.
+    MaxPacketBytes(u32),
     Fetch,
     /// Followed by the records of each of the manifest's streams in turn.
     Report(Box<Report>),
@@ -55,6 +66,16 @@ impl Message {
     }
 }
 
+/// What a client can do beyond release 0.1.0. A server uses only what the client names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Features {
+    /// It will dial a connection for checking the path, if the server offers one.
+    pub path_check: bool,
+    /// It reads [`Frame::Spooled`].
+    pub spooled_frames: bool,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Prepared {
@@ -64,6 +85,8 @@ pub struct Prepared {
     pub port: Option<u16>,
     /// The most that its records can take, if that is known.
     pub record_bytes: Option<u64>,
+    /// From a server that expects a connection for checking the path: the buffer to write and read.
+    pub path_check: Option<RemoteBuffer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +111,8 @@ pub enum Frame {
     /// The server's clock, in its own ticks.
     Echo(u64),
     Records(Vec<u64>),
+    /// The bytes of records that the server has spooled so far.
+    Spooled(u64),
 }
 
 pub mod kind {
@@ -98,6 +123,7 @@ pub mod kind {
     pub const PROBE: u8 = 3;
     pub const ECHO: u8 = 4;
     pub const RECORDS: u8 = 5;
+    pub const SPOOLED: u8 = 6;
 }
 
 pub fn malformed(what: impl std::fmt::Display) -> Error {
@@ -105,10 +131,30 @@ pub fn malformed(what: impl std::fmt::Display) -> Error {
         .help("install the same release of cqtrace on both hosts")
 }
 
+/// The largest bodies that this end puts into frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FrameSizes {
+    pub messages: usize,
+    pub records: usize,
+}
+
+impl FrameSizes {
+    pub const LARGEST: Self = Self { messages: BODY_BYTES, records: BODY_BYTES };
+    /// Messages fit a standard Ethernet frame, so that the ends can still talk on a path that drops larger packets.
+    pub const ON_ETHERNET: Self = Self { messages: 1024 - FRAME_OVERHEAD, ..Self::LARGEST };
+
+    /// Keeps every frame within one packet of this size.
+    pub fn limit_to(&mut self, packet_bytes: u32) {
+        let body = (packet_bytes as usize).max(MIN_MTU) - FRAME_OVERHEAD;
+        self.messages = self.messages.min(body);
+        self.records = self.records.min(body);
+    }
+}
+
 /// A message's frames, as kinds and bodies.
-pub fn frames(message: &Message) -> Vec<(u8, Vec<u8>)> {
+pub fn frames(message: &Message, sizes: FrameSizes) -> Vec<(u8, Vec<u8>)> {
     let json = serde_json::to_vec(message).expect("messages have only string keys");
-    let mut frames: Vec<(u8, Vec<u8>)> = json.chunks(BODY_BYTES).map(|part| (kind::PART, part.to_vec())).collect();
+    let mut frames: Vec<(u8, Vec<u8>)> = json.chunks(sizes.messages).map(|part| (kind::PART, part.to_vec())).collect();
     frames.last_mut().expect("JSON is never empty").0 = kind::MESSAGE;
     frames
 }
@@ -143,6 +189,7 @@ impl Decoder {
             kind::HEARTBEAT => Frame::Heartbeat(number()?),
             kind::PROBE => Frame::Probe { more: number()? != 0 },
             kind::ECHO => Frame::Echo(number()?),
+            kind::SPOOLED => Frame::Spooled(number()?),
             kind::RECORDS => match body.as_chunks() {
                 (words @ [_, ..], []) => Frame::Records(words.iter().copied().map(u64::from_le_bytes).collect()),
                 _ => return Err(malformed("records that are not whole words")),
@@ -174,14 +221,26 @@ mod tests {
 
     fn decode_all(message: &Message, most: usize) -> Result<Vec<Option<Frame>>> {
         let mut decoder = Decoder::new(most);
-        frames(message).into_iter().map(|(kind, body)| decoder.decode(&[&[kind], &body[..]].concat())).collect()
+        frames(message, FrameSizes::LARGEST)
+            .into_iter()
+            .map(|(kind, body)| decoder.decode(&[&[kind], &body[..]].concat()))
+            .collect()
     }
 
     #[test]
     fn a_long_message_spans_frames_up_to_the_limit() {
-        let message = Message::Hello { host: "x".repeat(40_000), timeout_ns: 1 };
+        let message = Message::Hello { host: "x".repeat(40_000), timeout_ns: 1, features: Features::default() };
         assert_eq!(decode_all(&message, 50_000), Ok(vec![None, None, Some(Frame::Message(message.clone()))]));
         assert!(decode_all(&message, 30_000).unwrap_err().message().contains("overlong"));
+    }
+
+    #[test]
+    fn the_first_releases_messages_name_no_features_and_no_support() {
+        let decode = |json: &str| Decoder::new(1000).decode(&[b"\x01", json.as_bytes()].concat()).unwrap().unwrap();
+        let hello = Message::Hello { host: "a".to_owned(), timeout_ns: 5, features: Features::default() };
+        assert_eq!(decode(r#"{"hello":{"host":"a","timeout_ns":5}}"#), Frame::Message(hello));
+        let welcome = decode(r#"{"welcome":{"end":{},"abilities":{}}}"#);
+        assert!(matches!(welcome, Frame::Message(Message::Welcome { supports: None, .. })));
     }
 
     #[test]
@@ -197,9 +256,15 @@ mod tests {
         #![proptest_config(crate::seeded_cases(3000))]
 
         #[test]
-        fn no_bytes_panic_the_decoder(kind in 0..7u8, body in prop::collection::vec(any::<u8>(), 0..40)) {
-            let bytes = [&[kind], &body[..]].concat();
-            prop_assert!(decode_untrusted(&bytes) <= 1 + bytes.iter().filter(|&&byte| byte == 0xff).count());
+        fn a_frame_is_accepted_only_if_its_length_suits_its_kind(kind in 0..9u8, body in prop::collection::vec(0..0xffu8, 0..20)) {
+            let is_valid = match kind {
+                0 => true,
+                2..=4 | 6 => body.len() == 8,
+                5 => body.len() == 8 || body.len() == 16,
+                // Random bytes are no JSON message.
+                _ => false,
+            };
+            prop_assert_eq!(decode_untrusted(&[&[kind], &body[..]].concat()), usize::from(is_valid));
         }
 
         #[test]

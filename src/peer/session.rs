@@ -4,15 +4,19 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::arrivals::ArrivalWatchdog;
 use super::control::Control;
 use super::describe::{HostSettings, polling_concerns};
+use super::fetch_space::OwnRecords;
 use super::limits::{Needs, Ticket};
+use super::path_check::PathCheck;
+use super::storage::Storage;
 use crate::clock::{Anchor, HostClock};
 use crate::engine::{Bench, Capture, ClockLog, Core, Crew, Fault, Footprint, Lane, Progress};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Plan, Side, Transport};
 use crate::rdma::{Fields, Pd, Xrcd, locked_memory_limit};
-use crate::trace::{Concern, End, MOST_IN_MEMORY, Recording, Store};
+use crate::trace::{Concern, End, Recording, Store};
 use crate::units::format_size;
 
 const CLOCK_SAMPLES: Duration = Duration::from_millis(100);
@@ -21,9 +25,11 @@ const CLOCK_SAMPLES: Duration = Duration::from_millis(100);
 pub struct Session {
     pub bench: Arc<Bench>,
     pub lanes: Vec<Lane>,
-    pub footprint: Footprint,
-    /// The memory that records take, if they all stay there.
-    pub records_in_memory: Option<u64>,
+    /// The most that a counted run's records take.
+    pub max_record_bytes: Option<u64>,
+    /// Present if both ends have agreed to one.
+    pub path_check: Option<PathCheck>,
+    storage: Storage,
     store: Store,
     concerns: Vec<Concern>,
 }
@@ -34,6 +40,7 @@ pub struct Measured {
     pub started_unix_ns: i64,
     pub concerns: Vec<Concern>,
     pub fault: Option<Fault>,
+    pub path_check: Option<PathCheck>,
     /// To be kept until the other end has finished too.
     pub resources: Vec<Box<dyn Send>>,
 }
@@ -48,6 +55,33 @@ fn check_locked_memory(buffers: u64) -> Result<()> {
         ))
         .help("raise it with `ulimit -l unlimited`, or lower --depth or --size")),
         _ => Ok(()),
+    }
+}
+
+/// Chooses where the records go, and reserves all that the run needs. Also gives the spool's bytes among that.
+fn reserve(
+    ticket: &Ticket,
+    plan: &Plan,
+    footprint: &Footprint,
+    max_record_bytes: Option<u64>,
+) -> Result<(Storage, u64)> {
+    let mut storage = Storage::choose(plan, footprint, ticket.memory_share());
+    loop {
+        // A timed run may not keep up with its --rate, so it takes spool as it goes, and fails when there is none.
+        let spool = match storage {
+            Storage::InMemory { .. } => 0,
+            Storage::Spooled(pool) => max_record_bytes.unwrap_or(pool.bytes().min(ticket.ledger.limits.spool)),
+        };
+        let memory = footprint.buffers.saturating_add(footprint.queues).saturating_add(storage.memory_bytes());
+        let Err(refusal) = ticket.reserve(plan, Needs { connections: plan.connections.into(), memory, spool }) else {
+            return Ok((storage, spool));
+        };
+        // Another client may have taken the memory since the choice was made.
+        let smaller = Storage::choose(plan, footprint, ticket.memory_share());
+        if smaller.memory_bytes() >= storage.memory_bytes() {
+            return Err(refusal);
+        }
+        storage = smaller;
     }
 }
 
@@ -67,19 +101,8 @@ impl Session {
         end.timestamp_reason.clone_from(&capture.reason);
 
         let footprint = Footprint::of(&plan, side, &capture);
-        let reserve = |records: u64, spool| {
-            let memory = footprint.buffers.saturating_add(footprint.queues).saturating_add(records);
-            ticket.reserve(&plan, Needs { connections: plan.connections.into(), memory, spool })
-        };
-        // An end with no rows of its own needs no spool, however long it runs.
-        let records = if footprint.journals == 0 { Some(0) } else { footprint.records };
-        let pool = Store::pool_bytes(footprint.journals);
-        let records_in_memory =
-            records.filter(|&bytes| bytes <= MOST_IN_MEMORY && (bytes <= pool || reserve(bytes, 0).is_ok()));
-        // A timed run's records cannot be known, so it gets a start, and fails if the disk or the limit is reached.
-        let to_spool =
-            if records_in_memory.is_some() { 0 } else { records.unwrap_or(pool.min(ticket.ledger.limits.spool)) };
-        reserve(records_in_memory.unwrap_or(pool), to_spool)?;
+        let max_record_bytes = footprint.records.filter(|_| plan.count.is_some());
+        let (storage, to_spool) = reserve(ticket, &plan, &footprint, max_record_bytes)?;
         check_locked_memory(footprint.buffers)?;
 
         let mut fault = None;
@@ -92,9 +115,9 @@ impl Session {
         let bench = Arc::new(Bench { plan, side, pd: pd.clone(), capture, xrcd });
         let mut allocate = || {
             let mut store = Store::in_memory();
-            if records_in_memory.is_none() {
+            if let Storage::Spooled(pool) = storage {
                 let file = host.spool.create_within(to_spool, ticket.spool_quota())?;
-                store = Store::spooling(file, footprint.journals, &mut tick)?;
+                store = Store::spooling(file, pool, &mut tick)?;
                 let folder = host.spool.path().display().to_string();
                 concerns.extend(host.spool.is_in_memory().then_some(Concern::SpoolInMemory { side, folder }));
             }
@@ -106,19 +129,27 @@ impl Session {
             Ok(((0..bench.plan.threads).map(lane).collect::<Result<_>>()?, store))
         };
         let (lanes, store) = allocate().map_err(|error: Error| fault.unwrap_or_else(|| error.into()))?;
-        Ok(Self { bench, lanes, footprint, records_in_memory, store, concerns })
+        Ok(Self { bench, lanes, max_record_bytes, path_check: None, storage, store, concerns })
     }
 
-    /// Runs the polling threads until they end or anything fails. `watch` is called about ten times a second.
+    pub fn own_records(&self) -> OwnRecords {
+        match self.storage {
+            Storage::InMemory { bytes } => OwnRecords::InMemory { bytes },
+            Storage::Spooled(_) => OwnRecords::Spooled { max_bytes: self.max_record_bytes },
+        }
+    }
+
+    /// Runs the polling threads until they end or anything fails. `watch` is called about ten times a second,
+    /// with the progress and the bytes spooled.
     /// Only a failure to start them is an error: a later one is in the result, beside the records.
     pub fn measure(
         self,
         control: &mut Control,
         anchor: Anchor,
         end: &mut End,
-        mut watch: impl FnMut(&mut Control, Progress) -> Result<(), Fault>,
+        mut watch: impl FnMut(&mut Control, Progress, u64) -> Result<(), Fault>,
     ) -> Result<Measured, Fault> {
-        let Self { bench, lanes, store, mut concerns, .. } = self;
+        let Self { bench, lanes, store, mut concerns, path_check, .. } = self;
         let (Bench { plan, side, capture, .. }, device) = (&*bench, bench.pd.device());
         let (mut clocks, counters) = (ClockLog::new(anchor, plan, device, capture), device.counters(end.port));
         let read_cost = HostClock::get().read_cost();
@@ -126,6 +157,7 @@ impl Session {
         let mut crew = Crew::start(lanes, scale)?;
 
         let (mut seen, mut sampled) = (Progress::default(), Instant::now());
+        let mut arrivals = ArrivalWatchdog::new(plan, Instant::now());
         let mut supervise = || -> Result<(), Fault> {
             while !crew.has_finished() {
                 let progress = crew.progress();
@@ -138,10 +170,14 @@ impl Session {
                 }
                 control.pump()?;
                 store.failure().map_or(Ok(()), Err)?;
+                // If the other end has gone silent too, that is the better explanation, and `pump` is about to give it.
+                if control.pulse.silence() < plan.timeout() / 2 {
+                    arrivals.check(progress, Instant::now())?;
+                }
                 if sampled.elapsed() >= CLOCK_SAMPLES {
                     sampled = Instant::now();
                     clocks.sample();
-                    watch(control, progress)?;
+                    watch(control, progress, store.spooled_bytes())?;
                 }
                 control.wait(Some(crew.as_fd()), CLOCK_SAMPLES)?;
             }
@@ -173,20 +209,20 @@ impl Session {
             (outcome.stale_datagrams > 0)
                 .then_some(Concern::StaleDatagrams { side: *side, count: outcome.stale_datagrams }),
         );
-        concerns
-            .extend((outcome.unsent > 0).then_some(Concern::ScheduleCutShort { side: *side, unsent: outcome.unsent }));
+        let unsent = recording.send_tallies().filter_map(|tally| tally.unsent).sum();
+        concerns.extend((unsent > 0).then_some(Concern::ScheduleCutShort { side: *side, unsent }));
         (end.polling, end.counters) = (Some(polling), device.counters(end.port).risen_since(&counters));
         if device.port(end.port).is_ok_and(|port| !port.is_active()) {
             fault = fault.map(|fault| fault.map(|error| error.noting(format_args!("the {side}'s port is down"))));
         }
-        Ok(Measured { recording, started_unix_ns, concerns, fault, resources: outcome.resources })
+        Ok(Measured { recording, started_unix_ns, concerns, fault, path_check, resources: outcome.resources })
     }
 }
 
 /// How far the messages had got, for a run that failed: the connection that was furthest behind.
 pub fn how_far(recording: &Recording, plan: &Plan) -> String {
     let streams = &recording.manifest.streams;
-    let done: u64 = streams.iter().map(|stream| stream.tally.messages).sum();
+    let done = recording.messages();
     let Some(laggard) = streams.iter().min_by_key(|stream| stream.tally.messages) else {
         return "this end has no messages of its own".to_owned();
     };

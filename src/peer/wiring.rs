@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 use super::control::Control;
 use super::dial::{Dialer, Route, Step};
 use super::greeting::{Greeting, Purpose, encode_rejection};
+use super::path_check::PathCheck;
 use super::protocol::{Prepared, malformed};
 use super::reach::refusal;
 use super::session::Session;
-use crate::engine::{Bell, Bench, Fault, Role};
+use crate::engine::{Bell, Fault, Role};
 use crate::error::{Error, Result};
 use crate::plan::{Plan, Side, Transport};
 use crate::rdma::{CmEvent, CmEventKind, CmId, ConnectParams, Qp, Service};
@@ -61,14 +62,15 @@ pub struct Wiring {
 
 impl Wiring {
     /// Listens for one-way connections, if this end receives on any.
-    pub fn new(control: &Control, bench: &Bench, run: u64) -> Result<Self> {
+    pub fn new(control: &Control, session: &Session, run: u64) -> Result<Self> {
+        let bench = &session.bench;
         let (plan, local) = (&bench.plan, with_port(addresses(control)?.0, 0));
         let listens = plan.is_one_way() && plan.sends(bench.side.other());
         let listen = || match service(plan) {
             Service::Xrc => CmId::xrc(&control.events, local, None).and_then(|id| id.listen().map(|()| id)),
             service => CmId::new(&control.events, service).and_then(|id| id.listen_on(local).map(|()| id)),
         };
-        let expected: HashMap<_, _> = dialled_by(plan, bench.side.other()).map(|ticket| (ticket, None)).collect();
+        let expected: HashMap<_, _> = dialled_by(session, bench.side.other()).map(|ticket| (ticket, None)).collect();
         Ok(Self { run, listener: listens.then(listen).transpose()?, unanswered: expected.len(), expected })
     }
 
@@ -76,7 +78,12 @@ impl Wiring {
         Prepared {
             sinks: session.lanes.iter().map(|lane| lane.sink()).collect(),
             port: self.listener.as_ref().and_then(CmId::local_address).map(|address| address.port()),
-            record_bytes: session.footprint.records,
+            record_bytes: session.max_record_bytes,
+            path_check: session
+                .path_check
+                .as_ref()
+                .filter(|_| session.bench.side == Side::Server)
+                .map(PathCheck::remote),
         }
     }
 
@@ -102,11 +109,15 @@ impl Wiring {
                 from: Some(with_port(local, 0)),
                 to: if is_one_way { with_port(peer, theirs.port.unwrap_or(0)) } else { peer },
                 tos: plan.tos,
-                ack_timeout: plan.ack_timeout,
+                ack_timeout: if purpose == Purpose::PathCheck {
+                    PathCheck::ack_timeout(&bench.pd)
+                } else {
+                    plan.ack_timeout
+                },
             }
         };
 
-        let mut to_dial: VecDeque<Ticket> = dialled_by(plan, bench.side).collect();
+        let mut to_dial: VecDeque<Ticket> = dialled_by(session, bench.side).collect();
         let (mut dialer, started, total) =
             (Dialer::new(&control.events, plan.timeout()), Instant::now(), to_dial.len());
         loop {
@@ -132,7 +143,9 @@ impl Wiring {
             if let Step::Prepare(ticket @ (purpose, index), id) = step {
                 let (qp, _) = attach(session, ticket, Role::Sends, &id)?;
                 let greeting = Greeting { purpose, run: self.run, index }.encode();
-                step = dialer.connect(&qp, params(plan, &greeting)).map_err(|error| error.within(name(ticket)))?;
+                step = dialer
+                    .connect(&qp, params(plan, purpose, &greeting))
+                    .map_err(|error| error.within(name(ticket)))?;
             }
             match step {
                 Step::Established((Purpose::Data, connection), _, event) => {
@@ -213,7 +226,7 @@ impl Wiring {
             id.set_ack_timeout(exponent)?;
         }
         let greeting = Greeting { purpose: ticket.0, run: self.run, index: srq_number }.encode();
-        id.accept(ConnectParams { qp_num, ..params(&bench.plan, &greeting) })
+        id.accept(ConnectParams { qp_num, ..params(&bench.plan, ticket.0, &greeting) })
             .map_err(|error| error.within(name(ticket)))
     }
 }
@@ -231,19 +244,29 @@ impl AsFd for Referrals {
     }
 }
 
-fn dialled_by(plan: &Plan, side: Side) -> impl Iterator<Item = Ticket> + use<> {
+fn dialled_by(session: &Session, side: Side) -> impl Iterator<Item = Ticket> + use<> {
+    let plan = &session.bench.plan;
     let credits = if side == Side::Client { plan.threads } else { 0 };
     let data = if side == Side::Client || (plan.is_one_way() && plan.sends(side)) { plan.connections } else { 0 };
-    (0..credits).map(|thread| (Purpose::Credits, thread)).chain((0..data).map(|connection| (Purpose::Data, connection)))
+    let path_check = (side == Side::Client && session.path_check.is_some()).then_some((Purpose::PathCheck, 0));
+    (0..credits)
+        .map(|thread| (Purpose::Credits, thread))
+        .chain((0..data).map(|connection| (Purpose::Data, connection)))
+        .chain(path_check)
 }
 
 fn name((purpose, index): Ticket) -> String {
-    if purpose == Purpose::Data { format!("connection {index}") } else { format!("thread {index}'s credit connection") }
+    match purpose {
+        Purpose::Control => "the control connection".to_owned(),
+        Purpose::Credits => format!("thread {index}'s credit connection"),
+        Purpose::Data => format!("connection {index}"),
+        Purpose::PathCheck => "the connection that checks the path".to_owned(),
+    }
 }
 
 /// Adds which connection was missing to a fault that does not say so itself.
 fn while_awaiting(fault: Fault, awaited: impl Iterator<Item = Ticket>) -> Fault {
-    match awaited.min_by_key(|&(purpose, index)| (purpose == Purpose::Data, index)).filter(|_| !fault.is_the_peers) {
+    match awaited.min_by_key(|&(purpose, index)| (purpose as u8, index)).filter(|_| !fault.is_the_peers) {
         Some(first) => fault.map(|error| error.noting(format_args!("{} was not made yet", name(first)))),
         None => fault,
     }
@@ -254,8 +277,8 @@ fn place(plan: &Plan, connection: u32) -> (usize, usize) {
     ((connection % plan.threads) as usize, (connection / plan.threads) as usize)
 }
 
-fn params<'a>(plan: &Plan, greeting: &'a [u8]) -> ConnectParams<'a> {
-    let reads = plan.outstanding_reads.unwrap_or(0);
+fn params<'a>(plan: &Plan, purpose: Purpose, greeting: &'a [u8]) -> ConnectParams<'a> {
+    let reads = if purpose == Purpose::PathCheck { 1 } else { plan.outstanding_reads.unwrap_or(0) };
     ConnectParams { private_data: greeting, serves_reads: reads, issues_reads: reads, qp_num: 0 }
 }
 
@@ -270,6 +293,8 @@ fn attach(
         let (lane, index) = place(&session.bench.plan, index);
         let role = if session.bench.plan.is_one_way() { one_way } else { Role::Both };
         session.lanes[lane].attach(index, role, id)
+    } else if let (Purpose::PathCheck, Some(check)) = (purpose, &mut session.path_check) {
+        check.attach(id).map(|qp| (qp, 0))
     } else {
         session.lanes[index as usize].attach_link(id).map(|qp| (qp, 0))
     };

@@ -11,6 +11,7 @@ pub const MAX_CONNECTIONS: u32 = 16_384;
 pub const MAX_COUNT: u64 = 100_000_000_000_000;
 pub const MAX_SIZE: u32 = 1 << 31;
 pub const MAX_DEPTH: u32 = 1 << 20;
+pub const MAX_POST_LIST: u32 = 1024;
 pub const MAX_POLL_BATCH: u32 = 256;
 const MAX_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);
 const TIMEOUTS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(24 * 3600));
@@ -62,7 +63,7 @@ impl Plan {
         in_range("--depth", self.depth, 1, MAX_DEPTH)?;
         in_range("--rx-depth", self.rx_depth, 1, 4 * MAX_DEPTH)?;
         in_range("--inline", self.inline, 0, Abilities::MOST_INLINE)?;
-        in_range("--post-list", self.post_list, 1, 1024)?;
+        in_range("--post-list", self.post_list, 1, MAX_POST_LIST)?;
         in_range("--signal-every", self.signal_every, 1, MAX_DEPTH)?;
         in_range("--poll-batch", self.poll_batch, 1, MAX_POLL_BATCH)?;
         in_range("--threads", self.threads, 1, self.connections.min(256)).map_err(|error| match self.threads {

@@ -4,14 +4,17 @@
 mod check;
 mod choices;
 mod fit;
+mod support;
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::check::MAX_POST_LIST;
 pub(crate) use self::choices::choice;
 pub use self::choices::{Arrivals, CqSharing, Direction, Op, Pattern, Side, Timestamps, Transport, Wait, WcField};
 pub use self::fit::Request;
+pub use self::support::PlanSupport;
 
 pub const DEFAULT_PORT: u16 = 7472;
 /// The routing header that precedes every datagram in its receive buffer.
@@ -107,6 +110,15 @@ impl Plan {
         self.duration_ns.map(Duration::from_nanos)
     }
 
+    /// The most messages that a connection sends each way, unless only the link's speed decides that.
+    pub fn max_count(&self) -> Option<u64> {
+        self.count.or_else(|| {
+            let mean = self.rate? * self.duration()?.as_secs_f64();
+            // Poisson arrivals exceed their mean by six deviations once in a billion runs.
+            Some((mean + 6.0 * mean.sqrt()) as u64 + 16)
+        })
+    }
+
     /// How long a run may go without progress.
     pub fn timeout(&self) -> Duration {
         Duration::from_nanos(self.timeout_ns)
@@ -133,6 +145,15 @@ impl Plan {
     /// Whether this side follows `rate`. Ping-pong's replies follow the requests instead.
     pub fn is_paced(&self, side: Side) -> bool {
         self.rate.is_some() && self.sends(side) && (side == Side::Client || self.pattern == Pattern::Exchange)
+    }
+
+    /// The side whose schedule and duration a stream follows: its sender, or in ping-pong the client.
+    pub fn initiator(&self, side: Side, direction: Direction) -> Side {
+        match (self.pattern, direction) {
+            (Pattern::Pingpong, _) => Side::Client,
+            (_, Direction::Tx) => side,
+            (_, Direction::Rx) => side.other(),
+        }
     }
 
     /// Whether each write is followed by an empty send, which tells the target to verify it.

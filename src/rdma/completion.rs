@@ -127,6 +127,17 @@ pub struct Completions {
 }
 
 impl Completions {
+    /// A poll that no device made.
+    #[cfg(test)]
+    pub fn made_up(completions: &[(sys::ibv_wc, Extras)]) -> Self {
+        Self {
+            entries: completions.iter().map(|&(wc, _)| Completion(wc)).collect(),
+            extras: completions.iter().map(|&(_, extras)| extras).collect(),
+            len: completions.len(),
+            is_one_run: false,
+        }
+    }
+
     /// Room for polls of up to `batch`.
     pub fn with_room(batch: usize) -> Self {
         assert!(batch > 0);

@@ -51,6 +51,14 @@ impl PortInfo {
     pub fn is_active(&self) -> bool {
         self.state == "active"
     }
+
+    pub fn is_infiniband(&self) -> bool {
+        self.link == "InfiniBand"
+    }
+
+    pub fn is_roce(&self) -> bool {
+        self.link == "RoCE"
+    }
 }
 
 fn text(characters: &[c_char]) -> String {
@@ -148,6 +156,12 @@ impl Device {
     pub fn is_software(&self) -> bool {
         matches!(self.attributes.orig_attr.vendor_id, RXE_VENDOR | SIW_VENDOR)
             || !self.sysfs_folder().join("device").exists()
+    }
+
+    pub fn max_outstanding_reads(&self) -> u8 {
+        let limits = &self.attributes.orig_attr;
+        // 255 would ask rdma_cm for each end's own maximum.
+        limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, 254) as u8
     }
 
     pub fn ports(&self) -> impl Iterator<Item = u8> + use<> {

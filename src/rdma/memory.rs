@@ -54,6 +54,7 @@ pub enum Access {
     Nothing,
     Write,
     Read,
+    ReadWrite,
     Atomic,
 }
 
@@ -131,6 +132,7 @@ impl Buffer {
                 Access::Nothing => 0,
                 Access::Write => sys::IBV_ACCESS_REMOTE_WRITE,
                 Access::Read => sys::IBV_ACCESS_REMOTE_READ,
+                Access::ReadWrite => sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE,
                 Access::Atomic => sys::IBV_ACCESS_REMOTE_ATOMIC,
             };
         // SAFETY: the pages stay mapped until after the region is deregistered.

@@ -49,8 +49,7 @@ impl Pd {
             max_cqe: whole(limits.max_cqe),
             max_srq_wr: if limits.max_srq > 0 { whole(limits.max_srq_wr) } else { 0 },
             max_inline: sizes.partition_point(|&size| self.try_qp(&cq, sys::IBV_QPT_RC, size).is_ok()) as u32,
-            // 255 would ask rdma_cm for each end's own maximum.
-            max_outstanding_reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, 254) as u8,
+            max_outstanding_reads: device.max_outstanding_reads(),
             // Every tag has its list operation outstanding at first, and a sync needs one more.
             max_tags: tags.max_num_tags.min(tags.max_ops.saturating_sub(1)),
             comp_vectors: device.comp_vectors(),

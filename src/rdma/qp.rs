@@ -196,6 +196,20 @@ impl Qp {
         unsafe { self.raw.as_ref().qp_num }
     }
 
+    fn query(&self, mask: u32) -> Result<sys::ibv_qp_attr> {
+        let mut attributes = sys::ibv_qp_attr::default();
+        let mut unused = sys::ibv_qp_init_attr::default();
+        // SAFETY: the queue pair is alive, and the call fills in only the two structures.
+        let status =
+            unsafe { (self.pd.device().verbs.ibv_query_qp)(self.raw(), &mut attributes, mask as i32, &mut unused) };
+        returned(status, "query a queue pair").map(|()| attributes)
+    }
+
+    /// The MTU of a connected QP, in bytes.
+    pub fn path_mtu(&self) -> Result<u32> {
+        Ok(128 << self.query(sys::IBV_QP_PATH_MTU)?.path_mtu.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096))
+    }
+
     /// The largest send that goes inline: as asked for, or less if less was granted.
     pub fn inline(&self) -> u32 {
         self.inline
@@ -235,13 +249,9 @@ impl AddressHandle {
     pub fn for_reply(qp: &Qp, received: &Completion, buffer: &Buffer, qp_num: u32) -> Result<Self> {
         let (verbs, mut wc) = (qp.pd.device().verbs, *received.raw());
         let header = buffer.span(0, size_of::<sys::ibv_grh>()).cast();
-        let (mut attributes, mut unused) = (sys::ibv_qp_attr::default(), sys::ibv_qp_init_attr::default());
-        // SAFETY: the queue pair and its domain are alive, and the header lies in the page-aligned buffer.
-        let raw = unsafe {
-            let status = (verbs.ibv_query_qp)(qp.raw(), &mut attributes, sys::IBV_QP_QKEY as i32, &mut unused);
-            returned(status, "query a queue pair")?;
-            (verbs.ibv_create_ah_from_wc)(qp.pd.raw(), &mut wc, header, qp.id.port())
-        };
+        let attributes = qp.query(sys::IBV_QP_QKEY)?;
+        // SAFETY: the queue pair's domain is alive, and the header lies in the page-aligned buffer.
+        let raw = unsafe { (verbs.ibv_create_ah_from_wc)(qp.pd.raw(), &mut wc, header, qp.id.port()) };
         Ok(Self { raw: created(raw, "address a reply")?, qp_num, qkey: attributes.qkey, pd: qp.pd.clone() })
     }
 

@@ -36,6 +36,7 @@ const UNKNOWN: &str = "UNKNOWN_ERR";
 impl WcStatus {
     pub const SUCCESS: Self = Self(0);
     pub const FLUSHED: Self = Self(5);
+    pub const RETRY_EXCEEDED: Self = Self(12);
 
     /// The constant's name in verbs.h, without `IBV_WC_`.
     pub fn name(self) -> &'static str {

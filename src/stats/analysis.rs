@@ -1,12 +1,13 @@
 //! One pass over the rows. They come in the trace's order, so only one connection is open at a time.
 
-use super::findings::{Pacing, Slowest};
-use super::tally::{Tally, between, done_ns};
+use super::findings::{LEAST_STALL_NS, Pacing, Slowest};
+use super::tally::{Tally, done_ns};
+use super::window::Window;
 use super::{
     Connection, Coverage, Figures, Interval, Measure, SCHEMA, SlowMessage, Standout, Stream, Summary, Timeline,
 };
 use crate::error::Result;
-use crate::plan::{Direction, Side, Timestamps};
+use crate::plan::{Direction, Plan, Side, Timestamps};
 use crate::trace::{Facts, Row, Rows, Sequel, Status, StreamTotals};
 
 /// The summary of a run, with nothing written anywhere.
@@ -41,6 +42,20 @@ pub struct Analysis<'a> {
 
 fn stream_index(side: Side, direction: Direction) -> usize {
     2 * side as usize + direction as usize
+}
+
+/// Extends a stream's timeline over a stall before its first completion, and over the rest of a timed run after its last.
+fn show_stalls_at_the_ends(timeline: &mut Timeline, window: Window, figures: &Figures, timed: Option<Window>) {
+    let Some(first_done_ns) = timeline.first_ns() else { return };
+    // Nothing can complete until one latency after the first post, and that wait is no stall.
+    let usual_ns = figures.latency_ns.map_or(0, |latency| latency.p50.max(0));
+    let expected_ns = window.start_ns.saturating_add(usual_ns);
+    if first_done_ns.saturating_sub(expected_ns) >= LEAST_STALL_NS {
+        timeline.stretch_to(expected_ns);
+    }
+    if let Some(timed) = timed {
+        timeline.stretch_to(timed.end_ns);
+    }
 }
 
 impl<'a> Analysis<'a> {
@@ -161,14 +176,27 @@ impl<'a> Analysis<'a> {
         self.facts.is_some_and(|facts| facts.plan.sample > 1)
     }
 
-    /// What these rows can tell by themselves.
+    /// The window that these rows give, if they are all the messages in it.
+    fn window_of_rows(&self, tally: &Tally) -> Option<Window> {
+        // A gap that the run itself left, as UD ping-pong does after a loss, hides no message.
+        let has_all_rows = !self.is_sampled() && (self.coverage == Coverage::Whole || !tally.counts.has_gaps);
+        tally.window().filter(|_| has_all_rows)
+    }
+
+    /// What these rows can tell by themselves, apart from the throughput.
     fn figures(&self, tally: &Tally) -> Figures {
-        match self.coverage {
-            _ if self.is_sampled() => tally.times(),
-            // A gap that the run itself left, as UD ping-pong does after a loss, hides no message.
-            Coverage::Whole => tally.figures(true),
-            _ => tally.figures(!tally.counts.has_gaps),
+        if self.is_sampled() { tally.times() } else { tally.figures() }
+    }
+
+    /// A connection's window is at least the duration. It does not take the stream's, since warm-ups end at different times.
+    fn connection_figures(&self, side: Side, direction: Direction, tally: &Tally) -> Figures {
+        let mut figures = self.figures(tally);
+        if let Some(window) = self.window_of_rows(tally) {
+            let is_timed = self.totals(side, direction).and_then(Window::of_timed_run).is_some();
+            let duration_ns = self.facts.and_then(|facts| facts.plan.duration_ns).filter(|_| is_timed);
+            figures.set_window(window.length_ns().max(duration_ns.unwrap_or(0) as i64));
         }
+        figures
     }
 
     #[cold]
@@ -177,7 +205,7 @@ impl<'a> Analysis<'a> {
             self.tally.settle();
             // A lone row, or connections that start at different messages, are what a filter left.
             self.tally.counts.has_gaps |= self.tally.counts.rows == 1 && self.first_seq > 0;
-            let figures = self.figures(&self.tally);
+            let figures = self.connection_figures(Side::ALL[index / 2], Direction::ALL[index % 2], &self.tally);
             self.tally.counts.has_gaps |=
                 *self.streams[index].first_seq.get_or_insert(self.first_seq) != self.first_seq;
             self.streams[index].connections.push(Connection { connection, figures });
@@ -192,38 +220,67 @@ impl<'a> Analysis<'a> {
         facts.totals.iter().find(|totals| (totals.side, totals.direction) == (side, direction))
     }
 
-    fn stream_figures(&self, side: Side, direction: Direction, tally: &Tally) -> Figures {
+    /// A stream's figures, and the window of its throughput if it has one.
+    fn stream_figures(&self, side: Side, direction: Direction, tally: &Tally) -> (Figures, Option<Window>) {
         let rows_can_tell = tally.counts.rows > 0
             && self.facts.is_none_or(|facts| facts.plan.sample == 1 && facts.plan.timestamps != Timestamps::Off);
-        let (Some(facts), Some(totals), false) = (self.facts, self.totals(side, direction), rows_can_tell) else {
-            return if tally.counts.rows > 0 { self.figures(tally) } else { Figures::default() };
+        let totals = self.totals(side, direction);
+        let (mut figures, mut window) = match totals {
+            Some(totals) if !rows_can_tell => (self.figures_of_totals(totals, tally), self.window_of_totals(totals)),
+            _ if tally.counts.rows > 0 => (self.figures(tally), self.window_of_rows(tally)),
+            _ => (Figures::default(), None),
         };
-        let mut figures = Figures {
+        if let Some(timed) = totals.and_then(Window::of_timed_run) {
+            window = window.map(|window| window.covering(timed));
+        }
+        figures.set_window(window.map_or(0, Window::length_ns));
+        if direction == Direction::Rx && !rows_can_tell && figures.window_ns.is_some() {
+            // The window spans two clocks, even if no row has a time.
+            figures.clock_bound_ns =
+                figures.clock_bound_ns.or(self.facts.and_then(|facts| facts.clock.offset_bound_ns));
+        }
+        let window = window.filter(|_| figures.window_ns.is_some());
+        (figures, window)
+    }
+
+    fn figures_of_totals(&self, totals: &StreamTotals, tally: &Tally) -> Figures {
+        Figures {
             messages: Some(totals.messages),
-            bytes: totals.messages.checked_mul(facts.plan.size.into()),
+            bytes: self.facts.and_then(|facts| totals.messages.checked_mul(facts.plan.size.into())),
             lost: Some(totals.lost),
             errors: Some(totals.errors),
             duplicates: Some(totals.duplicates),
             unexpected: Some(totals.unexpected),
             ..tally.times()
-        };
-        let sender = if direction == Direction::Tx { side } else { side.other() };
-        let first_posted = totals.first_posted_ns.or_else(|| self.totals(sender, Direction::Tx)?.first_posted_ns);
-        figures.set_window(between(first_posted, totals.last_polled_ns).unwrap_or(0));
-        if direction == Direction::Rx && figures.window_ns.is_some() {
-            // The window spans two clocks, even if no row has a time.
-            figures.clock_bound_ns = figures.clock_bound_ns.or(facts.clock.offset_bound_ns);
         }
-        figures
     }
 
-    fn stream(&self, side: Side, direction: Direction, state: StreamState) -> Stream {
-        let figures = self.stream_figures(side, direction, &state.tally);
+    fn window_of_totals(&self, totals: &StreamTotals) -> Option<Window> {
+        if totals.messages == 0 {
+            return Some(Window::EMPTY);
+        }
+        let sender = if totals.direction == Direction::Tx { totals.side } else { totals.side.other() };
+        let start_ns = totals.first_posted_ns.or_else(|| self.totals(sender, Direction::Tx)?.first_posted_ns)?;
+        Some(Window { start_ns, end_ns: totals.last_polled_ns? })
+    }
+
+    fn stream(&self, side: Side, direction: Direction, mut state: StreamState) -> Stream {
+        let (figures, window) = self.stream_figures(side, direction, &state.tally);
+        let totals = self.totals(side, direction);
+        let unsent = totals.and_then(|totals| totals.unsent);
+        if let Some(window) = window {
+            show_stalls_at_the_ends(&mut state.timeline, window, &figures, totals.and_then(Window::of_timed_run));
+        }
         let plan = self.facts.map(|facts| &facts.plan);
         let paced = plan.filter(|plan| direction == Direction::Tx && plan.is_paced(side));
         let mut rate = state.pacing.pace(paced.and_then(|plan| plan.rate));
-        if let (Some(rate), Some(plan)) = (&mut rate, paced.filter(|plan| plan.timestamps == Timestamps::Off)) {
+        // The rows' own pace leaves out the time in which nothing more was sent.
+        let rows_lack_the_pace = |plan: &&Plan| plan.timestamps == Timestamps::Off || unsent > Some(0);
+        if let (Some(rate), Some(plan)) = (&mut rate, paced.filter(rows_lack_the_pace)) {
             rate.achieved = figures.messages_per_second.map(|all| all / f64::from(plan.connections));
+        }
+        if let (Some(plan), Some(window)) = (paced.filter(|plan| plan.sample == 1 && unsent > Some(0)), window) {
+            state.pacing.end_unfinished(plan, window.end_ns);
         }
         let has_round_trips = figures.rtt_ns.is_some();
         let headline = state.tally.histogram(if has_round_trips { Measure::Rtt } else { Measure::Latency });
@@ -233,7 +290,8 @@ impl<'a> Analysis<'a> {
         Stream {
             side,
             direction,
-            reordered: self.totals(side, direction).map(|totals| totals.reordered),
+            reordered: totals.map(|totals| totals.reordered),
+            unsent,
             rate,
             stall: state.pacing.stall,
             worst_interval: is_timed.then(|| Interval::worst(&state.timeline, sample)).flatten(),

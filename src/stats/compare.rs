@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
+use super::unsent::UnsentEffect;
 use super::{
     Aggregate, Comparison, Lead, Outcome, Quantity, Score, Spread, Statistic, Summary, Threshold, Total, delivered,
     plan_settings, sources_name, sources_of,
@@ -31,6 +32,8 @@ pub struct Change {
     pub clock_bounds_ns: [Option<i64>; 2],
     /// How far below and above each median the truth can lie for those.
     leeways: [[f64; 2]; 2],
+    /// Whether messages that some run never sent could have changed it.
+    lacks_due_messages: bool,
     /// One of the few to show when there are many points.
     pub is_leading: bool,
 }
@@ -47,7 +50,18 @@ impl Change {
             let streams = runs.iter().filter_map(|run| statistic.stream(run));
             streams.map(|stream| statistic.leeway(stream)).fold([0.0; 2], |a, b| [b[0].max(a[0]), b[1].max(a[1])])
         });
-        Some(Self { statistic, old: spread(old)?, new: spread(new)?, clock_bounds_ns, leeways, is_leading: false })
+        let lacks_due_messages = old.iter().chain(new).any(|run| {
+            statistic.stream(run).is_some_and(|stream| UnsentEffect::on(&statistic, stream, run) != UnsentEffect::None)
+        });
+        Some(Self {
+            statistic,
+            old: spread(old)?,
+            new: spread(new)?,
+            clock_bounds_ns,
+            leeways,
+            lacks_due_messages,
+            is_leading: false,
+        })
     }
 
     /// Of the medians. It is infinite if the old one is zero.
@@ -262,6 +276,8 @@ impl Comparer {
                     format!("'{text}' was missed at {name}: {statistic} changed by {percent:+.1}%{bound}"),
                     !bound.is_empty(),
                 );
+            } else if change.lacks_due_messages {
+                return Err(threshold.cannot_judge(&change.statistic, UnsentEffect::error()));
             }
         }
         Ok(())

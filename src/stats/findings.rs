@@ -4,10 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::tally::{between, done_ns};
 use super::{Connection, Figures, Timeline};
+use crate::plan::Plan;
 use crate::trace::Row;
 
 const SLOWEST_KEPT: usize = 10;
-const LEAST_STALL_NS: i64 = 1_000_000;
+pub(super) const LEAST_STALL_NS: i64 = 1_000_000;
 const MOST_INTERVALS: u64 = 128;
 
 /// One message, and where its time went. The parts that are known add up to the total.
@@ -66,15 +67,27 @@ pub struct Stall {
     pub connection: u32,
     pub seq: u64,
     pub scheduled_ns: i64,
+    /// When it began, which is after `scheduled_ns` if the sender was already behind. Release 0.1.0 did not save this.
+    pub start_ns: Option<i64>,
     pub duration_ns: i64,
     pub in_flight: Option<u32>,
+}
+
+/// One post of a paced sender.
+#[derive(Clone, Copy)]
+struct PacedPost {
+    connection: u32,
+    seq: u64,
+    scheduled_ns: i64,
+    posted_ns: i64,
 }
 
 /// Follows a sender along its schedule.
 #[derive(Default)]
 pub(super) struct Pacing {
-    /// The connection, `seq`, scheduled time and posting time of the row before.
-    previous: Option<(u32, u64, i64, i64)>,
+    previous: Option<PacedPost>,
+    /// The last post in time, over all connections.
+    latest: Option<PacedPost>,
     steps: f64,
     scheduled_ns: f64,
     posted_ns: f64,
@@ -83,20 +96,38 @@ pub(super) struct Pacing {
 
 impl Pacing {
     pub fn add(&mut self, row: &Row, scheduled_ns: i64, posted_ns: i64) {
+        let post = PacedPost { connection: row.connection, seq: row.seq, scheduled_ns, posted_ns };
         let delay = posted_ns.saturating_sub(scheduled_ns);
-        let fell_behind = match self.previous.replace((row.connection, row.seq, scheduled_ns, posted_ns)) {
-            Some((connection, seq, scheduled, posted)) if connection == row.connection => {
-                self.steps += row.seq.saturating_sub(seq) as f64;
-                self.scheduled_ns += scheduled_ns.saturating_sub(scheduled) as f64;
-                self.posted_ns += posted_ns.saturating_sub(posted) as f64;
-                delay.saturating_sub(posted.saturating_sub(scheduled))
+        let fell_behind = match self.previous.replace(post) {
+            Some(previous) if previous.connection == row.connection => {
+                self.steps += row.seq.saturating_sub(previous.seq) as f64;
+                self.scheduled_ns += scheduled_ns.saturating_sub(previous.scheduled_ns) as f64;
+                self.posted_ns += posted_ns.saturating_sub(previous.posted_ns) as f64;
+                delay.saturating_sub(previous.posted_ns.saturating_sub(previous.scheduled_ns))
             }
             _ if row.seq == 0 => delay,
             _ => 0,
         };
-        if fell_behind >= LEAST_STALL_NS && self.stall.as_ref().is_none_or(|stall| fell_behind > stall.duration_ns) {
-            let Row { connection, seq, in_flight, .. } = *row;
-            self.stall = Some(Stall { connection, seq, scheduled_ns, duration_ns: fell_behind, in_flight });
+        if self.latest.is_none_or(|latest| posted_ns >= latest.posted_ns) {
+            self.latest = Some(post);
+        }
+        self.offer_stall(post, fell_behind, row.in_flight);
+    }
+
+    /// For a run that left messages unsent: the time from its last post to `end_ns` is a stall too, which no row shows.
+    pub fn end_unfinished(&mut self, plan: &Plan, end_ns: i64) {
+        let (Some(last), Some(rate)) = (self.latest, plan.rate) else { return };
+        let gap_ns = (1e9 / rate) as i64;
+        let scheduled_ns = last.scheduled_ns.saturating_add(gap_ns);
+        let next = PacedPost { seq: last.seq.saturating_add(1), scheduled_ns, posted_ns: end_ns, ..last };
+        self.offer_stall(next, end_ns.saturating_sub(last.posted_ns).saturating_sub(gap_ns), None);
+    }
+
+    fn offer_stall(&mut self, ended_by: PacedPost, duration_ns: i64, in_flight: Option<u32>) {
+        if duration_ns >= LEAST_STALL_NS && self.stall.as_ref().is_none_or(|stall| duration_ns > stall.duration_ns) {
+            let PacedPost { connection, seq, scheduled_ns, posted_ns } = ended_by;
+            let start_ns = Some(posted_ns.saturating_sub(duration_ns));
+            self.stall = Some(Stall { connection, seq, scheduled_ns, start_ns, duration_ns, in_flight });
         }
     }
 

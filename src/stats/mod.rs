@@ -12,6 +12,8 @@ mod summary;
 mod tally;
 mod threshold;
 mod timeline;
+mod unsent;
+mod window;
 
 pub use self::analysis::{Analysis, summarise};
 pub use self::brief::{Brief, Lead, Sources, Times, delivered, sources_name, sources_of};

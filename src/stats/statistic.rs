@@ -90,6 +90,7 @@ choice! {
         Unexpected = "unexpected",
         MessagesPerSecond = "messages_per_second",
         BitsPerSecond = "bits_per_second",
+        Unsent = "unsent",
     }
 }
 
@@ -106,6 +107,7 @@ impl Total {
             Self::Duplicates => figures.duplicates,
             Self::Reordered => stream.reordered,
             Self::Unexpected => figures.unexpected,
+            Self::Unsent => stream.unsent,
         };
         count.map(|count| count as f64)
     }

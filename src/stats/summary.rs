@@ -53,7 +53,7 @@ pub struct Figures {
     pub errors: Option<u64>,
     pub duplicates: Option<u64>,
     pub unexpected: Option<u64>,
-    /// From the first post to the last completion.
+    /// From the first post to the last completion, and at least a timed run's duration.
     pub window_ns: Option<i64>,
     pub messages_per_second: Option<f64>,
     pub bits_per_second: Option<f64>,
@@ -90,6 +90,8 @@ pub struct Stream {
     #[serde(flatten)]
     pub figures: Figures,
     pub reordered: Option<u64>,
+    /// On paced `tx` streams of a timed run: messages that fell due and were never posted.
+    pub unsent: Option<u64>,
     pub rate: Option<Pace>,
     pub stall: Option<Stall>,
     pub worst_interval: Option<Interval>,
@@ -145,7 +147,9 @@ impl Summary {
         if envelope.status.is_some() || envelope.plan.is_some() {
             serde_json::from_str::<Facts>(text).map_err(damaged)?;
         }
-        serde_json::from_str(text).map_err(damaged)
+        let mut summary: Self = serde_json::from_str(text).map_err(damaged)?;
+        summary.correct_timed_windows();
+        Ok(summary)
     }
 
     pub fn plan(&self) -> Option<&Plan> {
@@ -167,6 +171,17 @@ impl Summary {
     /// The run's warnings, then the notices about its saved trace.
     pub fn warnings(&self) -> impl Iterator<Item = &Warning> {
         self.facts.iter().flat_map(|facts| &facts.warnings).chain(&self.notices)
+    }
+
+    /// Whether messages that were due on this stream were never sent.
+    pub(super) fn lacks_due_messages(&self, stream: &Stream) -> bool {
+        let sends =
+            self.plan().and_then(|plan| self.stream(plan.initiator(stream.side, stream.direction), Direction::Tx));
+        match sends.and_then(|sends| sends.unsent) {
+            Some(unsent) => unsent > 0,
+            // Release 0.1.0 gave the number only in its warning.
+            None => self.warnings().any(|warning| warning.code == Warning::SCHEDULE_CUT_SHORT),
+        }
     }
 
     /// The streams in the order that a message meets them: what the client sends, then what the server sends.

@@ -1,6 +1,8 @@
 //! Counts and distributions of a set of rows: one connection's, or a whole stream's.
 
+use super::findings::LEAST_STALL_NS;
 use super::histogram::Histogram;
+use super::window::Window;
 use super::{Figures, Measure};
 use crate::plan::Direction;
 use crate::trace::{Row, Sequel, Status};
@@ -14,6 +16,7 @@ pub(super) struct Counts {
     errors: u64,
     duplicates: u64,
     unexpected: u64,
+    first_scheduled: i64,
     first_posted: i64,
     last_done: i64,
     /// Messages that lack a time which could have moved the window.
@@ -33,6 +36,7 @@ impl Default for Counts {
             errors: 0,
             duplicates: 0,
             unexpected: 0,
+            first_scheduled: i64::MAX,
             first_posted: i64::MAX,
             last_done: i64::MIN,
             untimed: 0,
@@ -78,8 +82,12 @@ impl Tally {
             Status::Duplicate => counts.duplicates += 1,
             Status::Incomplete | Status::Flushed | Status::Failed(_) => counts.errors += 1,
         }
-        if row.scheduled_ns.is_some() && row.direction == Direction::Tx {
-            self.record(Measure::PostDelay, between(row.scheduled_ns, row.posted_ns));
+        // A reply's row has its request's scheduled time, which is not when the reply was due.
+        if let Some(scheduled) = row.scheduled_ns.filter(|_| row.rtt_ns.is_none()) {
+            counts.first_scheduled = counts.first_scheduled.min(scheduled);
+            if row.direction == Direction::Tx {
+                self.record(Measure::PostDelay, between(row.scheduled_ns, row.posted_ns));
+            }
         }
         if matches!(row.status, Status::Ok) {
             self.add_times(row);
@@ -158,6 +166,7 @@ impl Tally {
         to.errors += from.errors;
         to.duplicates += from.duplicates;
         to.unexpected += from.unexpected;
+        to.first_scheduled = to.first_scheduled.min(from.first_scheduled);
         to.first_posted = to.first_posted.min(from.first_posted);
         to.last_done = to.last_done.max(from.last_done);
         to.untimed += from.untimed;
@@ -183,10 +192,10 @@ impl Tally {
         }
     }
 
-    /// The times and the counts, and the throughput if `gapless`: rows with holes would understate it.
-    pub fn figures(&self, gapless: bool) -> Figures {
+    /// The times and the counts, without the throughput.
+    pub fn figures(&self) -> Figures {
         let counts = &self.counts;
-        let mut figures = Figures {
+        Figures {
             messages: Some(counts.messages),
             bytes: Some(counts.bytes),
             lost: Some(counts.lost),
@@ -194,22 +203,15 @@ impl Tally {
             duplicates: Some(counts.duplicates),
             unexpected: Some(counts.unexpected),
             ..self.times()
-        };
-        if gapless && counts.untimed == 0 {
-            figures.set_window(counts.last_done.saturating_sub(counts.first_posted));
         }
-        figures
     }
-}
 
-impl Figures {
-    /// Works out the throughput, unless nothing arrived or the clocks' error has swallowed the window.
-    pub(super) fn set_window(&mut self, window_ns: i64) {
-        if window_ns > 0 && self.messages > Some(0) {
-            let per_second = |count: u64| count as f64 * 1e9 / window_ns as f64;
-            self.window_ns = Some(window_ns);
-            self.messages_per_second = self.messages.map(per_second);
-            self.bits_per_second = self.bytes.map(|bytes| 8.0 * per_second(bytes));
-        }
+    /// From the first post to the last completion, unless a message lacks a time that could have moved either.
+    /// If the first post was held up by a stall, it starts when that was due.
+    pub fn window(&self) -> Option<Window> {
+        let Counts { first_scheduled, first_posted, last_done, untimed, .. } = self.counts;
+        let started_late = first_posted.saturating_sub(first_scheduled) >= LEAST_STALL_NS;
+        let start_ns = if started_late { first_scheduled } else { first_posted };
+        (untimed == 0).then_some(Window { start_ns, end_ns: last_done })
     }
 }

@@ -4,8 +4,10 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Coverage, Measure, Quantity, Statistic, Stream, Summary, Unit};
+use super::unsent::UnsentEffect;
+use super::{Coverage, Measure, Quantity, Statistic, Stream, Summary, Total, Unit};
 use crate::error::{Error, ErrorKind, Result};
+use crate::plan::{Direction, Side};
 use crate::trace::{ClockMethod, Warning};
 use crate::units::format_nanos;
 
@@ -82,14 +84,17 @@ impl FromStr for Threshold {
 }
 
 /// Whether a stream that lacks this statistic has gone unmeasured, rather than having no such thing.
-fn should_have(statistic: &Statistic, stream: &Stream) -> bool {
+fn should_have(summary: &Summary, statistic: &Statistic, stream: &Stream) -> bool {
     let every_stream_can = match statistic.quantity {
         Quantity::Time(Some(measure), _) => {
             matches!(measure, Measure::Latency | Measure::PostToCompletion | Measure::PollDelay)
         }
+        Quantity::Total(Total::Unsent) => {
+            stream.direction == Direction::Tx && summary.plan().is_some_and(|plan| plan.is_paced(stream.side))
+        }
         _ => true,
     };
-    every_stream_can && (stream.figures.rows > 0 || stream.figures.messages > Some(0))
+    every_stream_can && (stream.figures.rows > 0 || stream.figures.messages.is_some())
 }
 
 /// The error for missed thresholds, with advice if a clock bound had a part in one.
@@ -115,12 +120,19 @@ fn doubt(summary: &Summary, statistic: &Statistic, stream: &Stream, value: f64) 
     let clocks = warned(Warning::CLOCKS_NOT_SYNCED).or(warned(Warning::CLOCK_JUMPED)).or(is_unbounded.then(unbounded));
     let is_scheduled =
         matches!(statistic.quantity, Quantity::Time(Some(Measure::ScheduledLatency | Measure::PostDelay), _));
+    // The server's times reach the timeline through the fit, which spreads a jump over the time between two probes.
+    let is_stretched = stream.side == Side::Server && !matches!(statistic.unit(), Unit::Count | Unit::Bytes);
     clocks
         .filter(|_| statistic.spans_two_clocks(stream))
+        .or(warned(Warning::CLOCK_JUMPED).filter(|_| is_stretched))
         .or(warned(Warning::SCHEDULE_CUT_SHORT).filter(|_| is_scheduled))
 }
 
 impl Threshold {
+    pub(super) fn cannot_judge(&self, statistic: &Statistic, reason: Error) -> Error {
+        reason.within(format_args!("--require '{}' cannot be judged on {statistic}", self.text))
+    }
+
     /// A verdict for each stream selected. It is an error if the statistic was not measured.
     pub fn judge(&self, summary: &Summary) -> Result<Vec<Verdict>> {
         let unmeasured = |statistic: &Statistic| {
@@ -130,17 +142,20 @@ impl Threshold {
         let mut verdicts = Vec::new();
         for (statistic, stream) in self.statistic.select(summary) {
             let Some(value) = statistic.value(stream) else {
-                if should_have(&statistic, stream) {
+                if should_have(summary, &statistic, stream) {
                     return Err(unmeasured(&statistic));
                 }
                 continue;
             };
             if let Some(doubt) = doubt(summary, &statistic, stream, value) {
-                return Err(doubt.within(format_args!("--require '{}' cannot be judged on {statistic}", self.text)));
+                return Err(self.cannot_judge(&statistic, doubt));
             }
             // A figure passes only if it would wherever in its clock bound the truth lies.
             let (clock_bound_ns, [below, above]) = (statistic.clock_bound_ns(stream), statistic.leeway(stream));
             let met = [value - below, value + above].iter().all(|&value| self.comparison.holds(value, self.limit));
+            if met && UnsentEffect::on(&statistic, stream, summary).could_break(self.comparison) {
+                return Err(self.cannot_judge(&statistic, UnsentEffect::error()));
+            }
             let (require, statistic) = (self.text.clone(), statistic.to_string());
             verdicts.push(Verdict { require, statistic, value, clock_bound_ns, met });
         }

@@ -75,8 +75,13 @@ impl Timeline {
         &mut self.ring[(time_ns >> self.shift) as usize % SLICES]
     }
 
+    /// The earliest time that it covers, unless it is empty.
+    pub(super) fn first_ns(&self) -> Option<i64> {
+        (!self.ring.is_empty()).then_some(self.first_ns)
+    }
+
     #[cold]
-    fn stretch_to(&mut self, time_ns: i64) {
+    pub(super) fn stretch_to(&mut self, time_ns: i64) {
         if self.ring.is_empty() {
             *self = Self { ring: vec![Slice::default(); SLICES], shift: 0, first_ns: time_ns, last_ns: time_ns };
         }
@@ -102,7 +107,7 @@ impl Timeline {
         1 << self.shift
     }
 
-    /// Each slice from the first completion to the last, with the time at which it starts.
+    /// Each slice from the first to the last, with the time at which it starts.
     pub fn slices(&self) -> impl Iterator<Item = (i64, &Slice)> {
         let numbers = (self.first_ns >> self.shift)..=(self.last_ns >> self.shift);
         numbers.filter_map(|number| Some((number << self.shift, self.ring.get(number as usize % SLICES)?)))

@@ -45,6 +45,8 @@ impl Manifest {
     fn terms(&self) -> Vec<(String, String)> {
         let setting = serde_json::to_value(&self.setting).expect("it has only text and numbers");
         let setting = setting.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), value.to_string()));
+        // A later release may finish a sweep. Each run's JSON says which one measured it.
+        let setting = setting.filter(|(key, _)| key != "cqtrace");
         let flags = self.grid.parameters.iter().map(|flag| (format!("--{}", flag.title()), flag.values.join(",")));
         setting.chain(flags).chain([("--repeat".to_owned(), self.grid.repeats.to_string())]).collect()
     }
@@ -142,7 +144,13 @@ impl Store {
         let has_runs = |earlier: &Results| earlier.points.iter().flatten().any(|run| run.ending != Ending::Pending);
         let results = match path.exists().then(|| Results::load(folder)).transpose()?.filter(has_runs) {
             Some(earlier) => match earlier.manifest.difference(&manifest) {
-                None => earlier,
+                None => {
+                    let (was, is) = (&earlier.manifest.setting.cqtrace, &manifest.setting.cqtrace);
+                    if was != is {
+                        log(&format!("cqtrace {was} began this sweep, and {is} measures whatever is left of it"));
+                    }
+                    earlier
+                }
                 Some(difference) => {
                     return Err(Error::usage(format!("{} holds a different sweep: {difference}", folder.display()))
                         .help("repeat that sweep's own command to finish it, or choose another --out"));

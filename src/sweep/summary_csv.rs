@@ -6,7 +6,7 @@ use super::Results;
 use crate::error::Result;
 use crate::output::Sheet;
 use crate::plan::{Direction, Plan, Side};
-use crate::stats::{Brief, Outcome, Quantity, Score, Statistic, Summary, Threshold, plan_settings};
+use crate::stats::{Brief, Outcome, Quantity, Score, Statistic, Summary, Threshold, Total, plan_settings};
 
 /// `server_rx_latency_p99_ns`.
 fn column(statistic: &Statistic) -> String {
@@ -22,7 +22,9 @@ pub fn save(results: &Results, thresholds: &[Threshold], path: &Path) -> Result<
     let (grid, trust_one_way) = (&results.manifest.grid, results.trusts_one_way());
     let keys: Vec<String> = plan_settings(&Plan::default()).into_iter().map(|(key, _)| key).collect();
     let is_measured = |statistic: &Statistic| results.complete().any(|summary| statistic.read(summary).is_some());
-    let statistics: Vec<Statistic> = Statistic::all().filter(is_measured).collect();
+    let mut statistics: Vec<Statistic> = Statistic::all().filter(is_measured).collect();
+    // Columns that release 0.1.0 lacked go last, so that the others keep their places.
+    statistics.sort_by_key(|statistic| statistic.quantity == Quantity::Total(Total::Unsent));
 
     let mut header = Vec::from(["point", "repeat", "status"].map(String::from));
     header.extend(keys.iter().cloned().chain(Sheet::BRIEF.map(String::from)));

@@ -202,6 +202,11 @@ pub struct StreamTotals {
     pub unexpected: u64,
     /// Failed, flushed or incomplete.
     pub errors: u64,
+    /// On paced `tx` streams of a complete, timed run: messages that fell due within `--duration` and were never posted.
+    pub unsent: Option<u64>,
     pub first_posted_ns: Option<i64>,
     pub last_polled_ns: Option<i64>,
+    /// In a complete, timed run: when the stream's sender could begin, and when its duration was up.
+    pub timed_from_ns: Option<i64>,
+    pub timed_until_ns: Option<i64>,
 }

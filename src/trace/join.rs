@@ -86,6 +86,23 @@ impl Trace {
         self.ends.iter().find(|end| end.recording.manifest.side == side)
     }
 
+    /// From when a side's first connection could send recorded messages until its last one's duration was up.
+    fn timed_span(&self, side: Side) -> Option<(i64, i64)> {
+        let duration_ns = self.facts.plan.duration_ns.filter(|_| self.facts.status == RunStatus::Complete)?;
+        let end = self.end(side)?;
+        let starts = || end.recording.send_tallies().filter_map(|tally| Some(end.timeline.at(tally.first_posted?)));
+        Some((starts().min()?, starts().max()?.saturating_add_unsigned(duration_ns)))
+    }
+
+    fn unsent(&self, end: &EndView) -> Option<u64> {
+        let plan = &self.facts.plan;
+        let can_fall_short = plan.duration_ns.is_some() && plan.is_paced(end.recording.manifest.side);
+        if self.facts.status != RunStatus::Complete || !can_fall_short {
+            return None;
+        }
+        end.recording.send_tallies().try_fold(0u64, |sum, tally| Some(sum.saturating_add(tally.unsent?)))
+    }
+
     fn totals(&self, side: Side, direction: Direction) -> Option<StreamTotals> {
         let end = self.end(side)?;
         let sender = if direction == Direction::Tx { Some(end) } else { self.end(side.other()) };
@@ -104,6 +121,7 @@ impl Trace {
         };
         let first_posted =
             streams().filter_map(|stream| Some(sender?.timeline.at(sent(stream.connection)?.first_posted?)));
+        let timed_span = self.timed_span(self.facts.plan.initiator(side, direction));
         Some(StreamTotals {
             side,
             direction,
@@ -113,6 +131,9 @@ impl Trace {
             reordered: sum(&|_, tally| tally.reordered),
             unexpected: sum(&|_, tally| tally.unexpected),
             errors: sum(&|_, tally| tally.errors),
+            unsent: self.unsent(end).filter(|_| direction == Direction::Tx),
+            timed_from_ns: timed_span.map(|span| span.0),
+            timed_until_ns: timed_span.map(|span| span.1),
             first_posted_ns: first_posted.min(),
             last_polled_ns: streams().filter_map(|stream| Some(end.timeline.at(stream.tally.last_polled?))).max(),
         })

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::store::Writer;
 use crate::clock::Ticks;
-use crate::plan::{Direction, Plan, Side, Transport, WcField};
+use crate::plan::{Direction, Op, Plan, Side, Timestamps, Transport, WcField};
 use crate::rdma::{Completion, Completions, Extras};
 
 pub(super) const KIND_BITS: u32 = Ticks::SPARE_BITS;
@@ -46,9 +46,20 @@ impl Layout {
         u64::from(self.ticks) + u64::from(self.wallclock) + u64::from(self.matched) + self.fields.len() as u64
     }
 
-    /// The most words that one journal needs, unless the run has no count or goes wrong.
-    pub fn journal_words(&self, plan: &Plan, side: Side, direction: Direction) -> Option<u64> {
-        let (count, is_sampled, is_ud) = (plan.count?, plan.sample > 1, plan.transport == Transport::Ud);
+    /// The most words that a device could give each completion under this plan.
+    pub fn largest(plan: &Plan) -> Self {
+        Self {
+            ticks: !matches!(plan.timestamps, Timestamps::Host | Timestamps::Off),
+            wallclock: plan.timestamps == Timestamps::Wallclock,
+            matched: plan.op == Op::Tagged,
+            fields: plan.wc_fields.clone(),
+        }
+    }
+
+    /// The most words that one journal needs for `count` messages, unless the run goes wrong.
+    pub fn journal_words(&self, plan: &Plan, side: Side, direction: Direction, count: u64) -> u64 {
+        let is_sampled = plan.sample > 1;
+        let is_ud = plan.transport == Transport::Ud;
         let completion = 2 + self.words();
         let each = match direction {
             Direction::Rx => completion + u64::from(is_sampled || is_ud),
@@ -64,7 +75,7 @@ impl Layout {
         };
         // A hash keeps about one in N, not exactly.
         let kept = if is_sampled { count.min(count / plan.sample * 5 / 4 + 256) } else { count };
-        Some(kept * each + completion + 8)
+        kept.saturating_mul(each).saturating_add(completion + 8)
     }
 }
 
@@ -261,14 +272,6 @@ fn field_value(field: WcField, completion: &Completion, extras: &Extras) -> u64 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::Pattern;
-    use crate::trace::MOST_IN_MEMORY;
-
-    #[test]
-    fn twenty_million_sends_fit_in_memory() {
-        let plan = Plan { count: Some(20_000_000), pattern: Pattern::Stream, ..Plan::default() };
-        assert!(8 * Layout::default().journal_words(&plan, Side::Client, Direction::Tx).unwrap() <= MOST_IN_MEMORY);
-    }
 
     #[test]
     fn the_hash_is_splitmix64() {

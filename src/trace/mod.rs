@@ -7,12 +7,15 @@ mod journal;
 pub mod read;
 mod recording;
 mod replay;
+#[cfg(test)]
+mod round_trip;
 mod row;
 mod rows;
 mod spool;
 mod stamps;
 mod store;
 mod timeline;
+mod untrusted;
 mod warning;
 
 pub use self::columns::{Column, ExtraColumns};
@@ -24,6 +27,7 @@ pub use self::journal::{Journal, Layout, Poll, Sampler, mix};
 pub use self::recording::{Manifest, Recording, StreamEntry, Tally};
 pub use self::row::{Batch, Row, Rows, Sequel, Status, WcValues};
 pub use self::spool::{Quota, SpoolDir, SpoolFile};
-pub use self::store::{MOST_IN_MEMORY, Store, Stored, Writer};
+pub use self::store::{MOST_IN_MEMORY, PoolShape, Store, Stored, Writer};
 pub use self::timeline::PeerLink;
+pub use self::untrusted::join_untrusted;
 pub use self::warning::{Concern, Warning};

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::replay::Replay;
 use super::{Layout, Stored};
 use crate::clock::{HostScale, NicCounter, Readings, Ticks};
-use crate::plan::{Direction, Side};
+use crate::plan::{Direction, Plan, Side};
 
 /// One connection and direction's exact counts, without the warm-up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -22,6 +22,9 @@ pub struct Tally {
     /// The furthest that a datagram fell behind the highest before it.
     pub furthest_behind: u64,
     pub unexpected: u64,
+    /// Messages that fell due in a paced, timed run and were never posted. Release 0.1.0 does not send this.
+    pub unsent: Option<u64>,
+    /// When the connection's recorded messages could begin, after its warm-up.
     pub first_posted: Option<Ticks>,
     pub last_polled: Option<Ticks>,
 }
@@ -55,6 +58,17 @@ pub struct Manifest {
     pub streams: Vec<StreamEntry>,
 }
 
+impl Manifest {
+    /// The bytes of its journals, if its streams are in order and the plan has them all.
+    pub fn check_streams(&self, plan: &Plan) -> Option<u64> {
+        let is_in_order = self.streams.is_sorted_by(|a, b| (a.connection, a.direction) < (b.connection, b.direction));
+        let is_planned =
+            |stream: &StreamEntry| stream.connection < plan.connections && plan.has_stream(self.side, stream.direction);
+        let bytes = self.streams.iter().try_fold(0u64, |bytes, stream| bytes.checked_add(stream.words.checked_mul(8)?));
+        bytes.filter(|_| is_in_order && self.streams.iter().all(is_planned))
+    }
+}
+
 pub struct Recording {
     pub manifest: Manifest,
     /// One for each of the manifest's streams.
@@ -67,6 +81,16 @@ impl Recording {
             Direction::Tx => &self.manifest.tx_layout,
             Direction::Rx => &self.manifest.rx_layout,
         }
+    }
+
+    /// Sent and received, over all connections.
+    pub fn messages(&self) -> u64 {
+        self.manifest.streams.iter().map(|stream| stream.tally.messages).sum()
+    }
+
+    pub fn send_tallies(&self) -> impl Iterator<Item = &Tally> {
+        let sends = self.manifest.streams.iter().filter(|stream| stream.direction == Direction::Tx);
+        sends.map(|stream| &stream.tally)
     }
 
     pub(super) fn streams(&self) -> impl Iterator<Item = (&StreamEntry, Replay<'_>)> {

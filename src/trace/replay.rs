@@ -8,7 +8,7 @@ use super::store::{Stored, Words};
 use super::{Batch, WcValues};
 use crate::clock::Ticks;
 use crate::error::{Error, Result};
-use crate::plan::WcField;
+use crate::plan::{MAX_POST_LIST, WcField};
 use crate::rdma::WcStatus;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -157,7 +157,11 @@ impl<'a> Replay<'a> {
                 kind @ (journal::POSTED | journal::POSTED_LIST) => {
                     self.posts_left = if kind == journal::POSTED { 1 } else { self.word()? };
                     (self.posted.at, self.posted.due) = (Ticks(value), due);
-                    return if (1..=1 << 16).contains(&self.posts_left) { Ok(true) } else { Err(damaged()) };
+                    return if (1..=MAX_POST_LIST.into()).contains(&self.posts_left) {
+                        Ok(true)
+                    } else {
+                        Err(damaged())
+                    };
                 }
                 journal::POLLED => {
                     let (poll, completed) = (self.word()?, &mut self.completed);

@@ -304,8 +304,10 @@ impl<'a> StreamRows<'a> {
         row.nic_ticks = Some(if has_ticks { completed.ticks } else { completed.wallclock });
         match self.stamps.convert(completed, Window { earliest_ns, polled_ns: polled.host_ns }) {
             Some(Stamp::Host(stamp)) => {
-                row.completed_ns = Some(timeline.place(stamp.ns).0);
-                return polled.bound_ns.map(|bound| bound + stamp.bound_ns);
+                // The poll can be seconds later, and so much nearer to a clock probe or further from one.
+                let (completed_ns, bound_ns) = timeline.place(stamp.ns);
+                row.completed_ns = Some(completed_ns);
+                return bound_ns.map(|bound| bound + stamp.bound_ns);
             }
             Some(Stamp::Elapsed(ns)) => row.nic_elapsed_ns = Some(ns),
             None => {}

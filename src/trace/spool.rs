@@ -11,6 +11,7 @@ use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::sys::statvfs::statvfs;
 
 use crate::error::{Error, Result};
+use crate::os::MemoryCgroup;
 use crate::units::format_size;
 
 /// Is asked before a spool file grows to a length, and gives the reason if it may not.
@@ -45,13 +46,41 @@ impl SpoolDir {
         self.create_within(needed, Box::new(|_| Ok(())))
     }
 
-    pub fn create_within(&self, needed: u64, quota: Quota) -> Result<Arc<SpoolFile>> {
+    /// The memory that a spool on tmpfs may take. Its pages count against the cgroup, and half is left for the rest of the run.
+    fn cgroup_share(&self) -> u64 {
+        if self.is_in_memory() { MemoryCgroup::available_bytes() / 2 } else { u64::MAX }
+    }
+
+    pub fn free_bytes(&self) -> Result<u64> {
         let space = statvfs(&self.0).map_err(|errno| self.failure(&errno.into()))?;
-        let free = space.blocks_available().saturating_mul(space.fragment_size());
-        if needed > free {
-            let shortage = format!("they need up to {}, and {} is free", format_size(needed), format_size(free));
-            return Err(self.failure(&io::Error::other(shortage)));
+        Ok(space.blocks_available().saturating_mul(space.fragment_size()).min(self.cgroup_share()))
+    }
+
+    /// Fails unless `needed` bytes are free. `what` needs them.
+    pub fn check_room(&self, what: &str, needed: u64) -> Result<()> {
+        let free = self.free_bytes()?;
+        if needed <= free {
+            return Ok(());
         }
+        let shortage = format!("{what} need up to {}, and {} is free", format_size(needed), format_size(free));
+        let error = self.failure(&io::Error::other(shortage));
+        Err(match MemoryCgroup::tightest().filter(|_| needed > self.cgroup_share()) {
+            Some(cgroup) => error.noting(format_args!("it is in memory, where {cgroup}")),
+            None => error,
+        })
+    }
+
+    pub fn create_within(&self, needed: u64, quota: Quota) -> Result<Arc<SpoolFile>> {
+        self.check_room("they", needed)?;
+        let cgroup_share = self.cgroup_share();
+        let quota: Quota = Box::new(move |bytes| {
+            if bytes > cgroup_share {
+                return Err(io::Error::other(
+                    "it is in memory, and they have used up their share of the cgroup's limit",
+                ));
+            }
+            quota(bytes)
+        });
         let file = tempfile::tempfile_in(&self.0).map_err(|error| self.failure(&error))?;
         Ok(Arc::new(SpoolFile { file, folder: self.clone(), length: AtomicU64::new(0), quota }))
     }

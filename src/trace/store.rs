@@ -16,7 +16,27 @@ use crate::units::format_size;
 
 /// Records that need no more than this stay in memory: 20 million sends with the host's timestamps.
 pub const MOST_IN_MEMORY: u64 = 464 << 20;
-const POOL_BYTES: u64 = 64 << 20;
+
+/// The chunks that a spooling end's journals share. Every journal holds one at all times.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolShape {
+    journals: usize,
+    chunk_words: usize,
+    chunks: usize,
+}
+
+impl PoolShape {
+    /// A pool of about `bytes`, or more if the journals need that.
+    pub fn new(journals: usize, bytes: u64) -> Self {
+        let words = bytes as usize / 8;
+        let chunk_words = (words / (4 * journals).max(16)).clamp(512, 1 << 17);
+        Self { journals, chunk_words, chunks: (words / chunk_words).max(2 * journals) }
+    }
+
+    pub fn bytes(self) -> u64 {
+        8 * (self.chunk_words * self.chunks) as u64
+    }
+}
 
 /// A finished journal.
 #[derive(Default)]
@@ -32,13 +52,14 @@ impl Stored {
             + self.in_memory.iter().map(|chunk| chunk.len() as u64).sum::<u64>()
     }
 
-    /// Adds words that came from the other end.
-    pub fn append(&mut self, words: Vec<u64>, spool: Option<&Arc<SpoolFile>>) -> Result<()> {
-        match spool {
-            Some(file) => self.spooled.get_or_insert_with(|| Chain::new(file)).append(&words)?,
-            None => self.in_memory.push(words),
-        }
-        Ok(())
+    /// Adds words that came from the other end, before any are added in memory. A failure leaves it as it was.
+    pub fn append_to_spool(&mut self, words: &[u64], file: &Arc<SpoolFile>) -> Result<()> {
+        assert!(self.in_memory.is_empty(), "spooled words come first");
+        self.spooled.get_or_insert_with(|| Chain::new(file)).append(words)
+    }
+
+    pub fn append_in_memory(&mut self, words: Vec<u64>) {
+        self.in_memory.push(words);
     }
 
     pub fn reader(&self) -> Words<'_> {
@@ -242,19 +263,8 @@ impl Store {
         Self { shared: Arc::default(), spooling: None, journals: 0 }
     }
 
-    /// The words in each of a pool's chunks, and their number. Every journal holds one at all times.
-    fn pool_shape(journals: usize) -> (usize, usize) {
-        let words = (POOL_BYTES as usize / 8 / (4 * journals.max(1))).clamp(512, 1 << 17);
-        (words, (POOL_BYTES as usize / 8 / words).max(2 * journals))
-    }
-
-    pub fn pool_bytes(journals: usize) -> u64 {
-        let (words, chunks) = Self::pool_shape(journals);
-        8 * (words * chunks) as u64
-    }
-
-    pub fn spooling(file: Arc<SpoolFile>, journals: usize, tick: &mut impl FnMut() -> Result<()>) -> Result<Self> {
-        let (words, chunks) = Self::pool_shape(journals);
+    pub fn spooling(file: Arc<SpoolFile>, shape: PoolShape, tick: &mut impl FnMut() -> Result<()>) -> Result<Self> {
+        let PoolShape { journals, chunk_words: words, chunks } = shape;
         let (empty, full) = (ArrayQueue::new(chunks), ArrayQueue::new(chunks));
         for _ in 0..chunks {
             empty.push(mapped_chunk(words, tick)?).expect("the queue has room for every chunk");
@@ -283,6 +293,10 @@ impl Store {
     /// Why the run should stop, if records can no longer be stored in bounded memory.
     pub fn failure(&self) -> Option<Error> {
         self.shared.failure.get().cloned()
+    }
+
+    pub fn spooled_bytes(&self) -> u64 {
+        self.spooling.as_ref().map_or(0, |(file, _)| file.bytes())
     }
 
     pub fn waited_ns(&self) -> u64 {
@@ -329,6 +343,8 @@ mod tests {
     use super::*;
     use crate::trace::SpoolDir;
 
+    const POOL_BYTES: u64 = 64 << 20;
+
     /// Writes each journal its own run of numbers, interleaved, and checks that they read back.
     fn round_trip(mut store: Store, journals: u64, words: u64) -> (Option<Error>, u64) {
         let mut writers: Vec<Writer> = (0..journals).map(|_| store.writer(1000, &mut || Ok(())).unwrap()).collect();
@@ -349,7 +365,7 @@ mod tests {
     fn spooling(limit: u64) -> Store {
         let quota = move |bytes| if bytes <= limit { Ok(()) } else { Err(std::io::Error::other("it is full")) };
         let file = SpoolDir::new(Some(&std::env::temp_dir())).create_within(0, Box::new(quota));
-        Store::spooling(file.unwrap(), 3, &mut || Ok(())).unwrap()
+        Store::spooling(file.unwrap(), PoolShape::new(3, POOL_BYTES), &mut || Ok(())).unwrap()
     }
 
     #[test]

@@ -63,18 +63,21 @@ impl Timeline {
         let scale = other.manifest.scale;
         let brackets: Vec<Bracket> =
             probes.iter().map(|probe| probe.bracket(&ours.scale, scale.ns(Ticks(probe.value)))).collect();
-        let fit = Fit::through(&brackets, MOST_DRIFT)?;
+        let fit = Fit::allowing_for_jumps(&brackets, MOST_DRIFT)?;
+        concerns.extend(fit.was_contradicted().then_some(Concern::ClockJumped));
         let (first_ns, last_ns) = (scale.ns(other.manifest.started), scale.ns(other.manifest.ended));
         let mut clock = PeerClock { probes: brackets.len() as u32, ..PeerClock::default() };
         let mapping = if synced {
             clock.method = Some(ClockMethod::Synced);
             Mapping::Synced { to_realtime: realtime_fit(other)?.inverse(), from_realtime: realtime_fit(reference)? }
         } else {
-            let (drift, drift_bound) = fit.drift();
-            (clock.method, clock.drift_ppm, clock.drift_bound_ppm) =
-                (Some(ClockMethod::Probes), Some(drift * 1e6), Some(drift_bound * 1e6));
+            clock.method = Some(ClockMethod::Probes);
+            if !fit.was_contradicted() {
+                let (drift, drift_bound) = fit.drift();
+                clock.drift_ppm = Some(drift * 1e6);
+                clock.drift_bound_ppm = Some(drift_bound * 1e6);
+            }
             clock.offset_bound_ns = Some(fit.worst_bound_ns(first_ns, last_ns).ceil() as i64);
-            concerns.extend(fit.was_contradicted().then_some(Concern::ClockJumped));
             Mapping::Probed(fit)
         };
         let theirs = Self { scale, mapping, zero_ns: ours.zero_ns };

@@ -37,9 +37,14 @@ pub enum Concern {
     ClockJumped,
     ClocksNotSynced { by_ns: i64 },
     NoPeerRecords { reason: String },
+    MtuMismatch { client: u32, server: u32 },
+    LargePacketsDropped { passed: u32, dropped: u32 },
 }
 
 impl Concern {
+    pub const LARGE_PACKETS_REMEDY: &str = "a switch's MTU is the usual cause: raise it to the hosts', or lower theirs \
+        with `ip link set DEV mtu 1500`. `ping -M do -s SIZE` finds the limit";
+
     pub fn to_warning(&self) -> Warning {
         let (code, message, remedy) = match self {
             Self::SoftwareDevice { devices } => (
@@ -104,7 +109,8 @@ impl Concern {
             ),
             Self::ClockJumped => (
                 Warning::CLOCK_JUMPED,
-                "the clock probes contradict each other, so one-way times may be off by more than their bound"
+                "one host's clock jumped: the probes contradict each other, so the bound of one-way times covers the whole \
+                 jump, and the server's own times may be stretched by it"
                     .to_owned(),
                 "repeat the run; a virtual machine that was paused or moved does this",
             ),
@@ -117,7 +123,17 @@ impl Concern {
                 "no-peer-records",
                 format!("the server's records are missing, so `rx` rows have no post time or latency: {reason}"),
                 "see the server's own output",
-            ),
+),
+Self::MtuMismatch { client, server } => (
+"mtu-mismatch",
+format!("the client's RoCE MTU is {client} and the server's is {server}, so this run kept to the smaller"),
+"give both interfaces the same MTU with `ip link set`",
+),
+Self::LargePacketsDropped { passed, dropped } => (
+"large-packets-dropped",
+format!("the path between the hosts carries packets of {passed} bytes, and drops those of {dropped}"),
+Self::LARGE_PACKETS_REMEDY,
+),
         };
         Warning { code: code.to_owned(), message, remedy: remedy.to_owned() }
     }

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
+
 use crate::everywhere::signals::{reaction, start_long_run};
-use crate::support::{Bed, CQTRACE, Server, Trace, World};
+use crate::support::{Bed, CQTRACE, Command, Server, Trace, World};
 
 fn lab() -> World {
     assert!(Bed::current() != Bed::Emulator && std::env::var("LAB_HOST").is_ok(), "this test is for the lab");
@@ -131,4 +133,62 @@ fn a_device_removed_in_mid_run_or_at_rest_is_let_go_and_the_server_serves_its_su
     for server in [&server, &bound] {
         world.run(server, "-C 5").assert_complete(Trace::BOTH_WAYS, 1, 5);
     }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_clock_that_jumps_is_warned_of_and_stays_within_every_rows_bound() {
+    let world = lab();
+    let library = std::env::current_exe().unwrap().with_file_name("libclock_jump.so");
+    let mut server = Server::start(world.server("").env("LD_PRELOAD", library));
+    let client =
+        world.client(&server, "--pattern pingpong --rate 100 -C 120 --wait event --require server.rx.max<1s").spawn();
+    server.process.wait_until_polling();
+    std::thread::sleep(Duration::from_millis(300));
+    server.process.signal(Signal::SIGUSR1);
+    client.finish().exits(1).says(&["cannot be judged", "clock jumped"]);
+    let trace = world.trace();
+    assert!(trace.has_warning("clock-jumped") && trace.json["clock"]["drift_ppm"].is_null());
+    // The round trip is on one clock, and each true one-way time lies between zero and that.
+    for (request, reply) in trace.stream("server", "rx").into_iter().zip(trace.stream("client", "rx")) {
+        for row in [request, reply] {
+            let bound = row.int("clock_bound_ns");
+            assert!(
+                bound >= 20_000_000 && (-bound..=reply.int("rtt_ns") + bound).contains(&row.int("latency_ns")),
+                "{row:?}"
+            );
+        }
+    }
+}
+
+/// cqtrace in a cgroup without a limit of its own, below one of 100 MiB.
+fn in_small_cgroup(world: &World, job: &str, arguments: &str) -> Command {
+    let script = format!(
+        "mountpoint -q /sys/fs/cgroup || mount -t cgroup2 none /sys/fs/cgroup
+         mkdir -p /sys/fs/cgroup/{job}/step; echo 100M > /sys/fs/cgroup/{job}/memory.max
+         echo $$ > /sys/fs/cgroup/{job}/step/cgroup.procs; exec $CQTRACE {arguments}"
+    );
+    world.command("sh -ec").arg(script)
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_cgroups_limit_is_named_at_either_end_and_kills_neither() {
+    let world = lab();
+    let limit = |job: &str| format!("the cgroup's limit of 100 MiB (/sys/fs/cgroup/{job}/memory.max)");
+    let large = "-S 128M -C 1";
+    let server = world.serve("");
+    let client =
+        |flags: &str| in_small_cgroup(&world, "client", &format!("run 192.0.2.1 -p {} {flags}", server.port)).run();
+    client(large).exits(1).says(&[&limit("client"), "--mem"]);
+    in_small_cgroup(&world, "client", "ucmatose -s 192.0.2.1 -p 7999 -c 32 -S 4000000")
+        .run()
+        .exits(1)
+        .says(&[&limit("client")]);
+
+    let small_server = Server::start(in_small_cgroup(&world, "server", "serve -p 0 --max-memory 1G"));
+    world.client(&small_server, large).run().exits(1).says(&["on the server", &limit("server")]);
+    world.run(&small_server, "-C 5").assert_complete(Trace::BOTH_WAYS, 1, 5);
+    // Two pools of the usual 64 MiB would not fit.
+    in_small_cgroup(&world, "client", "run --loopback --duration 200ms --wait event").run().succeeds();
 }

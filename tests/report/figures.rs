@@ -123,6 +123,51 @@ fn a_senders_pause_shows_from_the_schedule_and_in_the_worst_interval() {
     assert_eq!([rate.asked, rate.scheduled, rate.achieved], [Some(1e5); 3]);
 }
 
+/// Moves every post and completion of a run later, as a stall before its first would.
+fn delay(run: &mut Run, posts_ns: i64, completions_ns: i64) {
+    for row in &mut run.rows {
+        row.posted_ns = row.posted_ns.map(|ns| ns + posts_ns);
+        row.completed_ns = row.completed_ns.map(|ns| ns + completions_ns);
+    }
+}
+
+#[test]
+fn a_stall_before_the_first_post_is_in_the_window_and_the_worst_interval() {
+    let mut paced = Run::new(Plan { rate: Some(1e5), ..stream_plan(1, 10_000) });
+    let mut timed = Run::new(stream_plan(1, 10_000));
+    (timed.facts.plan.count, timed.facts.plan.duration_ns) = (None, Some(200_000_000));
+    for totals in &mut timed.facts.totals {
+        (totals.timed_from_ns, totals.timed_until_ns) = (Some(0), Some(200_000_000));
+    }
+    for run in [&mut paced, &mut timed] {
+        delay(run, 100_000_000, 100_000_000);
+        for stream in run.summary().streams {
+            assert!((stream.figures.messages_per_second.unwrap() - 50_000.0).abs() < 50.0, "{stream:?}");
+            assert_eq!(stream.worst_interval.unwrap().messages_per_second, 0.0);
+        }
+    }
+}
+
+#[test]
+fn a_stall_before_the_first_completion_is_the_worst_interval() {
+    let mut run = Run::new(stream_plan(1, 10_000));
+    delay(&mut run, 0, 100_000_000);
+    assert_eq!(run.summary().streams[0].worst_interval.as_ref().unwrap().messages_per_second, 0.0);
+}
+
+#[test]
+fn a_timed_stream_that_moved_nothing_has_a_rate_of_zero_and_no_latency_to_pass() {
+    let mut run = Run::new(plan(1, 100));
+    (run.facts.plan.count, run.facts.plan.duration_ns) = (None, Some(1_000_000));
+    run.rows.retain(|row| (row.side, row.direction) != (Side::Server, Direction::Tx));
+    for totals in &mut run.facts.totals {
+        (totals.timed_from_ns, totals.timed_until_ns) = (Some(0), Some(1_000_000));
+        totals.messages *= u64::from((totals.side, totals.direction) != (Side::Server, Direction::Tx));
+    }
+    let status = |text: &str| run.summary().require(&[text.parse().unwrap()]).map_err(|error| error.exit_status());
+    assert_eq!([status("messages_per_second>1"), status("p99<1s")], [Err(3), Err(1)]);
+}
+
 #[test]
 fn a_steady_run_has_no_stall_and_no_odd_connection_but_a_slow_one_is_named() {
     let mut run = Run::new(Plan { rate: Some(1e5), signal_every: 4, ..stream_plan(5, 900) });

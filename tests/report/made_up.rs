@@ -91,6 +91,9 @@ impl Run {
                 reordered: 0,
                 unexpected: 0,
                 errors: 0,
+                unsent: None,
+                timed_from_ns: None,
+                timed_until_ns: None,
                 first_posted_ns: own().filter_map(|row| row.posted_ns).min(),
                 last_polled_ns: own().filter_map(|row| row.polled_ns).max(),
             });

@@ -2,6 +2,7 @@
 
 use super::{Inspector, Intake, Intook, NumberedQueue};
 use crate::engine::message::MessageId;
+use crate::engine::receiver::Inbound;
 use crate::error::{Error, Result};
 use crate::plan::{GRH_BYTES, Plan};
 use crate::rdma::{Completion, Extras};
@@ -95,7 +96,13 @@ impl Intake for Datagrams {
             state.fail(Error::failed(stray).help("another program may be sending to its QP: run again"));
             return None;
         };
-        let (arrival, tally) = (connection.window.see(number), &mut state.connections[index].tally);
+        let arrival = connection.window.see(number);
+        let Inbound { tally, missing, .. } = &mut state.connections[index];
+        match arrival {
+            Arrival::InOrder => missing.count_arrival(0),
+            Arrival::Late(behind) => missing.count_arrival(behind),
+            Arrival::Repeat(_) | Arrival::Stale => {}
+        }
         match arrival {
             Arrival::Stale => {
                 self.stale += 1;

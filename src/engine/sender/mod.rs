@@ -59,8 +59,6 @@ pub struct Sender {
     short_of_credit: usize,
     pub completed: u64,
     pub credit_wait: u64,
-    /// Messages that were due in a timed run, and that it ended without.
-    pub unsent: u64,
 }
 
 impl Sender {
@@ -110,7 +108,6 @@ impl Sender {
             short_of_credit: 0,
             completed: 0,
             credit_wait: 0,
-            unsent: 0,
         }
     }
 
@@ -316,7 +313,6 @@ impl Sender {
         if replies_are_over || self.deadline.take_if(|deadline| now >= *deadline).is_some() {
             self.scheduled.clear();
             for (index, connection) in self.connections.iter_mut().enumerate() {
-                self.unsent += connection.pacer.as_ref().map_or(0, |pacer| pacer.left());
                 connection.close(replies_are_over);
                 self.ready.add(index);
             }

@@ -116,9 +116,16 @@ fn progress_is_drawn_only_on_a_terminal() {
 fn a_spooled_run_gives_every_row_and_leaves_no_file() {
     let world = World::emulated();
     // Too little memory for this run's records, so the server must spool them.
-    let server = crate::support::Server::start(world.server("--max-memory 80M --spool-dir /dev/shm").profile("null"));
+    let spool = tempfile::tempdir_in("/dev/shm").unwrap();
+    let server =
+        crate::support::Server::start(world.server("--max-memory 80M --spool-dir").arg(spool.path()).profile("null"));
     let run = format!("run 127.0.0.1 -p {} --pattern stream -c 2 -C 3M --poll-batch 1 --json t.json", server.port);
-    world.cqtrace(&run).profile("null").run().succeeds().says(&["/dev/shm, which is in memory"]);
+    world
+        .cqtrace(&run)
+        .profile("null")
+        .run()
+        .succeeds()
+        .says(&[&format!("{}, which is in memory", spool.path().display())]);
     let trace = Trace {
         rows: Vec::new(),
         json: serde_json::from_slice(&std::fs::read(world.path("t.json")).unwrap()).unwrap(),
@@ -128,7 +135,13 @@ fn a_spooled_run_gives_every_row_and_leaves_no_file() {
         [&trace.summary("server", "rx")["rows"], &trace.summary("server", "rx")["latency_ns"]["count"]],
         [6_000_000; 2]
     );
-    assert_eq!(std::fs::read_dir(world.path("")).unwrap().count(), 1);
+    // The file has no name, so it would linger as an open descriptor.
+    server.process.settled_usage();
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", server.process.id())).unwrap();
+    assert!(
+        descriptors.map(|entry| entry.unwrap().path().read_link().unwrap()).all(|file| !file.starts_with(spool.path()))
+    );
+    assert_eq!(std::fs::read_dir(spool.path()).unwrap().count(), 0);
 }
 
 #[test]
@@ -141,7 +154,10 @@ fn a_spool_that_fills_fails_the_run_and_keeps_what_was_measured() {
         rows: Vec::new(),
         json: serde_json::from_slice(&std::fs::read(world.path("t.json")).unwrap()).unwrap(),
     };
-    assert_eq!(trace.summary("server", "rx")["messages"], trace.json["totals"][1]["messages"]);
+    // The limit alone holds 2 MiB of records, at 16 bytes a message.
+    let rows = trace.summary("server", "rx")["rows"].as_u64().unwrap();
+    assert!(rows >= (2 << 20) / 16, "{rows}");
+    assert_eq!(trace.json["totals"][1]["messages"], rows);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::support::{Command, Row, Server, Trace, World, stretched};
+use crate::support::{Command, Row, Server, Trace, World, eventually, stretched};
 
 /// Runs with the same settings at both ends.
 fn run_on(world: &World, arguments: &str, set: impl Fn(Command) -> Command) -> crate::support::Finished {
@@ -22,6 +22,19 @@ fn errors_against_truth(world: &World, trace: &Trace, side: &str) -> Vec<i64> {
         Some(zero + row.get("completed_ns")? - truth[&(row.text("direction").to_owned(), row.int("nic_ticks"))])
     };
     trace.rows.iter().filter(|row| row.text("side") == side).filter_map(error).collect()
+}
+
+/// Each error is within the bound that the summary states.
+#[track_caller]
+fn assert_within_stated_bound(trace: &Trace, side: &str, errors: &[i64]) {
+    let end = &trace.json[side];
+    let tick_ns = 1e9 / end["nic_clock"]["advertised_hz"].as_f64().unwrap();
+    // The bound is against the host's cycle counter, and the truth is on CLOCK_MONOTONIC_RAW. Relating those takes a few readings.
+    let allowed = end["nic_clock"]["bound_ns"].as_f64().unwrap()
+        + tick_ns
+        + 4.0 * end["polling"]["clock_read_ns"].as_f64().unwrap();
+    let worst = errors.iter().map(|error| error.abs()).max().unwrap();
+    assert!(worst as f64 <= allowed, "an error of {worst} ns, against {}", end["nic_clock"]);
 }
 
 fn percentile_99(errors: &[i64]) -> i64 {
@@ -50,12 +63,17 @@ fn stamps_follow_drift_through_a_wrap() {
     let ticks: Vec<i64> = trace.stream("client", "tx").iter().map(|row| row.int("nic_ticks")).collect();
     assert_eq!(ticks.windows(2).filter(|two| two[1] < two[0]).count(), 1, "the clock wraps once in the run");
 
-    let errors = ["client", "server"].map(|side| errors_against_truth(&world, &trace, side)).concat();
+    let errors_of = |side| {
+        let errors = errors_against_truth(&world, &trace, side);
+        assert_within_stated_bound(&trace, side, &errors);
+        errors
+    };
+    let errors = ["client", "server"].map(errors_of).concat();
     let (p99, worst) = (percentile_99(&errors), errors.iter().map(|error| error.abs()).max().unwrap());
     let within = errors.iter().filter(|error| error.abs() <= 200).count();
     println!("rows {}, within 200 ns {within}, p99 error {p99} ns, worst {worst} ns", errors.len());
     assert_eq!(errors.len(), 30_000);
-    // Ignoring the drift would give 150,000.
+    // The bound itself must be of use too. Ignoring the drift would give errors of 150,000.
     assert!(p99 <= 5000, "{p99}");
     assert!((trace.json["client"]["nic_clock"]["measured_hz"].as_f64().unwrap() / 156.25e6 - 1.0001).abs() < 10e-6);
 }
@@ -131,6 +149,7 @@ fn every_profile_gives_right_numbers_or_says_why_not() {
         if is_converted {
             let errors = errors_against_truth(&world, &trace, "client");
             assert!(errors.len() >= 598 && errors.iter().all(|error| error.abs() <= 5000), "{profile}: {errors:?}");
+            assert_within_stated_bound(&trace, "client", &errors);
         } else {
             assert!(trace.rows.iter().all(|row| row.get("completed_ns").is_none()), "{profile}");
         }
@@ -171,11 +190,15 @@ fn an_unreadable_clock_gives_true_differences_across_a_wrap() {
 #[test]
 fn mlx4s_early_stamps_are_left_out_and_slid_gives_way_to_timestamps() {
     let world = World::emulated();
-    run_on(&world, "--pattern stream -C 250k --timestamps nic", |command| command.profile("mlx4")).succeeds();
-    let trace = world.trace();
-    for row in &trace.rows {
-        assert_eq!(row.get("completed_ns").is_none(), row.int("nic_ticks") % 65_536 == 0, "{row:?}");
-    }
+    // One stamp in 65,536 is early, so one run in two thousand has none and cannot tell.
+    eventually("an early stamp", || {
+        run_on(&world, "--pattern stream -C 250k --timestamps nic", |command| command.profile("mlx4")).succeeds();
+        let trace = world.trace();
+        for row in &trace.rows {
+            assert_eq!(row.get("completed_ns").is_none(), row.int("nic_ticks") % 65_536 == 0, "{row:?}");
+        }
+        trace.rows.iter().any(|row| row.get("completed_ns").is_none()).then_some(())
+    });
     for (source, has_slid) in [("nic", false), ("host", true)] {
         run_on(&world, &format!("-C 2 --wc-fields=slid,qp-num --timestamps {source}"), |command| {
             command.profile("mlx4")
@@ -205,11 +228,10 @@ fn wall_clock_stamps_are_checked_against_the_hosts_time() {
         let set = |command: Command| command.profile(profile).nic("WALLCLOCK_OFFSET_NS", lead.to_string());
         run_on(&world, "-C 200 --rate 20k --timestamps wallclock", set).succeeds();
         let trace = world.trace();
-        assert_eq!(trace.json["client"]["timestamp_source"], source, "{profile} {lead}");
-        assert_eq!(
-            trace.has_warning("timestamps-rejected"),
-            source != "wallclock" || trace.json["server"]["timestamp_source"] != source
-        );
+        for side in ["client", "server"] {
+            assert_eq!(trace.json[side]["timestamp_source"], source, "{side} {profile} {lead}");
+        }
+        assert_eq!(trace.has_warning("timestamps-rejected"), source != "wallclock");
         if source == "wallclock" {
             assert_eq!(trace.json["client"]["nic_clock"]["wallclock_offset_ns"], lead);
         }
@@ -218,6 +240,9 @@ fn wall_clock_stamps_are_checked_against_the_hosts_time() {
             errors.len() == if source == "host" { 0 } else { 400 } && errors.iter().all(|error| error.abs() <= 5000),
             "{errors:?}"
         );
+        if source != "host" {
+            assert_within_stated_bound(&trace, "client", &errors);
+        }
     }
 }
 

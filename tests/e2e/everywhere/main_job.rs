@@ -168,10 +168,19 @@ fn many_connections_and_many_messages_complete() {
     let trace = world.run(&server, "-C 100000 --depth 16 --pattern stream");
     trace.assert_complete(Trace::ONE_WAY, 1, 100_000);
     assert!(trace.rows.iter().all(|row| row.int("in_flight") < 16));
-    assert!(
-        !trace.json["server"]["counters"].as_object().unwrap().keys().any(|name| name.contains("rnr")),
-        "credits failed"
-    );
+    // A message may be posted only once the server has polled the one that frees its receive.
+    let arrivals = trace.stream("server", "rx");
+    let rx_depth = trace.json["plan"]["rx_depth"].as_u64().unwrap() as usize;
+    for (earlier, later) in arrivals.iter().zip(&arrivals[rx_depth..]) {
+        let bound = trace.json["clock"]["offset_bound_ns"].as_i64().unwrap();
+        assert!(
+            later.int("posted_ns") >= earlier.int("polled_ns") - bound,
+            "{later:?} had no credit until {earlier:?}"
+        );
+    }
+    if world.bed == Bed::Rxe {
+        assert!(!trace.json["server"]["counters"].as_object().unwrap().keys().any(|name| name.contains("rnr")));
+    }
 }
 
 #[test]

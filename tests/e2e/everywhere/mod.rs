@@ -2,6 +2,7 @@ mod connecting;
 mod devices;
 pub mod main_job;
 mod mesh;
+mod mixed_releases;
 pub mod serving;
 pub mod signals;
 mod sweep;

@@ -66,7 +66,9 @@ fn either_end_can_be_swapped_and_prints_what_the_original_does() {
             let our_client = world.cqtrace(&format!("{tool} -s {address} {flags} --csv t.csv")).run().succeeds();
             let (their_server, trace) = (server.finish().succeeds(), world.trace());
             trace.assert_complete(CLIENT, connections, count);
-            assert!(trace.stream("client", "tx").iter().all(|row| row.int("latency_ns") > -1000));
+            // Only the fit of a NIC's clock to the host's can put a completion before its post.
+            let bound = trace.json["client"]["nic_clock"]["bound_ns"].as_i64().unwrap_or(0);
+            assert!(trace.stream("client", "tx").iter().all(|row| row.int("latency_ns") > -bound));
             assert!(trace.stream("client", "rx").iter().all(|row| row.get("latency_ns").is_none()));
             assert!(trace.json["server"].is_null());
 

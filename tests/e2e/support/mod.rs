@@ -80,6 +80,13 @@ pub fn is_available(what: &str, found: bool) -> bool {
     found
 }
 
+/// Release 0.1.0, which `scripts/build-released` builds.
+pub fn released_program() -> Option<String> {
+    let program = std::env::var("CQTRACE_RELEASED").ok();
+    is_available("CQTRACE_RELEASED", program.is_some());
+    program
+}
+
 pub fn has_tool(program: &str) -> bool {
     is_available(program, on_path(program))
 }

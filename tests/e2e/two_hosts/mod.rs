@@ -1,6 +1,8 @@
 //! Two lab hosts with a clock each, and a cable that can be made slow or lossy. These tests run on the
 //! second, and `agent` starts their servers on the first.
 
+mod packet_sizes;
+
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -57,6 +59,26 @@ impl<'a> Netem<'a> {
         world.command(&format!("tc qdisc add dev eth0 root netem {settings}")).run().succeeds();
         Self(world)
     }
+}
+
+impl<'a> Netem<'a> {
+    /// Spoils only the IPv4 packets that one of these `u32` selectors matches.
+    fn only_for(world: &'a World, selectors: &[String], settings: &str) -> Self {
+        let mut script = format!(
+            "tc qdisc add dev eth0 root handle 1: prio bands 2 priomap {}; tc qdisc add dev eth0 parent 1:2 netem {settings}",
+            "0 ".repeat(16)
+        );
+        for selector in selectors {
+            script += &format!("; tc filter add dev eth0 parent 1: protocol ip prio 1 u32 match {selector} flowid 1:2");
+        }
+        world.command("sh -ec").arg(script).run().succeeds();
+        Self(world)
+    }
+}
+
+/// Selects the packets whose IP length has this bit set.
+fn length_has(bit: u16) -> String {
+    format!("u16 {bit:#x} {bit:#x} at 2")
 }
 
 impl Drop for Netem<'_> {
@@ -221,4 +243,52 @@ fn a_mesh_meets_on_a_shared_file_system_and_keeps_to_its_subnet() {
             "{run}"
         );
     }
+}
+
+#[test]
+#[ignore = "needs two lab hosts"]
+fn a_run_whose_data_connections_alone_are_cut_ends_at_its_timeout() {
+    let world = World::new();
+    let server = Remote::serve(7520, "");
+    let mut cases = vec![(1, "--pattern stream"), (3, "--pattern exchange --rate 100"), (3, "--pattern pingpong")];
+    if world.bed == Bed::Rxe {
+        cases.extend([(3, "--pattern stream --transport ud"), (1, "--pattern pingpong --transport ud")]);
+    }
+    // Soft-iWARP does not apply the ToS, so its data is found by MPA's length field: the payload and an 18-byte header.
+    let data = if world.bed == Bed::Rxe { "ip tos 0x20 0xfc" } else { "u16 530 0xffff at 52" };
+    // The clocks are probed every 2 s, so the timeouts lie on both sides of that.
+    for (seconds, flags) in cases {
+        let _filter = Netem::only_for(&world, &[data.to_owned()], "loss 0%");
+        let flags = format!("{flags} --tos 32 -S 512 --duration 1h --depth 8 --wait event --timeout {seconds}s");
+        let mut client = server.client(&world, &flags).spawn();
+        client.wait_until_polling();
+        std::thread::sleep(Duration::from_millis(300));
+        world.command("tc qdisc change dev eth0 parent 1:2 netem loss 100%").run().succeeds();
+        let finished = client.finish().exits(1).says(&["while moving messages"]);
+        assert!(finished.waited < Duration::from_secs(seconds) + reaction(), "{flags}: {:?}", finished.waited);
+        assert!(
+            !finished.stderr.contains("MTU is the usual") && !world.trace().has_warning("no-peer-records"),
+            "{flags}: {}",
+            finished.stderr
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs two lab hosts"]
+fn datagrams_that_are_slower_than_their_credits_are_not_lost_while_the_receiver_is_frozen() {
+    let world = World::new();
+    if world.bed == Bed::Siw {
+        return;
+    }
+    let stop_and_go = "while sleep 0.1; do kill -STOP $!; sleep 0.1; kill -CONT $!; done";
+    start_on_first_host(
+        7521,
+        &format!("{CQTRACE} serve -p 7521 --once & {stop_and_go} 2> /dev/null & wait -n; kill $!"),
+    );
+    let server = Remote { port: 7521 };
+    server.wait_for("listening");
+    let _slow = Netem::only_for(&world, &[length_has(0x800)], "delay 60ms");
+    let trace = server.run(&world, "--pattern stream --transport ud -S 2100 -C 200 --rx-depth 8 --wait event");
+    trace.assert_complete(Trace::ONE_WAY, 1, 200);
 }

@@ -1,0 +1,90 @@
+//! Ports with different MTUs, and a path that drops large packets.
+
+use super::{Netem, Remote, length_has, start_on_first_host};
+use crate::support::{Bed, Trace, World, eventually};
+
+/// An interface MTU of 1500 on one host, until dropped. RoCE's is then 1024.
+struct SmallMtu<'a> {
+    world: &'a World,
+    is_on_server: bool,
+}
+
+impl<'a> SmallMtu<'a> {
+    fn new(world: &'a World, is_on_server: bool) -> Self {
+        let small = Self { world, is_on_server };
+        small.set(1500);
+        small
+    }
+
+    fn set(&self, mtu: u32) {
+        let command = format!("ip link set eth0 mtu {mtu}");
+        if !self.is_on_server {
+            return drop(self.world.command(&command).run().succeeds());
+        }
+        let name = format!("mtu-{}", fastrand::u32(..));
+        start_on_first_host(&name, &format!("{command} && echo set"));
+        eventually("the MTU", || {
+            std::fs::read_to_string(format!("/lab/{name}.job.out")).ok().filter(|said| said == "set\n")
+        });
+    }
+}
+
+impl Drop for SmallMtu<'_> {
+    fn drop(&mut self) {
+        self.set(4200);
+    }
+}
+
+#[test]
+#[ignore = "needs two lab hosts"]
+fn differing_mtus_run_what_fits_and_are_named_for_the_rest() {
+    let world = World::new();
+    let server = Remote::serve(7530, "");
+    for is_on_server in [true, false] {
+        let _small = SmallMtu::new(&world, is_on_server);
+        let trace = server.run(&world, "");
+        trace.assert_complete(Trace::BOTH_WAYS, 1, 1000);
+        assert_eq!(trace.has_warning("mtu-mismatch"), world.bed == Bed::Rxe);
+
+        let (client_mtu, server_mtu, smaller) =
+            if is_on_server { (4096, 1024, "server") } else { (1024, 4096, "client") };
+        let both = format!("the client's RoCE MTU is {client_mtu} and the server's is {server_mtu}");
+        let remedy = format!("`ip link set DEV mtu 4200` on the {smaller}");
+        let large = server.client(&world, "-S 64k -C 5").run();
+        // TCP agrees on the smaller size by itself.
+        if is_on_server && world.bed == Bed::Rxe {
+            large.exits(1).says(&[&both, &remedy, "--size 1024"]);
+        } else {
+            large.succeeds();
+        }
+        if world.bed == Bed::Rxe {
+            server.client(&world, "--transport ud -S 2k").run().exits(1).says(&[&both, &remedy]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs two lab hosts"]
+fn a_path_that_drops_large_packets_is_named_and_loses_no_records() {
+    let world = World::new();
+    let server = Remote::serve(7531, "");
+    let _dropping = Netem::only_for(&world, &[0x800, 0x1000, 0x2000, 0x4000, 0x8000].map(length_has), "loss 100%");
+    let diagnosis =
+        ["small packets pass and large ones do not", "1 KiB gets through", "a switch's MTU is the usual cause"];
+    let mut cases = vec!["-S 64k", "-S 64k --op write --pattern stream"];
+    if world.bed == Bed::Rxe {
+        // The first ends in RETRY_EXC_ERR, before the timeout.
+        cases.extend(["-S 4k --ack-timeout 12", "-S 4k --transport ud -C 100k"]);
+    }
+    for flags in cases {
+        let finished = server
+            .client(&world, &format!("{flags} --depth 4 --wait event --timeout 2s"))
+            .run()
+            .exits(1)
+            .says(&diagnosis);
+        assert!(!finished.stderr.contains("pause frames"), "{}", finished.stderr);
+    }
+    let trace = server.run(&world, "--pattern pingpong -C 200 --wait event");
+    trace.assert_complete(Trace::BOTH_WAYS, 1, 200);
+    assert!(trace.has_warning("large-packets-dropped"));
+}
