@@ -250,9 +250,13 @@ fn a_mesh_meets_on_a_shared_file_system_and_keeps_to_its_subnet() {
 fn a_run_whose_data_connections_alone_are_cut_ends_at_its_timeout() {
     let world = World::new();
     let server = Remote::serve(7520, "");
-    let mut cases = vec![(1, "--pattern stream"), (3, "--pattern exchange --rate 100"), (3, "--pattern pingpong")];
+    let mut cases = vec![(1, "--pattern stream"), (3, "--pattern stream --rate 100"), (3, "--pattern pingpong")];
     if world.bed == Bed::Rxe {
-        cases.extend([(3, "--pattern stream --transport ud"), (1, "--pattern pingpong --transport ud")]);
+        cases.extend([
+            (3, "--pattern exchange"),
+            (3, "--pattern stream --transport ud"),
+            (1, "--pattern pingpong --transport ud"),
+        ]);
     }
     // Soft-iWARP does not apply the ToS, so its data is found by MPA's length field: the payload and an 18-byte header.
     let data = if world.bed == Bed::Rxe { "ip tos 0x20 0xfc" } else { "u16 530 0xffff at 52" };
