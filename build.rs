@@ -18,7 +18,8 @@ mod generate {
                            #include <rdma/rdma_cma.h>\n";
 
     /// Types whose layout differs between architectures come from the libc crate.
-    const FROM_LIBC: &str = "pthread_.*|__pthread.*|__atomic_wide_counter.*|sockaddr.*|in6?_addr.*|timespec|socklen_t";
+    const FROM_LIBC: &str =
+        "pthread_.*|__pthread.*|__atomic_wide_counter.*|sockaddr.*|in6?_addr.*|timespec|socklen_t";
 
     /// The exported functions that cqtrace calls. The rest of verbs.h is inline: see `sys::inline`.
     const FUNCTIONS: &str = "ibv_(get_device_list|free_device_list|open_device|close_device\
@@ -33,7 +34,11 @@ mod generate {
     struct LibcTypesAreCopy;
 
     impl ParseCallbacks for LibcTypesAreCopy {
-        fn blocklisted_type_implements_trait(&self, _: &str, derive: DeriveTrait) -> Option<ImplementsTrait> {
+        fn blocklisted_type_implements_trait(
+            &self,
+            _: &str,
+            derive: DeriveTrait,
+        ) -> Option<ImplementsTrait> {
             Some(match derive {
                 DeriveTrait::Copy => ImplementsTrait::Yes,
                 _ => ImplementsTrait::Manually,

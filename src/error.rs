@@ -38,7 +38,12 @@ pub struct Error(Box<Details>);
 impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), help: None, is_shown: false }))
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            help: None,
+            is_shown: false,
+        }))
     }
 
     pub fn failed(message: impl Into<String>) -> Self {
@@ -54,7 +59,8 @@ impl Error {
     }
 
     pub fn panicked(thread: &str) -> Self {
-        Self::failed(format!("{thread} panicked")).help("this is a fault in cqtrace: please report it")
+        Self::failed(format!("{thread} panicked"))
+            .help("this is a fault in cqtrace: please report it")
     }
 
     /// Sets the remedy.

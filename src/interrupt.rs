@@ -39,7 +39,10 @@ impl Interrupt {
     /// One that only [`Interrupt::raise`] sets.
     pub fn manual() -> Result<Self> {
         let pipe = UnixStream::pair().map_err(|error| os_failure("create a pipe", &error))?;
-        Ok(Self { raised: Arc::default(), pipe: Arc::new(pipe) })
+        Ok(Self {
+            raised: Arc::default(),
+            pipe: Arc::new(pipe),
+        })
     }
 
     /// One that the first SIGINT, SIGTERM or SIGHUP sets. A later SIGINT or SIGTERM ends the process at once.
@@ -53,22 +56,38 @@ impl Interrupt {
             signal_hook::flag::register(signal, interrupt.raised.clone())?;
             signal_hook::low_level::pipe::register(signal, interrupt.pipe.1.try_clone()?).map(drop)
         };
-        let signals: &[_] = if is_signal_ignored(SIGHUP) { &[SIGINT, SIGTERM] } else { &[SIGINT, SIGTERM, SIGHUP] };
-        signals.iter().copied().try_for_each(listen_for).map_err(|error| os_failure("handle signals", &error))?;
+        let signals: &[_] = if is_signal_ignored(SIGHUP) {
+            &[SIGINT, SIGTERM]
+        } else {
+            &[SIGINT, SIGTERM, SIGHUP]
+        };
+        signals
+            .iter()
+            .copied()
+            .try_for_each(listen_for)
+            .map_err(|error| os_failure("handle signals", &error))?;
         let first = interrupt.clone();
         let await_first = move || {
-            while poll(&mut [PollFd::new(first.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE) == Err(Errno::EINTR) {}
+            while poll(
+                &mut [PollFd::new(first.as_fd(), PollFlags::POLLIN)],
+                PollTimeout::NONE,
+            ) == Err(Errno::EINTR)
+            {}
             std::thread::sleep(ECHOES);
             is_stopping.store(true, Ordering::SeqCst);
         };
-        let thread = std::thread::Builder::new().name("signals".to_owned()).spawn(await_first);
+        let thread = std::thread::Builder::new()
+            .name("signals".to_owned())
+            .spawn(await_first);
         thread.map_err(|error| os_failure("start a thread", &error))?;
         Ok(FROM_SIGNALS.get_or_init(|| interrupt).clone())
     }
 
     pub fn raise(&self) {
         if !self.raised.swap(true, Ordering::SeqCst) {
-            (&self.pipe.1).write_all(&[0]).expect("an empty pipe takes a byte");
+            (&self.pipe.1)
+                .write_all(&[0])
+                .expect("an empty pipe takes a byte");
         }
     }
 
@@ -77,7 +96,11 @@ impl Interrupt {
     }
 
     pub fn check(&self) -> Result<()> {
-        if self.is_raised() { Err(Error::new(ErrorKind::Interrupted, "interrupted")) } else { Ok(()) }
+        if self.is_raised() {
+            Err(Error::new(ErrorKind::Interrupted, "interrupted"))
+        } else {
+            Ok(())
+        }
     }
 }
 

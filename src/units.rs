@@ -73,7 +73,9 @@ fn sum_of_terms(mut text: &str) -> Option<Duration> {
     let mut sum = Duration::ZERO;
     while !text.is_empty() {
         let unit = text.find(char::is_alphabetic)?;
-        let next = text[unit..].find(|letter: char| letter.is_ascii_digit()).map_or(text.len(), |at| unit + at);
+        let next = text[unit..]
+            .find(|letter: char| letter.is_ascii_digit())
+            .map_or(text.len(), |at| unit + at);
         sum = sum.checked_add(humantime::parse_duration(&text[..next]).ok()?)?;
         text = &text[next..];
     }
@@ -106,7 +108,10 @@ fn three_digits(value: f64) -> String {
 /// `100 B`, `4 KiB`, `1.50 MiB`.
 pub fn format_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10) as usize;
-    let (unit, name) = (1u64 << (10 * power), ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power]);
+    let (unit, name) = (
+        1u64 << (10 * power),
+        ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power],
+    );
     if bytes.is_multiple_of(unit) {
         format!("{} {name}", bytes / unit)
     } else {
@@ -147,19 +152,42 @@ mod tests {
         assert_eq!(parse_rate("2.5k/s"), Ok(2500.0));
         assert_eq!(parse_duration("1.5"), Ok(Duration::from_millis(1500)));
         assert_eq!(parse_duration("20us"), Ok(Duration::from_micros(20)));
-        assert_eq!(parse_duration("1h30m 2.5 s"), Ok(Duration::from_millis(5_402_500)));
+        assert_eq!(
+            parse_duration("1h30m 2.5 s"),
+            Ok(Duration::from_millis(5_402_500))
+        );
     }
 
     #[test]
     fn fractions_signs_and_overflows_are_refused() {
-        for text in ["", "k", "-1", "+1", "0.5", "1.1.1", "4x", "18446744073709551616", "99999999999T", "1e99"] {
+        for text in [
+            "",
+            "k",
+            "-1",
+            "+1",
+            "0.5",
+            "1.1.1",
+            "4x",
+            "18446744073709551616",
+            "99999999999T",
+            "1e99",
+        ] {
             assert!(parse_size(text).is_err(), "{text}");
             assert!(parse_count(text).is_err(), "{text}");
         }
         for text in ["0", "-5", "nan", "inf", "1e400"] {
             assert!(parse_rate(text).is_err(), "{text}");
         }
-        for text in ["-1", "nan", "1e30", "5 parsecs", "1000years", "", "1h 30", "18446744073709551615s 500ms 500ms"] {
+        for text in [
+            "-1",
+            "nan",
+            "1e30",
+            "5 parsecs",
+            "1000years",
+            "",
+            "1h 30",
+            "18446744073709551615s 500ms 500ms",
+        ] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
     }

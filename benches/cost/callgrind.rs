@@ -4,16 +4,27 @@ use std::collections::BTreeMap;
 
 use crate::Result;
 
-const ALLOCATORS: [&str; 6] = ["malloc", "calloc", "realloc", "posix_memalign", "aligned_alloc", "memalign"];
+const ALLOCATORS: [&str; 6] = [
+    "malloc",
+    "calloc",
+    "realloc",
+    "posix_memalign",
+    "aligned_alloc",
+    "memalign",
+];
 
 /// The command that writes `file`. Given a function, it counts only the instructions inside that. Calls are counted
 /// everywhere, so each thread then gets its own file.
 pub fn wrapper(file: &str, inside: Option<&str>) -> Vec<String> {
-    let fixed = "valgrind --tool=callgrind --fair-sched=yes --compress-strings=no --compress-pos=no";
+    let fixed =
+        "valgrind --tool=callgrind --fair-sched=yes --compress-strings=no --compress-pos=no";
     let mut command: Vec<String> = fixed.split(' ').map(str::to_owned).collect();
     command.push(format!("--callgrind-out-file={file}"));
     if let Some(function) = inside {
-        command.extend([format!("--toggle-collect=*{function}"), "--separate-threads=yes".to_owned()]);
+        command.extend([
+            format!("--toggle-collect=*{function}"),
+            "--separate-threads=yes".to_owned(),
+        ]);
     }
     command
 }
@@ -39,13 +50,24 @@ impl Counts {
                 Some(("fn", name)) => function = name.split(['\'', '@']).next().unwrap_or(name),
                 Some(("cfn", name)) => callee = name.split(['\'', '@']).next().unwrap_or(name),
                 Some(("calls", call)) => {
-                    counts.allocations += if ALLOCATORS.contains(&callee) { column(call, 0)? } else { 0.0 };
+                    counts.allocations += if ALLOCATORS.contains(&callee) {
+                        column(call, 0)?
+                    } else {
+                        0.0
+                    };
                     // The callee's cost, which is also listed under its own name.
                     lines.next();
                 }
                 None if line.starts_with(|first: char| first.is_ascii_digit()) => {
-                    let name = if function.starts_with("0x") { "(no symbol)" } else { function };
-                    *counts.instructions.entry((object.to_owned(), name.to_owned())).or_default() += column(line, 1)?;
+                    let name = if function.starts_with("0x") {
+                        "(no symbol)"
+                    } else {
+                        function
+                    };
+                    *counts
+                        .instructions
+                        .entry((object.to_owned(), name.to_owned()))
+                        .or_default() += column(line, 1)?;
                 }
                 _ => {}
             }
@@ -62,20 +84,33 @@ impl Counts {
         for (name, count) in &shorter.instructions {
             *self.instructions.entry(name.clone()).or_default() -= count;
         }
-        self.instructions.values_mut().for_each(|count| *count /= messages as f64);
+        self.instructions
+            .values_mut()
+            .for_each(|count| *count /= messages as f64);
         self.allocations -= shorter.allocations;
         self
     }
 
     /// All but the emulator's.
     pub fn own_instructions(&self) -> f64 {
-        self.instructions.iter().filter(|((object, _), _)| object != "libemulated_nic.so").map(|(_, count)| count).sum()
+        self.instructions
+            .iter()
+            .filter(|((object, _), _)| object != "libemulated_nic.so")
+            .map(|(_, count)| count)
+            .sum()
     }
 
     pub fn profile(&self) -> String {
-        let mut functions: Vec<_> = self.instructions.iter().filter(|&(_, &count)| count >= 0.05).collect();
+        let mut functions: Vec<_> = self
+            .instructions
+            .iter()
+            .filter(|&(_, &count)| count >= 0.05)
+            .collect();
         functions.sort_by(|one, other| other.1.total_cmp(one.1));
-        functions.iter().map(|((object, function), count)| format!("{count:7.1}  {object:18}  {function}\n")).collect()
+        functions
+            .iter()
+            .map(|((object, function), count)| format!("{count:7.1}  {object:18}  {function}\n"))
+            .collect()
     }
 }
 

@@ -13,7 +13,10 @@ pub fn median(samples: &[f64]) -> f64 {
 }
 
 /// Runs each of `N` contenders once a round. A different one goes first each time, so that none always follows another.
-pub fn alternate<T, const N: usize>(rounds: usize, contenders: [&dyn Fn() -> Result<T>; N]) -> Result<[Vec<T>; N]> {
+pub fn alternate<T, const N: usize>(
+    rounds: usize,
+    contenders: [&dyn Fn() -> Result<T>; N],
+) -> Result<[Vec<T>; N]> {
     let mut outcomes = std::array::from_fn(|_| Vec::new());
     for round in 0..rounds {
         for turn in (round..round + N).map(|turn| turn % N) {
@@ -38,7 +41,12 @@ impl Series {
             return Err(format!("these are not measurements: {samples:?}").into());
         }
         let extreme = |pick: fn(f64, f64) -> f64| samples.iter().copied().fold(samples[0], pick);
-        Ok(Self { median: median(&samples), least: extreme(f64::min), most: extreme(f64::max), samples })
+        Ok(Self {
+            median: median(&samples),
+            least: extreme(f64::min),
+            most: extreme(f64::max),
+            samples,
+        })
     }
 
     pub fn single(sample: f64) -> Result<Self> {
@@ -48,10 +56,20 @@ impl Series {
 
 impl fmt::Display for Series {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { median, least, most, samples } = self;
-        let places = usize::from(median.abs() < 100.0 && samples.iter().any(|sample| sample.fract() != 0.0));
+        let Self {
+            median,
+            least,
+            most,
+            samples,
+        } = self;
+        let places =
+            usize::from(median.abs() < 100.0 && samples.iter().any(|sample| sample.fract() != 0.0));
         write!(f, "{median:.places$}")?;
-        if samples.len() > 1 { write!(f, " ({least:.places$} to {most:.places$})") } else { Ok(()) }
+        if samples.len() > 1 {
+            write!(f, " ({least:.places$} to {most:.places$})")
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -95,29 +113,50 @@ pub struct Figure {
 }
 
 impl Figure {
-    pub const HEADING: &str = "| Measure | cqtrace | Against | Ratio | Target | |\n|---|---|---|---|---|---|";
+    pub const HEADING: &str =
+        "| Measure | cqtrace | Against | Ratio | Target | |\n|---|---|---|---|---|---|";
 
     pub fn new(measure: impl Into<String>, cqtrace: Series) -> Self {
-        Self { measure: measure.into(), cqtrace, against: None, ratio: None, target: None, met: None }
+        Self {
+            measure: measure.into(),
+            cqtrace,
+            against: None,
+            ratio: None,
+            target: None,
+            met: None,
+        }
     }
 
     pub fn against(self, name: impl Into<String>, other: Series) -> Self {
-        Self { ratio: Some(self.cqtrace.median / other.median), against: Some((name.into(), other)), ..self }
+        Self {
+            ratio: Some(self.cqtrace.median / other.median),
+            against: Some((name.into(), other)),
+            ..self
+        }
     }
 
     pub fn target(self, target: Target) -> Self {
         let (own, compared) = (&self.cqtrace, "this target needs something to compare with");
-        let (ratio, other) = (|| self.ratio.expect(compared), || &self.against.as_ref().expect(compared).1);
+        let (ratio, other) = (
+            || self.ratio.expect(compared),
+            || &self.against.as_ref().expect(compared).1,
+        );
         let met = match target {
             Target::AtLeast(least) => own.median >= least,
             Target::AtMost(most) => own.median <= most,
             Target::RatioAtLeast(least) => ratio() >= least,
             Target::RatioAtMost(most) => ratio() <= most,
-            Target::FlatAndUnder(most) => (0.9..=1.1).contains(&ratio()) && own.most.max(other().most) < most,
+            Target::FlatAndUnder(most) => {
+                (0.9..=1.1).contains(&ratio()) && own.most.max(other().most) < most
+            }
             Target::NoLower => own.most >= other().least,
             Target::NoHigher => own.least <= other().most,
         };
-        Self { target: Some(target), met: Some(met), ..self }
+        Self {
+            target: Some(target),
+            met: Some(met),
+            ..self
+        }
     }
 }
 
@@ -125,11 +164,20 @@ impl Figure {
 impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let cells = [
-            self.against.as_ref().map(|(name, series)| format!("{name}: {series}")),
+            self.against
+                .as_ref()
+                .map(|(name, series)| format!("{name}: {series}")),
             self.ratio.map(|ratio| format!("{ratio:.2}")),
             self.target.map(|target| target.to_string()),
-            self.met.map(|met| if met { "met" } else { "**missed**" }.to_owned()),
+            self.met
+                .map(|met| if met { "met" } else { "**missed**" }.to_owned()),
         ];
-        write!(f, "| {} | {} | {} |", self.measure, self.cqtrace, cells.map(Option::unwrap_or_default).join(" | "))
+        write!(
+            f,
+            "| {} | {} | {} |",
+            self.measure,
+            self.cqtrace,
+            cells.map(Option::unwrap_or_default).join(" | ")
+        )
     }
 }

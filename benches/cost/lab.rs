@@ -18,11 +18,20 @@ const ROUND_TRIPS: u64 = 2000;
 pub fn measure(programs: &Path, report: &mut Report) -> Result<()> {
     let mut lab = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/lab/lab"));
     lab.args(["one", r#""$BENCH" --inside-lab --programs "$PROGRAMS""#]);
-    lab.env("LAB_DEVICE", "rxe").env("LAB_ENV", "BENCH PROGRAMS");
-    lab.env("BENCH", std::env::current_exe()?).env("PROGRAMS", programs);
+    lab.env("LAB_DEVICE", "rxe")
+        .env("LAB_ENV", "BENCH PROGRAMS");
+    lab.env("BENCH", std::env::current_exe()?)
+        .env("PROGRAMS", programs);
     let printed = Process::start(&mut lab, tempfile::NamedTempFile::new()?.path())?.finish()?;
-    let (kernel, figures): (String, Vec<Figure>) = serde_json::from_str(printed.lines().last().unwrap_or_default())?;
-    report.note("lab", format!("Linux {kernel}, {}", first_line("qemu-system-x86_64", &["--version"])?));
+    let (kernel, figures): (String, Vec<Figure>) =
+        serde_json::from_str(printed.lines().last().unwrap_or_default())?;
+    report.note(
+        "lab",
+        format!(
+            "Linux {kernel}, {}",
+            first_line("qemu-system-x86_64", &["--version"])?
+        ),
+    );
     figures.into_iter().for_each(|figure| report.add(figure));
     Ok(())
 }
@@ -35,11 +44,21 @@ pub fn measure_inside(bed: &Bed) -> Result<()> {
         .against("`ib_send_bw`", thousands(&perftest)?)
         .target(Target::NoLower);
 
-    let [own, perftest] =
-        alternate(ROUNDS, [&|| bed.pingpong(ROUND_TRIPS, &Wrappers::default()), &|| bed.ib_send_lat(ROUND_TRIPS)])?;
-    let round_trip = Figure::new("Soft-RoCE: median round trip, µs", median_round_trips(&own, 1e3)?)
-        .against("`ib_send_lat`", median_round_trips(&perftest, 1e3)?)
-        .target(Target::NoHigher);
-    println!("{}", serde_json::to_string(&(first_line("uname", &["-r"])?, [rate, round_trip]))?);
+    let [own, perftest] = alternate(
+        ROUNDS,
+        [&|| bed.pingpong(ROUND_TRIPS, &Wrappers::default()), &|| {
+            bed.ib_send_lat(ROUND_TRIPS)
+        }],
+    )?;
+    let round_trip = Figure::new(
+        "Soft-RoCE: median round trip, µs",
+        median_round_trips(&own, 1e3)?,
+    )
+    .against("`ib_send_lat`", median_round_trips(&perftest, 1e3)?)
+    .target(Target::NoHigher);
+    println!(
+        "{}",
+        serde_json::to_string(&(first_line("uname", &["-r"])?, [rate, round_trip]))?
+    );
     Ok(())
 }

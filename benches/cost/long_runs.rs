@@ -10,23 +10,38 @@ use crate::tools::{Bed, ENDS, Run, Wrappers};
 use crate::{Result, Scale};
 
 pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
-    let stream = |count, flags| bed.stream(count, 1, flags, &Wrappers::default())?.spooled(false);
-    let short_and_long =
-        |[short, long]: [u64; 2], flags| alternate(scale.rounds, [&|| stream(short, flags), &|| stream(long, flags)]);
+    let stream = |count, flags| {
+        bed.stream(count, 1, flags, &Wrappers::default())?
+            .spooled(false)
+    };
+    let short_and_long = |[short, long]: [u64; 2], flags| {
+        alternate(
+            scale.rounds,
+            [&|| stream(short, flags), &|| stream(long, flags)],
+        )
+    };
     let [short, long] = short_and_long(scale.in_memory, "")?;
     let clock_reads = Series::of(&long, |run| run.number("/client/polling/clock_read_ns"))?;
-    report.add(Figure::new("A fenced reading of the clock, ns", clock_reads));
+    report.add(Figure::new(
+        "A fenced reading of the clock, ns",
+        clock_reads,
+    ));
     add_row_rates(report, "summary", [&short, &long], 20.0)?;
     let [short, long] = short_and_long(scale.exported, "--csv /dev/null")?;
     add_row_rates(report, "CSV and summary", [&short, &long], 5.0)?;
 
-    let saved = (0..scale.rounds).map(|_| save_and_copy(bed, scale.exported[1])).collect::<Result<Vec<_>>>()?;
+    let saved = (0..scale.rounds)
+        .map(|_| save_and_copy(bed, scale.exported[1]))
+        .collect::<Result<Vec<_>>>()?;
     report.add(
         Figure::new(
             "Million rows a second, CSV and summary, synced to disk",
             Series::of(&saved, |[own, _]| Ok(own / 1e6))?,
         )
-        .against("writing as many bytes", Series::of(&saved, |[_, disk]| Ok(disk / 1e6))?)
+        .against(
+            "writing as many bytes",
+            Series::of(&saved, |[_, disk]| Ok(disk / 1e6))?,
+        )
         .target(Target::AtLeast(5.0)),
     );
     measure_spooling(bed, scale, report)
@@ -34,11 +49,17 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
 
 /// Rows a second: of an export, and of just writing and syncing a file of its size.
 fn save_and_copy(bed: &Bed, count: u64) -> Result<[f64; 2]> {
-    let (run, path) = (bed.stream(count, 1, "--csv trace.csv", &Wrappers::default())?, bed.scratch().join("trace.csv"));
+    let (run, path) = (
+        bed.stream(count, 1, "--csv trace.csv", &Wrappers::default())?,
+        bed.scratch().join("trace.csv"),
+    );
     let bytes = fs::metadata(&path)?.len();
     // Or the next would pay for deleting it.
     fs::remove_file(&path)?;
-    let (started, mut file) = (Instant::now(), BufWriter::with_capacity(1 << 18, File::create(&path)?));
+    let (started, mut file) = (
+        Instant::now(),
+        BufWriter::with_capacity(1 << 18, File::create(&path)?),
+    );
     io::copy(&mut io::repeat(b'1').take(bytes), &mut file)?;
     file.into_inner()?.sync_data()?;
     let seconds = started.elapsed().as_secs_f64();
@@ -50,26 +71,69 @@ fn in_millions(count: u64) -> String {
     format!("{} million", count as f64 / 1e6)
 }
 
-fn add_row_rates(report: &mut Report, output: &str, [short, long]: [&[Run]; 2], least: f64) -> Result<()> {
+fn add_row_rates(
+    report: &mut Report,
+    output: &str,
+    [short, long]: [&[Run]; 2],
+    least: f64,
+) -> Result<()> {
     let rates = |runs| Series::of(runs, |run: &Run| Ok(run.rows_per_second()? / 1e6));
-    let rows = |runs: &[Run]| runs[0].rows().map(|rows| format!("{} rows", in_millions(rows as u64)));
+    let rows = |runs: &[Run]| {
+        runs[0]
+            .rows()
+            .map(|rows| format!("{} rows", in_millions(rows as u64)))
+    };
     let figure = |runs| -> Result<Figure> {
-        Ok(Figure::new(format!("Million rows a second, {output}, {}", rows(runs)?), rates(runs)?))
+        Ok(Figure::new(
+            format!("Million rows a second, {output}, {}", rows(runs)?),
+            rates(runs)?,
+        ))
     };
     report.add(figure(short)?.target(Target::AtLeast(least)));
     report.add(figure(long)?.target(Target::AtLeast(least)));
     let linear = Figure::new(format!("The same, for linearity ({output})"), rates(long)?);
-    report.add(linear.against(rows(short)?, rates(short)?).target(Target::RatioAtLeast(0.9)));
+    report.add(
+        linear
+            .against(rows(short)?, rates(short)?)
+            .target(Target::RatioAtLeast(0.9)),
+    );
     Ok(())
 }
 
 /// The run, and the most memory that each of [`ENDS`] held, in MiB.
 fn spool(bed: &Bed, count: u64) -> Result<(Run, [f64; 2])> {
     // `time` forks, so ending it would not end what it measures.
-    let timed = |end| ["time", "-f", "%M", "-o", end, "setpriv", "--pdeathsig", "KILL"].map(str::to_owned).into();
-    let run = bed.stream(count, 1, "", &Wrappers { client: timed(ENDS[0]), server: timed(ENDS[1]) })?.spooled(true)?;
-    let peak =
-        |end| -> Result<f64> { Ok(fs::read_to_string(bed.scratch().join(end))?.trim().parse::<f64>()? / 1024.0) };
+    let timed = |end| {
+        [
+            "time",
+            "-f",
+            "%M",
+            "-o",
+            end,
+            "setpriv",
+            "--pdeathsig",
+            "KILL",
+        ]
+        .map(str::to_owned)
+        .into()
+    };
+    let run = bed
+        .stream(
+            count,
+            1,
+            "",
+            &Wrappers {
+                client: timed(ENDS[0]),
+                server: timed(ENDS[1]),
+            },
+        )?
+        .spooled(true)?;
+    let peak = |end| -> Result<f64> {
+        Ok(fs::read_to_string(bed.scratch().join(end))?
+            .trim()
+            .parse::<f64>()?
+            / 1024.0)
+    };
     Ok((run, [peak(ENDS[0])?, peak(ENDS[1])?]))
 }
 
@@ -80,14 +144,26 @@ fn measure_spooling(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()>
     for (index, end) in ENDS.iter().enumerate() {
         let peaks = |runs| Series::of(runs, |(_, peaks): &(Run, [f64; 2])| Ok(peaks[index]));
         report.add(
-            Figure::new(format!("Peak MiB of the {end}, {} messages", in_millions(long_count)), peaks(&long)?)
-                .against(in_millions(short_count), peaks(&short)?)
-                .target(Target::FlatAndUnder(512.0)),
+            Figure::new(
+                format!(
+                    "Peak MiB of the {end}, {} messages",
+                    in_millions(long_count)
+                ),
+                peaks(&long)?,
+            )
+            .against(in_millions(short_count), peaks(&short)?)
+            .target(Target::FlatAndUnder(512.0)),
         );
     }
     for (count, runs) in [(short_count, &short), (long_count, &long)] {
         let rates = Series::of(runs, |(run, _)| Ok(run.rate()? / 1e6))?;
-        report.add(Figure::new(format!("Million messages a second while spooling {}", in_millions(count)), rates));
+        report.add(Figure::new(
+            format!(
+                "Million messages a second while spooling {}",
+                in_millions(count)
+            ),
+            rates,
+        ));
     }
     Ok(())
 }

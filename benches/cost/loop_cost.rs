@@ -27,13 +27,24 @@ fn take_log(bed: &Bed, mark: &str) -> Result<String> {
             fs::remove_file(entry.path())?;
         }
     }
-    let [log] = marked.try_into().map_err(|_| format!("not exactly one thread's log has {mark}"))?;
+    let [log] = marked
+        .try_into()
+        .map_err(|_| format!("not exactly one thread's log has {mark}"))?;
     Ok(log)
 }
 
 /// One end at a time, so that the other runs at full speed.
 fn each_end(wrapper: &[String]) -> [Wrappers; 2] {
-    [Wrappers { client: wrapper.into(), server: Vec::new() }, Wrappers { client: Vec::new(), server: wrapper.into() }]
+    [
+        Wrappers {
+            client: wrapper.into(),
+            server: Vec::new(),
+        },
+        Wrappers {
+            client: Vec::new(),
+            server: wrapper.into(),
+        },
+    ]
 }
 
 /// All but the first and last tenth.
@@ -43,29 +54,44 @@ fn middle(start: f64, end: f64) -> Range<f64> {
 
 /// Of both polling threads. Each asks for its usage just before and after its loop.
 fn system_calls(bed: &Bed, count: u64) -> Result<f64> {
-    let strace = ["strace", "--follow-forks", "--output-separately", "-ttt", "--output", LOG].map(str::to_owned);
+    let strace = [
+        "strace",
+        "--follow-forks",
+        "--output-separately",
+        "-ttt",
+        "--output",
+        LOG,
+    ]
+    .map(str::to_owned);
     let of_end = |wrappers: &Wrappers| -> Result<f64> {
         bed.stream(count, 1, "", wrappers)?;
         let log = take_log(bed, r#"PR_SET_NAME, "poll""#)?;
         let times = |call| {
-            log.lines().filter(move |line| line.contains(call)).filter_map(|line| line.split(' ').next()?.parse().ok())
+            log.lines()
+                .filter(move |line| line.contains(call))
+                .filter_map(|line| line.split(' ').next()?.parse().ok())
         };
         let [start, end] = times("getrusage").collect::<Vec<f64>>()[..] else {
             return Err("strace does not show the loop".into());
         };
-        Ok(times("(").filter(|time| middle(start, end).contains(time)).count() as f64)
+        Ok(times("(")
+            .filter(|time| middle(start, end).contains(time))
+            .count() as f64)
     };
     each_end(&strace).iter().map(of_end).sum()
 }
 
 /// The faults so far of a process's polling thread, if it has one.
 fn polling_faults(process: u32) -> Option<f64> {
-    fs::read_dir(format!("/proc/{process}/task")).ok()?.flatten().find_map(|task| {
-        let stat = fs::read_to_string(task.path().join("stat")).ok()?;
-        let fields: Vec<&str> = stat.split_once("(poll) ")?.1.split(' ').collect();
-        // Minor and major.
-        Some(fields.get(7)?.parse::<f64>().ok()? + fields.get(9)?.parse::<f64>().ok()?)
-    })
+    fs::read_dir(format!("/proc/{process}/task"))
+        .ok()?
+        .flatten()
+        .find_map(|task| {
+            let stat = fs::read_to_string(task.path().join("stat")).ok()?;
+            let fields: Vec<&str> = stat.split_once("(poll) ")?.1.split(' ').collect();
+            // Minor and major.
+            Some(fields.get(7)?.parse::<f64>().ok()? + fields.get(9)?.parse::<f64>().ok()?)
+        })
 }
 
 /// Of both polling threads, read from outside every few milliseconds.
@@ -81,8 +107,11 @@ fn page_faults(bed: &Bed, count: u64) -> Result<f64> {
         }
         samples
     };
-    let (_, samples) =
-        bed.watched_cqtrace(&format!("--pattern stream --count {count}"), &Wrappers::default(), watch)?;
+    let (_, samples) = bed.watched_cqtrace(
+        &format!("--pattern stream --count {count}"),
+        &Wrappers::default(),
+        watch,
+    )?;
     let Range { start, end } = middle(0.0, samples.len() as f64);
     if samples.len() < 20 || samples[end as usize] == 0.0 {
         return Err(format!("these samples show no thread starting up: {samples:?}").into());
@@ -99,36 +128,72 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
         }
         Ok(longer.beyond(&shorter, long - short))
     };
-    let counted =
-        |wrappers: &Wrappers| difference(&|count| bed.stream(count, 1, "", wrappers).and_then(|_| take_log(bed, LOOP)));
-    let (in_loop, mut extended) = (callgrind::wrapper(LOG, Some(LOOP)), Wrappers::extended_cqs());
+    let counted = |wrappers: &Wrappers| {
+        difference(&|count| {
+            bed.stream(count, 1, "", wrappers)
+                .and_then(|_| take_log(bed, LOOP))
+        })
+    };
+    let (in_loop, mut extended) = (
+        callgrind::wrapper(LOG, Some(LOOP)),
+        Wrappers::extended_cqs(),
+    );
     extended.client.extend(in_loop.clone());
     let [sender, receiver] = each_end(&in_loop);
-    let (sender, receiver, extended) = (counted(&sender)?, counted(&receiver)?, counted(&extended)?);
+    let (sender, receiver, extended) =
+        (counted(&sender)?, counted(&receiver)?, counted(&extended)?);
     // Debian's perftest has no symbols, so all of it is counted.
     let whole = callgrind::wrapper(LOG, None);
-    let perftest = difference(&|count| bed.ib_send_bw(count, 1, &whole).and_then(|_| take_log(bed, "events:")))?;
+    let perftest = difference(&|count| {
+        bed.ib_send_bw(count, 1, &whole)
+            .and_then(|_| take_log(bed, "events:"))
+    })?;
 
     let instructions = |counts: &Counts| Series::single(counts.own_instructions());
     report.add(
-        Figure::new("Own instructions a message, sending", instructions(&sender)?)
-            .against("`ib_send_bw`", instructions(&perftest)?)
+        Figure::new(
+            "Own instructions a message, sending",
+            instructions(&sender)?,
+        )
+        .against("`ib_send_bw`", instructions(&perftest)?)
+        .target(Target::AtMost(70.0)),
+    );
+    report.add(
+        Figure::new("The same with an extended CQ", instructions(&extended)?)
             .target(Target::AtMost(70.0)),
     );
-    report.add(Figure::new("The same with an extended CQ", instructions(&extended)?).target(Target::AtMost(70.0)));
-    report.add(Figure::new("Own instructions a message, receiving", instructions(&receiver)?));
+    report.add(Figure::new(
+        "Own instructions a message, receiving",
+        instructions(&receiver)?,
+    ));
     for (what, messages, count) in [
-        ("Allocations", long - short, sender.allocations + receiver.allocations),
-        ("System calls", WATCHED / 10 * 8, system_calls(bed, WATCHED)?),
+        (
+            "Allocations",
+            long - short,
+            sender.allocations + receiver.allocations,
+        ),
+        (
+            "System calls",
+            WATCHED / 10 * 8,
+            system_calls(bed, WATCHED)?,
+        ),
         ("Page faults", WATCHED / 10 * 8, page_faults(bed, WATCHED)?),
     ] {
-        let measure = format!("{what} in both loops, over {} million messages", messages as f64 / 1e6);
+        let measure = format!(
+            "{what} in both loops, over {} million messages",
+            messages as f64 / 1e6
+        );
         report.add(Figure::new(measure, Series::single(count)?).target(Target::AtMost(0.0)));
     }
-    for (title, counts) in
-        [("cqtrace, sending", sender), ("cqtrace, receiving", receiver), ("ib_send_bw, sending", perftest)]
-    {
-        report.add_profile(&format!("Instructions a message: {title}"), &counts.profile());
+    for (title, counts) in [
+        ("cqtrace, sending", sender),
+        ("cqtrace, receiving", receiver),
+        ("ib_send_bw, sending", perftest),
+    ] {
+        report.add_profile(
+            &format!("Instructions a message: {title}"),
+            &counts.profile(),
+        );
     }
     Ok(())
 }

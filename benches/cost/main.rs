@@ -82,7 +82,10 @@ fn measure(args: &Args) -> Result<()> {
     if args.inside_lab {
         return lab::measure_inside(&Bed::in_lab(&programs)?);
     }
-    let (bed, scale) = (Bed::emulated(&programs)?, if args.quick { &QUICK } else { &FULL });
+    let (bed, scale) = (
+        Bed::emulated(&programs)?,
+        if args.quick { &QUICK } else { &FULL },
+    );
     let mut report = Report::new(&programs)?;
     loop_cost::measure(&bed, scale, &mut report)?;
     if !args.loops {

@@ -23,9 +23,17 @@ impl Process {
     /// What it prints goes to a file, since reading a pipe would take a core from it.
     pub fn start(command: &mut Command, output: &Path) -> Result<Self> {
         let (description, file) = (format!("{command:?}"), File::create(output)?);
-        let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(file.try_clone()?)
+            .stderr(file)
+            .spawn();
         let child = child.map_err(|error| format!("cannot start {description}: {error}"))?;
-        Ok(Self { child, description, output: output.to_owned() })
+        Ok(Self {
+            child,
+            description,
+            output: output.to_owned(),
+        })
     }
 
     pub fn id(&self) -> u32 {
@@ -45,7 +53,11 @@ impl Process {
         let status = self.child.wait()?;
         drop(finished);
         let printed = fs::read_to_string(&self.output)?;
-        if status.success() { Ok(printed) } else { Err(format!("{}: {status}\n{printed}", self.description).into()) }
+        if status.success() {
+            Ok(printed)
+        } else {
+            Err(format!("{}: {status}\n{printed}", self.description).into())
+        }
     }
 }
 
@@ -62,5 +74,9 @@ pub fn first_line(program: impl AsRef<Path>, args: &[&str]) -> Result<String> {
     let program = program.as_ref();
     let output = Command::new(program).args(args).output();
     let output = output.map_err(|error| format!("cannot start {}: {error}", program.display()))?;
-    Ok(String::from_utf8(output.stdout)?.lines().next().unwrap_or("unknown").to_owned())
+    Ok(String::from_utf8(output.stdout)?
+        .lines()
+        .next()
+        .unwrap_or("unknown")
+        .to_owned())
 }

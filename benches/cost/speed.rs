@@ -17,12 +17,21 @@ pub fn median_round_trips(runs: &[RoundTrips], unit_ns: f64) -> Result<Series> {
 
 pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
     let (rounds, count) = (scale.compared_rounds, scale.in_memory[1]);
-    let rate = |connections, flags| bed.stream(count, connections, flags, &Wrappers::default())?.spooled(false)?.rate();
+    let rate = |connections, flags| {
+        bed.stream(count, connections, flags, &Wrappers::default())?
+            .spooled(false)?
+            .rate()
+    };
 
     let extended = || bed.stream(count, 1, "", &Wrappers::extended_cqs())?.rate();
     let [one, perftest, many, extended] = alternate(
         rounds,
-        [&|| rate(1, ""), &|| bed.ib_send_bw(count, 1, &[]), &|| rate(MANY_CONNECTIONS, ""), &extended],
+        [
+            &|| rate(1, ""),
+            &|| bed.ib_send_bw(count, 1, &[]),
+            &|| rate(MANY_CONNECTIONS, ""),
+            &extended,
+        ],
     )?;
     report.add(
         Figure::new("Million messages a second, post list 1", millions(&one)?)
@@ -30,23 +39,39 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
             .target(Target::RatioAtLeast(1.2)),
     );
     report.add(
-        Figure::new("The same with an extended CQ", millions(&extended)?).against("`ib_send_bw`", millions(&perftest)?),
+        Figure::new("The same with an extended CQ", millions(&extended)?)
+            .against("`ib_send_bw`", millions(&perftest)?),
     );
-    let [listed, perftest] = alternate(rounds, [&|| rate(1, "--post-list 16"), &|| bed.ib_send_bw(count, 16, &[])])?;
+    let [listed, perftest] = alternate(
+        rounds,
+        [&|| rate(1, "--post-list 16"), &|| {
+            bed.ib_send_bw(count, 16, &[])
+        }],
+    )?;
     report.add(
-        Figure::new("Million messages a second, post list 16", millions(&listed)?)
-            .against("`ib_send_bw`", millions(&perftest)?)
-            .target(Target::RatioAtLeast(1.0)),
+        Figure::new(
+            "Million messages a second, post list 16",
+            millions(&listed)?,
+        )
+        .against("`ib_send_bw`", millions(&perftest)?)
+        .target(Target::RatioAtLeast(1.0)),
     );
     report.add(
-        Figure::new("Million messages a second, 1,024 connections", millions(&many)?)
-            .against("1 connection", millions(&one)?)
-            .target(Target::RatioAtLeast(0.8)),
+        Figure::new(
+            "Million messages a second, 1,024 connections",
+            millions(&many)?,
+        )
+        .against("1 connection", millions(&one)?)
+        .target(Target::RatioAtLeast(0.8)),
     );
 
     let count = scale.round_trips;
-    let [own, perftest] =
-        alternate(rounds, [&|| bed.pingpong(count, &Wrappers::default()), &|| bed.ib_send_lat(count)])?;
+    let [own, perftest] = alternate(
+        rounds,
+        [&|| bed.pingpong(count, &Wrappers::default()), &|| {
+            bed.ib_send_lat(count)
+        }],
+    )?;
     report.add(
         Figure::new("Median round trip, ns", median_round_trips(&own, 1.0)?)
             .against("`ib_send_lat`", median_round_trips(&perftest, 1.0)?)
@@ -54,7 +79,8 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
     );
     let cycles = |runs: &[RoundTrips]| Series::of(runs, |run| Ok(run.mean_cycle_ns));
     report.add(
-        Figure::new("Mean from one ping to the next, ns", cycles(&own)?).against("`ib_send_lat`", cycles(&perftest)?),
+        Figure::new("Mean from one ping to the next, ns", cycles(&own)?)
+            .against("`ib_send_lat`", cycles(&perftest)?),
     );
     Ok(())
 }

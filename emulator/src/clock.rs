@@ -17,7 +17,10 @@ pub fn now() -> u64 {
 }
 
 fn read(clock: libc::clockid_t) -> u64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
     // SAFETY: `time` is writable.
     unsafe { libc::clock_gettime(clock, &mut time) };
     time.tv_sec as u64 * SECOND + time.tv_nsec as u64
@@ -52,7 +55,8 @@ impl NicClock {
     /// The free-running counter, unmasked as a clock query returns it.
     pub fn ticks(&self, time: u64) -> u64 {
         let elapsed = i128::from(time) - i128::from(self.started);
-        self.ticks_at_start.wrapping_add((elapsed * self.millihertz / (1000 * i128::from(SECOND))) as u64)
+        self.ticks_at_start
+            .wrapping_add((elapsed * self.millihertz / (1000 * i128::from(SECOND))) as u64)
     }
 
     pub fn timestamp(&self, completion: &Completion) -> u64 {
@@ -66,7 +70,9 @@ impl NicClock {
     }
 
     pub fn wallclock(&self, completion: &Completion) -> u64 {
-        let time = self.wallclock_at_start.wrapping_add(completion.due.wrapping_sub(self.started));
+        let time = self
+            .wallclock_at_start
+            .wrapping_add(completion.due.wrapping_sub(self.started));
         match self.stamps {
             Stamps::RoundTrip => self.timestamp(completion) * 1000,
             Stamps::PackedRealTime => ((time / SECOND) << 32) | (time % SECOND),
@@ -81,28 +87,47 @@ mod tests {
 
     fn clock(stamps: Stamps, bits: u32) -> NicClock {
         let (started, millihertz, mask) = (SECOND, 1_000_100_000_000, (1 << bits) - 1);
-        NicClock { started, ticks_at_start: 0xffff, millihertz, wallclock_at_start: 7 * SECOND, stamps, mask }
+        NicClock {
+            started,
+            ticks_at_start: 0xffff,
+            millihertz,
+            wallclock_at_start: 7 * SECOND,
+            stamps,
+            mask,
+        }
     }
 
     fn at(due: u64) -> Completion {
-        Completion { due, ..Completion::default() }
+        Completion {
+            due,
+            ..Completion::default()
+        }
     }
 
     #[test]
     fn ticks_drift_and_stamps_wrap() {
         let clock = clock(Stamps::Ticks, 32);
         assert_eq!(clock.ticks(11 * SECOND), 0xffff + 10_001_000_000);
-        assert_eq!(clock.timestamp(&at(11 * SECOND)), 0xffff + 10_001_000_000 - (2 << 32));
+        assert_eq!(
+            clock.timestamp(&at(11 * SECOND)),
+            0xffff + 10_001_000_000 - (2 << 32)
+        );
     }
 
     #[test]
     fn a_late_carry_makes_one_stamp_early() {
         let clock = clock(Stamps::TicksWithLateCarry, 48);
-        assert_eq!([0, 1, 2].map(|ns| clock.timestamp(&at(SECOND + ns))), [0xffff, 0, 0x1_0001]);
+        assert_eq!(
+            [0, 1, 2].map(|ns| clock.timestamp(&at(SECOND + ns))),
+            [0xffff, 0, 0x1_0001]
+        );
     }
 
     #[test]
     fn real_time_is_packed() {
-        assert_eq!(clock(Stamps::PackedRealTime, 63).wallclock(&at(2 * SECOND + 5)), (8 << 32) | 5);
+        assert_eq!(
+            clock(Stamps::PackedRealTime, 63).wallclock(&at(2 * SECOND + 5)),
+            (8 << 32) | 5
+        );
     }
 }

@@ -20,13 +20,19 @@ pub fn last() -> c_int {
 
 /// Checks the result of a system call.
 pub fn checked<T: Default + PartialOrd>(returned: T) -> Result<T> {
-    if returned < T::default() { Err(last()) } else { Ok(returned) }
+    if returned < T::default() {
+        Err(last())
+    } else {
+        Ok(returned)
+    }
 }
 
 /// For calls that create something: a null pointer, with `errno` set.
 pub fn or_null<T>(result: Result<T>) -> Option<T> {
     // SAFETY: the location is this thread's own `errno`.
-    result.map_err(|error| unsafe { *libc::__errno_location() = error }).ok()
+    result
+        .map_err(|error| unsafe { *libc::__errno_location() = error })
+        .ok()
 }
 
 /// For most verbs: the error is the return value.

@@ -17,7 +17,10 @@ impl<T> Events<T> {
     pub fn new() -> Result<Self> {
         // SAFETY: no pointers.
         let count = owned(unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_SEMAPHORE) })?;
-        Ok(Self { count, queue: VecDeque::new() })
+        Ok(Self {
+            count,
+            queue: VecDeque::new(),
+        })
     }
 
     pub fn fd(&self) -> RawFd {
@@ -40,7 +43,10 @@ impl<T> Events<T> {
         (withdrawn, self.queue) = self.queue.drain(..).partition(unwanted);
         for _ in &withdrawn {
             let mut one = 0u64;
-            let part = libc::iovec { iov_base: (&raw mut one).cast(), iov_len: 8 };
+            let part = libc::iovec {
+                iov_base: (&raw mut one).cast(),
+                iov_len: 8,
+            };
             // SAFETY: `part` covers `one`. If a reader has taken the count, it finds no event and reads again.
             unsafe { libc::preadv2(self.fd(), &part, 1, -1, libc::RWF_NOWAIT) };
         }

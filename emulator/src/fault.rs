@@ -64,17 +64,25 @@ pub struct Fault {
 
 impl Fault {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let mut parts = text.split(':').map(|part| part.split_once('=').ok_or(format!("`{part}` lacks `=`")));
+        let mut parts = text
+            .split(':')
+            .map(|part| part.split_once('=').ok_or(format!("`{part}` lacks `=`")));
         let (name, ordinals) = parts.next().expect("split yields at least one part")?;
-        let (name, kind) =
-            KINDS.into_iter().find(|kind| kind.0 == name).ok_or(format!("no fault is called `{name}`"))?;
+        let (name, kind) = KINDS
+            .into_iter()
+            .find(|kind| kind.0 == name)
+            .ok_or(format!("no fault is called `{name}`"))?;
         let mut fault = Self {
             kind,
             name,
             ordinals: ordinals.split('+').map(number).collect::<Result<_, _>>()?,
             len: None,
             not_len: None,
-            status: if kind == Kind::RecvError { IBV_WC_LOC_LEN_ERR } else { IBV_WC_RETRY_EXC_ERR },
+            status: if kind == Kind::RecvError {
+                IBV_WC_LOC_LEN_ERR
+            } else {
+                IBV_WC_RETRY_EXC_ERR
+            },
             vendor: 0,
             offset: 0,
             errno: libc::ENOMEM,
@@ -115,7 +123,11 @@ impl Fault {
 /// Counts an occasion for the faults of one kind, and returns the one that strikes now. `len` is a message's length.
 pub fn strikes(kind: Kind, occasion: &str, len: Option<u32>) -> Option<&'static Fault> {
     let mut struck = None;
-    for fault in SETTINGS.faults.iter().filter(|fault| fault.kind == kind && fault.counts(len)) {
+    for fault in SETTINGS
+        .faults
+        .iter()
+        .filter(|fault| fault.kind == kind && fault.counts(len))
+    {
         let ordinal = fault.occasions.fetch_add(1, Relaxed) + 1;
         if fault.ordinals.contains(&ordinal) {
             report::note(&format!("fault {}={ordinal} struck {occasion}", fault.name));

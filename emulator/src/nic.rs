@@ -51,7 +51,11 @@ fn lock() -> MutexGuard<'static, Option<Nic>> {
 
 /// For calls on an object that exists, which shows that the NIC has started.
 pub fn with<T>(work: impl FnOnce(&mut Nic) -> T) -> T {
-    work(lock().as_mut().expect("an object exists, so the NIC has started"))
+    work(
+        lock()
+            .as_mut()
+            .expect("an object exists, so the NIC has started"),
+    )
 }
 
 /// For set-up calls: starts the NIC if need be, and fails if a fault says so.
@@ -80,7 +84,9 @@ pub fn await_acknowledgements(call: &str, unacknowledged: impl Fn() -> u32) {
         }
         std::thread::sleep(Duration::from_millis(1));
     }
-    crate::report::abort(&format!("{call} with unacknowledged events, which would hang"));
+    crate::report::abort(&format!(
+        "{call} with unacknowledged events, which would hang"
+    ));
 }
 
 impl Nic {
@@ -152,9 +158,14 @@ extern "C" fn at_exit() {
         return;
     }
     // A signal handler may call `exit` on a thread that holds the lock.
-    let patient_lock =
-        (0..1000).find_map(|_| NIC.try_lock().map_err(|_| std::thread::sleep(Duration::from_millis(1))).ok());
-    let Some(mut guard) = patient_lock else { return };
+    let patient_lock = (0..1000).find_map(|_| {
+        NIC.try_lock()
+            .map_err(|_| std::thread::sleep(Duration::from_millis(1)))
+            .ok()
+    });
+    let Some(mut guard) = patient_lock else {
+        return;
+    };
     let Some(nic) = guard.as_mut() else { return };
     if let Some(truth) = &mut nic.truth {
         truth.flush();

@@ -116,7 +116,12 @@ const NULL_EXTENDED: Profile = Profile {
 
 const PROFILES: [Profile; 9] = [
     MLX5,
-    Profile { name: "mlx5-realtime", stamps: Stamps::PackedRealTime, clock_khz: 1_000_000, ..MLX5 },
+    Profile {
+        name: "mlx5-realtime",
+        stamps: Stamps::PackedRealTime,
+        clock_khz: 1_000_000,
+        ..MLX5
+    },
     MLX4,
     IRDMA,
     Profile {
@@ -129,7 +134,12 @@ const PROFILES: [Profile; 9] = [
         atomics: true,
         ..IRDMA
     },
-    Profile { name: "irdma-gen3-rtt", clock_bits: 32, clock_khz: 1_000_000, ..IRDMA },
+    Profile {
+        name: "irdma-gen3-rtt",
+        clock_bits: 32,
+        clock_khz: 1_000_000,
+        ..IRDMA
+    },
     Profile {
         name: "iwarp",
         network: Network::Iwarp,
@@ -139,14 +149,26 @@ const PROFILES: [Profile; 9] = [
         srq: true,
         ..IRDMA
     },
-    Profile { name: "null", wc_flags: None, ..NULL_EXTENDED },
+    Profile {
+        name: "null",
+        wc_flags: None,
+        ..NULL_EXTENDED
+    },
     NULL_EXTENDED,
 ];
 
 impl Profile {
     pub fn named(name: &str) -> Result<Self, String> {
-        let known = || format!("the profiles are {}", PROFILES.map(|profile| profile.name).join(", "));
-        PROFILES.into_iter().find(|profile| profile.name == name).ok_or_else(known)
+        let known = || {
+            format!(
+                "the profiles are {}",
+                PROFILES.map(|profile| profile.name).join(", ")
+            )
+        };
+        PROFILES
+            .into_iter()
+            .find(|profile| profile.name == name)
+            .ok_or_else(known)
     }
 
     pub fn is_iwarp(&self) -> bool {
@@ -154,7 +176,11 @@ impl Profile {
     }
 
     pub fn mtu(&self) -> ibv_mtu {
-        if self.network == Network::InfiniBand { IBV_MTU_4096 } else { IBV_MTU_1024 }
+        if self.network == Network::InfiniBand {
+            IBV_MTU_4096
+        } else {
+            IBV_MTU_1024
+        }
     }
 
     pub fn mtu_bytes(&self) -> usize {

@@ -39,13 +39,21 @@ impl Census {
     }
 
     pub fn remove(&mut self, kind: &'static str) {
-        self.0.entry(kind).and_modify(|count| *count = count.saturating_sub(1));
+        self.0
+            .entry(kind)
+            .and_modify(|count| *count = count.saturating_sub(1));
     }
 
     pub fn report(&self) {
         let alive = self.0.iter().filter(|(_, count)| **count > 0);
-        let alive: Vec<_> = alive.map(|(kind, count)| format!("{count} {kind}")).collect();
-        note(&if alive.is_empty() { "no leaks".to_owned() } else { format!("leaked {}", alive.join(", ")) });
+        let alive: Vec<_> = alive
+            .map(|(kind, count)| format!("{count} {kind}"))
+            .collect();
+        note(&if alive.is_empty() {
+            "no leaks".to_owned()
+        } else {
+            format!("leaked {}", alive.join(", "))
+        });
     }
 }
 
@@ -61,14 +69,35 @@ impl Truth {
         if let Ok(mut file) = File::options().append(true).create_new(true).open(path) {
             let _ = file.write_all(b"pid,qp_num,wr_id,direction,bytes,posted_ns,true_ns,stamp\n");
         }
-        Self { file: append_to(path), pid: std::process::id(), lines: Vec::new() }
+        Self {
+            file: append_to(path),
+            pid: std::process::id(),
+            lines: Vec::new(),
+        }
     }
 
     pub fn record(&mut self, completion: &Completion, stamp: Option<u64>) {
-        let Completion { qp_num, wr_id, byte_len, posted, due, .. } = completion;
-        let direction = if completion.opcode & IBV_WC_RECV == 0 { "tx" } else { "rx" };
-        let (pid, stamp) = (self.pid, stamp.map(|stamp| stamp.to_string()).unwrap_or_default());
-        let _ = writeln!(self.lines, "{pid},{qp_num},{wr_id},{direction},{byte_len},{posted},{due},{stamp}");
+        let Completion {
+            qp_num,
+            wr_id,
+            byte_len,
+            posted,
+            due,
+            ..
+        } = completion;
+        let direction = if completion.opcode & IBV_WC_RECV == 0 {
+            "tx"
+        } else {
+            "rx"
+        };
+        let (pid, stamp) = (
+            self.pid,
+            stamp.map(|stamp| stamp.to_string()).unwrap_or_default(),
+        );
+        let _ = writeln!(
+            self.lines,
+            "{pid},{qp_num},{wr_id},{direction},{byte_len},{posted},{due},{stamp}"
+        );
         if self.lines.len() > 1 << 20 {
             self.flush();
         }

@@ -30,10 +30,12 @@ pub struct Settings {
 
 impl Settings {
     fn from_environment() -> Self {
-        let mut profile = read("", Profile::named).unwrap_or_else(|| Profile::named("mlx5").expect("it is listed"));
+        let mut profile = read("", Profile::named)
+            .unwrap_or_else(|| Profile::named("mlx5").expect("it is listed"));
         profile.clock_khz = read("_CLOCK_KHZ", number).unwrap_or(profile.clock_khz);
         profile.clock_bits = read("_CLOCK_BITS", clock_bits).unwrap_or(profile.clock_bits);
-        profile.clock_drift_ppm = read("_CLOCK_DRIFT_PPM", decimal).unwrap_or(profile.clock_drift_ppm);
+        profile.clock_drift_ppm =
+            read("_CLOCK_DRIFT_PPM", decimal).unwrap_or(profile.clock_drift_ppm);
         let path = |text: &str| Ok(PathBuf::from(text));
         let switch = |name| read(name, number::<u8>).is_some_and(|value| value != 0);
         Self {
@@ -44,7 +46,8 @@ impl Settings {
             delay_to: read("_DELAY_TO", slow_addresses).unwrap_or_default(),
             clock_start: read("_CLOCK_START", number).unwrap_or(1_000_000_000),
             wallclock_offset_ns: read("_WALLCLOCK_OFFSET_NS", number).unwrap_or(0),
-            faults: read("_FAULT", |text| text.split(',').map(Fault::parse).collect()).unwrap_or_default(),
+            faults: read("_FAULT", |text| text.split(',').map(Fault::parse).collect())
+                .unwrap_or_default(),
             truth: read("_TRUTH", path),
             log: read("_LOG", path),
             report_leaks: switch("_LEAKS"),
@@ -59,30 +62,51 @@ impl Settings {
 fn read<T>(suffix: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
     let name = format!("EMULATED_NIC{suffix}");
     let text = std::env::var(&name).ok().filter(|text| !text.is_empty())?;
-    Some(parse(&text).unwrap_or_else(|why| report::abort(&format!("cannot use {name}={text}: {why}"))))
+    Some(
+        parse(&text)
+            .unwrap_or_else(|why| report::abort(&format!("cannot use {name}={text}: {why}"))),
+    )
 }
 
 /// A whole number, in decimal or after `0x`.
 pub fn number<T: TryFrom<i128>>(text: &str) -> Result<T, String> {
-    let value = text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| i128::from_str_radix(digits, 16));
-    value.ok().and_then(|value| value.try_into().ok()).ok_or_else(|| format!("`{text}` is not a number in range"))
+    let value = text
+        .strip_prefix("0x")
+        .map_or_else(|| text.parse(), |digits| i128::from_str_radix(digits, 16));
+    value
+        .ok()
+        .and_then(|value| value.try_into().ok())
+        .ok_or_else(|| format!("`{text}` is not a number in range"))
 }
 
 fn decimal(text: &str) -> Result<f64, String> {
-    text.parse().map_err(|_| format!("`{text}` is not a number"))
+    text.parse()
+        .map_err(|_| format!("`{text}` is not a number"))
 }
 
 fn clock_bits(text: &str) -> Result<u32, String> {
-    number(text).ok().filter(|bits| *bits <= 64).ok_or_else(|| "a clock has 0 to 64 bits".to_owned())
+    number(text)
+        .ok()
+        .filter(|bits| *bits <= 64)
+        .ok_or_else(|| "a clock has 0 to 64 bits".to_owned())
 }
 
 fn slow_addresses(text: &str) -> Result<Vec<(IpAddr, u64)>, String> {
     if text.split(',').count() > MAX_SLOW_ADDRESSES {
-        return Err(format!("at most {MAX_SLOW_ADDRESSES} addresses can be slow"));
+        return Err(format!(
+            "at most {MAX_SLOW_ADDRESSES} addresses can be slow"
+        ));
     }
     let pair = |item: &str| {
-        let (address, delay) = item.split_once('=').ok_or("each item is ADDRESS=NANOSECONDS")?;
-        Ok((address.parse().map_err(|_| format!("`{address}` is not an IP address"))?, number(delay)?))
+        let (address, delay) = item
+            .split_once('=')
+            .ok_or("each item is ADDRESS=NANOSECONDS")?;
+        Ok((
+            address
+                .parse()
+                .map_err(|_| format!("`{address}` is not an IP address"))?,
+            number(delay)?,
+        ))
     };
     text.split(',').map(pair).collect()
 }

@@ -55,14 +55,18 @@ impl Input {
                 Folder::Mesh(mesh) => Self::Mesh(mesh),
             });
         }
-        let summary =
-            Saved::open(path, Companion::Beside)?.export(Exports::open(&ExportPaths::default(), Vec::new())?)?;
+        let summary = Saved::open(path, Companion::Beside)?
+            .export(Exports::open(&ExportPaths::default(), Vec::new())?)?;
         summary.notices.iter().for_each(print_warning);
         Ok(Self::Run(Outcome::of(summary)))
     }
 
     fn varying(&self) -> Vec<&sweep::Parameter> {
-        if let Self::Sweep(sweep) = self { sweep.grid().varying().collect() } else { Vec::new() }
+        if let Self::Sweep(sweep) = self {
+            sweep.grid().varying().collect()
+        } else {
+            Vec::new()
+        }
     }
 
     /// Each point's runs, under its values of these settings: as they were given, or else as they ran.
@@ -73,33 +77,62 @@ impl Input {
             Self::Mesh(_) => Vec::new(),
         };
         let name = |point: usize, runs: &[Outcome]| {
-            let plan = runs.iter().find_map(|run| run.summary.as_deref().and_then(Summary::plan));
+            let plan = runs
+                .iter()
+                .find_map(|run| run.summary.as_deref().and_then(Summary::plan));
             let ran = plan.map(plan_settings).unwrap_or_default();
             let values = settings.iter().map(|(&key, (title, scale))| {
-                let given = if let Self::Sweep(sweep) = self { sweep.given(point, key) } else { None };
+                let given = if let Self::Sweep(sweep) = self {
+                    sweep.given(point, key)
+                } else {
+                    None
+                };
                 let value = given.or_else(|| Some(&ran.iter().find(|setting| setting.0 == key)?.1));
                 format!(
                     "{title} {}",
-                    value.filter(|value| !value.is_empty()).map_or("none".into(), |value| scale.label(value))
+                    value
+                        .filter(|value| !value.is_empty())
+                        .map_or("none".into(), |value| scale.label(value))
                 )
             });
             values.collect::<Vec<_>>().join(", ")
         };
-        all.into_iter().enumerate().map(|(point, runs)| (name(point, runs), runs)).collect()
+        all.into_iter()
+            .enumerate()
+            .map(|(point, runs)| (name(point, runs), runs))
+            .collect()
     }
 }
 
 /// Points are matched on every setting that varies on either side.
-fn compare_points(old: &Input, new: &Input, comparer: &mut Comparer, report: &mut ChangeReport) -> Result<()> {
+fn compare_points(
+    old: &Input,
+    new: &Input,
+    comparer: &mut Comparer,
+    report: &mut ChangeReport,
+) -> Result<()> {
     let varying = old.varying().into_iter().chain(new.varying());
-    let settings = varying.map(|parameter| (parameter.name.as_str(), (parameter.title(), parameter.scale))).collect();
+    let settings = varying
+        .map(|parameter| {
+            (
+                parameter.name.as_str(),
+                (parameter.title(), parameter.scale),
+            )
+        })
+        .collect();
     let (old, new) = (old.points(&settings), new.points(&settings));
-    let before: BTreeMap<&String, &[Outcome]> = old.iter().map(|(name, runs)| (name, *runs)).collect();
+    let before: BTreeMap<&String, &[Outcome]> =
+        old.iter().map(|(name, runs)| (name, *runs)).collect();
     for (name, runs) in &new {
         match before.get(name) {
-            Some(earlier) => {
-                report.add(name, &comparer.compare(if name.is_empty() { "the run" } else { name }, earlier, runs))?
-            }
+            Some(earlier) => report.add(
+                name,
+                &comparer.compare(
+                    if name.is_empty() { "the run" } else { name },
+                    earlier,
+                    runs,
+                ),
+            )?,
             None => comparer.omit(format!("{name}: only in the new"), true),
         }
     }
@@ -119,16 +152,29 @@ fn compare_pairs(
 ) -> Result<()> {
     let (old_names, new_names) = (old.lasting_names(), new.lasting_names());
     if old.layout.topology != new.layout.topology {
-        comparer.differences.insert(format!("topology: {} → {}", old.layout.topology, new.layout.topology));
+        comparer.differences.insert(format!(
+            "topology: {} → {}",
+            old.layout.topology, new.layout.topology
+        ));
     }
     for (from, sender) in new_names.iter().enumerate() {
-        let before = old_names.iter().position(|name| name == sender).map(|from| old.sent_by(from)).transpose()?;
-        let before: BTreeMap<&String, Outcome> =
-            before.into_iter().flatten().map(|(to, run)| (&old_names[to], run)).collect();
+        let before = old_names
+            .iter()
+            .position(|name| name == sender)
+            .map(|from| old.sent_by(from))
+            .transpose()?;
+        let before: BTreeMap<&String, Outcome> = before
+            .into_iter()
+            .flatten()
+            .map(|(to, run)| (&old_names[to], run))
+            .collect();
         for (to, run) in new.sent_by(from)? {
             let name = format!("{sender} → {}", new_names[to]);
             match before.get(&new_names[to]) {
-                Some(earlier) => report.add(&name, &comparer.compare(&name, std::slice::from_ref(earlier), &[run]))?,
+                Some(earlier) => report.add(
+                    &name,
+                    &comparer.compare(&name, std::slice::from_ref(earlier), &[run]),
+                )?,
                 None => comparer.omit(format!("{name}: only in the new"), true),
             }
         }
@@ -141,14 +187,25 @@ fn compare_pairs(
 
 impl CompareArgs {
     pub fn run(&self) -> Result<()> {
-        let mut comparer = Comparer::new(self.require.iter().map(|text| text.parse()).collect::<Result<_>>()?);
-        let paths = ExportPaths { csv: self.csv.clone(), ..ExportPaths::default() };
+        let mut comparer = Comparer::new(
+            self.require
+                .iter()
+                .map(|text| text.parse())
+                .collect::<Result<_>>()?,
+        );
+        let paths = ExportPaths {
+            csv: self.csv.clone(),
+            ..ExportPaths::default()
+        };
         for input in [&self.old, &self.new] {
             paths.spare(input)?;
-            Companion::Beside.path(input).map_or(Ok(()), |json| paths.spare(&json))?;
+            Companion::Beside
+                .path(input)
+                .map_or(Ok(()), |json| paths.spare(&json))?;
         }
         let (old, new) = (Input::open(&self.old)?, Input::open(&self.new)?);
-        let is_one_point = !matches!(new, Input::Mesh(_)) && old.varying().is_empty() && new.varying().is_empty();
+        let is_one_point =
+            !matches!(new, Input::Mesh(_)) && old.varying().is_empty() && new.varying().is_empty();
         let detail = match self.all {
             true => Detail::All,
             false if is_one_point => Detail::Streams,
@@ -156,9 +213,12 @@ impl CompareArgs {
         };
         let mut report = ChangeReport::open(detail, paths)?;
         match (&old, &new) {
-            (Input::Mesh(old), Input::Mesh(new)) => compare_pairs(old, new, &mut comparer, &mut report)?,
+            (Input::Mesh(old), Input::Mesh(new)) => {
+                compare_pairs(old, new, &mut comparer, &mut report)?
+            }
             (Input::Mesh(_), _) | (_, Input::Mesh(_)) => {
-                return Err(Error::usage("only one of the two is a mesh").help("compare a mesh with another mesh"));
+                return Err(Error::usage("only one of the two is a mesh")
+                    .help("compare a mesh with another mesh"));
             }
             _ => compare_points(&old, &new, &mut comparer, &mut report)?,
         }

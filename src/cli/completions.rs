@@ -24,8 +24,13 @@ pub struct CompletionsArgs {
 impl CompletionsArgs {
     pub fn run(self, cli: Command) -> Result<()> {
         // The generator would offer hidden commands, and panics if it cannot write.
-        let shown = cli.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
-        let mut cli = Command::new("cqtrace").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+        let shown = cli
+            .get_subcommands()
+            .filter(|command| !command.is_hide_set())
+            .cloned();
+        let mut cli = Command::new("cqtrace")
+            .version(env!("CARGO_PKG_VERSION"))
+            .subcommands(shown);
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut cli, "cqtrace", &mut script);
         print(&String::from_utf8_lossy(&script))
@@ -40,11 +45,14 @@ pub struct ManPagesArgs {
 
 impl ManPagesArgs {
     pub fn run(self, cli: Command) -> Result<()> {
-        std::fs::create_dir_all(&self.folder).and_then(|()| clap_mangen::generate_to(cli, &self.folder)).map_err(
-            |cause| {
-                Error::failed(format!("cannot write man pages in {}: {cause}", self.folder.display()))
-                    .help("choose a folder that you can write")
-            },
-        )
+        std::fs::create_dir_all(&self.folder)
+            .and_then(|()| clap_mangen::generate_to(cli, &self.folder))
+            .map_err(|cause| {
+                Error::failed(format!(
+                    "cannot write man pages in {}: {cause}",
+                    self.folder.display()
+                ))
+                .help("choose a folder that you can write")
+            })
     }
 }

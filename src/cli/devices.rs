@@ -31,10 +31,18 @@ impl DevicesArgs {
             json.append_json(&survey)?;
             json.commit()?;
         }
-        if self.json.as_deref().is_none_or(|path| path != Path::new("-") && path != Path::new("/dev/stdout")) {
+        if self
+            .json
+            .as_deref()
+            .is_none_or(|path| path != Path::new("-") && path != Path::new("/dev/stdout"))
+        {
             print(&survey_text(&survey))?;
         }
         // The survey has said why.
-        if survey.has_usable_port() { Ok(()) } else { Err(Error::failed("no port is ready for a run").already_shown()) }
+        if survey.has_usable_port() {
+            Ok(())
+        } else {
+            Err(Error::failed("no port is ready for a run").already_shown())
+        }
     }
 }

@@ -33,12 +33,21 @@ pub struct ExportArgs {
 
 impl ExportArgs {
     pub fn paths(&self) -> ExportPaths {
-        ExportPaths { print: self.print, csv: self.csv.clone(), json: self.json.clone(), html: self.html.clone() }
+        ExportPaths {
+            print: self.print,
+            csv: self.csv.clone(),
+            json: self.json.clone(),
+            html: self.html.clone(),
+        }
     }
 
     /// Checks the flags and creates the files, so that a mistake shows before the run and not after.
     pub fn open(&self) -> Result<Exports> {
-        let thresholds = self.require.iter().map(|text| text.parse()).collect::<Result<_>>()?;
+        let thresholds = self
+            .require
+            .iter()
+            .map(|text| text.parse())
+            .collect::<Result<_>>()?;
         Ok(Exports::open(&self.paths(), thresholds)?.showing_summary(true))
     }
 }

@@ -22,20 +22,31 @@ impl Folder {
         if path.join(MESH_JSON).exists() {
             return mesh::Results::load(path).map(Self::Mesh);
         }
-        Err(Error::failed(format!("{} is a folder with no {SWEEP_JSON} or {MESH_JSON}", path.display()))
-            .help("name a trace, a summary, or the --out of a sweep or a mesh"))
+        Err(Error::failed(format!(
+            "{} is a folder with no {SWEEP_JSON} or {MESH_JSON}",
+            path.display()
+        ))
+        .help("name a trace, a summary, or the --out of a sweep or a mesh"))
     }
 }
 
 /// `cqtrace report DIR`.
 pub fn report(path: &Path, exports: &ExportArgs) -> Result<()> {
-    let (paths, thresholds) = (exports.paths(), exports.require.iter().map(|text| text.parse()));
+    let (paths, thresholds) = (
+        exports.paths(),
+        exports.require.iter().map(|text| text.parse()),
+    );
     let thresholds: Vec<Threshold> = thresholds.collect::<Result<_>>()?;
     if paths.print || paths.json.is_some() {
-        return Err(Error::usage(format!("{} holds many runs, and --print and --json are for one", path.display()))
-            .help("use --csv for a row for each run, or name one run's file"));
+        return Err(Error::usage(format!(
+            "{} holds many runs, and --print and --json are for one",
+            path.display()
+        ))
+        .help("use --csv for a row for each run, or name one run's file"));
     }
-    [SWEEP_JSON, MESH_JSON].into_iter().try_for_each(|manifest| paths.spare(&path.join(manifest)))?;
+    [SWEEP_JSON, MESH_JSON]
+        .into_iter()
+        .try_for_each(|manifest| paths.spare(&path.join(manifest)))?;
     // Finds a path that cannot be written, or is given twice, before anything is. Closing a pipe would end its reader.
     let _held_open = Exports::open(&paths, Vec::new())?;
     let score = match Folder::open(path)? {
@@ -45,5 +56,9 @@ pub fn report(path: &Path, exports: &ExportArgs) -> Result<()> {
         }
         Folder::Mesh(mesh) => mesh.present(&paths, &thresholds)?,
     };
-    if thresholds.is_empty() { Ok(()) } else { score.verdict() }
+    if thresholds.is_empty() {
+        Ok(())
+    } else {
+        score.verdict()
+    }
 }

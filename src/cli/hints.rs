@@ -17,22 +17,42 @@ const FROM_PERFTEST: [(&[&str], &str); 13] = [
     (&["-e", "--events"], "use --wait event"),
     (&["-i", "--ib-port", "--ib-dev"], "use -d NAME:PORT"),
     (&["--connection"], "use --transport"),
-    (&["-F", "-R", "-x", "-m", "--rdma_cm", "--report_gbits", "--ipv6"], "leave it out, since it is not needed"),
+    (
+        &[
+            "-F",
+            "-R",
+            "-x",
+            "-m",
+            "--rdma_cm",
+            "--report_gbits",
+            "--ipv6",
+        ],
+        "leave it out, since it is not needed",
+    ),
 ];
 
 /// `command` is the subcommand whose flags were refused.
 pub fn better_than(refusal: &clap::Error, command: &str) -> Option<Error> {
     let context = |kind| refusal.get(kind).map(ToString::to_string);
-    let flag = context(ContextKind::InvalidArg).filter(|_| ["run", "sweep", "mesh"].contains(&command))?;
+    let flag =
+        context(ContextKind::InvalidArg).filter(|_| ["run", "sweep", "mesh"].contains(&command))?;
     if refusal.kind() == ErrorKind::UnknownArgument {
-        let (_, advice) = FROM_PERFTEST.iter().find(|(theirs, _)| theirs.contains(&flag.as_str()))?;
-        return Some(Error::usage(format!("{flag} is a flag of perftest's, not of cqtrace's")).help(*advice));
+        let (_, advice) = FROM_PERFTEST
+            .iter()
+            .find(|(theirs, _)| theirs.contains(&flag.as_str()))?;
+        return Some(
+            Error::usage(format!("{flag} is a flag of perftest's, not of cqtrace's")).help(*advice),
+        );
     }
     let value = context(ContextKind::InvalidValue)?.to_lowercase();
     let advice = match flag.split(' ').next()? {
-        "--connections" if ["rc", "ud", "xrc"].contains(&value.as_str()) => format!("use --transport {value}"),
-        "--size" | "--connections" | "--count" | "--depth" | "--rate" | "--transport" | "--op" | "--pattern"
-            if command == "run" && (value.contains("..") || value.split(',').skip(1).any(|next| next != "000")) =>
+        "--connections" if ["rc", "ud", "xrc"].contains(&value.as_str()) => {
+            format!("use --transport {value}")
+        }
+        "--size" | "--connections" | "--count" | "--depth" | "--rate" | "--transport" | "--op"
+        | "--pattern"
+            if command == "run"
+                && (value.contains("..") || value.split(',').skip(1).any(|next| next != "000")) =>
         {
             "for a list or a range, use `cqtrace sweep --out DIR`".to_owned()
         }

@@ -23,7 +23,13 @@ pub struct HostArgs {
     device: Option<DeviceName>,
 
     /// Use this local address
-    #[arg(short, long, value_name = "ADDRESS", conflicts_with = "device", help_heading = "This host")]
+    #[arg(
+        short,
+        long,
+        value_name = "ADDRESS",
+        conflicts_with = "device",
+        help_heading = "This host"
+    )]
     bind: Option<String>,
 
     /// Cores for the polling threads, such as 2 or 4-7 [default: free ones near the NIC]
@@ -37,12 +43,17 @@ pub struct HostArgs {
 
 impl HostArgs {
     pub fn local(&self) -> LocalChoice {
-        LocalChoice { bind: self.bind.clone(), device: self.device.clone() }
+        LocalChoice {
+            bind: self.bind.clone(),
+            device: self.device.clone(),
+        }
     }
 
     pub fn settings(&self) -> Result<HostSettings> {
-        let (cpus, spool) =
-            (self.cpus.clone().map_or_else(Vec::new, |list| list.0), SpoolDir::new(self.spool_dir.as_deref()));
+        let (cpus, spool) = (
+            self.cpus.clone().map_or_else(Vec::new, |list| list.0),
+            SpoolDir::new(self.spool_dir.as_deref()),
+        );
         Core::check(&cpus)?;
         if self.spool_dir.is_some() {
             spool.create(0)?;
@@ -74,9 +85,17 @@ pub struct ClientArgs {
 impl ClientArgs {
     pub fn client(&self, interrupt: Interrupt) -> Result<Client> {
         let destination = match &self.server {
-            Some(name) => Destination::Host { name: name.clone(), port: self.port.unwrap_or(DEFAULT_PORT) },
+            Some(name) => Destination::Host {
+                name: name.clone(),
+                port: self.port.unwrap_or(DEFAULT_PORT),
+            },
             None => Destination::Loopback { port: self.port },
         };
-        Ok(Client { destination, local: self.host.local(), host: self.host.settings()?, interrupt })
+        Ok(Client {
+            destination,
+            local: self.host.local(),
+            host: self.host.settings()?,
+            interrupt,
+        })
     }
 }

@@ -12,7 +12,11 @@ use crate::plan::Request;
 use crate::sweep::{Grid, Parameter, Scale, expand};
 
 fn workload() -> Command {
-    WorkloadArgs::augment_args(Command::new("sweep").no_binary_name(true).disable_help_flag(true))
+    WorkloadArgs::augment_args(
+        Command::new("sweep")
+            .no_binary_name(true)
+            .disable_help_flag(true),
+    )
 }
 
 fn is_switch(flag: &Arg) -> bool {
@@ -27,7 +31,9 @@ fn is_list(flag: &Arg) -> bool {
 fn scale_of(flag: &Arg) -> Scale {
     let kind = flag.get_value_parser().type_id();
     match flag.get_value_names().and_then(<[_]>::first) {
-        _ if is_switch(flag) || is_list(flag) || !flag.get_possible_values().is_empty() => Scale::Words,
+        _ if is_switch(flag) || is_list(flag) || !flag.get_possible_values().is_empty() => {
+            Scale::Words
+        }
         _ if kind == std::any::TypeId::of::<Duration>() => Scale::Nanoseconds,
         _ if kind == std::any::TypeId::of::<f64>() => Scale::Rate,
         Some(name) if name == "BYTES" => Scale::Bytes,
@@ -40,13 +46,23 @@ fn number(flag: &Arg, text: &str) -> Result<u64, String> {
     fn get<T: Copy + Send + Sync + 'static>(matches: &ArgMatches) -> Option<T> {
         matches.try_get_one("value").ok().flatten().copied()
     }
-    let alone = Command::new("").arg(Arg::new("value").value_parser(flag.get_value_parser().clone()));
+    let alone =
+        Command::new("").arg(Arg::new("value").value_parser(flag.get_value_parser().clone()));
     let matches = alone
         .try_get_matches_from(["", "--", text])
-        .map_err(|error| error.source().map_or_else(|| "expected a number".to_owned(), ToString::to_string))?;
-    let whole = get::<u64>(&matches).or(get::<u32>(&matches).map(u64::from)).or(get::<u8>(&matches).map(u64::from));
+        .map_err(|error| {
+            error
+                .source()
+                .map_or_else(|| "expected a number".to_owned(), ToString::to_string)
+        })?;
+    let whole = get::<u64>(&matches)
+        .or(get::<u32>(&matches).map(u64::from))
+        .or(get::<u8>(&matches).map(u64::from));
     let whole = whole.or(get::<Duration>(&matches).map(|time| time.as_nanos() as u64));
-    whole.map_or_else(|| Scale::hold_rate(get(&matches).expect("a workload flag has one of these types")), Ok)
+    whole.map_or_else(
+        || Scale::hold_rate(get(&matches).expect("a workload flag has one of these types")),
+        Ok,
+    )
 }
 
 fn words(flag: &Arg, text: &str) -> Result<Vec<String>, String> {
@@ -73,26 +89,53 @@ fn parameter(flag: &Arg, text: &str) -> Result<Parameter, String> {
     let values = match scale {
         _ if is_list(flag) => vec![text.to_owned()],
         Scale::Words => words(flag, text)?,
-        _ => expand(text, &|text| number(flag, text))?.into_iter().map(|number| scale.plain(number)).collect(),
+        _ => expand(text, &|text| number(flag, text))?
+            .into_iter()
+            .map(|number| scale.plain(number))
+            .collect(),
     };
-    let unit = if scale == Scale::Nanoseconds { "_ns" } else { "" };
-    Ok(Parameter { name: format!("{}{unit}", flag.get_id()), scale, values })
+    let unit = if scale == Scale::Nanoseconds {
+        "_ns"
+    } else {
+        ""
+    };
+    Ok(Parameter {
+        name: format!("{}{unit}", flag.get_id()),
+        scale,
+        values,
+    })
 }
 
 fn listed(flag: &Arg) -> Arg {
     let mut help = flag.get_help().map(ToString::to_string).unwrap_or_default();
-    let choices: Vec<String> = flag.get_possible_values().iter().map(|choice| choice.get_name().to_owned()).collect();
+    let choices: Vec<String> = flag
+        .get_possible_values()
+        .iter()
+        .map(|choice| choice.get_name().to_owned())
+        .collect();
     if !is_switch(flag) {
         help.extend((!choices.is_empty()).then(|| format!(": {}", choices.join(", "))));
-        help.extend(flag.get_default_values().first().map(|default| format!(" [default: {}]", default.display())));
+        help.extend(
+            flag.get_default_values()
+                .first()
+                .map(|default| format!(" [default: {}]", default.display())),
+        );
     }
     let original = flag.clone();
-    let list = flag.clone().action(ArgAction::Set).help(help).long_help(None).default_value(None).value_delimiter(None);
+    let list = flag
+        .clone()
+        .action(ArgAction::Set)
+        .help(help)
+        .long_help(None)
+        .default_value(None)
+        .value_delimiter(None);
     let list = list.value_parser(move |text: &str| parameter(&original, text));
     match flag {
-        _ if is_switch(flag) => {
-            list.num_args(0..=1).require_equals(true).default_missing_value("on").value_name("off,on")
-        }
+        _ if is_switch(flag) => list
+            .num_args(0..=1)
+            .require_equals(true)
+            .default_missing_value("on")
+            .value_name("off,on"),
         _ if is_list(flag) => list,
         _ => list.value_name("LIST"),
     }
@@ -115,7 +158,10 @@ impl Args for WorkloadLists {
 impl FromArgMatches for WorkloadLists {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         Ok(Self(
-            workload().get_arguments().filter_map(|flag| matches.get_one(flag.get_id().as_str()).cloned()).collect(),
+            workload()
+                .get_arguments()
+                .filter_map(|flag| matches.get_one(flag.get_id().as_str()).cloned())
+                .collect(),
         ))
     }
 
@@ -127,7 +173,10 @@ impl FromArgMatches for WorkloadLists {
 /// Each point's workload, read from the flags that `run` would be given for it.
 pub fn requests(grid: &Grid) -> Result<Vec<Request>> {
     let mut command = workload();
-    let word = |(parameter, index): (&Parameter, usize)| match (parameter.scale, parameter.values[index].as_str()) {
+    let word = |(parameter, index): (&Parameter, usize)| match (
+        parameter.scale,
+        parameter.values[index].as_str(),
+    ) {
         (Scale::Words, "false") => None,
         (Scale::Words, "true") => Some(format!("--{}", parameter.title())),
         (Scale::Nanoseconds, nanos) => Some(format!("--{}={nanos}ns", parameter.title())),
@@ -135,13 +184,19 @@ pub fn requests(grid: &Grid) -> Result<Vec<Request>> {
     };
     let request = |point| {
         let matches = command.try_get_matches_from_mut(grid.at(point).filter_map(word));
-        matches.and_then(|matches| WorkloadArgs::from_arg_matches(&matches)).map(|flags| flags.request()).map_err(
-            |error| {
+        matches
+            .and_then(|matches| WorkloadArgs::from_arg_matches(&matches))
+            .map(|flags| flags.request())
+            .map_err(|error| {
                 let text = error.to_string();
-                Error::usage(text.lines().next().unwrap_or_default().trim_start_matches("error: "))
-                    .help("see `cqtrace sweep --help`")
-            },
-        )
+                Error::usage(
+                    text.lines()
+                        .next()
+                        .unwrap_or_default()
+                        .trim_start_matches("error: "),
+                )
+                .help("see `cqtrace sweep --help`")
+            })
     };
     (0..grid.points()).map(request).collect()
 }
@@ -155,7 +210,10 @@ mod tests {
     #[test]
     fn every_flag_of_run_reaches_the_plan_under_its_own_name() {
         for flag in workload().get_arguments() {
-            let last_choice = flag.get_possible_values().last().map(|choice| choice.get_name().to_owned());
+            let last_choice = flag
+                .get_possible_values()
+                .last()
+                .map(|choice| choice.get_name().to_owned());
             let text = match scale_of(flag) {
                 _ if is_switch(flag) => "off,on".to_owned(),
                 _ if is_list(flag) => "opcode,tag".to_owned(),
@@ -164,13 +222,33 @@ mod tests {
             };
             let mut parameters = vec![parameter(flag, &text).unwrap()];
             if flag.get_id() == "arrivals" {
-                parameters.push(Parameter { name: "rate".into(), scale: Scale::Rate, values: vec!["1".into()] });
+                parameters.push(Parameter {
+                    name: "rate".into(),
+                    scale: Scale::Rate,
+                    values: vec!["1".into()],
+                });
             }
-            let grid = Grid { parameters, repeats: 1 };
-            for (request, value) in requests(&grid).unwrap().into_iter().zip(&grid.parameters[0].values) {
-                let Request { mut plan, depth, rx_depth, inline, tags } = request;
-                (plan.depth, plan.rx_depth, plan.inline) =
-                    (depth.unwrap_or(0), rx_depth.unwrap_or(0), inline.unwrap_or(0));
+            let grid = Grid {
+                parameters,
+                repeats: 1,
+            };
+            for (request, value) in requests(&grid)
+                .unwrap()
+                .into_iter()
+                .zip(&grid.parameters[0].values)
+            {
+                let Request {
+                    mut plan,
+                    depth,
+                    rx_depth,
+                    inline,
+                    tags,
+                } = request;
+                (plan.depth, plan.rx_depth, plan.inline) = (
+                    depth.unwrap_or(0),
+                    rx_depth.unwrap_or(0),
+                    inline.unwrap_or(0),
+                );
                 plan.tags = tags;
                 let setting = (grid.parameters[0].name.clone(), value.clone());
                 assert!(plan_settings(&plan).contains(&setting), "{setting:?}");

@@ -64,17 +64,31 @@ pub struct MeshArgs {
 
 impl MeshArgs {
     pub fn run(self) -> Result<()> {
-        let (request, thresholds) =
-            (self.workload.request(), self.require.iter().map(|text| text.parse()).collect::<Result<_>>()?);
+        let (request, thresholds) = (
+            self.workload.request(),
+            self.require
+                .iter()
+                .map(|text| text.parse())
+                .collect::<Result<_>>()?,
+        );
         request.fit(&[])?;
         if self.target.is_some() && self.topology != Topology::Incast {
-            return Err(Error::usage("--target goes with --topology incast").help("add that, or leave it out"));
+            return Err(Error::usage("--target goes with --topology incast")
+                .help("add that, or leave it out"));
         }
         let launch = match self.rank.zip(self.ranks) {
-            Some((rank, ranks)) => Launch { rank, ranks, job: String::new() },
+            Some((rank, ranks)) => Launch {
+                rank,
+                ranks,
+                job: String::new(),
+            },
             None => Launch::from_environment()?,
         };
-        let layout = Layout { ranks: launch.ranks, topology: self.topology, target: self.target.unwrap_or(0) };
+        let layout = Layout {
+            ranks: launch.ranks,
+            topology: self.topology,
+            target: self.target.unwrap_or(0),
+        };
         layout.check()?;
         layout.check_rank(launch.rank)?;
         let rank = Rank {
@@ -82,7 +96,10 @@ impl MeshArgs {
             layout,
             folder: self.out,
             request,
-            interface: Interface { local: self.host.local(), subnet: self.subnet },
+            interface: Interface {
+                local: self.host.local(),
+                subnet: self.subnet,
+            },
             host: self.host.settings(),
             thresholds,
             start_timeout: self.start_timeout,

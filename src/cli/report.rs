@@ -38,9 +38,10 @@ impl ReportArgs {
     pub fn run(&self) -> Result<()> {
         if self.input.is_dir() {
             if self.summary.is_some() || self.rows_only {
-                return Err(
-                    Error::usage("--summary and --rows-only are for a trace, not a folder").help("leave them out")
-                );
+                return Err(Error::usage(
+                    "--summary and --rows-only are for a trace, not a folder",
+                )
+                .help("leave them out"));
             }
             return super::folder::report(&self.input, &self.exports);
         }
@@ -51,20 +52,29 @@ impl ReportArgs {
         };
         let paths = self.exports.paths();
         paths.spare(&self.input)?;
-        companion.path(&self.input).map_or(Ok(()), |json| paths.spare(&json))?;
+        companion
+            .path(&self.input)
+            .map_or(Ok(()), |json| paths.spare(&json))?;
         let exports = self.exports.open()?;
 
         let saved = Saved::open(&self.input, companion)?;
-        if matches!(saved, Saved::Summary(_)) && (paths.print || paths.csv.is_some() || self.summary.is_some()) {
-            return Err(Error::usage(format!("{} is a summary, which has no rows", self.input.display()))
-                .help("--print, --csv and --summary need the trace"));
+        if matches!(saved, Saved::Summary(_))
+            && (paths.print || paths.csv.is_some() || self.summary.is_some())
+        {
+            return Err(Error::usage(format!(
+                "{} is a summary, which has no rows",
+                self.input.display()
+            ))
+            .help("--print, --csv and --summary need the trace"));
         }
         let status = saved.status();
         saved.export(exports)?;
         match status {
             Some(status) if status != RunStatus::Complete && !self.exports.require.is_empty() => {
-                Err(Error::failed(format!("--require cannot be judged: the run's status is {status}"))
-                    .help("thresholds hold only for a complete run; repeat it"))
+                Err(Error::failed(format!(
+                    "--require cannot be judged: the run's status is {status}"
+                ))
+                .help("thresholds hold only for a complete run; repeat it"))
             }
             _ => Ok(()),
         }

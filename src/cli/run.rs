@@ -48,7 +48,12 @@ impl RunArgs {
 
 /// Shows why a run failed before its export, which can take long, and exports it all the same.
 pub fn export(exports: Exports, trace: &Trace) -> Result<()> {
-    let Some(failure) = &trace.error else { return exports.heeding_signals().finish(&trace.facts, trace).map(drop) };
+    let Some(failure) = &trace.error else {
+        return exports
+            .heeding_signals()
+            .finish(&trace.facts, trace)
+            .map(drop);
+    };
     print_error(failure);
     if let Err(error) = exports.finish(&trace.facts, trace) {
         print_error(&error);

@@ -13,7 +13,9 @@ use crate::output::Logger;
 use crate::peer::{Limits, Served, Server, ServerSettings};
 use crate::plan::{DEFAULT_PORT, Plan};
 use crate::rdma::LocalAddress;
-use crate::units::{format_duration, format_nanos, format_size, parse_count, parse_duration, parse_size};
+use crate::units::{
+    format_duration, format_nanos, format_size, parse_count, parse_duration, parse_size,
+};
 
 const EXAMPLES: &str = "\
 There is no authentication: whoever can reach the port can use the link, the cores and the memory, up to the limits.
@@ -24,7 +26,9 @@ Examples:
   cqtrace serve --allow 192.0.2.0/24 --once   One run, for that subnet alone";
 
 fn range(text: &str) -> Result<IpNet, String> {
-    let range = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    let range = text
+        .parse()
+        .or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
     range.map_err(|_| "expected an address or a range, such as 192.0.2.0/24".to_owned())
 }
 
@@ -80,26 +84,47 @@ impl ServeArgs {
         let (host, stop) = (self.host.settings()?, Interrupt::from_signals()?);
         let chosen = self.host.local().addresses(Plan::default().timeout())?;
         let mut addresses = chosen.clone();
-        addresses.iter_mut().for_each(|address| address.set_port(self.port));
+        addresses
+            .iter_mut()
+            .for_each(|address| address.set_port(self.port));
         if addresses.is_empty() {
             addresses = ServerSettings::everywhere(self.port);
         }
-        let mut server = Server::bind(ServerSettings { addresses, host, limits, allow: self.allow, once: self.once })?;
+        let mut server = Server::bind(ServerSettings {
+            addresses,
+            host,
+            limits,
+            allow: self.allow,
+            once: self.once,
+        })?;
 
         let is_served = |local: &&LocalAddress| {
-            chosen.iter().all(|chosen| chosen.ip().is_unspecified()) || chosen.contains(&local.address)
+            chosen.iter().all(|chosen| chosen.ip().is_unspecified())
+                || chosen.contains(&local.address)
         };
         let all = LocalAddress::all()?;
         // Listing them has opened their devices.
-        all.iter().for_each(|local| server.watch_device_at(local.address));
-        let known: Vec<String> = all.iter().filter(is_served).map(ToString::to_string).collect();
-        let places =
-            if known.is_empty() { "no RDMA interface has an address yet".to_owned() } else { known.join(", ") };
+        all.iter()
+            .for_each(|local| server.watch_device_at(local.address));
+        let known: Vec<String> = all
+            .iter()
+            .filter(is_served)
+            .map(ToString::to_string)
+            .collect();
+        let places = if known.is_empty() {
+            "no RDMA interface has an address yet".to_owned()
+        } else {
+            known.join(", ")
+        };
         let logger = Logger::start()?;
         logger.add(format!("listening on port {}: {places}", server.port()));
         let outcome = server.serve(&stop, &|served| logger.add(line(served)));
         // Where the log has stalled, so would the error.
-        if logger.finish(PATIENCE_WHEN_STOPPING) { outcome } else { outcome.map_err(Error::already_shown) }
+        if logger.finish(PATIENCE_WHEN_STOPPING) {
+            outcome
+        } else {
+            outcome.map_err(Error::already_shown)
+        }
     }
 }
 
@@ -108,10 +133,21 @@ fn line(served: &Served) -> String {
     line.extend(served.address.map(|address| format!(" {address}")));
     line.extend(served.host.as_ref().map(|host| format!(" ({host})")));
     line.extend(served.plan.as_ref().map(|plan| {
-        let length =
-            plan.count.map_or_else(|| format_duration(plan.duration().unwrap_or_default()), |count| count.to_string());
-        let Plan { connections, transport, op, pattern, .. } = plan;
-        format!(" {transport} {op} {pattern}, {connections} x {length} x {}", format_size(plan.size.into()))
+        let length = plan.count.map_or_else(
+            || format_duration(plan.duration().unwrap_or_default()),
+            |count| count.to_string(),
+        );
+        let Plan {
+            connections,
+            transport,
+            op,
+            pattern,
+            ..
+        } = plan;
+        format!(
+            " {transport} {op} {pattern}, {connections} x {length} x {}",
+            format_size(plan.size.into())
+        )
     }));
     match &served.error {
         None => format!(
@@ -121,7 +157,9 @@ fn line(served: &Served) -> String {
         ),
         Some(error) => format!(
             "{line}: failed: {error}{}",
-            error.remedy().map_or_else(String::new, |help| format!("; help: {help}"))
+            error
+                .remedy()
+                .map_or_else(String::new, |help| format!("; help: {help}"))
         ),
     }
 }

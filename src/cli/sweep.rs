@@ -55,15 +55,34 @@ pub struct SweepArgs {
 
 impl SweepArgs {
     pub fn run(self) -> Result<()> {
-        let thresholds = self.require.iter().map(|text| text.parse()).collect::<Result<_>>()?;
-        let grid = Grid { parameters: self.workload.0, repeats: self.repeat as usize };
+        let thresholds = self
+            .require
+            .iter()
+            .map(|text| text.parse())
+            .collect::<Result<_>>()?;
+        let grid = Grid {
+            parameters: self.workload.0,
+            repeats: self.repeat as usize,
+        };
         grid.check()?;
         let requests = requests(&grid)?;
         if requests.iter().all(|request| request.fit(&[]).is_err()) {
-            requests[0].fit(&[]).map_err(|error| error.within("no point can work"))?;
+            requests[0]
+                .fit(&[])
+                .map_err(|error| error.within("no point can work"))?;
         }
-        let Some(folder) = self.out.filter(|_| !self.dry_run) else { return print(&dry_run_text(&grid, &requests)) };
+        let Some(folder) = self.out.filter(|_| !self.dry_run) else {
+            return print(&dry_run_text(&grid, &requests));
+        };
         let client = self.client.client(Interrupt::from_signals()?)?;
-        Sweep { grid, requests, client, thresholds, traces: self.traces, retry_failed: self.retry_failed }.run(&folder)
+        Sweep {
+            grid,
+            requests,
+            client,
+            thresholds,
+            traces: self.traces,
+            retry_failed: self.retry_failed,
+        }
+        .run(&folder)
     }
 }

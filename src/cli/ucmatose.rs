@@ -29,8 +29,16 @@ Examples:
 /// and in those commands wrong usage has the originals' status, 1.
 pub fn parse_arguments<Cli: Parser>() -> Result<Cli> {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
-    let tool = |word: Option<&std::ffi::OsStr>| Tool::ALL.into_iter().find(|tool| word == Some(tool.name().as_ref()));
-    if let Some(tool) = tool(arguments.first().and_then(|program| Path::new(program).file_name())) {
+    let tool = |word: Option<&std::ffi::OsStr>| {
+        Tool::ALL
+            .into_iter()
+            .find(|tool| word == Some(tool.name().as_ref()))
+    };
+    if let Some(tool) = tool(
+        arguments
+            .first()
+            .and_then(|program| Path::new(program).file_name()),
+    ) {
         arguments.splice(..1, ["cqtrace".into(), tool.name().into()]);
     }
     match Cli::try_parse_from(&arguments) {
@@ -41,7 +49,10 @@ pub fn parse_arguments<Cli: Parser>() -> Result<Cli> {
             Err(Error::failed("wrong usage").already_shown())
         }
         Err(error) => {
-            let command = arguments.get(1).and_then(|word| word.to_str()).unwrap_or_default();
+            let command = arguments
+                .get(1)
+                .and_then(|word| word.to_str())
+                .unwrap_or_default();
             Err(super::hints::better_than(&error, command).unwrap_or_else(|| error.exit()))
         }
     }
@@ -88,7 +99,12 @@ pub struct SharedArgs {
     timeout: Duration,
 
     /// Where completion times come from
-    #[arg(long, default_value = "auto", value_name = "SOURCE", help_heading = "Output")]
+    #[arg(
+        long,
+        default_value = "auto",
+        value_name = "SOURCE",
+        help_heading = "Output"
+    )]
     timestamps: Timestamps,
 
     /// Show the summary of this end before the closing lines
@@ -106,9 +122,16 @@ pub(super) fn print_flag(flag: clap::Arg) -> clap::Arg {
 
 impl SharedArgs {
     pub(super) fn test(&self, tool: Tool, port: u16, port_space: u32) -> Test {
-        let (count, size) = if self.count == 0 || self.size == 0 { (0, 0) } else { (self.count, self.size) };
-        let (transport, op) =
-            if tool == Tool::Udaddy { (Transport::Ud, Op::SendImm) } else { (Transport::Rc, Op::Send) };
+        let (count, size) = if self.count == 0 || self.size == 0 {
+            (0, 0)
+        } else {
+            (self.count, self.size)
+        };
+        let (transport, op) = if tool == Tool::Udaddy {
+            (Transport::Ud, Op::SendImm)
+        } else {
+            (Transport::Rc, Op::Send)
+        };
         let plan = Plan {
             connections: self.connections,
             count: Some(count.into()),
@@ -125,18 +148,38 @@ impl SharedArgs {
             timeout_ns: self.timeout.as_nanos() as u64,
             ..Plan::default()
         };
-        Test { tool, plan, server: self.server.clone(), bind: self.bind.clone(), port, port_space, migrate: false }
+        Test {
+            tool,
+            plan,
+            server: self.server.clone(),
+            bind: self.bind.clone(),
+            port,
+            port_space,
+            migrate: false,
+        }
     }
 
     fn check_addresses(&self) -> Result<()> {
         if starts_with(&self.format, "gid") {
-            return Err(Error::usage("-f gid is not supported: cqtrace connects by IP address")
-                .help("give the address of the port's IPoIB or RoCE interface"));
+            return Err(
+                Error::usage("-f gid is not supported: cqtrace connects by IP address")
+                    .help("give the address of the port's IPoIB or RoCE interface"),
+            );
         }
         if starts_with(&self.format, "ip") {
-            let is_number = |host: &&String| host.split('%').next().is_some_and(|ip| ip.parse::<IpAddr>().is_ok());
-            if let Some(name) = self.server.iter().chain(&self.bind).find(|host| !is_number(host)) {
-                return Err(Error::usage(format!("{name} is not an IP address")).help("use -f name for a host's name"));
+            let is_number = |host: &&String| {
+                host.split('%')
+                    .next()
+                    .is_some_and(|ip| ip.parse::<IpAddr>().is_ok())
+            };
+            if let Some(name) = self
+                .server
+                .iter()
+                .chain(&self.bind)
+                .find(|host| !is_number(host))
+            {
+                return Err(Error::usage(format!("{name} is not an IP address"))
+                    .help("use -f name for a host's name"));
             }
         } else if !starts_with(&self.format, "name") {
             log("Warning: unknown address format");
@@ -146,38 +189,79 @@ impl SharedArgs {
 
     fn open_exports(&self) -> Result<Exports> {
         // Which lines `--print` gives is known only once the stamps have been examined.
-        let exports = ExportArgs { print: false, ..self.export.clone() }.open()?.showing_summary(self.summary);
+        let exports = ExportArgs {
+            print: false,
+            ..self.export.clone()
+        }
+        .open()?
+        .showing_summary(self.summary);
         if self.export.print && exports.takes_stdout() {
-            return Err(Error::usage("--print and an export would both write to standard output")
-                .help("give the export a file"));
+            return Err(
+                Error::usage("--print and an export would both write to standard output")
+                    .help("give the export a file"),
+            );
         }
         Ok(exports)
     }
 
     pub(super) fn run(&self, test: &Test) -> Result<()> {
-        let as_originals =
-            |error: Error| if error.kind() == ErrorKind::Usage { error.of_kind(ErrorKind::Failed) } else { error };
-        let ready = test.plan.check().and_then(|()| self.check_addresses()).and_then(|()| self.open_exports());
+        let as_originals = |error: Error| {
+            if error.kind() == ErrorKind::Usage {
+                error.of_kind(ErrorKind::Failed)
+            } else {
+                error
+            }
+        };
+        let ready = test
+            .plan
+            .check()
+            .and_then(|()| self.check_addresses())
+            .and_then(|()| self.open_exports());
         let (exports, interrupt) = (ready.map_err(as_originals)?, Interrupt::from_signals()?);
         let is_aside = exports.takes_stdout();
         // The other end still needs this one when nobody reads its progress.
-        let mut say = |line: &str| if is_aside { log(line) } else { drop(print(&format!("{line}\n"))) };
+        let mut say = |line: &str| {
+            if is_aside {
+                log(line)
+            } else {
+                drop(print(&format!("{line}\n")))
+            }
+        };
 
         let (trace, vendor_lines) = compat::run(test, &interrupt, &mut say);
         let printed = match vendor_lines {
             _ if !self.export.print => Ok(()),
             Some(lines) => lines.print(&trace),
-            None => Exports::open(&ExportPaths { print: true, ..ExportPaths::default() }, Vec::new())
-                .and_then(|rows| rows.finish(&trace.facts, &trace).map(drop)),
+            None => Exports::open(
+                &ExportPaths {
+                    print: true,
+                    ..ExportPaths::default()
+                },
+                Vec::new(),
+            )
+            .and_then(|rows| rows.finish(&trace.facts, &trace).map(drop)),
         };
         let outcome = export(exports, &trace).and(printed).map_err(as_originals);
-        let ExportPaths { print: prints, csv, json, html } = self.export.paths();
+        let ExportPaths {
+            print: prints,
+            csv,
+            json,
+            html,
+        } = self.export.paths();
         if !self.summary && (prints || csv.or(json).or(html).is_some()) {
             trace.facts.warnings.iter().for_each(print_warning);
         }
-        outcome.as_ref().err().filter(|error| !error.is_shown()).into_iter().for_each(print_error);
+        outcome
+            .as_ref()
+            .err()
+            .filter(|error| !error.is_shown())
+            .into_iter()
+            .for_each(print_error);
         say("test complete");
-        say(&format!("return status {}", outcome.as_ref().err().map_or(0, Error::exit_status)));
+        say(&format!(
+            "return status {}",
+            outcome.as_ref().err().map_or(0, Error::exit_status)
+        ));
         outcome.map_err(Error::already_shown)
     }
 }
@@ -211,7 +295,11 @@ impl UcmatoseArgs {
         if !is_ib && !starts_with(&self.port_space, "tcp") {
             log("Warning: unknown port space format");
         }
-        let mut test = self.shared.test(Tool::Ucmatose, self.port, if is_ib { RDMA_PS_IB } else { RDMA_PS_TCP });
+        let mut test = self.shared.test(
+            Tool::Ucmatose,
+            self.port,
+            if is_ib { RDMA_PS_IB } else { RDMA_PS_TCP },
+        );
         (test.plan.ack_timeout, test.migrate) = (self.ack_timeout, self.migrate);
         self.shared.run(&test)
     }

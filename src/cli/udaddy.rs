@@ -19,7 +19,9 @@ Examples:
   cqtrace udaddy -s node1 -c 4 -C 100 --csv t.csv     The client, saving its own end's messages";
 
 fn numbered_space(text: &str) -> Result<u32, String> {
-    let number = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16));
+    let number = text
+        .strip_prefix("0x")
+        .map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16));
     number.ok().filter(|space| [RDMA_PS_UDP, RDMA_PS_IPOIB].contains(space)).ok_or_else(|| {
         format!(
             "this is the port space, not the port: expected {RDMA_PS_UDP:#x} for UDP or {RDMA_PS_IPOIB:#x} for IPoIB"
@@ -48,7 +50,12 @@ impl UdaddyArgs {
         if !is_ipoib && !starts_with(&self.port_space, "udp") {
             log("Warning: unknown port space format");
         }
-        let space = if is_ipoib { RDMA_PS_IPOIB } else { self.numbered_space.unwrap_or(RDMA_PS_UDP) };
-        self.shared.run(&self.shared.test(Tool::Udaddy, PORT, space))
+        let space = if is_ipoib {
+            RDMA_PS_IPOIB
+        } else {
+            self.numbered_space.unwrap_or(RDMA_PS_UDP)
+        };
+        self.shared
+            .run(&self.shared.test(Tool::Udaddy, PORT, space))
     }
 }

@@ -5,14 +5,17 @@ use std::time::Duration;
 use clap::Args;
 
 use crate::plan::{
-    ATOMIC_BYTES, Arrivals, CqSharing, Op, Pattern, Plan, Request, Timestamps, Transport, Wait, WcField,
+    ATOMIC_BYTES, Arrivals, CqSharing, Op, Pattern, Plan, Request, Timestamps, Transport, Wait,
+    WcField,
 };
 use crate::units::{parse_count, parse_duration, parse_rate, parse_size};
 
 const DEFAULT_COUNT: u64 = 1000;
 
 fn narrowed<T: TryFrom<u64>>(number: u64) -> Result<T, String> {
-    number.try_into().map_err(|_| "that is far too large".to_owned())
+    number
+        .try_into()
+        .map_err(|_| "that is far too large".to_owned())
 }
 
 fn size(text: &str) -> Result<u32, String> {
@@ -21,12 +24,16 @@ fn size(text: &str) -> Result<u32, String> {
 
 /// Queue depths and the like, where `4k` means 4096.
 fn amount(text: &str) -> Result<u32, String> {
-    parse_size(text).map_err(|_| "expected a whole number, such as 16 or 4k".to_owned()).and_then(narrowed)
+    parse_size(text)
+        .map_err(|_| "expected a whole number, such as 16 or 4k".to_owned())
+        .and_then(narrowed)
 }
 
 /// As ucmatose takes it: decimal, or hex after `0x`.
 pub fn byte(text: &str) -> Result<u8, String> {
-    let parsed = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u8::from_str_radix(hex, 16));
+    let parsed = text
+        .strip_prefix("0x")
+        .map_or_else(|| text.parse(), |hex| u8::from_str_radix(hex, 16));
     parsed.map_err(|_| "expected a number from 0 to 255".to_owned())
 }
 
@@ -36,12 +43,19 @@ struct FieldChoice(Vec<WcField>);
 
 fn fields(text: &str) -> Result<FieldChoice, String> {
     let name = text.trim().replace('_', "-");
-    let chosen: Vec<WcField> =
-        WcField::ALL.iter().copied().filter(|field| name == "all" || name == field.name()).collect();
+    let chosen: Vec<WcField> = WcField::ALL
+        .iter()
+        .copied()
+        .filter(|field| name == "all" || name == field.name())
+        .collect();
     if chosen.is_empty() {
         return Err(format!(
             "expected all, or some of {}",
-            WcField::ALL.iter().map(|field| field.name()).collect::<Vec<_>>().join(", ")
+            WcField::ALL
+                .iter()
+                .map(|field| field.name())
+                .collect::<Vec<_>>()
+                .join(", ")
         ));
     }
     Ok(FieldChoice(chosen))
@@ -75,7 +89,12 @@ pub struct WorkloadArgs {
     pattern: Pattern,
 
     /// The kind of queue pair
-    #[arg(long, default_value = "rc", ignore_case = true, help_heading = "Workload")]
+    #[arg(
+        long,
+        default_value = "rc",
+        ignore_case = true,
+        help_heading = "Workload"
+    )]
     transport: Transport,
 
     /// The operation
@@ -87,7 +106,12 @@ pub struct WorkloadArgs {
     rate: Option<f64>,
 
     /// The gaps in that schedule
-    #[arg(long, default_value = "fixed", requires = "rate", help_heading = "Workload")]
+    #[arg(
+        long,
+        default_value = "fixed",
+        requires = "rate",
+        help_heading = "Workload"
+    )]
     arrivals: Arrivals,
 
     /// Seeds Poisson arrivals
@@ -99,7 +123,12 @@ pub struct WorkloadArgs {
     verify: bool,
 
     /// Where completion times come from
-    #[arg(long, default_value = "auto", value_name = "SOURCE", help_heading = "Recording")]
+    #[arg(
+        long,
+        default_value = "auto",
+        value_name = "SOURCE",
+        help_heading = "Recording"
+    )]
     timestamps: Timestamps,
 
     /// Trust that PTP keeps both hosts' CLOCK_REALTIME in step, instead of relying on probes
@@ -182,15 +211,26 @@ impl WorkloadArgs {
     /// Not yet checked: [`Request::fit`] does that.
     pub fn request(&self) -> Request {
         let defaults = Plan::default();
-        let mut wc_fields: Vec<WcField> = self.wc_fields.iter().flat_map(|choice| choice.0.clone()).collect();
+        let mut wc_fields: Vec<WcField> = self
+            .wc_fields
+            .iter()
+            .flat_map(|choice| choice.0.clone())
+            .collect();
         wc_fields.sort_unstable();
         wc_fields.dedup();
         let plan = Plan {
             connections: self.connections,
-            count: self.duration.is_none().then(|| self.count.unwrap_or(DEFAULT_COUNT)),
+            count: self
+                .duration
+                .is_none()
+                .then(|| self.count.unwrap_or(DEFAULT_COUNT)),
             duration_ns: self.duration.map(|duration| duration.as_nanos() as u64),
             warmup: self.warmup,
-            size: self.size.unwrap_or(if self.op.is_atomic() { ATOMIC_BYTES } else { defaults.size }),
+            size: self.size.unwrap_or(if self.op.is_atomic() {
+                ATOMIC_BYTES
+            } else {
+                defaults.size
+            }),
             pattern: self.pattern,
             transport: self.transport,
             op: self.op,
@@ -215,6 +255,12 @@ impl WorkloadArgs {
             wc_fields,
             ..defaults
         };
-        Request { plan, depth: self.depth, rx_depth: self.rx_depth, inline: self.inline, tags: self.tags }
+        Request {
+            plan,
+            depth: self.depth,
+            rx_depth: self.rx_depth,
+            inline: self.inline,
+            tags: self.tags,
+        }
     }
 }

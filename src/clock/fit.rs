@@ -56,19 +56,34 @@ pub struct Fit {
 impl Fit {
     /// `most_drift` is how far the clocks' rates can differ, such as 500e-6. Needs at least one bracket.
     pub fn through(brackets: &[Bracket], most_drift: f64) -> Option<Self> {
-        let mut brackets: Vec<Bracket> = brackets.iter().copied().filter(|bracket| bracket.width() >= 0).collect();
+        let mut brackets: Vec<Bracket> = brackets
+            .iter()
+            .copied()
+            .filter(|bracket| bracket.width() >= 0)
+            .collect();
         brackets.sort_by_key(|bracket| (bracket.other, bracket.width()));
         brackets.dedup_by_key(|bracket| bracket.other);
         let narrowest = *brackets.iter().min_by_key(|bracket| bracket.width())?;
         let base = narrowest.before.wrapping_sub(narrowest.other);
         let knot = |bracket: &Bracket| {
-            let (least, half) =
-                (bracket.before.wrapping_sub(bracket.other).wrapping_sub(base), bracket.width() as f64 / 2.0);
-            Knot { at: bracket.other, offset: least as f64 + half, bound: half }
+            let (least, half) = (
+                bracket
+                    .before
+                    .wrapping_sub(bracket.other)
+                    .wrapping_sub(base),
+                bracket.width() as f64 / 2.0,
+            );
+            Knot {
+                at: bracket.other,
+                offset: least as f64 + half,
+                bound: half,
+            }
         };
         let widest_good = narrowest.width() as f64 + 100.0;
-        let (mut good, wide): (Vec<Knot>, Vec<Knot>) =
-            brackets.iter().map(knot).partition(|knot| knot.bound <= widest_good);
+        let (mut good, wide): (Vec<Knot>, Vec<Knot>) = brackets
+            .iter()
+            .map(knot)
+            .partition(|knot| knot.bound <= widest_good);
         if let Some(tightened) = tighten(&good, most_drift) {
             good = tightened;
         }
@@ -82,8 +97,16 @@ impl Fit {
             let nearest = offset.clamp(wide.offset - wide.bound, wide.offset + wide.bound);
             let missed_by = (nearest - offset).abs();
             contradicted |= missed_by > bound;
-            let bound = if missed_by > bound { 2.0 * wide.bound } else { (bound - missed_by).min(2.0 * wide.bound) };
-            (missed_by > 0.0).then_some(Knot { at: wide.at, offset: nearest, bound })
+            let bound = if missed_by > bound {
+                2.0 * wide.bound
+            } else {
+                (bound - missed_by).min(2.0 * wide.bound)
+            };
+            (missed_by > 0.0).then_some(Knot {
+                at: wide.at,
+                offset: nearest,
+                bound,
+            })
         };
         let corrections: Vec<Knot> = wide.iter().filter_map(&mut correct).collect();
         if !corrections.is_empty() {
@@ -91,7 +114,10 @@ impl Fit {
             fit.knots.sort_by_key(|knot| knot.at);
             fit = Self::from_knots(base, fit.knots, most_drift);
         }
-        Some(Self { contradicted, ..fit })
+        Some(Self {
+            contradicted,
+            ..fit
+        })
     }
 
     /// As [`Fit::through`], but if the brackets contradict each other, every bound covers all the offsets that they show.
@@ -101,13 +127,30 @@ impl Fit {
         if !fit.contradicted {
             return Some(fit);
         }
-        let offset = |ours: i64, bracket: &Bracket| ours.wrapping_sub(bracket.other).wrapping_sub(fit.base) as f64;
-        let lowest = brackets.iter().map(|bracket| offset(bracket.before, bracket)).fold(f64::MAX, f64::min);
-        let highest = brackets.iter().map(|bracket| offset(bracket.after, bracket)).fold(f64::MIN, f64::max);
-        let longest_gap = brackets.windows(2).map(|two| two[1].after.abs_diff(two[0].before)).max().unwrap_or(0);
+        let offset = |ours: i64, bracket: &Bracket| {
+            ours.wrapping_sub(bracket.other).wrapping_sub(fit.base) as f64
+        };
+        let lowest = brackets
+            .iter()
+            .map(|bracket| offset(bracket.before, bracket))
+            .fold(f64::MAX, f64::min);
+        let highest = brackets
+            .iter()
+            .map(|bracket| offset(bracket.after, bracket))
+            .fold(f64::MIN, f64::max);
+        let longest_gap = brackets
+            .windows(2)
+            .map(|two| two[1].after.abs_diff(two[0].before))
+            .max()
+            .unwrap_or(0);
         let jump_bound = highest - lowest + longest_gap as f64 * most_drift;
         // The measured slope has the jump in it, so it says nothing about the drift.
-        Some(Self { jump_bound, slope: 0.0, slope_bound: most_drift, ..fit })
+        Some(Self {
+            jump_bound,
+            slope: 0.0,
+            slope_bound: most_drift,
+            ..fit
+        })
     }
 
     fn from_knots(base: i64, knots: Vec<Knot>, most_drift: f64) -> Self {
@@ -115,22 +158,40 @@ impl Fit {
         let span = last.at.wrapping_sub(first.at) as f64;
         let (mut least, mut most) = (-most_drift, most_drift);
         if span > 0.0 {
-            let (measured, error) = ((last.offset - first.offset) / span, (first.bound + last.bound) / span);
+            let (measured, error) = (
+                (last.offset - first.offset) / span,
+                (first.bound + last.bound) / span,
+            );
             (least, most) = match measured.abs() - error <= most_drift {
                 true => (least.max(measured - error), most.min(measured + error)),
                 false => (measured - error, measured + error),
             };
         }
         let (slope, slope_bound) = ((least + most) / 2.0, (most - least) / 2.0);
-        Self { base, knots, slope, slope_bound, contradicted: false, jump_bound: 0.0, last_segment: Cell::new(0) }
+        Self {
+            base,
+            knots,
+            slope,
+            slope_bound,
+            contradicted: false,
+            jump_bound: 0.0,
+            last_segment: Cell::new(0),
+        }
     }
 
     #[inline]
     fn offset_at(&self, at: i64) -> (f64, f64) {
-        let segment =
-            |index: usize| self.knots.get(index..index + 2).filter(|ends| ends[0].at <= at && at < ends[1].at);
+        let segment = |index: usize| {
+            self.knots
+                .get(index..index + 2)
+                .filter(|ends| ends[0].at <= at && at < ends[1].at)
+        };
         let ends = segment(self.last_segment.get()).or_else(|| {
-            self.last_segment.set(self.knots.partition_point(|knot| knot.at <= at).saturating_sub(1));
+            self.last_segment.set(
+                self.knots
+                    .partition_point(|knot| knot.at <= at)
+                    .saturating_sub(1),
+            );
             segment(self.last_segment.get())
         });
         let Some(&[from, to]) = ends else {
@@ -141,7 +202,10 @@ impl Fit {
                 nearest.bound + distance.abs() * (self.slope_bound + WANDER),
             );
         };
-        let (behind, ahead) = (at.wrapping_sub(from.at) as f64, to.at.wrapping_sub(at) as f64);
+        let (behind, ahead) = (
+            at.wrapping_sub(from.at) as f64,
+            to.at.wrapping_sub(at) as f64,
+        );
         let share = behind / (behind + ahead);
         let bound = from.bound + (to.bound - from.bound) * share + behind.min(ahead) * WANDER;
         (from.offset + (to.offset - from.offset) * share, bound)
@@ -161,11 +225,21 @@ impl Fit {
     /// The same fit, from our clock to the other.
     #[must_use]
     pub fn inverse(&self) -> Self {
-        let flip = |knot: &Knot| Knot { at: self.locate(knot.at).ns, offset: -knot.offset, bound: knot.bound };
+        let flip = |knot: &Knot| Knot {
+            at: self.locate(knot.at).ns,
+            offset: -knot.offset,
+            bound: knot.bound,
+        };
         let mut knots: Vec<Knot> = self.knots.iter().map(flip).collect();
         knots.sort_by_key(|knot| knot.at);
         let slope = -self.slope / (1.0 + self.slope);
-        Self { base: self.base.wrapping_neg(), knots, slope, last_segment: Cell::new(0), ..*self }
+        Self {
+            base: self.base.wrapping_neg(),
+            knots,
+            slope,
+            last_segment: Cell::new(0),
+            ..*self
+        }
     }
 
     /// How much faster the other clock runs, as a fraction, and that figure's bound.
@@ -175,9 +249,20 @@ impl Fit {
 
     /// The largest bound from `first` to `last` on the other clock.
     pub fn worst_bound_ns(&self, first: i64, last: i64) -> f64 {
-        let middles = self.knots.windows(2).map(|ends| ends[0].at.midpoint(ends[1].at));
-        let inside = self.knots.iter().map(|knot| knot.at).chain(middles).filter(|at| (first..=last).contains(at));
-        inside.chain([first, last]).map(|at| self.locate(at).bound_ns).fold(0.0, f64::max)
+        let middles = self
+            .knots
+            .windows(2)
+            .map(|ends| ends[0].at.midpoint(ends[1].at));
+        let inside = self
+            .knots
+            .iter()
+            .map(|knot| knot.at)
+            .chain(middles)
+            .filter(|at| (first..=last).contains(at));
+        inside
+            .chain([first, last])
+            .map(|at| self.locate(at).bound_ns)
+            .fold(0.0, f64::max)
     }
 
     /// Whether the brackets need more than the largest drift, or one lay outside the fit's bound. A clock's jump does both.
@@ -189,15 +274,27 @@ impl Fit {
 /// Narrows each knot to what its neighbours allow. Without this, the noise of two brackets close in time
 /// would pass for a large drift and stretch every interval between them. `None` if the drift is larger.
 fn tighten(knots: &[Knot], most_drift: f64) -> Option<Vec<Knot>> {
-    let mut ranges: Vec<(f64, f64)> =
-        knots.iter().map(|knot| (knot.offset - knot.bound, knot.offset + knot.bound)).collect();
+    let mut ranges: Vec<(f64, f64)> = knots
+        .iter()
+        .map(|knot| (knot.offset - knot.bound, knot.offset + knot.bound))
+        .collect();
     let forwards = (1..knots.len()).map(|index| (index - 1, index));
-    for (from, to) in forwards.clone().chain(forwards.rev().map(|(earlier, later)| (later, earlier))) {
+    for (from, to) in forwards
+        .clone()
+        .chain(forwards.rev().map(|(earlier, later)| (later, earlier)))
+    {
         let reach = knots[to].at.abs_diff(knots[from].at) as f64 * most_drift;
-        ranges[to] = (ranges[to].0.max(ranges[from].0 - reach), ranges[to].1.min(ranges[from].1 + reach));
+        ranges[to] = (
+            ranges[to].0.max(ranges[from].0 - reach),
+            ranges[to].1.min(ranges[from].1 + reach),
+        );
     }
     let narrowed = |(knot, &(least, most)): (&Knot, &(f64, f64))| {
-        (least <= most).then_some(Knot { at: knot.at, offset: (least + most) / 2.0, bound: (most - least) / 2.0 })
+        (least <= most).then_some(Knot {
+            at: knot.at,
+            offset: (least + most) / 2.0,
+            bound: (most - least) / 2.0,
+        })
     };
     knots.iter().zip(&ranges).map(narrowed).collect()
 }
@@ -217,31 +314,54 @@ mod tests {
     }
 
     fn probe(at: i64, there: i64, back: i64, ppm: i64) -> Bracket {
-        Bracket { before: at - there, other: other_clock(at, ppm), after: at + back }
+        Bracket {
+            before: at - there,
+            other: other_clock(at, ppm),
+            after: at + back,
+        }
     }
 
     #[test]
     fn even_probes_give_the_offset_and_the_drift() {
-        let fit = Fit::through(&[probe(0, 1000, 1000, 100), probe(10 * SECOND, 1000, 1000, 100)], 500e-6).unwrap();
+        let fit = Fit::through(
+            &[
+                probe(0, 1000, 1000, 100),
+                probe(10 * SECOND, 1000, 1000, 100),
+            ],
+            500e-6,
+        )
+        .unwrap();
         let located = fit.locate(other_clock(SECOND, 100));
-        assert_eq!((located.ns, located.bound_ns.round()), (SECOND, 1000.0 + 2000.0 + 1.0));
+        assert_eq!(
+            (located.ns, located.bound_ns.round()),
+            (SECOND, 1000.0 + 2000.0 + 1.0)
+        );
         assert!((fit.drift().0 - 100e-6).abs() < 1e-12);
         assert!((fit.inverse().locate(7 * SECOND).ns - other_clock(7 * SECOND, 100)).abs() <= 1);
     }
 
     #[test]
     fn a_path_that_became_slow_one_way_does_not_move_the_fit() {
-        let probes = [probe(0, 1000, 1000, 0), probe(5 * SECOND, 20_000_000, 1000, 0)];
+        let probes = [
+            probe(0, 1000, 1000, 0),
+            probe(5 * SECOND, 20_000_000, 1000, 0),
+        ];
         let fit = Fit::through(&probes, 500e-6).unwrap();
         let located = fit.locate(other_clock(4 * SECOND, 0));
         assert_eq!(located.ns, 4 * SECOND);
-        assert!(located.bound_ns > 2_000_000.0, "with the drift unknown, the bound grows");
+        assert!(
+            located.bound_ns > 2_000_000.0,
+            "with the drift unknown, the bound grows"
+        );
         assert!(!fit.was_contradicted());
     }
 
     #[test]
     fn a_jump_seen_only_by_a_wide_probe_is_reported() {
-        let jumped = Bracket { other: other_clock(SECOND, 0) + SECOND, ..probe(SECOND, 50_000, 50_000, 0) };
+        let jumped = Bracket {
+            other: other_clock(SECOND, 0) + SECOND,
+            ..probe(SECOND, 50_000, 50_000, 0)
+        };
         let fit = Fit::through(&[probe(0, 1000, 1000, 0), jumped], 500e-6).unwrap();
         assert!(fit.was_contradicted());
         assert!((fit.locate(jumped.other).ns - SECOND).abs() <= 50_000);
@@ -249,15 +369,28 @@ mod tests {
 
     #[test]
     fn two_narrow_probes_that_need_too_much_drift_show_a_jump() {
-        let jumped = |by: i64| Bracket { other: other_clock(SECOND, 0) + by, ..probe(SECOND, 1000, 1000, 0) };
-        let is_contradicted =
-            |by| Fit::allowing_for_jumps(&[probe(0, 1000, 1000, 0), jumped(by)], 500e-6).unwrap().was_contradicted();
-        assert_eq!([-20_000_000, -499_000, 499_000, 504_000].map(is_contradicted), [true, false, false, true]);
+        let jumped = |by: i64| Bracket {
+            other: other_clock(SECOND, 0) + by,
+            ..probe(SECOND, 1000, 1000, 0)
+        };
+        let is_contradicted = |by| {
+            Fit::allowing_for_jumps(&[probe(0, 1000, 1000, 0), jumped(by)], 500e-6)
+                .unwrap()
+                .was_contradicted()
+        };
+        assert_eq!(
+            [-20_000_000, -499_000, 499_000, 504_000].map(is_contradicted),
+            [true, false, false, true]
+        );
     }
 
     #[test]
     fn noise_in_a_short_run_is_not_taken_for_drift() {
-        let fit = Fit::through(&[probe(0, 9000, 1000, 0), probe(100_000, 1000, 9000, 0)], 500e-6).unwrap();
+        let fit = Fit::through(
+            &[probe(0, 9000, 1000, 0), probe(100_000, 1000, 9000, 0)],
+            500e-6,
+        )
+        .unwrap();
         let length = fit.locate(other_clock(100_000, 0)).ns - fit.locate(other_clock(0, 0)).ns;
         assert!((length - 100_000).abs() <= 51, "{length}");
     }

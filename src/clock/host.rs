@@ -52,10 +52,15 @@ mod counter {
 
     /// The kernel knows more than CPUID: it withdraws the clock source if cores disagree.
     pub fn is_invariant() -> bool {
-        let sources = std::fs::read_to_string("/sys/devices/system/clocksource/clocksource0/available_clocksource");
-        let flags = std::fs::File::open("/proc/cpuinfo")
-            .ok()
-            .and_then(|file| BufReader::new(file).lines().map_while(Result::ok).find(|line| line.starts_with("flags")));
+        let sources = std::fs::read_to_string(
+            "/sys/devices/system/clocksource/clocksource0/available_clocksource",
+        );
+        let flags = std::fs::File::open("/proc/cpuinfo").ok().and_then(|file| {
+            BufReader::new(file)
+                .lines()
+                .map_while(Result::ok)
+                .find(|line| line.starts_with("flags"))
+        });
         flags.is_some_and(|flags| flags.contains(" constant_tsc") && flags.contains(" nonstop_tsc"))
             && sources.ok().is_none_or(|sources| sources.contains("tsc"))
     }
@@ -86,7 +91,9 @@ mod counter {
     pub fn read() -> u64 {
         let ticks;
         // SAFETY: Linux lets every process read the virtual counter.
-        unsafe { std::arch::asm!("mrs {}, cntvct_el0", out(reg) ticks, options(nostack, preserves_flags)) };
+        unsafe {
+            std::arch::asm!("mrs {}, cntvct_el0", out(reg) ticks, options(nostack, preserves_flags))
+        };
         ticks
     }
 
@@ -120,17 +127,27 @@ pub struct HostClock {
 impl HostClock {
     pub fn get() -> Self {
         static HAS_COUNTER: OnceLock<bool> = OnceLock::new();
-        Self { has_counter: *HAS_COUNTER.get_or_init(counter::is_invariant) }
+        Self {
+            has_counter: *HAS_COUNTER.get_or_init(counter::is_invariant),
+        }
     }
 
     pub fn name(self) -> &'static str {
-        if self.has_counter { counter::NAME } else { "monotonic-raw" }
+        if self.has_counter {
+            counter::NAME
+        } else {
+            "monotonic-raw"
+        }
     }
 
     /// May be taken a little before earlier instructions finish, which does no harm before a post.
     #[inline(always)]
     pub fn read(self) -> Ticks {
-        Ticks(if self.has_counter { counter::read() } else { monotonic_raw() })
+        Ticks(if self.has_counter {
+            counter::read()
+        } else {
+            monotonic_raw()
+        })
     }
 
     /// Waits for earlier instructions, or it could be taken before a poll has seen its completion.
@@ -152,9 +169,18 @@ impl HostClock {
     #[inline(never)]
     pub fn anchor(self) -> Anchor {
         let tries = (0..10).map(|_| self.bracket(monotonic_raw));
-        let (before, ns, after) = tries.min_by_key(|&(before, _, after)| after.since(before)).expect("ten tries");
-        let ticks = if self.has_counter { before.plus(after.since(before).max(0) as u64 / 2) } else { Ticks(ns) };
-        Anchor { ticks, ns: ns as i64 }
+        let (before, ns, after) = tries
+            .min_by_key(|&(before, _, after)| after.since(before))
+            .expect("ten tries");
+        let ticks = if self.has_counter {
+            before.plus(after.since(before).max(0) as u64 / 2)
+        } else {
+            Ticks(ns)
+        };
+        Anchor {
+            ticks,
+            ns: ns as i64,
+        }
     }
 
     /// The scale from `start` until now. It waits if that is too short to give the rate to about 10 ppm.
@@ -165,8 +191,11 @@ impl HostClock {
             std::thread::sleep(Duration::from_nanos(missing as u64));
         }
         let end = self.anchor();
-        let ns_per_tick =
-            if self.has_counter { (end.ns - start.ns) as f64 / end.ticks.since(start.ticks) as f64 } else { 1.0 };
+        let ns_per_tick = if self.has_counter {
+            (end.ns - start.ns) as f64 / end.ticks.since(start.ticks) as f64
+        } else {
+            1.0
+        };
         HostScale { start, ns_per_tick }
     }
 
@@ -201,7 +230,9 @@ pub struct HostScale {
 impl HostScale {
     #[inline]
     pub fn ns(&self, ticks: Ticks) -> i64 {
-        self.start.ns.wrapping_add((ticks.since(self.start.ticks) as f64 * self.ns_per_tick) as i64)
+        self.start
+            .ns
+            .wrapping_add((ticks.since(self.start.ticks) as f64 * self.ns_per_tick) as i64)
     }
 
     pub fn span_ns(&self, ticks: u64) -> u64 {
@@ -221,15 +252,28 @@ mod tests {
     fn scaled_ticks_agree_with_the_kernels_clock() {
         let clock = HostClock::get();
         let start = clock.anchor();
-        let (before, ticks, after) = (monotonic_raw() as i64, clock.read_ordered(), monotonic_raw() as i64);
+        let (before, ticks, after) = (
+            monotonic_raw() as i64,
+            clock.read_ordered(),
+            monotonic_raw() as i64,
+        );
         let scaled = clock.scale_since(start).ns(ticks);
         // An anchor is as uncertain as a reading is slow, which is microseconds under emulation.
-        assert!((before - 100_000..=after + 100_000).contains(&scaled), "{before} {scaled} {after}");
+        assert!(
+            (before - 100_000..=after + 100_000).contains(&scaled),
+            "{before} {scaled} {after}"
+        );
     }
 
     #[test]
     fn ticks_without_their_spare_bits_convert_alike() {
-        let scale = HostScale { start: Anchor { ticks: Ticks(u64::MAX - 1000), ns: 50 }, ns_per_tick: 0.25 };
+        let scale = HostScale {
+            start: Anchor {
+                ticks: Ticks(u64::MAX - 1000),
+                ns: 50,
+            },
+            ns_per_tick: 0.25,
+        };
         assert_eq!(scale.ns(Ticks(u64::MAX - 600)), 150);
         assert_eq!(scale.ns(Ticks((u64::MAX - 600) << 3 >> 3)), 150);
         assert_eq!(scale.ns(Ticks(u64::MAX - 1100)), 25);

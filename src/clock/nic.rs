@@ -64,30 +64,50 @@ impl NicFit {
         let first = readings.first()?;
         let (mut count, mut counted_at, mut ticks_per_ns) = (0i64, 0, counter.ticks_per_ns());
         let brackets = readings.iter().map(|reading| {
-            let elapsed = scale.ns(reading.before).wrapping_sub(scale.ns(first.before));
-            let expected = count.wrapping_add((elapsed.wrapping_sub(counted_at) as f64 * ticks_per_ns) as i64);
-            (count, counted_at) =
-                (counter.unwrap(reading.value.wrapping_sub(first.value), expected, counter.mask / 2), elapsed);
+            let elapsed = scale
+                .ns(reading.before)
+                .wrapping_sub(scale.ns(first.before));
+            let expected =
+                count.wrapping_add((elapsed.wrapping_sub(counted_at) as f64 * ticks_per_ns) as i64);
+            (count, counted_at) = (
+                counter.unwrap(
+                    reading.value.wrapping_sub(first.value),
+                    expected,
+                    counter.mask / 2,
+                ),
+                elapsed,
+            );
             if elapsed > 1_000_000_000 {
                 ticks_per_ns = count as f64 / elapsed as f64;
             }
             reading.bracket(scale, counter.nominal_ns(count))
         });
         let to_host = Fit::through(&brackets.collect::<Vec<_>>(), MOST_DRIFT)?;
-        Some(Self { counter, first: first.value, to_nic: to_host.inverse(), to_host })
+        Some(Self {
+            counter,
+            first: first.value,
+            to_nic: to_host.inverse(),
+            to_host,
+        })
     }
 
     /// The host's time of a stamp that was polled at `polled_ns`, and less than one wrap before.
     #[inline]
     pub fn locate(&self, stamp: NicTicks, polled_ns: i64) -> Located {
-        let expected = (self.to_nic.locate(polled_ns).ns as f64 * self.counter.ticks_per_ns()) as i64;
-        let count = self.counter.unwrap(stamp.0.wrapping_sub(self.first), expected, self.counter.mask / 16);
+        let expected =
+            (self.to_nic.locate(polled_ns).ns as f64 * self.counter.ticks_per_ns()) as i64;
+        let count = self.counter.unwrap(
+            stamp.0.wrapping_sub(self.first),
+            expected,
+            self.counter.mask / 16,
+        );
         self.to_host.locate(self.counter.nominal_ns(count))
     }
 
     /// What the counter showed at a time of the host's.
     pub fn ticks_at(&self, host_ns: i64) -> NicTicks {
-        let count = (self.to_nic.locate(host_ns).ns as f64 * self.counter.ticks_per_ns()).round() as i64;
+        let count =
+            (self.to_nic.locate(host_ns).ns as f64 * self.counter.ticks_per_ns()).round() as i64;
         NicTicks(self.first.wrapping_add_signed(count) & self.counter.mask)
     }
 
@@ -113,15 +133,25 @@ pub struct Stopwatch {
 
 impl Stopwatch {
     pub fn new(counter: NicCounter, first: NicTicks, polled_ns: i64) -> Self {
-        Self { counter, first: first.0, count: 0, counted_at_ns: polled_ns }
+        Self {
+            counter,
+            first: first.0,
+            count: 0,
+            counted_at_ns: polled_ns,
+        }
     }
 
     /// Stamps must come roughly in order, each polled within half a wrap.
     #[inline]
     pub fn elapsed_ns(&mut self, stamp: NicTicks, polled_ns: i64) -> i64 {
-        let passed = (polled_ns.wrapping_sub(self.counted_at_ns) as f64 * self.counter.ticks_per_ns()) as i64;
+        let passed = (polled_ns.wrapping_sub(self.counted_at_ns) as f64
+            * self.counter.ticks_per_ns()) as i64;
         let expected = self.count.wrapping_add(passed);
-        self.count = self.counter.unwrap(stamp.0.wrapping_sub(self.first), expected, self.counter.mask / 2);
+        self.count = self.counter.unwrap(
+            stamp.0.wrapping_sub(self.first),
+            expected,
+            self.counter.mask / 2,
+        );
         self.counted_at_ns = polled_ns;
         self.counter.nominal_ns(self.count)
     }
@@ -135,7 +165,13 @@ mod tests {
     use crate::clock::{Anchor, Readings, Ticks};
 
     const SECOND: i64 = 1_000_000_000;
-    const SCALE: HostScale = HostScale { start: Anchor { ticks: Ticks(0), ns: 0 }, ns_per_tick: 1.0 };
+    const SCALE: HostScale = HostScale {
+        start: Anchor {
+            ticks: Ticks(0),
+            ns: 0,
+        },
+        ns_per_tick: 1.0,
+    };
 
     #[derive(Debug)]
     struct TrueClock {
@@ -147,22 +183,45 @@ mod tests {
     impl TrueClock {
         fn at(&self, ns: i64) -> u64 {
             let ticks =
-                i128::from(ns) * i128::from(self.counter.khz) * i128::from(1_000_000 + self.ppm) / 1_000_000_000_000;
+                i128::from(ns) * i128::from(self.counter.khz) * i128::from(1_000_000 + self.ppm)
+                    / 1_000_000_000_000;
             self.start.wrapping_add(ticks as u64) & self.counter.mask
         }
 
         fn reading(&self, ns: i64) -> Reading {
-            Reading { before: Ticks(ns as u64 - 500), value: self.at(ns), after: Ticks(ns as u64 + 500) }
+            Reading {
+                before: Ticks(ns as u64 - 500),
+                value: self.at(ns),
+                after: Ticks(ns as u64 + 500),
+            }
         }
     }
 
     #[test]
     fn a_stamp_before_a_wrap_and_polled_after_it_is_placed_exactly() {
-        let counter = NicCounter { mask: u32::MAX.into(), khz: 1_000_000 };
-        let clock = TrueClock { counter, start: (1 << 32) - 1_500_150_000, ppm: 100 };
+        let counter = NicCounter {
+            mask: u32::MAX.into(),
+            khz: 1_000_000,
+        };
+        let clock = TrueClock {
+            counter,
+            start: (1 << 32) - 1_500_150_000,
+            ppm: 100,
+        };
         assert_eq!(clock.at(3 * SECOND / 2), 0);
-        let fit = NicFit::new(counter, &[clock.reading(SECOND), clock.reading(2 * SECOND)], &SCALE).unwrap();
-        assert!((fit.locate(NicTicks(clock.at(1_400_000_000)), 1_900_000_000).ns - 1_400_000_000).abs() <= 1);
+        let fit = NicFit::new(
+            counter,
+            &[clock.reading(SECOND), clock.reading(2 * SECOND)],
+            &SCALE,
+        )
+        .unwrap();
+        assert!(
+            (fit.locate(NicTicks(clock.at(1_400_000_000)), 1_900_000_000)
+                .ns
+                - 1_400_000_000)
+                .abs()
+                <= 1
+        );
         assert!((fit.measured_hz() - 1_000_100_000.0).abs() < 1.0);
     }
 
@@ -175,7 +234,10 @@ mod tests {
             Just((64, 1_000_000))
         ];
         (counter, any::<u64>(), -2500i64..2500).prop_map(|((bits, khz), start, ppm)| TrueClock {
-            counter: NicCounter { mask: u64::MAX >> (64 - bits), khz },
+            counter: NicCounter {
+                mask: u64::MAX >> (64 - bits),
+                khz,
+            },
             start,
             ppm,
         })

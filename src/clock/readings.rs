@@ -20,14 +20,22 @@ impl Reading {
     pub fn take(clock: HostClock, mut read: impl FnMut() -> Option<u64>) -> Option<Self> {
         let once = |_| {
             let (before, value, after) = clock.bracket(&mut read);
-            Some(Self { before, value: value?, after })
+            Some(Self {
+                before,
+                value: value?,
+                after,
+            })
         };
         (0..10).filter_map(once).min_by_key(Self::width)
     }
 
     /// In nanoseconds, given those of the value.
     pub fn bracket(&self, scale: &HostScale, other: i64) -> Bracket {
-        Bracket { before: scale.ns(self.before), other, after: scale.ns(self.after) }
+        Bracket {
+            before: scale.ns(self.before),
+            other,
+            after: scale.ns(self.after),
+        }
     }
 }
 
@@ -75,8 +83,22 @@ mod tests {
     #[test]
     fn a_hundred_hours_of_readings_thin_evenly() {
         let mut readings = Readings::default();
-        readings.extend((0..3_600_002).map(|value| Reading { before: Ticks(0), value, after: Ticks(0) }));
-        let values: Vec<u64> = readings.as_slice().iter().map(|reading| reading.value).collect();
-        assert_eq!(values, (0..3_600_001).step_by(512).chain([3_600_001]).collect::<Vec<_>>());
+        readings.extend((0..3_600_002).map(|value| Reading {
+            before: Ticks(0),
+            value,
+            after: Ticks(0),
+        }));
+        let values: Vec<u64> = readings
+            .as_slice()
+            .iter()
+            .map(|reading| reading.value)
+            .collect();
+        assert_eq!(
+            values,
+            (0..3_600_001)
+                .step_by(512)
+                .chain([3_600_001])
+                .collect::<Vec<_>>()
+        );
     }
 }

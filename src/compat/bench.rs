@@ -36,7 +36,8 @@ pub struct Bench {
 fn check_device(test: &Test, device: &Abilities) -> Result<u32> {
     let (name, most) = (&device.name, device.max_qp_wr.min(device.max_cqe));
     if test.tool == Tool::Udaddy && !device.ud {
-        return Err(Error::unsupported(format!("{name} has no UD transport")).help("use `cqtrace ucmatose`"));
+        return Err(Error::unsupported(format!("{name} has no UD transport"))
+            .help("use `cqtrace ucmatose`"));
     }
     if test.count() > most.into() {
         return Err(Error::unsupported(format!(
@@ -44,7 +45,9 @@ fn check_device(test: &Test, device: &Abilities) -> Result<u32> {
             test.count(),
             test.tool.name()
         ))
-        .help(format!("use -C {most} or less, or `cqtrace run`, which has no such limit")));
+        .help(format!(
+            "use -C {most} or less, or `cqtrace run`, which has no such limit"
+        )));
     }
     test.plan.check_device(device).map(|()| most)
 }
@@ -57,20 +60,30 @@ impl Bench {
         let most_receives = check_device(test, &pd.abilities(end.port)?)?;
 
         // On InfiniBand a reply is addressed from the completion alone.
-        let needs_path = test.tool == Tool::Udaddy && test.side() == Side::Server && end.link == "InfiniBand";
-        let path = if needs_path { Fields::SLID | Fields::SL | Fields::DLID_PATH_BITS } else { Fields::NONE };
+        let needs_path =
+            test.tool == Tool::Udaddy && test.side() == Side::Server && end.link == "InfiniBand";
+        let path = if needs_path {
+            Fields::SLID | Fields::SL | Fields::DLID_PATH_BITS
+        } else {
+            Fields::NONE
+        };
         let capture = Capture::choose(&pd, plan, path)?;
         (end.extended_cq, end.timestamp_source) = (capture.format.extended, Some(capture.source));
         end.timestamp_reason.clone_from(&capture.reason);
 
         let words = |direction| journal_words(test, &capture, direction);
-        let records = 8 * (words(Direction::Tx) + words(Direction::Rx)) * u64::from(plan.connections);
+        let records =
+            8 * (words(Direction::Tx) + words(Direction::Rx)) * u64::from(plan.connections);
         if records > MOST_IN_MEMORY {
-            return Err(Error::unsupported(format!("the records would take {} of memory", format_size(records)))
-                .help("lower -c or -C, or use `cqtrace run`, which spools its records"));
+            return Err(Error::unsupported(format!(
+                "the records would take {} of memory",
+                format_size(records)
+            ))
+            .help("lower -c or -C, or use `cqtrace run`, which spools its records"));
         }
         if let Some(cgroup) = MemoryCgroup::tightest() {
-            let receive_buffers = u64::from(plan.connections) * u64::from(plan.size.max(GRH_BYTES + end.mtu));
+            let receive_buffers =
+                u64::from(plan.connections) * u64::from(plan.size.max(GRH_BYTES + end.mtu));
             cgroup.check(records + u64::from(plan.size) + receive_buffers)?;
         }
         let payload = Buffer::new(&pd, plan.size.into(), Access::Nothing)?;
@@ -83,7 +96,11 @@ impl Bench {
             payload,
             receives: (test.count() as u32 + 1).min(most_receives),
             // Room for any datagram, so that one of the wrong size can be named and not just lost.
-            receive_bytes: if test.tool == Tool::Udaddy { GRH_BYTES + end.mtu } else { plan.size },
+            receive_bytes: if test.tool == Tool::Udaddy {
+                GRH_BYTES + end.mtu
+            } else {
+                plan.size
+            },
             end,
             store: Store::in_memory(),
             clocks,
@@ -94,8 +111,15 @@ impl Bench {
     }
 
     pub fn journal(&mut self, test: &Test, direction: Direction) -> Result<Journal> {
-        let writer = self.store.writer(journal_words(test, &self.capture, direction), &mut || Ok(()))?;
-        Ok(Journal::new(writer, self.capture.layout(direction).clone(), None))
+        let writer = self.store.writer(
+            journal_words(test, &self.capture, direction),
+            &mut || Ok(()),
+        )?;
+        Ok(Journal::new(
+            writer,
+            self.capture.layout(direction).clone(),
+            None,
+        ))
     }
 
     pub fn sample_clocks_if_due(&mut self) {
@@ -106,29 +130,57 @@ impl Bench {
     }
 
     /// Puts all that was measured into the trace. Also gives the vendor's lines, if the NIC's clock allows them.
-    pub fn conclude(self, side: Side, connections: Vec<Connection>, trace: &mut Trace) -> Option<VendorLines> {
-        let Self { pd, capture, mut end, store, clocks, started_unix_ns, counters, .. } = self;
+    pub fn conclude(
+        self,
+        side: Side,
+        connections: Vec<Connection>,
+        trace: &mut Trace,
+    ) -> Option<VendorLines> {
+        let Self {
+            pd,
+            capture,
+            mut end,
+            store,
+            clocks,
+            started_unix_ns,
+            counters,
+            ..
+        } = self;
         let polls = connections.iter().map(Connection::busy_polls).sum();
-        let streams = connections.into_iter().flat_map(Connection::into_streams).collect();
+        let streams = connections
+            .into_iter()
+            .flat_map(Connection::into_streams)
+            .collect();
         let (recording, _) = clocks.into_recording(side, 1, &capture, store, streams);
         end.counters = pd.device().counters(end.port).risen_since(&counters);
 
         let concerns = [
-            end.software.then(|| Concern::SoftwareDevice { devices: end.device.clone() }),
+            end.software.then(|| Concern::SoftwareDevice {
+                devices: end.device.clone(),
+            }),
             (polls > 0).then_some(Concern::BusyPolls { side, polls }),
         ];
-        concerns.iter().flatten().for_each(|concern| trace.warn(concern));
+        concerns
+            .iter()
+            .flatten()
+            .for_each(|concern| trace.warn(concern));
         (*trace.facts.end_mut(side), trace.facts.started_unix_ns) = (Some(end), started_unix_ns);
 
         let manifest = &recording.manifest;
-        let fit = capture.counter.and_then(|nic| NicFit::new(nic, manifest.nic_readings.as_slice(), &manifest.scale));
+        let fit = capture
+            .counter
+            .and_then(|nic| NicFit::new(nic, manifest.nic_readings.as_slice(), &manifest.scale));
         let lines = fit.map(|fit| VendorLines::new(fit, manifest.scale.ns(manifest.started)));
         trace.join(recording, None);
         // Joining examines the stamps, and may have rejected them.
-        lines.filter(|_| trace.facts.end(side).and_then(|end| end.timestamp_source) == Some(Timestamps::Nic))
+        lines.filter(|_| {
+            trace.facts.end(side).and_then(|end| end.timestamp_source) == Some(Timestamps::Nic)
+        })
     }
 }
 
 fn journal_words(test: &Test, capture: &Capture, direction: Direction) -> u64 {
-    capture.layout(direction).journal_words(&test.plan, test.side(), direction, test.count())
+    capture
+        .layout(direction)
+        .journal_words(&test.plan, test.side(), direction, test.count())
 }

@@ -9,8 +9,8 @@ use crate::engine::{Fault, RecordedStream};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, GRH_BYTES};
 use crate::rdma::{
-    Access, AddressHandle, Buffer, CmId, Completion, Completions, Cq, CqSettings, DatagramPeer, Qp, QpSettings,
-    ReceiveList, SendKind, SendList, WcStatus,
+    Access, AddressHandle, Buffer, CmId, Completion, Completions, Cq, CqSettings, DatagramPeer, Qp,
+    QpSettings, ReceiveList, SendKind, SendList, WcStatus,
 };
 use crate::trace::{Journal, Poll, Tally};
 
@@ -24,7 +24,12 @@ pub struct Poller {
 
 impl Poller {
     pub fn new() -> Self {
-        Self { clock: HostClock::get(), found: Completions::with_room(POLL_BATCH as usize), polls: 0, fault: None }
+        Self {
+            clock: HostClock::get(),
+            found: Completions::with_room(POLL_BATCH as usize),
+            polls: 0,
+            fault: None,
+        }
     }
 
     /// What the poll returned, if anything, and where its faults go.
@@ -34,7 +39,14 @@ impl Poller {
         }
         let (at, number) = (self.clock.read_ordered(), self.polls);
         self.polls += 1;
-        Ok(Some((Poll { at, number, found: &self.found }, &mut self.fault)))
+        Ok(Some((
+            Poll {
+                at,
+                number,
+                found: &self.found,
+            },
+            &mut self.fault,
+        )))
     }
 }
 
@@ -66,18 +78,41 @@ impl Connection {
         let (sends, receives) = (test.count() as u32, bench.receives);
         let (tx_read, rx_read) = (bench.capture.tx_read, bench.capture.rx_read);
         let mut stream = |direction, read, size| -> Result<Stream> {
-            let settings = CqSettings { read, size, ..CqSettings::small(bench.capture.format) };
+            let settings = CqSettings {
+                read,
+                size,
+                ..CqSettings::small(bench.capture.format)
+            };
             let cq = Cq::new(bench.pd.device(), &settings)?;
-            Ok(Stream { cq, journal: bench.journal(test, direction)?, tally: Tally::default() })
+            Ok(Stream {
+                cq,
+                journal: bench.journal(test, direction)?,
+                tally: Tally::default(),
+            })
         };
         let tx = stream(Direction::Tx, tx_read, sends)?;
         let rx = stream(Direction::Rx, rx_read, receives)?;
-        let settings = QpSettings { send_cq: &tx.cq, receive_cq: &rx.cq, sends, receives, inline: 0, srq: None };
+        let settings = QpSettings {
+            send_cq: &tx.cq,
+            receive_cq: &rx.cq,
+            sends,
+            receives,
+            inline: 0,
+            srq: None,
+        };
         let qp = Qp::new(id, &bench.pd, &settings)?;
 
-        let (inbox, mut ids) = (Buffer::new(&bench.pd, bench.receive_bytes.into(), Access::Nothing)?, 0..);
-        ReceiveList::for_qp(&qp, &inbox, 0, bench.receive_bytes).post(receives, || (ids.next().unwrap_or(0), None))?;
-        let kind = if test.tool == Tool::Udaddy { SendKind::SendWithImmediate } else { SendKind::Send };
+        let (inbox, mut ids) = (
+            Buffer::new(&bench.pd, bench.receive_bytes.into(), Access::Nothing)?,
+            0..,
+        );
+        ReceiveList::for_qp(&qp, &inbox, 0, bench.receive_bytes)
+            .post(receives, || (ids.next().unwrap_or(0), None))?;
+        let kind = if test.tool == Tool::Udaddy {
+            SendKind::SendWithImmediate
+        } else {
+            SendKind::Send
+        };
         let mut sends = SendList::new(&qp, kind, 1, &bench.payload, 0, test.plan.size)?;
         if test.tool == Tool::Udaddy {
             sends.set_immediate(0, qp.number());
@@ -122,9 +157,15 @@ impl Connection {
 
     /// udaddy's datagrams carry their sender's queue pair in the immediate data.
     pub fn aim_at_sender(&mut self) -> Result<()> {
-        let Some((received, qp_num)) = self.last_received.and_then(|last| Some((last, last.immediate()?))) else {
-            return Err(Error::failed(format!("the datagrams on connection {} do not name their sender", self.number))
-                .help("run udaddy or `cqtrace udaddy` at the other end"));
+        let Some((received, qp_num)) = self
+            .last_received
+            .and_then(|last| Some((last, last.immediate()?)))
+        else {
+            return Err(Error::failed(format!(
+                "the datagrams on connection {} do not name their sender",
+                self.number
+            ))
+            .help("run udaddy or `cqtrace udaddy` at the other end"));
         };
         let to = AddressHandle::for_reply(self.sends.qp(), &received, &self.inbox, qp_num)?;
         self.sends.set_destination(to);
@@ -144,17 +185,23 @@ impl Connection {
 
     /// Polls each queue once, and says whether anything had completed.
     pub fn poll(&mut self, test: &Test, poller: &mut Poller) -> Result<bool> {
-        Ok((self.tx.tally.messages < self.posted && self.poll_sends(poller)?) | self.poll_receives(test, poller)?)
+        Ok(
+            (self.tx.tally.messages < self.posted && self.poll_sends(poller)?)
+                | self.poll_receives(test, poller)?,
+        )
     }
 
     fn poll_sends(&mut self, poller: &mut Poller) -> Result<bool> {
         let Stream { cq, journal, tally } = &mut self.tx;
-        let Some((poll, fault)) = poller.poll(cq)? else { return Ok(false) };
+        let Some((poll, fault)) = poller.poll(cq)? else {
+            return Ok(false);
+        };
         for (index, completion) in poll.found.entries().iter().enumerate() {
             let seq = completion.id();
             if completion.succeeded() {
                 journal.completed(seq, poll, index, 1);
-                (tally.messages, tally.settled_below, tally.last_polled) = (tally.messages + 1, seq + 1, Some(poll.at));
+                (tally.messages, tally.settled_below, tally.last_polled) =
+                    (tally.messages + 1, seq + 1, Some(poll.at));
             } else {
                 journal.failed(seq, poll, index);
                 let what = format_args!("the send on connection {}, message {seq}", self.number);
@@ -166,15 +213,27 @@ impl Connection {
 
     fn poll_receives(&mut self, test: &Test, poller: &mut Poller) -> Result<bool> {
         let (Stream { cq, journal, tally }, number) = (&mut self.rx, self.number);
-        let Some((poll, fault)) = poller.poll(cq)? else { return Ok(false) };
-        let (size, header) = (test.plan.size, if test.tool == Tool::Udaddy { GRH_BYTES } else { 0 });
+        let Some((poll, fault)) = poller.poll(cq)? else {
+            return Ok(false);
+        };
+        let (size, header) = (
+            test.plan.size,
+            if test.tool == Tool::Udaddy {
+                GRH_BYTES
+            } else {
+                0
+            },
+        );
         for (index, completion) in poll.found.entries().iter().enumerate() {
             let (seq, is_flush) = (completion.id(), completion.status() == WcStatus::FLUSHED);
             let what = || format!("the receive on connection {number}, message {seq}");
             if seq >= test.count() {
                 if !is_flush {
-                    let message = format!("connection {number} received more than the {seq} messages expected");
-                    Fault::from(Error::failed(message).help("give both ends the same -C")).offer_to(fault);
+                    let message = format!(
+                        "connection {number} received more than the {seq} messages expected"
+                    );
+                    Fault::from(Error::failed(message).help("give both ends the same -C"))
+                        .offer_to(fault);
                 }
             } else if !completion.succeeded() {
                 // A flushed receive never held a message.
@@ -187,10 +246,12 @@ impl Connection {
                 self.has_wrong_size = true;
                 let bytes = completion.byte_len().saturating_sub(header);
                 let message = format!("{} has {bytes} bytes, not {size}", what());
-                Fault::from(Error::failed(message).help("give both ends the same -S")).offer_to(fault);
+                Fault::from(Error::failed(message).help("give both ends the same -S"))
+                    .offer_to(fault);
             } else if !self.has_wrong_size {
                 journal.completed(seq, poll, index, 1);
-                (tally.messages, tally.settled_below, tally.last_polled) = (tally.messages + 1, seq + 1, Some(poll.at));
+                (tally.messages, tally.settled_below, tally.last_polled) =
+                    (tally.messages + 1, seq + 1, Some(poll.at));
                 self.last_received = Some(*completion);
             }
         }
@@ -204,8 +265,13 @@ impl Connection {
     /// Disconnects, and keeps only the records.
     pub fn into_streams(mut self) -> [RecordedStream; 2] {
         self.tx.tally.errors = self.posted - self.tx.tally.messages;
-        [(Direction::Tx, self.tx), (Direction::Rx, self.rx)].map(|(direction, Stream { journal, tally, .. })| {
-            RecordedStream { connection: self.number, direction, tally, journal }
-        })
+        [(Direction::Tx, self.tx), (Direction::Rx, self.rx)].map(
+            |(direction, Stream { journal, tally, .. })| RecordedStream {
+                connection: self.number,
+                direction,
+                tally,
+                journal,
+            },
+        )
     }
 }

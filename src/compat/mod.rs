@@ -67,7 +67,11 @@ pub struct Test {
 
 impl Test {
     fn side(&self) -> Side {
-        if self.server.is_some() { Side::Client } else { Side::Server }
+        if self.server.is_some() {
+            Side::Client
+        } else {
+            Side::Server
+        }
     }
 
     /// Messages on each connection, in each direction.
@@ -76,6 +80,8 @@ impl Test {
     }
 
     fn addresses_of(&self, host: Option<&str>, port: u16) -> crate::error::Result<Vec<SocketAddr>> {
-        host.map_or(Ok(Vec::new()), |host| crate::rdma::lookup_host(host, port, self.plan.timeout()))
+        host.map_or(Ok(Vec::new()), |host| {
+            crate::rdma::lookup_host(host, port, self.plan.timeout())
+        })
     }
 }

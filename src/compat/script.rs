@@ -22,10 +22,21 @@ const STRAGGLERS: Duration = Duration::from_millis(100);
 const SOFT_IWARP_HEAD_START: Duration = Duration::from_millis(500);
 
 /// Runs this end, giving each progress line to `say`. Any failure is in the trace, beside what was measured.
-pub fn run(test: &Test, interrupt: &Interrupt, say: &mut dyn FnMut(&str)) -> (Trace, Option<VendorLines>) {
+pub fn run(
+    test: &Test,
+    interrupt: &Interrupt,
+    say: &mut dyn FnMut(&str),
+) -> (Trace, Option<VendorLines>) {
     let mut trace = Trace::new(Facts::new(test.plan.clone(), unix_now_ns()));
     let mut script = match Switchboard::new(test, interrupt) {
-        Ok(board) => Script { test, board, poller: Poller::new(), phase: "connecting", held_lines: Vec::new(), say },
+        Ok(board) => Script {
+            test,
+            board,
+            poller: Poller::new(),
+            phase: "connecting",
+            held_lines: Vec::new(),
+            say,
+        },
         Err(error) => {
             trace.fail(error);
             return (trace, None);
@@ -35,7 +46,12 @@ pub fn run(test: &Test, interrupt: &Interrupt, say: &mut dyn FnMut(&str)) -> (Tr
         trace.fail(script.explain(fault));
     }
     script.say_held_lines();
-    let Switchboard { bench, connections, setup, .. } = script.board;
+    let Switchboard {
+        bench,
+        connections,
+        setup,
+        ..
+    } = script.board;
     trace.facts.setup = setup;
     let lines = bench.and_then(|bench| bench.conclude(test.side(), connections, &mut trace));
     (trace, lines)
@@ -75,7 +91,9 @@ impl Script<'_> {
         self.board.stop_listening();
         match tool {
             Tool::Ucmatose => self.part(),
-            Tool::Udaddy => self.poll_for(STRAGGLERS).and_then(|()| self.poller.fault.take().map_or(Ok(()), Err)),
+            Tool::Udaddy => self
+                .poll_for(STRAGGLERS)
+                .and_then(|()| self.poller.fault.take().map_or(Ok(()), Err)),
         }
     }
 
@@ -88,7 +106,8 @@ impl Script<'_> {
             }
             self.held_lines.push("initiating data transfers");
             self.post_all()?;
-            self.held_lines.extend((tool == Tool::Ucmatose).then_some("completing sends"));
+            self.held_lines
+                .extend((tool == Tool::Ucmatose).then_some("completing sends"));
             self.await_all(Direction::Tx)?;
             self.held_lines.push("receiving data transfers");
             self.await_all(Direction::Rx)?;
@@ -98,7 +117,10 @@ impl Script<'_> {
             self.held_lines.push("sending replies");
             if tool == Tool::Udaddy {
                 self.board.stop_listening();
-                self.board.connections.iter_mut().try_for_each(Connection::aim_at_sender)?;
+                self.board
+                    .connections
+                    .iter_mut()
+                    .try_for_each(Connection::aim_at_sender)?;
             }
             self.post_all()?;
             self.await_all(Direction::Tx)?;
@@ -110,16 +132,28 @@ impl Script<'_> {
     fn post_all(&mut self) -> Result<(), Fault> {
         self.phase = "sending";
         // A queue pair that has failed refuses posts, and its completions say why.
-        self.board.connections.iter_mut().try_for_each(|each| each.post_all(self.test.count())).map_err(Fault::symptom)
+        self.board
+            .connections
+            .iter_mut()
+            .try_for_each(|each| each.post_all(self.test.count()))
+            .map_err(Fault::symptom)
     }
 
     /// Says whether anything had completed.
     fn poll_each(&mut self) -> Result<bool> {
-        self.board.connections.iter_mut().try_fold(false, |any, each| Ok(any | each.poll(self.test, &mut self.poller)?))
+        self.board
+            .connections
+            .iter_mut()
+            .try_fold(false, |any, each| {
+                Ok(any | each.poll(self.test, &mut self.poller)?)
+            })
     }
 
     fn poll_for(&mut self, time: Duration) -> Result<(), Fault> {
-        let (until, longest) = (Instant::now() + time, Instant::now() + self.test.plan.timeout());
+        let (until, longest) = (
+            Instant::now() + time,
+            Instant::now() + self.test.plan.timeout(),
+        );
         loop {
             let is_over = Instant::now() >= until;
             if self.poll_each()? && Instant::now() < longest {
@@ -133,11 +167,18 @@ impl Script<'_> {
     }
 
     fn laggard(&self, direction: Direction) -> Option<&Connection> {
-        self.board.connections.iter().find(|connection| connection.done(direction) < self.test.count())
+        self.board
+            .connections
+            .iter()
+            .find(|connection| connection.done(direction) < self.test.count())
     }
 
     fn await_all(&mut self, direction: Direction) -> Result<(), Fault> {
-        self.phase = if direction == Direction::Tx { "sending" } else { "receiving" };
+        self.phase = if direction == Direction::Tx {
+            "sending"
+        } else {
+            "receiving"
+        };
         let (mut checked, mut moved, mut has_moved) = (Instant::now(), Instant::now(), false);
         while self.laggard(direction).is_some() {
             let found_any = self.poll_each()?;
@@ -161,7 +202,10 @@ impl Script<'_> {
 
     /// A connection whose other end has left without sending all.
     fn deserted(&self) -> Option<&Connection> {
-        self.board.connections.iter().find(|each| each.peer_has_left && each.done(Direction::Rx) < self.test.count())
+        self.board
+            .connections
+            .iter()
+            .find(|each| each.peer_has_left && each.done(Direction::Rx) < self.test.count())
     }
 
     fn check_silence(&self, direction: Direction, silence: Duration) -> Result<(), Fault> {
@@ -175,7 +219,9 @@ impl Script<'_> {
             return Ok(());
         };
         Err(Fault::symptom(error.help(match self.test.tool {
-            Tool::Ucmatose => "give both ends the same -c, -C and -S, and see the other end's output",
+            Tool::Ucmatose => {
+                "give both ends the same -c, -C and -S, and see the other end's output"
+            }
             Tool::Udaddy => {
                 "give both ends the same -c, -C and -S; if they have, datagrams were lost, \
                  which `cqtrace run --transport ud` counts"
@@ -206,7 +252,10 @@ impl Script<'_> {
             if has_moved {
                 moved = Instant::now();
             } else if silence >= timeout {
-                let message = format!("the other end did not disconnect within {}", format_duration(timeout));
+                let message = format!(
+                    "the other end did not disconnect within {}",
+                    format_duration(timeout)
+                );
                 return Err(Error::failed(message)
                     .help("give both ends the same -c and -C, and see its output")
                     .into());
@@ -221,11 +270,20 @@ impl Script<'_> {
 
     /// The first connection that had messages left, once they had begun to move.
     fn how_far(&self) -> Option<String> {
-        let behind = |direction| self.laggard(direction).filter(|_| self.phase != "connecting");
-        let connection = self.deserted().or_else(|| behind(Direction::Rx)).or_else(|| behind(Direction::Tx))?;
+        let behind = |direction| {
+            self.laggard(direction)
+                .filter(|_| self.phase != "connecting")
+        };
+        let connection = self
+            .deserted()
+            .or_else(|| behind(Direction::Rx))
+            .or_else(|| behind(Direction::Tx))?;
         let (number, count) = (connection.number(), self.test.count());
-        let [sent, received] = [Direction::Tx, Direction::Rx].map(|direction| connection.done(direction));
-        Some(format!("connection {number} had received {received} of {count} messages, and sent {sent}"))
+        let [sent, received] =
+            [Direction::Tx, Direction::Rx].map(|direction| connection.done(direction));
+        Some(format!(
+            "connection {number} had received {received} of {count} messages, and sent {sent}"
+        ))
     }
 
     /// Records what else has completed, among which may be the real cause.
@@ -233,15 +291,28 @@ impl Script<'_> {
         let is_interrupted = fault.error.kind() == ErrorKind::Interrupted;
         let mut error = fault.error.clone();
         self.poller.fault = Some(fault);
-        if !self.board.connections.is_empty() && self.poll_for(STRAGGLERS).is_ok() && !is_interrupted {
-            error = self.poller.fault.take().map_or(error, |gravest| gravest.error);
+        if !self.board.connections.is_empty()
+            && self.poll_for(STRAGGLERS).is_ok()
+            && !is_interrupted
+        {
+            error = self
+                .poller
+                .fault
+                .take()
+                .map_or(error, |gravest| gravest.error);
         }
-        error = self.board.removal().filter(|_| !is_interrupted).unwrap_or(error);
+        error = self
+            .board
+            .removal()
+            .filter(|_| !is_interrupted)
+            .unwrap_or(error);
         if let Some(progress) = self.how_far() {
             error = error.noting(progress);
         }
         match error.kind() {
-            ErrorKind::Failed | ErrorKind::Interrupted => error.within(format_args!("while {}", self.phase)),
+            ErrorKind::Failed | ErrorKind::Interrupted => {
+                error.within(format_args!("while {}", self.phase))
+            }
             _ => error,
         }
     }

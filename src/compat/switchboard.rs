@@ -13,7 +13,9 @@ use crate::clock::{Anchor, HostClock};
 use crate::engine::wait_for_input;
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
-use crate::peer::{Dialer, Greeting, Route, RouteOutcome, Step, encode_rejection, keep_trying, routes};
+use crate::peer::{
+    Dialer, Greeting, Route, RouteOutcome, Step, encode_rejection, keep_trying, routes,
+};
 use crate::plan::Side;
 use crate::rdma::{CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, IdKey, device_removed};
 use crate::trace::Setup;
@@ -41,7 +43,12 @@ pub struct Switchboard<'a> {
 
 /// As the originals' own: one read each way, which iWARP's handshake may use.
 fn params(qp_num: u32) -> ConnectParams<'static> {
-    ConnectParams { serves_reads: 1, issues_reads: 1, qp_num, ..ConnectParams::default() }
+    ConnectParams {
+        serves_reads: 1,
+        issues_reads: 1,
+        qp_num,
+        ..ConnectParams::default()
+    }
 }
 
 impl<'a> Switchboard<'a> {
@@ -65,7 +72,10 @@ impl<'a> Switchboard<'a> {
     }
 
     fn up(&self) -> usize {
-        self.connections.iter().filter(|connection| connection.is_up).count()
+        self.connections
+            .iter()
+            .filter(|connection| connection.is_up)
+            .count()
     }
 
     fn new_id(&self) -> Result<CmId> {
@@ -78,7 +88,8 @@ impl<'a> Switchboard<'a> {
             none => none.insert(Bench::new(self.test, id, self.anchor)?),
         };
         let place = self.connections.len();
-        self.connections.push(Connection::new(self.test, bench, place as u32, id)?);
+        self.connections
+            .push(Connection::new(self.test, bench, place as u32, id)?);
         self.places.insert(id.key(), place);
         Ok(&mut self.connections[place])
     }
@@ -101,7 +112,11 @@ impl<'a> Switchboard<'a> {
             if event.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(event);
             }
-            self.nap(if deadline.is_some() { NAP } else { Duration::from_secs(3600) })?;
+            self.nap(if deadline.is_some() {
+                NAP
+            } else {
+                Duration::from_secs(3600)
+            })?;
         }
     }
 
@@ -117,20 +132,31 @@ impl<'a> Switchboard<'a> {
     /// Flushes and failing calls can come before the event that explains them.
     pub fn removal(&self) -> Option<Error> {
         let mut events = std::iter::from_fn(|| self.channel.next_event().ok()?);
-        events.any(|event| matches!(event.kind, CmEventKind::DeviceRemoved)).then(|| device_removed("the"))
+        events
+            .any(|event| matches!(event.kind, CmEventKind::DeviceRemoved))
+            .then(|| device_removed("the"))
     }
 
     fn take(&mut self, event: CmEvent) -> Result<bool> {
         let cause = event.cause();
-        let connection = self.places.get(&event.id).map(|&place| &mut self.connections[place]);
+        let connection = self
+            .places
+            .get(&event.id)
+            .map(|&place| &mut self.connections[place]);
         match (event.kind, connection) {
             (CmEventKind::ConnectRequest(id), _) => return self.answer(id, &event.private_data),
             (CmEventKind::DeviceRemoved, _) => return Err(device_removed("the")),
             (CmEventKind::Established(_), Some(connection)) => connection.is_up = true,
             (CmEventKind::Disconnected, Some(connection)) => connection.peer_has_left = true,
-            (CmEventKind::Rejected | CmEventKind::Unreachable | CmEventKind::ConnectError, Some(connection)) => {
-                return Err(Error::failed(format!("connection {} was not completed: {cause}", connection.number()))
-                    .help("see the client's output"));
+            (
+                CmEventKind::Rejected | CmEventKind::Unreachable | CmEventKind::ConnectError,
+                Some(connection),
+            ) => {
+                return Err(Error::failed(format!(
+                    "connection {} was not completed: {cause}",
+                    connection.number()
+                ))
+                .help("see the client's output"));
             }
             _ => return Ok(false),
         }
@@ -139,13 +165,21 @@ impl<'a> Switchboard<'a> {
 
     fn stalled(&self, help: &str) -> Error {
         let waited = format_duration(self.test.plan.timeout());
-        Error::failed(format!("only {} of {} connections were made, and no more in {waited}", self.up(), self.wanted()))
-            .help(help)
+        Error::failed(format!(
+            "only {} of {} connections were made, and no more in {waited}",
+            self.up(),
+            self.wanted()
+        ))
+        .help(help)
     }
 
     pub fn listen(&mut self) -> Result<()> {
         let port = self.test.port;
-        let chosen = self.test.addresses_of(self.test.bind.as_deref(), port)?.into_iter().next();
+        let chosen = self
+            .test
+            .addresses_of(self.test.bind.as_deref(), port)?
+            .into_iter()
+            .next();
         let first = self.new_id()?;
         first.listen_on(chosen.unwrap_or((Ipv4Addr::UNSPECIFIED, port).into()))?;
         self.listeners.push(first);
@@ -190,13 +224,24 @@ impl<'a> Switchboard<'a> {
     fn answer(&mut self, id: CmId, private_data: &[u8]) -> Result<bool> {
         let (tool, client) = (self.test.tool, id.peer_address());
         if Greeting::is_from_cqtrace(private_data) {
-            let reason = Error::failed(format!("this port has `cqtrace {}`, not `cqtrace serve`", tool.name()));
-            id.reject(&encode_rejection(&reason.help(format!("use `cqtrace {} -s`", tool.name()))));
+            let reason = Error::failed(format!(
+                "this port has `cqtrace {}`, not `cqtrace serve`",
+                tool.name()
+            ));
+            id.reject(&encode_rejection(
+                &reason.help(format!("use `cqtrace {} -s`", tool.name())),
+            ));
             if !self.connections.is_empty() {
                 return Ok(false);
             }
-            return Err(Error::failed(format!("the client is `cqtrace run`, not {}", tool.name()))
-                .help(format!("start `cqtrace serve` here, or use `cqtrace {} -s` there", tool.name())));
+            return Err(
+                Error::failed(format!("the client is `cqtrace run`, not {}", tool.name())).help(
+                    format!(
+                        "start `cqtrace serve` here, or use `cqtrace {} -s` there",
+                        tool.name()
+                    ),
+                ),
+            );
         }
         // If the answer to a UD lookup is lost, the lookup comes again as a new request from the same port.
         if let Some(&qp_num) = client.and_then(|client| self.lookups.get(&client)) {
@@ -204,10 +249,15 @@ impl<'a> Switchboard<'a> {
         }
         if self.connections.len() == self.wanted() {
             id.reject(&[]);
-            let is_ours = |ours: &Connection| ours.id().peer_address().map(|at| at.ip()) == client.map(|at| at.ip());
+            let is_ours = |ours: &Connection| {
+                ours.id().peer_address().map(|at| at.ip()) == client.map(|at| at.ip())
+            };
             return match self.connections.iter().any(is_ours) {
-                true => Err(Error::failed(format!("the client asks for more connections than -c {}", self.wanted()))
-                    .help("give both ends the same -c")),
+                true => Err(Error::failed(format!(
+                    "the client asks for more connections than -c {}",
+                    self.wanted()
+                ))
+                .help("give both ends the same -c")),
                 false => Ok(false),
             };
         }
@@ -216,28 +266,54 @@ impl<'a> Switchboard<'a> {
         let qp_num = connection.qp().number();
         // The passive end of UD gets no further event.
         connection.is_up = tool == Tool::Udaddy;
-        self.lookups.extend(client.filter(|_| tool == Tool::Udaddy).map(|client| (client, qp_num)));
+        self.lookups.extend(
+            client
+                .filter(|_| tool == Tool::Udaddy)
+                .map(|client| (client, qp_num)),
+        );
         ack_timeout.map_or(Ok(()), |exponent| id.set_ack_timeout(exponent))?;
         id.accept(params(qp_num)).map(|()| true)
     }
 
     pub fn dial_all(&mut self) -> Result<()> {
-        let Test { plan, server, bind, port, tool, .. } = self.test;
-        let (to, from) =
-            (self.test.addresses_of(server.as_deref(), *port)?, self.test.addresses_of(bind.as_deref(), 0)?);
-        let remedy = format!("start {0} or `cqtrace {0}` there, with the same port and port space", tool.name());
-        keep_trying(routes(&to, &from)?, plan.timeout(), self.interrupt, &remedy, |route, _| {
-            let attempt = match self.dial(Route { tos: plan.tos, ack_timeout: plan.ack_timeout, ..route }) {
-                Ok(true) => return Ok(RouteOutcome::Connected(())),
-                Ok(false) => RouteOutcome::NobodyListening,
-                Err(error) if self.bench.is_none() => RouteOutcome::Unreachable(error),
-                Err(error) => return Err(error),
-            };
-            self.places.clear();
-            self.connections.clear();
-            self.bench = None;
-            Ok(attempt)
-        })
+        let Test {
+            plan,
+            server,
+            bind,
+            port,
+            tool,
+            ..
+        } = self.test;
+        let (to, from) = (
+            self.test.addresses_of(server.as_deref(), *port)?,
+            self.test.addresses_of(bind.as_deref(), 0)?,
+        );
+        let remedy = format!(
+            "start {0} or `cqtrace {0}` there, with the same port and port space",
+            tool.name()
+        );
+        keep_trying(
+            routes(&to, &from)?,
+            plan.timeout(),
+            self.interrupt,
+            &remedy,
+            |route, _| {
+                let attempt = match self.dial(Route {
+                    tos: plan.tos,
+                    ack_timeout: plan.ack_timeout,
+                    ..route
+                }) {
+                    Ok(true) => return Ok(RouteOutcome::Connected(())),
+                    Ok(false) => RouteOutcome::NobodyListening,
+                    Err(error) if self.bench.is_none() => RouteOutcome::Unreachable(error),
+                    Err(error) => return Err(error),
+                };
+                self.places.clear();
+                self.connections.clear();
+                self.bench = None;
+                Ok(attempt)
+            },
+        )
     }
 
     /// False if nobody is listening. The first connection goes alone, to find that out.
@@ -246,14 +322,21 @@ impl<'a> Switchboard<'a> {
         let mut dialer = Dialer::new(&self.channel, timeout.min(Duration::from_secs(4)));
         let (mut started, mut up) = (0, 0);
         while up < self.wanted() {
-            while started < self.wanted() && started - up < if up == 0 { 1 } else { MOST_DIALLING } {
+            while started < self.wanted() && started - up < if up == 0 { 1 } else { MOST_DIALLING }
+            {
                 dialer.start_on(self.new_id()?, (), route)?;
                 started += 1;
             }
             let Some(event) = self.next_event_before(Some(Instant::now() + timeout))? else {
-                return Err(self.stalled("give both ends the same -c, and check that the server is not frozen"));
+                return Err(self.stalled(
+                    "give both ends the same -c, and check that the server is not frozen",
+                ));
             };
-            if self.places.get(&event.id).is_some_and(|&place| self.connections[place].is_up) {
+            if self
+                .places
+                .get(&event.id)
+                .is_some_and(|&place| self.connections[place].is_up)
+            {
                 self.take(event)?;
                 continue;
             }
@@ -265,12 +348,16 @@ impl<'a> Switchboard<'a> {
                 Step::Wait | Step::Prepare(..) => {}
                 Step::Established((), id, event) => {
                     let connection = &mut self.connections[self.places[&id.key()]];
-                    if let (CmEventKind::Established(Some(peer)), Some(bench)) = (&event.kind, &self.bench) {
+                    if let (CmEventKind::Established(Some(peer)), Some(bench)) =
+                        (&event.kind, &self.bench)
+                    {
                         connection.aim_at(bench, peer)?;
                     }
                     (connection.is_up, up) = (true, up + 1);
                 }
-                Step::Refused((), event) if up == 0 && means_no_listener(&event) => return Ok(false),
+                Step::Refused((), event) if up == 0 && means_no_listener(&event) => {
+                    return Ok(false);
+                }
                 Step::Refused((), event) => return Err(self.refusal(&route, &event, up)),
             }
         }
@@ -279,24 +366,41 @@ impl<'a> Switchboard<'a> {
     }
 
     fn refusal(&self, route: &Route, event: &CmEvent, up: usize) -> Error {
-        let (place, name) = (format!("{} port {}", route.to.ip(), route.to.port()), self.test.tool.name());
+        let (place, name) = (
+            format!("{} port {}", route.to.ip(), route.to.port()),
+            self.test.tool.name(),
+        );
         if Greeting::is_from_cqtrace(&event.private_data) {
-            return Error::failed(format!("the program on {place} is `cqtrace serve`, not {name}"))
-                .help(format!("use `cqtrace run` here, or start `cqtrace {name}` there"));
+            return Error::failed(format!(
+                "the program on {place} is `cqtrace serve`, not {name}"
+            ))
+            .help(format!(
+                "use `cqtrace run` here, or start `cqtrace {name}` there"
+            ));
         }
-        let is_iwarp = self.bench.as_ref().is_some_and(|bench| bench.pd.device().is_iwarp());
+        let is_iwarp = self
+            .bench
+            .as_ref()
+            .is_some_and(|bench| bench.pd.device().is_iwarp());
         let help = match is_iwarp && event.status == -libc::EINVAL {
-            true => "ucmatose's server sends first, which can be too soon for iWARP: use `cqtrace ucmatose` there",
+            true => {
+                "ucmatose's server sends first, which can be too soon for iWARP: use `cqtrace ucmatose` there"
+            }
             false => "give both ends the same -c, and see the server's output",
         };
         Error::failed(format!("cannot connect to {place}: {}", event.cause()))
-            .noting(format_args!("{up} of {} connections were made", self.wanted()))
+            .noting(format_args!(
+                "{up} of {} connections were made",
+                self.wanted()
+            ))
             .help(help)
     }
 
     pub fn migrate(&mut self) -> Result<()> {
         let channel = EventChannel::new()?;
-        self.connections.iter().try_for_each(|connection| connection.id().migrate_shared(&channel))?;
+        self.connections
+            .iter()
+            .try_for_each(|connection| connection.id().migrate_shared(&channel))?;
         self.channel = channel;
         Ok(())
     }
@@ -304,15 +408,22 @@ impl<'a> Switchboard<'a> {
     /// The server disconnects, and the client answers. Says whether that is over.
     pub fn disconnect(&mut self) -> bool {
         let is_server = self.test.side() == Side::Server;
-        for connection in self.connections.iter_mut().filter(|each| each.is_up && (is_server || each.peer_has_left)) {
+        for connection in self
+            .connections
+            .iter_mut()
+            .filter(|each| each.is_up && (is_server || each.peer_has_left))
+        {
             connection.id().disconnect();
             connection.is_up = false;
         }
-        self.connections.iter().all(|connection| connection.peer_has_left)
+        self.connections
+            .iter()
+            .all(|connection| connection.peer_has_left)
     }
 }
 
 fn means_no_listener(event: &CmEvent) -> bool {
     const LOOKUP_UNSUPPORTED: i32 = 1;
-    event.means_no_listener() || (matches!(event.kind, CmEventKind::Unreachable) && event.status == LOOKUP_UNSUPPORTED)
+    event.means_no_listener()
+        || (matches!(event.kind, CmEventKind::Unreachable) && event.status == LOOKUP_UNSUPPORTED)
 }

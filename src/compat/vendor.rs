@@ -19,7 +19,13 @@ pub struct VendorLines {
 
 enum Event {
     Post,
-    Completion { connection: u32, direction: Direction, seq: u64, batch: Batch, stamp: u64 },
+    Completion {
+        connection: u32,
+        direction: Direction,
+        seq: u64,
+        batch: Batch,
+        stamp: u64,
+    },
 }
 
 impl VendorLines {
@@ -32,9 +38,24 @@ impl VendorLines {
         let mut events = Vec::new();
         rows.for_each_row(|row| {
             events.extend(row.posted_ns.map(|ns| (ns, Event::Post)));
-            if let (Some(ns), Some(batch), Some(stamp)) = (row.polled_ns, row.batch, row.nic_ticks) {
-                let &Row { connection, direction, seq, .. } = row;
-                events.push((ns, Event::Completion { connection, direction, seq, batch, stamp }));
+            if let (Some(ns), Some(batch), Some(stamp)) = (row.polled_ns, row.batch, row.nic_ticks)
+            {
+                let &Row {
+                    connection,
+                    direction,
+                    seq,
+                    ..
+                } = row;
+                events.push((
+                    ns,
+                    Event::Completion {
+                        connection,
+                        direction,
+                        seq,
+                        batch,
+                        stamp,
+                    },
+                ));
             }
             Ok(())
         })?;
@@ -45,7 +66,13 @@ impl VendorLines {
             let now = self.fit.ticks_at(self.zero_ns + ns).0;
             let line = match event {
                 Event::Post => format!("Event: Post send was called in {now}\n"),
-                Event::Completion { connection, direction, seq, batch: Batch { index, size, .. }, stamp } => format!(
+                Event::Completion {
+                    connection,
+                    direction,
+                    seq,
+                    batch: Batch { index, size, .. },
+                    stamp,
+                } => format!(
                     "connection {connection}, batch {}, packet {index}/{size} {direction}, queried: {now}, timestamp: {stamp}\n",
                     seq.saturating_sub(index.into())
                 ),

@@ -25,7 +25,11 @@ impl Slots {
     fn new(plan: &Plan, connections: usize, size: u32, in_flight: u32) -> Self {
         let stride = u64::from(size).next_multiple_of(CACHE_LINE);
         let is_distinct = plan.has_buffer_per_message();
-        let most_groups = if is_distinct || plan.op.is_atomic() { u64::MAX } else { UNSHARED_BYTES / stride.max(1) };
+        let most_groups = if is_distinct || plan.op.is_atomic() {
+            u64::MAX
+        } else {
+            UNSHARED_BYTES / stride.max(1)
+        };
         Self {
             size,
             stride,
@@ -41,12 +45,28 @@ impl Slots {
 
     /// What is received, and what the other end's writes, reads and atomics address.
     pub fn sink(plan: &Plan, connections: usize) -> Self {
-        let size = plan.wire_size() + if plan.transport == Transport::Ud { GRH_BYTES } else { 0 };
-        Self::new(plan, connections, size, if plan.op.fetches() { 1 } else { plan.rx_depth + plan.tags.unwrap_or(0) })
+        let size = plan.wire_size()
+            + if plan.transport == Transport::Ud {
+                GRH_BYTES
+            } else {
+                0
+            };
+        Self::new(
+            plan,
+            connections,
+            size,
+            if plan.op.fetches() {
+                1
+            } else {
+                plan.rx_depth + plan.tags.unwrap_or(0)
+            },
+        )
     }
 
     pub fn bytes(&self) -> u64 {
-        self.groups.saturating_mul(self.per_connection).saturating_mul(self.stride)
+        self.groups
+            .saturating_mul(self.per_connection)
+            .saturating_mul(self.stride)
     }
 
     pub fn are_distinct(&self) -> bool {
@@ -56,7 +76,8 @@ impl Slots {
     /// Numbers take the connection's slots in turn.
     #[inline]
     pub fn offset(&self, id: MessageId) -> usize {
-        ((id.index as u64 % self.groups * self.per_connection + id.number % self.per_connection) * self.stride) as usize
+        ((id.index as u64 % self.groups * self.per_connection + id.number % self.per_connection)
+            * self.stride) as usize
     }
 
     pub fn first_offset(&self, index: usize) -> usize {
@@ -76,7 +97,10 @@ impl Buffers {
     /// The bytes of the source and of the sink.
     pub fn sizes(plan: &Plan, side: Side, connections: usize) -> (u64, u64) {
         let if_sends = |side, slots: Slots| if plan.sends(side) { slots.bytes() } else { 0 };
-        (if_sends(side, Slots::source(plan, connections)), if_sends(side.other(), Slots::sink(plan, connections)))
+        (
+            if_sends(side, Slots::source(plan, connections)),
+            if_sends(side.other(), Slots::sink(plan, connections)),
+        )
     }
 
     pub fn new(
@@ -89,7 +113,11 @@ impl Buffers {
     ) -> Result<Self> {
         let (source_bytes, sink_bytes) = Self::sizes(plan, side, connections);
         // On iWARP the answer to a read arrives as a write.
-        let source_access = if plan.op.fetches() && pd.device().is_iwarp() { Access::Write } else { Access::Nothing };
+        let source_access = if plan.op.fetches() && pd.device().is_iwarp() {
+            Access::Write
+        } else {
+            Access::Nothing
+        };
         let sink_access = match plan.op {
             _ if !plan.sends(side.other()) => Access::Nothing,
             Op::Write | Op::WriteImm => Access::Write,
@@ -102,10 +130,16 @@ impl Buffers {
         let sink_slots = Slots::sink(plan, connections);
         if plan.verify && sink_access == Access::Read {
             for index in 0..connections {
-                Payload::new(side, naming.connection(index), 0, plan.size).write(&sink, sink_slots.first_offset(index));
+                Payload::new(side, naming.connection(index), 0, plan.size)
+                    .write(&sink, sink_slots.first_offset(index));
                 tick()?;
             }
         }
-        Ok(Self { source, source_slots: Slots::source(plan, connections), sink, sink_slots })
+        Ok(Self {
+            source,
+            source_slots: Slots::source(plan, connections),
+            sink,
+            sink_slots,
+        })
     }
 }

@@ -46,7 +46,9 @@ fn is_valid(field: WcField, direction: Direction, plan: &Plan) -> bool {
     let is_rx = direction == Direction::Rx;
     match field {
         WcField::Opcode | WcField::Flags | WcField::QpNum => true,
-        WcField::Slid | WcField::Sl | WcField::DlidPathBits | WcField::Cvlan | WcField::FlowTag => is_rx,
+        WcField::Slid | WcField::Sl | WcField::DlidPathBits | WcField::Cvlan | WcField::FlowTag => {
+            is_rx
+        }
         WcField::SrcQp | WcField::PkeyIndex => is_rx && plan.transport == Transport::Ud,
         WcField::Imm => is_rx && plan.has_immediate(),
         WcField::Tag => is_rx && plan.op == Op::Tagged,
@@ -60,16 +62,25 @@ fn needed_to_receive(plan: &Plan) -> Fields {
     Fields::BYTE_LEN
         | when(plan.srq, Fields::QP_NUM)
         | when(plan.has_immediate(), Fields::IMM | Fields::FLAGS)
-        | when(plan.op == Op::Tagged, Fields::TM_INFO | Fields::OPCODE | Fields::FLAGS)
+        | when(
+            plan.op == Op::Tagged,
+            Fields::TM_INFO | Fields::OPCODE | Fields::FLAGS,
+        )
 }
 
 impl Capture {
     /// Decides by trying the device. `also` are fields that the caller must have in every receive.
     pub fn choose(pd: &Pd, plan: &Plan, also: Fields) -> Result<Self> {
         let needed = needed_to_receive(plan) | also;
-        let (name, mut format) = (pd.device().name(), pd.extended_format(needed).unwrap_or(CqFormat::PLAIN));
+        let (name, mut format) = (
+            pd.device().name(),
+            pd.extended_format(needed).unwrap_or(CqFormat::PLAIN),
+        );
         if !format.fields.contains(needed) {
-            return Err(Error::unsupported(format!("{name}'s completions have no tags")).help("use --op send"));
+            return Err(
+                Error::unsupported(format!("{name}'s completions have no tags"))
+                    .help("use --op send"),
+            );
         }
         let (mut stamps, mut counter) = (Fields::NONE, None);
         let (source, reason) = match plan.timestamps {
@@ -78,27 +89,41 @@ impl Capture {
                 Ok(stamped) => {
                     (format, stamps, counter) = (stamped.0, stamped.1, Some(stamped.2));
                     match asked {
-                        Timestamps::Auto => (Timestamps::Nic, "the device stamps its completions".to_owned()),
+                        Timestamps::Auto => (
+                            Timestamps::Nic,
+                            "the device stamps its completions".to_owned(),
+                        ),
                         _ => (asked, "asked for".to_owned()),
                     }
                 }
-                Err(lack) if asked == Timestamps::Auto => (Timestamps::Host, format!("the device {lack}")),
+                Err(lack) if asked == Timestamps::Auto => {
+                    (Timestamps::Host, format!("the device {lack}"))
+                }
                 Err(lack) => {
-                    return Err(Error::unsupported(format!("--timestamps {asked} cannot work: {name} {lack}"))
-                        .help("use --timestamps host, or auto to let each end choose"));
+                    return Err(Error::unsupported(format!(
+                        "--timestamps {asked} cannot work: {name} {lack}"
+                    ))
+                    .help("use --timestamps host, or auto to let each end choose"));
                 }
             },
         };
 
         // One at a time, since a device can refuse a field only in some company: mlx4, SLID with timestamps.
-        for &field in plan.wc_fields.iter().filter(|&&field| is_valid(field, Direction::Rx, plan)) {
+        for &field in plan
+            .wc_fields
+            .iter()
+            .filter(|&&field| is_valid(field, Direction::Rx, plan))
+        {
             if format.extended && !format.fields.contains(fields_for(field)) {
-                format = pd.extended_format(format.fields | fields_for(field)).unwrap_or(format);
+                format = pd
+                    .extended_format(format.fields | fields_for(field))
+                    .unwrap_or(format);
             }
         }
         let layout = |direction| {
-            let is_offered =
-                |&field: &WcField| is_valid(field, direction, plan) && format.fields.contains(fields_for(field));
+            let is_offered = |&field: &WcField| {
+                is_valid(field, direction, plan) && format.fields.contains(fields_for(field))
+            };
             Layout {
                 ticks: stamps.contains(Fields::TIMESTAMP),
                 wallclock: stamps.contains(Fields::WALLCLOCK),
@@ -106,10 +131,24 @@ impl Capture {
                 fields: plan.wc_fields.iter().copied().filter(is_offered).collect(),
             }
         };
-        let read = |layout: &Layout| layout.fields.iter().fold(stamps, |read, &field| read | fields_for(field));
+        let read = |layout: &Layout| {
+            layout
+                .fields
+                .iter()
+                .fold(stamps, |read, &field| read | fields_for(field))
+        };
         let (tx_layout, rx_layout) = (layout(Direction::Tx), layout(Direction::Rx));
         let (tx_read, rx_read) = (read(&tx_layout), read(&rx_layout) | needed);
-        Ok(Self { format, tx_read, rx_read, tx_layout, rx_layout, counter, source, reason })
+        Ok(Self {
+            format,
+            tx_read,
+            rx_read,
+            tx_layout,
+            rx_layout,
+            counter,
+            source,
+            reason,
+        })
     }
 
     pub fn layout(&self, direction: Direction) -> &Layout {
@@ -121,8 +160,15 @@ impl Capture {
 }
 
 /// `format` with timestamps added, the fields that those are, and their counter; or what the device lacks.
-fn stamped_format(pd: &Pd, format: CqFormat, wallclock: bool) -> Result<(CqFormat, Fields, NicCounter), &'static str> {
-    let counter = NicCounter { mask: pd.device().timestamp_mask(), khz: pd.device().clock_khz() };
+fn stamped_format(
+    pd: &Pd,
+    format: CqFormat,
+    wallclock: bool,
+) -> Result<(CqFormat, Fields, NicCounter), &'static str> {
+    let counter = NicCounter {
+        mask: pd.device().timestamp_mask(),
+        khz: pd.device().clock_khz(),
+    };
     if !format.extended {
         return Err("has no extended CQs, and so no completion timestamps");
     }
@@ -134,10 +180,14 @@ fn stamped_format(pd: &Pd, format: CqFormat, wallclock: bool) -> Result<(CqForma
         return Err("has no clock behind its completion timestamps");
     }
     // With both flags the counter can check the wall clock. mlx5's real-time mode takes only the one.
-    let choices: &[Fields] =
-        if wallclock { &[Fields::TIMESTAMP | Fields::WALLCLOCK, Fields::WALLCLOCK] } else { &[Fields::TIMESTAMP] };
-    let accepted =
-        choices.iter().find_map(|&stamps| Some((pd.extended_format(format.fields | stamps)?, stamps, counter)));
+    let choices: &[Fields] = if wallclock {
+        &[Fields::TIMESTAMP | Fields::WALLCLOCK, Fields::WALLCLOCK]
+    } else {
+        &[Fields::TIMESTAMP]
+    };
+    let accepted = choices
+        .iter()
+        .find_map(|&stamps| Some((pd.extended_format(format.fields | stamps)?, stamps, counter)));
     accepted.ok_or(if wallclock {
         "refuses wall-clock timestamps"
     } else {

@@ -22,7 +22,11 @@ pub fn send_kind(plan: &Plan) -> SendKind {
 
 /// A tag names the connection in its high bits, which are all that the receiver matches on.
 pub fn tag(connection: u32, number: u64) -> u64 {
-    MessageId { index: connection as usize, number }.pack()
+    MessageId {
+        index: connection as usize,
+        number,
+    }
+    .pack()
 }
 
 /// The eager tag-matching header.
@@ -42,14 +46,29 @@ pub struct Composer {
 }
 
 impl Composer {
-    pub fn new(plan: &Plan, side: Side, naming: Naming, buffers: &Buffers, target: RemoteBuffer) -> Self {
-        Self { plan: plan.clone(), side, naming, buffers: buffers.clone(), target }
+    pub fn new(
+        plan: &Plan,
+        side: Side,
+        naming: Naming,
+        buffers: &Buffers,
+        target: RemoteBuffer,
+    ) -> Self {
+        Self {
+            plan: plan.clone(),
+            side,
+            naming,
+            buffers: buffers.clone(),
+            target,
+        }
     }
 
     /// If not, a list that was composed once can be posted again and again.
     pub fn messages_differ(&self) -> bool {
         let plan = &self.plan;
-        plan.signal_every > 1 || plan.has_immediate() || plan.has_buffer_per_message() || plan.op == Op::CmpSwap
+        plan.signal_every > 1
+            || plan.has_immediate()
+            || plan.has_buffer_per_message()
+            || plan.op == Op::CmpSwap
     }
 
     /// Readies `list` to post `count` messages from `first` on. `end` follows the last of the warm-up or the run.
@@ -60,7 +79,10 @@ impl Composer {
             let id = MessageId { number, ..first };
             if plan.signal_every > 1 {
                 let position = number.checked_sub(plan.warmup).unwrap_or(number) + 1;
-                list.set_signalled(place, position.is_multiple_of(plan.signal_every.into()) || number + 1 == end);
+                list.set_signalled(
+                    place,
+                    position.is_multiple_of(plan.signal_every.into()) || number + 1 == end,
+                );
             }
             if plan.has_immediate() {
                 list.set_immediate(place, number as u32);
@@ -83,7 +105,11 @@ impl Composer {
     }
 
     fn fill(&self, id: MessageId, mut offset: usize) {
-        let (plan, source, connection) = (&self.plan, &self.buffers.source, self.naming.connection(id.index));
+        let (plan, source, connection) = (
+            &self.plan,
+            &self.buffers.source,
+            self.naming.connection(id.index),
+        );
         if plan.op == Op::Tagged {
             source.write(offset, &tag_header(tag(connection, id.number)));
             offset += TAG_HEADER_BYTES as usize;
@@ -97,7 +123,12 @@ impl Composer {
     }
 
     fn readable(&self, id: MessageId) -> Payload {
-        Payload::new(self.side.other(), self.naming.connection(id.index), 0, self.plan.size)
+        Payload::new(
+            self.side.other(),
+            self.naming.connection(id.index),
+            0,
+            self.plan.size,
+        )
     }
 
     pub fn checks_results(&self) -> bool {
@@ -111,7 +142,10 @@ impl Composer {
             Op::Read => self.readable(id).check(source, offset),
             _ => match u64::from_ne_bytes(source.read_array(offset)) {
                 found if found == id.number => Ok(()),
-                found => Err(corrupted(format!("the atomic returned {found} at offset 0 instead of {}", id.number))),
+                found => Err(corrupted(format!(
+                    "the atomic returned {found} at offset 0 instead of {}",
+                    id.number
+                ))),
             },
         };
         checked.map_err(|error| error.within(self.naming.message(id)))

@@ -36,7 +36,8 @@ impl Counts {
         self.sent.store(progress.sent, Relaxed);
         self.received.store(progress.received, Relaxed);
         self.waits.store(progress.waits, Relaxed);
-        self.expects_datagrams.store(progress.expects_datagrams, Relaxed);
+        self.expects_datagrams
+            .store(progress.expects_datagrams, Relaxed);
     }
 }
 
@@ -79,7 +80,8 @@ impl Shift {
         signals: &Signals,
         rest: impl Send + 'static,
     ) -> Self {
-        let usage = || getrusage(UsageWho::RUSAGE_THREAD).expect("a thread can ask for its own usage");
+        let usage =
+            || getrusage(UsageWho::RUSAGE_THREAD).expect("a thread can ask for its own usage");
         let (started, before) = (Instant::now(), usage());
         let fault = worker.run(signals, naming.thread as usize);
         let (after, elapsed) = (usage(), started.elapsed());
@@ -98,11 +100,17 @@ impl Shift {
         let (mut streams, mut resources) = (Vec::new(), Vec::<Box<dyn Send>>::new());
         for (index, outbound) in worker.sender.connections.drain(..).enumerate() {
             let (connection, tally) = (naming.connection(index), outbound.final_tally());
-            streams.push(RecordedStream { connection, direction: Direction::Tx, tally, journal: outbound.journal });
+            streams.push(RecordedStream {
+                connection,
+                direction: Direction::Tx,
+                tally,
+                journal: outbound.journal,
+            });
             resources.push(Box::new(outbound.list));
         }
         for (index, inbound) in worker.receiver.connections.drain(..).enumerate() {
-            let (connection, tally) = (naming.connection(index), inbound.final_tally(naming.warmup));
+            let (connection, tally) =
+                (naming.connection(index), inbound.final_tally(naming.warmup));
             streams.extend(inbound.journal.map(|journal| RecordedStream {
                 connection,
                 direction: Direction::Rx,
@@ -110,10 +118,18 @@ impl Shift {
                 journal,
             }));
         }
-        let (busy_polls, stale_datagrams) = (worker.queues.busy_polls(), worker.receiver.intake.stale());
+        let (busy_polls, stale_datagrams) =
+            (worker.queues.busy_polls(), worker.receiver.intake.stale());
 
         resources.push(Box::new((worker, rest)));
-        Self(Outcome { streams, polling, busy_polls, stale_datagrams, fault, resources })
+        Self(Outcome {
+            streams,
+            polling,
+            busy_polls,
+            stale_datagrams,
+            fault,
+            resources,
+        })
     }
 }
 
@@ -147,19 +163,34 @@ pub struct Crew {
 impl Crew {
     pub fn start(lanes: Vec<Lane>, scale: HostScale) -> Result<Self> {
         let progress = lanes.iter().map(|_| Counts::default()).collect();
-        let signals = Arc::new(Signals { stop: false.into(), progress, finished: Bell::new()? });
+        let signals = Arc::new(Signals {
+            stop: false.into(),
+            progress,
+            finished: Bell::new()?,
+        });
         let (finish, finishing) = mpsc::channel();
-        let mut crew = Self { signals, finishing, working: 0, outcome: Outcome::default() };
+        let mut crew = Self {
+            signals,
+            finishing,
+            working: 0,
+            outcome: Outcome::default(),
+        };
         for lane in lanes {
             let (signals, finish) = (crew.signals.clone(), finish.clone());
             let work = move || {
-                let shift = std::panic::catch_unwind(AssertUnwindSafe(|| lane.work(scale, &signals)));
+                let shift =
+                    std::panic::catch_unwind(AssertUnwindSafe(|| lane.work(scale, &signals)));
                 // If nobody is waiting any more, there is nobody to tell.
-                if finish.send(shift.unwrap_or_else(|_| Err(Error::panicked("a polling thread")))).is_ok() {
+                if finish
+                    .send(shift.unwrap_or_else(|_| Err(Error::panicked("a polling thread"))))
+                    .is_ok()
+                {
                     signals.finished.ring();
                 }
             };
-            let thread = std::thread::Builder::new().name("poll".to_owned()).spawn(work);
+            let thread = std::thread::Builder::new()
+                .name("poll".to_owned())
+                .spawn(work);
             thread.map_err(|error| os_failure("start a polling thread", &error))?;
             crew.working += 1;
         }
@@ -188,8 +219,12 @@ impl Crew {
 
     fn take(&mut self, shift: Result<Shift>) {
         self.working -= 1;
-        let failed = |error: Error| Outcome { fault: Some(error.into()), ..Outcome::default() };
-        self.outcome.merge(shift.map_or_else(failed, |Shift(outcome)| outcome));
+        let failed = |error: Error| Outcome {
+            fault: Some(error.into()),
+            ..Outcome::default()
+        };
+        self.outcome
+            .merge(shift.map_or_else(failed, |Shift(outcome)| outcome));
         if self.outcome.fault.is_some() {
             self.stop();
         }
@@ -205,8 +240,14 @@ impl Crew {
         const PATIENCE: Duration = Duration::from_secs(5);
         self.stop();
         while self.working > 0 {
-            let stuck = || Error::failed("a polling thread did not stop").help("its driver may be stuck: see dmesg");
-            let shift = self.finishing.recv_timeout(PATIENCE).unwrap_or_else(|_| Err(stuck()));
+            let stuck = || {
+                Error::failed("a polling thread did not stop")
+                    .help("its driver may be stuck: see dmesg")
+            };
+            let shift = self
+                .finishing
+                .recv_timeout(PATIENCE)
+                .unwrap_or_else(|_| Err(stuck()));
             self.take(shift);
         }
         std::mem::take(&mut self.outcome)

@@ -31,45 +31,69 @@ pub struct Fault {
 
 impl Fault {
     pub fn symptom(error: Error) -> Self {
-        Self { certainty: Certainty::Symptom, ..error.into() }
+        Self {
+            certainty: Certainty::Symptom,
+            ..error.into()
+        }
     }
 
     /// Messages stopped getting through, and nothing says why.
     pub fn undelivered(error: Error) -> Self {
-        Self { is_undelivered: true, ..Self::symptom(error) }
+        Self {
+            is_undelivered: true,
+            ..Self::symptom(error)
+        }
     }
 
     /// `what` is, say, "the send on connection 2, message 17".
     #[cold]
     pub fn of_completion(completion: &Completion, what: impl Display) -> Self {
         let (status, vendor) = (completion.status(), completion.raw().vendor_err);
-        let error = Error::failed(format!("{what} failed with {} (vendor code {vendor:#x})", status.name()));
+        let error = Error::failed(format!(
+            "{what} failed with {} (vendor code {vendor:#x})",
+            status.name()
+        ));
         let certainty = match status {
             WcStatus::FLUSHED => Certainty::Flush,
             _ if status.is_consequence() => Certainty::Symptom,
             _ => Certainty::Cause,
         };
         let is_undelivered = status == WcStatus::RETRY_EXCEEDED;
-        Self { certainty, is_undelivered, ..error.help(status.usual_causes()).into() }
+        Self {
+            certainty,
+            is_undelivered,
+            ..error.help(status.usual_causes()).into()
+        }
     }
 
     /// Keeps the first of the most certain.
     #[cold]
     pub fn offer_to(self, kept: &mut Option<Self>) {
-        if kept.as_ref().is_none_or(|kept| self.certainty > kept.certainty) {
+        if kept
+            .as_ref()
+            .is_none_or(|kept| self.certainty > kept.certainty)
+        {
             *kept = Some(self);
         }
     }
 
     #[must_use]
     pub fn map(self, change: impl FnOnce(Error) -> Error) -> Self {
-        Self { error: change(self.error), ..self }
+        Self {
+            error: change(self.error),
+            ..self
+        }
     }
 }
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        Self { error, certainty: Certainty::Cause, is_undelivered: false, is_the_peers: false }
+        Self {
+            error,
+            certainty: Certainty::Cause,
+            is_undelivered: false,
+            is_the_peers: false,
+        }
     }
 }
 

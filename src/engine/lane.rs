@@ -19,8 +19,8 @@ use crate::clock::{HostClock, HostScale};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Op, Plan, Side, Transport, Wait};
 use crate::rdma::{
-    AddressHandle, CmId, Completions, DatagramPeer, Pd, Qp, QpSettings, ReceiveList, RemoteBuffer, SendKind, SendList,
-    Srq, SrqKind, Xrcd,
+    AddressHandle, CmId, Completions, DatagramPeer, Pd, Qp, QpSettings, ReceiveList, RemoteBuffer,
+    SendKind, SendList, Srq, SrqKind, Xrcd,
 };
 use crate::trace::{Journal, Sampler, Store};
 
@@ -73,17 +73,36 @@ impl Lane {
         store: &mut Store,
         tick: &mut impl FnMut() -> Result<()>,
     ) -> Result<Self> {
-        let Bench { plan, side, pd, capture, .. } = &**bench;
+        let Bench {
+            plan,
+            side,
+            pd,
+            capture,
+            ..
+        } = &**bench;
         // Memory lies on the NUMA node of the core that first touches it.
         let _visit = core.visit()?;
-        let naming = Naming { thread, threads: plan.threads, warmup: plan.warmup };
+        let naming = Naming {
+            thread,
+            threads: plan.threads,
+            warmup: plan.warmup,
+        };
         let connections = plan.connections_of(thread).count();
         // The target of reads or writes has nothing to poll for but their end.
         let is_passive = !plan.sends(*side) && !plan.consumes_receives();
-        let queues =
-            Queues::new(pd.device(), plan, *side, capture, connections, plan.wait == Wait::Event || is_passive)?;
+        let queues = Queues::new(
+            pd.device(),
+            plan,
+            *side,
+            capture,
+            connections,
+            plan.wait == Wait::Event || is_passive,
+        )?;
         let buffers = Buffers::new(pd, plan, *side, naming, connections, tick)?;
-        let pool = plan.srq.then(|| Srq::new(pd, connections as u32 * plan.rx_depth, SrqKind::Basic)).transpose()?;
+        let pool = plan
+            .srq
+            .then(|| Srq::new(pd, connections as u32 * plan.rx_depth, SrqKind::Basic))
+            .transpose()?;
 
         let mut journal = |connection, direction| -> Result<Option<Journal>> {
             if !plan.has_stream(*side, direction) {
@@ -92,13 +111,27 @@ impl Lane {
             let layout = capture.layout(direction);
             let words = layout.journal_words(plan, *side, direction, plan.max_count().unwrap_or(0));
             let writer = store.writer(words, tick)?;
-            Ok(Some(Journal::new(writer, layout.clone(), Sampler::new(plan, connection))))
+            Ok(Some(Journal::new(
+                writer,
+                layout.clone(),
+                Sampler::new(plan, connection),
+            )))
         };
         let endpoint = |connection| {
-            let (tx_journal, rx_journal) = (journal(connection, Direction::Tx)?, journal(connection, Direction::Rx)?);
-            Ok(Endpoint { tx_journal, rx_journal, ..Endpoint::default() })
+            let (tx_journal, rx_journal) = (
+                journal(connection, Direction::Tx)?,
+                journal(connection, Direction::Rx)?,
+            );
+            Ok(Endpoint {
+                tx_journal,
+                rx_journal,
+                ..Endpoint::default()
+            })
         };
-        let endpoints = plan.connections_of(thread).map(endpoint).collect::<Result<_>>()?;
+        let endpoints = plan
+            .connections_of(thread)
+            .map(endpoint)
+            .collect::<Result<_>>()?;
         let target = RemoteBuffer::default();
         Ok(Self {
             bench: bench.clone(),
@@ -116,7 +149,11 @@ impl Lane {
 
     /// What the other end's writes, reads and atomics address.
     pub fn sink(&self) -> RemoteBuffer {
-        if self.bench.plan.op.is_addressed() { self.buffers.sink.remote() } else { RemoteBuffer::default() }
+        if self.bench.plan.op.is_addressed() {
+            self.buffers.sink.remote()
+        } else {
+            RemoteBuffer::default()
+        }
     }
 
     /// Makes `id` the thread's credit connection.
@@ -128,20 +165,41 @@ impl Lane {
             channel: self.queues.channel.as_ref(),
             label: Queues::LINK_LABEL,
         };
-        Ok(self.link.insert(Link::new(id, &self.bench.pd, &settings)?).qp().clone())
+        Ok(self
+            .link
+            .insert(Link::new(id, &self.bench.pd, &settings)?)
+            .qp()
+            .clone())
     }
 
     /// Gives `id` a queue pair for the connection at `index`. For an XRC receiver, says its SRQ's number.
     pub fn attach(&mut self, index: usize, role: Role, id: &Arc<CmId>) -> Result<(Arc<Qp>, u32)> {
-        let Bench { plan, side, pd, xrcd, .. } = &*self.bench;
-        let (pair, sends) = (self.queues.pair_of(index), role != Role::Receives && plan.sends(*side));
+        let Bench {
+            plan,
+            side,
+            pd,
+            xrcd,
+            ..
+        } = &*self.bench;
+        let (pair, sends) = (
+            self.queues.pair_of(index),
+            role != Role::Receives && plan.sends(*side),
+        );
         let receives = role != Role::Sends && plan.sends(side.other()) && plan.consumes_receives();
         let own_kind = match xrcd {
-            Some(domain) => Some(SrqKind::Xrc { domain, cq: &pair.receive }),
-            None => plan.tags.map(|tags| SrqKind::TagMatching { tags, cq: &pair.receive }),
+            Some(domain) => Some(SrqKind::Xrc {
+                domain,
+                cq: &pair.receive,
+            }),
+            None => plan.tags.map(|tags| SrqKind::TagMatching {
+                tags,
+                cq: &pair.receive,
+            }),
         };
-        let own_srq =
-            own_kind.filter(|_| role == Role::Receives).map(|kind| Srq::new(pd, plan.rx_depth, kind)).transpose()?;
+        let own_srq = own_kind
+            .filter(|_| role == Role::Receives)
+            .map(|kind| Srq::new(pd, plan.rx_depth, kind))
+            .transpose()?;
         let settings = QpSettings {
             send_cq: &pair.send,
             receive_cq: &pair.receive,
@@ -151,15 +209,35 @@ impl Lane {
             srq: own_srq.as_ref().or(self.pool.as_ref()),
         };
         let (qp, endpoint) = (Qp::new(id, pd, &settings)?, &mut self.endpoints[index]);
-        let srq_number = own_srq.as_ref().filter(|_| xrcd.is_some()).map_or(Ok(0), |srq| srq.number())?;
+        let srq_number = own_srq
+            .as_ref()
+            .filter(|_| xrcd.is_some())
+            .map_or(Ok(0), |srq| srq.number())?;
         if sends {
-            let (source, offset) = (&self.buffers.source, self.buffers.source_slots.first_offset(index));
-            endpoint.sends =
-                Some(SendList::new(&qp, send_kind(plan), plan.post_list, source, offset, plan.wire_size())?);
+            let (source, offset) = (
+                &self.buffers.source,
+                self.buffers.source_slots.first_offset(index),
+            );
+            endpoint.sends = Some(SendList::new(
+                &qp,
+                send_kind(plan),
+                plan.post_list,
+                source,
+                offset,
+                plan.wire_size(),
+            )?);
         }
         if sends && plan.announces_writes() {
-            let mut list = SendList::new(&qp, SendKind::Send, plan.post_list, &self.buffers.source, 0, 0)?;
-            list.places(plan.post_list).for_each(|place| list.set_signalled(place, false));
+            let mut list = SendList::new(
+                &qp,
+                SendKind::Send,
+                plan.post_list,
+                &self.buffers.source,
+                0,
+                0,
+            )?;
+            list.places(plan.post_list)
+                .for_each(|place| list.set_signalled(place, false));
             endpoint.announcements = Some(list);
         }
         if role != Role::Sends {
@@ -173,9 +251,18 @@ impl Lane {
     }
 
     fn receive_list(&self, index: usize, bytes: u32) -> ReceiveList {
-        let (qp, own_srq) = self.endpoints[index].receives.as_ref().expect("the connection has been attached");
-        let (sink, offset) =
-            (&self.buffers.sink, if bytes > 0 { self.buffers.sink_slots.first_offset(index) } else { 0 });
+        let (qp, own_srq) = self.endpoints[index]
+            .receives
+            .as_ref()
+            .expect("the connection has been attached");
+        let (sink, offset) = (
+            &self.buffers.sink,
+            if bytes > 0 {
+                self.buffers.sink_slots.first_offset(index)
+            } else {
+                0
+            },
+        );
         match own_srq.as_ref().or(self.pool.as_ref()) {
             Some(srq) => ReceiveList::for_srq(srq, sink, offset, bytes),
             None => ReceiveList::for_qp(qp, sink, offset, bytes),
@@ -183,15 +270,28 @@ impl Lane {
     }
 
     /// The connection that this end dialled is up.
-    pub fn established(&mut self, index: usize, peer: Option<&DatagramPeer>, srq_number: u32) -> Result<()> {
-        let Endpoint { sends, announcements, .. } = &mut self.endpoints[index];
+    pub fn established(
+        &mut self,
+        index: usize,
+        peer: Option<&DatagramPeer>,
+        srq_number: u32,
+    ) -> Result<()> {
+        let Endpoint {
+            sends,
+            announcements,
+            ..
+        } = &mut self.endpoints[index];
         let list = sends.as_mut().expect("the end that dials sends");
         match self.bench.plan.transport {
             Transport::Ud => {
-                let peer = peer.ok_or_else(|| Error::failed("rdma_cm gave no address for datagrams"))?;
+                let peer =
+                    peer.ok_or_else(|| Error::failed("rdma_cm gave no address for datagrams"))?;
                 list.set_destination(AddressHandle::new(&self.bench.pd, peer)?);
             }
-            Transport::Xrc => announcements.iter_mut().chain([list]).for_each(|list| list.set_remote_srq(srq_number)),
+            Transport::Xrc => announcements
+                .iter_mut()
+                .chain([list])
+                .for_each(|list| list.set_remote_srq(srq_number)),
             Transport::Rc => {}
         }
         Ok(())
@@ -199,9 +299,17 @@ impl Lane {
 
     /// Speaks first on each two-way connection, as iWARP requires of the end that dialled.
     pub fn send_hellos(&mut self) -> Result<()> {
-        for list in self.endpoints.iter().flat_map(|endpoint| &endpoint.sends).filter(|_| !self.bench.plan.is_one_way())
+        for list in self
+            .endpoints
+            .iter()
+            .flat_map(|endpoint| &endpoint.sends)
+            .filter(|_| !self.bench.plan.is_one_way())
         {
-            SendList::new(list.qp(), SendKind::Send, 1, &self.buffers.source, 0, 0)?.post(0, 1, || ())?;
+            SendList::new(list.qp(), SendKind::Send, 1, &self.buffers.source, 0, 0)?.post(
+                0,
+                1,
+                || (),
+            )?;
             self.hellos_left += 1;
         }
         Ok(())
@@ -211,7 +319,11 @@ impl Lane {
     pub fn hellos_left(&mut self) -> Result<usize, Fault> {
         let mut found = Completions::with_room(16);
         for pair in &mut self.queues.pairs {
-            let cq = if self.bench.side == Side::Client { &mut pair.send } else { &mut pair.receive };
+            let cq = if self.bench.side == Side::Client {
+                &mut pair.send
+            } else {
+                &mut pair.receive
+            };
             while self.hellos_left > 0 && cq.poll(&mut found)? {
                 if let Some(failed) = found.entries().iter().find(|hello| !hello.succeeded()) {
                     return Err(Fault::of_completion(failed, "a connection's first message"));
@@ -230,12 +342,27 @@ impl Lane {
         // A write's payload lands where the sender says, so its receive needs no buffer.
         let slots = Some(self.buffers.sink_slots).filter(|_| !plan.op.is_addressed());
         let list = |index| self.receive_list(index, slots.map_or(0, |slots| slots.size));
-        let lists = (0..if gets_messages { self.endpoints.len() } else { 0 }).map(list);
+        let lists = (0..if gets_messages {
+            self.endpoints.len()
+        } else {
+            0
+        })
+            .map(list);
         let rx_depth = plan.rx_depth.into();
         if plan.srq && gets_messages {
-            let qp_numbers: Vec<u32> =
-                self.endpoints.iter().flat_map(|end| &end.receives).map(|(qp, _)| qp.number()).collect();
-            let intake = Pooled::new(list(0), inspector, &qp_numbers, rx_depth, slots.is_some() && plan.verify);
+            let qp_numbers: Vec<u32> = self
+                .endpoints
+                .iter()
+                .flat_map(|end| &end.receives)
+                .map(|(qp, _)| qp.number())
+                .collect();
+            let intake = Pooled::new(
+                list(0),
+                inspector,
+                &qp_numbers,
+                rx_depth,
+                slots.is_some() && plan.verify,
+            );
             return self.work_with(intake, scale, signals);
         }
         if plan.op == Op::Tagged {
@@ -244,8 +371,18 @@ impl Lane {
         }
         let queues = lists.map(|list| NumberedQueue::new(list, slots)).collect();
         match plan.transport {
-            Transport::Ud => self.work_with(Datagrams::new(plan, queues, inspector), scale, signals),
-            _ => self.work_with(Ordered { queues, inspector, rx_depth }, scale, signals),
+            Transport::Ud => {
+                self.work_with(Datagrams::new(plan, queues, inspector), scale, signals)
+            }
+            _ => self.work_with(
+                Ordered {
+                    queues,
+                    inspector,
+                    rx_depth,
+                },
+                scale,
+                signals,
+            ),
         }
     }
 
@@ -261,8 +398,19 @@ impl Lane {
         let (mut outbound, mut inbound) = (Vec::new(), Vec::new());
         for (index, endpoint) in self.endpoints.iter_mut().enumerate() {
             if let Some((list, journal)) = endpoint.sends.take().zip(endpoint.tx_journal.take()) {
-                let pacer = Pacer::new(plan, *side, naming.connection(index), meter.ticks_per_second());
-                outbound.push(Outbound::new(plan, list, endpoint.announcements.take(), journal, pacer));
+                let pacer = Pacer::new(
+                    plan,
+                    *side,
+                    naming.connection(index),
+                    meter.ticks_per_second(),
+                );
+                outbound.push(Outbound::new(
+                    plan,
+                    list,
+                    endpoint.announcements.take(),
+                    journal,
+                    pacer,
+                ));
             }
             if plan.sends(side.other()) {
                 inbound.push(Inbound::new(plan, endpoint.rx_journal.take()));
@@ -274,6 +422,11 @@ impl Lane {
         let link = self.link.expect("the credit connection has been attached");
         let mut worker = Worker::new(plan, sender, receiver, self.queues, link, meter);
         worker.post_first_receives()?;
-        Ok(Shift::work(worker, naming, signals, (self.endpoints, self.core)))
+        Ok(Shift::work(
+            worker,
+            naming,
+            signals,
+            (self.endpoints, self.core),
+        ))
     }
 }

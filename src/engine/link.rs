@@ -9,8 +9,8 @@ use std::sync::Arc;
 use super::Fault;
 use crate::error::{Error, Result};
 use crate::rdma::{
-    Access, Buffer, CmId, CompChannel, Completions, Cq, CqFormat, CqSettings, Pd, Qp, QpSettings, ReceiveList,
-    SendKind, SendList,
+    Access, Buffer, CmId, CompChannel, Completions, Cq, CqFormat, CqSettings, Pd, Qp, QpSettings,
+    ReceiveList, SendKind, SendList,
 };
 
 const SLOTS: u32 = 16;
@@ -56,13 +56,31 @@ impl Link {
 
     /// Gives the id its queue pair, ready to connect or accept.
     pub fn new(id: &Arc<CmId>, pd: &Arc<Pd>, settings: &LinkSettings) -> Result<Self> {
-        let LinkSettings { name, message_bytes, channel, label, .. } = *settings;
+        let LinkSettings {
+            name,
+            message_bytes,
+            channel,
+            label,
+            ..
+        } = *settings;
         let cq = Cq::new(
             pd.device(),
-            &CqSettings { size: 2 * SLOTS, channel, label, ..CqSettings::small(CqFormat::PLAIN) },
+            &CqSettings {
+                size: 2 * SLOTS,
+                channel,
+                label,
+                ..CqSettings::small(CqFormat::PLAIN)
+            },
         )?;
         let buffer = Buffer::new(pd, Self::locked_bytes(message_bytes), Access::Nothing)?;
-        let queues = QpSettings { send_cq: &cq, receive_cq: &cq, sends: SLOTS, receives: SLOTS, inline: 0, srq: None };
+        let queues = QpSettings {
+            send_cq: &cq,
+            receive_cq: &cq,
+            sends: SLOTS,
+            receives: SLOTS,
+            inline: 0,
+            srq: None,
+        };
         let (qp, slot_bytes) = (Qp::new(id, pd, &queues)?, HEADER + message_bytes);
         let mut link = Self {
             name,
@@ -80,7 +98,8 @@ impl Link {
             consumed: 0,
             consumed_reported: 0,
         };
-        (0..SLOTS.into()).try_for_each(|slot| post_receive(&mut link.receives, slot, slot_bytes))?;
+        (0..SLOTS.into())
+            .try_for_each(|slot| post_receive(&mut link.receives, slot, slot_bytes))?;
         Ok(link)
     }
 
@@ -118,12 +137,17 @@ impl Link {
         self.buffer.write(start, &self.consumed.to_le_bytes());
         let mut length = HEADER;
         for part in parts {
-            assert!(length + part.len() <= self.slot_bytes, "a message fits its slot");
+            assert!(
+                length + part.len() <= self.slot_bytes,
+                "a message fits its slot"
+            );
             self.buffer.write(start + length, part);
             length += part.len();
         }
         self.sends.set_payload(0, start, length as u32);
-        self.sends.post(IS_SEND, 1, || ()).map_err(|error| error.within(self.name))?;
+        self.sends
+            .post(IS_SEND, 1, || ())
+            .map_err(|error| error.within(self.name))?;
         (self.sent, self.consumed_reported) = (self.sent.wrapping_add(1), self.consumed);
         Ok(())
     }
@@ -142,25 +166,35 @@ impl Link {
             if !completion.succeeded() {
                 // A link fails along with the data connections, which can say more.
                 let fault = Fault::of_completion(completion, self.name);
-                return Err(Fault { certainty: fault.certainty.min(super::Certainty::Symptom), ..fault });
+                return Err(Fault {
+                    certainty: fault.certainty.min(super::Certainty::Symptom),
+                    ..fault
+                });
             }
             if completion.id() == IS_SEND {
                 self.sends_completed = self.sends_completed.wrapping_add(1);
                 continue;
             }
             let message = &mut self.incoming[..self.slot_bytes.min(completion.byte_len() as usize)];
-            self.buffer.read(completion.id() as usize * self.slot_bytes, message);
+            self.buffer
+                .read(completion.id() as usize * self.slot_bytes, message);
             post_receive(&mut self.receives, completion.id(), self.slot_bytes)?;
             let Some((header, body)) = message.split_first_chunk() else {
-                return Err(Error::failed(format!("{} carried a message without a header", self.name)).into());
+                return Err(Error::failed(format!(
+                    "{} carried a message without a header",
+                    self.name
+                ))
+                .into());
             };
-            (self.consumed_by_peer, self.consumed) = (u32::from_le_bytes(*header), self.consumed.wrapping_add(1));
+            (self.consumed_by_peer, self.consumed) =
+                (u32::from_le_bytes(*header), self.consumed.wrapping_add(1));
             self.may_speak = true;
             if !body.is_empty() {
                 receive(body)?;
             }
         }
-        if self.consumed.wrapping_sub(self.consumed_reported) >= WINDOW / 2 && self.has_room(SLOTS) {
+        if self.consumed.wrapping_sub(self.consumed_reported) >= WINDOW / 2 && self.has_room(SLOTS)
+        {
             self.send(&[])?;
         }
         Ok(())

@@ -22,7 +22,10 @@ impl MessageId {
 
     #[inline(always)]
     pub fn unpack(id: u64) -> Self {
-        Self { index: (id >> 48) as usize, number: id & Self::NUMBER_MASK }
+        Self {
+            index: (id >> 48) as usize,
+            number: id & Self::NUMBER_MASK,
+        }
     }
 }
 
@@ -42,7 +45,11 @@ impl Naming {
     pub fn message(self, id: MessageId) -> impl fmt::Display {
         match id.number.checked_sub(self.warmup) {
             Some(seq) => format!("connection {}, message {seq}", self.connection(id.index)),
-            None => format!("connection {}, warm-up message {}", self.connection(id.index), id.number),
+            None => format!(
+                "connection {}, warm-up message {}",
+                self.connection(id.index),
+                id.number
+            ),
         }
     }
 }
@@ -67,7 +74,11 @@ pub struct Runs<'a> {
 impl<'a> Runs<'a> {
     #[inline(always)]
     pub fn of(found: &'a Completions) -> Self {
-        Self { completions: found.entries(), is_one_run: found.is_one_run(), place: 0 }
+        Self {
+            completions: found.entries(),
+            is_one_run: found.is_one_run(),
+            place: 0,
+        }
     }
 }
 
@@ -81,8 +92,17 @@ impl Iterator for Runs<'_> {
         let follows = |(completion, step): &(&Completion, u64)| {
             completion.succeeded() && completion.id() == first.id().wrapping_add(*step)
         };
-        let count = if self.is_one_run { rest.len() } else { rest.iter().zip(0..).take_while(follows).count().max(1) };
+        let count = if self.is_one_run {
+            rest.len()
+        } else {
+            rest.iter().zip(0..).take_while(follows).count().max(1)
+        };
         self.place += count;
-        Some(Run { first: MessageId::unpack(first.id()), place, count, succeeded: first.succeeded() })
+        Some(Run {
+            first: MessageId::unpack(first.id()),
+            place,
+            count,
+            succeeded: first.succeeded(),
+        })
     }
 }

@@ -18,7 +18,14 @@ pub struct Meter {
 
 impl Meter {
     pub fn new(clock: HostClock, scale: HostScale) -> Self {
-        Self { clock, now: clock.read(), longest_gap: 0, polled_at: Ticks::default(), polls: 0, scale }
+        Self {
+            clock,
+            now: clock.read(),
+            longest_gap: 0,
+            polled_at: Ticks::default(),
+            polls: 0,
+            scale,
+        }
     }
 
     #[inline(always)]
@@ -49,7 +56,11 @@ impl Meter {
     pub fn last_poll<'a>(&mut self, found: &'a Completions) -> Poll<'a> {
         let number = self.polls;
         self.polls += u64::from(!found.entries().is_empty());
-        Poll { at: self.polled_at, number, found }
+        Poll {
+            at: self.polled_at,
+            number,
+            found,
+        }
     }
 
     pub fn ticks(&self, time: Duration) -> u64 {

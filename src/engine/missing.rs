@@ -31,7 +31,13 @@ impl MissingDatagrams {
     /// A datagram that a later one has overtaken is usually lost. Withholding every such credit would throttle a lossy
     /// path, so only `usual_max` are withheld, or more on a path that has been seen to reorder by more.
     #[inline]
-    pub fn credits_to_withhold(&mut self, next: u64, usual_max: u64, now: Ticks, grace: u64) -> u64 {
+    pub fn credits_to_withhold(
+        &mut self,
+        next: u64,
+        usual_max: u64,
+        now: Ticks,
+        grace: u64,
+    ) -> u64 {
         let missing = next.saturating_sub(self.arrived);
         if now >= self.next_review {
             self.written_off = self.written_off.max(self.missing_at_review);
@@ -70,7 +76,8 @@ mod tests {
         missing.count_arrival(0);
         assert_eq!(missing.credits_to_withhold(1, 4, Ticks(0), GRACE), 0);
         missing.count_arrival(0);
-        let withheld = [240, 260, 509, 510].map(|now| missing.credits_to_withhold(5, 4, Ticks(now), GRACE));
+        let withheld =
+            [240, 260, 509, 510].map(|now| missing.credits_to_withhold(5, 4, Ticks(now), GRACE));
         assert_eq!(withheld, [3, 3, 3, 0]);
     }
 

@@ -12,7 +12,8 @@ pub const MESSAGE_BYTES: usize = 63 * NOTICE_BYTES;
 
 /// The largest message on the credit connection of a thread with this many connections.
 pub fn max_message_bytes(connections: u32) -> u32 {
-    (Link::HEADER_BYTES + MESSAGE_BYTES.min(connections as usize * KINDS.len() * NOTICE_BYTES)) as u32
+    (Link::HEADER_BYTES + MESSAGE_BYTES.min(connections as usize * KINDS.len() * NOTICE_BYTES))
+        as u32
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,10 +41,15 @@ pub struct Notice {
 pub fn decode(message: &[u8], connections: usize) -> impl Iterator<Item = Result<Notice>> {
     message.chunks(NOTICE_BYTES).map(move |bytes| {
         let notice = || {
-            let word = |at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
+            let word =
+                |at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
             let number = u64::from_le_bytes(*bytes.get(8..)?.first_chunk()?);
             let index = word(4).filter(|&index| index < connections)?;
-            (number < 1 << 48).then_some(Notice { kind: *KINDS.get(word(0)?)?, index, number })
+            (number < 1 << 48).then_some(Notice {
+                kind: *KINDS.get(word(0)?)?,
+                index,
+                number,
+            })
         };
         notice().ok_or_else(|| Error::failed("the other end sent a malformed credit"))
     })
@@ -58,7 +64,10 @@ pub struct Outbox {
 impl Outbox {
     pub fn new(connections: usize) -> Self {
         let places = connections * KINDS.len();
-        Self { waiting: Worklist::new(places), numbers: vec![1; places].into() }
+        Self {
+            waiting: Worklist::new(places),
+            numbers: vec![1; places].into(),
+        }
     }
 
     #[inline]
@@ -82,7 +91,8 @@ impl Outbox {
                 && let Some(place) = self.waiting.take()
             {
                 let (kind, index) = (place % KINDS.len(), place / KINDS.len());
-                message[length..][..8].copy_from_slice(&(kind as u64 | (index as u64) << 32).to_le_bytes());
+                message[length..][..8]
+                    .copy_from_slice(&(kind as u64 | (index as u64) << 32).to_le_bytes());
                 message[length + 8..][..8].copy_from_slice(&self.numbers[place].to_le_bytes());
                 length += NOTICE_BYTES;
             }
@@ -109,8 +119,20 @@ mod tests {
     #[test]
     fn notices_are_read_as_documented_and_checked() {
         let grant = [1, 0, 0, 0, 2, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0];
-        let read = |message: &[u8], connections| decode(message, connections).collect::<Result<Vec<_>>>();
-        assert_eq!(read(&grant, 3), Ok(vec![Notice { kind: Kind::Grant, index: 2, number: 256 }]));
-        assert!(read(&grant, 2).is_err() && read(&grant[..15], 3).is_err() && read(&[9; 16], 3).is_err());
+        let read =
+            |message: &[u8], connections| decode(message, connections).collect::<Result<Vec<_>>>();
+        assert_eq!(
+            read(&grant, 3),
+            Ok(vec![Notice {
+                kind: Kind::Grant,
+                index: 2,
+                number: 256
+            }])
+        );
+        assert!(
+            read(&grant, 2).is_err()
+                && read(&grant[..15], 3).is_err()
+                && read(&[9; 16], 3).is_err()
+        );
     }
 }

@@ -76,7 +76,9 @@ impl Outbound {
             is_recording: false,
             is_timed: plan.duration_ns.is_some(),
             is_closed: false,
-            total: plan.count.map_or(MessageId::NUMBER_MASK, |count| plan.warmup + count),
+            total: plan
+                .count
+                .map_or(MessageId::NUMBER_MASK, |count| plan.warmup + count),
             unstarted_pacer: pacer,
             to_skip: VecDeque::with_capacity(4),
             skipped: 0,
@@ -85,11 +87,18 @@ impl Outbound {
     }
 
     fn leg_end(&self) -> u64 {
-        if self.is_recording { self.total } else { self.warmup.min(self.total) }
+        if self.is_recording {
+            self.total
+        } else {
+            self.warmup.min(self.total)
+        }
     }
 
     fn set_stop(&mut self) {
-        self.stop = self.leg_end().min(self.to_skip.front().map_or(u64::MAX, |skip| skip.start)).max(self.posted);
+        self.stop = self
+            .leg_end()
+            .min(self.to_skip.front().map_or(u64::MAX, |skip| skip.start))
+            .max(self.posted);
     }
 
     #[inline(always)]
@@ -100,17 +109,31 @@ impl Outbound {
     /// Messages below this may be posted now. Only a leg's last list is short.
     #[inline(always)]
     pub fn limit(&self, depth: u64, post_list: u64) -> u64 {
-        let most = self.stop.min(self.allowed).min(self.completed + depth).max(self.posted);
-        if post_list == 1 || most == self.stop { most } else { most - (most - self.posted) % post_list }
+        let most = self
+            .stop
+            .min(self.allowed)
+            .min(self.completed + depth)
+            .max(self.posted);
+        if post_list == 1 || most == self.stop {
+            most
+        } else {
+            most - (most - self.posted) % post_list
+        }
     }
 
     /// Says whether the warm-up has just ended.
     pub fn cross_boundary(&mut self, now: Ticks) -> bool {
-        if let Some(skip) = self.to_skip.front().filter(|skip| skip.start == self.posted).cloned() {
+        if let Some(skip) = self
+            .to_skip
+            .front()
+            .filter(|skip| skip.start == self.posted)
+            .cloned()
+        {
             self.to_skip.pop_front();
             self.skipped += skip.end.saturating_sub(skip.start.max(self.warmup));
             (self.posted, self.completed) = (skip.end, skip.end);
-            self.journal.renumber(skip.end.saturating_sub(self.warmup), 0);
+            self.journal
+                .renumber(skip.end.saturating_sub(self.warmup), 0);
         }
         let starts_recording = !self.is_recording && self.posted >= self.leg_end();
         if starts_recording {
@@ -129,13 +152,22 @@ impl Outbound {
 
     /// Says whether the last message has just completed.
     pub fn finish(&mut self) -> bool {
-        self.is_recording && self.completed >= self.total && !std::mem::replace(&mut self.is_finished, true)
+        self.is_recording
+            && self.completed >= self.total
+            && !std::mem::replace(&mut self.is_finished, true)
     }
 
     /// Ends the run after the replies that are owed, or else as soon as the last message is a signalled one.
     pub fn close(&mut self, after_replies: bool) {
-        let ends_unsignalled = !self.posted.saturating_sub(self.warmup).is_multiple_of(self.signal_every);
-        let last = if after_replies { self.allowed } else { self.posted + u64::from(ends_unsignalled) };
+        let ends_unsignalled = !self
+            .posted
+            .saturating_sub(self.warmup)
+            .is_multiple_of(self.signal_every);
+        let last = if after_replies {
+            self.allowed
+        } else {
+            self.posted + u64::from(ends_unsignalled)
+        };
         self.total = self.total.min(last);
         self.is_scheduled = false;
         self.is_closed = true;
@@ -144,7 +176,10 @@ impl Outbound {
 
     /// When the next message was due, if it is by `now`. Otherwise it asks to be woken.
     pub fn take_due(&mut self, now: Ticks, wake_at: impl FnOnce(Ticks)) -> Option<Ticks> {
-        let (due, is_over) = self.pacer.as_ref().map(|pacer| (pacer.due(), pacer.is_over()))?;
+        let (due, is_over) = self
+            .pacer
+            .as_ref()
+            .map(|pacer| (pacer.due(), pacer.is_over()))?;
         if is_over {
             self.close(false);
         }
@@ -199,8 +234,22 @@ impl Outbound {
         let settled_below = self.completed.saturating_sub(self.warmup);
         let errors = self.posted.saturating_sub(self.warmup) - settled_below;
         // A timed run's window starts here even if nothing was ever posted.
-        let first_posted = self.tally.first_posted.filter(|_| self.is_timed || self.posted > self.warmup);
-        let unsent = self.pacer.as_ref().filter(|_| self.is_closed).map(Pacer::left);
-        Tally { messages: settled_below - self.skipped, errors, settled_below, unsent, first_posted, ..self.tally }
+        let first_posted = self
+            .tally
+            .first_posted
+            .filter(|_| self.is_timed || self.posted > self.warmup);
+        let unsent = self
+            .pacer
+            .as_ref()
+            .filter(|_| self.is_closed)
+            .map(Pacer::left);
+        Tally {
+            messages: settled_below - self.skipped,
+            errors,
+            settled_below,
+            unsent,
+            first_posted,
+            ..self.tally
+        }
     }
 }

@@ -30,8 +30,11 @@ impl Pacer {
             gap: ticks_per_second / rate,
             // Connections take turns instead of all falling due at once.
             position: f64::from(connection) / f64::from(plan.connections),
-            length: plan.duration().map_or(f64::INFINITY, |duration| duration.as_secs_f64() * rate),
-            random_state: (plan.arrivals == Arrivals::Poisson).then(|| mix(mix(plan.seed) ^ stream)),
+            length: plan
+                .duration()
+                .map_or(f64::INFINITY, |duration| duration.as_secs_f64() * rate),
+            random_state: (plan.arrivals == Arrivals::Poisson)
+                .then(|| mix(mix(plan.seed) ^ stream)),
         };
         if pacer.random_state.is_some() {
             pacer.position = 0.0;
@@ -86,14 +89,23 @@ mod tests {
 
     #[test]
     fn fixed_deadlines_do_not_accumulate_rounding() {
-        let plan = Plan { rate: Some(3e6), connections: 2, ..Plan::default() };
+        let plan = Plan {
+            rate: Some(3e6),
+            connections: 2,
+            ..Plan::default()
+        };
         assert_eq!(schedule(&plan, 0, 3_000_001)[3_000_000], 1_000_000_000);
         assert_eq!(schedule(&plan, 1, 3), [166, 500, 833]);
     }
 
     #[test]
     fn poisson_gaps_are_exponential_and_repeat_with_the_seed() {
-        let plan = Plan { rate: Some(1e6), arrivals: Arrivals::Poisson, connections: 2, ..Plan::default() };
+        let plan = Plan {
+            rate: Some(1e6),
+            arrivals: Arrivals::Poisson,
+            connections: 2,
+            ..Plan::default()
+        };
         let due = schedule(&plan, 0, 1_000_000);
         assert!((due[999_999] as f64 / 1e9 - 1.0).abs() < 0.005);
         let longer_than_the_mean = due.windows(2).filter(|two| two[1] - two[0] > 1000).count();

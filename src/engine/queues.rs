@@ -33,9 +33,17 @@ impl Queues {
         sleeps: bool,
     ) -> Result<Self> {
         let channel = sleeps.then(|| CompChannel::new(device)).transpose()?;
-        let (count, sharers) = if plan.cq == CqSharing::Shared { (1, connections as u32) } else { (connections, 1) };
+        let (count, sharers) = if plan.cq == CqSharing::Shared {
+            (1, connections as u32)
+        } else {
+            (connections, 1)
+        };
         // An unused direction still has the hello to complete.
-        let sends = if plan.sends(side) { plan.send_queue_size() } else { 1 };
+        let sends = if plan.sends(side) {
+            plan.send_queue_size()
+        } else {
+            1
+        };
         let receives = if plan.sends(side.other()) && plan.consumes_receives() {
             plan.rx_depth + plan.tag_completions()
         } else {
@@ -45,7 +53,14 @@ impl Queues {
             let (format, vector) = (capture.format, plan.comp_vector.unwrap_or(0));
             Cq::new(
                 device,
-                &CqSettings { format, read, size: each * sharers, channel: channel.as_ref(), label, vector },
+                &CqSettings {
+                    format,
+                    read,
+                    size: each * sharers,
+                    channel: channel.as_ref(),
+                    label,
+                    vector,
+                },
             )
         };
         let pair = |at| {
@@ -54,7 +69,10 @@ impl Queues {
                 receive: cq(capture.rx_read, receives, 2 * at + 1)?,
             })
         };
-        Ok(Self { pairs: (0..count).map(pair).collect::<Result<_>>()?, channel })
+        Ok(Self {
+            pairs: (0..count).map(pair).collect::<Result<_>>()?,
+            channel,
+        })
     }
 
     pub fn pair_of(&self, index: usize) -> &CqPair {
@@ -63,12 +81,18 @@ impl Queues {
 
     /// Arms every CQ, and says whether any was not armed. If so, all must be polled again before sleeping.
     pub fn arm(&mut self, link: &mut Cq) -> Result<bool> {
-        let mut all = self.pairs.iter_mut().flat_map(|pair| [&mut pair.send, &mut pair.receive]).chain([link]);
+        let mut all = self
+            .pairs
+            .iter_mut()
+            .flat_map(|pair| [&mut pair.send, &mut pair.receive])
+            .chain([link]);
         all.try_fold(false, |any, cq| Ok(cq.arm()? | any))
     }
 
     pub fn sleep(&mut self, link: &mut Cq, patience: Duration) -> Result<()> {
-        let Some(channel) = &self.channel else { return Ok(()) };
+        let Some(channel) = &self.channel else {
+            return Ok(());
+        };
         wait_for_input([channel.as_fd()], patience)?;
         while let Some(label) = channel.next_fired()? {
             match self.pairs.get_mut(label / 2) {
@@ -81,6 +105,9 @@ impl Queues {
     }
 
     pub fn busy_polls(&self) -> u64 {
-        self.pairs.iter().map(|pair| pair.send.busy_polls() + pair.receive.busy_polls()).sum()
+        self.pairs
+            .iter()
+            .map(|pair| pair.send.busy_polls() + pair.receive.busy_polls())
+            .sum()
     }
 }

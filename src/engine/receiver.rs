@@ -52,9 +52,21 @@ impl Inbound {
     }
 
     pub fn final_tally(&self, warmup: u64) -> Tally {
-        let Tally { messages: arrivals, duplicates, .. } = self.tally;
-        let settled_below = self.total.filter(|_| self.is_done).unwrap_or(self.next).saturating_sub(warmup);
-        Tally { messages: arrivals - duplicates, settled_below, ..self.tally }
+        let Tally {
+            messages: arrivals,
+            duplicates,
+            ..
+        } = self.tally;
+        let settled_below = self
+            .total
+            .filter(|_| self.is_done)
+            .unwrap_or(self.next)
+            .saturating_sub(warmup);
+        Tally {
+            messages: arrivals - duplicates,
+            settled_below,
+            ..self.tally
+        }
     }
 }
 
@@ -85,7 +97,13 @@ pub struct Receiver<I> {
 }
 
 impl<I: Intake> Receiver<I> {
-    pub fn new(plan: &Plan, naming: Naming, connections: Vec<Inbound>, intake: I, meter: &Meter) -> Self {
+    pub fn new(
+        plan: &Plan,
+        naming: Naming,
+        connections: Vec<Inbound>,
+        intake: I,
+        meter: &Meter,
+    ) -> Self {
         let count = connections.len();
         // Batches and missing datagrams together withhold at most this, or a sender could wait for a full post list's credits.
         let spare_credits = u64::from(plan.rx_depth.saturating_sub(plan.post_list));
@@ -101,7 +119,11 @@ impl<I: Intake> Receiver<I> {
             post_list: plan.post_list.into(),
             usual_max_withheld: u64::from(plan.rx_depth / 2).min(spare_credits + 1 - grant_batch),
             grace: meter.ticks(GRACE),
-            grants_end: if plan.uses_credits() { plan.count.map_or(u64::MAX, |count| plan.warmup + count) } else { 0 },
+            grants_end: if plan.uses_credits() {
+                plan.count.map_or(u64::MAX, |count| plan.warmup + count)
+            } else {
+                0
+            },
             gets_completions: count > 0 && plan.consumes_receives(),
             can_lose: plan.transport == Transport::Ud,
             unfinished: count,
@@ -131,12 +153,31 @@ impl<I: Intake> Receiver<I> {
 
     #[inline(never)]
     fn identify_each(&mut self, found: &mut Completions, fault: &mut Option<Fault>) {
-        let Self { intake, connections, touched, naming, .. } = self;
+        let Self {
+            intake,
+            connections,
+            touched,
+            naming,
+            ..
+        } = self;
         found.retain(|completion, extras| {
             let id = if completion.succeeded() {
-                intake.identify(completion, extras, &mut Intook { connections, touched, fault })
+                intake.identify(
+                    completion,
+                    extras,
+                    &mut Intook {
+                        connections,
+                        touched,
+                        fault,
+                    },
+                )
             } else {
-                failed_message(completion, intake.blame(completion, connections), *naming, fault)
+                failed_message(
+                    completion,
+                    intake.blame(completion, connections),
+                    *naming,
+                    fault,
+                )
             };
             id.map(|id| completion.set_id(id.pack())).is_some()
         });
@@ -157,7 +198,9 @@ impl<I: Intake> Receiver<I> {
         let poll = meter.last_poll(found);
         for run in Runs::of(found) {
             let connection = self.advance(run.first.index, run.first.number + run.count as u64);
-            let Some(journal) = &mut connection.journal else { continue };
+            let Some(journal) = &mut connection.journal else {
+                continue;
+            };
             if run.succeeded {
                 connection.tally.messages += run.count as u64;
                 connection.tally.last_polled = Some(poll.at);
@@ -192,7 +235,9 @@ impl<I: Intake> Receiver<I> {
                     .credits_to_withhold(next, self.usual_max_withheld, now, self.grace)
                     .min(self.rx_depth);
             }
-            if connection.granted < self.grants_end && below >= connection.granted + self.grant_batch {
+            if connection.granted < self.grants_end
+                && below >= connection.granted + self.grant_batch
+            {
                 connection.granted = below;
                 outbox.add(Kind::Grant, index, below);
             }
@@ -201,7 +246,9 @@ impl<I: Intake> Receiver<I> {
     }
 
     pub fn take_notice(&mut self, kind: Kind, index: usize, number: u64, now: Ticks) {
-        let Some(connection) = self.connections.get_mut(index) else { return };
+        let Some(connection) = self.connections.get_mut(index) else {
+            return;
+        };
         if kind == Kind::Finished {
             self.still_sending -= usize::from(connection.total.is_none());
             connection.total = Some(number);
@@ -227,7 +274,9 @@ impl<I: Intake> Receiver<I> {
             self.settle_position(index, drained_at);
             self.settle_end(index, drained_at);
             let connection = &self.connections[index];
-            if connection.starved_at.is_some() || (connection.total.is_some() && !connection.is_done) {
+            if connection.starved_at.is_some()
+                || (connection.total.is_some() && !connection.is_done)
+            {
                 self.noticed.add(index);
             }
         }
@@ -236,7 +285,9 @@ impl<I: Intake> Receiver<I> {
     /// Gives a starved UD sender its credits back, once its last datagrams count as lost.
     fn settle_position(&mut self, index: usize, drained_at: Ticks) {
         let connection = &mut self.connections[index];
-        let Some(position) = connection.starved_at else { return };
+        let Some(position) = connection.starved_at else {
+            return;
+        };
         if connection.granted >= self.grants_end.min(position + self.post_list) {
             connection.starved_at = None;
         } else if drained_at >= connection.last_news.plus(self.grace) {
@@ -248,9 +299,15 @@ impl<I: Intake> Receiver<I> {
 
     fn settle_end(&mut self, index: usize, drained_at: Ticks) {
         let connection = &mut self.connections[index];
-        let Some(total) = connection.total.filter(|_| !connection.is_done) else { return };
+        let Some(total) = connection.total.filter(|_| !connection.is_done) else {
+            return;
+        };
         connection.is_done = if self.can_lose {
-            let Tally { messages, duplicates, .. } = connection.tally;
+            let Tally {
+                messages,
+                duplicates,
+                ..
+            } = connection.tally;
             let has_all = duplicates == 0 && messages == total.saturating_sub(self.naming.warmup);
             has_all || drained_at >= self.last_news.plus(self.grace)
         } else {
@@ -278,7 +335,10 @@ fn failed_message(
     naming: Naming,
     fault: &mut Option<Fault>,
 ) -> Option<MessageId> {
-    let what = blamed.map_or_else(|| "receiving".to_owned(), |id| format!("receiving on {}", naming.message(id)));
+    let what = blamed.map_or_else(
+        || "receiving".to_owned(),
+        |id| format!("receiving on {}", naming.message(id)),
+    );
     Fault::of_completion(completion, what).offer_to(fault);
     // A flushed receive was only waiting, so there was no message.
     blamed.filter(|_| completion.status() != WcStatus::FLUSHED)

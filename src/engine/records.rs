@@ -26,7 +26,9 @@ impl Footprint {
     pub fn of(plan: &Plan, side: Side, capture: &Capture) -> Self {
         let lane = |thread| {
             let (source, sink) = Buffers::sizes(plan, side, plan.connections_of(thread).count());
-            source.saturating_add(sink).saturating_add(Link::locked_bytes(notices::MESSAGE_BYTES))
+            source
+                .saturating_add(sink)
+                .saturating_add(Link::locked_bytes(notices::MESSAGE_BYTES))
         };
         let (connections, words) = (u64::from(plan.connections), |each: u32| u64::from(each));
         let sends = if plan.sends(side) {
@@ -34,13 +36,25 @@ impl Footprint {
         } else {
             0
         };
-        let receives =
-            if plan.sends(side.other()) { words(plan.rx_depth + plan.tag_completions()) * 104 + 8192 } else { 0 };
-        let directions = || Direction::ALL.iter().filter(|&&direction| plan.has_stream(side, direction));
+        let receives = if plan.sends(side.other()) {
+            words(plan.rx_depth + plan.tag_completions()) * 104 + 8192
+        } else {
+            0
+        };
+        let directions = || {
+            Direction::ALL
+                .iter()
+                .filter(|&&direction| plan.has_stream(side, direction))
+        };
         let record_bytes = |count: u64| {
-            let words =
-                directions().map(|&direction| capture.layout(direction).journal_words(plan, side, direction, count));
-            words.fold(0, u64::saturating_add).saturating_mul(8 * connections)
+            let words = directions().map(|&direction| {
+                capture
+                    .layout(direction)
+                    .journal_words(plan, side, direction, count)
+            });
+            words
+                .fold(0, u64::saturating_add)
+                .saturating_mul(8 * connections)
         };
         Self {
             buffers: (0..plan.threads).map(lane).fold(0, u64::saturating_add),
@@ -86,8 +100,14 @@ impl ClockLog {
     }
 
     pub fn sample(&mut self) {
-        self.nic_readings.extend(self.nic.as_ref().and_then(|nic| Reading::take(self.clock, || nic.read_clock())));
-        self.realtime_readings.extend(Reading::take(self.clock, || self.reads_realtime.then(|| unix_now_ns() as u64)));
+        self.nic_readings.extend(
+            self.nic
+                .as_ref()
+                .and_then(|nic| Reading::take(self.clock, || nic.read_clock())),
+        );
+        self.realtime_readings.extend(Reading::take(self.clock, || {
+            self.reads_realtime.then(|| unix_now_ns() as u64)
+        }));
     }
 
     /// Marks the run's start. Gives the host clock's scale so far, and the time since 1970.
@@ -111,9 +131,22 @@ impl ClockLog {
         self.sample();
         let mut closed = store.close();
         streams.sort_by_key(|stream| (stream.connection, stream.direction));
-        let collect = |RecordedStream { connection, direction, tally, journal }| {
+        let collect = |RecordedStream {
+                           connection,
+                           direction,
+                           tally,
+                           journal,
+                       }| {
             let stored = closed.collect(journal.into_writer());
-            (StreamEntry { connection, direction, tally, words: stored.words() }, stored)
+            (
+                StreamEntry {
+                    connection,
+                    direction,
+                    tally,
+                    words: stored.words(),
+                },
+                stored,
+            )
         };
         let (streams, journals) = streams.into_iter().map(collect).unzip();
         let manifest = Manifest {

@@ -12,8 +12,15 @@ use crate::error::Result;
 use crate::rdma::os_failure;
 
 /// Sleeps until one of the descriptors can be read, a signal arrives, or the time is up.
-pub fn wait_for_input<const N: usize>(descriptors: [BorrowedFd; N], patience: Duration) -> Result<()> {
-    match ppoll(&mut descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), Some(patience.into()), None) {
+pub fn wait_for_input<const N: usize>(
+    descriptors: [BorrowedFd; N],
+    patience: Duration,
+) -> Result<()> {
+    match ppoll(
+        &mut descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)),
+        Some(patience.into()),
+        None,
+    ) {
         Ok(_) | Err(Errno::EINTR) => Ok(()),
         Err(errno) => Err(os_failure("wait for an event", &errno.into())),
     }

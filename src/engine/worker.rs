@@ -62,10 +62,19 @@ pub struct Worker<I> {
 }
 
 impl<I: Intake> Worker<I> {
-    pub fn new(plan: &Plan, sender: Sender, receiver: Receiver<I>, queues: Queues, link: Link, meter: Meter) -> Self {
+    pub fn new(
+        plan: &Plan,
+        sender: Sender,
+        receiver: Receiver<I>,
+        queues: Queues,
+        link: Link,
+        meter: Meter,
+    ) -> Self {
         let connections = sender.connections.len().max(receiver.connections.len());
         Self {
-            may_spin: receiver.gets_completions() && queues.channel.is_none() && queues.pairs.len() == 1,
+            may_spin: receiver.gets_completions()
+                && queues.channel.is_none()
+                && queues.pairs.len() == 1,
             sender,
             receiver,
             queues,
@@ -89,7 +98,11 @@ impl<I: Intake> Worker<I> {
     }
 
     pub fn post_first_receives(&mut self) -> Result<()> {
-        let connections = if self.receiver.gets_completions() { self.connections } else { 0 };
+        let connections = if self.receiver.gets_completions() {
+            self.connections
+        } else {
+            0
+        };
         (0..connections).try_for_each(|index| self.receiver.intake.refill(index, 0))
     }
 
@@ -117,7 +130,11 @@ impl<I: Intake> Worker<I> {
                 && self.poll_receives(if spins { IDLE_POLLS_PER_READING } else { 1 })?;
             let may_send = self.has_begun && !self.is_catching_up(received);
             // A ping-pong reply goes out before the message that it answers is recorded, or its receive replaced.
-            let sent = if may_send { self.sender.send(&mut self.meter, &mut self.outbox) } else { Ok(false) };
+            let sent = if may_send {
+                self.sender.send(&mut self.meter, &mut self.outbox)
+            } else {
+                Ok(false)
+            };
             if received {
                 self.receiver.record(&mut self.found, &mut self.meter);
             }
@@ -127,7 +144,11 @@ impl<I: Intake> Worker<I> {
             if self.fault.is_some() {
                 return Ok(false);
             }
-            self.pair = if self.pair + 1 < self.queues.pairs.len() { self.pair + 1 } else { 0 };
+            self.pair = if self.pair + 1 < self.queues.pairs.len() {
+                self.pair + 1
+            } else {
+                0
+            };
             self.quiet_turns = if received { 0 } else { self.quiet_turns + 1 };
 
             let chores_are_due = self.meter.now >= self.next_chores;
@@ -149,10 +170,16 @@ impl<I: Intake> Worker<I> {
                 }
                 busy |= self.do_chores(signals, thread);
             }
-            self.idle_turns = if received || busy { 0 } else { self.idle_turns + 1 };
+            self.idle_turns = if received || busy {
+                0
+            } else {
+                self.idle_turns + 1
+            };
             if sleeps && self.idle_turns >= self.queues.pairs.len() {
                 self.sleep()?;
-            } else if (spins && !received) || self.idle_turns % IDLE_POLLS_PER_READING == IDLE_POLLS_PER_READING - 1 {
+            } else if (spins && !received)
+                || self.idle_turns % IDLE_POLLS_PER_READING == IDLE_POLLS_PER_READING - 1
+            {
                 self.meter.refresh();
             }
         }
@@ -171,7 +198,10 @@ impl<I: Intake> Worker<I> {
         self.meter.polled();
         self.receiver.identify(&mut self.found, &mut self.fault);
         if self.sender.takes_turns() && self.fault.is_none() {
-            self.found.entries().iter().for_each(|arrival| self.sender.answer(MessageId::unpack(arrival.id())));
+            self.found
+                .entries()
+                .iter()
+                .for_each(|arrival| self.sender.answer(MessageId::unpack(arrival.id())));
         }
         Ok(true)
     }
@@ -180,8 +210,11 @@ impl<I: Intake> Worker<I> {
     #[inline(always)]
     fn is_catching_up(&mut self, received: bool) -> bool {
         let is_behind = received && self.found.is_full() && !self.sender.takes_turns();
-        self.bursts_put_off =
-            if is_behind && self.bursts_put_off < MOST_BURSTS_PUT_OFF { self.bursts_put_off + 1 } else { 0 };
+        self.bursts_put_off = if is_behind && self.bursts_put_off < MOST_BURSTS_PUT_OFF {
+            self.bursts_put_off + 1
+        } else {
+            0
+        };
         self.bursts_put_off > 0
     }
 
@@ -191,16 +224,29 @@ impl<I: Intake> Worker<I> {
             return Ok(false);
         }
         self.meter.polled();
-        self.sender.reap(&mut self.found, &mut self.meter, &mut self.fault).map(|()| true)
+        self.sender
+            .reap(&mut self.found, &mut self.meter, &mut self.fault)
+            .map(|()| true)
     }
 
     /// Says whether anything came of it.
     fn exchange_notices(&mut self) -> Result<bool, Fault> {
-        let Self { sender, receiver, meter, has_begun, quiet_turns, .. } = self;
+        let Self {
+            sender,
+            receiver,
+            meter,
+            has_begun,
+            quiet_turns,
+            ..
+        } = self;
         let mut busy = self.link.poll(|message| {
             meter.refresh();
             for notice in notices::decode(message, self.connections) {
-                let notices::Notice { kind, index, number } = notice?;
+                let notices::Notice {
+                    kind,
+                    index,
+                    number,
+                } = notice?;
                 match kind {
                     Kind::Begin if !std::mem::replace(has_begun, true) => sender.begin(),
                     Kind::Begin => {}
@@ -235,11 +281,17 @@ impl<I: Intake> Worker<I> {
         let now = self.meter.now;
         self.next_chores = now.plus(self.meter.ticks(CHORES));
         self.sender.close_if_over(now, self.receiver.is_done());
-        if let Some(next_check) = self.next_loss_check.as_mut().filter(|next_check| now >= **next_check) {
+        if let Some(next_check) = self
+            .next_loss_check
+            .as_mut()
+            .filter(|next_check| now >= **next_check)
+        {
             *next_check = now.plus(self.meter.ticks(LOSS_CHECK));
-            self.sender.recover_from_loss(now, self.meter.ticks(REPLY_TIMEOUT), &mut self.outbox);
+            self.sender
+                .recover_from_loss(now, self.meter.ticks(REPLY_TIMEOUT), &mut self.outbox);
         }
-        self.waits += u64::from(self.sender.is_waiting_on_schedule() || self.receiver.is_in_grace());
+        self.waits +=
+            u64::from(self.sender.is_waiting_on_schedule() || self.receiver.is_in_grace());
         self.publish(signals, thread);
         self.sender.has_ready() || (!self.outbox.is_empty() && self.link.can_send())
     }
@@ -261,8 +313,15 @@ impl<I: Intake> Worker<I> {
             return Ok(());
         }
         let is_at_risk = self.sender.wants_credit() || self.sender.takes_turns();
-        let wake_at = self.sender.next_deadline().into_iter().chain(self.next_loss_check.filter(|_| is_at_risk)).min();
-        let patience = wake_at.map_or(LONGEST_SLEEP, |moment| self.meter.time_until(moment).min(LONGEST_SLEEP));
+        let wake_at = self
+            .sender
+            .next_deadline()
+            .into_iter()
+            .chain(self.next_loss_check.filter(|_| is_at_risk))
+            .min();
+        let patience = wake_at.map_or(LONGEST_SLEEP, |moment| {
+            self.meter.time_until(moment).min(LONGEST_SLEEP)
+        });
         self.queues.sleep(self.link.cq(), patience)?;
         self.meter.resume();
         Ok(())

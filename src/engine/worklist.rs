@@ -9,7 +9,10 @@ pub struct Worklist {
 
 impl Worklist {
     pub fn new(connections: usize) -> Self {
-        Self { order: VecDeque::with_capacity(connections), listed: vec![false; connections].into() }
+        Self {
+            order: VecDeque::with_capacity(connections),
+            listed: vec![false; connections].into(),
+        }
     }
 
     #[inline(always)]

@@ -30,7 +30,13 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn new(job: String, layout: Layout, workload: serde_json::Value) -> Self {
-        Self { format: FORMAT, job, cqtrace: env!("CARGO_PKG_VERSION").to_owned(), layout, workload }
+        Self {
+            format: FORMAT,
+            job,
+            cqtrace: env!("CARGO_PKG_VERSION").to_owned(),
+            layout,
+            workload,
+        }
     }
 }
 
@@ -77,9 +83,13 @@ pub struct Board {
 fn create_once(path: &Path, contents: &[u8]) -> Result<bool> {
     let create = || {
         let mut names = tempfile::Builder::new();
-        let mut file = names.permissions(Permissions::from_mode(0o666)).tempfile_in(path.parent().unwrap_or(path))?;
+        let mut file = names
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(path.parent().unwrap_or(path))?;
         file.write_all(contents)?;
-        file.persist_noclobber(path).map(drop).map_err(|failure| failure.error)
+        file.persist_noclobber(path)
+            .map(drop)
+            .map_err(|failure| failure.error)
     };
     match create() {
         Ok(()) => Ok(true),
@@ -108,7 +118,11 @@ impl Board {
     pub fn manifest(&self) -> Result<Manifest> {
         let path = self.folder.join(MESH_JSON);
         let manifest: Manifest = folder::read_manifest(&path, FORMAT)?;
-        manifest.layout.check().map_err(|error| folder::damaged(&path, error)).map(|()| manifest)
+        manifest
+            .layout
+            .check()
+            .map_err(|error| folder::damaged(&path, error))
+            .map(|()| manifest)
     }
 
     /// Nothing if there is no such file yet.
@@ -117,12 +131,16 @@ impl Board {
         // NFS remembers for up to a minute that a name was missing, unless its folder is opened again.
         drop(File::open(self.folder.join("ranks")));
         match fs::read(&path) {
-            Ok(bytes) => Ok(Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())),
+            Ok(bytes) => Ok(Some(
+                String::from_utf8_lossy(&bytes)
+                    .trim_start_matches('\u{feff}')
+                    .to_owned(),
+            )),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(cause) => {
-                Err(Error::failed(format!("cannot read {}: {cause}", path.display()))
-                    .help("check the shared file system"))
-            }
+            Err(cause) => Err(
+                Error::failed(format!("cannot read {}: {cause}", path.display()))
+                    .help("check the shared file system"),
+            ),
         }
     }
 
@@ -137,7 +155,8 @@ impl Board {
 
     pub fn member(&self, rank: usize) -> Result<Option<Member>> {
         let parse = |text: String| {
-            serde_json::from_str(&text).map_err(|cause| folder::damaged(&self.path(rank, "json"), cause))
+            serde_json::from_str(&text)
+                .map_err(|cause| folder::damaged(&self.path(rank, "json"), cause))
         };
         self.read(rank, "json")?.map(parse).transpose()
     }
@@ -145,9 +164,14 @@ impl Board {
     /// In place, since a thousand ranks that rename files in one folder would queue for it. It is
     /// written twice, so that a reader can tell when it has caught half of a write.
     pub fn set_state(&self, rank: usize, state: State) -> Result<()> {
-        let (path, line) = (self.path(rank, "state"), format!("{:<99}\n", json(&state).trim_end()));
-        let written =
-            File::options().write(true).open(&path).and_then(|mut file| file.write_all(line.repeat(2).as_bytes()));
+        let (path, line) = (
+            self.path(rank, "state"),
+            format!("{:<99}\n", json(&state).trim_end()),
+        );
+        let written = File::options()
+            .write(true)
+            .open(&path)
+            .and_then(|mut file| file.write_all(line.repeat(2).as_bytes()));
         written.map_err(|cause| cannot_write(&path, &cause))
     }
 
@@ -155,7 +179,9 @@ impl Board {
     pub fn state(&self, rank: usize) -> Result<Option<Option<State>>> {
         Ok(self.read(rank, "state")?.map(|text| {
             let (first, second) = text.split_once('\n')?;
-            serde_json::from_str(first).ok().filter(|_| first.trim() == second.trim())
+            serde_json::from_str(first)
+                .ok()
+                .filter(|_| first.trim() == second.trim())
         }))
     }
 
@@ -166,13 +192,18 @@ impl Board {
 
     /// Why, if it is.
     pub fn gone(&self, rank: usize) -> Result<Option<String>> {
-        Ok(self.read(rank, "gone")?.map(|reason| reason.trim_end().to_owned()))
+        Ok(self
+            .read(rank, "gone")?
+            .map(|reason| reason.trim_end().to_owned()))
     }
 
     pub fn append(&self, rank: usize, entry: &Entry) -> Result<()> {
         let path = self.path(rank, "jsonl");
         let file = File::options().append(true).create(true).open(&path);
-        let written = file.and_then(|mut file| file.write_all(json(entry).as_bytes()).and_then(|()| file.sync_data()));
+        let written = file.and_then(|mut file| {
+            file.write_all(json(entry).as_bytes())
+                .and_then(|()| file.sync_data())
+        });
         written.map_err(|cause| cannot_write(&path, &cause))
     }
 }

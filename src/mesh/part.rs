@@ -40,7 +40,9 @@ impl Part<'_> {
                 for sender in (0..layout.ranks).filter(|&sender| sender != own) {
                     self.presence.wait_for(sender, READY)?;
                 }
-                self.presence.update(|state| state.start_unix_ns = unix_now_ns() + START_DELAY.as_nanos() as i64)?;
+                self.presence.update(|state| {
+                    state.start_unix_ns = unix_now_ns() + START_DELAY.as_nanos() as i64
+                })?;
             }
             Topology::Incast => self.send(layout.target, 0)?,
         }
@@ -50,13 +52,21 @@ impl Part<'_> {
     /// A round has two steps: the lower rank of a pair sends, and then the higher.
     fn meet_everyone(&self) -> Result<()> {
         let (own, layout) = (self.rank.launch.rank, self.rank.layout);
-        let (mut bar, rounds) = ((own == 0).then(Progress::new), layout.partners(own).count() as u64);
+        let (mut bar, rounds) = (
+            (own == 0).then(Progress::new),
+            layout.partners(own).count() as u64,
+        );
         for (partner, round) in layout.partners(own).zip(0u32..) {
-            bar.iter_mut().for_each(|bar| bar.update("Rounds", round.into(), Some(rounds)));
+            bar.iter_mut()
+                .for_each(|bar| bar.update("Rounds", round.into(), Some(rounds)));
             let Some(partner) = partner else { continue };
             for (step, sends) in [(2 * round, own < partner), (2 * round + 1, own > partner)] {
                 self.presence.reach(step)?;
-                if sends { self.send(partner, step)? } else { self.presence.wait_for(partner, step + 1).map(drop)? }
+                if sends {
+                    self.send(partner, step)?
+                } else {
+                    self.presence.wait_for(partner, step + 1).map(drop)?
+                }
             }
         }
         Ok(())
@@ -66,30 +76,51 @@ impl Part<'_> {
     fn send(&self, to: usize, step: u32) -> Result<()> {
         let is_there = self.presence.wait_for(to, step)?;
         self.presence.check_not_gone()?;
-        let Some(member) = self.board.member(to)?.filter(|_| is_there) else { return Ok(()) };
+        let Some(member) = self.board.member(to)?.filter(|_| is_there) else {
+            return Ok(());
+        };
         let name = match member.address {
-            IpAddr::V6(address) if address.is_unicast_link_local() => format!("{address}%{}", self.local.interface),
+            IpAddr::V6(address) if address.is_unicast_link_local() => {
+                format!("{address}%{}", self.local.interface)
+            }
             address => address.to_string(),
         };
         let client = Client {
-            destination: Destination::Host { name, port: member.port },
-            local: LocalChoice { bind: Some(self.local.host()), device: None },
+            destination: Destination::Host {
+                name,
+                port: member.port,
+            },
+            local: LocalChoice {
+                bind: Some(self.local.host()),
+                device: None,
+            },
             host: self.host.clone(),
             interrupt: self.rank.interrupt.clone(),
         };
         let target = (self.rank.layout.topology == Topology::Incast).then_some(to);
-        let mut starter =
-            Starter { presence: self.presence, target, connected: None, next_look: Instant::now(), start: None };
-        let trace = client.run(&self.rank.request, &mut starter).unwrap_or_else(|refusal| {
-            let mut trace = Trace::new(Facts::new(self.rank.request.plan.clone(), unix_now_ns()));
-            trace.fail(refusal);
-            trace
-        });
+        let mut starter = Starter {
+            presence: self.presence,
+            target,
+            connected: None,
+            next_look: Instant::now(),
+            start: None,
+        };
+        let trace = client
+            .run(&self.rank.request, &mut starter)
+            .unwrap_or_else(|refusal| {
+                let mut trace =
+                    Trace::new(Facts::new(self.rank.request.plan.clone(), unix_now_ns()));
+                trace.fail(refusal);
+                trace
+            });
         let exports = Exports::open(&ExportPaths::default(), Vec::new())?;
         // If the rows cannot be read, the summary is marked as failed.
-        let (summary, _) = self.presence.computing(|| exports.finish_with_summary(&trace.facts, &trace));
+        let (summary, _) = self
+            .presence
+            .computing(|| exports.finish_with_summary(&trace.facts, &trace));
         let summary = Outcome::of(summary).summary.expect("it was just given one");
-        self.board.append(self.rank.launch.rank, &Entry { to, summary })?;
+        self.board
+            .append(self.rank.launch.rank, &Entry { to, summary })?;
         self.rank.interrupt.check()
     }
 
@@ -107,7 +138,9 @@ impl Part<'_> {
         self.presence.check_not_gone()?;
         let verdict = self.presence.computing(|| self.rank.report());
         // Before the others end, and the launcher with them.
-        let verdict = verdict.inspect_err(print_error).map_err(Error::already_shown);
+        let verdict = verdict
+            .inspect_err(print_error)
+            .map_err(Error::already_shown);
         self.presence.reach(REPORTED).map(|()| verdict)
     }
 }
@@ -128,7 +161,9 @@ impl Observer for Starter<'_> {
 
     /// If the folder fails it lets the run go, and the failure shows at the next step.
     fn may_start(&mut self) -> bool {
-        let Some(target) = self.target else { return true };
+        let Some(target) = self.target else {
+            return true;
+        };
         if self.connected.is_none() && self.presence.reach(READY).is_err() {
             return true;
         }

@@ -52,8 +52,20 @@ impl<'a> Presence<'a> {
         timeout: Duration,
         start_timeout: Duration,
     ) -> Self {
-        let own = Mutex::new(Own { state: State::default(), pulse: Some(Instant::now()) });
-        Self { board, rank, interrupt, timeout, start_timeout, started: Instant::now(), own, beats: Mutex::default() }
+        let own = Mutex::new(Own {
+            state: State::default(),
+            pulse: Some(Instant::now()),
+        });
+        Self {
+            board,
+            rank,
+            interrupt,
+            timeout,
+            start_timeout,
+            started: Instant::now(),
+            own,
+            beats: Mutex::default(),
+        }
     }
 
     fn beat_interval(&self) -> Duration {
@@ -64,7 +76,10 @@ impl<'a> Presence<'a> {
     pub fn beat_until(&self, stop: &Interrupt) {
         let longest_stall = 3 * self.timeout + Duration::from_secs(60);
         while wait_for_input([stop.as_fd()], self.beat_interval()).is_ok() && !stop.is_raised() {
-            if locked(&self.own).pulse.is_none_or(|pulse| pulse.elapsed() < longest_stall) {
+            if locked(&self.own)
+                .pulse
+                .is_none_or(|pulse| pulse.elapsed() < longest_stall)
+            {
                 // If this keeps failing, so does the next step, which reports it.
                 let _ = self.update(|_| ());
             }
@@ -102,8 +117,12 @@ impl<'a> Presence<'a> {
         let (mut first_seen, since) = (HashMap::new(), Instant::now());
         while since.elapsed() < self.timeout {
             self.interrupt.check()?;
-            let beats = (0..ranks).filter_map(|rank| Some((rank, self.board.state(rank).ok()???.beat)));
-            if beats.take(WITNESSES).any(|(rank, beat)| *first_seen.entry(rank).or_insert(beat) != beat) {
+            let beats =
+                (0..ranks).filter_map(|rank| Some((rank, self.board.state(rank).ok()???.beat)));
+            if beats
+                .take(WITNESSES)
+                .any(|(rank, beat)| *first_seen.entry(rank).or_insert(beat) != beat)
+            {
                 return Ok(true);
             }
             wait_for_input([self.interrupt.as_fd()], self.beat_interval() / 2)?;
@@ -119,20 +138,32 @@ impl<'a> Presence<'a> {
             return Ok(Sighting::Gone);
         }
         let overdue = match self.board.state(rank)? {
-            None => (self.started.elapsed() > self.start_timeout)
-                .then(|| format!("did not start within {}", format_duration(self.start_timeout))),
+            None => (self.started.elapsed() > self.start_timeout).then(|| {
+                format!(
+                    "did not start within {}",
+                    format_duration(self.start_timeout)
+                )
+            }),
             Some(state) => {
                 let silence = self.silence(rank, state.map(|state| state.beat));
                 if let Some(state) = state.filter(|state| state.has_reached(step)) {
                     return Ok(Sighting::Ready(state));
                 }
                 // This rank may itself have been stopped, with the whole job, so it looks for a while first.
-                (silence > self.timeout && waited > 3 * self.beat_interval())
-                    .then(|| format!("died or froze: it was silent for {}", format_duration(self.timeout)))
+                (silence > self.timeout && waited > 3 * self.beat_interval()).then(|| {
+                    format!(
+                        "died or froze: it was silent for {}",
+                        format_duration(self.timeout)
+                    )
+                })
             }
         };
-        let Some(reason) = overdue else { return Ok(Sighting::NotYet) };
-        self.board.declare_gone(rank, &reason).map(|()| Sighting::Gone)
+        let Some(reason) = overdue else {
+            return Ok(Sighting::NotYet);
+        };
+        self.board
+            .declare_gone(rank, &reason)
+            .map(|()| Sighting::Gone)
     }
 
     fn silence(&self, rank: usize, beat: Option<u64>) -> Duration {
@@ -162,8 +193,10 @@ impl<'a> Presence<'a> {
     /// A rank that the others have given up on must not disturb their runs.
     pub fn check_not_gone(&self) -> Result<()> {
         self.board.gone(self.rank)?.map_or(Ok(()), |reason| {
-            Err(Error::failed(format!("the others have gone on without this rank, which {reason}"))
-                .help("if it is only slow, raise --start-timeout or --timeout"))
+            Err(Error::failed(format!(
+                "the others have gone on without this rank, which {reason}"
+            ))
+            .help("if it is only slow, raise --start-timeout or --timeout"))
         })
     }
 }

@@ -26,14 +26,20 @@ pub struct Interface {
 
 impl Interface {
     fn choose(&self, patience: Duration) -> Result<LocalAddress> {
-        let (usable, named) = (LocalAddress::usable(self.local.device.as_ref())?, self.local.addresses(patience)?);
+        let (usable, named) = (
+            LocalAddress::usable(self.local.device.as_ref())?,
+            self.local.addresses(patience)?,
+        );
         let chosen = usable.into_iter().find(|local| {
             let address = local.address.ip();
             self.subnet.is_none_or(|subnet| subnet.contains(&address))
                 && (named.is_empty() || named.iter().any(|named| named.ip() == address))
         });
-        chosen
-            .ok_or_else(|| no_rdma_address("no active RDMA address here matches --device, --bind and --subnet".into()))
+        chosen.ok_or_else(|| {
+            no_rdma_address(
+                "no active RDMA address here matches --device, --bind and --subnet".into(),
+            )
+        })
     }
 }
 
@@ -52,17 +58,34 @@ pub struct Rank {
 
 impl Rank {
     fn manifest(&self) -> Manifest {
-        let Request { plan, depth, rx_depth, inline, tags } = &self.request;
+        let Request {
+            plan,
+            depth,
+            rx_depth,
+            inline,
+            tags,
+        } = &self.request;
         let mut workload = serde_json::json!(plan);
-        for (key, asked) in [("depth", depth), ("rx_depth", rx_depth), ("inline", inline), ("tags", tags)] {
+        for (key, asked) in [
+            ("depth", depth),
+            ("rx_depth", rx_depth),
+            ("inline", inline),
+            ("tags", tags),
+        ] {
             workload[key] = (*asked).into();
         }
         Manifest::new(self.launch.job.clone(), self.layout, workload)
     }
 
     fn listen(&self) -> Result<(Server, LocalAddress, HostSettings)> {
-        let (host, local) = (self.host.clone()?, self.interface.choose(self.request.plan.timeout())?);
-        let limits = Limits { clients: 2 * self.layout.ranks as u64, ..Limits::default() };
+        let (host, local) = (
+            self.host.clone()?,
+            self.interface.choose(self.request.plan.timeout())?,
+        );
+        let limits = Limits {
+            clients: 2 * self.layout.ranks as u64,
+            ..Limits::default()
+        };
         let settings = ServerSettings {
             addresses: vec![local.address],
             host: host.clone(),
@@ -77,34 +100,55 @@ impl Rank {
     fn join(&self, board: &Board, presence: &Presence) -> Result<bool> {
         let (ours, rank) = (self.manifest(), self.launch.rank);
         let (is_first, theirs) = (board.found(&ours)?, board.manifest()?);
-        let may_be_ours =
-            (&theirs.job, theirs.layout.ranks) == (&ours.job, ours.layout.ranks) && board.state(rank)?.is_none();
+        let may_be_ours = (&theirs.job, theirs.layout.ranks) == (&ours.job, ours.layout.ranks)
+            && board.state(rank)?.is_none();
         if may_be_ours {
             presence.check_not_gone()?;
         }
         // Without an id, only a heartbeat tells this job's files from those of one that was killed.
         let is_vouched_for = is_first || !ours.job.is_empty();
-        if may_be_ours && (is_vouched_for || presence.sees_life(self.layout.ranks)?) && board.claim(rank)? {
+        if may_be_ours
+            && (is_vouched_for || presence.sees_life(self.layout.ranks)?)
+            && board.claim(rank)?
+        {
             return Ok(theirs == ours);
         }
-        Err(Error::usage(format!("{} holds the files of another job", self.folder.display()))
-            .help("choose a new --out for each job, or delete that folder"))
+        Err(Error::usage(format!(
+            "{} holds the files of another job",
+            self.folder.display()
+        ))
+        .help("choose a new --out for each job, or delete that folder"))
     }
 
     pub fn run(&self) -> Result<()> {
-        let (board, rank) = (Board { folder: self.folder.clone() }, self.launch.rank);
-        let presence = Presence::new(&board, rank, &self.interrupt, self.request.plan.timeout(), self.start_timeout);
+        let (board, rank) = (
+            Board {
+                folder: self.folder.clone(),
+            },
+            self.launch.rank,
+        );
+        let presence = Presence::new(
+            &board,
+            rank,
+            &self.interrupt,
+            self.request.plan.timeout(),
+            self.start_timeout,
+        );
         let (listening, stop) = (self.listen(), Interrupt::manual()?);
         let listening = match self.join(&board, &presence)? {
             true => listening,
-            false => Err(Error::usage("its flags or its version differ from those in mesh.json")
-                .help("give every rank the same")),
+            false => Err(
+                Error::usage("its flags or its version differ from those in mesh.json")
+                    .help("give every rank the same"),
+            ),
         };
         let no_thread = |error| os_failure("start a thread", &error);
         std::thread::scope(|scope| {
             let _stopping = Stopping(&stop);
             // Even a rank that sits out beats, since those that come later join only a job that lives.
-            std::thread::Builder::new().spawn_scoped(scope, || presence.beat_until(&stop)).map_err(no_thread)?;
+            std::thread::Builder::new()
+                .spawn_scoped(scope, || presence.beat_until(&stop))
+                .map_err(no_thread)?;
             let (server, local, host) = match listening {
                 Ok(listening) => listening,
                 Err(error) => return self.sit_out(&board, &presence, error),
@@ -119,15 +163,27 @@ impl Rank {
             std::thread::Builder::new()
                 .spawn_scoped(scope, || drop(server.serve(&stop, &|_| ())))
                 .map_err(no_thread)?;
-            let part = Part { rank: self, board: &board, presence: &presence, local, host };
-            let outcome = board.announce(rank, &member).and_then(|()| part.measure()).and_then(|()| part.conclude());
+            let part = Part {
+                rank: self,
+                board: &board,
+                presence: &presence,
+                local,
+                host,
+            };
+            let outcome = board
+                .announce(rank, &member)
+                .and_then(|()| part.measure())
+                .and_then(|()| part.conclude());
             outcome.unwrap_or_else(|error| self.leave(&board, error))
         })
     }
 
     /// Launchers end a whole job when one rank fails, so this one fails only once the others are done.
     fn sit_out(&self, board: &Board, presence: &Presence, error: Error) -> Result<()> {
-        board.declare_gone(self.launch.rank, &format!("could not start on {}: {error}", host_name()))?;
+        board.declare_gone(
+            self.launch.rank,
+            &format!("could not start on {}: {error}", host_name()),
+        )?;
         let error = error.within(format_args!("rank {} on {}", self.launch.rank, host_name()));
         print_error(&error);
         for other in 0..self.layout.ranks {
@@ -141,18 +197,34 @@ impl Rank {
     /// Says why this rank stops early. The last to go reports what there is.
     fn leave(&self, board: &Board, error: Error) -> Result<()> {
         let is_interrupted = error.kind() == ErrorKind::Interrupted;
-        let reason = if is_interrupted { Results::INTERRUPTED.to_owned() } else { format!("stopped: {error}") };
+        let reason = if is_interrupted {
+            Results::INTERRUPTED.to_owned()
+        } else {
+            format!("stopped: {error}")
+        };
         let is_gone = |rank| board.gone(rank).is_ok_and(|reason| reason.is_some());
-        if board.declare_gone(self.launch.rank, &reason).is_ok() && (0..self.layout.ranks).all(is_gone) {
+        if board.declare_gone(self.launch.rank, &reason).is_ok()
+            && (0..self.layout.ranks).all(is_gone)
+        {
             self.report().err().inspect(print_error);
         }
         Err(error.within(format_args!("rank {}", self.launch.rank)))
     }
 
     pub(super) fn report(&self) -> Result<()> {
-        let (csv, html) = (Some(self.folder.join(SUMMARY_CSV)), Some(self.folder.join(REPORT_HTML)));
+        let (csv, html) = (
+            Some(self.folder.join(SUMMARY_CSV)),
+            Some(self.folder.join(REPORT_HTML)),
+        );
         Results::load(&self.folder)?
-            .present(&ExportPaths { csv, html, ..ExportPaths::default() }, &self.thresholds)?
+            .present(
+                &ExportPaths {
+                    csv,
+                    html,
+                    ..ExportPaths::default()
+                },
+                &self.thresholds,
+            )?
             .verdict()
     }
 }

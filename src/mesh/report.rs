@@ -9,7 +9,9 @@ use crate::output::html::{Page, heat_chart};
 use crate::output::overview::{self, Concerns, listed};
 use crate::output::{ExportPaths, HeatMap, OutputFile, Sheet, Tile};
 use crate::plan::{Pattern, Transport};
-use crate::stats::{Aggregate, Brief, Lead, Outcome, Score, Summary, Threshold, Unit, sources_name};
+use crate::stats::{
+    Aggregate, Brief, Lead, Outcome, Score, Summary, Threshold, Unit, sources_name,
+};
 
 /// How much worse than typical stands out.
 const SLOW_LATENCY: f64 = 1.5;
@@ -17,9 +19,23 @@ const SLOW_RATE: f64 = 1.25;
 /// In a shorter run, one preemption moves the throughput by more than that.
 const LEAST_WINDOW_NS: i64 = 100_000_000;
 
-const PAIR_COLUMNS: [&str; 7] = ["from", "to", "from_host", "from_device", "to_host", "to_device", "status"];
-const LAST_COLUMNS: [&str; 6] =
-    ["one_way_p50_ns", "one_way_p99_ns", "one_way_bound_ns", "require", "error", "started_unix_ns"];
+const PAIR_COLUMNS: [&str; 7] = [
+    "from",
+    "to",
+    "from_host",
+    "from_device",
+    "to_host",
+    "to_device",
+    "status",
+];
+const LAST_COLUMNS: [&str; 6] = [
+    "one_way_p50_ns",
+    "one_way_p99_ns",
+    "one_way_bound_ns",
+    "require",
+    "error",
+    "started_unix_ns",
+];
 
 /// What is kept of all the pairs.
 #[derive(Default)]
@@ -46,12 +62,22 @@ struct Figure {
 
 impl Figure {
     fn show(&self, cost: f64) -> String {
-        self.unit.format(if self.unit == Unit::Nanoseconds { cost } else { 1.0 / cost })
+        self.unit.format(if self.unit == Unit::Nanoseconds {
+            cost
+        } else {
+            1.0 / cost
+        })
     }
 }
 
 impl Results {
-    fn row(&self, (from, to): (usize, usize), outcome: &Outcome, brief: Option<&Brief>, verdict: &str) -> Vec<String> {
+    fn row(
+        &self,
+        (from, to): (usize, usize),
+        outcome: &Outcome,
+        brief: Option<&Brief>,
+        verdict: &str,
+    ) -> Vec<String> {
         let mut row = vec![from.to_string(), to.to_string()];
         for member in [&self.members[from], &self.members[to]].map(Option::as_ref) {
             row.extend([
@@ -61,13 +87,22 @@ impl Results {
         }
         row.push(outcome.ending.to_string());
         row.extend(Sheet::brief(brief));
-        let one_way =
-            |aggregate| outcome.complete().and_then(|summary| Lead::ONE_WAY.statistic(aggregate).read(summary));
+        let one_way = |aggregate| {
+            outcome
+                .complete()
+                .and_then(|summary| Lead::ONE_WAY.statistic(aggregate).read(summary))
+        };
         row.extend(
-            [Aggregate::P50, Aggregate::P99].map(|aggregate| Sheet::cell(one_way(aggregate).map(|(time, _)| time))),
+            [Aggregate::P50, Aggregate::P99]
+                .map(|aggregate| Sheet::cell(one_way(aggregate).map(|(time, _)| time))),
         );
-        row.push(Sheet::cell(one_way(Aggregate::P50).and_then(|(_, bound)| bound)));
-        let facts = outcome.summary.as_ref().and_then(|summary| summary.facts.as_ref());
+        row.push(Sheet::cell(
+            one_way(Aggregate::P50).and_then(|(_, bound)| bound),
+        ));
+        let facts = outcome
+            .summary
+            .as_ref()
+            .and_then(|summary| summary.facts.as_ref());
         row.extend([
             verdict.to_owned(),
             Sheet::cell(outcome.reason.as_ref()),
@@ -78,22 +113,39 @@ impl Results {
 
     fn digest(&self, mut csv: Option<Sheet>, thresholds: &[Threshold]) -> Result<Digest> {
         let ranks = self.layout.ranks;
-        let mut digest = Digest { briefs: vec![None; ranks * ranks], ..Digest::default() };
-        csv.as_mut().map_or(Ok(()), |csv| csv.push([&PAIR_COLUMNS[..], &Sheet::BRIEF, &LAST_COLUMNS].concat()))?;
+        let mut digest = Digest {
+            briefs: vec![None; ranks * ranks],
+            ..Digest::default()
+        };
+        csv.as_mut().map_or(Ok(()), |csv| {
+            csv.push([&PAIR_COLUMNS[..], &Sheet::BRIEF, &LAST_COLUMNS].concat())
+        })?;
         for from in 0..ranks {
             for (to, outcome) in self.sent_by(from)? {
                 // A slow link widens the clock bound as much as the one-way time, so only times on one clock are ranked.
                 let brief = outcome.complete().map(|summary| Brief::of(summary, false));
-                let verdict = digest.score.add(&format!("{from} → {to}"), &outcome, thresholds);
-                csv.as_mut().map_or(Ok(()), |csv| csv.push(self.row((from, to), &outcome, brief.as_ref(), verdict)))?;
+                let verdict = digest
+                    .score
+                    .add(&format!("{from} → {to}"), &outcome, thresholds);
+                csv.as_mut().map_or(Ok(()), |csv| {
+                    csv.push(self.row((from, to), &outcome, brief.as_ref(), verdict))
+                })?;
                 digest.briefs[from * ranks + to] = brief;
                 let Some(summary) = outcome.complete() else {
-                    digest.reasons.entry(outcome.explanation()).or_insert(((from, to), 0)).1 += 1;
+                    digest
+                        .reasons
+                        .entry(outcome.explanation())
+                        .or_insert(((from, to), 0))
+                        .1 += 1;
                     continue;
                 };
-                let server = summary.facts.as_ref().and_then(|facts| facts.server.as_ref());
-                digest.most_at_once =
-                    digest.most_at_once.max(server.map_or(0, |server| server.other_clients.saturating_add(1)));
+                let server = summary
+                    .facts
+                    .as_ref()
+                    .and_then(|facts| facts.server.as_ref());
+                digest.most_at_once = digest
+                    .most_at_once
+                    .max(server.map_or(0, |server| server.other_clients.saturating_add(1)));
                 digest.concerns.add(summary);
                 digest.first.get_or_insert_with(|| summary.clone());
             }
@@ -108,58 +160,106 @@ impl Results {
         let briefs = || digest.briefs.iter().flatten();
         let costs = |of: &dyn Fn(&Brief) -> Option<f64>| Costs {
             ranks: self.layout.ranks,
-            cells: digest.briefs.iter().map(|brief| of(brief.as_ref()?)).collect(),
+            cells: digest
+                .briefs
+                .iter()
+                .map(|brief| of(brief.as_ref()?))
+                .collect(),
         };
         let lead = briefs().find_map(|brief| Some(brief.times?.lead));
         let latency = lead.map(|lead| Figure {
             name: format!("median {}", lead.name()),
             unit: Unit::Nanoseconds,
-            costs: costs(&|brief| brief.times.filter(|times| times.lead == lead).map(|times| times.p50)),
+            costs: costs(&|brief| {
+                brief
+                    .times
+                    .filter(|times| times.lead == lead)
+                    .map(|times| times.p50)
+            }),
             factor: Some(SLOW_LATENCY),
         });
         let plan = digest.first.as_ref().and_then(Summary::plan);
         let has_payload = plan.is_some_and(|plan| plan.size > 0);
-        let long_runs = briefs().filter(|brief| brief.window_ns >= Some(LEAST_WINDOW_NS)).count();
+        let long_runs = briefs()
+            .filter(|brief| brief.window_ns >= Some(LEAST_WINDOW_NS))
+            .count();
         // In ping-pong it would only repeat the round trip.
-        let throughput = plan.filter(|plan| plan.pattern != Pattern::Pingpong || lead.is_none()).map(|_| Figure {
-            name: "throughput".to_owned(),
-            unit: if has_payload { Unit::BitsPerSecond } else { Unit::MessagesPerSecond },
-            costs: costs(&|brief| {
-                if has_payload { brief.bits_per_second } else { brief.messages_per_second }.map(f64::recip)
-            }),
-            factor: (2 * long_runs > briefs().count()).then_some(SLOW_RATE),
-        });
-        [latency, throughput].into_iter().flatten().filter(|figure| figure.costs.typical().is_some()).collect()
+        let throughput = plan
+            .filter(|plan| plan.pattern != Pattern::Pingpong || lead.is_none())
+            .map(|_| Figure {
+                name: "throughput".to_owned(),
+                unit: if has_payload {
+                    Unit::BitsPerSecond
+                } else {
+                    Unit::MessagesPerSecond
+                },
+                costs: costs(&|brief| {
+                    if has_payload {
+                        brief.bits_per_second
+                    } else {
+                        brief.messages_per_second
+                    }
+                    .map(f64::recip)
+                }),
+                factor: (2 * long_runs > briefs().count()).then_some(SLOW_RATE),
+            });
+        [latency, throughput]
+            .into_iter()
+            .flatten()
+            .filter(|figure| figure.costs.typical().is_some())
+            .collect()
     }
 
     fn standouts(&self, figure: &Figure) -> Vec<String> {
-        let (Some(factor), Some(typical)) = (figure.factor, figure.costs.typical()) else { return Vec::new() };
+        let (Some(factor), Some(typical)) = (figure.factor, figure.costs.typical()) else {
+            return Vec::new();
+        };
         let describe = |standout| {
             let (who, how) = match standout {
-                Standout::Link { from, to, cost } => {
-                    (format!("{} → {}", self.name(from), self.name(to)), figure.show(cost))
-                }
+                Standout::Link { from, to, cost } => (
+                    format!("{} → {}", self.name(from), self.name(to)),
+                    figure.show(cost),
+                ),
                 Standout::Rank(rank, costs) => {
                     let roles = costs.into_iter().zip(["from", "to"]);
-                    let roles = roles.filter_map(|(cost, role)| Some(format!("{} {role} it", figure.show(cost?))));
+                    let roles = roles.filter_map(|(cost, role)| {
+                        Some(format!("{} {role} it", figure.show(cost?)))
+                    });
                     (self.name(rank), roles.collect::<Vec<_>>().join(" and "))
                 }
             };
-            format!("{who}: {} {how}, against {}", figure.name, figure.show(typical))
+            format!(
+                "{who}: {} {how}, against {}",
+                figure.name,
+                figure.show(typical)
+            )
         };
-        figure.costs.standouts(factor).into_iter().map(describe).collect()
+        figure
+            .costs
+            .standouts(factor)
+            .into_iter()
+            .map(describe)
+            .collect()
     }
 
     fn heat_map(&self, figure: &Figure) -> HeatMap {
-        let (ranks, typical) = (self.layout.ranks, figure.costs.typical().unwrap_or(f64::NAN));
+        let (ranks, typical) = (
+            self.layout.ranks,
+            figure.costs.typical().unwrap_or(f64::NAN),
+        );
         let title = format!("{}: typically {}", figure.name, figure.show(typical));
         let tile = |from, to| match figure.costs.cells[from * ranks + to] {
             Some(cost) => Tile::Measured { cost },
             None if self.layout.measures(from, to) => Tile::Missing,
             None => Tile::Blank,
         };
-        let hosts = self.members.iter().map(|member| Sheet::cell(member.as_ref().map(|member| &member.host)));
-        HeatMap::new(title, hosts.collect(), typical, tile, |cost| figure.show(cost))
+        let hosts = self
+            .members
+            .iter()
+            .map(|member| Sheet::cell(member.as_ref().map(|member| &member.host)));
+        HeatMap::new(title, hosts.collect(), typical, tile, |cost| {
+            figure.show(cost)
+        })
     }
 
     /// What a reader must know before trusting the maps.
@@ -167,7 +267,10 @@ impl Results {
         let briefs = || digest.briefs.iter().flatten();
         let sources: BTreeSet<String> = briefs().map(|brief| sources_name(brief.sources)).collect();
         let plan = digest.first.as_ref().and_then(Summary::plan);
-        let (senders, lossy) = (briefs().count(), briefs().filter(|brief| brief.lost > Some(0.0)).count());
+        let (senders, lossy) = (
+            briefs().count(),
+            briefs().filter(|brief| brief.lost > Some(0.0)).count(),
+        );
         let caveats = [
             (sources.len() > 1).then(|| {
                 format!(
@@ -198,25 +301,31 @@ impl Results {
         let ranks = self.layout.ranks;
         let is_cut_off = |&rank: &usize| {
             let has_result = |other: usize| {
-                digest.briefs[rank * ranks + other].is_some() || digest.briefs[other * ranks + rank].is_some()
+                digest.briefs[rank * ranks + other].is_some()
+                    || digest.briefs[other * ranks + rank].is_some()
             };
             digest.first.is_some() && self.gone[rank].is_none() && !(0..ranks).any(has_result)
         };
-        let cut_off =
-            (0..ranks).filter(is_cut_off).map(|rank| format!("{}: no run from or to it is complete", self.name(rank)));
-        let mut named: Vec<String> = cut_off.chain(figures.iter().flat_map(|figure| self.standouts(figure))).collect();
+        let cut_off = (0..ranks)
+            .filter(is_cut_off)
+            .map(|rank| format!("{}: no run from or to it is complete", self.name(rank)));
+        let mut named: Vec<String> = cut_off
+            .chain(figures.iter().flat_map(|figure| self.standouts(figure)))
+            .collect();
         if named.is_empty() && ranks > 2 && figures.iter().any(|figure| figure.factor.is_some()) {
             named.push("no host or link, among those measured".to_owned());
         }
-        let gone = self
-            .gone
+        let gone =
+            self.gone.iter().enumerate().filter_map(|(rank, reason)| {
+                Some(format!("{} {}", self.name(rank), reason.as_ref()?))
+            });
+        let reasons = digest
+            .reasons
             .iter()
-            .enumerate()
-            .filter_map(|(rank, reason)| Some(format!("{} {}", self.name(rank), reason.as_ref()?)));
-        let reasons = digest.reasons.iter().map(|(reason, &((from, to), pairs))| match pairs {
-            1 => format!("{from} → {to}, {reason}"),
-            _ => format!("{from} → {to} and {} more, {reason}", pairs - 1),
-        });
+            .map(|(reason, &((from, to), pairs))| match pairs {
+                1 => format!("{from} → {to}, {reason}"),
+                _ => format!("{from} → {to} and {} more, {reason}", pairs - 1),
+            });
         let counters = Vec::from_iter(digest.concerns.counters());
         [
             listed("Stands out", named),
@@ -230,29 +339,53 @@ impl Results {
 
     /// Saves the CSV and the page where asked, prints the maps, and says how the runs fared.
     pub fn present(&self, paths: &ExportPaths, thresholds: &[Threshold]) -> Result<Score> {
-        let digest = self.digest(paths.csv.as_deref().map(Sheet::create).transpose()?, thresholds)?;
+        let digest = self.digest(
+            paths.csv.as_deref().map(Sheet::create).transpose()?,
+            thresholds,
+        )?;
         let title = match self.layout.topology {
             Topology::Pairs => format!("Mesh of {} ranks: every pair", self.layout.ranks),
             Topology::Incast => {
-                format!("Mesh of {} ranks: all to {}", self.layout.ranks, self.name(self.layout.target))
+                format!(
+                    "Mesh of {} ranks: all to {}",
+                    self.layout.ranks,
+                    self.name(self.layout.target)
+                )
             }
         };
-        let setting = Vec::from_iter(digest.first.as_ref().map(|first| ("Each run", overview::workload_title(first))));
+        let setting = Vec::from_iter(
+            digest
+                .first
+                .as_ref()
+                .map(|first| ("Each run", overview::workload_title(first))),
+        );
         let figures = self.figures(&digest);
         let findings = self.findings(&digest, &figures);
         let maps: Vec<HeatMap> = figures.iter().map(|figure| self.heat_map(figure)).collect();
 
         if let Some(path) = &paths.html {
             let mut page = Page::new(&title);
-            digest.score.verdict().err().inspect(|error| page.alert(error.message()));
+            digest
+                .score
+                .verdict()
+                .err()
+                .inspect(|error| page.alert(error.message()));
             page.notes(&[&setting[..], &findings].concat());
             digest.concerns.show_on(&mut page);
             let hint = "A row is a client and a column its server. Red starts at 10% worse than typical, and is deepest at twice. Point at a cell for its value.";
-            page.charts("Every pair", hint, &maps.iter().map(heat_chart).collect::<Vec<_>>());
+            page.charts(
+                "Every pair",
+                hint,
+                &maps.iter().map(heat_chart).collect::<Vec<_>>(),
+            );
             OutputFile::save(path, page.finish().as_bytes())?;
         }
         let mut sections = vec![overview::heading_text(&title, &setting)];
-        sections.extend(maps.iter().map(HeatMap::to_text).chain([overview::notes_text(&findings)]));
+        sections.extend(
+            maps.iter()
+                .map(HeatMap::to_text)
+                .chain([overview::notes_text(&findings)]),
+        );
         overview::show(paths, &sections)?;
         digest.concerns.print();
         Ok(digest.score)

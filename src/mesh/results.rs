@@ -21,16 +21,29 @@ impl Results {
     pub(super) const INTERRUPTED: &str = "was interrupted";
 
     pub fn load(folder: &Path) -> Result<Self> {
-        let board = Board { folder: folder.to_owned() };
+        let board = Board {
+            folder: folder.to_owned(),
+        };
         let layout = board.manifest()?.layout;
-        let members = (0..layout.ranks).map(|rank| board.member(rank)).collect::<Result<_>>()?;
-        let gone = (0..layout.ranks).map(|rank| board.gone(rank)).collect::<Result<_>>()?;
-        Ok(Self { board, layout, members, gone })
+        let members = (0..layout.ranks)
+            .map(|rank| board.member(rank))
+            .collect::<Result<_>>()?;
+        let gone = (0..layout.ranks)
+            .map(|rank| board.gone(rank))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            board,
+            layout,
+            members,
+            gone,
+        })
     }
 
     /// `rank 3 (node7 mlx5_0)`.
     pub(super) fn name(&self, rank: usize) -> String {
-        let place = self.members[rank].as_ref().map(|member| format!(" ({} {})", member.host, member.device));
+        let place = self.members[rank]
+            .as_ref()
+            .map(|member| format!(" ({} {})", member.host, member.device));
         format!("rank {rank}{}", place.unwrap_or_default())
     }
 
@@ -38,29 +51,58 @@ impl Results {
     pub fn lasting_names(&self) -> Vec<String> {
         let place = |member: &Member| format!("{} {}", member.host, member.device);
         let mut counts = HashMap::<String, usize>::new();
-        self.members.iter().flatten().for_each(|member| *counts.entry(place(member)).or_default() += 1);
-        let unique = |rank: usize| self.members[rank].as_ref().map(place).filter(|place| counts[place] == 1);
-        (0..self.layout.ranks).map(|rank| unique(rank).unwrap_or_else(|| self.name(rank))).collect()
+        self.members
+            .iter()
+            .flatten()
+            .for_each(|member| *counts.entry(place(member)).or_default() += 1);
+        let unique = |rank: usize| {
+            self.members[rank]
+                .as_ref()
+                .map(place)
+                .filter(|place| counts[place] == 1)
+        };
+        (0..self.layout.ranks)
+            .map(|rank| unique(rank).unwrap_or_else(|| self.name(rank)))
+            .collect()
     }
 
     fn unmeasured(&self, from: usize, to: usize) -> Outcome {
-        let gone = [from, to].into_iter().filter_map(|rank| Some((rank, self.gone[rank].as_ref()?)));
+        let gone = [from, to]
+            .into_iter()
+            .filter_map(|rank| Some((rank, self.gone[rank].as_ref()?)));
         let (ending, reason) = match gone.min_by_key(|(_, reason)| *reason == Self::INTERRUPTED) {
             Some((rank, reason)) if reason == Self::INTERRUPTED => {
                 (Ending::Interrupted, format!("{} {reason}", self.name(rank)))
             }
             Some((rank, reason)) => (Ending::Failed, format!("{} {reason}", self.name(rank))),
-            None => (Ending::Interrupted, "not measured: the job was ended, or is still running".to_owned()),
+            None => (
+                Ending::Interrupted,
+                "not measured: the job was ended, or is still running".to_owned(),
+            ),
         };
-        Outcome { ending, reason: Some(reason), summary: None }
+        Outcome {
+            ending,
+            reason: Some(reason),
+            summary: None,
+        }
     }
 
     /// Each rank that this one was to send to, and what came of it.
     pub fn sent_by(&self, from: usize) -> Result<Vec<(usize, Outcome)>> {
-        let (text, mut found) = (self.board.read(from, "jsonl")?.unwrap_or_default(), HashMap::new());
-        for (line, number) in text.split_inclusive('\n').zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
+        let (text, mut found) = (
+            self.board.read(from, "jsonl")?.unwrap_or_default(),
+            HashMap::new(),
+        );
+        for (line, number) in text
+            .split_inclusive('\n')
+            .zip(1..)
+            .filter(|(line, _)| !line.trim().is_empty())
+        {
             let wrong = |cause: &dyn ToString| {
-                damaged(&self.board.path(from, "jsonl"), format!("line {number}: {}", cause.to_string()))
+                damaged(
+                    &self.board.path(from, "jsonl"),
+                    format!("line {number}: {}", cause.to_string()),
+                )
             };
             let Entry { to, mut summary } = match serde_json::from_str(line) {
                 Ok(entry) => entry,
@@ -69,12 +111,22 @@ impl Results {
                 Err(cause) => return Err(wrong(&cause)),
             };
             summary.correct_timed_windows();
-            let is_expected = to < self.layout.ranks && self.layout.measures(from, to) && summary.facts.is_some();
+            let is_expected =
+                to < self.layout.ranks && self.layout.measures(from, to) && summary.facts.is_some();
             if !is_expected || found.insert(to, Outcome::of(*summary)).is_some() {
                 return Err(wrong(&"it is no run of this mesh, or repeats one"));
             }
         }
         let partners = (0..self.layout.ranks).filter(|&to| self.layout.measures(from, to));
-        Ok(partners.map(|to| (to, found.remove(&to).unwrap_or_else(|| self.unmeasured(from, to)))).collect())
+        Ok(partners
+            .map(|to| {
+                (
+                    to,
+                    found
+                        .remove(&to)
+                        .unwrap_or_else(|| self.unmeasured(from, to)),
+                )
+            })
+            .collect())
     }
 }

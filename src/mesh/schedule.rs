@@ -28,8 +28,11 @@ pub struct Layout {
 impl Layout {
     pub fn check(&self) -> Result<()> {
         if !(2..=MOST_RANKS).contains(&self.ranks) {
-            return Err(Error::usage(format!("a mesh has from 2 to {MOST_RANKS} ranks, not {}", self.ranks))
-                .help("start one for each host or NIC, as in `srun -N 8 --ntasks-per-node 1`"));
+            return Err(Error::usage(format!(
+                "a mesh has from 2 to {MOST_RANKS} ranks, not {}",
+                self.ranks
+            ))
+            .help("start one for each host or NIC, as in `srun -N 8 --ntasks-per-node 1`"));
         }
         self.check_rank(self.target)
     }
@@ -37,10 +40,8 @@ impl Layout {
     pub fn check_rank(&self, rank: usize) -> Result<()> {
         match rank < self.ranks {
             true => Ok(()),
-            false => {
-                Err(Error::usage(format!("there is no rank {rank}"))
-                    .help(format!("ranks go from 0 to {}", self.ranks - 1)))
-            }
+            false => Err(Error::usage(format!("there is no rank {rank}"))
+                .help(format!("ranks go from 0 to {}", self.ranks - 1))),
         }
     }
 
@@ -69,14 +70,21 @@ mod tests {
     #[test]
     fn everyone_meets_everyone_once_and_both_agree_on_the_round() {
         for ranks in 2..40 {
-            let layout = Layout { ranks, topology: Topology::Pairs, target: 0 };
-            let rounds: Vec<Vec<_>> = (0..ranks).map(|rank| layout.partners(rank).collect()).collect();
+            let layout = Layout {
+                ranks,
+                topology: Topology::Pairs,
+                target: 0,
+            };
+            let rounds: Vec<Vec<_>> = (0..ranks)
+                .map(|rank| layout.partners(rank).collect())
+                .collect();
             for (rank, partners) in rounds.iter().enumerate() {
                 assert!(partners.len() <= ranks);
                 for (round, partner) in partners.iter().enumerate() {
                     assert!(partner.is_none_or(|partner| rounds[partner][round] == Some(rank)));
                 }
-                let mut met: Vec<usize> = partners.iter().flatten().copied().chain([rank]).collect();
+                let mut met: Vec<usize> =
+                    partners.iter().flatten().copied().chain([rank]).collect();
                 met.sort_unstable();
                 assert_eq!(met, Vec::from_iter(0..ranks));
             }

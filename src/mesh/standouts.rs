@@ -30,7 +30,9 @@ fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
 
 /// The cost beyond which one of these stands out.
 fn limit(values: &[f64], factor: f64) -> f64 {
-    let Some(typical) = median(values.iter().copied()) else { return f64::INFINITY };
+    let Some(typical) = median(values.iter().copied()) else {
+        return f64::INFINITY;
+    };
     let deviation = median(values.iter().map(|value| (value - typical).abs())).unwrap_or(0.0);
     (typical * factor).max(typical + DEVIATIONS * deviation)
 }
@@ -39,8 +41,11 @@ impl Costs {
     /// Each rank's median as a client, and as a server.
     fn medians(&self) -> [Vec<Option<f64>>; 2] {
         [(self.ranks, 1), (1, self.ranks)].map(|(own, other)| {
-            let of =
-                |rank: usize| median((0..self.ranks).filter_map(|partner| self.cells[rank * own + partner * other]));
+            let of = |rank: usize| {
+                median(
+                    (0..self.ranks).filter_map(|partner| self.cells[rank * own + partner * other]),
+                )
+            };
             (0..self.ranks).map(of).collect()
         })
     }
@@ -54,20 +59,37 @@ impl Costs {
     /// that no rank explains.
     pub fn standouts(&self, factor: f64) -> Vec<Standout> {
         let bad = self.medians().map(|medians| {
-            let limit = limit(&medians.iter().flatten().copied().collect::<Vec<_>>(), factor);
-            medians.into_iter().map(|median| median.filter(|&median| median > limit)).collect::<Vec<_>>()
+            let limit = limit(
+                &medians.iter().flatten().copied().collect::<Vec<_>>(),
+                factor,
+            );
+            medians
+                .into_iter()
+                .map(|median| median.filter(|&median| median > limit))
+                .collect::<Vec<_>>()
         });
         let ranks = (0..self.ranks).map(|rank| (rank, [bad[0][rank], bad[1][rank]]));
-        let mut found: Vec<Standout> =
-            ranks.filter(|(_, costs)| *costs != [None; 2]).map(|(rank, costs)| Standout::Rank(rank, costs)).collect();
+        let mut found: Vec<Standout> = ranks
+            .filter(|(_, costs)| *costs != [None; 2])
+            .map(|(rank, costs)| Standout::Rank(rank, costs))
+            .collect();
 
-        let links =
-            self.cells.iter().enumerate().filter_map(|(at, &cost)| Some((at / self.ranks, at % self.ranks, cost?)));
-        let mut links: Vec<_> = links.filter(|&(from, to, _)| bad[0][from].is_none() && bad[1][to].is_none()).collect();
+        let links = self
+            .cells
+            .iter()
+            .enumerate()
+            .filter_map(|(at, &cost)| Some((at / self.ranks, at % self.ranks, cost?)));
+        let mut links: Vec<_> = links
+            .filter(|&(from, to, _)| bad[0][from].is_none() && bad[1][to].is_none())
+            .collect();
         let limit = limit(&links.iter().map(|link| link.2).collect::<Vec<_>>(), factor);
         links.retain(|link| link.2 > limit);
         links.sort_by(|one, other| other.2.total_cmp(&one.2));
-        found.extend(links.into_iter().map(|(from, to, cost)| Standout::Link { from, to, cost }));
+        found.extend(
+            links
+                .into_iter()
+                .map(|(from, to, cost)| Standout::Link { from, to, cost }),
+        );
         found
     }
 }
@@ -77,14 +99,22 @@ mod tests {
     use super::*;
 
     fn standouts(ranks: usize, cost: impl Fn(usize, usize) -> f64) -> Vec<Standout> {
-        let cells = (0..ranks * ranks).map(|at| (at / ranks != at % ranks).then(|| cost(at / ranks, at % ranks)));
-        Costs { ranks, cells: cells.collect() }.standouts(1.5)
+        let cells = (0..ranks * ranks)
+            .map(|at| (at / ranks != at % ranks).then(|| cost(at / ranks, at % ranks)));
+        Costs {
+            ranks,
+            cells: cells.collect(),
+        }
+        .standouts(1.5)
     }
 
     #[test]
     fn a_slow_rank_is_named_and_its_links_are_not_even_among_three() {
         for ranks in [3, 4, 8, 33] {
-            let found = standouts(ranks, |from, to| if from == 2 || to == 2 { 30.0 } else { 10.0 });
+            let found = standouts(
+                ranks,
+                |from, to| if from == 2 || to == 2 { 30.0 } else { 10.0 },
+            );
             assert_eq!(found, [Standout::Rank(2, [Some(30.0); 2])], "{ranks} ranks");
         }
     }
@@ -96,11 +126,24 @@ mod tests {
             (1, 4) => 40.0,
             _ => 10.0,
         });
-        assert_eq!(found, [Standout::Rank(6, [None, Some(20.0)]), Standout::Link { from: 1, to: 4, cost: 40.0 }]);
+        assert_eq!(
+            found,
+            [
+                Standout::Rank(6, [None, Some(20.0)]),
+                Standout::Link {
+                    from: 1,
+                    to: 4,
+                    cost: 40.0
+                }
+            ]
+        );
     }
 
     #[test]
     fn noise_names_nobody() {
-        assert_eq!(standouts(8, |from, to| 10.0 + 3.0 * ((3 * from + 5 * to) % 8) as f64), []);
+        assert_eq!(
+            standouts(8, |from, to| 10.0 + 3.0 * ((3 * from + 5 * to) % 8) as f64),
+            []
+        );
     }
 }

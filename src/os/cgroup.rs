@@ -53,26 +53,41 @@ impl MemoryCgroup {
         for mount in process.mountinfo().ok()? {
             let (interface, membership) = match mount.fs_type.as_str() {
                 "cgroup2" => (&V2, memberships.iter().find(|cgroup| cgroup.hierarchy == 0)),
-                "cgroup" if mount.super_options.contains_key("memory") => {
-                    (&V1, memberships.iter().find(|cgroup| cgroup.controllers.iter().any(|name| name == "memory")))
-                }
+                "cgroup" if mount.super_options.contains_key("memory") => (
+                    &V1,
+                    memberships
+                        .iter()
+                        .find(|cgroup| cgroup.controllers.iter().any(|name| name == "memory")),
+                ),
                 _ => continue,
             };
             // A container often has only its own part of the hierarchy mounted.
-            let below_mount = membership.and_then(|cgroup| Path::new(&cgroup.pathname).strip_prefix(&mount.root).ok());
-            found.extend(below_mount.and_then(|path| Self::tightest_from(&mount.mount_point, path, interface)));
+            let below_mount = membership
+                .and_then(|cgroup| Path::new(&cgroup.pathname).strip_prefix(&mount.root).ok());
+            found.extend(
+                below_mount
+                    .and_then(|path| Self::tightest_from(&mount.mount_point, path, interface)),
+            );
         }
         found.into_iter().min_by_key(|cgroup| cgroup.available)
     }
 
     fn tightest_from(mount_point: &Path, path: &Path, interface: &Interface) -> Option<Self> {
-        let limited = path.ancestors().filter_map(|ancestor| Self::read(mount_point.join(ancestor), interface));
+        let limited = path
+            .ancestors()
+            .filter_map(|ancestor| Self::read(mount_point.join(ancestor), interface));
         limited.min_by_key(|cgroup| cgroup.available)
     }
 
     /// `None` if the cgroup in this folder has no limit.
     fn read(folder: PathBuf, interface: &Interface) -> Option<Self> {
-        let number = |file: &str| fs::read_to_string(folder.join(file)).ok()?.trim().parse::<u64>().ok();
+        let number = |file: &str| {
+            fs::read_to_string(folder.join(file))
+                .ok()?
+                .trim()
+                .parse::<u64>()
+                .ok()
+        };
         let limit = number(interface.limit).filter(|&limit| limit < NO_LIMIT)?;
         let statistics = fs::read_to_string(folder.join("memory.stat")).unwrap_or_default();
         let reclaimable: u64 = statistics
@@ -81,9 +96,16 @@ impl MemoryCgroup {
             .filter(|(key, _)| interface.reclaimable.contains(key))
             .filter_map(|(_, bytes)| bytes.parse::<u64>().ok())
             .sum();
-        let used = number(interface.usage).unwrap_or(0).saturating_sub(reclaimable);
+        let used = number(interface.usage)
+            .unwrap_or(0)
+            .saturating_sub(reclaimable);
         let available = limit.saturating_sub(used + RESERVED_BYTES);
-        Some(Self { folder, limit_file: interface.limit, limit, available })
+        Some(Self {
+            folder,
+            limit_file: interface.limit,
+            limit,
+            available,
+        })
     }
 
     /// What can still be allocated before any cgroup's limit is reached.
@@ -96,7 +118,10 @@ impl MemoryCgroup {
         if bytes <= self.available {
             return Ok(());
         }
-        let shortage = format!("the plan needs {} of memory, and {self}", format_size(bytes));
+        let shortage = format!(
+            "the plan needs {} of memory, and {self}",
+            format_size(bytes)
+        );
         Err(Error::unsupported(shortage).help(
             "lower --connections, --depth or --size, or raise that limit: it is Slurm's --mem, a container's memory \
              limit or systemd's MemoryMax",
@@ -108,7 +133,11 @@ impl fmt::Display for MemoryCgroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = self.folder.join(self.limit_file);
         let [limit, available] = [self.limit, self.available].map(format_size);
-        write!(f, "the cgroup's limit of {limit} ({}) leaves {available}", file.display())
+        write!(
+            f,
+            "the cgroup's limit of {limit} ({}) leaves {available}",
+            file.display()
+        )
     }
 }
 
@@ -118,23 +147,56 @@ mod tests {
 
     const MIB: u64 = 1 << 20;
 
-    fn make_cgroup(folder: &Path, interface: &Interface, limit: &str, used_mib: u64, statistics: &str) {
+    fn make_cgroup(
+        folder: &Path,
+        interface: &Interface,
+        limit: &str,
+        used_mib: u64,
+        statistics: &str,
+    ) {
         fs::create_dir_all(folder).unwrap();
         fs::write(folder.join(interface.limit), format!("{limit}\n")).unwrap();
-        fs::write(folder.join(interface.usage), format!("{}\n", used_mib * MIB)).unwrap();
+        fs::write(
+            folder.join(interface.usage),
+            format!("{}\n", used_mib * MIB),
+        )
+        .unwrap();
         fs::write(folder.join("memory.stat"), statistics).unwrap();
     }
 
     #[test]
     fn the_ancestor_with_the_least_left_is_the_tightest_and_its_page_cache_counts_as_free() {
         let mount = tempfile::tempdir().unwrap();
-        let cache = format!("anon 1\nfile {}\nactive_file {}\ninactive_file {}\n", 90 * MIB, 10 * MIB, 20 * MIB);
-        make_cgroup(&mount.path().join("job"), &V2, &(1024 * MIB).to_string(), 978, &cache);
-        make_cgroup(&mount.path().join("job/step"), &V2, &(100 * MIB).to_string(), 4, "");
+        let cache = format!(
+            "anon 1\nfile {}\nactive_file {}\ninactive_file {}\n",
+            90 * MIB,
+            10 * MIB,
+            20 * MIB
+        );
+        make_cgroup(
+            &mount.path().join("job"),
+            &V2,
+            &(1024 * MIB).to_string(),
+            978,
+            &cache,
+        );
+        make_cgroup(
+            &mount.path().join("job/step"),
+            &V2,
+            &(100 * MIB).to_string(),
+            4,
+            "",
+        );
         make_cgroup(&mount.path().join("job/step/task"), &V2, "max", 4, "");
-        let found = MemoryCgroup::tightest_from(mount.path(), Path::new("job/step/task"), &V2).unwrap();
+        let found =
+            MemoryCgroup::tightest_from(mount.path(), Path::new("job/step/task"), &V2).unwrap();
         assert_eq!(found.available, (1024 - 978 + 30 - 16) * MIB);
-        assert!(found.to_string().ends_with("/job/memory.max) leaves 60 MiB"), "{found}");
+        assert!(
+            found
+                .to_string()
+                .ends_with("/job/memory.max) leaves 60 MiB"),
+            "{found}"
+        );
         assert!(found.check(60 * MIB).is_ok() && found.check(60 * MIB + 1).is_err());
     }
 
@@ -142,9 +204,23 @@ mod tests {
     fn version_1_has_its_own_files_and_its_own_word_for_no_limit() {
         let mount = tempfile::tempdir().unwrap();
         make_cgroup(mount.path(), &V1, "9223372036854771712", 500, "");
-        assert_eq!(MemoryCgroup::tightest_from(mount.path(), Path::new("job"), &V1), None);
+        assert_eq!(
+            MemoryCgroup::tightest_from(mount.path(), Path::new("job"), &V1),
+            None
+        );
         let cache = format!("inactive_file 1\ntotal_inactive_file {}\n", 6 * MIB);
-        make_cgroup(&mount.path().join("job"), &V1, &(100 * MIB).to_string(), 10, &cache);
-        assert_eq!(MemoryCgroup::tightest_from(mount.path(), Path::new("job"), &V1).unwrap().available, 80 * MIB);
+        make_cgroup(
+            &mount.path().join("job"),
+            &V1,
+            &(100 * MIB).to_string(),
+            10,
+            &cache,
+        );
+        assert_eq!(
+            MemoryCgroup::tightest_from(mount.path(), Path::new("job"), &V1)
+                .unwrap()
+                .available,
+            80 * MIB
+        );
     }
 }

@@ -8,6 +8,7 @@ pub fn is_signal_ignored(signal: c_int) -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and without a new action the call only fills in the old one.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
     }
 }

@@ -26,8 +26,10 @@ impl Detail {
             (Self::Leading, _) => change.is_leading,
             (_, Quantity::Total(total)) => total != Total::Bytes,
             (_, Quantity::Time(measure, aggregate)) => {
-                matches!(measure, Some(Measure::Latency | Measure::Rtt | Measure::ScheduledLatency))
-                    && !matches!(aggregate, Aggregate::Stddev | Aggregate::P9999)
+                matches!(
+                    measure,
+                    Some(Measure::Latency | Measure::Rtt | Measure::ScheduledLatency)
+                ) && !matches!(aggregate, Aggregate::Stddev | Aggregate::P9999)
             }
         }
     }
@@ -46,10 +48,30 @@ impl ChangeReport {
         let mut csv = paths.csv.as_deref().map(Sheet::create).transpose()?;
         let header = "point,statistic,old,old_min,old_max,old_runs,new,new_min,new_max,new_runs,change_percent,\
                       clock_bound_ns,verdict";
-        csv.as_mut().map_or(Ok(()), |csv| csv.push(header.split(',')))?;
-        let header = ["Point", "Statistic", "old", "spread", "new", "spread", "change", "clock", "verdict"];
-        let table = Table { word_columns: 2, ..Table::new(header) };
-        Ok(Self { detail, table, unshown: 0, csv, paths })
+        csv.as_mut()
+            .map_or(Ok(()), |csv| csv.push(header.split(',')))?;
+        let header = [
+            "Point",
+            "Statistic",
+            "old",
+            "spread",
+            "new",
+            "spread",
+            "change",
+            "clock",
+            "verdict",
+        ];
+        let table = Table {
+            word_columns: 2,
+            ..Table::new(header)
+        };
+        Ok(Self {
+            detail,
+            table,
+            unshown: 0,
+            csv,
+            paths,
+        })
     }
 
     pub fn add(&mut self, point: &str, changes: &[Change]) -> Result<()> {
@@ -57,11 +79,20 @@ impl ChangeReport {
         for change in changes {
             let percent = Some(change.percent()).filter(|percent| percent.is_finite());
             if let Some(csv) = &mut self.csv {
-                let sides =
-                    [change.old, change.new].map(|side| [side.median, side.least, side.most, side.repeats as f64]);
-                let figures = sides.into_iter().flatten().map(Some).chain([percent, change.clock_bound_ns()]);
+                let sides = [change.old, change.new]
+                    .map(|side| [side.median, side.least, side.most, side.repeats as f64]);
+                let figures = sides
+                    .into_iter()
+                    .flatten()
+                    .map(Some)
+                    .chain([percent, change.clock_bound_ns()]);
                 let names = [point.to_owned(), change.statistic.to_string()];
-                csv.push(names.into_iter().chain(figures.map(Sheet::cell)).chain([change.significance().to_string()]))?;
+                csv.push(
+                    names
+                        .into_iter()
+                        .chain(figures.map(Sheet::cell))
+                        .chain([change.significance().to_string()]),
+                )?;
             }
             if !self.detail.shows(change) {
                 continue;
@@ -90,14 +121,29 @@ impl ChangeReport {
     pub fn finish(self, comparer: &Comparer) -> Result<()> {
         let mut notes = listed("Differs", comparer.differences.iter().cloned());
         notes.extend(listed("Left out", comparer.omissions.iter().cloned()));
-        notes.extend(comparer.refusal().map(|refusal| ("Refused", refusal.message().to_owned())));
-        if self.table.rows.iter().any(|row| row.last().is_some_and(|last| last == Significance::NoRepeats.name())) {
+        notes.extend(
+            comparer
+                .refusal()
+                .map(|refusal| ("Refused", refusal.message().to_owned())),
+        );
+        if self.table.rows.iter().any(|row| {
+            row.last()
+                .is_some_and(|last| last == Significance::NoRepeats.name())
+        }) {
             let hint = "unknown without repeats, so a change may be chance; a sweep with --repeat measures it";
             notes.push(("Spread", hint.to_owned()));
         }
-        notes.extend((self.unshown > 0).then(|| ("Not shown", format!("{} more rows; --csv has all", self.unshown))));
-        let table =
-            if self.table.rows.is_empty() { String::new() } else { self.table.without_empty_columns().to_text() };
+        notes.extend((self.unshown > 0).then(|| {
+            (
+                "Not shown",
+                format!("{} more rows; --csv has all", self.unshown),
+            )
+        }));
+        let table = if self.table.rows.is_empty() {
+            String::new()
+        } else {
+            self.table.without_empty_columns().to_text()
+        };
         self.csv.map_or(Ok(()), Sheet::commit)?;
         show(&self.paths, &[table, notes_text(&notes)])
     }

@@ -23,7 +23,9 @@ static BAR: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
 pub fn plain(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        if character.is_control()
+            || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        {
             plain.extend(character.escape_default());
         } else {
             plain.push(character);
@@ -36,7 +38,10 @@ pub fn plain(text: &str) -> String {
 /// such as `head`, is no failure, and nor is a terminal that has hung up.
 pub fn print(text: &str) -> Result<()> {
     let mut stdout = anstream::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    match stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush())
+    {
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe && !has_hung_up() => {
             Err(write_error("standard output", &cause))
         }
@@ -52,7 +57,11 @@ fn has_hung_up() -> bool {
 pub(super) fn print_aside(text: &str) {
     // There is nowhere left to report a failure.
     let write = || drop(anstream::stderr().lock().write_all(text.as_bytes()));
-    let bar = BAR.lock().unwrap_or_else(PoisonError::into_inner).as_ref().and_then(WeakProgressBar::upgrade);
+    let bar = BAR
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .as_ref()
+        .and_then(WeakProgressBar::upgrade);
     match bar {
         Some(bar) => bar.suspend(write),
         None => write(),
@@ -65,9 +74,14 @@ pub fn log(line: &str) {
 }
 
 fn print_problem(style: Style, label: &str, message: &str, remedy: Option<&str>) {
-    let help =
-        remedy.filter(|remedy| !remedy.is_empty()).map(|remedy| format!("  {CYAN}help:{CYAN:#} {}\n", plain(remedy)));
-    print_aside(&format!("{style}{label}:{style:#} {}\n{}", plain(message), help.unwrap_or_default()));
+    let help = remedy
+        .filter(|remedy| !remedy.is_empty())
+        .map(|remedy| format!("  {CYAN}help:{CYAN:#} {}\n", plain(remedy)));
+    print_aside(&format!(
+        "{style}{label}:{style:#} {}\n{}",
+        plain(message),
+        help.unwrap_or_default()
+    ));
 }
 
 pub fn print_error(error: &Error) {
@@ -91,13 +105,22 @@ impl Progress {
 
     pub fn new() -> Self {
         let bar = std::io::stderr().is_terminal().then(ProgressBar::no_length);
-        *BAR.lock().unwrap_or_else(PoisonError::into_inner) = bar.as_ref().map(ProgressBar::downgrade);
-        Self { bar, showing: None, drawn: Instant::now() }
+        *BAR.lock().unwrap_or_else(PoisonError::into_inner) =
+            bar.as_ref().map(ProgressBar::downgrade);
+        Self {
+            bar,
+            showing: None,
+            drawn: Instant::now(),
+        }
     }
 
     pub fn update(&mut self, phase: &str, done: u64, total: Option<u64>) {
         let Some(bar) = &self.bar else { return };
-        if self.showing.as_ref().is_none_or(|(shown, bounded)| shown != phase || *bounded != total.is_some()) {
+        if self
+            .showing
+            .as_ref()
+            .is_none_or(|(shown, bounded)| shown != phase || *bounded != total.is_some())
+        {
             let template = match total {
                 Some(_) => "{msg} {wide_bar:.cyan/blue} {human_pos}/{human_len}, {eta} left",
                 None => "{msg} {spinner} {prefix}{elapsed}",
@@ -116,7 +139,11 @@ impl Progress {
             state.set_len(total.unwrap_or(u64::MAX));
             state.set_pos(done);
         });
-        bar.set_prefix(if done > 0 { format!("{}, ", indicatif::HumanCount(done)) } else { String::new() });
+        bar.set_prefix(if done > 0 {
+            format!("{}, ", indicatif::HumanCount(done))
+        } else {
+            String::new()
+        });
     }
 }
 

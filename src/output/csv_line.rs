@@ -36,7 +36,11 @@ impl Stem {
         let (mut text, mut buffer) = ([b','; CELL_ROOM], itoa::Buffer::new());
         let digits = buffer.format(number / 10_000).as_bytes();
         text[1..=digits.len()].copy_from_slice(digits);
-        Self { base: number - number % 10_000, text, length: 1 + digits.len() }
+        Self {
+            base: number - number % 10_000,
+            text,
+            length: 1 + digits.len(),
+        }
     }
 }
 
@@ -63,8 +67,12 @@ impl Line<'_> {
 
     #[inline(always)]
     fn unsigned(&mut self, number: u64) {
-        if let Some(&digits) = usize::try_from(number).ok().and_then(|small| FOUR_DIGITS.get(small)) {
-            let zeros = (u32::from_le_bytes(digits) ^ u32::from_le_bytes(*b"000\0")).trailing_zeros() / 8;
+        if let Some(&digits) = usize::try_from(number)
+            .ok()
+            .and_then(|small| FOUR_DIGITS.get(small))
+        {
+            let zeros =
+                (u32::from_le_bytes(digits) ^ u32::from_le_bytes(*b"000\0")).trailing_zeros() / 8;
             let cell = u64::from(u32::from_le_bytes(digits) >> (8 * zeros)) << 8 | u64::from(b',');
             return self.push_first(5 - zeros as usize, &cell.to_le_bytes());
         }
@@ -98,9 +106,17 @@ impl Line<'_> {
 
     #[inline(always)]
     fn write(mut self, row: &Row, extras: &ExtraColumns) -> usize {
-        self.push(if row.side == Side::Client { b"client" } else { b"server" });
+        self.push(if row.side == Side::Client {
+            b"client"
+        } else {
+            b"server"
+        });
         self.cell(Some(row.connection));
-        self.push(if row.direction == Direction::Tx { b",tx" } else { b",rx" });
+        self.push(if row.direction == Direction::Tx {
+            b",tx"
+        } else {
+            b",rx"
+        });
         self.cell(Some(row.seq));
         self.cell(Some(row.bytes));
         if matches!(row.status, Status::Ok) {
@@ -141,7 +157,10 @@ pub(super) struct CsvLines {
 
 impl Default for CsvLines {
     fn default() -> Self {
-        Self { text: Vec::new(), stems: [Stem::of(10_000); MOST_COLUMNS] }
+        Self {
+            text: Vec::new(),
+            stems: [Stem::of(10_000); MOST_COLUMNS],
+        }
     }
 }
 
@@ -157,8 +176,16 @@ impl CsvLines {
         if self.text.len() < start + LINE_ROOM + CELL_ROOM {
             self.text.resize(start + LINE_ROOM + CELL_ROOM, 0);
         }
-        let room = self.text[start..].first_chunk_mut().expect("it has just been given room");
-        Line { room, length: 0, stems: &mut self.stems, column: 0 }.write(row, extras)
+        let room = self.text[start..]
+            .first_chunk_mut()
+            .expect("it has just been given room");
+        Line {
+            room,
+            length: 0,
+            stems: &mut self.stems,
+            column: 0,
+        }
+        .write(row, extras)
     }
 }
 
@@ -170,11 +197,22 @@ mod tests {
     fn numbers_are_written_as_the_standard_library_writes_them() {
         let edges = (0..20).flat_map(|power| [10i128.pow(power) - 1, 10i128.pow(power)]);
         // Every value that a group of four digits can have, in each group.
-        let groups = (0..10_000).flat_map(|group| [group, group * 10_001, -group * 1_0001_0001_0001]);
+        let groups =
+            (0..10_000).flat_map(|group| [group, group * 10_001, -group * 1_0001_0001_0001]);
         let neighbours = (99_990..130_010).chain((99_990..130_010).rev());
         let mut stems = CsvLines::default().stems;
-        for number in edges.chain(groups).chain(neighbours).chain([u64::MAX.into(), 10_000, i64::MIN.into()]) {
-            let mut line = Line { room: &mut [0; LINE_ROOM + CELL_ROOM], length: 0, stems: &mut stems, column: 0 };
+        for number in
+            edges
+                .chain(groups)
+                .chain(neighbours)
+                .chain([u64::MAX.into(), 10_000, i64::MIN.into()])
+        {
+            let mut line = Line {
+                room: &mut [0; LINE_ROOM + CELL_ROOM],
+                length: 0,
+                stems: &mut stems,
+                column: 0,
+            };
             line.cell(Some(number));
             assert_eq!(&line.room[..line.length], format!(",{number}").as_bytes());
         }

@@ -14,18 +14,40 @@ fn yes_no(offered: bool) -> String {
 }
 
 fn ports(survey: &Survey) -> Table {
-    let mut table = Table::new(["Port", "state", "link", "rate", "MTU", "largest message", "NUMA node", "addresses"]);
+    let mut table = Table::new([
+        "Port",
+        "state",
+        "link",
+        "rate",
+        "MTU",
+        "largest message",
+        "NUMA node",
+        "addresses",
+    ]);
     table.word_columns = table.header.len();
-    for (device, port) in survey.devices.iter().flat_map(|device| device.ports.iter().map(move |port| (device, port))) {
+    for (device, port) in survey
+        .devices
+        .iter()
+        .flat_map(|device| device.ports.iter().map(move |port| (device, port)))
+    {
         table.push([
             format!("{}:{}", device.name, port.port),
             port.state.to_owned(),
             port.link.to_owned(),
-            port.bits_per_second.map_or_else(|| "-".to_owned(), |bits| Unit::BitsPerSecond.format(bits as f64)),
+            port.bits_per_second.map_or_else(
+                || "-".to_owned(),
+                |bits| Unit::BitsPerSecond.format(bits as f64),
+            ),
             port.mtu.to_string(),
             format_size(port.max_message.into()),
-            device.numa_node.map_or_else(|| "-".to_owned(), |node| node.to_string()),
-            if port.addresses.is_empty() { "none".to_owned() } else { port.addresses.join(" ") },
+            device
+                .numa_node
+                .map_or_else(|| "-".to_owned(), |node| node.to_string()),
+            if port.addresses.is_empty() {
+                "none".to_owned()
+            } else {
+                port.addresses.join(" ")
+            },
         ]);
     }
     table
@@ -33,7 +55,12 @@ fn ports(survey: &Survey) -> Table {
 
 fn accepted(tried: &BTreeMap<&str, bool>) -> String {
     let names = |wanted: bool| {
-        tried.iter().filter(|&(_, &offered)| offered == wanted).map(|(&name, _)| name).collect::<Vec<_>>().join(" ")
+        tried
+            .iter()
+            .filter(|&(_, &offered)| offered == wanted)
+            .map(|(&name, _)| name)
+            .collect::<Vec<_>>()
+            .join(" ")
     };
     match (names(true), names(false)) {
         (offered, _) if offered.is_empty() => "none".to_owned(),
@@ -44,18 +71,38 @@ fn accepted(tried: &BTreeMap<&str, bool>) -> String {
 
 fn clock(clock: &ClockSurvey) -> String {
     let measured = clock.measured_hz.map_or_else(
-        || "it cannot be read, so stamps give only differences, and only a run can check them".to_owned(),
+        || {
+            "it cannot be read, so stamps give only differences, and only a run can check them"
+                .to_owned()
+        },
         |hz| format!("{:.2} MHz measured", hz / 1e6),
     );
-    format!("{} bits, {:.2} MHz advertised; {measured}", clock.bits, clock.advertised_hz as f64 / 1e6)
+    format!(
+        "{} bits, {:.2} MHz advertised; {measured}",
+        clock.bits,
+        clock.advertised_hz as f64 / 1e6
+    )
 }
 
 fn limits(limits: &DeviceLimits) -> [(&'static str, String); 2] {
-    let [qps, requests, completions, shared] =
-        [limits.max_qp, limits.max_qp_wr, limits.max_cqe, limits.max_srq_wr].map(|most| count(most.into()));
-    let &DeviceLimits { max_inline, max_outstanding_reads, comp_vectors, .. } = limits;
+    let [qps, requests, completions, shared] = [
+        limits.max_qp,
+        limits.max_qp_wr,
+        limits.max_cqe,
+        limits.max_srq_wr,
+    ]
+    .map(|most| count(most.into()));
+    let &DeviceLimits {
+        max_inline,
+        max_outstanding_reads,
+        comp_vectors,
+        ..
+    } = limits;
     [
-        ("queues", format!("{qps} QPs of {requests} requests, CQs of {completions}, SRQs of {shared}")),
+        (
+            "queues",
+            format!("{qps} QPs of {requests} requests, CQs of {completions}, SRQs of {shared}"),
+        ),
         (
             "other limits",
             format!(
@@ -66,9 +113,21 @@ fn limits(limits: &DeviceLimits) -> [(&'static str, String); 2] {
 }
 
 fn features(features: &Features, tags: u32) -> Vec<(&'static str, String)> {
-    let stamps = if features.nic_timestamps { "yes".to_owned() } else { format!("no: {}", features.timestamp_reason) };
-    let mut lines = vec![("NIC timestamps", stamps), ("wall-clock stamps", yes_no(features.wallclock_timestamps))];
-    lines.extend(features.clock.as_ref().map(|found| ("NIC clock", clock(found))));
+    let stamps = if features.nic_timestamps {
+        "yes".to_owned()
+    } else {
+        format!("no: {}", features.timestamp_reason)
+    };
+    let mut lines = vec![
+        ("NIC timestamps", stamps),
+        ("wall-clock stamps", yes_no(features.wallclock_timestamps)),
+    ];
+    lines.extend(
+        features
+            .clock
+            .as_ref()
+            .map(|found| ("NIC clock", clock(found))),
+    );
     lines.extend([
         ("extended CQs", yes_no(features.extended_cq)),
         ("completion fields", accepted(&features.completion_fields)),
@@ -76,7 +135,14 @@ fn features(features: &Features, tags: u32) -> Vec<(&'static str, String)> {
         ("UD", yes_no(features.ud)),
         ("SRQ", yes_no(features.srq)),
         ("XRC", yes_no(features.xrc)),
-        ("tag matching", if features.tag_matching { format!("yes, {tags} tags") } else { yes_no(false) }),
+        (
+            "tag matching",
+            if features.tag_matching {
+                format!("yes, {tags} tags")
+            } else {
+                yes_no(false)
+            },
+        ),
         ("atomics", yes_no(features.atomics)),
         ("immediate data", yes_no(features.immediates)),
     ]);
@@ -85,11 +151,22 @@ fn features(features: &Features, tags: u32) -> Vec<(&'static str, String)> {
 
 fn device(device: &DeviceSurvey) -> Option<Table> {
     let (found, most) = device.features.as_ref().zip(device.limits.as_ref())?;
-    let kind = if device.software { "software device" } else { "hardware" };
-    let firmware = if device.firmware.is_empty() { String::new() } else { format!(", firmware {}", device.firmware) };
+    let kind = if device.software {
+        "software device"
+    } else {
+        "hardware"
+    };
+    let firmware = if device.firmware.is_empty() {
+        String::new()
+    } else {
+        format!(", firmware {}", device.firmware)
+    };
     let mut table = Table::new([device.name.clone(), format!("{kind}{firmware}")]);
     table.word_columns = 2;
-    for (label, text) in features(found, most.max_tags).into_iter().chain(limits(most)) {
+    for (label, text) in features(found, most.max_tags)
+        .into_iter()
+        .chain(limits(most))
+    {
         table.push([format!("  {label}"), text]);
     }
     Some(table)
@@ -97,8 +174,13 @@ fn device(device: &DeviceSurvey) -> Option<Table> {
 
 /// Styled text, for `output::print`.
 pub fn survey_text(survey: &Survey) -> String {
-    let tables = [ports(survey)].into_iter().chain(survey.devices.iter().filter_map(device));
-    let mut text: String = tables.filter(|table| !table.rows.is_empty()).map(|table| table.to_text() + "\n").collect();
+    let tables = [ports(survey)]
+        .into_iter()
+        .chain(survey.devices.iter().filter_map(device));
+    let mut text: String = tables
+        .filter(|table| !table.rows.is_empty())
+        .map(|table| table.to_text() + "\n")
+        .collect();
     if survey.obstacles.is_empty() {
         return text + "Nothing is in a run's way.\n";
     }

@@ -15,7 +15,11 @@ pub(super) fn count(number: u64) -> String {
 }
 
 pub(super) fn counted(number: u64, thing: &str) -> String {
-    format!("{} {thing}{}", count(number), if number == 1 { "" } else { "s" })
+    format!(
+        "{} {thing}{}",
+        count(number),
+        if number == 1 { "" } else { "s" }
+    )
 }
 
 fn or_dash(cell: Option<String>) -> String {
@@ -25,26 +29,62 @@ fn or_dash(cell: Option<String>) -> String {
 /// `RC send, exchange: 4 connections × 1,000 messages of 256 B, depth 128`.
 pub fn title(summary: &Summary) -> String {
     let Some(plan) = summary.plan() else {
-        let rows = summary.streams.iter().fold(0u64, |rows, stream| rows.saturating_add(stream.figures.rows));
+        let rows = summary.streams.iter().fold(0u64, |rows, stream| {
+            rows.saturating_add(stream.figures.rows)
+        });
         return format!("A trace of {}, from an unknown plan", counted(rows, "row"));
     };
-    let (connections, size) = (counted(plan.connections.into(), "connection"), format_size(plan.size.into()));
+    let (connections, size) = (
+        counted(plan.connections.into(), "connection"),
+        format_size(plan.size.into()),
+    );
     let amount = match plan.duration() {
-        Some(duration) => format!("{connections}, {} of {size} messages", format_duration(duration)),
-        None => format!("{connections} × {} of {size}", counted(plan.count.unwrap_or(0), "message")),
+        Some(duration) => format!(
+            "{connections}, {} of {size} messages",
+            format_duration(duration)
+        ),
+        None => format!(
+            "{connections} × {} of {size}",
+            counted(plan.count.unwrap_or(0), "message")
+        ),
     };
-    let depth = if plan.pattern == Pattern::Pingpong { String::new() } else { format!(", depth {}", plan.depth) };
-    format!("{} {}, {}: {amount}{depth}", plan.transport.name().to_uppercase(), plan.op, plan.pattern)
+    let depth = if plan.pattern == Pattern::Pingpong {
+        String::new()
+    } else {
+        format!(", depth {}", plan.depth)
+    };
+    format!(
+        "{} {}, {}: {amount}{depth}",
+        plan.transport.name().to_uppercase(),
+        plan.op,
+        plan.pattern
+    )
 }
 
 /// What to say first about a run that did not complete.
 pub(super) fn alarm(summary: &Summary) -> Option<String> {
-    let facts = summary.facts.as_ref().filter(|facts| facts.status != RunStatus::Complete)?;
-    let cause = facts.error.as_deref().filter(|_| facts.status == RunStatus::Failed);
+    let facts = summary
+        .facts
+        .as_ref()
+        .filter(|facts| facts.status != RunStatus::Complete)?;
+    let cause = facts
+        .error
+        .as_deref()
+        .filter(|_| facts.status == RunStatus::Failed);
     let cause = cause.map(|error| format!(": {error}")).unwrap_or_default();
-    let has_figures = summary.streams.iter().any(|stream| stream.figures.messages.is_some());
-    let when = if has_figures { ", so these figures cover only part of the run" } else { " before any message" };
-    Some(format!("{}{when}{cause}", facts.status.name().to_uppercase()))
+    let has_figures = summary
+        .streams
+        .iter()
+        .any(|stream| stream.figures.messages.is_some());
+    let when = if has_figures {
+        ", so these figures cover only part of the run"
+    } else {
+        " before any message"
+    };
+    Some(format!(
+        "{}{when}{cause}",
+        facts.status.name().to_uppercase()
+    ))
 }
 
 pub(super) fn throughput(summary: &Summary) -> Table {
@@ -61,22 +101,47 @@ pub(super) fn throughput(summary: &Summary) -> Table {
         "reordered",
         "unexpected",
     ]);
-    for stream in summary.streams_by_flow().filter(|stream| stream.figures.messages.is_some()) {
+    for stream in summary
+        .streams_by_flow()
+        .filter(|stream| stream.figures.messages.is_some())
+    {
         let figures = &stream.figures;
         let measured = [
             figures.messages.map(count),
-            figures.messages_per_second.map(|rate| Unit::MessagesPerSecond.format(rate)),
-            figures.bits_per_second.map(|rate| Unit::BitsPerSecond.format(rate)),
+            figures
+                .messages_per_second
+                .map(|rate| Unit::MessagesPerSecond.format(rate)),
+            figures
+                .bits_per_second
+                .map(|rate| Unit::BitsPerSecond.format(rate)),
             // An `rx` window starts on the other host's clock, which matters in a short run.
-            figures.window_ns.map(|window| match figures.clock_bound_ns.filter(|&bound| bound > window / 100) {
-                Some(bound) => format!("{} ±{}", time(window), time(bound)),
-                None => time(window),
+            figures.window_ns.map(|window| {
+                match figures.clock_bound_ns.filter(|&bound| bound > window / 100) {
+                    Some(bound) => format!("{} ±{}", time(window), time(bound)),
+                    None => time(window),
+                }
             }),
         ];
-        let mishaps =
-            [stream.unsent, figures.lost, figures.errors, figures.duplicates, stream.reordered, figures.unexpected];
-        let mishaps = mishaps.map(|mishaps| mishaps.filter(|&mishaps| mishaps > 0).map(count).unwrap_or_default());
-        table.push([stream.name()].into_iter().chain(measured.map(or_dash)).chain(mishaps));
+        let mishaps = [
+            stream.unsent,
+            figures.lost,
+            figures.errors,
+            figures.duplicates,
+            stream.reordered,
+            figures.unexpected,
+        ];
+        let mishaps = mishaps.map(|mishaps| {
+            mishaps
+                .filter(|&mishaps| mishaps > 0)
+                .map(count)
+                .unwrap_or_default()
+        });
+        table.push(
+            [stream.name()]
+                .into_iter()
+                .chain(measured.map(or_dash))
+                .chain(mishaps),
+        );
     }
     table.without_empty_columns()
 }
@@ -88,7 +153,9 @@ pub fn is_under_load(plan: &Plan) -> bool {
 
 fn latency_name(stream: &Stream) -> String {
     match stream.direction {
-        Direction::Tx if stream.figures.post_to_completion_ns.is_some() => format!("{} tx, post to NIC", stream.side),
+        Direction::Tx if stream.figures.post_to_completion_ns.is_some() => {
+            format!("{} tx, post to NIC", stream.side)
+        }
         Direction::Tx => format!("{} tx, post to poll", stream.side),
         Direction::Rx => format!("{} rx, one way", stream.side),
     }
@@ -96,12 +163,19 @@ fn latency_name(stream: &Stream) -> String {
 
 /// What the stream's headline time is.
 pub(super) fn headline_name(stream: &Stream) -> String {
-    if stream.figures.rtt_ns.is_some() { "round trip".to_owned() } else { latency_name(stream) }
+    if stream.figures.rtt_ns.is_some() {
+        "round trip".to_owned()
+    } else {
+        latency_name(stream)
+    }
 }
 
 /// What goes beside a time that compares two clocks.
 pub(super) fn bound(summary: &Summary, stream: &Stream) -> String {
-    let is_shared = summary.facts.as_ref().is_some_and(|facts| facts.clock.method == Some(ClockMethod::Shared));
+    let is_shared = summary
+        .facts
+        .as_ref()
+        .is_some_and(|facts| facts.clock.method == Some(ClockMethod::Shared));
     match stream.figures.clock_bound_ns {
         Some(bound) => format!("±{}", time(bound)),
         None if is_shared => "±0 ns".to_owned(),
@@ -113,43 +187,90 @@ pub(super) fn bound(summary: &Summary, stream: &Stream) -> String {
 pub(super) fn timed_streams(summary: &Summary) -> Vec<&Stream> {
     let leading = summary.leading_streams();
     let mut streams: Vec<_> = summary.streams_by_flow().collect();
-    streams.retain(|stream| Measure::ALL.iter().any(|measure| measure.of(&stream.figures).is_some()));
+    streams.retain(|stream| {
+        Measure::ALL
+            .iter()
+            .any(|measure| measure.of(&stream.figures).is_some())
+    });
     streams.sort_by_key(|&stream| !leading.iter().any(|&leader| std::ptr::eq(leader, stream)));
     streams
 }
 
 /// Unless `in_full`, only the leading streams, and those slow to poll, have their times taken apart.
 pub(super) fn latency(summary: &Summary, in_full: bool) -> Table {
-    let heading = if summary.plan().is_some_and(is_under_load) { "Latency under load" } else { "Latency" };
+    let heading = if summary.plan().is_some_and(is_under_load) {
+        "Latency under load"
+    } else {
+        "Latency"
+    };
     let mut table = Table::new([heading, "min", "p50", "p90", "p99", "p99.9", "max", "clock"]);
     let leaders = summary.leading_streams().len();
     let streams = timed_streams(summary);
-    let has_scheduled_latency =
-        streams.iter().take(leaders).any(|stream| stream.figures.scheduled_latency_ns.is_some());
+    let has_scheduled_latency = streams
+        .iter()
+        .take(leaders)
+        .any(|stream| stream.figures.scheduled_latency_ns.is_some());
     for (place, stream) in streams.into_iter().enumerate() {
         let in_detail = in_full || place < leaders;
         let has_latency = stream.figures.headline().is_some();
-        let part = |name: &str| if has_latency { format!("  {name}") } else { format!("{}, {name}", stream.name()) };
+        let part = |name: &str| {
+            if has_latency {
+                format!("  {name}")
+            } else {
+                format!("{}, {name}", stream.name())
+            }
+        };
         let longest = |time: Option<Distribution>| time.map(|time| time.max);
-        let is_slow_to_poll = longest(stream.figures.poll_delay_ns) > longest(stream.figures.latency_ns);
+        let is_slow_to_poll =
+            longest(stream.figures.poll_delay_ns) > longest(stream.figures.latency_ns);
         let mut lines = [
             (Measure::Rtt, headline_name(stream), true),
-            (Measure::ScheduledLatency, part("from scheduled time"), in_detail || !has_scheduled_latency),
+            (
+                Measure::ScheduledLatency,
+                part("from scheduled time"),
+                in_detail || !has_scheduled_latency,
+            ),
             (Measure::Latency, latency_name(stream), true),
             (Measure::PostDelay, part("schedule to post"), in_full),
-            (Measure::ExpectedLatency, part("expected tags"), stream.figures.unexpected_latency_ns.is_some()),
+            (
+                Measure::ExpectedLatency,
+                part("expected tags"),
+                stream.figures.unexpected_latency_ns.is_some(),
+            ),
             (Measure::UnexpectedLatency, part("unexpected tags"), true),
-            (Measure::PollDelay, part("then NIC to poll"), in_detail || is_slow_to_poll),
+            (
+                Measure::PollDelay,
+                part("then NIC to poll"),
+                in_detail || is_slow_to_poll,
+            ),
         ];
         if stream.figures.rtt_ns.is_none() {
             lines.swap(1, 2);
         }
         for (measure, name, _) in lines.into_iter().filter(|line| line.2) {
-            let Some(&Distribution { min, p50, p90, p99, p999, max, .. }) = measure.of(&stream.figures) else {
+            let Some(&Distribution {
+                min,
+                p50,
+                p90,
+                p99,
+                p999,
+                max,
+                ..
+            }) = measure.of(&stream.figures)
+            else {
                 continue;
             };
-            let bound = if measure.spans_two_clocks(stream) { bound(summary, stream) } else { String::new() };
-            table.push([name].into_iter().chain([min, p50, p90, p99, p999, max].map(time)).chain([bound]));
+            let bound = if measure.spans_two_clocks(stream) {
+                bound(summary, stream)
+            } else {
+                String::new()
+            };
+            table.push(
+                [name]
+                    .into_iter()
+                    .chain([min, p50, p90, p99, p999, max].map(time))
+                    .chain([bound]),
+            );
         }
     }
     table.without_empty_columns()
@@ -166,12 +287,21 @@ pub(super) fn moment(nanos: i64) -> String {
 
 /// The streams among which to look for the slowest messages. A round trip includes the others' times.
 pub(super) fn rival_streams(summary: &Summary) -> Vec<&Stream> {
-    if summary.has_round_trips() { summary.leading_streams() } else { timed_streams(summary) }
+    if summary.has_round_trips() {
+        summary.leading_streams()
+    } else {
+        timed_streams(summary)
+    }
 }
 
-pub(super) fn slowest_of<'a>(streams: &[&'a Stream], most: usize) -> Vec<(&'a Stream, &'a SlowMessage)> {
-    let mut messages: Vec<_> =
-        streams.iter().flat_map(|&stream| stream.slowest.iter().map(move |message| (stream, message))).collect();
+pub(super) fn slowest_of<'a>(
+    streams: &[&'a Stream],
+    most: usize,
+) -> Vec<(&'a Stream, &'a SlowMessage)> {
+    let mut messages: Vec<_> = streams
+        .iter()
+        .flat_map(|&stream| stream.slowest.iter().map(move |message| (stream, message)))
+        .collect();
     messages.sort_by_key(|(_, message)| std::cmp::Reverse(message.total_ns));
     messages.truncate(most);
     messages
@@ -180,28 +310,53 @@ pub(super) fn slowest_of<'a>(streams: &[&'a Stream], most: usize) -> Vec<(&'a St
 /// The slowest messages of these streams, and where their time went.
 pub(super) fn slowest(summary: &Summary, streams: &[&Stream], most: usize) -> Table {
     let messages = slowest_of(streams, most);
-    let is_split = messages.iter().all(|(_, message)| message.poll_delay_ns.is_some());
+    let is_split = messages
+        .iter()
+        .all(|(_, message)| message.poll_delay_ns.is_some());
     // A round trip includes the server's turn, which is not time on the wire.
-    let has_round_trips = messages.iter().any(|(stream, _)| stream.figures.rtt_ns.is_some());
+    let has_round_trips = messages
+        .iter()
+        .any(|(stream, _)| stream.figures.rtt_ns.is_some());
     let transit = match (is_split, has_round_trips) {
         (true, false) => "queue+NIC+wire",
         (true, true) => "post to NIC",
         (false, _) => "in transit",
     };
-    let mut table =
-        Table::new(["Slowest", "conn", "seq", "posted at", "total", "to post", transit, "to poll", "clock"]);
+    let mut table = Table::new([
+        "Slowest",
+        "conn",
+        "seq",
+        "posted at",
+        "total",
+        "to post",
+        transit,
+        "to poll",
+        "clock",
+    ]);
     for (stream, message) in messages {
         let has_parts = message.post_delay_ns.is_some() || message.poll_delay_ns.is_some();
         table.push([
-            if stream.figures.rtt_ns.is_some() { headline_name(stream) } else { stream.name() },
+            if stream.figures.rtt_ns.is_some() {
+                headline_name(stream)
+            } else {
+                stream.name()
+            },
             message.connection.to_string(),
             message.seq.to_string(),
             or_dash(message.posted_ns.map(moment)),
             time(message.total_ns),
             message.post_delay_ns.map(time).unwrap_or_default(),
-            if has_parts { time(message.transit_ns) } else { String::new() },
+            if has_parts {
+                time(message.transit_ns)
+            } else {
+                String::new()
+            },
             message.poll_delay_ns.map(time).unwrap_or_default(),
-            if stream.is_one_way() { bound(summary, stream) } else { String::new() },
+            if stream.is_one_way() {
+                bound(summary, stream)
+            } else {
+                String::new()
+            },
         ]);
     }
     table.without_empty_columns()

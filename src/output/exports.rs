@@ -33,7 +33,9 @@ pub struct Source<'a> {
 /// The JSON that is kept beside a trace.
 pub fn companion_of(trace: &Path) -> PathBuf {
     trace.with_file_name(
-        [trace.file_name().unwrap_or_default(), ".json".as_ref()].into_iter().collect::<std::ffi::OsString>(),
+        [trace.file_name().unwrap_or_default(), ".json".as_ref()]
+            .into_iter()
+            .collect::<std::ffi::OsString>(),
     )
 }
 
@@ -43,7 +45,9 @@ fn place_of(path: &Path) -> Result<Place> {
 
 impl ExportPaths {
     fn companion(&self) -> Result<Option<PathBuf>> {
-        let Some(csv) = &self.csv else { return Ok(None) };
+        let Some(csv) = &self.csv else {
+            return Ok(None);
+        };
         Ok(matches!(place_of(csv)?, Place::Regular(_)).then(|| companion_of(csv)))
     }
 
@@ -63,17 +67,27 @@ impl ExportPaths {
             ("--json", self.own_json()?),
             ("--html", self.html.clone()),
         ];
-        paths.into_iter().filter_map(|(flag, path)| Some(place_of(&path?).map(|place| (flag, place)))).collect()
+        paths
+            .into_iter()
+            .filter_map(|(flag, path)| Some(place_of(&path?).map(|place| (flag, place))))
+            .collect()
     }
 
     /// Refuses to write over a file that is being read.
     pub fn spare(&self, input: &Path) -> Result<()> {
-        let Ok(input_place @ Place::Regular(_)) = Place::of(input) else { return Ok(()) };
-        match self.places()?.into_iter().find(|(_, place)| *place == input_place) {
-            Some((flag, _)) => {
-                Err(Error::usage(format!("{flag} would replace {}, which is an input", input.display()))
-                    .help("give it another name"))
-            }
+        let Ok(input_place @ Place::Regular(_)) = Place::of(input) else {
+            return Ok(());
+        };
+        match self
+            .places()?
+            .into_iter()
+            .find(|(_, place)| *place == input_place)
+        {
+            Some((flag, _)) => Err(Error::usage(format!(
+                "{flag} would replace {}, which is an input",
+                input.display()
+            ))
+            .help("give it another name")),
             None => Ok(()),
         }
     }
@@ -81,14 +95,17 @@ impl ExportPaths {
 
 fn check_distinct(places: &[(&str, Place)]) -> Result<()> {
     for (at, (flag, place)) in places.iter().enumerate() {
-        let Some((other, _)) = places[..at].iter().find(|(_, earlier)| earlier == place) else { continue };
+        let Some((other, _)) = places[..at].iter().find(|(_, earlier)| earlier == place) else {
+            continue;
+        };
         let name = match place {
             Place::Stdout => "standard output".into(),
             Place::Stream(path) if path == Path::new("/dev/null") => continue,
             Place::Stream(path) | Place::Regular(path) => path.to_string_lossy(),
         };
         return Err(
-            Error::usage(format!("{other} and {flag} would both write to {name}")).help("give each its own file")
+            Error::usage(format!("{other} and {flag} would both write to {name}"))
+                .help("give each its own file"),
         );
     }
     Ok(())
@@ -133,13 +150,19 @@ impl Exports {
     /// Whether to print the summary and the warnings too.
     #[must_use]
     pub fn showing_summary(self, shows_summary: bool) -> Self {
-        Self { shows_summary, ..self }
+        Self {
+            shows_summary,
+            ..self
+        }
     }
 
     /// A signal that comes before the rows are written then marks a complete run `interrupted`, and is the error.
     #[must_use]
     pub fn heeding_signals(self) -> Self {
-        Self { heeds_signals: true, ..self }
+        Self {
+            heeds_signals: true,
+            ..self
+        }
     }
 
     /// Writes every export of a run. A failed export or a missed threshold is an error, but only
@@ -150,22 +173,48 @@ impl Exports {
     }
 
     /// As `finish`, for a caller that needs the summary whatever went wrong.
-    pub fn finish_with_summary(self, facts: &Facts, rows: &(impl Rows + ?Sized)) -> (Summary, Result<()>) {
+    pub fn finish_with_summary(
+        self,
+        facts: &Facts,
+        rows: &(impl Rows + ?Sized),
+    ) -> (Summary, Result<()>) {
         let (coverage, extras) = (Coverage::of_run(&facts.plan), ExtraColumns::of_run(facts));
-        self.finish_source(Source { facts: Some(facts), coverage, extras, notices: Vec::new() }, rows)
+        self.finish_source(
+            Source {
+                facts: Some(facts),
+                coverage,
+                extras,
+                notices: Vec::new(),
+            },
+            rows,
+        )
     }
 
-    pub fn finish_source(mut self, source: Source<'_>, rows: &(impl Rows + ?Sized)) -> (Summary, Result<()>) {
+    pub fn finish_source(
+        mut self,
+        source: Source<'_>,
+        rows: &(impl Rows + ?Sized),
+    ) -> (Summary, Result<()>) {
         let plan = source.facts.map(|facts| &facts.plan);
         let aligned = RowFormat::Aligned {
             scheduled: plan.is_none_or(|plan| plan.rate.is_some()),
             rtt: plan.is_none_or(|plan| plan.pattern == Pattern::Pingpong),
         };
-        let mut lines = self.print.take().map(|file| RowWriter::new(file, aligned, &source.extras));
-        let mut csv = self.csv.take().map(|file| RowWriter::new(file, RowFormat::Csv, &source.extras));
-        let mut analysis = Analysis::new(source.facts, source.coverage).for_charts(self.html.is_some());
+        let mut lines = self
+            .print
+            .take()
+            .map(|file| RowWriter::new(file, aligned, &source.extras));
+        let mut csv = self
+            .csv
+            .take()
+            .map(|file| RowWriter::new(file, RowFormat::Csv, &source.extras));
+        let mut analysis =
+            Analysis::new(source.facts, source.coverage).for_charts(self.html.is_some());
         // A bar would get in the way of rows on the terminal.
-        let (mut progress, mut done) = ((self.shows_summary && !self.stdout_is_taken).then(Progress::new), 0u64);
+        let (mut progress, mut done) = (
+            (self.shows_summary && !self.stdout_is_taken).then(Progress::new),
+            0u64,
+        );
         let streamed = rows.for_each_group(|row, sequels| {
             let count = 1 + sequels.len() as u64;
             done += count;
@@ -186,24 +235,35 @@ impl Exports {
         let mut failures = Vec::new();
         let mut summary = match streamed {
             Ok(()) => {
-                [self.print, self.csv] =
-                    [lines, csv].map(|writer| writer?.finish().map_err(|error| failures.push(error)).ok());
+                [self.print, self.csv] = [lines, csv]
+                    .map(|writer| writer?.finish().map_err(|error| failures.push(error)).ok());
                 analysis.finish()
             }
             // Figures from some of the rows would pass for the whole, so only the totals are kept.
             Err(error) => {
                 // Their files go with them, uncommitted.
-                [lines, csv].into_iter().flatten().for_each(|writer| drop(writer.finish()));
+                [lines, csv]
+                    .into_iter()
+                    .flatten()
+                    .for_each(|writer| drop(writer.finish()));
                 let mut summary = Analysis::new(source.facts, source.coverage).finish();
-                let complete = summary.facts.as_mut().filter(|facts| facts.status == RunStatus::Complete);
-                complete.into_iter().for_each(|facts| facts.mark_failed(&error));
+                let complete = summary
+                    .facts
+                    .as_mut()
+                    .filter(|facts| facts.status == RunStatus::Complete);
+                complete
+                    .into_iter()
+                    .for_each(|facts| facts.mark_failed(&error));
                 self.thresholds.clear();
                 failures.push(error);
                 summary
             }
         };
         if let Some(stop) = check_signals().err().filter(|_| self.heeds_signals)
-            && let Some(facts) = summary.facts.as_mut().filter(|facts| facts.status == RunStatus::Complete)
+            && let Some(facts) = summary
+                .facts
+                .as_mut()
+                .filter(|facts| facts.status == RunStatus::Complete)
         {
             failures.insert(0, stop.within("while exporting"));
             facts.mark_failed(&failures[0]);
@@ -220,15 +280,26 @@ impl Exports {
 
     fn conclude(self, summary: &mut Summary, mut failures: Vec<Error>) -> Result<()> {
         summary.thresholds.clear();
-        if summary.status().is_none_or(|status| status == RunStatus::Complete) {
+        if summary
+            .status()
+            .is_none_or(|status| status == RunStatus::Complete)
+        {
             failures.extend(summary.require(&self.thresholds).err());
         }
-        let is_unread = [&self.print, &self.csv].into_iter().flatten().any(OutputFile::is_unread);
+        let is_unread = [&self.print, &self.csv]
+            .into_iter()
+            .flatten()
+            .any(OutputFile::is_unread);
         let saved = [
             self.print.map(OutputFile::commit),
-            self.csv.map(|csv| commit_trace(csv, self.companion, summary)),
-            self.json.map(|mut json| json.append_json(summary).and_then(|()| json.commit())),
-            self.html.map(|mut page| page.append(html::run_page(summary).as_bytes()).and_then(|()| page.commit())),
+            self.csv
+                .map(|csv| commit_trace(csv, self.companion, summary)),
+            self.json
+                .map(|mut json| json.append_json(summary).and_then(|()| json.commit())),
+            self.html.map(|mut page| {
+                page.append(html::run_page(summary).as_bytes())
+                    .and_then(|()| page.commit())
+            }),
         ];
         failures.extend(saved.into_iter().flatten().filter_map(Result::err));
         if self.shows_summary {
@@ -244,8 +315,14 @@ impl Exports {
 }
 
 /// A trace and its JSON are replaced together or not at all, so that they never describe different runs.
-fn commit_trace(mut csv: OutputFile, companion: Option<OutputFile>, summary: &Summary) -> Result<()> {
-    let Some(mut companion) = companion else { return csv.commit() };
+fn commit_trace(
+    mut csv: OutputFile,
+    companion: Option<OutputFile>,
+    summary: &Summary,
+) -> Result<()> {
+    let Some(mut companion) = companion else {
+        return csv.commit();
+    };
     csv.seal()?;
     companion.append_json(summary)?;
     companion.seal()?;
@@ -257,6 +334,10 @@ fn commit_trace(mut csv: OutputFile, companion: Option<OutputFile>, summary: &Su
 fn gravest(mut failures: Vec<Error>) -> Result<()> {
     failures.sort_by_key(|failure| failure.kind() == ErrorKind::Threshold);
     let mut failures = failures.into_iter();
-    let Some(worst) = failures.next() else { return Ok(()) };
-    Err(failures.fold(worst, |all, other| all.noting(format_args!("also: {other}"))))
+    let Some(worst) = failures.next() else {
+        return Ok(());
+    };
+    Err(failures.fold(worst, |all, other| {
+        all.noting(format_args!("also: {other}"))
+    }))
 }

@@ -46,30 +46,42 @@ pub(super) enum Place {
 }
 
 fn is_stdout(file: &Metadata) -> bool {
-    let stdout = io::stdout().as_fd().try_clone_to_owned().and_then(|stdout| File::from(stdout).metadata());
+    let stdout = io::stdout()
+        .as_fd()
+        .try_clone_to_owned()
+        .and_then(|stdout| File::from(stdout).metadata());
     stdout.is_ok_and(|stdout| (stdout.dev(), stdout.ino()) == (file.dev(), file.ino()))
 }
 
 impl Place {
     pub fn of(path: &Path) -> io::Result<Self> {
         let existing = fs::metadata(path).ok();
-        let shares_stdout = existing.as_ref().is_some_and(|file| !file.file_type().is_char_device() && is_stdout(file));
+        let shares_stdout = existing
+            .as_ref()
+            .is_some_and(|file| !file.file_type().is_char_device() && is_stdout(file));
         if path == Path::new("-") || path == Path::new("/dev/stdout") || shares_stdout {
             return Ok(Self::Stdout);
         }
-        if existing.as_ref().is_some_and(Metadata::is_dir) || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        if existing.as_ref().is_some_and(Metadata::is_dir)
+            || path.as_os_str().as_encoded_bytes().ends_with(b"/")
+        {
             return Err(io::ErrorKind::IsADirectory.into());
         }
         // `canonicalize` alone would not follow a link to a file that does not exist yet.
         let mut path = std::path::absolute(path)?;
         for _ in 0..MOST_LINKS {
-            let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::IsADirectory)?;
+            let (folder, name) = path
+                .parent()
+                .zip(path.file_name())
+                .ok_or(io::ErrorKind::IsADirectory)?;
             let folder = folder.canonicalize()?;
             path = folder.join(name);
             match fs::read_link(&path) {
                 _ if folder.starts_with("/proc") => return Ok(Self::Stream(path)),
                 Ok(target) => path = folder.join(target),
-                Err(_) if existing.as_ref().is_some_and(|file| !file.is_file()) => return Ok(Self::Stream(path)),
+                Err(_) if existing.as_ref().is_some_and(|file| !file.is_file()) => {
+                    return Ok(Self::Stream(path));
+                }
                 Err(_) => return Ok(Self::Regular(path)),
             }
         }
@@ -94,11 +106,17 @@ fn descriptor_path(file: &File) -> PathBuf {
 /// A file beside the target. Where the file system allows, it has no name, so that not even a
 /// killed process leaves it behind.
 fn create_beside(target: &Path) -> io::Result<(File, Option<TempPath>)> {
-    let nameless = OpenOptions::new().write(true).mode(0o666).custom_flags(libc::O_TMPFILE).open(folder_of(target));
+    let nameless = OpenOptions::new()
+        .write(true)
+        .mode(0o666)
+        .custom_flags(libc::O_TMPFILE)
+        .open(folder_of(target));
     let (file, name) = match nameless {
         Ok(file) if descriptor_path(&file).exists() => (file, None),
         _ => {
-            let named = temporary_name().permissions(Permissions::from_mode(0o666)).tempfile_in(folder_of(target))?;
+            let named = temporary_name()
+                .permissions(Permissions::from_mode(0o666))
+                .tempfile_in(folder_of(target))?;
             let (file, name) = named.into_parts();
             (file, Some(name))
         }
@@ -141,14 +159,28 @@ pub struct OutputFile {
 impl OutputFile {
     /// Fails now if the file cannot be written.
     pub fn create(path: &Path) -> Result<Self> {
-        let name = if path == Path::new("-") { "standard output".to_owned() } else { path.display().to_string() };
+        let name = if path == Path::new("-") {
+            "standard output".to_owned()
+        } else {
+            path.display().to_string()
+        };
         let place = Place::of(path).map_err(|cause| write_error(&name, &cause))?;
         let (file, temporary) = open(&place).map_err(|cause| write_error(&name, &cause))?;
         // A file with a name would outlive a kill during the run, so it is made again when it is needed.
         let file = temporary.is_none().then_some(file);
-        let compressed = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"));
+        let compressed = path
+            .extension()
+            .is_some_and(|extension| extension.eq_ignore_ascii_case("gz"));
         let gzip = compressed.then(|| GzEncoder::new(Vec::new(), Compression::fast()));
-        Ok(Self { name, place, file, temporary: None, gzip, unhurried: 0, is_unread: false })
+        Ok(Self {
+            name,
+            place,
+            file,
+            temporary: None,
+            gzip,
+            unhurried: 0,
+            is_unread: false,
+        })
     }
 
     /// Creates or replaces a file in one step.
@@ -166,7 +198,9 @@ impl OutputFile {
 
     fn write_out(&mut self, bytes: &[u8]) -> io::Result<()> {
         match stream::write_all(self.file()?, bytes) {
-            Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe && self.place == Place::Stdout => {
+            Err(cause)
+                if cause.kind() == io::ErrorKind::BrokenPipe && self.place == Place::Stdout =>
+            {
                 self.is_unread = true
             }
             outcome => outcome?,
@@ -175,7 +209,8 @@ impl OutputFile {
     }
 
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        self.write_all(bytes).map_err(|cause| write_error(&self.name, &cause))?;
+        self.write_all(bytes)
+            .map_err(|cause| write_error(&self.name, &cause))?;
         self.unhurried += bytes.len();
         if let (Some(file), HURRY_BYTES..) = (&self.file, self.unhurried) {
             // Starts the disk now, or all of a large trace would wait for `seal`. It is only advice.
@@ -188,7 +223,9 @@ impl OutputFile {
     pub fn append_json(&mut self, value: &impl serde::Serialize) -> Result<()> {
         let mut buffered = BufWriter::with_capacity(1 << 16, &mut *self);
         let written = serde_json::to_writer_pretty(&mut buffered, value).map_err(io::Error::from);
-        let written = written.and_then(|()| buffered.write_all(b"\n")).and_then(|()| buffered.flush());
+        let written = written
+            .and_then(|()| buffered.write_all(b"\n"))
+            .and_then(|()| buffered.flush());
         drop(buffered);
         written.map_err(|cause| write_error(&self.name, &cause))
     }
@@ -207,7 +244,8 @@ impl OutputFile {
 
     /// Does all that a full disk can make fail, so that two files can then be committed together.
     pub fn seal(&mut self) -> Result<()> {
-        self.try_seal().map_err(|cause| write_error(&self.name, &cause))
+        self.try_seal()
+            .map_err(|cause| write_error(&self.name, &cause))
     }
 
     fn try_seal(&mut self) -> io::Result<()> {
@@ -221,17 +259,31 @@ impl OutputFile {
     }
 
     pub fn commit(mut self) -> Result<()> {
-        self.try_seal().and_then(|()| self.replace()).map_err(|cause| write_error(&self.name, &cause))
+        self.try_seal()
+            .and_then(|()| self.replace())
+            .map_err(|cause| write_error(&self.name, &cause))
     }
 
     fn replace(&mut self) -> io::Result<()> {
-        let Place::Regular(target) = self.place.clone() else { return Ok(()) };
+        let Place::Regular(target) = self.place.clone() else {
+            return Ok(());
+        };
         let descriptor = descriptor_path(self.file()?);
-        let link = |name: &Path| Ok(linkat(AT_FDCWD, &descriptor, AT_FDCWD, name, AtFlags::AT_SYMLINK_FOLLOW)?);
+        let link = |name: &Path| {
+            Ok(linkat(
+                AT_FDCWD,
+                &descriptor,
+                AT_FDCWD,
+                name,
+                AtFlags::AT_SYMLINK_FOLLOW,
+            )?)
+        };
         // A link cannot replace a file, so it gets a name of its own for a moment.
         let temporary = match self.temporary.take() {
             Some(temporary) => temporary,
-            None => temporary_name().make_in(folder_of(&target), link)?.into_temp_path(),
+            None => temporary_name()
+                .make_in(folder_of(&target), link)?
+                .into_temp_path(),
         };
         temporary.persist(target).map_err(|failure| failure.error)
     }
@@ -239,7 +291,9 @@ impl OutputFile {
 
 impl Write for OutputFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let Some(gzip) = &mut self.gzip else { return self.write_out(bytes).map(|()| bytes.len()) };
+        let Some(gzip) = &mut self.gzip else {
+            return self.write_out(bytes).map(|()| bytes.len());
+        };
         gzip.write_all(bytes)?;
         let compressed = std::mem::take(gzip.get_mut());
         self.write_out(&compressed).map(|()| bytes.len())

@@ -21,30 +21,44 @@ pub fn cannot_write(path: &Path, cause: &io::Error) -> Error {
 
 pub fn create(folder: &Path) -> Result<()> {
     std::fs::create_dir_all(folder).map_err(|cause| {
-        Error::failed(format!("cannot create the folder {}: {cause}", folder.display()))
-            .help("give --out a folder that you can write to")
+        Error::failed(format!(
+            "cannot create the folder {}: {cause}",
+            folder.display()
+        ))
+        .help("give --out a folder that you can write to")
     })
 }
 
 /// Refuses a folder that has results which `manifest` does not account for.
 pub fn check_unused(folder: &Path, manifest: &str) -> Result<()> {
-    let results = [SWEEP_JSON, MESH_JSON, SUMMARY_CSV, REPORT_HTML, "runs", "ranks"];
+    let results = [
+        SWEEP_JSON,
+        MESH_JSON,
+        SUMMARY_CSV,
+        REPORT_HTML,
+        "runs",
+        "ranks",
+    ];
     match results.into_iter().find(|name| folder.join(name).exists()) {
         // In this order, since another rank may be making the manifest and then the rest.
-        Some(found) if !folder.join(manifest).exists() => {
-            Err(Error::usage(format!("{} already has a {found} from something else", folder.display()))
-                .help("choose another --out, or delete that folder"))
-        }
+        Some(found) if !folder.join(manifest).exists() => Err(Error::usage(format!(
+            "{} already has a {found} from something else",
+            folder.display()
+        ))
+        .help("choose another --out, or delete that folder")),
         _ => Ok(()),
     }
 }
 
 pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::failed(format!("{} is damaged: {cause}", path.display())).help("restore it from a copy, or measure again")
+    Error::failed(format!("{} is damaged: {cause}", path.display()))
+        .help("restore it from a copy, or measure again")
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
-    Input::open(path).and_then(|mut input| input.whole_text()).map_err(|error| error.within(path.display()))
+    Input::open(path)
+        .and_then(|mut input| input.whole_text())
+        .map_err(|error| error.within(path.display()))
 }
 
 /// Reads a JSON whose `format` must be this one.
@@ -54,10 +68,15 @@ pub fn read_manifest<T: DeserializeOwned>(path: &Path, format: u32) -> Result<T>
         format: u32,
     }
     let text = read_text(path)?;
-    let found = serde_json::from_str::<Envelope>(&text).map_err(|cause| damaged(path, cause))?.format;
+    let found = serde_json::from_str::<Envelope>(&text)
+        .map_err(|cause| damaged(path, cause))?
+        .format;
     if found != format {
-        return Err(Error::failed(format!("{} has format {found}, and this cqtrace reads {format}", path.display()))
-            .help("use the version of cqtrace that wrote it"));
+        return Err(Error::failed(format!(
+            "{} has format {found}, and this cqtrace reads {format}",
+            path.display()
+        ))
+        .help("use the version of cqtrace that wrote it"));
     }
     serde_json::from_str(&text).map_err(|cause| damaged(path, cause))
 }

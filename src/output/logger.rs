@@ -24,7 +24,8 @@ impl Logger {
     }
 
     fn writing_with(write: impl Fn(&str) + Send + 'static) -> Result<Self> {
-        let ((lines, waiting), (is_writing, writing)) = (mpsc::sync_channel::<String>(MOST_WAITING), mpsc::channel());
+        let ((lines, waiting), (is_writing, writing)) =
+            (mpsc::sync_channel::<String>(MOST_WAITING), mpsc::channel());
         let dropped = Arc::new(AtomicU64::new(0));
         let unreported = dropped.clone();
         let write_each = move || {
@@ -32,17 +33,26 @@ impl Logger {
             for line in waiting {
                 write(&line);
                 if let count @ 1.. = unreported.swap(0, Relaxed) {
-                    write(&format!("{count} lines of this log were dropped, since nothing read it"));
+                    write(&format!(
+                        "{count} lines of this log were dropped, since nothing read it"
+                    ));
                 }
             }
         };
-        let thread = std::thread::Builder::new().name("log".to_owned()).spawn(write_each);
+        let thread = std::thread::Builder::new()
+            .name("log".to_owned())
+            .spawn(write_each);
         thread.map_err(|error| os_failure("start a thread", &error))?;
-        Ok(Self { lines, dropped, writing })
+        Ok(Self {
+            lines,
+            dropped,
+            writing,
+        })
     }
 
     pub fn add(&self, line: String) {
-        self.dropped.fetch_add(u64::from(self.lines.try_send(line).is_err()), Relaxed);
+        self.dropped
+            .fetch_add(u64::from(self.lines.try_send(line).is_err()), Relaxed);
     }
 
     /// Says whether all was written in time.
@@ -59,10 +69,18 @@ mod tests {
     #[test]
     fn lines_that_find_no_room_are_counted() {
         let (write, written) = mpsc::sync_channel(0);
-        let logger = Logger::writing_with(move |line| write.send(line.to_owned()).unwrap()).unwrap();
+        let logger =
+            Logger::writing_with(move |line| write.send(line.to_owned()).unwrap()).unwrap();
         (0..2000).for_each(|number| logger.add(number.to_string()));
         assert!(!logger.finish(Duration::ZERO));
-        let (notices, lines): (Vec<String>, Vec<String>) = written.iter().partition(|line| line.contains("dropped"));
-        assert_eq!(notices, [format!("{} lines of this log were dropped, since nothing read it", 2000 - lines.len())]);
+        let (notices, lines): (Vec<String>, Vec<String>) =
+            written.iter().partition(|line| line.contains("dropped"));
+        assert_eq!(
+            notices,
+            [format!(
+                "{} lines of this log were dropped, since nothing read it",
+                2000 - lines.len()
+            )]
+        );
     }
 }

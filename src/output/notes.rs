@@ -10,37 +10,73 @@ use crate::units::{format_nanos, format_size};
 pub(super) type Note = (&'static str, String);
 
 fn joined(parts: impl IntoIterator<Item = Option<String>>, separator: &str) -> Option<String> {
-    Some(parts.into_iter().flatten().collect::<Vec<_>>().join(separator)).filter(|text| !text.is_empty())
+    Some(
+        parts
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(separator),
+    )
+    .filter(|text| !text.is_empty())
 }
 
 /// Says it once if it is the same at both ends.
 fn at_each_end(facts: &Facts, describe: impl Fn(&End) -> Option<String>) -> Option<String> {
     match [Side::Client, Side::Server].map(|side| facts.end(side).and_then(&describe)) {
         [Some(client), Some(server)] if client == server => Some(format!("both ends: {client}")),
-        [client, server] => {
-            joined([client.map(|text| format!("client: {text}")), server.map(|text| format!("server: {text}"))], "; ")
-        }
+        [client, server] => joined(
+            [
+                client.map(|text| format!("client: {text}")),
+                server.map(|text| format!("server: {text}")),
+            ],
+            "; ",
+        ),
     }
 }
 
 fn device(end: &End) -> String {
-    let speed = end.link_bits_per_second.map(|bits| format!(" {}", Unit::BitsPerSecond.format(bits as f64)));
+    let speed = end
+        .link_bits_per_second
+        .map(|bits| format!(" {}", Unit::BitsPerSecond.format(bits as f64)));
     let label = if end.software { " (emulated)" } else { "" };
-    let End { host, address, device, port, link, mtu, .. } = end;
-    format!("{host} {address}, {device}:{port} {link}{}, MTU {mtu}{label}", speed.unwrap_or_default())
+    let End {
+        host,
+        address,
+        device,
+        port,
+        link,
+        mtu,
+        ..
+    } = end;
+    format!(
+        "{host} {address}, {device}:{port} {link}{}, MTU {mtu}{label}",
+        speed.unwrap_or_default()
+    )
 }
 
 fn timestamps(end: &End) -> Option<String> {
     let source = end.timestamp_source?;
-    let reason = if end.timestamp_reason.is_empty() { String::new() } else { format!(" ({})", end.timestamp_reason) };
-    let is_unreadable = end.nic_clock.as_ref().is_some_and(|clock| clock.measured_hz.is_none());
+    let reason = if end.timestamp_reason.is_empty() {
+        String::new()
+    } else {
+        format!(" ({})", end.timestamp_reason)
+    };
+    let is_unreadable = end
+        .nic_clock
+        .as_ref()
+        .is_some_and(|clock| clock.measured_hz.is_none());
     let missing = ", but the NIC's clock cannot be read, so there is no completed_ns or poll delay, and latency runs to \
                    the poll; nic_ticks and nic_elapsed_ns give the time between completions";
-    Some(format!("{source}{reason}{}", if is_unreadable { missing } else { "" }))
+    Some(format!(
+        "{source}{reason}{}",
+        if is_unreadable { missing } else { "" }
+    ))
 }
 
 fn nic_bound(facts: &Facts) -> Option<String> {
-    let bounds = Side::ALL.iter().filter_map(|&side| facts.end(side)?.nic_clock.as_ref()?.bound_ns);
+    let bounds = Side::ALL
+        .iter()
+        .filter_map(|&side| facts.end(side)?.nic_clock.as_ref()?.bound_ns);
     Some(format!("NIC to host clock ±{}", time(bounds.max()?)))
 }
 
@@ -55,9 +91,12 @@ fn settings(plan: &Plan) -> Option<String> {
             (plan.cq != usual.cq).then(|| format!("{} CQs", plan.cq)),
             (plan.post_list > 1).then(|| format!("posts {} at a time", plan.post_list)),
             (plan.signal_every > 1).then(|| format!("signals 1 in {}", plan.signal_every)),
-            (plan.poll_batch != usual.poll_batch).then(|| format!("polls {} at a time", plan.poll_batch)),
-            plan.outstanding_reads.map(|reads| format!("up to {reads} reads or atomics outstanding")),
-            plan.tags.map(|tags| format!("{} posted", counted(tags.into(), "tag"))),
+            (plan.poll_batch != usual.poll_batch)
+                .then(|| format!("polls {} at a time", plan.poll_batch)),
+            plan.outstanding_reads
+                .map(|reads| format!("up to {reads} reads or atomics outstanding")),
+            plan.tags
+                .map(|tags| format!("{} posted", counted(tags.into(), "tag"))),
             plan.tos.map(|tos| format!("ToS {tos}")),
             (plan.warmup > 0).then(|| format!("warm-up of {}", count(plan.warmup))),
             plan.verify.then(|| "checks payloads".to_owned()),
@@ -67,50 +106,98 @@ fn settings(plan: &Plan) -> Option<String> {
 }
 
 fn labelled(notes: impl IntoIterator<Item = (&'static str, Option<String>)>) -> Vec<Note> {
-    notes.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+    notes
+        .into_iter()
+        .filter_map(|(label, text)| Some((label, text?)))
+        .collect()
 }
 
 /// What ran on which devices.
 pub(super) fn setting(summary: &Summary) -> Vec<Note> {
-    let Some(facts) = &summary.facts else { return Vec::new() };
-    let end = |side| Some(facts.end(side).map_or_else(|| "unknown: nothing was reported".to_owned(), device));
+    let Some(facts) = &summary.facts else {
+        return Vec::new();
+    };
+    let end = |side| {
+        Some(
+            facts
+                .end(side)
+                .map_or_else(|| "unknown: nothing was reported".to_owned(), device),
+        )
+    };
     let (client, server) = (end(Side::Client), end(Side::Server));
     let is_one_device = client == server;
     labelled([
         (if is_one_device { "Both ends" } else { "Client" }, client),
         ("Server", server.filter(|_| !is_one_device)),
-        ("Timestamps", joined([at_each_end(facts, timestamps), nic_bound(facts)], "; ")),
+        (
+            "Timestamps",
+            joined([at_each_end(facts, timestamps), nic_bound(facts)], "; "),
+        ),
         ("Settings", settings(&facts.plan)),
     ])
 }
 
 fn pace(summary: &Summary) -> Option<String> {
     // Three digits would hide a shortfall of half a percent.
-    let rate = |rate: f64| if rate < 1000.0 { format!("{rate:.3}") } else { Unit::Count.format(rate) };
-    let paces: Vec<_> =
-        summary.streams.iter().filter_map(|stream| Some((stream.side, stream.rate.as_ref()?))).collect();
-    let asked = paces.first()?.1.asked.map(|asked| format!("asked for {} msg/s a connection", rate(asked)));
+    let rate = |rate: f64| {
+        if rate < 1000.0 {
+            format!("{rate:.3}")
+        } else {
+            Unit::Count.format(rate)
+        }
+    };
+    let paces: Vec<_> = summary
+        .streams
+        .iter()
+        .filter_map(|stream| Some((stream.side, stream.rate.as_ref()?)))
+        .collect();
+    let asked = paces
+        .first()?
+        .1
+        .asked
+        .map(|asked| format!("asked for {} msg/s a connection", rate(asked)));
     let achieved = paces.iter().map(|(side, pace)| {
         let achieved = pace.achieved?;
-        let share = pace.scheduled.map(|scheduled| format!(" ({:.1}% of schedule)", 100.0 * achieved / scheduled));
-        Some(format!("{side} achieved {} msg/s{}", rate(achieved), share.unwrap_or_default()))
+        let share = pace
+            .scheduled
+            .map(|scheduled| format!(" ({:.1}% of schedule)", 100.0 * achieved / scheduled));
+        Some(format!(
+            "{side} achieved {} msg/s{}",
+            rate(achieved),
+            share.unwrap_or_default()
+        ))
     });
     joined([asked].into_iter().chain(achieved), "; ")
 }
 
 fn stall(summary: &Summary) -> Option<String> {
-    let stalls = summary.streams.iter().filter_map(|stream| Some((stream.side, stream.stall.as_ref()?)));
+    let stalls = summary
+        .streams
+        .iter()
+        .filter_map(|stream| Some((stream.side, stream.stall.as_ref()?)));
     let (side, stall) = stalls.max_by_key(|(_, stall)| stall.duration_ns)?;
     let cause = match summary.plan() {
-        Some(plan) if plan.pattern == Pattern::Pingpong => ": it was paused, or the reply before was late",
-        Some(plan) if stall.in_flight >= Some(plan.depth.saturating_sub(1)) => ": it was paused, or its queue was full",
+        Some(plan) if plan.pattern == Pattern::Pingpong => {
+            ": it was paused, or the reply before was late"
+        }
+        Some(plan) if stall.in_flight >= Some(plan.depth.saturating_sub(1)) => {
+            ": it was paused, or its queue was full"
+        }
         _ => "",
     };
     let when = match stall.start_ns {
         Some(start_ns) => format!("at {}", moment(start_ns)),
-        None => format!("before a message that was due at {}", moment(stall.scheduled_ns)),
+        None => format!(
+            "before a message that was due at {}",
+            moment(stall.scheduled_ns)
+        ),
     };
-    let Stall { duration_ns, connection, seq, .. } = *stall;
+    let Stall {
+        duration_ns,
+        connection,
+        seq,
+        ..
+    } = *stall;
     Some(format!(
         "the {side}'s sender stalled for {} {when} (connection {connection}, seq {seq}){cause}",
         time(duration_ns)
@@ -120,13 +207,21 @@ fn stall(summary: &Summary) -> Option<String> {
 fn worst_interval(summary: &Summary) -> Option<String> {
     let intervals = summary.streams.iter().filter_map(|stream| {
         let interval = stream.worst_interval.as_ref()?;
-        Some((interval.messages_per_second / stream.figures.messages_per_second?, stream, interval))
+        Some((
+            interval.messages_per_second / stream.figures.messages_per_second?,
+            stream,
+            interval,
+        ))
     });
     let (share, stream, interval) = intervals.min_by(|a, b| a.0.total_cmp(&b.0))?;
     Some(format!(
         "{} ran at {}{} ({:.0}% of its mean) in the {} interval from {}",
         stream.name(),
-        if summary.coverage == Coverage::Sampled { "about " } else { "" },
+        if summary.coverage == Coverage::Sampled {
+            "about "
+        } else {
+            ""
+        },
         Unit::MessagesPerSecond.format(interval.messages_per_second),
         100.0 * share,
         time(interval.length_ns),
@@ -135,45 +230,70 @@ fn worst_interval(summary: &Summary) -> Option<String> {
 }
 
 fn standout(summary: &Summary) -> Option<String> {
-    let mut streams = summary.leading_streams().into_iter().chain(&summary.streams);
-    let (stream, odd) = streams.find_map(|stream: &Stream| Some((stream, stream.standout.as_ref()?)))?;
+    let mut streams = summary
+        .leading_streams()
+        .into_iter()
+        .chain(&summary.streams);
+    let (stream, odd) =
+        streams.find_map(|stream: &Stream| Some((stream, stream.standout.as_ref()?)))?;
     let (what, unit) = match odd.statistic.as_str() {
         "messages_per_second" => ("rate", Unit::MessagesPerSecond),
         percentile => (percentile, Unit::Nanoseconds),
     };
     let (value, others) = (unit.format(odd.value), unit.format(odd.others));
-    Some(format!("connection {} on {}: its {what} is {value}, the others' {others}", odd.connection, stream.name()))
+    Some(format!(
+        "connection {} on {}: its {what} is {value}, the others' {others}",
+        odd.connection,
+        stream.name()
+    ))
 }
 
 fn counters(end: &End) -> Option<String> {
-    joined(end.counters.iter().map(|(name, moved)| Some(format!("{name} +{}", count(*moved)))), ", ")
+    joined(
+        end.counters
+            .iter()
+            .map(|(name, moved)| Some(format!("{name} +{}", count(*moved)))),
+        ", ",
+    )
 }
 
 fn sharing(facts: &Facts) -> Option<String> {
-    let others = [&facts.client, &facts.server].into_iter().flatten().map(|end| end.other_clients).max()?;
+    let others = [&facts.client, &facts.server]
+        .into_iter()
+        .flatten()
+        .map(|end| end.other_clients)
+        .max()?;
     (others > 0).then(|| {
-        format!("the server had {} active, which affects these figures", counted(others.into(), "other client"))
+        format!(
+            "the server had {} active, which affects these figures",
+            counted(others.into(), "other client")
+        )
     })
 }
 
 fn sampling(plan: &Plan) -> Option<String> {
     let sample = count(plan.sample);
     match plan.timestamps {
-        Timestamps::Off => Some("--timestamps off: only counts and throughput were measured".to_owned()),
-        _ if plan.sample > 1 => {
-            Some(format!("latencies are sampled, 1 message in {sample}; counts and throughput are exact"))
+        Timestamps::Off => {
+            Some("--timestamps off: only counts and throughput were measured".to_owned())
         }
+        _ if plan.sample > 1 => Some(format!(
+            "latencies are sampled, 1 message in {sample}; counts and throughput are exact"
+        )),
         _ => None,
     }
 }
 
 fn thresholds(summary: &Summary) -> Option<String> {
-    let each = summary.thresholds.chunk_by(|a, b| a.require == b.require).map(|verdicts| {
-        Some(match verdicts.iter().find(|verdict| !verdict.met) {
-            Some(missed) => format!("{} MISSED ({})", missed.require, missed.finding()),
-            None => format!("{} met", verdicts[0].require),
-        })
-    });
+    let each = summary
+        .thresholds
+        .chunk_by(|a, b| a.require == b.require)
+        .map(|verdicts| {
+            Some(match verdicts.iter().find(|verdict| !verdict.met) {
+                Some(missed) => format!("{} MISSED ({})", missed.require, missed.finding()),
+                None => format!("{} met", verdicts[0].require),
+            })
+        });
     joined(each, "; ")
 }
 
@@ -181,11 +301,16 @@ fn thresholds(summary: &Summary) -> Option<String> {
 pub(super) fn findings(summary: &Summary) -> Vec<Note> {
     let facts = summary.facts.as_ref();
     let coverage = match summary.coverage {
-        Coverage::Partial if summary.plan().is_some_and(|plan| plan.sample > 1) => {
-            Some("the trace was sampled and has lost rows since, so counts and throughput are unknown".to_owned())
+        Coverage::Partial if summary.plan().is_some_and(|plan| plan.sample > 1) => Some(
+            "the trace was sampled and has lost rows since, so counts and throughput are unknown"
+                .to_owned(),
+        ),
+        Coverage::Partial => Some(
+            "the trace has lost rows, and these figures describe those that are left".to_owned(),
+        ),
+        Coverage::Unknown => {
+            Some("without its JSON, the run's plan, devices and outcome are unknown".to_owned())
         }
-        Coverage::Partial => Some("the trace has lost rows, and these figures describe those that are left".to_owned()),
-        Coverage::Unknown => Some("without its JSON, the run's plan, devices and outcome are unknown".to_owned()),
         Coverage::Whole | Coverage::Sampled => summary.plan().and_then(sampling),
     };
     labelled([
@@ -194,24 +319,46 @@ pub(super) fn findings(summary: &Summary) -> Vec<Note> {
         ("Stall", stall(summary)),
         ("Worst", worst_interval(summary)),
         ("Stands out", standout(summary)),
-        ("Counters", facts.and_then(|facts| at_each_end(facts, counters))),
+        (
+            "Counters",
+            facts.and_then(|facts| at_each_end(facts, counters)),
+        ),
         ("Shared", facts.and_then(sharing)),
         ("Required", thresholds(summary)),
     ])
 }
 
 fn clocks(summary: &Summary) -> Option<String> {
-    let method = summary.facts.as_ref().and_then(|facts| match facts.clock.method? {
-        ClockMethod::Shared => None,
-        ClockMethod::Synced => Some("taken to be in step (--clocks-synced), so the bound is unknown".to_owned()),
-        ClockMethod::Probes => {
-            let bound = facts.clock.offset_bound_ns.map(|bound| format!(" ±{}", time(bound))).unwrap_or_default();
-            let drift_bound = facts.clock.drift_bound_ppm.map(|bound| format!(" ±{bound:.2}")).unwrap_or_default();
-            let drift =
-                facts.clock.drift_ppm.map(|drift| format!(", drift {drift:.2}{drift_bound} ppm")).unwrap_or_default();
-            Some(format!("server's offset {}{bound}{drift}", time(facts.clock.offset_ns?)))
-        }
-    });
+    let method = summary
+        .facts
+        .as_ref()
+        .and_then(|facts| match facts.clock.method? {
+            ClockMethod::Shared => None,
+            ClockMethod::Synced => {
+                Some("taken to be in step (--clocks-synced), so the bound is unknown".to_owned())
+            }
+            ClockMethod::Probes => {
+                let bound = facts
+                    .clock
+                    .offset_bound_ns
+                    .map(|bound| format!(" ±{}", time(bound)))
+                    .unwrap_or_default();
+                let drift_bound = facts
+                    .clock
+                    .drift_bound_ppm
+                    .map(|bound| format!(" ±{bound:.2}"))
+                    .unwrap_or_default();
+                let drift = facts
+                    .clock
+                    .drift_ppm
+                    .map(|drift| format!(", drift {drift:.2}{drift_bound} ppm"))
+                    .unwrap_or_default();
+                Some(format!(
+                    "server's offset {}{bound}{drift}",
+                    time(facts.clock.offset_ns?)
+                ))
+            }
+        });
     let is_swamped = |stream: &Stream| {
         stream.direction == Direction::Rx
             && stream.figures.clock_bound_ns.is_some()
@@ -219,7 +366,17 @@ fn clocks(summary: &Summary) -> Option<String> {
             && !stream.is_clear_of_clock_error()
     };
     let caution = "the bound exceeds the one-way median, so trust only changes in one-way time";
-    joined([method, summary.streams.iter().any(is_swamped).then(|| caution.to_owned())], "; ")
+    joined(
+        [
+            method,
+            summary
+                .streams
+                .iter()
+                .any(is_swamped)
+                .then(|| caution.to_owned()),
+        ],
+        "; ",
+    )
 }
 
 fn set_up(facts: &Facts) -> Option<String> {
@@ -230,20 +387,36 @@ fn set_up(facts: &Facts) -> Option<String> {
         ("QP", setup.create_qp_ns),
         ("connect", setup.connect_ns),
     ];
-    let phases = joined(phases.map(|(name, nanos)| Some(format!("{name} {}", format_nanos(nanos? as f64)))), ", ");
-    let phases = phases.map(|phases| format!(" (each: {phases})")).unwrap_or_default();
+    let phases = joined(
+        phases.map(|(name, nanos)| Some(format!("{name} {}", format_nanos(nanos? as f64)))),
+        ", ",
+    );
+    let phases = phases
+        .map(|phases| format!(" (each: {phases})"))
+        .unwrap_or_default();
     Some(format!("{}{phases}", format_nanos(setup.total_ns? as f64)))
 }
 
 fn polling(polling: &Polling, plan: &Plan) -> Option<String> {
     let nanos = |nanos: u64| format_nanos(nanos as f64);
-    let spool = format!("spooled {} and waited {}", format_size(polling.spooled_bytes), nanos(polling.spool_wait_ns));
+    let spool = format!(
+        "spooled {} and waited {}",
+        format_size(polling.spooled_bytes),
+        nanos(polling.spool_wait_ns)
+    );
     joined(
         [
             Some(format!("{:.0}% CPU", polling.cpu_percent)),
-            plan.uses_credits().then(|| format!("credit wait {}", nanos(polling.credit_wait_ns))),
-            Some(format!("clock read {}", format_nanos(polling.clock_read_ns))),
-            Some(format!("longest poll gap {}", nanos(polling.longest_poll_gap_ns))),
+            plan.uses_credits()
+                .then(|| format!("credit wait {}", nanos(polling.credit_wait_ns))),
+            Some(format!(
+                "clock read {}",
+                format_nanos(polling.clock_read_ns)
+            )),
+            Some(format!(
+                "longest poll gap {}",
+                nanos(polling.longest_poll_gap_ns)
+            )),
             (polling.spooled_bytes > 0 || polling.spool_wait_ns > 0).then_some(spool),
         ],
         ", ",
@@ -253,8 +426,10 @@ fn polling(polling: &Polling, plan: &Plan) -> Option<String> {
 /// How the figures were measured, and what the measuring cost.
 pub(super) fn method(summary: &Summary) -> Vec<Note> {
     let facts = summary.facts.as_ref();
-    let cost = |side| facts.and_then(|facts| polling(facts.end(side)?.polling.as_ref()?, &facts.plan));
-    let is_loaded = summary.plan().is_some_and(is_under_load) && !summary.leading_streams().is_empty();
+    let cost =
+        |side| facts.and_then(|facts| polling(facts.end(side)?.polling.as_ref()?, &facts.plan));
+    let is_loaded =
+        summary.plan().is_some_and(is_under_load) && !summary.leading_streams().is_empty();
     let load = "latency includes the wait behind earlier messages; --pattern pingpong gives the idle figure";
     let load = match summary.plan() {
         Some(plan) if plan.op.is_one_sided() => load.replace("pingpong", "stream --depth 1"),

@@ -20,13 +20,23 @@ const MOST_LISTED: usize = 12;
 pub fn abridged(items: impl IntoIterator<Item = String>) -> Vec<String> {
     let mut items = items.into_iter();
     let mut listed: Vec<String> = items.by_ref().take(MOST_LISTED).collect();
-    listed.extend(Some(items.count()).filter(|&more| more > 0).map(|more| format!("and {more} more")));
+    listed.extend(
+        Some(items.count())
+            .filter(|&more| more > 0)
+            .map(|more| format!("and {more} more")),
+    );
     listed
 }
 
 /// Notes with one label, which only the first shows.
-pub fn listed(label: &'static str, items: impl IntoIterator<Item = String>) -> Vec<(&'static str, String)> {
-    std::iter::once(label).chain(std::iter::repeat("")).zip(abridged(items)).collect()
+pub fn listed(
+    label: &'static str,
+    items: impl IntoIterator<Item = String>,
+) -> Vec<(&'static str, String)> {
+    std::iter::once(label)
+        .chain(std::iter::repeat(""))
+        .zip(abridged(items))
+        .collect()
 }
 
 /// A bold title and labelled notes, for `output::print`.
@@ -45,12 +55,24 @@ pub struct Concerns {
 impl Concerns {
     pub fn add(&mut self, summary: &Summary) {
         self.runs += 1;
-        let kinds: BTreeMap<&str, &Warning> = summary.warnings().map(|warning| (&*warning.code, warning)).collect();
+        let kinds: BTreeMap<&str, &Warning> = summary
+            .warnings()
+            .map(|warning| (&*warning.code, warning))
+            .collect();
         for warning in kinds.into_values() {
-            self.warnings.entry(warning.code.clone()).or_insert_with(|| (warning.clone(), 0)).1 += 1;
+            self.warnings
+                .entry(warning.code.clone())
+                .or_insert_with(|| (warning.clone(), 0))
+                .1 += 1;
         }
-        let ends = Side::ALL.iter().filter_map(|&side| summary.facts.as_ref()?.end(side));
-        self.counters.extend(ends.flat_map(|end| end.counters.keys().map(|name| format!("{name} on {}", end.host))));
+        let ends = Side::ALL
+            .iter()
+            .filter_map(|&side| summary.facts.as_ref()?.end(side));
+        self.counters.extend(ends.flat_map(|end| {
+            end.counters
+                .keys()
+                .map(|name| format!("{name} on {}", end.host))
+        }));
     }
 
     pub fn forget(&mut self, code: &str) {
@@ -59,12 +81,20 @@ impl Concerns {
 
     pub fn counters(&self) -> Option<(&'static str, String)> {
         let names = abridged(self.counters.iter().cloned());
-        (!names.is_empty()).then(|| ("Counters", format!("moved in some run: {}", names.join(", "))))
+        (!names.is_empty()).then(|| {
+            (
+                "Counters",
+                format!("moved in some run: {}", names.join(", ")),
+            )
+        })
     }
 
     fn warnings(&self) -> impl Iterator<Item = Warning> {
         self.warnings.values().map(|(first, runs)| Warning {
-            message: format!("{} (the first of {runs} such runs in {})", first.message, self.runs),
+            message: format!(
+                "{} (the first of {runs} such runs in {})",
+                first.message, self.runs
+            ),
             ..first.clone()
         })
     }
@@ -74,15 +104,26 @@ impl Concerns {
     }
 
     pub fn show_on(&self, page: &mut Page) {
-        self.warnings().for_each(|warning| page.alert(&format!("Warning: {}; {}", warning.message, warning.remedy)));
+        self.warnings().for_each(|warning| {
+            page.alert(&format!("Warning: {}; {}", warning.message, warning.remedy))
+        });
     }
 }
 
 /// Prints on standard output, unless an export has gone there.
 pub fn show(exports: &ExportPaths, sections: &[String]) -> Result<()> {
-    let text = sections.iter().filter(|section| !section.is_empty()).cloned().collect::<Vec<_>>().join("\n");
+    let text = sections
+        .iter()
+        .filter(|section| !section.is_empty())
+        .cloned()
+        .collect::<Vec<_>>()
+        .join("\n");
     let is_stdout = |path: &PathBuf| Place::of(path).is_ok_and(|place| place == Place::Stdout);
-    if [&exports.csv, &exports.html].into_iter().flatten().any(is_stdout) {
+    if [&exports.csv, &exports.html]
+        .into_iter()
+        .flatten()
+        .any(is_stdout)
+    {
         print_aside(&text);
         return Ok(());
     }

@@ -47,7 +47,9 @@ impl<'a> RowWriter<'a> {
             }
             Ok(file)
         };
-        let thread = thread::Builder::new().name("export".to_owned()).spawn(write);
+        let thread = thread::Builder::new()
+            .name("export".to_owned())
+            .spawn(write);
         Self {
             format,
             extras,
@@ -64,10 +66,12 @@ impl<'a> RowWriter<'a> {
             return;
         }
         match self.format {
-            RowFormat::Csv => self.text.extend_from_slice(self.csv.of(row, sequels, self.extras)),
-            RowFormat::Aligned { scheduled, rtt } => {
-                row.with_sequels(sequels, |row| aligned_line(&mut self.text, row, scheduled, rtt, self.extras))
-            }
+            RowFormat::Csv => self
+                .text
+                .extend_from_slice(self.csv.of(row, sequels, self.extras)),
+            RowFormat::Aligned { scheduled, rtt } => row.with_sequels(sequels, |row| {
+                aligned_line(&mut self.text, row, scheduled, rtt, self.extras)
+            }),
         }
         if self.text.len() >= CHUNK_BYTES {
             self.hand_over();
@@ -76,7 +80,10 @@ impl<'a> RowWriter<'a> {
 
     fn hand_over(&mut self) {
         let chunk = std::mem::replace(&mut self.text, Vec::with_capacity(2 * CHUNK_BYTES));
-        self.chunks = self.chunks.take().filter(|chunks| chunks.send(chunk).is_ok());
+        self.chunks = self
+            .chunks
+            .take()
+            .filter(|chunks| chunks.send(chunk).is_ok());
     }
 
     /// The file, written but not yet committed.
@@ -84,9 +91,12 @@ impl<'a> RowWriter<'a> {
         self.hand_over();
         drop(self.chunks);
         let thread = self.thread.map_err(|cause| {
-            Error::failed(format!("cannot start a thread to write the rows: {cause}")).help("raise `ulimit -u`")
+            Error::failed(format!("cannot start a thread to write the rows: {cause}"))
+                .help("raise `ulimit -u`")
         })?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        thread
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }
 
@@ -108,8 +118,18 @@ fn aligned_header(scheduled: bool, rtt: bool, extras: &ExtraColumns) -> String {
         (extras.expected, "expected", 8),
     ];
     let mut header = format!("side   {:>5} dir {:>9} {:>8}", "conn", "seq", "bytes");
-    header.extend(columns.iter().filter(|column| column.0).map(|(_, name, width)| format!(" {name:>width$}")));
-    header.extend(extras.wc.iter().map(|&field| format!(" {:>WC$}", ExtraColumns::wc_name(field))));
+    header.extend(
+        columns
+            .iter()
+            .filter(|column| column.0)
+            .map(|(_, name, width)| format!(" {name:>width$}")),
+    );
+    header.extend(
+        extras
+            .wc
+            .iter()
+            .map(|&field| format!(" {:>WC$}", ExtraColumns::wc_name(field))),
+    );
     header + "  status"
 }
 
@@ -120,9 +140,15 @@ fn right_aligned(text: &mut Vec<u8>, width: usize, cell: &str) {
 
 /// To the nanosecond, without floating point.
 fn microseconds(text: &mut Vec<u8>, width: usize, nanos: Option<i64>) {
-    let Some(nanos) = nanos else { return right_aligned(text, width, "-") };
+    let Some(nanos) = nanos else {
+        return right_aligned(text, width, "-");
+    };
     let mut buffer = itoa::Buffer::new();
-    let whole = if (-999..0).contains(&nanos) { "-0" } else { buffer.format(nanos / 1000) };
+    let whole = if (-999..0).contains(&nanos) {
+        "-0"
+    } else {
+        buffer.format(nanos / 1000)
+    };
     right_aligned(text, width - 4, whole);
     let digit = |unit: u64| b'0' + (nanos.unsigned_abs() / unit % 10) as u8;
     text.extend_from_slice(&[b'.', digit(100), digit(10), digit(1)]);
@@ -130,7 +156,11 @@ fn microseconds(text: &mut Vec<u8>, width: usize, nanos: Option<i64>) {
 
 fn aligned_line(text: &mut Vec<u8>, row: &Row, scheduled: bool, rtt: bool, extras: &ExtraColumns) {
     // Writing to memory cannot fail.
-    let _ = write!(text, "{} {:>5} {:>3} {:>9} {:>8}", row.side, row.connection, row.direction, row.seq, row.bytes);
+    let _ = write!(
+        text,
+        "{} {:>5} {:>3} {:>9} {:>8}",
+        row.side, row.connection, row.direction, row.seq, row.bytes
+    );
     let times = [
         (scheduled, row.scheduled_ns, MOMENT),
         (true, row.posted_ns, MOMENT),
@@ -145,11 +175,20 @@ fn aligned_line(text: &mut Vec<u8>, row: &Row, scheduled: bool, rtt: bool, extra
         microseconds(text, width, nanos);
     }
     if extras.expected {
-        right_aligned(text, 8, row.expected.map_or("-", |expected| if expected { "yes" } else { "no" }));
+        right_aligned(
+            text,
+            8,
+            row.expected
+                .map_or("-", |expected| if expected { "yes" } else { "no" }),
+        );
     }
     for &field in &extras.wc {
         let mut buffer = itoa::Buffer::new();
-        right_aligned(text, WC, row.wc.get(field).map_or("-", |value| buffer.format(value)));
+        right_aligned(
+            text,
+            WC,
+            row.wc.get(field).map_or("-", |value| buffer.format(value)),
+        );
     }
     let _ = writeln!(text, "  {}", row.status.name());
 }

@@ -51,28 +51,45 @@ pub enum Saved {
 }
 
 fn name_of(path: &Path) -> String {
-    if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
+    if path == Path::new("-") {
+        "standard input".to_owned()
+    } else {
+        path.display().to_string()
+    }
 }
 
 /// Reads a file that `--json` wrote.
 pub fn load_summary(path: &Path) -> Result<Summary> {
     let text = Input::open(path).and_then(|mut input| input.whole_text());
-    text.and_then(|text| Summary::from_json(&text)).map_err(|error| error.within(name_of(path)))
+    text.and_then(|text| Summary::from_json(&text))
+        .map_err(|error| error.within(name_of(path)))
 }
 
 impl Saved {
     pub fn open(path: &Path, companion: Companion<'_>) -> Result<Self> {
-        let mut saved = Input::open(path).and_then(Self::read).map_err(|error| error.within(name_of(path)))?;
-        if let Self::Trace { trace, summary, coverage, notices } = &mut saved {
+        let mut saved = Input::open(path)
+            .and_then(Self::read)
+            .map_err(|error| error.within(name_of(path)))?;
+        if let Self::Trace {
+            trace,
+            summary,
+            coverage,
+            notices,
+        } = &mut saved
+        {
             match companion.path(path) {
                 Some(json) => {
-                    let original = load_summary(&json).map_err(|error| error.help("mend it, or add --rows-only"))?;
+                    let original = load_summary(&json)
+                        .map_err(|error| error.help("mend it, or add --rows-only"))?;
                     let missing = missing_rows(trace, &original).map_err(|difference| {
                         Error::failed(format!("{} does not describe {}: {difference}", name_of(&json), name_of(path)))
                             .help("the trace was edited or is from another run; --rows-only reports on it as it is")
                     })?;
-                    *coverage =
-                        if missing > 0 && original.facts.is_some() { Coverage::Partial } else { original.coverage };
+                    *coverage = if missing > 0 && original.facts.is_some() {
+                        Coverage::Partial
+                    } else {
+                        original.coverage
+                    };
                     // The JSON has vouched for the last line.
                     notices.retain(|notice| missing > 0 || notice.code != "unfinished-line");
                     notices.extend((missing > 0).then(|| rows_lost(missing, trace.rows())));
@@ -87,17 +104,30 @@ impl Saved {
 
     fn read(mut input: Input) -> Result<Self> {
         if input.is_json()? {
-            return Ok(Self::Summary(Box::new(Summary::from_json(&input.whole_text()?)?)));
+            return Ok(Self::Summary(Box::new(Summary::from_json(
+                &input.whole_text()?,
+            )?)));
         }
         let mut progress = Progress::new();
-        let trace = Box::new(SavedTrace::open(input, |rows| progress.update("Checking rows", rows, None))?);
-        Ok(Self::Trace { notices: trace.notices().to_vec(), trace, summary: None, coverage: Coverage::Unknown })
+        let trace = Box::new(SavedTrace::open(input, |rows| {
+            progress.update("Checking rows", rows, None)
+        })?);
+        Ok(Self::Trace {
+            notices: trace.notices().to_vec(),
+            trace,
+            summary: None,
+            coverage: Coverage::Unknown,
+        })
     }
 
     /// How the run ended, if that is known.
     pub fn status(&self) -> Option<RunStatus> {
         match self {
-            Self::Summary(summary) | Self::Trace { summary: Some(summary), .. } => summary.status(),
+            Self::Summary(summary)
+            | Self::Trace {
+                summary: Some(summary),
+                ..
+            } => summary.status(),
             Self::Trace { .. } => None,
         }
     }
@@ -106,9 +136,19 @@ impl Saved {
     pub fn export(self, exports: Exports) -> Result<Summary> {
         match self {
             Self::Summary(mut summary) => exports.finish_saved(&mut summary).map(|()| *summary),
-            Self::Trace { trace, summary, coverage, notices } => {
+            Self::Trace {
+                trace,
+                summary,
+                coverage,
+                notices,
+            } => {
                 let facts = summary.and_then(|summary| summary.facts);
-                let source = Source { facts: facts.as_ref(), coverage, extras: trace.extras(), notices };
+                let source = Source {
+                    facts: facts.as_ref(),
+                    coverage,
+                    extras: trace.extras(),
+                    notices,
+                };
                 let (summary, outcome) = exports.finish_source(source, &*trace);
                 outcome.map(|()| summary)
             }
@@ -127,7 +167,8 @@ fn no_summary() -> Warning {
 }
 
 fn rows_lost(missing: u64, left: u64) -> Warning {
-    let [left, all] = [left as f64, left as f64 + missing as f64].map(|rows| Unit::Count.format(rows));
+    let [left, all] =
+        [left as f64, left as f64 + missing as f64].map(|rows| Unit::Count.format(rows));
     Warning {
         code: "rows-missing".to_owned(),
         message: format!(
@@ -145,8 +186,8 @@ fn agrees(values: &Checksum, original: Option<Distribution>, whole: bool) -> boo
         (Some(_), None) => false,
         (Some(range), Some(original)) if whole => {
             // A tool that rewrites JSON may keep only 15 digits.
-            let is_same_mean =
-                (values.sum as f64 / values.count as f64 - original.mean).abs() <= 1e-14 * original.mean.abs();
+            let is_same_mean = (values.sum as f64 / values.count as f64 - original.mean).abs()
+                <= 1e-14 * original.mean.abs();
             (values.count, range) == (original.count, (original.min, original.max)) && is_same_mean
         }
         (Some((min, max)), Some(original)) => original.min <= min && max <= original.max,
@@ -156,20 +197,35 @@ fn agrees(values: &Checksum, original: Option<Distribution>, whole: bool) -> boo
 /// How many of the summary's rows the trace lacks, or how it shows that it has other rows.
 fn missing_rows(trace: &SavedTrace, summary: &Summary) -> Result<u64, String> {
     let mut missing = 0u64;
-    for (&side, &direction) in Side::ALL.iter().flat_map(|side| Direction::ALL.iter().map(move |to| (side, to))) {
-        let (found, stream) = (trace.census(side, direction), summary.stream(side, direction));
-        let original = stream.map(|stream| stream.figures.clone()).unwrap_or_default();
-        let last_connection = stream.and_then(|stream| stream.connections.last()).map(|last| last.connection);
+    for (&side, &direction) in Side::ALL
+        .iter()
+        .flat_map(|side| Direction::ALL.iter().map(move |to| (side, to)))
+    {
+        let (found, stream) = (
+            trace.census(side, direction),
+            summary.stream(side, direction),
+        );
+        let original = stream
+            .map(|stream| stream.figures.clone())
+            .unwrap_or_default();
+        let last_connection = stream
+            .and_then(|stream| stream.connections.last())
+            .map(|last| last.connection);
         if found.rows > original.rows {
-            return Err(format!("it has {} {side} {direction} rows, and the trace {}", original.rows, found.rows));
+            return Err(format!(
+                "it has {} {side} {direction} rows, and the trace {}",
+                original.rows, found.rows
+            ));
         }
         if found.rows > 0 && last_connection.is_some_and(|last| found.last_connection > last) {
             return Err(format!("it has no connection {}", found.last_connection));
         }
-        for (column, values, original_values) in
-            [(Column::Latency, &found.latency, original.latency_ns), (Column::Rtt, &found.rtt, original.rtt_ns)]
-        {
-            if (trace.has(column) || values.count > 0) && !agrees(values, original_values, found.rows == original.rows)
+        for (column, values, original_values) in [
+            (Column::Latency, &found.latency, original.latency_ns),
+            (Column::Rtt, &found.rtt, original.rtt_ns),
+        ] {
+            if (trace.has(column) || values.count > 0)
+                && !agrees(values, original_values, found.rows == original.rows)
             {
                 return Err(format!("{column} differs on {side} {direction}"));
             }
@@ -184,7 +240,9 @@ fn missing_rows(trace: &SavedTrace, summary: &Summary) -> Result<u64, String> {
 pub fn report_on_bytes(bytes: &[u8]) -> Result<(String, String)> {
     let summary = match Saved::read(Input::from_bytes(bytes.to_vec()))? {
         Saved::Summary(summary) => *summary,
-        Saved::Trace { trace, coverage, .. } => Analysis::new(None, coverage).of_rows(&*trace)?,
+        Saved::Trace {
+            trace, coverage, ..
+        } => Analysis::new(None, coverage).of_rows(&*trace)?,
     };
     Ok((summary_text(&summary), html::run_page(&summary)))
 }

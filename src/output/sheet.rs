@@ -13,8 +13,13 @@ pub struct Sheet {
 
 /// A spreadsheet would run a cell that starts like a formula.
 fn inert(cell: &str) -> String {
-    let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
-    if is_formula { format!("'{}", plain(cell)) } else { plain(cell) }
+    let is_formula =
+        cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
+    if is_formula {
+        format!("'{}", plain(cell))
+    } else {
+        plain(cell)
+    }
 }
 
 impl Sheet {
@@ -32,7 +37,10 @@ impl Sheet {
     ];
 
     pub fn create(path: &Path) -> Result<Self> {
-        Ok(Self { file: OutputFile::create(path)?, pending: csv::Writer::from_writer(Vec::new()) })
+        Ok(Self {
+            file: OutputFile::create(path)?,
+            pending: csv::Writer::from_writer(Vec::new()),
+        })
     }
 
     /// What was not measured is empty.
@@ -41,7 +49,9 @@ impl Sheet {
     }
 
     pub fn brief(brief: Option<&Brief>) -> [String; 9] {
-        let Some(brief) = brief else { return Default::default() };
+        let Some(brief) = brief else {
+            return Default::default();
+        };
         [
             Self::cell(brief.times.map(|times| times.lead.name())),
             crate::stats::sources_name(brief.sources),
@@ -57,13 +67,20 @@ impl Sheet {
 
     pub fn push(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
         let cells = cells.into_iter().map(|cell| inert(cell.as_ref()));
-        self.pending.write_record(cells).expect("every row has the header's columns");
-        if self.pending.get_ref().len() < 1 << 16 { Ok(()) } else { self.drain() }
+        self.pending
+            .write_record(cells)
+            .expect("every row has the header's columns");
+        if self.pending.get_ref().len() < 1 << 16 {
+            Ok(())
+        } else {
+            self.drain()
+        }
     }
 
     fn drain(&mut self) -> Result<()> {
         let full = std::mem::replace(&mut self.pending, csv::Writer::from_writer(Vec::new()));
-        self.file.append(&full.into_inner().expect("memory takes any write"))
+        self.file
+            .append(&full.into_inner().expect("memory takes any write"))
     }
 
     pub fn commit(mut self) -> Result<()> {

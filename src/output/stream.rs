@@ -15,17 +15,26 @@ use crate::interrupt::{PATIENCE_WHEN_STOPPING, check_signals};
 const READER_WAIT: Duration = Duration::from_secs(10);
 
 fn try_open(path: &Path) -> io::Result<File> {
-    OpenOptions::new().append(true).custom_flags(libc::O_NONBLOCK).open(path)
+    OpenOptions::new()
+        .append(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
 }
 
 pub(super) fn open(path: &Path) -> io::Result<File> {
     let deadline = Instant::now() + READER_WAIT;
     loop {
         match try_open(path) {
-            Err(cause) if cause.raw_os_error() == Some(libc::ENXIO) && fs::metadata(path)?.file_type().is_fifo() => {
+            Err(cause)
+                if cause.raw_os_error() == Some(libc::ENXIO)
+                    && fs::metadata(path)?.file_type().is_fifo() =>
+            {
                 check_signals().map_err(|stop| io::Error::new(ErrorKind::Interrupted, stop))?;
                 if Instant::now() > deadline {
-                    return Err(io::Error::new(ErrorKind::TimedOut, "nothing reads from that pipe"));
+                    return Err(io::Error::new(
+                        ErrorKind::TimedOut,
+                        "nothing reads from that pipe",
+                    ));
                 }
                 std::thread::sleep(Duration::from_millis(10));
             }
@@ -37,7 +46,11 @@ pub(super) fn open(path: &Path) -> io::Result<File> {
 /// A pipe is opened again where that is allowed, since the inherited descriptor's flags are other processes' too.
 pub(super) fn stdout() -> io::Result<File> {
     let inherited = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let reopened = inherited.metadata()?.file_type().is_fifo().then(|| try_open(Path::new("/proc/self/fd/1")).ok());
+    let reopened = inherited
+        .metadata()?
+        .file_type()
+        .is_fifo()
+        .then(|| try_open(Path::new("/proc/self/fd/1")).ok());
     Ok(reopened.flatten().unwrap_or(inherited))
 }
 
@@ -48,12 +61,22 @@ pub(super) fn write_all(file: &mut File, mut bytes: &[u8]) -> io::Result<()> {
         match file.write(bytes) {
             Ok(0) => return Err(ErrorKind::WriteZero.into()),
             Ok(written) => (bytes, moved) = (&bytes[written..], Instant::now()),
-            Err(cause) if !matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => return Err(cause),
+            Err(cause)
+                if !matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
+                return Err(cause);
+            }
             Err(_) if check_signals().is_err() && moved.elapsed() > PATIENCE_WHEN_STOPPING => {
-                return Err(io::Error::new(ErrorKind::WouldBlock, "its reader has stalled"));
+                return Err(io::Error::new(
+                    ErrorKind::WouldBlock,
+                    "its reader has stalled",
+                ));
             }
             // The next write meets whatever made this fail.
-            Err(_) => drop(poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLOUT)], 100u8)),
+            Err(_) => drop(poll(
+                &mut [PollFd::new(file.as_fd(), PollFlags::POLLOUT)],
+                100u8,
+            )),
         }
     }
     Ok(())

@@ -15,7 +15,11 @@ pub struct Table {
 
 impl Table {
     pub fn new(header: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { header: header.into_iter().map(Into::into).collect(), rows: Vec::new(), word_columns: 1 }
+        Self {
+            header: header.into_iter().map(Into::into).collect(),
+            rows: Vec::new(),
+            word_columns: 1,
+        }
     }
 
     pub fn push(&mut self, cells: impl IntoIterator<Item = impl Into<String>>) {
@@ -26,8 +30,16 @@ impl Table {
     #[must_use]
     pub fn without_empty_columns(mut self) -> Self {
         for column in (0..self.header.len()).rev() {
-            if self.rows.iter().all(|row| row.get(column).is_none_or(String::is_empty)) {
-                let lines = self.rows.iter_mut().chain([&mut self.header]).filter(|line| column < line.len());
+            if self
+                .rows
+                .iter()
+                .all(|row| row.get(column).is_none_or(String::is_empty))
+            {
+                let lines = self
+                    .rows
+                    .iter_mut()
+                    .chain([&mut self.header])
+                    .filter(|line| column < line.len());
                 lines.for_each(|line| drop(line.remove(column)));
                 self.word_columns -= usize::from(column < self.word_columns);
             }
@@ -38,15 +50,30 @@ impl Table {
     /// Aligned lines under a bold header, for `output::print`. Control characters are spelled out.
     pub fn to_text(&self) -> String {
         let lines = [&self.header].into_iter().chain(&self.rows);
-        let lines: Vec<Vec<String>> = lines.map(|line| line.iter().map(|cell| plain(cell)).collect()).collect();
-        let width = |column: usize| lines.iter().filter_map(|line| Some(line.get(column)?.chars().count())).max();
+        let lines: Vec<Vec<String>> = lines
+            .map(|line| line.iter().map(|cell| plain(cell)).collect())
+            .collect();
+        let width = |column: usize| {
+            lines
+                .iter()
+                .filter_map(|line| Some(line.get(column)?.chars().count()))
+                .max()
+        };
         let widths: Vec<usize> = (0..).map_while(width).collect();
         let mut text = String::new();
         for (number, line) in lines.iter().enumerate() {
-            let cells = line.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| {
-                let width = width.min(MOST_PADDED);
-                if column < self.word_columns { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
-            });
+            let cells = line
+                .iter()
+                .zip(&widths)
+                .enumerate()
+                .map(|(column, (cell, &width))| {
+                    let width = width.min(MOST_PADDED);
+                    if column < self.word_columns {
+                        format!("{cell:<width$}")
+                    } else {
+                        format!("{cell:>width$}")
+                    }
+                });
             let line = cells.collect::<Vec<_>>().join("  ");
             text += &if number == 0 {
                 format!("{BOLD}{}{BOLD:#}\n", line.trim_end())

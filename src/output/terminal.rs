@@ -26,24 +26,38 @@ fn wrapped(words: &str, indent: usize) -> String {
 }
 
 pub fn notes_text(notes: &[Note]) -> String {
-    notes.iter().map(|(label, note)| format!("{BOLD}{label:<LABEL$}{BOLD:#}{}\n", wrapped(note, LABEL))).collect()
+    notes
+        .iter()
+        .map(|(label, note)| format!("{BOLD}{label:<LABEL$}{BOLD:#}{}\n", wrapped(note, LABEL)))
+        .collect()
 }
 
 /// Upright bars. A bin with even one message shows, so that the tail does.
 fn histogram(summary: &Summary, stream: &Stream, bins: &Bins) -> Option<String> {
     const BLOCKS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-    let tallest = *bins
-        .counts
-        .iter()
-        .max()
-        .filter(|&&tallest| tallest > 0 && (2..=HISTOGRAM_WIDTH).contains(&bins.counts.len()))?;
+    let tallest =
+        *bins.counts.iter().max().filter(|&&tallest| {
+            tallest > 0 && (2..=HISTOGRAM_WIDTH).contains(&bins.counts.len())
+        })?;
     let bar_width = HISTOGRAM_WIDTH / bins.counts.len();
-    let eighths = |count: u64| (count as f64 / tallest as f64 * (8 * HISTOGRAM_LINES) as f64).ceil() as u64;
-    let bound = if stream.is_one_way() { digest::bound(summary, stream) } else { String::new() };
+    let eighths =
+        |count: u64| (count as f64 / tallest as f64 * (8 * HISTOGRAM_LINES) as f64).ceil() as u64;
+    let bound = if stream.is_one_way() {
+        digest::bound(summary, stream)
+    } else {
+        String::new()
+    };
     let mut text = String::new();
-    for (line, caption) in (0..HISTOGRAM_LINES).rev().zip([digest::headline_name(stream), bound]) {
+    for (line, caption) in (0..HISTOGRAM_LINES)
+        .rev()
+        .zip([digest::headline_name(stream), bound])
+    {
         let block = |&count: &u64| BLOCKS[eighths(count).saturating_sub(8 * line).min(8) as usize];
-        let bars: String = bins.counts.iter().flat_map(|count| std::iter::repeat_n(block(count), bar_width)).collect();
+        let bars: String = bins
+            .counts
+            .iter()
+            .flat_map(|count| std::iter::repeat_n(block(count), bar_width))
+            .collect();
         text += &format!("{caption:<24}{CYAN}{}{CYAN:#}\n", bars.trim_end());
     }
     let mut axis = String::new();
@@ -58,18 +72,40 @@ fn histogram(summary: &Summary, stream: &Stream, bins: &Bins) -> Option<String> 
 
 /// Styled text, for `output::print`.
 pub fn summary_text(summary: &Summary) -> String {
-    let alarm = digest::alarm(summary).map(|alarm| format!("{RED}{}{RED:#}\n", wrapped(&alarm, 0))).unwrap_or_default();
-    let heading = format!("{BOLD}{}{BOLD:#}\n{alarm}{}", digest::title(summary), notes_text(&notes::setting(summary)));
+    let alarm = digest::alarm(summary)
+        .map(|alarm| format!("{RED}{}{RED:#}\n", wrapped(&alarm, 0)))
+        .unwrap_or_default();
+    let heading = format!(
+        "{BOLD}{}{BOLD:#}\n{alarm}{}",
+        digest::title(summary),
+        notes_text(&notes::setting(summary))
+    );
     let leading = summary.leading_streams();
-    let table = |table: super::Table| if table.rows.is_empty() { String::new() } else { table.to_text() };
-    let bars = leading.first().and_then(|stream| histogram(summary, stream, stream.histogram.as_ref()?));
+    let table = |table: super::Table| {
+        if table.rows.is_empty() {
+            String::new()
+        } else {
+            table.to_text()
+        }
+    };
+    let bars = leading
+        .first()
+        .and_then(|stream| histogram(summary, stream, stream.histogram.as_ref()?));
     let sections = [
         heading,
         table(digest::throughput(summary)),
         table(digest::latency(summary, false)),
         bars.unwrap_or_default(),
-        table(digest::slowest(summary, &digest::rival_streams(summary), SLOWEST_SHOWN)),
+        table(digest::slowest(
+            summary,
+            &digest::rival_streams(summary),
+            SLOWEST_SHOWN,
+        )),
         notes_text(&[notes::findings(summary), notes::method(summary)].concat()),
     ];
-    sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
+    sections
+        .into_iter()
+        .filter(|section| !section.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n")
 }

@@ -21,8 +21,15 @@ pub struct ArrivalWatchdog {
 impl ArrivalWatchdog {
     pub fn new(plan: &Plan, now: Instant) -> Self {
         let paced_ms = plan.rate.map_or(0.0, |rate| 1000.0 * MIN_MISSING / rate);
-        let timeout = plan.timeout().max(MIN_TIMEOUT).max(Duration::from_millis(paced_ms as u64));
-        Self { timeout, received: 0, waiting_since: now }
+        let timeout = plan
+            .timeout()
+            .max(MIN_TIMEOUT)
+            .max(Duration::from_millis(paced_ms as u64));
+        Self {
+            timeout,
+            received: 0,
+            waiting_since: now,
+        }
     }
 
     /// Fails once datagrams have been expected for the timeout, and none has come.
@@ -34,10 +41,13 @@ impl ArrivalWatchdog {
         if now - self.waiting_since <= self.timeout {
             return Ok(());
         }
-        let error = Error::failed(format!("no datagram has arrived for {}", format_duration(self.timeout)));
-        Err(Fault::undelivered(
-            error.help("the control connection still works, so look for what drops only the datagrams"),
-        ))
+        let error = Error::failed(format!(
+            "no datagram has arrived for {}",
+            format_duration(self.timeout)
+        ));
+        Err(Fault::undelivered(error.help(
+            "the control connection still works, so look for what drops only the datagrams",
+        )))
     }
 }
 
@@ -50,20 +60,42 @@ mod tests {
         let start = Instant::now();
         let mut watchdog = ArrivalWatchdog::new(plan, start);
         checks.map(|(second, received, expects_datagrams)| {
-            let progress = Progress { received, expects_datagrams, sent: second, waits: second };
-            watchdog.check(progress, start + Duration::from_secs(second)).is_err()
+            let progress = Progress {
+                received,
+                expects_datagrams,
+                sent: second,
+                waits: second,
+            };
+            watchdog
+                .check(progress, start + Duration::from_secs(second))
+                .is_err()
         })
     }
 
     #[test]
     fn only_arrivals_put_the_timeout_off_and_only_while_more_are_expected() {
-        let checks = [(30, 0, false), (39, 1, true), (49, 1, true), (50, 1, true), (51, 1, false)];
-        assert_eq!(failures(&Plan::default(), checks), [false, false, false, true, false]);
+        let checks = [
+            (30, 0, false),
+            (39, 1, true),
+            (49, 1, true),
+            (50, 1, true),
+            (51, 1, false),
+        ];
+        assert_eq!(
+            failures(&Plan::default(), checks),
+            [false, false, false, true, false]
+        );
     }
 
     #[test]
     fn a_slow_sender_may_lose_fifteen_in_a_row() {
-        let plan = Plan { rate: Some(0.1), ..Plan::default() };
-        assert_eq!(failures(&plan, [(0, 1, true), (160, 1, true), (161, 1, true)]), [false, false, true]);
+        let plan = Plan {
+            rate: Some(0.1),
+            ..Plan::default()
+        };
+        assert_eq!(
+            failures(&plan, [(0, 1, true), (160, 1, true), (161, 1, true)]),
+            [false, false, true]
+        );
     }
 }

@@ -78,10 +78,11 @@ impl Client {
             large_packet_loss: None,
         };
         let outcome = match &self.destination {
-            Destination::Host { name, port } => {
-                lookup_host(name, *port, request.plan.timeout()).and_then(|to| attempt.run_against(&to))
+            Destination::Host { name, port } => lookup_host(name, *port, request.plan.timeout())
+                .and_then(|to| attempt.run_against(&to)),
+            Destination::Loopback { port } => {
+                self.with_own_server(port.unwrap_or(0), |to| attempt.run_against(&[to]))
             }
-            Destination::Loopback { port } => self.with_own_server(port.unwrap_or(0), |to| attempt.run_against(&[to])),
         };
         match outcome.and_then(|()| self.interrupt.check()) {
             Err(error) if error.kind() == ErrorKind::Usage => return Err(error),
@@ -108,7 +109,8 @@ impl Client {
         address.set_port(server.port());
         std::thread::scope(|scope| {
             // Whatever goes wrong at that end reaches this one through the protocol.
-            let serving = std::thread::Builder::new().spawn_scoped(scope, || drop(server.serve(&stop, &|_| ())));
+            let serving = std::thread::Builder::new()
+                .spawn_scoped(scope, || drop(server.serve(&stop, &|_| ())));
             serving.map_err(|error| os_failure("start the server's thread", &error))?;
             let outcome = run(address);
             stop.raise();
@@ -139,7 +141,9 @@ impl<O: Observer> Attempt<'_, O> {
 
     fn in_phase(&self, error: Error) -> Error {
         match error.kind() {
-            ErrorKind::Failed | ErrorKind::Interrupted => error.within(format_args!("while {}", self.phase)),
+            ErrorKind::Failed | ErrorKind::Interrupted => {
+                error.within(format_args!("while {}", self.phase))
+            }
             _ => error,
         }
     }
@@ -148,28 +152,49 @@ impl<O: Observer> Attempt<'_, O> {
         let (timeout, interrupt) = (self.request.plan.timeout(), &self.client.interrupt);
         let routes = routes(server, &self.client.local.addresses(timeout)?)?;
         let waiting = || self.observer.progress("waiting for the server", 0, None);
-        let (mut control, pd) = Reach { run: self.run, timeout, interrupt }.connect(routes, waiting)?;
+        let (mut control, pd) = Reach {
+            run: self.run,
+            timeout,
+            interrupt,
+        }
+        .connect(routes, waiting)?;
         control.interrupt = Some(interrupt.clone());
 
         let measured = self
             .set_up(&mut control, &pd)
             .and_then(|(session, space)| Ok((self.measure(&mut control, session, &space)?, space)));
         let (measured, space) = measured.map_err(|fault| self.in_phase(control.give_up(fault)))?;
-        self.conclude(&mut control, measured, &space).map_or(Ok(()), Err)
+        self.conclude(&mut control, measured, &space)
+            .map_or(Ok(()), Err)
     }
 
     /// Learns what the server and its device can do, and sends it a plan that both ends can run.
     fn agree_on_plan(&mut self, control: &mut Control, pd: &Arc<Pd>) -> Result<Plan, Fault> {
         self.enter("agreeing on the plan");
         let is_remote = matches!(self.client.destination, Destination::Host { .. });
-        let features =
-            Features { path_check: is_remote && pd.device().max_outstanding_reads() > 0, spooled_frames: true };
+        let features = Features {
+            path_check: is_remote && pd.device().max_outstanding_reads() > 0,
+            spooled_frames: true,
+        };
         // First of all, since the server keeps to its own timeout until it has this one.
-        control.send(&Message::Hello { host: host_name(), timeout_ns: self.request.plan.timeout_ns, features })?;
-        let port = self.trace.facts.client.insert(describe(pd.device(), control.id())?).port;
+        control.send(&Message::Hello {
+            host: host_name(),
+            timeout_ns: self.request.plan.timeout_ns,
+            features,
+        })?;
+        let port = self
+            .trace
+            .facts
+            .client
+            .insert(describe(pd.device(), control.id())?)
+            .port;
         let ours = pd.abilities(port)?;
         let (server, theirs, supports) = match control.receive()? {
-            Message::Welcome { end, abilities, supports } => (end, abilities, supports),
+            Message::Welcome {
+                end,
+                abilities,
+                supports,
+            } => (end, abilities, supports),
             other => return Err(other.unexpected().into()),
         };
         control.peer_host.clone_from(&server.host);
@@ -181,12 +206,16 @@ impl<O: Observer> Attempt<'_, O> {
 
         let plan = self.request.fit(&[&ours, &theirs])?;
         self.trace.facts.plan = plan.clone();
-        supports.unwrap_or_else(PlanSupport::of_first_release).check(&plan, &server.versions.cqtrace)?;
+        supports
+            .unwrap_or_else(PlanSupport::of_first_release)
+            .check(&plan, &server.versions.cqtrace)?;
         if let Some(mtus) = self.mtus {
             mtus.check(&plan)?;
             if let Some(limit) = mtus.control_limit() {
                 control.frame_sizes.limit_to(limit);
-                if self.server_is_first_release && plan.streams().any(|(side, _)| side == Side::Server) {
+                if self.server_is_first_release
+                    && plan.streams().any(|(side, _)| side == Side::Server)
+                {
                     return Err(mtus.records_error().into());
                 }
             }
@@ -196,7 +225,11 @@ impl<O: Observer> Attempt<'_, O> {
         Ok(plan)
     }
 
-    fn set_up(&mut self, control: &mut Control, pd: &Arc<Pd>) -> Result<(Session, FetchSpace), Fault> {
+    fn set_up(
+        &mut self,
+        control: &mut Control,
+        pd: &Arc<Pd>,
+    ) -> Result<(Session, FetchSpace), Fault> {
         let plan = self.agree_on_plan(control, pd)?;
 
         self.enter("allocating");
@@ -204,7 +237,10 @@ impl<O: Observer> Attempt<'_, O> {
             Message::Prepared(prepared) => prepared,
             other => return Err(other.unexpected().into()),
         };
-        let (host, end) = (&self.client.host, self.trace.facts.client.as_mut().expect("just described"));
+        let (host, end) = (
+            &self.client.host,
+            self.trace.facts.client.as_mut().expect("just described"),
+        );
         let mut session = Session::prepare(
             control,
             Side::Client,
@@ -215,14 +251,19 @@ impl<O: Observer> Attempt<'_, O> {
             end,
         )?;
         let space = FetchSpace::reserve(&host.spool, session.own_records(), prepared.record_bytes)?;
-        session.path_check = prepared.path_check.map(|target| PathCheck::new(pd, target)).transpose()?;
+        session.path_check = prepared
+            .path_check
+            .map(|target| PathCheck::new(pd, target))
+            .transpose()?;
 
         self.enter("making the connections");
         let mut wiring = Wiring::new(control, &session, self.run)?;
         control.send(&Message::Prepared(wiring.announce(&session)))?;
         let made = |made, total| self.observer.progress(self.phase, made, Some(total));
         self.trace.facts.setup = wiring.connect(control, &mut session, &prepared, None, made)?;
-        wiring.answer_repeats_until(control, &mut session, |control| control.has_received(&Message::Connected))?;
+        wiring.answer_repeats_until(control, &mut session, |control| {
+            control.has_received(&Message::Connected)
+        })?;
         greet(control, &mut session)?;
 
         self.enter("probing the clocks");
@@ -242,14 +283,26 @@ impl<O: Observer> Attempt<'_, O> {
         Ok(())
     }
 
-    fn measure(&mut self, control: &mut Control, session: Session, space: &FetchSpace) -> Result<Measured, Fault> {
+    fn measure(
+        &mut self,
+        control: &mut Control,
+        session: Session,
+        space: &FetchSpace,
+    ) -> Result<Measured, Fault> {
         self.enter("moving messages");
-        let (plan, mut end) = (self.trace.facts.plan.clone(), self.trace.facts.client.clone().expect("described"));
+        let (plan, mut end) = (
+            self.trace.facts.plan.clone(),
+            self.trace.facts.client.clone().expect("described"),
+        );
         let (started, mut probed) = (Instant::now(), Instant::now());
         // The server cannot post before this end's loops say that they have begun, so all times are positive.
         control.send(&Message::Start)?;
         let measured = session.measure(control, self.anchor, &mut end, |control, progress, _| {
-            space.check(&plan, progress, (!self.server_is_first_release).then_some(control.peer_spooled_bytes))?;
+            space.check(
+                &plan,
+                progress,
+                (!self.server_is_first_release).then_some(control.peer_spooled_bytes),
+            )?;
             let (done, total) = fraction_done(&plan, progress, started.elapsed());
             self.observer.progress(self.phase, done, Some(total));
             if probed.elapsed() >= PROBE_INTERVAL {
@@ -263,32 +316,61 @@ impl<O: Observer> Attempt<'_, O> {
     }
 
     /// Fetches the server's half if it can be had, joins the two, and says why the run failed, if it did.
-    fn conclude(&mut self, control: &mut Control, measured: Measured, space: &FetchSpace) -> Option<Error> {
-        let Measured { recording, started_unix_ns, mut concerns, mut fault, mut path_check, resources } = measured;
+    fn conclude(
+        &mut self,
+        control: &mut Control,
+        measured: Measured,
+        space: &FetchSpace,
+    ) -> Option<Error> {
+        let Measured {
+            recording,
+            started_unix_ns,
+            mut concerns,
+            mut fault,
+            mut path_check,
+            resources,
+        } = measured;
         self.trace.facts.started_unix_ns = started_unix_ns;
         if fault.is_none() {
-            fault = control.expect(&Message::Done).inspect_err(|fault| control.report(fault)).err();
+            fault = control
+                .expect(&Message::Done)
+                .inspect_err(|fault| control.report(fault))
+                .err();
         }
         let had_failed = fault.is_some();
         control.start_winding_up();
         let small_packets_pass = !control.is_broken();
-        let fetched =
-            self.check_path(control, path_check.as_mut()).and_then(|()| self.fetch(control, space, &mut fault));
+        let fetched = self
+            .check_path(control, path_check.as_mut())
+            .and_then(|()| self.fetch(control, space, &mut fault));
         let theirs = match fetched {
             Ok(theirs) => Some(theirs),
             Err(mut lost) => {
-                let oversized = self.mtus.filter(|mtus| self.server_is_first_release && mtus.control_limit().is_some());
+                let oversized = self
+                    .mtus
+                    .filter(|mtus| self.server_is_first_release && mtus.control_limit().is_some());
                 if let Some(mtus) = oversized.filter(|_| !had_failed) {
                     lost.error = mtus.records_error();
                 }
                 lost.is_undelivered |= self.large_packet_loss.is_some();
-                concerns.push(Concern::NoPeerRecords { reason: lost.error.message().to_owned() });
-                self.phase = if had_failed { "moving messages" } else { "fetching the server's records" };
-                Fault { certainty: lost.certainty.min(Certainty::Symptom), ..lost }.offer_to(&mut fault);
+                concerns.push(Concern::NoPeerRecords {
+                    reason: lost.error.message().to_owned(),
+                });
+                self.phase = if had_failed {
+                    "moving messages"
+                } else {
+                    "fetching the server's records"
+                };
+                Fault {
+                    certainty: lost.certainty.min(Certainty::Symptom),
+                    ..lost
+                }
+                .offer_to(&mut fault);
                 None
             }
         };
-        let may_be_too_large = small_packets_pass && path_check.is_none() && recording.messages() == 0;
+        let may_be_too_large =
+            small_packets_pass && path_check.is_none() && recording.messages() == 0;
         let cause = fault.map(|fault| self.diagnose(fault, may_be_too_large));
         concerns.extend(self.mtus.map(MtuMismatch::concern));
         concerns.extend(self.large_packet_loss.map(LargePacketLoss::concern));
@@ -298,22 +380,37 @@ impl<O: Observer> Attempt<'_, O> {
             control.await_last_word();
         }
 
-        let error = cause.map(|error| self.in_phase(error.noting(how_far(&recording, &self.trace.facts.plan))));
-        error.iter().for_each(|error| self.trace.fail(error.clone()));
-        concerns.extend(joint_concerns(&self.trace.facts, theirs.as_ref().is_some_and(|(_, same_host)| *same_host)));
+        let error = cause
+            .map(|error| self.in_phase(error.noting(how_far(&recording, &self.trace.facts.plan))));
+        error
+            .iter()
+            .for_each(|error| self.trace.fail(error.clone()));
+        concerns.extend(joint_concerns(
+            &self.trace.facts,
+            theirs.as_ref().is_some_and(|(_, same_host)| *same_host),
+        ));
         concerns.iter().for_each(|concern| self.trace.warn(concern));
         let link = match self.client.destination {
             Destination::Host { .. } => PeerLink::Probes(self.probes.as_slice()),
             Destination::Loopback { .. } => PeerLink::SameProcess,
         };
-        self.trace.join(recording, theirs.map(|(theirs, _)| (theirs, link)));
+        self.trace
+            .join(recording, theirs.map(|(theirs, _)| (theirs, link)));
         error
     }
 
     /// Finds out whether the path drops large packets, and if so has the server send its records in small ones.
-    fn check_path(&mut self, control: &mut Control, check: Option<&mut PathCheck>) -> Result<(), Fault> {
-        let Some(check) = check.filter(|_| !control.is_broken()) else { return Ok(()) };
-        let mtus = Side::ALL.iter().filter_map(|&side| Some(self.trace.facts.end(side)?.mtu));
+    fn check_path(
+        &mut self,
+        control: &mut Control,
+        check: Option<&mut PathCheck>,
+    ) -> Result<(), Fault> {
+        let Some(check) = check.filter(|_| !control.is_broken()) else {
+            return Ok(());
+        };
+        let mtus = Side::ALL
+            .iter()
+            .filter_map(|&side| Some(self.trace.facts.end(side)?.mtu));
         if let Some(loss) = check.run(control, mtus.min().unwrap_or(0))? {
             // An echo shows that it was the size, and not the link going down just then.
             Burst::UNDER_LOAD.send(control)?;
@@ -350,20 +447,31 @@ _ => fault.error,
             self.probe(control, &Burst::IDLE)?;
         }
         control.send(&Message::Fetch)?;
-        let Report { end, boot_id: their_boot, warnings, fault: their_fault, manifest } = loop {
+        let Report {
+            end,
+            boot_id: their_boot,
+            warnings,
+            fault: their_fault,
+            manifest,
+        } = loop {
             match control.receive()? {
                 Message::Done => {}
                 Message::Report(report) => break *report,
                 other => return Err(other.unexpected().into()),
             }
         };
-        their_fault.into_iter().for_each(|theirs| control.as_peers(theirs).offer_to(fault));
+        their_fault
+            .into_iter()
+            .for_each(|theirs| control.as_peers(theirs).offer_to(fault));
         self.trace.facts.server = Some(end);
         self.trace.facts.warnings.extend(warnings);
 
         let bytes = transfer::announced_bytes(&manifest, &self.trace.facts.plan)?;
         let sink = space.sink(bytes)?;
-        let received = |so_far| self.observer.progress("fetching the server's records", so_far, Some(bytes));
+        let received = |so_far| {
+            self.observer
+                .progress("fetching the server's records", so_far, Some(bytes))
+        };
         let recording = transfer::receive_records(control, manifest, sink, received)?;
         if fault.is_some() {
             // By now the server is idle too. Its records are safe, whatever becomes of this.
@@ -377,7 +485,10 @@ _ => fault.error,
 fn fraction_done(plan: &Plan, progress: Progress, elapsed: Duration) -> (u64, u64) {
     let Some(count) = plan.count else {
         let total = plan.duration().unwrap_or_default();
-        return (elapsed.min(total).as_millis() as u64, total.as_millis() as u64);
+        return (
+            elapsed.min(total).as_millis() as u64,
+            total.as_millis() as u64,
+        );
     };
     let each_way = (plan.warmup + count).saturating_mul(plan.connections.into());
     match plan.has_stream(Side::Client, Direction::Rx) {
@@ -389,20 +500,34 @@ fn fraction_done(plan: &Plan, progress: Progress, elapsed: Duration) -> (u64, u6
 /// What takes both ends' facts to see.
 fn joint_concerns(facts: &Facts, same_host: bool) -> Vec<Concern> {
     let ends = || Side::ALL.iter().filter_map(|&side| facts.end(side));
-    let mut software: Vec<&str> = ends().filter(|end| end.software).map(|end| end.device.as_str()).collect();
+    let mut software: Vec<&str> = ends()
+        .filter(|end| end.software)
+        .map(|end| end.device.as_str())
+        .collect();
     software.dedup();
     // An end that only serves reads or writes sleeps, and so takes no turn on its core.
     let server_polls = facts.plan.sends(Side::Server) || facts.plan.consumes_receives();
-    let cores = ends().zip(0..).take(1 + usize::from(server_polls)).flat_map(|(end, host)| {
-        end.polling
-            .iter()
-            .flat_map(move |polling| polling.cpus.iter().map(move |&cpu| (cpu, if same_host { 0 } else { host })))
-    });
+    let cores = ends()
+        .zip(0..)
+        .take(1 + usize::from(server_polls))
+        .flat_map(|(end, host)| {
+            end.polling.iter().flat_map(move |polling| {
+                polling
+                    .cpus
+                    .iter()
+                    .map(move |&cpu| (cpu, if same_host { 0 } else { host }))
+            })
+        });
     let mut cores: Vec<(usize, u8)> = cores.collect();
     cores.sort_unstable();
-    let shared = cores.windows(2).find(|two| two[0] == two[1]).filter(|_| facts.plan.wait == Wait::Poll);
+    let shared = cores
+        .windows(2)
+        .find(|two| two[0] == two[1])
+        .filter(|_| facts.plan.wait == Wait::Poll);
     let concerns = [
-        (!software.is_empty()).then(|| Concern::SoftwareDevice { devices: software.join(" and ") }),
+        (!software.is_empty()).then(|| Concern::SoftwareDevice {
+            devices: software.join(" and "),
+        }),
         shared.map(|two| Concern::SharedCore { cpu: two[0].0 }),
     ];
     concerns.into_iter().flatten().collect()

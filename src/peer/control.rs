@@ -74,9 +74,15 @@ impl Control {
             link: Link::new(id, pd, &settings)?,
             completions,
             events: events.clone(),
-            peer_host: id.peer_address().map_or_else(String::new, |address| address.ip().to_string()),
+            peer_host: id
+                .peer_address()
+                .map_or_else(String::new, |address| address.ip().to_string()),
             pulse: Pulse::new(timeout),
-            frame_sizes: if is_infiniband { FrameSizes::LARGEST } else { FrameSizes::ON_ETHERNET },
+            frame_sizes: if is_infiniband {
+                FrameSizes::LARGEST
+            } else {
+                FrameSizes::ON_ETHERNET
+            },
             peer_spooled_bytes: 0,
             interrupt: None,
             is_winding_up: false,
@@ -125,8 +131,12 @@ impl Control {
                 Some(Frame::Echo(ticks)) => self.echo = Some((ticks, arrived)),
                 Some(Frame::Heartbeat(progress)) => self.pulse.take_heartbeat(progress),
                 Some(Frame::Spooled(bytes)) => self.peer_spooled_bytes = bytes,
-                Some(Frame::Message(Message::Failed(fault))) => fault.offer_to(&mut self.peer_fault),
-                Some(_) if self.inbox.len() >= 64 => return Err(protocol::malformed("it does not wait for its turn")),
+                Some(Frame::Message(Message::Failed(fault))) => {
+                    fault.offer_to(&mut self.peer_fault)
+                }
+                Some(_) if self.inbox.len() >= 64 => {
+                    return Err(protocol::malformed("it does not wait for its turn"));
+                }
                 Some(frame) => {
                     self.inbox.push_back(frame);
                     self.pulse.peer_moved();
@@ -135,8 +145,14 @@ impl Control {
             Ok(())
         })?;
         if let Some((arrived, more)) = probed_at {
-            self.link.send_urgently(&[&[kind::ECHO], &arrived.0.to_le_bytes()])?;
-            self.poll_until = Instant::now() + if more { POLL_FOR_PROBES } else { Duration::ZERO };
+            self.link
+                .send_urgently(&[&[kind::ECHO], &arrived.0.to_le_bytes()])?;
+            self.poll_until = Instant::now()
+                + if more {
+                    POLL_FOR_PROBES
+                } else {
+                    Duration::ZERO
+                };
         }
         if heard {
             self.pulse.heard();
@@ -192,8 +208,13 @@ impl Control {
 
     fn keep_alive(&mut self) -> Result<(), Fault> {
         // On iWARP a connection that has been closed is seen first as flushed receives.
-        self.poll_link()
-            .map_err(|fault| if fault.certainty == Certainty::Flush { self.disconnected() } else { fault })?;
+        self.poll_link().map_err(|fault| {
+            if fault.certainty == Certainty::Flush {
+                self.disconnected()
+            } else {
+                fault
+            }
+        })?;
         self.poll_events()?;
         if let Some((deadline, error)) = &self.deadline
             && deadline.elapsed().min(self.pulse.idle_here()) > self.pulse.timeout
@@ -201,16 +222,20 @@ impl Control {
             return Err(error.clone().into());
         }
         if self.pulse.has_gone_silent() {
-            let silent =
-                Error::failed(format!("{} has been silent for {}", self.peer(), format_duration(self.pulse.timeout)));
-            return Err(Fault::symptom(
-                silent.help("it is frozen or the link is down; if it is only slow, raise --timeout"),
+            let silent = Error::failed(format!(
+                "{} has been silent for {}",
+                self.peer(),
+                format_duration(self.pulse.timeout)
             ));
+            return Err(Fault::symptom(silent.help(
+                "it is frozen or the link is down; if it is only slow, raise --timeout",
+            )));
         }
         if self.link.can_send()
             && let Some(progress) = self.pulse.next_heartbeat()
         {
-            self.link.send(&[&[kind::HEARTBEAT], &progress.to_le_bytes()])?;
+            self.link
+                .send(&[&[kind::HEARTBEAT], &progress.to_le_bytes()])?;
         }
         Ok(())
     }
@@ -242,11 +267,13 @@ impl Control {
             return Err(error.clone().into());
         }
         if self.pulse.has_just_stalled() {
-            let stalled =
-                Error::failed(format!("neither end has made progress for {}", format_duration(self.pulse.timeout)));
-            return Err(Fault::undelivered(
-                stalled.help("look for packet loss and pause frames; if it is only slow, raise --timeout"),
+            let stalled = Error::failed(format!(
+                "neither end has made progress for {}",
+                format_duration(self.pulse.timeout)
             ));
+            return Err(Fault::undelivered(stalled.help(
+                "look for packet loss and pause frames; if it is only slow, raise --timeout",
+            )));
         }
         Ok(())
     }
@@ -259,14 +286,18 @@ impl Control {
     pub fn as_peers(&self, fault: Fault) -> Fault {
         let place = format!("on {}", self.peer());
         let retell = |error: Error| match error.kind() {
-            ErrorKind::Interrupted => {
-                Error::failed(format!("{} was stopped", self.peer())).help("it got Ctrl-C, SIGTERM or SIGHUP")
-            }
+            ErrorKind::Interrupted => Error::failed(format!("{} was stopped", self.peer()))
+                .help("it got Ctrl-C, SIGTERM or SIGHUP"),
             // Its flags are not this end's.
-            ErrorKind::Usage | ErrorKind::Unsupported => error.of_kind(ErrorKind::Unsupported).within(place),
+            ErrorKind::Usage | ErrorKind::Unsupported => {
+                error.of_kind(ErrorKind::Unsupported).within(place)
+            }
             _ => error.of_kind(ErrorKind::Failed).within(place),
         };
-        Fault { is_the_peers: true, ..fault.map(retell) }
+        Fault {
+            is_the_peers: true,
+            ..fault.map(retell)
+        }
     }
 
     /// The loops have ended. Neither Ctrl-C nor a failed run keeps their records from being handed over.
@@ -283,7 +314,10 @@ impl Control {
         let (had, started) = (self.inbox.len(), Instant::now());
         while Instant::now() < self.poll_until && started.elapsed() < TICK {
             // A failure is met again by the next pump.
-            if self.poll_link().map_err(|fault| self.broken = Some(fault)).is_err()
+            if self
+                .poll_link()
+                .map_err(|fault| self.broken = Some(fault))
+                .is_err()
                 || self.echo.is_some()
                 || self.inbox.len() > had
             {
@@ -296,9 +330,16 @@ impl Control {
         }
         if !self.link.cq().arm()? {
             let (events, completions) = (self.events.as_fd(), self.completions.as_fd());
-            let interrupt = self.interrupt.as_ref().filter(|_| !self.is_winding_up).map_or(events, Interrupt::as_fd);
+            let interrupt = self
+                .interrupt
+                .as_ref()
+                .filter(|_| !self.is_winding_up)
+                .map_or(events, Interrupt::as_fd);
             let patience = patience.min(TICK).min(self.pulse.heartbeat_interval());
-            wait_for_input([events, completions, interrupt, also.unwrap_or(events)], patience)?;
+            wait_for_input(
+                [events, completions, interrupt, also.unwrap_or(events)],
+                patience,
+            )?;
             while self.completions.next_fired()?.is_some() {
                 self.link.cq().fired();
             }
@@ -307,7 +348,10 @@ impl Control {
     }
 
     /// Waits until `found` gives something.
-    pub fn wait_until<T>(&mut self, mut found: impl FnMut(&mut Self) -> Option<T>) -> Result<T, Fault> {
+    pub fn wait_until<T>(
+        &mut self,
+        mut found: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Result<T, Fault> {
         loop {
             if let Some(value) = found(self) {
                 return Ok(value);
@@ -351,7 +395,11 @@ impl Control {
 
     /// Tells the client how much the server has spooled, unless that would mean waiting for room.
     pub fn offer_spooled_bytes(&mut self, bytes: u64) -> Result<(), Fault> {
-        if self.link.can_send() { self.send_frame(kind::SPOOLED, &bytes.to_le_bytes()) } else { Ok(()) }
+        if self.link.can_send() {
+            self.send_frame(kind::SPOOLED, &bytes.to_le_bytes())
+        } else {
+            Ok(())
+        }
     }
 
     pub fn receive_frame(&mut self) -> Result<Frame, Fault> {
@@ -367,12 +415,17 @@ impl Control {
 
     pub fn expect(&mut self, wanted: &Message) -> Result<(), Fault> {
         let message = self.receive()?;
-        if message == *wanted { Ok(()) } else { Err(message.unexpected().into()) }
+        if message == *wanted {
+            Ok(())
+        } else {
+            Err(message.unexpected().into())
+        }
     }
 
     /// Whether this is the next message, which is then taken.
     pub fn has_received(&mut self, wanted: &Message) -> bool {
-        let is_next = matches!(self.inbox.front(), Some(Frame::Message(message)) if message == wanted);
+        let is_next =
+            matches!(self.inbox.front(), Some(Frame::Message(message)) if message == wanted);
         is_next && self.inbox.pop_front().is_some()
     }
 
@@ -392,7 +445,10 @@ impl Control {
         let started = Instant::now();
         self.interrupt = None;
         while self.peer_fault.is_none() && !self.is_broken() && started.elapsed() < PATIENCE {
-            self.broken = self.wait(None, PATIENCE).and_then(|()| self.keep_alive()).err();
+            self.broken = self
+                .wait(None, PATIENCE)
+                .and_then(|()| self.keep_alive())
+                .err();
         }
         self.take_peer_fault()
     }
@@ -401,11 +457,21 @@ impl Control {
     pub fn give_up(&mut self, fault: Fault) -> Error {
         let fault = self.explain(fault);
         self.report(&fault);
-        let theirs =
-            if fault.is_the_peers && fault.certainty == Certainty::Cause { None } else { self.await_last_word() };
-        let Fault { error, certainty, .. } =
-            theirs.filter(|theirs| theirs.certainty > fault.certainty).unwrap_or(fault);
+        let theirs = if fault.is_the_peers && fault.certainty == Certainty::Cause {
+            None
+        } else {
+            self.await_last_word()
+        };
+        let Fault {
+            error, certainty, ..
+        } = theirs
+            .filter(|theirs| theirs.certainty > fault.certainty)
+            .unwrap_or(fault);
         let was_cut_off = certainty < Certainty::Cause || self.removal.is_some();
-        if was_cut_off { error.noting("0 messages were done") } else { error }
+        if was_cut_off {
+            error.noting("0 messages were done")
+        } else {
+            error
+        }
     }
 }

@@ -15,12 +15,17 @@ pub struct HostSettings {
 }
 
 pub fn host_name() -> String {
-    nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default()
+    nix::unistd::gethostname()
+        .map(|name| name.to_string_lossy().into_owned())
+        .unwrap_or_default()
 }
 
 /// The same for all processes on one host, in containers too.
 pub fn boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_default()
+        .trim()
+        .to_owned()
 }
 
 /// What is known of an end once `id` has found its device.
@@ -36,7 +41,9 @@ pub fn describe(device: &Device, id: &CmId) -> Result<End> {
             libibverbs: libibverbs_version(),
             firmware: device.firmware(),
         },
-        address: id.local_address().map_or_else(String::new, |address| address.ip().to_string()),
+        address: id
+            .local_address()
+            .map_or_else(String::new, |address| address.ip().to_string()),
         device: device.name(),
         port: id.port(),
         link: port.link.to_owned(),
@@ -51,16 +58,35 @@ pub fn describe(device: &Device, id: &CmId) -> Result<End> {
 }
 
 /// `nearby` are the cores on the NIC's NUMA node, if it has one.
-pub fn polling_concerns(side: Side, polling: &Polling, nearby: Option<(u32, Vec<usize>)>) -> Vec<Concern> {
+pub fn polling_concerns(
+    side: Side,
+    polling: &Polling,
+    nearby: Option<(u32, Vec<usize>)>,
+) -> Vec<Concern> {
     // Shorter pauses are timer ticks and interrupts, which no setting of ours removes.
     const NOTICEABLE_NS: u64 = 100_000;
-    let &Polling { preemptions: times, longest_poll_gap_ns: longest_gap_ns, spool_wait_ns, .. } = polling;
-    let preempted =
-        (times > 0 && longest_gap_ns >= NOTICEABLE_NS).then_some(Concern::Preempted { side, times, longest_gap_ns });
-    let far = nearby.and_then(|(node, nearby)| {
-        polling.cpus.iter().find(|cpu| !nearby.contains(cpu)).map(|&cpu| Concern::FarCore { side, cpu, node })
+    let &Polling {
+        preemptions: times,
+        longest_poll_gap_ns: longest_gap_ns,
+        spool_wait_ns,
+        ..
+    } = polling;
+    let preempted = (times > 0 && longest_gap_ns >= NOTICEABLE_NS).then_some(Concern::Preempted {
+        side,
+        times,
+        longest_gap_ns,
     });
-    let waited = (spool_wait_ns > 0).then_some(Concern::SpoolWaited { side, ns: spool_wait_ns });
+    let far = nearby.and_then(|(node, nearby)| {
+        polling
+            .cpus
+            .iter()
+            .find(|cpu| !nearby.contains(cpu))
+            .map(|&cpu| Concern::FarCore { side, cpu, node })
+    });
+    let waited = (spool_wait_ns > 0).then_some(Concern::SpoolWaited {
+        side,
+        ns: spool_wait_ns,
+    });
     [preempted, far, waited].into_iter().flatten().collect()
 }
 
@@ -71,13 +97,34 @@ mod tests {
     #[test]
     fn a_far_core_and_a_long_preemption_are_concerns_and_a_timer_tick_is_not() {
         let (side, nearby) = (Side::Server, Some((1, vec![8, 9])));
-        let calm = Polling { cpus: vec![9], preemptions: 3, longest_poll_gap_ns: 20_000, ..Polling::default() };
+        let calm = Polling {
+            cpus: vec![9],
+            preemptions: 3,
+            longest_poll_gap_ns: 20_000,
+            ..Polling::default()
+        };
         assert_eq!(polling_concerns(side, &calm, nearby.clone()), []);
         assert_eq!(
-            polling_concerns(side, &Polling { cpus: vec![9, 2], longest_poll_gap_ns: 4_000_000, ..calm }, nearby),
+            polling_concerns(
+                side,
+                &Polling {
+                    cpus: vec![9, 2],
+                    longest_poll_gap_ns: 4_000_000,
+                    ..calm
+                },
+                nearby
+            ),
             [
-                Concern::Preempted { side, times: 3, longest_gap_ns: 4_000_000 },
-                Concern::FarCore { side, cpu: 2, node: 1 }
+                Concern::Preempted {
+                    side,
+                    times: 3,
+                    longest_gap_ns: 4_000_000
+                },
+                Concern::FarCore {
+                    side,
+                    cpu: 2,
+                    node: 1
+                }
             ]
         );
     }

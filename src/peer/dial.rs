@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::rdma::{
-    CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, IdKey, Qp, Service, abandon_requests, device_removed,
-    no_rdma_address, os_failure,
+    CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, IdKey, Qp, Service, abandon_requests,
+    device_removed, no_rdma_address, os_failure,
 };
 use crate::trace::Setup;
 
@@ -61,7 +61,12 @@ pub struct Dialer<T> {
 impl<T: Copy> Dialer<T> {
     /// `patience` is for each call that can block. Waiting for an answer needs the caller's own deadline.
     pub fn new(channel: &Arc<EventChannel>, patience: Duration) -> Self {
-        Self { channel: channel.clone(), calls: HashMap::new(), patience, times: Default::default() }
+        Self {
+            channel: channel.clone(),
+            calls: HashMap::new(),
+            patience,
+            times: Default::default(),
+        }
     }
 
     /// Connections that are not yet established.
@@ -75,11 +80,25 @@ impl<T: Copy> Dialer<T> {
 
     pub fn start(&mut self, ticket: T, route: Route) -> Result<Step<T>> {
         if route.service != Service::Xrc {
-            return self.start_on(CmId::new(&self.channel, route.service)?, ticket, route).map(|()| Step::Wait);
+            return self
+                .start_on(CmId::new(&self.channel, route.service)?, ticket, route)
+                .map(|()| Step::Wait);
         }
-        let (phase_started, from) = (Instant::now(), route.from.expect("XRC is dialled from a known address"));
+        let (phase_started, from) = (
+            Instant::now(),
+            route.from.expect("XRC is dialled from a known address"),
+        );
         let id = Arc::new(CmId::xrc(&self.channel, from, Some(route.to))?);
-        self.calls.insert(id.key(), Call { ticket, id: id.clone(), route, phase_started, qp: None });
+        self.calls.insert(
+            id.key(),
+            Call {
+                ticket,
+                id: id.clone(),
+                route,
+                phase_started,
+                qp: None,
+            },
+        );
         self.end_phase(id.key(), Phase::ResolveRoute);
         Ok(Step::Prepare(ticket, id))
     }
@@ -87,28 +106,50 @@ impl<T: Copy> Dialer<T> {
     /// Starts with a fresh id of the caller's making, which must be on this dialer's channel.
     pub fn start_on(&mut self, id: CmId, ticket: T, route: Route) -> Result<()> {
         let phase_started = Instant::now();
-        id.resolve_address(route.from, route.to, self.patience).map_err(|error| unresolved(&route, &error))?;
-        self.calls.insert(id.key(), Call { ticket, id: Arc::new(id), route, phase_started, qp: None });
+        id.resolve_address(route.from, route.to, self.patience)
+            .map_err(|error| unresolved(&route, &error))?;
+        self.calls.insert(
+            id.key(),
+            Call {
+                ticket,
+                id: Arc::new(id),
+                route,
+                phase_started,
+                qp: None,
+            },
+        );
         Ok(())
     }
 
     fn end_phase(&mut self, key: IdKey, phase: Phase) {
-        let (call, (total, count)) =
-            (self.calls.get_mut(&key).expect("the call is in flight"), &mut self.times[phase as usize]);
+        let (call, (total, count)) = (
+            self.calls.get_mut(&key).expect("the call is in flight"),
+            &mut self.times[phase as usize],
+        );
         *total += std::mem::replace(&mut call.phase_started, Instant::now()).elapsed();
         *count += 1;
     }
 
     /// Events of other ids are ignored.
     pub fn advance(&mut self, event: CmEvent) -> Result<Step<T>> {
-        let Some(&Call { ticket, ref id, route, .. }) = self.calls.get(&event.id) else { return Ok(Step::Wait) };
+        let Some(&Call {
+            ticket,
+            ref id,
+            route,
+            ..
+        }) = self.calls.get(&event.id)
+        else {
+            return Ok(Step::Wait);
+        };
         let id = id.clone();
         match event.kind {
             CmEventKind::AddressResolved => {
                 self.end_phase(event.id, Phase::ResolveAddress);
                 route.tos.map_or(Ok(()), |tos| id.set_tos(tos))?;
                 // RoCE accepts a loopback address, and only here finds that it has no interface.
-                id.resolve_route(self.patience).map(|()| Step::Wait).map_err(|error| unresolved(&route, &error))
+                id.resolve_route(self.patience)
+                    .map(|()| Step::Wait)
+                    .map_err(|error| unresolved(&route, &error))
             }
             CmEventKind::RouteResolved => {
                 self.end_phase(event.id, Phase::ResolveRoute);
@@ -119,11 +160,16 @@ impl<T: Copy> Dialer<T> {
                 self.calls.remove(&event.id);
                 Ok(Step::Established(ticket, id, event))
             }
-            CmEventKind::AddressError => Err(unresolved(&route, &std::io::Error::from_raw_os_error(-event.status))),
-            CmEventKind::RouteError => {
-                Err(Error::failed(format!("there is no RDMA route to {}: {}", route.to.ip(), event.cause()))
-                    .help("on InfiniBand, check that a subnet manager is running"))
-            }
+            CmEventKind::AddressError => Err(unresolved(
+                &route,
+                &std::io::Error::from_raw_os_error(-event.status),
+            )),
+            CmEventKind::RouteError => Err(Error::failed(format!(
+                "there is no RDMA route to {}: {}",
+                route.to.ip(),
+                event.cause()
+            ))
+            .help("on InfiniBand, check that a subnet manager is running")),
             CmEventKind::Rejected
             | CmEventKind::Unreachable
             | CmEventKind::ConnectError
@@ -139,19 +185,31 @@ impl<T: Copy> Dialer<T> {
     pub fn connect(&mut self, qp: &Arc<Qp>, params: ConnectParams) -> Result<Step<T>> {
         let id = qp.id();
         self.end_phase(id.key(), Phase::CreateQp);
-        self.calls[&id.key()].route.ack_timeout.map_or(Ok(()), |exponent| id.set_ack_timeout(exponent))?;
+        self.calls[&id.key()]
+            .route
+            .ack_timeout
+            .map_or(Ok(()), |exponent| id.set_ack_timeout(exponent))?;
         if let Some(refusal) = id.connect(params, self.patience)? {
             return self.advance(refusal);
         }
-        self.calls.entry(id.key()).and_modify(|call| call.qp = Some(qp.clone()));
+        self.calls
+            .entry(id.key())
+            .and_modify(|call| call.qp = Some(qp.clone()));
         Ok(Step::Wait)
     }
 
     /// Each phase's mean.
     pub fn setup(&self, total: Duration) -> Setup {
-        let [resolve_addr_ns, resolve_route_ns, create_qp_ns, connect_ns] =
-            self.times.map(|(total, count)| Some(total.checked_div(count)?.as_nanos() as u64));
-        Setup { resolve_addr_ns, resolve_route_ns, create_qp_ns, connect_ns, total_ns: Some(total.as_nanos() as u64) }
+        let [resolve_addr_ns, resolve_route_ns, create_qp_ns, connect_ns] = self
+            .times
+            .map(|(total, count)| Some(total.checked_div(count)?.as_nanos() as u64));
+        Setup {
+            resolve_addr_ns,
+            resolve_route_ns,
+            create_qp_ns,
+            connect_ns,
+            total_ns: Some(total.as_nanos() as u64),
+        }
     }
 }
 
@@ -162,17 +220,25 @@ impl<T> Drop for Dialer<T> {
 }
 
 fn unresolved(route: &Route, error: &std::io::Error) -> Error {
-    let (to, from) = (route.to.ip(), route.from.map_or_else(String::new, |from| format!(" from {}", from.ip())));
+    let (to, from) = (
+        route.to.ip(),
+        route
+            .from
+            .map_or_else(String::new, |from| format!(" from {}", from.ip())),
+    );
     match error.raw_os_error() {
         Some(errno)
             if matches!(errno, libc::ENODEV | libc::EADDRNOTAVAIL | libc::ENOENT)
                 || (errno == libc::EINVAL && to.is_loopback()) =>
         {
-            no_rdma_address(format!("{to} is not reached{from} through an RDMA interface"))
+            no_rdma_address(format!(
+                "{to} is not reached{from} through an RDMA interface"
+            ))
         }
         Some(libc::ENETUNREACH) => no_rdma_address(format!("there is no route to {to}{from}")),
         Some(libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENODATA) => {
-            Error::failed(format!("{to} does not answer{from}")).help("check the address, and that `ping` reaches it")
+            Error::failed(format!("{to} does not answer{from}"))
+                .help("check the address, and that `ping` reaches it")
         }
         _ => os_failure(format_args!("resolve {to}{from}"), error),
     }

@@ -22,11 +22,24 @@ fn max_overflow_bytes() -> u64 {
 fn max_server_bytes(plan: &Plan, progress: Progress) -> u64 {
     let in_flight = u64::from(plan.connections) * u64::from(plan.depth.max(plan.rx_depth));
     let bytes = |direction, messages: u64| {
-        let words = Layout::largest(plan).journal_words(plan, Side::Server, direction, messages + in_flight);
-        if plan.has_stream(Side::Server, direction) { words.saturating_mul(8) } else { 0 }
+        let words = Layout::largest(plan).journal_words(
+            plan,
+            Side::Server,
+            direction,
+            messages + in_flight,
+        );
+        if plan.has_stream(Side::Server, direction) {
+            words.saturating_mul(8)
+        } else {
+            0
+        }
     };
     // This end sees nothing of the server's reads and writes, so they are taken to keep pace with its own.
-    let sent_by_server = if plan.op.is_one_sided() { progress.sent } else { progress.received };
+    let sent_by_server = if plan.op.is_one_sided() {
+        progress.sent
+    } else {
+        progress.received
+    };
     bytes(Direction::Rx, progress.sent).saturating_add(bytes(Direction::Tx, sent_by_server))
 }
 
@@ -43,38 +56,61 @@ impl FetchSpace {
     pub fn reserve(spool: &SpoolDir, own: OwnRecords, server_bytes: Option<u64>) -> Result<Self> {
         let max_overflow = max_overflow_bytes();
         let (memory_bytes, own_spooled) = match own {
-            OwnRecords::InMemory { bytes } => (MOST_IN_MEMORY.saturating_sub(bytes).min(max_overflow), 0),
+            OwnRecords::InMemory { bytes } => {
+                (MOST_IN_MEMORY.saturating_sub(bytes).min(max_overflow), 0)
+            }
             OwnRecords::Spooled { max_bytes } => (0, max_bytes.unwrap_or(0)),
         };
         if let Some(server_bytes) = server_bytes.filter(|&bytes| bytes > memory_bytes) {
             spool.create(server_bytes.saturating_add(own_spooled))?;
         }
-        Ok(Self { spool: spool.clone(), memory_bytes, overflow_bytes: max_overflow / 2 })
+        Ok(Self {
+            spool: spool.clone(),
+            memory_bytes,
+            overflow_bytes: max_overflow / 2,
+        })
     }
 
     /// Fails while there is still room for the server's records, if there soon will not be.
     /// `server_spooled` is what the server says that it has spooled. Release 0.1.0 does not say.
-    pub fn check(&self, plan: &Plan, progress: Progress, server_spooled: Option<u64>) -> Result<()> {
+    pub fn check(
+        &self,
+        plan: &Plan,
+        progress: Progress,
+        server_spooled: Option<u64>,
+    ) -> Result<()> {
         let worst_case = max_server_bytes(plan, progress);
         let expected = match server_spooled {
-            Some(spooled) => worst_case.clamp(spooled, spooled.saturating_add(MAX_UNREPORTED_BYTES)),
+            Some(spooled) => {
+                worst_case.clamp(spooled, spooled.saturating_add(MAX_UNREPORTED_BYTES))
+            }
             None => worst_case,
         };
         if expected <= self.memory_bytes.max(self.overflow_bytes) {
             return Ok(());
         }
-        let room = self.spool.check_room("the server's records", expected - self.overflow_bytes);
+        let room = self
+            .spool
+            .check_room("the server's records", expected - self.overflow_bytes);
         room.map_err(|error| error.within("stopped early, to keep both ends' records"))
     }
 
     /// Where `bytes` of the server's records are to go.
     pub fn sink(&self, bytes: u64) -> Result<RecordSink> {
-        let mut sink =
-            RecordSink { spool: None, bytes_left: bytes, bytes_for_memory: 0, max_overflow: max_overflow_bytes() };
+        let mut sink = RecordSink {
+            spool: None,
+            bytes_left: bytes,
+            bytes_for_memory: 0,
+            max_overflow: max_overflow_bytes(),
+        };
         if bytes <= self.memory_bytes {
             return Ok(sink);
         }
-        let free = self.spool.free_bytes().unwrap_or(0).saturating_sub(DISK_MARGIN_BYTES);
+        let free = self
+            .spool
+            .free_bytes()
+            .unwrap_or(0)
+            .saturating_sub(DISK_MARGIN_BYTES);
         sink.bytes_for_memory = bytes.saturating_sub(free).min(sink.max_overflow);
         match self.spool.create(bytes - sink.bytes_for_memory) {
             Ok(file) => sink.spool = Some(file),
@@ -110,7 +146,11 @@ impl RecordSink {
     pub fn append(&mut self, journal: &mut Stored, words: Vec<u64>) -> Result<()> {
         let bytes_left = self.bytes_left;
         self.bytes_left -= size_of_val(words.as_slice()) as u64;
-        if let Some(file) = self.spool.as_ref().filter(|_| bytes_left > self.bytes_for_memory) {
+        if let Some(file) = self
+            .spool
+            .as_ref()
+            .filter(|_| bytes_left > self.bytes_for_memory)
+        {
             match journal.append_to_spool(&words, file) {
                 Ok(()) => return Ok(()),
                 Err(error) if bytes_left > self.max_overflow => return Err(error),

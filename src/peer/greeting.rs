@@ -18,7 +18,12 @@ pub enum Purpose {
     PathCheck,
 }
 
-const PURPOSES: [Purpose; 4] = [Purpose::Control, Purpose::Credits, Purpose::Data, Purpose::PathCheck];
+const PURPOSES: [Purpose; 4] = [
+    Purpose::Control,
+    Purpose::Credits,
+    Purpose::Data,
+    Purpose::PathCheck,
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Greeting {
@@ -52,12 +57,16 @@ impl Stranger {
 }
 
 fn with_header(parts: &[&[u8]]) -> Vec<u8> {
-    [&[&MAGIC, &VERSION.to_le_bytes()[..]], parts].concat().concat()
+    [&[&MAGIC, &VERSION.to_le_bytes()[..]], parts]
+        .concat()
+        .concat()
 }
 
 fn after_header(data: &[u8]) -> Result<&[u8], Stranger> {
-    let (version, rest) =
-        data.strip_prefix(&MAGIC).and_then(<[u8]>::split_first_chunk).ok_or(Stranger::OtherProgram)?;
+    let (version, rest) = data
+        .strip_prefix(&MAGIC)
+        .and_then(<[u8]>::split_first_chunk)
+        .ok_or(Stranger::OtherProgram)?;
     match u16::from_le_bytes(*version) {
         VERSION => Ok(rest),
         other => Err(Stranger::OtherVersion(other)),
@@ -66,7 +75,11 @@ fn after_header(data: &[u8]) -> Result<&[u8], Stranger> {
 
 impl Greeting {
     pub fn encode(self) -> Vec<u8> {
-        with_header(&[&[self.purpose as u8, 0], &self.run.to_le_bytes(), &self.index.to_le_bytes()])
+        with_header(&[
+            &[self.purpose as u8, 0],
+            &self.run.to_le_bytes(),
+            &self.index.to_le_bytes(),
+        ])
     }
 
     pub fn decode(data: &[u8]) -> Result<Self, Stranger> {
@@ -74,8 +87,15 @@ impl Greeting {
         let fields = || {
             let ([purpose, _], rest) = rest.split_first_chunk()?;
             let (run, rest) = rest.split_first_chunk()?;
-            let (purpose, index) = (*PURPOSES.get(usize::from(*purpose))?, u32::from_le_bytes(*rest.first_chunk()?));
-            Some(Self { purpose, run: u64::from_le_bytes(*run), index })
+            let (purpose, index) = (
+                *PURPOSES.get(usize::from(*purpose))?,
+                u32::from_le_bytes(*rest.first_chunk()?),
+            );
+            Some(Self {
+                purpose,
+                run: u64::from_le_bytes(*run),
+                index,
+            })
         };
         fields().ok_or(Stranger::OtherProgram)
     }
@@ -89,21 +109,41 @@ impl Greeting {
 /// Whether the plan was refused, the text's length, then the message and its remedy on a line each.
 /// What does not fit is cut off.
 pub fn encode_rejection(error: &Error) -> Vec<u8> {
-    let mut text = format!("{}\n{}", error.message(), error.remedy().unwrap_or_default());
+    let mut text = format!(
+        "{}\n{}",
+        error.message(),
+        error.remedy().unwrap_or_default()
+    );
     while text.len() > REJECTION_BYTES - 8 {
         text.pop();
     }
-    with_header(&[&[u8::from(error.kind() == ErrorKind::Unsupported), text.len() as u8], text.as_bytes()])
+    with_header(&[
+        &[
+            u8::from(error.kind() == ErrorKind::Unsupported),
+            text.len() as u8,
+        ],
+        text.as_bytes(),
+    ])
 }
 
 pub fn decode_rejection(data: &[u8]) -> Result<Error, Stranger> {
-    let (&[is_refusal, length], rest) = after_header(data)?.split_first_chunk().ok_or(Stranger::OtherProgram)?;
+    let (&[is_refusal, length], rest) = after_header(data)?
+        .split_first_chunk()
+        .ok_or(Stranger::OtherProgram)?;
     let text = String::from_utf8_lossy(&rest[..rest.len().min(length.into())]);
     let (message, remedy) = text
         .split_once('\n')
         .filter(|(_, remedy)| !remedy.is_empty())
         .unwrap_or((text.trim(), "see the server's output"));
-    Ok(Error::new(if is_refusal == 1 { ErrorKind::Unsupported } else { ErrorKind::Failed }, message).help(remedy))
+    Ok(Error::new(
+        if is_refusal == 1 {
+            ErrorKind::Unsupported
+        } else {
+            ErrorKind::Failed
+        },
+        message,
+    )
+    .help(remedy))
 }
 
 #[cfg(test)]
@@ -112,13 +152,21 @@ mod tests {
 
     #[test]
     fn a_greeting_has_its_documented_bytes_and_survives_padding() {
-        let greeting = Greeting { purpose: Purpose::Data, run: 0x0807_0605_0403_0201, index: 258 };
-        let mut data = b"CQTR\x01\x00\x02\x00\x01\x02\x03\x04\x05\x06\x07\x08\x02\x01\x00\x00".to_vec();
+        let greeting = Greeting {
+            purpose: Purpose::Data,
+            run: 0x0807_0605_0403_0201,
+            index: 258,
+        };
+        let mut data =
+            b"CQTR\x01\x00\x02\x00\x01\x02\x03\x04\x05\x06\x07\x08\x02\x01\x00\x00".to_vec();
         assert_eq!(greeting.encode(), data);
         data.resize(56, 0);
         assert_eq!(Greeting::decode(&data), Ok(greeting));
         assert_eq!(Greeting::decode(&[0; 56]), Err(Stranger::OtherProgram));
-        assert_eq!(Greeting::decode(b"CQTR\x02\x00"), Err(Stranger::OtherVersion(2)));
+        assert_eq!(
+            Greeting::decode(b"CQTR\x02\x00"),
+            Err(Stranger::OtherVersion(2))
+        );
     }
 
     #[test]
@@ -126,6 +174,9 @@ mod tests {
         let error = Error::unsupported("too many clients").help("wait");
         assert_eq!(decode_rejection(&encode_rejection(&error)), Ok(error));
         let long = encode_rejection(&Error::failed("é".repeat(200)));
-        assert_eq!((long.len(), decode_rejection(&long).unwrap().message()), (136, "é".repeat(64).as_str()));
+        assert_eq!(
+            (long.len(), decode_rejection(&long).unwrap().message()),
+            (136, "é".repeat(64).as_str())
+        );
     }
 }

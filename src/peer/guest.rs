@@ -38,7 +38,9 @@ impl Guest {
         match self.accept() {
             Ok((mut control, pd)) => {
                 let mut phase = "agreeing on the plan";
-                let error = self.run(&mut control, &pd, anchor, &mut served, &mut phase).err();
+                let error = self
+                    .run(&mut control, &pd, anchor, &mut served, &mut phase)
+                    .err();
                 served.error = error.map(|error| error.within(format_args!("while {phase}")));
                 // The client takes the disconnection to mean that there is room for its next run.
                 drop(self);
@@ -48,16 +50,33 @@ impl Guest {
                 served.error = Some(error);
             }
         }
-        Served { elapsed: started.elapsed(), ..served }
+        Served {
+            elapsed: started.elapsed(),
+            ..served
+        }
     }
 
     fn accept(&self) -> Result<(Control, Arc<Pd>)> {
         let pd = Pd::new(&Device::of(&self.id)?)?;
-        let mut control = Control::new(Side::Server, &self.id, &pd, &self.events, Plan::default().timeout())?;
+        let mut control = Control::new(
+            Side::Server,
+            &self.id,
+            &pd,
+            &self.events,
+            Plan::default().timeout(),
+        )?;
         control.interrupt = Some(self.stop.clone());
         control.deadline = self.ticket.ledger.limits.deadline();
-        let greeting = Greeting { purpose: Purpose::Control, run: self.run, index: 0 }.encode();
-        self.id.accept(ConnectParams { private_data: &greeting, ..ConnectParams::default() })?;
+        let greeting = Greeting {
+            purpose: Purpose::Control,
+            run: self.run,
+            index: 0,
+        }
+        .encode();
+        self.id.accept(ConnectParams {
+            private_data: &greeting,
+            ..ConnectParams::default()
+        })?;
         Ok((control, pd))
     }
 
@@ -69,25 +88,30 @@ impl Guest {
         served: &mut Served,
         phase: &mut &str,
     ) -> Result<()> {
-        let measured = self.set_up(control, pd, served, phase).and_then(|(session, mut end, features)| {
-            *phase = "moving messages";
-            control.deadline = self.ticket.ledger.limits.deadline();
-            self.ticket.set_measuring(true);
-            let measured = session.measure(control, anchor, &mut end, |control, _, spooled_bytes| {
-                // Below this size the client's own estimate is good enough, and a slow run needs no more traffic.
-                const MIN_REPORTED_BYTES: u64 = 16 << 20;
-                if features.spooled_frames && spooled_bytes >= MIN_REPORTED_BYTES {
-                    control.offer_spooled_bytes(spooled_bytes)?;
-                }
-                Ok(())
-            });
-            let (others, mut measured) = (self.ticket.set_measuring(false), measured?);
-            end.other_clients = others.measuring;
-            measured
-                .concerns
-                .extend((others.connected > 0).then_some(Concern::OtherClients { most: others.connected }));
-            Ok((measured, end))
-        });
+        let measured =
+            self.set_up(control, pd, served, phase)
+                .and_then(|(session, mut end, features)| {
+                    *phase = "moving messages";
+                    control.deadline = self.ticket.ledger.limits.deadline();
+                    self.ticket.set_measuring(true);
+                    let measured =
+                        session.measure(control, anchor, &mut end, |control, _, spooled_bytes| {
+                            // Below this size the client's own estimate is good enough, and a slow run needs no more traffic.
+                            const MIN_REPORTED_BYTES: u64 = 16 << 20;
+                            if features.spooled_frames && spooled_bytes >= MIN_REPORTED_BYTES {
+                                control.offer_spooled_bytes(spooled_bytes)?;
+                            }
+                            Ok(())
+                        });
+                    let (others, mut measured) = (self.ticket.set_measuring(false), measured?);
+                    end.other_clients = others.measuring;
+                    measured.concerns.extend((others.connected > 0).then_some(
+                        Concern::OtherClients {
+                            most: others.connected,
+                        },
+                    ));
+                    Ok((measured, end))
+                });
         let (measured, end) = measured.map_err(|fault| control.give_up(fault))?;
         served.messages = measured.recording.messages();
         let progress = how_far(&measured.recording, served.plan.as_ref().expect("it ran"));
@@ -102,12 +126,16 @@ impl Guest {
         phase: &mut &str,
     ) -> Result<(Session, End, Features), Fault> {
         let features = match control.receive()? {
-            Message::Hello { host, timeout_ns, features } => {
+            Message::Hello {
+                host,
+                timeout_ns,
+                features,
+            } => {
                 control.peer_host = host.chars().take(255).collect();
                 served.host = Some(control.peer_host.clone());
                 // It is checked with the rest of the plan. Until then it only must not be absurd.
-                control.pulse.timeout =
-                    Duration::from_nanos(timeout_ns).clamp(Duration::from_millis(100), control.pulse.timeout);
+                control.pulse.timeout = Duration::from_nanos(timeout_ns)
+                    .clamp(Duration::from_millis(100), control.pulse.timeout);
                 features
             }
             other => return Err(other.unexpected().into()),
@@ -116,12 +144,20 @@ impl Guest {
         let abilities = pd.abilities(end.port)?;
         // The client dialled the control connection, so that has the client's MTU.
         let is_roce = pd.device().port(end.port)?.is_roce();
-        let mtus = if is_roce { MtuMismatch::between(control.qp().path_mtu()?, end.mtu) } else { None };
+        let mtus = if is_roce {
+            MtuMismatch::between(control.qp().path_mtu()?, end.mtu)
+        } else {
+            None
+        };
         if let Some(limit) = mtus.and_then(MtuMismatch::control_limit) {
             control.frame_sizes.limit_to(limit);
         }
         let supports = Some(PlanSupport::of_this_release());
-        control.send(&Message::Welcome { end: Box::new(end.clone()), abilities: abilities.clone(), supports })?;
+        control.send(&Message::Welcome {
+            end: Box::new(end.clone()),
+            abilities: abilities.clone(),
+            supports,
+        })?;
         let plan = match control.receive()? {
             Message::Plan(plan) => *plan,
             other => return Err(other.unexpected().into()),
@@ -134,7 +170,15 @@ impl Guest {
         plan.check_device(&abilities)?;
 
         *phase = "allocating";
-        let mut session = Session::prepare(control, Side::Server, plan, pd, &self.host, &self.ticket, &mut end)?;
+        let mut session = Session::prepare(
+            control,
+            Side::Server,
+            plan,
+            pd,
+            &self.host,
+            &self.ticket,
+            &mut end,
+        )?;
         if features.path_check && PathCheck::is_possible(pd, end.port)? {
             session.path_check = Some(PathCheck::new(pd, RemoteBuffer::default())?);
         }
@@ -146,21 +190,44 @@ impl Guest {
         };
 
         *phase = "making the connections";
-        wiring.connect(control, &mut session, &prepared, Some(&self.referrals), |_, _| ())?;
+        wiring.connect(
+            control,
+            &mut session,
+            &prepared,
+            Some(&self.referrals),
+            |_, _| (),
+        )?;
         control.send(&Message::Connected)?;
         greet(control, &mut session)?;
-        wiring.answer_repeats_until(control, &mut session, |control| control.has_received(&Message::Start))?;
+        wiring.answer_repeats_until(control, &mut session, |control| {
+            control.has_received(&Message::Start)
+        })?;
         Ok((session, end, features))
     }
 }
 
 /// Hands over the records. The run's outcome is the client's to say, since it has heard both ends.
 fn conclude(control: &mut Control, measured: Measured, end: End, phase: &mut &str) -> Result<()> {
-    let Measured { recording, concerns, fault, resources: _until_the_end, path_check: _for_the_client, .. } = measured;
+    let Measured {
+        recording,
+        concerns,
+        fault,
+        resources: _until_the_end,
+        path_check: _for_the_client,
+        ..
+    } = measured;
     control.start_winding_up();
-    let (warnings, own) =
-        (concerns.iter().map(Concern::to_warning).collect(), fault.clone().filter(|fault| !fault.is_the_peers));
-    let report = Report { end, boot_id: boot_id(), warnings, fault: own, manifest: recording.manifest };
+    let (warnings, own) = (
+        concerns.iter().map(Concern::to_warning).collect(),
+        fault.clone().filter(|fault| !fault.is_the_peers),
+    );
+    let report = Report {
+        end,
+        boot_id: boot_id(),
+        warnings,
+        fault: own,
+        manifest: recording.manifest,
+    };
     let hand_over = |control: &mut Control| -> Result<Option<Error>, Fault> {
         control.send(&Message::Done)?;
         loop {

@@ -28,7 +28,13 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         let memory = nix::sys::sysinfo::sysinfo().map_or(8 << 30, |host| host.ram_total() / 2);
-        Self { clients: 64, connections: 65_536, memory, spool: 256 << 30, time: Duration::from_secs(7 * 24 * 3600) }
+        Self {
+            clients: 64,
+            connections: 65_536,
+            memory,
+            spool: 256 << 30,
+            time: Duration::from_secs(7 * 24 * 3600),
+        }
     }
 }
 
@@ -47,12 +53,18 @@ impl Limits {
 
     /// For a set-up, or for messages, that start now.
     pub fn deadline(&self) -> Option<(Instant, Error)> {
-        Some((Instant::now().checked_add(self.time.checked_add(TIME_TO_DRAIN)?)?, self.out_of_time()))
+        Some((
+            Instant::now().checked_add(self.time.checked_add(TIME_TO_DRAIN)?)?,
+            self.out_of_time(),
+        ))
     }
 
     fn out_of_time(&self) -> Error {
-        Error::unsupported(format!("a run may last {} (--max-time)", format_duration(self.time)))
-            .help("shorten the run, or raise that limit on `cqtrace serve`")
+        Error::unsupported(format!(
+            "a run may last {} (--max-time)",
+            format_duration(self.time)
+        ))
+        .help("shorten the run, or raise that limit on `cqtrace serve`")
     }
 }
 
@@ -106,11 +118,16 @@ pub struct Ticket {
 
 impl Ledger {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, accounts: Arc::default() }
+        Self {
+            limits,
+            accounts: Arc::default(),
+        }
     }
 
     fn accounts(&self) -> MutexGuard<'_, Accounts> {
-        self.accounts.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+        self.accounts
+            .lock()
+            .unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
     pub fn admit(&self, run: u64) -> Result<Ticket> {
@@ -127,14 +144,19 @@ impl Ledger {
         }
         accounts.insert(run, Account::default());
         count_company(&mut accounts);
-        Ok(Ticket { ledger: self.clone(), run })
+        Ok(Ticket {
+            ledger: self.clone(),
+            run,
+        })
     }
 }
 
 impl Ticket {
     /// The tightest cgroup, less what other runs have reserved and have yet to allocate.
     fn cgroup(&self, accounts: &Accounts) -> Option<MemoryCgroup> {
-        let pending = accounts.iter().filter(|&(&run, account)| run != self.run && !account.has_allocated);
+        let pending = accounts
+            .iter()
+            .filter(|&(&run, account)| run != self.run && !account.has_allocated);
         let pending_bytes = pending.map(|(_, account)| account.needs.memory).sum();
         let mut cgroup = MemoryCgroup::tightest()?;
         cgroup.available = cgroup.available.saturating_sub(pending_bytes);
@@ -144,38 +166,80 @@ impl Ticket {
     pub fn memory_share(&self) -> MemoryShare {
         let accounts = self.ledger.accounts();
         let taken_by_others = taken_by_others(&accounts, self.run, |needs| needs.memory);
-        let in_cgroup = self.cgroup(&accounts).map_or(u64::MAX, |cgroup| cgroup.available);
-        let available = self.ledger.limits.memory.saturating_sub(taken_by_others).min(in_cgroup);
-        MemoryShare { available, taken_by_others, runs: accounts.len() as u64 }
+        let in_cgroup = self
+            .cgroup(&accounts)
+            .map_or(u64::MAX, |cgroup| cgroup.available);
+        let available = self
+            .ledger
+            .limits
+            .memory
+            .saturating_sub(taken_by_others)
+            .min(in_cgroup);
+        MemoryShare {
+            available,
+            taken_by_others,
+            runs: accounts.len() as u64,
+        }
     }
 
     /// Takes all that the plan needs, or nothing.
     pub fn reserve(&self, plan: &Plan, needs: Needs) -> Result<()> {
         let (limits, mut accounts) = (&self.ledger.limits, self.ledger.accounts());
-        let paced_seconds = plan.count.zip(plan.rate).map_or(0.0, |(count, rate)| count as f64 / rate);
-        if plan.duration().unwrap_or_default() > limits.time || paced_seconds > limits.time.as_secs_f64() {
+        let paced_seconds = plan
+            .count
+            .zip(plan.rate)
+            .map_or(0.0, |(count, rate)| count as f64 / rate);
+        if plan.duration().unwrap_or_default() > limits.time
+            || paced_seconds > limits.time.as_secs_f64()
+        {
             return Err(limits.out_of_time());
         }
-        let check = |of: fn(&Needs) -> u64, limit: u64, show: fn(u64) -> String, what: &str, less: &str| {
-            let taken = taken_by_others(&accounts, self.run, of);
-            if of(&needs) <= limit.saturating_sub(taken) {
-                return Ok(());
-            }
-            let by_others = others_share(taken, show);
-            let shortage =
-                format!("the plan needs {} {what}, and the limit is {}{by_others}", show(of(&needs)), show(limit));
-            Err(Error::unsupported(shortage).help(less))
-        };
+        let check =
+            |of: fn(&Needs) -> u64, limit: u64, show: fn(u64) -> String, what: &str, less: &str| {
+                let taken = taken_by_others(&accounts, self.run, of);
+                if of(&needs) <= limit.saturating_sub(taken) {
+                    return Ok(());
+                }
+                let by_others = others_share(taken, show);
+                let shortage = format!(
+                    "the plan needs {} {what}, and the limit is {}{by_others}",
+                    show(of(&needs)),
+                    show(limit)
+                );
+                Err(Error::unsupported(shortage).help(less))
+            };
         let fewer = "use fewer --connections, or raise --max-connections on `cqtrace serve`";
-        check(|needs| needs.connections, limits.connections, |count| count.to_string(), "connections", fewer)?;
-        let smaller = "lower --connections, --depth or --size; a server's limit is its --max-memory";
-        check(|needs| needs.memory, limits.memory, format_size, "of memory", smaller)?;
+        check(
+            |needs| needs.connections,
+            limits.connections,
+            |count| count.to_string(),
+            "connections",
+            fewer,
+        )?;
+        let smaller =
+            "lower --connections, --depth or --size; a server's limit is its --max-memory";
+        check(
+            |needs| needs.memory,
+            limits.memory,
+            format_size,
+            "of memory",
+            smaller,
+        )?;
         if let Some(cgroup) = self.cgroup(&accounts) {
             cgroup.check(needs.memory)?;
         }
         let sampled = "keep fewer records with --sample, or raise --max-spool on `cqtrace serve`";
-        check(|needs| needs.spool, limits.spool, format_size, "of spool", sampled)?;
-        accounts.get_mut(&self.run).expect("a ticket has its account").needs = needs;
+        check(
+            |needs| needs.spool,
+            limits.spool,
+            format_size,
+            "of spool",
+            sampled,
+        )?;
+        accounts
+            .get_mut(&self.run)
+            .expect("a ticket has its account")
+            .needs = needs;
         Ok(())
     }
 
@@ -191,14 +255,18 @@ impl Ticket {
                     "they have reached the limit of {limit} (--max-spool){by_others}"
                 )));
             }
-            accounts.entry(run).and_modify(|own| own.needs.spool = own.needs.spool.max(bytes));
+            accounts
+                .entry(run)
+                .and_modify(|own| own.needs.spool = own.needs.spool.max(bytes));
             Ok(())
         })
     }
 
     pub fn set_measuring(&self, is_measuring: bool) -> Company {
         let mut accounts = self.ledger.accounts();
-        let account = accounts.get_mut(&self.run).expect("a ticket has its account");
+        let account = accounts
+            .get_mut(&self.run)
+            .expect("a ticket has its account");
         account.is_measuring = is_measuring;
         account.has_allocated = true;
         count_company(&mut accounts);
@@ -207,15 +275,29 @@ impl Ticket {
 }
 
 fn taken_by_others(accounts: &Accounts, own: u64, of: fn(&Needs) -> u64) -> u64 {
-    accounts.iter().filter(|&(&run, _)| run != own).map(|(_, other)| of(&other.needs)).sum()
+    accounts
+        .iter()
+        .filter(|&(&run, _)| run != own)
+        .map(|(_, other)| of(&other.needs))
+        .sum()
 }
 
 fn others_share(taken: u64, show: fn(u64) -> String) -> String {
-    if taken > 0 { format!(", of which other clients have {}", show(taken)) } else { String::new() }
+    if taken > 0 {
+        format!(", of which other clients have {}", show(taken))
+    } else {
+        String::new()
+    }
 }
 
 fn count_company(accounts: &mut Accounts) {
-    let (connected, measuring) = (accounts.len(), accounts.values().filter(|account| account.is_measuring).count());
+    let (connected, measuring) = (
+        accounts.len(),
+        accounts
+            .values()
+            .filter(|account| account.is_measuring)
+            .count(),
+    );
     for Account { company, .. } in accounts.values_mut().filter(|account| account.is_measuring) {
         company.connected = company.connected.max(connected as u32 - 1);
         company.measuring = company.measuring.max(measuring as u32 - 1);
@@ -234,9 +316,20 @@ mod tests {
 
     #[test]
     fn limits_are_shared_and_given_back() {
-        let ledger = Ledger::new(Limits { clients: 2, connections: 10, ..Limits::default() });
-        let reserve =
-            |ticket: &Ticket, connections| ticket.reserve(&Plan::default(), Needs { connections, ..Needs::default() });
+        let ledger = Ledger::new(Limits {
+            clients: 2,
+            connections: 10,
+            ..Limits::default()
+        });
+        let reserve = |ticket: &Ticket, connections| {
+            ticket.reserve(
+                &Plan::default(),
+                Needs {
+                    connections,
+                    ..Needs::default()
+                },
+            )
+        };
         let (first, second) = (ledger.admit(1).unwrap(), ledger.admit(2).unwrap());
         assert!(ledger.admit(3).is_err());
         assert_eq!(reserve(&first, 7), Ok(()));
@@ -250,7 +343,10 @@ mod tests {
 
     #[test]
     fn spools_that_grow_share_one_limit() {
-        let ledger = Ledger::new(Limits { spool: 1000, ..Limits::default() });
+        let ledger = Ledger::new(Limits {
+            spool: 1000,
+            ..Limits::default()
+        });
         let (first, second) = (ledger.admit(1).unwrap(), ledger.admit(2).unwrap());
         let (grow_first, grow_second) = (first.spool_quota(), second.spool_quota());
         assert!(grow_first(600).is_ok() && grow_second(400).is_ok());
@@ -258,7 +354,19 @@ mod tests {
             grow_second(401).unwrap_err().to_string(),
             "they have reached the limit of 1000 B (--max-spool), of which other clients have 600 B"
         );
-        assert!(ledger.admit(3).unwrap().reserve(&Plan::default(), Needs { spool: 1, ..Needs::default() }).is_err());
+        assert!(
+            ledger
+                .admit(3)
+                .unwrap()
+                .reserve(
+                    &Plan::default(),
+                    Needs {
+                        spool: 1,
+                        ..Needs::default()
+                    }
+                )
+                .is_err()
+        );
         drop(first);
         assert!(grow_second(1000).is_ok() && grow_second(1001).is_err());
     }
@@ -270,6 +378,12 @@ mod tests {
         let run = ledger.admit(2).unwrap();
         assert_eq!(run.set_measuring(true), Company::default());
         drop(ledger.admit(3));
-        assert_eq!(run.set_measuring(false), Company { measuring: 0, connected: 1 });
+        assert_eq!(
+            run.set_measuring(false),
+            Company {
+                measuring: 0,
+                connected: 1
+            }
+        );
     }
 }

@@ -31,14 +31,18 @@ impl MtuMismatch {
         let server_dials = plan.is_one_way() && plan.sends(Side::Server);
         let has_messages = plan.count != Some(0) || plan.warmup > 0;
         // A datagram must fit both ports, whoever dials.
-        let uses_larger_mtu = self.client > self.server || server_dials || plan.transport == Transport::Ud;
+        let uses_larger_mtu =
+            self.client > self.server || server_dials || plan.transport == Transport::Ud;
         if has_messages && uses_larger_mtu && plan.wire_size() > smaller {
             let max_size = smaller.saturating_sub(plan.wire_size() - plan.size);
-            return Err(
-                self.error(&format!("messages of {} bytes", plan.size), &format!("use --size {max_size} or less"))
-            );
+            return Err(self.error(
+                &format!("messages of {} bytes", plan.size),
+                &format!("use --size {max_size} or less"),
+            ));
         }
-        if self.control_limit().is_some() && max_credit_message_bytes(plan.connections_per_thread()) > smaller {
+        if self.control_limit().is_some()
+            && max_credit_message_bytes(plan.connections_per_thread()) > smaller
+        {
             return Err(self.error("the credits of so many connections", "use more --threads"));
         }
         Ok(())
@@ -52,7 +56,11 @@ impl MtuMismatch {
     /// `what` would not get through.
     fn error(self, what: &str, alternative: &str) -> Error {
         let Self { client, server } = self;
-        let (side, larger) = if client < server { (Side::Client, server) } else { (Side::Server, client) };
+        let (side, larger) = if client < server {
+            (Side::Client, server)
+        } else {
+            (Side::Server, client)
+        };
         let message = format!(
             "the client's RoCE MTU is {client} and the server's is {server}, so {what} would go in packets that the {side} drops"
         );
@@ -64,7 +72,10 @@ impl MtuMismatch {
     }
 
     pub fn concern(self) -> Concern {
-        Concern::MtuMismatch { client: self.client, server: self.server }
+        Concern::MtuMismatch {
+            client: self.client,
+            server: self.server,
+        }
     }
 }
 
@@ -74,33 +85,91 @@ mod tests {
     use crate::plan::{Op, Pattern};
 
     fn is_refused(client: u32, server: u32, plan: &Plan) -> bool {
-        MtuMismatch::between(client, server).unwrap().check(plan).is_err()
+        MtuMismatch::between(client, server)
+            .unwrap()
+            .check(plan)
+            .is_err()
     }
 
     #[test]
     fn only_connections_that_the_larger_end_dials_are_limited() {
-        let large = Plan { count: Some(1), size: 1025, ..Plan::default() };
-        let xrc = Plan { transport: Transport::Xrc, ..large.clone() };
+        let large = Plan {
+            count: Some(1),
+            size: 1025,
+            ..Plan::default()
+        };
+        let xrc = Plan {
+            transport: Transport::Xrc,
+            ..large.clone()
+        };
         // Whether it is refused with the smaller MTU at the server, and with it at the client.
         for (plan, expected) in [
-            (Plan { size: 1024, ..large.clone() }, [false, false]),
-            (Plan { count: Some(0), ..large.clone() }, [false, false]),
+            (
+                Plan {
+                    size: 1024,
+                    ..large.clone()
+                },
+                [false, false],
+            ),
+            (
+                Plan {
+                    count: Some(0),
+                    ..large.clone()
+                },
+                [false, false],
+            ),
             (large.clone(), [true, false]),
-            (Plan { op: Op::Read, ..large.clone() }, [true, false]),
-            (Plan { pattern: Pattern::Stream, ..xrc.clone() }, [true, false]),
+            (
+                Plan {
+                    op: Op::Read,
+                    ..large.clone()
+                },
+                [true, false],
+            ),
+            (
+                Plan {
+                    pattern: Pattern::Stream,
+                    ..xrc.clone()
+                },
+                [true, false],
+            ),
             (xrc, [true, true]),
-            (Plan { op: Op::Tagged, size: 1009, ..large.clone() }, [true, true]),
-            (Plan { transport: Transport::Ud, pattern: Pattern::Stream, ..large }, [true, true]),
+            (
+                Plan {
+                    op: Op::Tagged,
+                    size: 1009,
+                    ..large.clone()
+                },
+                [true, true],
+            ),
+            (
+                Plan {
+                    transport: Transport::Ud,
+                    pattern: Pattern::Stream,
+                    ..large
+                },
+                [true, true],
+            ),
         ] {
-            assert_eq!([is_refused(4096, 1024, &plan), is_refused(1024, 4096, &plan)], expected, "{plan:?}");
+            assert_eq!(
+                [is_refused(4096, 1024, &plan), is_refused(1024, 4096, &plan)],
+                expected,
+                "{plan:?}"
+            );
         }
     }
 
     #[test]
     fn credits_can_outgrow_a_very_small_mtu() {
-        let plan = |connections| Plan { count: Some(1), connections, ..Plan::default() };
+        let plan = |connections| Plan {
+            count: Some(1),
+            connections,
+            ..Plan::default()
+        };
         assert!(
-            is_refused(1024, 512, &plan(8)) && !is_refused(1024, 512, &plan(7)) && !is_refused(4096, 1024, &plan(9999))
+            is_refused(1024, 512, &plan(8))
+                && !is_refused(1024, 512, &plan(7))
+                && !is_refused(4096, 1024, &plan(9999))
         );
     }
 }

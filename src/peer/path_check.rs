@@ -11,7 +11,8 @@ use crate::engine::Fault;
 use crate::error::{Error, Result};
 use crate::plan::Plan;
 use crate::rdma::{
-    Access, Buffer, CmId, Completions, Cq, CqFormat, CqSettings, Pd, Qp, QpSettings, RemoteBuffer, SendKind, SendList,
+    Access, Buffer, CmId, Completions, Cq, CqFormat, CqSettings, Pd, Qp, QpSettings, RemoteBuffer,
+    SendKind, SendList,
 };
 use crate::trace::Concern;
 use crate::units::format_size;
@@ -33,7 +34,10 @@ pub struct LargePacketLoss {
 
 impl LargePacketLoss {
     pub fn concern(self) -> Concern {
-        Concern::LargePacketsDropped { passed: self.passed, dropped: self.dropped }
+        Concern::LargePacketsDropped {
+            passed: self.passed,
+            dropped: self.dropped,
+        }
     }
 
     /// Whether this can be why the plan's messages did not arrive. On iWARP, TCP joins small ones into large packets.
@@ -69,9 +73,21 @@ impl PathCheck {
     }
 
     pub fn new(pd: &Arc<Pd>, target: RemoteBuffer) -> Result<Self> {
-        let cq = Cq::new(pd.device(), &CqSettings { size: 4, ..CqSettings::small(CqFormat::PLAIN) })?;
+        let cq = Cq::new(
+            pd.device(),
+            &CqSettings {
+                size: 4,
+                ..CqSettings::small(CqFormat::PLAIN)
+            },
+        )?;
         let buffer = Buffer::new(pd, SIZES[SIZES.len() - 1].into(), Access::ReadWrite)?;
-        Ok(Self { qp: None, cq, buffer, pd: pd.clone(), target })
+        Ok(Self {
+            qp: None,
+            cq,
+            buffer,
+            pd: pd.clone(),
+            target,
+        })
     }
 
     pub fn remote(&self) -> RemoteBuffer {
@@ -85,22 +101,41 @@ impl PathCheck {
 
     /// Gives the id its queue pair, ready to connect or accept.
     pub fn attach(&mut self, id: &Arc<CmId>) -> Result<Arc<Qp>> {
-        let settings =
-            QpSettings { send_cq: &self.cq, receive_cq: &self.cq, sends: 2, receives: 1, inline: 0, srq: None };
+        let settings = QpSettings {
+            send_cq: &self.cq,
+            receive_cq: &self.cq,
+            sends: 2,
+            receives: 1,
+            inline: 0,
+            srq: None,
+        };
         Ok(self.qp.insert(Qp::new(id, &self.pd, &settings)?).clone())
     }
 
     /// Tries sizes up to `mtu`, or all of them on iWARP. It finds nothing if even the smallest fails.
-    pub fn run(&mut self, control: &mut Control, mtu: u32) -> Result<Option<LargePacketLoss>, Fault> {
-        let max_size = if self.pd.device().is_iwarp() { u32::MAX } else { mtu };
+    pub fn run(
+        &mut self,
+        control: &mut Control,
+        mtu: u32,
+    ) -> Result<Option<LargePacketLoss>, Fault> {
+        let max_size = if self.pd.device().is_iwarp() {
+            u32::MAX
+        } else {
+            mtu
+        };
         let mut passed = None;
         let mut timeout = MIN_TIMEOUT;
         for size in SIZES.into_iter().filter(|&size| size <= max_size) {
             let Some(time) = self.time_round_trip(control, size, timeout)? else {
-                return Ok(passed.map(|passed| LargePacketLoss { passed, dropped: size }));
+                return Ok(passed.map(|passed| LargePacketLoss {
+                    passed,
+                    dropped: size,
+                }));
             };
             passed = Some(size);
-            timeout = MIN_TIMEOUT.max(MAX_SLOWDOWN * time).min(MIN_TIMEOUT.max(control.pulse.timeout));
+            timeout = MIN_TIMEOUT
+                .max(MAX_SLOWDOWN * time)
+                .min(MIN_TIMEOUT.max(control.pulse.timeout));
         }
         Ok(None)
     }
@@ -127,7 +162,11 @@ impl PathCheck {
             // Read before the poll, so that a pause of this process cannot pass for a dropped packet.
             let is_last_poll = started.elapsed() > timeout;
             while self.cq.poll(&mut found)? {
-                if found.entries().iter().any(|completion| !completion.succeeded()) {
+                if found
+                    .entries()
+                    .iter()
+                    .any(|completion| !completion.succeeded())
+                {
                     return Ok(None);
                 }
                 outstanding -= found.entries().len().min(outstanding);

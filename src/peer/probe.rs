@@ -15,9 +15,17 @@ pub struct Burst {
 
 impl Burst {
     /// Before and after the run. The first probes only wake the server and warm the caches.
-    pub const IDLE: Self = Self { least: 4, most: 64, time: Duration::from_millis(60) };
+    pub const IDLE: Self = Self {
+        least: 4,
+        most: 64,
+        time: Duration::from_millis(60),
+    };
     /// During a long run, where both ends' polling should be disturbed as little as possible.
-    pub const UNDER_LOAD: Self = Self { least: 1, most: 4, time: Duration::from_millis(1) };
+    pub const UNDER_LOAD: Self = Self {
+        least: 1,
+        most: 4,
+        time: Duration::from_millis(1),
+    };
 
     /// The narrowest probe.
     pub fn send(&self, control: &mut Control) -> Result<Reading, Fault> {
@@ -33,7 +41,14 @@ impl Burst {
             });
             control.stop_polling();
             let (value, after) = echo?;
-            narrowest = narrowest.into_iter().chain([Reading { before, value, after }]).min_by_key(Reading::width);
+            narrowest = narrowest
+                .into_iter()
+                .chain([Reading {
+                    before,
+                    value,
+                    after,
+                }])
+                .min_by_key(Reading::width);
             if !more {
                 break;
             }

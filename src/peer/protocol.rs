@@ -61,7 +61,12 @@ pub enum Message {
 impl Message {
     pub fn unexpected(&self) -> Error {
         let json = serde_json::to_string(self).unwrap_or_default();
-        let name: String = json.chars().filter(|&c| c != '{' && c != '"').take_while(|&c| c != ':').take(20).collect();
+        let name: String = json
+            .chars()
+            .filter(|&c| c != '{' && c != '"')
+            .take_while(|&c| c != ':')
+            .take(20)
+            .collect();
         malformed(format_args!("`{name}` came out of turn"))
     }
 }
@@ -139,9 +144,15 @@ pub struct FrameSizes {
 }
 
 impl FrameSizes {
-    pub const LARGEST: Self = Self { messages: BODY_BYTES, records: BODY_BYTES };
+    pub const LARGEST: Self = Self {
+        messages: BODY_BYTES,
+        records: BODY_BYTES,
+    };
     /// Messages fit a standard Ethernet frame, so that the ends can still talk on a path that drops larger packets.
-    pub const ON_ETHERNET: Self = Self { messages: 1024 - FRAME_OVERHEAD, ..Self::LARGEST };
+    pub const ON_ETHERNET: Self = Self {
+        messages: 1024 - FRAME_OVERHEAD,
+        ..Self::LARGEST
+    };
 
     /// Keeps every frame within one packet of this size.
     pub fn limit_to(&mut self, packet_bytes: u32) {
@@ -154,7 +165,10 @@ impl FrameSizes {
 /// A message's frames, as kinds and bodies.
 pub fn frames(message: &Message, sizes: FrameSizes) -> Vec<(u8, Vec<u8>)> {
     let json = serde_json::to_vec(message).expect("messages have only string keys");
-    let mut frames: Vec<(u8, Vec<u8>)> = json.chunks(sizes.messages).map(|part| (kind::PART, part.to_vec())).collect();
+    let mut frames: Vec<(u8, Vec<u8>)> = json
+        .chunks(sizes.messages)
+        .map(|part| (kind::PART, part.to_vec()))
+        .collect();
     frames.last_mut().expect("JSON is never empty").0 = kind::MESSAGE;
     frames
 }
@@ -167,13 +181,22 @@ pub struct Decoder {
 impl Decoder {
     /// Messages may have up to `most` bytes.
     pub fn new(most: usize) -> Self {
-        Self { parts: Vec::new(), most }
+        Self {
+            parts: Vec::new(),
+            most,
+        }
     }
 
     /// `None` for a piece of a message.
     pub fn decode(&mut self, bytes: &[u8]) -> Result<Option<Frame>> {
-        let (&kind, body) = bytes.split_first().ok_or_else(|| malformed("an empty frame"))?;
-        let number = || body.try_into().map(u64::from_le_bytes).map_err(|_| malformed("a frame of the wrong length"));
+        let (&kind, body) = bytes
+            .split_first()
+            .ok_or_else(|| malformed("an empty frame"))?;
+        let number = || {
+            body.try_into()
+                .map(u64::from_le_bytes)
+                .map_err(|_| malformed("a frame of the wrong length"))
+        };
         Ok(Some(match kind {
             kind::PART | kind::MESSAGE if self.parts.len() + body.len() > self.most => {
                 return Err(malformed("an overlong message"));
@@ -184,14 +207,20 @@ impl Decoder {
             }
             kind::MESSAGE => {
                 self.parts.extend_from_slice(body);
-                Frame::Message(serde_json::from_slice(&std::mem::take(&mut self.parts)).map_err(malformed)?)
+                Frame::Message(
+                    serde_json::from_slice(&std::mem::take(&mut self.parts)).map_err(malformed)?,
+                )
             }
             kind::HEARTBEAT => Frame::Heartbeat(number()?),
-            kind::PROBE => Frame::Probe { more: number()? != 0 },
+            kind::PROBE => Frame::Probe {
+                more: number()? != 0,
+            },
             kind::ECHO => Frame::Echo(number()?),
             kind::SPOOLED => Frame::Spooled(number()?),
             kind::RECORDS => match body.as_chunks() {
-                (words @ [_, ..], []) => Frame::Records(words.iter().copied().map(u64::from_le_bytes).collect()),
+                (words @ [_, ..], []) => {
+                    Frame::Records(words.iter().copied().map(u64::from_le_bytes).collect())
+                }
                 _ => return Err(malformed("records that are not whole words")),
             },
             unknown => return Err(malformed(format_args!("a frame of unknown kind {unknown}"))),
@@ -202,15 +231,22 @@ impl Decoder {
 /// Puts bytes through all that a peer's bytes go through before anything is allocated, for fuzzing.
 /// Frames are separated by 0xff. Says how many were accepted.
 pub fn decode_untrusted(bytes: &[u8]) -> usize {
-    let _ = (super::Greeting::decode(bytes), super::greeting::decode_rejection(bytes));
+    let _ = (
+        super::Greeting::decode(bytes),
+        super::greeting::decode_rejection(bytes),
+    );
     let mut decoder = Decoder::new(MOST_FROM_CLIENT);
     let is_accepted = |frame: &&[u8]| match decoder.decode(frame) {
-        Ok(Some(Frame::Message(Message::Plan(plan)))) => {
-            plan.check().map(|()| plan.check_device(&Abilities::default())).is_ok()
-        }
+        Ok(Some(Frame::Message(Message::Plan(plan)))) => plan
+            .check()
+            .map(|()| plan.check_device(&Abilities::default()))
+            .is_ok(),
         decoded => decoded.is_ok(),
     };
-    bytes.split(|&byte| byte == 0xff).take_while(is_accepted).count()
+    bytes
+        .split(|&byte| byte == 0xff)
+        .take_while(is_accepted)
+        .count()
 }
 
 #[cfg(test)]
@@ -229,18 +265,45 @@ mod tests {
 
     #[test]
     fn a_long_message_spans_frames_up_to_the_limit() {
-        let message = Message::Hello { host: "x".repeat(40_000), timeout_ns: 1, features: Features::default() };
-        assert_eq!(decode_all(&message, 50_000), Ok(vec![None, None, Some(Frame::Message(message.clone()))]));
-        assert!(decode_all(&message, 30_000).unwrap_err().message().contains("overlong"));
+        let message = Message::Hello {
+            host: "x".repeat(40_000),
+            timeout_ns: 1,
+            features: Features::default(),
+        };
+        assert_eq!(
+            decode_all(&message, 50_000),
+            Ok(vec![None, None, Some(Frame::Message(message.clone()))])
+        );
+        assert!(
+            decode_all(&message, 30_000)
+                .unwrap_err()
+                .message()
+                .contains("overlong")
+        );
     }
 
     #[test]
     fn the_first_releases_messages_name_no_features_and_no_support() {
-        let decode = |json: &str| Decoder::new(1000).decode(&[b"\x01", json.as_bytes()].concat()).unwrap().unwrap();
-        let hello = Message::Hello { host: "a".to_owned(), timeout_ns: 5, features: Features::default() };
-        assert_eq!(decode(r#"{"hello":{"host":"a","timeout_ns":5}}"#), Frame::Message(hello));
+        let decode = |json: &str| {
+            Decoder::new(1000)
+                .decode(&[b"\x01", json.as_bytes()].concat())
+                .unwrap()
+                .unwrap()
+        };
+        let hello = Message::Hello {
+            host: "a".to_owned(),
+            timeout_ns: 5,
+            features: Features::default(),
+        };
+        assert_eq!(
+            decode(r#"{"hello":{"host":"a","timeout_ns":5}}"#),
+            Frame::Message(hello)
+        );
         let welcome = decode(r#"{"welcome":{"end":{},"abilities":{}}}"#);
-        assert!(matches!(welcome, Frame::Message(Message::Welcome { supports: None, .. })));
+        assert!(matches!(
+            welcome,
+            Frame::Message(Message::Welcome { supports: None, .. })
+        ));
     }
 
     #[test]
@@ -248,7 +311,10 @@ mod tests {
         let frame = Decoder::new(1000).decode(b"\x01{\"plan\":{\"count\":5,\"novelty\":true}}");
         assert_eq!(
             frame,
-            Ok(Some(Frame::Message(Message::Plan(Box::new(Plan { count: Some(5), ..Plan::default() })))))
+            Ok(Some(Frame::Message(Message::Plan(Box::new(Plan {
+                count: Some(5),
+                ..Plan::default()
+            })))))
         );
     }
 

@@ -61,7 +61,9 @@ impl Pulse {
     /// What to send, if a heartbeat is due.
     pub fn next_heartbeat(&mut self) -> Option<u64> {
         let is_due = self.last_heartbeat.elapsed() >= self.heartbeat_interval();
-        is_due.then(|| self.last_heartbeat = Instant::now()).map(|()| self.progress)
+        is_due
+            .then(|| self.last_heartbeat = Instant::now())
+            .map(|()| self.progress)
     }
 
     pub fn silence(&self) -> Duration {
@@ -70,7 +72,12 @@ impl Pulse {
 
     /// A stall is blamed on the other end if that has been silent for most of it.
     pub fn has_gone_silent(&self) -> bool {
-        self.silence() > if self.last_moved.elapsed() > self.timeout { self.timeout * 3 / 4 } else { self.timeout }
+        self.silence()
+            > if self.last_moved.elapsed() > self.timeout {
+                self.timeout * 3 / 4
+            } else {
+                self.timeout
+            }
     }
 
     /// Says so once, which leaves another timeout for handing over the records.

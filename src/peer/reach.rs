@@ -13,12 +13,14 @@ use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
 use crate::plan::Side;
 use crate::rdma::{
-    CmEvent, CmEventKind, ConnectParams, Device, DeviceName, EventChannel, LocalAddress, Pd, Service, lookup_host,
+    CmEvent, CmEventKind, ConnectParams, Device, DeviceName, EventChannel, LocalAddress, Pd,
+    Service, lookup_host,
 };
 use crate::units::format_duration;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-const NOT_A_SERVER: &str = "run `cqtrace serve` there, on this --port; for ucmatose, use `cqtrace ucmatose`";
+const NOT_A_SERVER: &str =
+    "run `cqtrace serve` there, on this --port; for ucmatose, use `cqtrace ucmatose`";
 
 /// `--bind` and `--device`.
 #[derive(Clone, Debug, Default)]
@@ -32,7 +34,10 @@ impl LocalChoice {
     pub fn addresses(&self, patience: Duration) -> Result<Vec<SocketAddr>> {
         match (&self.bind, &self.device) {
             (Some(host), _) => lookup_host(host, 0, patience),
-            (None, Some(device)) => Ok(LocalAddress::usable(Some(device))?.iter().map(|local| local.address).collect()),
+            (None, Some(device)) => Ok(LocalAddress::usable(Some(device))?
+                .iter()
+                .map(|local| local.address)
+                .collect()),
             (None, None) => Ok(Vec::new()),
         }
     }
@@ -46,7 +51,9 @@ fn is_link_local(address: &SocketAddr) -> bool {
 pub fn routes(to: &[SocketAddr], from: &[SocketAddr]) -> Result<Vec<Route>> {
     let route = |&to: &SocketAddr| {
         let same_family = from.iter().filter(|from| from.is_ipv6() == to.is_ipv6());
-        let suited = same_family.min_by_key(|from| is_link_local(from) != is_link_local(&to)).copied();
+        let suited = same_family
+            .min_by_key(|from| is_link_local(from) != is_link_local(&to))
+            .copied();
         (from.is_empty() || suited.is_some()).then_some(Route {
             service: Service::Rc,
             from: suited,
@@ -57,8 +64,10 @@ pub fn routes(to: &[SocketAddr], from: &[SocketAddr]) -> Result<Vec<Route>> {
     };
     let routes: Vec<Route> = to.iter().filter_map(route).collect();
     if routes.is_empty() {
-        return Err(Error::usage("the server's address and the local one are not both IPv4 or both IPv6")
-            .help("change --bind or --device, or give the server's other address"));
+        return Err(Error::usage(
+            "the server's address and the local one are not both IPv4 or both IPv6",
+        )
+        .help("change --bind or --device, or give the server's other address"));
     }
     Ok(routes)
 }
@@ -98,11 +107,15 @@ pub fn keep_trying<T>(
             interrupt.check()?;
         }
         routes = worth_retrying;
-        let Some(Route { to, .. }) = routes.first() else { return Err(unreachable.expect("there was a route")) };
+        let Some(Route { to, .. }) = routes.first() else {
+            return Err(unreachable.expect("there was a route"));
+        };
         if Instant::now() + RETRY_PAUSE >= deadline {
             let (host, port, waited) = (to.ip(), to.port(), format_duration(timeout));
-            return Err(Error::failed(format!("nobody is listening on {host} port {port}, after {waited} of trying"))
-                .help(remedy));
+            return Err(Error::failed(format!(
+                "nobody is listening on {host} port {port}, after {waited} of trying"
+            ))
+            .help(remedy));
         }
         wait_for_input([interrupt.as_fd()], RETRY_PAUSE)?;
     }
@@ -110,15 +123,25 @@ pub fn keep_trying<T>(
 
 impl Reach<'_> {
     /// `waiting` is called whenever nobody is listening yet.
-    pub fn connect(&self, routes: Vec<Route>, mut waiting: impl FnMut()) -> Result<(Control, Arc<Pd>)> {
+    pub fn connect(
+        &self,
+        routes: Vec<Route>,
+        mut waiting: impl FnMut(),
+    ) -> Result<(Control, Arc<Pd>)> {
         let remedy = "start `cqtrace serve` there, with the same --port";
-        keep_trying(routes, self.timeout, self.interrupt, remedy, |route, deadline| {
-            let attempt = self.attempt(route, deadline)?;
-            if matches!(attempt, RouteOutcome::NobodyListening) {
-                waiting();
-            }
-            Ok(attempt)
-        })
+        keep_trying(
+            routes,
+            self.timeout,
+            self.interrupt,
+            remedy,
+            |route, deadline| {
+                let attempt = self.attempt(route, deadline)?;
+                if matches!(attempt, RouteOutcome::NobodyListening) {
+                    waiting();
+                }
+                Ok(attempt)
+            },
+        )
     }
 
     fn attempt(&self, route: Route, deadline: Instant) -> Result<RouteOutcome<(Control, Arc<Pd>)>> {
@@ -134,8 +157,16 @@ impl Reach<'_> {
                 Ok(Step::Prepare((), id)) => {
                     let pd = Pd::new(&Device::of(&id)?)?;
                     let control = Control::new(Side::Client, &id, &pd, &channel, self.timeout)?;
-                    let greeting = Greeting { purpose: Purpose::Control, run: self.run, index: 0 }.encode();
-                    let params = ConnectParams { private_data: &greeting, ..ConnectParams::default() };
+                    let greeting = Greeting {
+                        purpose: Purpose::Control,
+                        run: self.run,
+                        index: 0,
+                    }
+                    .encode();
+                    let params = ConnectParams {
+                        private_data: &greeting,
+                        ..ConnectParams::default()
+                    };
                     step = Ok(dialer.connect(control.qp(), params)?);
                     prepared = Some((control, pd));
                     continue;
@@ -148,7 +179,9 @@ impl Reach<'_> {
                     control.pulse.moved();
                     return Ok(RouteOutcome::Connected((control, pd)));
                 }
-                Ok(Step::Refused((), event)) if event.means_no_listener() => return Ok(RouteOutcome::NobodyListening),
+                Ok(Step::Refused((), event)) if event.means_no_listener() => {
+                    return Ok(RouteOutcome::NobodyListening);
+                }
                 Ok(Step::Refused((), event)) => return Err(refusal(&route, &event)),
             }
             step = loop {

@@ -37,7 +37,10 @@ pub struct ServerSettings {
 impl ServerSettings {
     /// Every address of every device.
     pub fn everywhere(port: u16) -> Vec<SocketAddr> {
-        vec![(Ipv4Addr::UNSPECIFIED, port).into(), (Ipv6Addr::UNSPECIFIED, port).into()]
+        vec![
+            (Ipv4Addr::UNSPECIFIED, port).into(),
+            (Ipv6Addr::UNSPECIFIED, port).into(),
+        ]
     }
 }
 
@@ -56,7 +59,14 @@ pub struct Served {
 impl Served {
     pub(super) fn new(id: &CmId) -> Self {
         let address = id.peer_address().map(|address| address.ip().to_canonical());
-        Self { address, host: None, plan: None, messages: 0, elapsed: Duration::ZERO, error: None }
+        Self {
+            address,
+            host: None,
+            plan: None,
+            messages: 0,
+            elapsed: Duration::ZERO,
+            error: None,
+        }
     }
 }
 
@@ -109,15 +119,25 @@ fn listen(events: &Arc<EventChannel>, address: SocketAddr) -> Result<CmId> {
 
 impl Server {
     pub fn bind(settings: ServerSettings) -> Result<Self> {
-        let (events, mut listeners) = (EventChannel::new()?, Vec::<(SocketAddr, Option<CmId>)>::new());
+        let (events, mut listeners) = (
+            EventChannel::new()?,
+            Vec::<(SocketAddr, Option<CmId>)>::new(),
+        );
         for mut address in settings.addresses.iter().copied() {
             let has_ipv6 = std::path::Path::new("/proc/net/if_inet6").exists();
             if address.ip() == Ipv6Addr::UNSPECIFIED && !has_ipv6 && !listeners.is_empty() {
                 continue;
             }
-            address.set_port(listeners.first().map_or(address.port(), |(first, _)| first.port()));
+            address.set_port(
+                listeners
+                    .first()
+                    .map_or(address.port(), |(first, _)| first.port()),
+            );
             let id = listen(&events, address)?;
-            address.set_port(id.local_address().map_or(address.port(), |bound| bound.port()));
+            address.set_port(
+                id.local_address()
+                    .map_or(address.port(), |bound| bound.port()),
+            );
             listeners.push((address, Some(id)));
         }
         Ok(Self {
@@ -137,8 +157,14 @@ impl Server {
 
     /// Lets go of the device with this address if it is ever removed.
     pub fn watch_device_at(&mut self, address: SocketAddr) {
-        let is_new = |new: &CmId| !self.watchers.iter().any(|watcher| watcher.device_key() == new.device_key());
-        self.watchers.extend(CmId::watching(&self.events, address).filter(is_new));
+        let is_new = |new: &CmId| {
+            !self
+                .watchers
+                .iter()
+                .any(|watcher| watcher.device_key() == new.device_key())
+        };
+        self.watchers
+            .extend(CmId::watching(&self.events, address).filter(is_new));
     }
 
     /// Serves until `stop`, which also ends the runs in progress, or with `once` until a run has ended.
@@ -153,8 +179,16 @@ impl Server {
                     let served = run.thread.join().unwrap_or_else(|_| panicked(run.address));
                     log(&served);
                     if self.settings.once || stop.is_raised() {
-                        let kind = if stop.is_raised() { ErrorKind::Interrupted } else { ErrorKind::Failed };
-                        outcome = Some(served.error.map_or(Ok(()), |error| Err(error.of_kind(kind))));
+                        let kind = if stop.is_raised() {
+                            ErrorKind::Interrupted
+                        } else {
+                            ErrorKind::Failed
+                        };
+                        outcome = Some(
+                            served
+                                .error
+                                .map_or(Ok(()), |error| Err(error.of_kind(kind))),
+                        );
                     }
                 }
                 let is_closing = stop.is_raised() || outcome.is_some();
@@ -163,11 +197,21 @@ impl Server {
                 }
                 while let Some(event) = self.events.next_event().inspect_err(|_| stop.raise())? {
                     let is_full = is_closing || (self.settings.once && !hosted.is_empty());
-                    let admit = |server: &mut Self, id, run| server.admit(scope, id, run, stop, &leave, is_full);
-                    self.take_event(event, &mut hosted, admit).iter().for_each(log);
+                    let admit = |server: &mut Self, id, run| {
+                        server.admit(scope, id, run, stop, &leave, is_full)
+                    };
+                    self.take_event(event, &mut hosted, admit)
+                        .iter()
+                        .for_each(log);
                 }
-                let is_unused = |watcher: &mut CmId| hosted.values().all(|run| run.device != watcher.device_key());
-                self.removed.extract_if(.., is_unused).for_each(CmId::let_go_of_device);
+                let is_unused = |watcher: &mut CmId| {
+                    hosted
+                        .values()
+                        .all(|run| run.device != watcher.device_key())
+                };
+                self.removed
+                    .extract_if(.., is_unused)
+                    .for_each(CmId::let_go_of_device);
                 for (address, id) in self.listeners.iter_mut().filter(|(_, id)| id.is_none()) {
                     *id = listen(&self.events, *address).ok();
                 }
@@ -177,7 +221,14 @@ impl Server {
                     RELISTEN
                 };
                 let (events, someone_left) = (self.events.as_fd(), self.someone_left.as_fd());
-                wait_for_input([events, someone_left, if is_closing { events } else { stop.as_fd() }], patience)?;
+                wait_for_input(
+                    [
+                        events,
+                        someone_left,
+                        if is_closing { events } else { stop.as_fd() },
+                    ],
+                    patience,
+                )?;
             }
         })
     }
@@ -191,25 +242,42 @@ impl Server {
     ) -> Option<Served> {
         let CmEventKind::ConnectRequest(mut id) = event.kind else {
             if matches!(event.kind, CmEventKind::DeviceRemoved) {
-                self.removed.extend(self.watchers.extract_if(.., |watcher| watcher.key() == event.id));
-                self.listeners.iter_mut().for_each(|(_, id)| drop(id.take_if(|id| id.key() == event.id)));
+                self.removed.extend(
+                    self.watchers
+                        .extract_if(.., |watcher| watcher.key() == event.id),
+                );
+                self.listeners
+                    .iter_mut()
+                    .for_each(|(_, id)| drop(id.take_if(|id| id.key() == event.id)));
             }
             return None;
         };
         let served = Served::new(&id);
         let is_allowed = self.settings.allow.is_empty()
-            || served.address.is_some_and(|address| self.settings.allow.iter().any(|range| range.contains(&address)));
+            || served.address.is_some_and(|address| {
+                self.settings
+                    .allow
+                    .iter()
+                    .any(|range| range.contains(&address))
+            });
         let (id, error) = match Greeting::decode(&event.private_data) {
-            _ if !is_allowed => {
-                (Some(id), Error::failed("this address is not among the server's --allow").help("add it there"))
-            }
-            Err(stranger) => (Some(id), stranger.error("the client", "for ucmatose, use `cqtrace ucmatose`")),
-            Ok(Greeting { purpose: Purpose::Control, run, .. }) if !hosted.contains_key(&run) => {
-                match admit(self, id, run) {
-                    Ok(admitted) => return hosted.insert(run, admitted).and(None),
-                    Err(refused) => refused,
-                }
-            }
+            _ if !is_allowed => (
+                Some(id),
+                Error::failed("this address is not among the server's --allow")
+                    .help("add it there"),
+            ),
+            Err(stranger) => (
+                Some(id),
+                stranger.error("the client", "for ucmatose, use `cqtrace ucmatose`"),
+            ),
+            Ok(Greeting {
+                purpose: Purpose::Control,
+                run,
+                ..
+            }) if !hosted.contains_key(&run) => match admit(self, id, run) {
+                Ok(admitted) => return hosted.insert(run, admitted).and(None),
+                Err(refused) => refused,
+            },
             Ok(greeting) => {
                 // Its run shows its own errors, so this is not logged.
                 match hosted
@@ -217,14 +285,19 @@ impl Server {
                     .filter(|run| run.address == served.address)
                     .map(|run| (id.migrate(&run.events), run))
                 {
-                    Some((Ok(()), run)) if run.requests.send((id, greeting)).is_ok() => run.bell.ring(),
+                    Some((Ok(()), run)) if run.requests.send((id, greeting)).is_ok() => {
+                        run.bell.ring()
+                    }
                     _ => {}
                 }
                 return None;
             }
         };
         id.inspect(|id| id.reject(&encode_rejection(&error)));
-        Some(Served { error: Some(error), ..served })
+        Some(Served {
+            error: Some(error),
+            ..served
+        })
     }
 
     /// A refusal hands the id back, if it still can.
@@ -239,20 +312,28 @@ impl Server {
     ) -> Result<Hosted<'scope>, (Option<CmId>, Error)> {
         let mut prepare = || {
             if is_full {
-                return Err(
-                    Error::failed("the server takes no more runs: it is stopping, or has --once").help("start another")
-                );
+                return Err(Error::failed(
+                    "the server takes no more runs: it is stopping, or has --once",
+                )
+                .help("start another"));
             }
-            let (ticket, events, bell) = (self.ledger.admit(run)?, EventChannel::new()?, Bell::new()?);
+            let (ticket, events, bell) =
+                (self.ledger.admit(run)?, EventChannel::new()?, Bell::new()?);
             id.migrate(&events).map(|()| (ticket, events, bell))
         };
         let (ticket, events, bell) = match prepare() {
             Ok(prepared) => prepared,
             Err(error) => return Err((Some(id), error)),
         };
-        id.local_address().into_iter().for_each(|address| self.watch_device_at(address));
-        let (address, device, (requests, referred)) = (Served::new(&id).address, id.device_key(), mpsc::channel());
-        let referrals = Referrals { requests: referred, bell: bell.clone() };
+        id.local_address()
+            .into_iter()
+            .for_each(|address| self.watch_device_at(address));
+        let (address, device, (requests, referred)) =
+            (Served::new(&id).address, id.device_key(), mpsc::channel());
+        let referrals = Referrals {
+            requests: referred,
+            bell: bell.clone(),
+        };
         let guest = Guest {
             id: Arc::new(id),
             events: events.clone(),
@@ -262,12 +343,18 @@ impl Server {
             host: self.settings.host.clone(),
             stop: stop.clone(),
         };
-        let leaving = Leaving { run, left: leave.clone(), bell: self.someone_left.clone() };
+        let leaving = Leaving {
+            run,
+            left: leave.clone(),
+            bell: self.someone_left.clone(),
+        };
         let serve = move || {
             let _leaving = leaving;
             guest.serve()
         };
-        let thread = std::thread::Builder::new().name("run".to_owned()).spawn_scoped(scope, serve);
+        let thread = std::thread::Builder::new()
+            .name("run".to_owned())
+            .spawn_scoped(scope, serve);
         Ok(Hosted {
             address,
             device,
@@ -281,5 +368,12 @@ impl Server {
 
 fn panicked(address: Option<IpAddr>) -> Served {
     let error = Error::panicked("the run's thread");
-    Served { address, host: None, plan: None, messages: 0, elapsed: Duration::ZERO, error: Some(error) }
+    Served {
+        address,
+        host: None,
+        plan: None,
+        messages: 0,
+        elapsed: Duration::ZERO,
+        error: Some(error),
+    }
 }

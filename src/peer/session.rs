@@ -70,10 +70,22 @@ fn reserve(
         // A timed run may not keep up with its --rate, so it takes spool as it goes, and fails when there is none.
         let spool = match storage {
             Storage::InMemory { .. } => 0,
-            Storage::Spooled(pool) => max_record_bytes.unwrap_or(pool.bytes().min(ticket.ledger.limits.spool)),
+            Storage::Spooled(pool) => {
+                max_record_bytes.unwrap_or(pool.bytes().min(ticket.ledger.limits.spool))
+            }
         };
-        let memory = footprint.buffers.saturating_add(footprint.queues).saturating_add(storage.memory_bytes());
-        let Err(refusal) = ticket.reserve(plan, Needs { connections: plan.connections.into(), memory, spool }) else {
+        let memory = footprint
+            .buffers
+            .saturating_add(footprint.queues)
+            .saturating_add(storage.memory_bytes());
+        let Err(refusal) = ticket.reserve(
+            plan,
+            Needs {
+                connections: plan.connections.into(),
+                memory,
+                spool,
+            },
+        ) else {
             return Ok((storage, spool));
         };
         // Another client may have taken the memory since the choice was made.
@@ -108,34 +120,62 @@ impl Session {
         let mut fault = None;
         let mut tick = || {
             control.pulse.moved();
-            control.pump().map_err(|stopped| fault.insert(stopped).error.clone())
+            control
+                .pump()
+                .map_err(|stopped| fault.insert(stopped).error.clone())
         };
         let mut concerns = Vec::new();
-        let xrcd = (plan.transport == Transport::Xrc).then(|| Xrcd::open(pd.device())).transpose()?;
-        let bench = Arc::new(Bench { plan, side, pd: pd.clone(), capture, xrcd });
+        let xrcd = (plan.transport == Transport::Xrc)
+            .then(|| Xrcd::open(pd.device()))
+            .transpose()?;
+        let bench = Arc::new(Bench {
+            plan,
+            side,
+            pd: pd.clone(),
+            capture,
+            xrcd,
+        });
         let mut allocate = || {
             let mut store = Store::in_memory();
             if let Storage::Spooled(pool) = storage {
                 let file = host.spool.create_within(to_spool, ticket.spool_quota())?;
                 store = Store::spooling(file, pool, &mut tick)?;
                 let folder = host.spool.path().display().to_string();
-                concerns.extend(host.spool.is_in_memory().then_some(Concern::SpoolInMemory { side, folder }));
+                concerns.extend(
+                    host.spool
+                        .is_in_memory()
+                        .then_some(Concern::SpoolInMemory { side, folder }),
+                );
             }
             let nearby = pd.device().nearby_cpus();
             let lane = |thread: u32| {
                 let core = Core::choose(thread as usize, &host.cpus, nearby.as_deref());
                 tick().and_then(|()| Lane::new(&bench, thread, core, &mut store, &mut tick))
             };
-            Ok(((0..bench.plan.threads).map(lane).collect::<Result<_>>()?, store))
+            Ok((
+                (0..bench.plan.threads).map(lane).collect::<Result<_>>()?,
+                store,
+            ))
         };
-        let (lanes, store) = allocate().map_err(|error: Error| fault.unwrap_or_else(|| error.into()))?;
-        Ok(Self { bench, lanes, max_record_bytes, path_check: None, storage, store, concerns })
+        let (lanes, store) =
+            allocate().map_err(|error: Error| fault.unwrap_or_else(|| error.into()))?;
+        Ok(Self {
+            bench,
+            lanes,
+            max_record_bytes,
+            path_check: None,
+            storage,
+            store,
+            concerns,
+        })
     }
 
     pub fn own_records(&self) -> OwnRecords {
         match self.storage {
             Storage::InMemory { bytes } => OwnRecords::InMemory { bytes },
-            Storage::Spooled(_) => OwnRecords::Spooled { max_bytes: self.max_record_bytes },
+            Storage::Spooled(_) => OwnRecords::Spooled {
+                max_bytes: self.max_record_bytes,
+            },
         }
     }
 
@@ -149,9 +189,27 @@ impl Session {
         end: &mut End,
         mut watch: impl FnMut(&mut Control, Progress, u64) -> Result<(), Fault>,
     ) -> Result<Measured, Fault> {
-        let Self { bench, lanes, store, mut concerns, path_check, .. } = self;
-        let (Bench { plan, side, capture, .. }, device) = (&*bench, bench.pd.device());
-        let (mut clocks, counters) = (ClockLog::new(anchor, plan, device, capture), device.counters(end.port));
+        let Self {
+            bench,
+            lanes,
+            store,
+            mut concerns,
+            path_check,
+            ..
+        } = self;
+        let (
+            Bench {
+                plan,
+                side,
+                capture,
+                ..
+            },
+            device,
+        ) = (&*bench, bench.pd.device());
+        let (mut clocks, counters) = (
+            ClockLog::new(anchor, plan, device, capture),
+            device.counters(end.port),
+        );
         let read_cost = HostClock::get().read_cost();
         let (scale, started_unix_ns) = clocks.start();
         let mut crew = Crew::start(lanes, scale)?;
@@ -188,9 +246,11 @@ impl Session {
         stopped.iter().for_each(|fault| control.report(fault));
         let mut outcome = crew.finish();
         let mut fault = stopped;
-        if let Some(own) =
-            outcome.fault.take().filter(|own| fault.as_ref().is_none_or(|known| own.certainty > known.certainty))
-        {
+        if let Some(own) = outcome.fault.take().filter(|own| {
+            fault
+                .as_ref()
+                .is_none_or(|known| own.certainty > known.certainty)
+        }) {
             control.report(&own);
             fault = Some(own);
         }
@@ -198,24 +258,52 @@ impl Session {
         control.pulse.moved();
 
         let mut polling = outcome.polling;
-        (polling.clock_read_ns, polling.spool_wait_ns) = (read_cost * scale.ns_per_tick, store.waited_ns());
+        (polling.clock_read_ns, polling.spool_wait_ns) =
+            (read_cost * scale.ns_per_tick, store.waited_ns());
         polling.cpus.sort_unstable();
-        let (recording, spooled_bytes) = clocks.into_recording(*side, plan.threads, capture, store, outcome.streams);
+        let (recording, spooled_bytes) =
+            clocks.into_recording(*side, plan.threads, capture, store, outcome.streams);
         polling.spooled_bytes = spooled_bytes;
-        concerns.extend(polling_concerns(*side, &polling, device.numa_node().zip(device.nearby_cpus())));
-        concerns
-            .extend((outcome.busy_polls > 0).then_some(Concern::BusyPolls { side: *side, polls: outcome.busy_polls }));
+        concerns.extend(polling_concerns(
+            *side,
+            &polling,
+            device.numa_node().zip(device.nearby_cpus()),
+        ));
+        concerns.extend((outcome.busy_polls > 0).then_some(Concern::BusyPolls {
+            side: *side,
+            polls: outcome.busy_polls,
+        }));
         concerns.extend(
-            (outcome.stale_datagrams > 0)
-                .then_some(Concern::StaleDatagrams { side: *side, count: outcome.stale_datagrams }),
+            (outcome.stale_datagrams > 0).then_some(Concern::StaleDatagrams {
+                side: *side,
+                count: outcome.stale_datagrams,
+            }),
         );
-        let unsent = recording.send_tallies().filter_map(|tally| tally.unsent).sum();
-        concerns.extend((unsent > 0).then_some(Concern::ScheduleCutShort { side: *side, unsent }));
-        (end.polling, end.counters) = (Some(polling), device.counters(end.port).risen_since(&counters));
+        let unsent = recording
+            .send_tallies()
+            .filter_map(|tally| tally.unsent)
+            .sum();
+        concerns.extend((unsent > 0).then_some(Concern::ScheduleCutShort {
+            side: *side,
+            unsent,
+        }));
+        (end.polling, end.counters) = (
+            Some(polling),
+            device.counters(end.port).risen_since(&counters),
+        );
         if device.port(end.port).is_ok_and(|port| !port.is_active()) {
-            fault = fault.map(|fault| fault.map(|error| error.noting(format_args!("the {side}'s port is down"))));
+            fault = fault.map(|fault| {
+                fault.map(|error| error.noting(format_args!("the {side}'s port is down")))
+            });
         }
-        Ok(Measured { recording, started_unix_ns, concerns, fault, path_check, resources: outcome.resources })
+        Ok(Measured {
+            recording,
+            started_unix_ns,
+            concerns,
+            fault,
+            path_check,
+            resources: outcome.resources,
+        })
     }
 }
 
@@ -226,8 +314,14 @@ pub fn how_far(recording: &Recording, plan: &Plan) -> String {
     let Some(laggard) = streams.iter().min_by_key(|stream| stream.tally.messages) else {
         return "this end has no messages of its own".to_owned();
     };
-    let verb = if laggard.direction == Direction::Tx { "sent" } else { "received" };
-    let of = plan.count.map_or_else(String::new, |count| format!(" of {count}"));
+    let verb = if laggard.direction == Direction::Tx {
+        "sent"
+    } else {
+        "received"
+    };
+    let of = plan
+        .count
+        .map_or_else(String::new, |count| format!(" of {count}"));
     format!(
         "{done} messages were done here; connection {} had {verb} {}{of}",
         laggard.connection, laggard.tally.messages

@@ -23,14 +23,27 @@ impl Storage {
         if footprint.journals == 0 {
             return Self::InMemory { bytes: 0 };
         }
-        let spare = share.available.saturating_sub(footprint.buffers.saturating_add(footprint.queues));
-        let needed = footprint.records_per_second.map_or(u64::MAX, |bytes| bytes.saturating_mul(POOL_SECONDS));
-        let wanted = needed.min(SHARED_POOL_BYTES / share.runs.max(1)).min(spare / 2);
-        let pool = PoolShape::new(footprint.journals, wanted.clamp(MIN_POOL_BYTES, MAX_POOL_BYTES));
+        let spare = share
+            .available
+            .saturating_sub(footprint.buffers.saturating_add(footprint.queues));
+        let needed = footprint
+            .records_per_second
+            .map_or(u64::MAX, |bytes| bytes.saturating_mul(POOL_SECONDS));
+        let wanted = needed
+            .min(SHARED_POOL_BYTES / share.runs.max(1))
+            .min(spare / 2);
+        let pool = PoolShape::new(
+            footprint.journals,
+            wanted.clamp(MIN_POOL_BYTES, MAX_POOL_BYTES),
+        );
 
         // Spooling costs a slow run next to nothing, so it leaves the memory of a busy server to the fast ones.
         let gives_way = needed <= MIN_POOL_BYTES && share.taken_by_others > SHARED_POOL_BYTES;
-        let max_in_memory = if plan.count.is_none() || gives_way { 0 } else { MOST_IN_MEMORY.min(spare) };
+        let max_in_memory = if plan.count.is_none() || gives_way {
+            0
+        } else {
+            MOST_IN_MEMORY.min(spare)
+        };
         match footprint.records {
             Some(bytes) if bytes <= max_in_memory.max(pool.bytes()) => Self::InMemory { bytes },
             _ => Self::Spooled(pool),
@@ -50,7 +63,11 @@ mod tests {
     use super::*;
 
     const MIB: u64 = 1 << 20;
-    const AMPLE: MemoryShare = MemoryShare { available: 1 << 40, taken_by_others: 0, runs: 1 };
+    const AMPLE: MemoryShare = MemoryShare {
+        available: 1 << 40,
+        taken_by_others: 0,
+        runs: 1,
+    };
 
     /// With 64 bytes of records for each message and its reply.
     fn storage(plan: &Plan, share: MemoryShare) -> Storage {
@@ -65,28 +82,66 @@ mod tests {
     }
 
     fn timed(seconds: u64, rate: Option<f64>) -> Plan {
-        Plan { duration_ns: Some(seconds * 1_000_000_000), rate, ..Plan::default() }
+        Plan {
+            duration_ns: Some(seconds * 1_000_000_000),
+            rate,
+            ..Plan::default()
+        }
     }
 
     #[test]
     fn a_thousand_slow_senders_need_less_than_a_gibibyte_however_long_they_run() {
-        let counted = Plan { count: Some(360_000), rate: Some(100.0), ..Plan::default() };
+        let counted = Plan {
+            count: Some(360_000),
+            rate: Some(100.0),
+            ..Plan::default()
+        };
         for plan in [timed(4, Some(100.0)), timed(86_400, Some(100.0)), counted] {
             let mut taken_by_others = 0;
             for runs in 1..=1000 {
-                taken_by_others += storage(&plan, MemoryShare { taken_by_others, runs, ..AMPLE }).memory_bytes();
+                taken_by_others += storage(
+                    &plan,
+                    MemoryShare {
+                        taken_by_others,
+                        runs,
+                        ..AMPLE
+                    },
+                )
+                .memory_bytes();
             }
-            assert!(taken_by_others < 1024 * MIB, "{taken_by_others} for {plan:?}");
+            assert!(
+                taken_by_others < 1024 * MIB,
+                "{taken_by_others} for {plan:?}"
+            );
         }
     }
 
     #[test]
     fn a_fast_run_has_the_whole_pool_or_all_of_its_records_in_memory() {
         for plan in [timed(10, None), timed(10, Some(1e6))] {
-            assert_eq!(storage(&plan, AMPLE), Storage::Spooled(PoolShape::new(2, 64 * MIB)));
+            assert_eq!(
+                storage(&plan, AMPLE),
+                Storage::Spooled(PoolShape::new(2, 64 * MIB))
+            );
         }
-        let counted = Plan { count: Some(5_000_000), ..Plan::default() };
-        assert_eq!(storage(&counted, AMPLE), Storage::InMemory { bytes: 320_000_000 });
-        assert_eq!(storage(&counted, MemoryShare { available: 41 * MIB, ..AMPLE }).memory_bytes(), 20 * MIB);
+        let counted = Plan {
+            count: Some(5_000_000),
+            ..Plan::default()
+        };
+        assert_eq!(
+            storage(&counted, AMPLE),
+            Storage::InMemory { bytes: 320_000_000 }
+        );
+        assert_eq!(
+            storage(
+                &counted,
+                MemoryShare {
+                    available: 41 * MIB,
+                    ..AMPLE
+                }
+            )
+            .memory_bytes(),
+            20 * MIB
+        );
     }
 }

@@ -14,8 +14,8 @@ use crate::engine::Capture;
 use crate::error::{Error, Result};
 use crate::plan::{Plan, Timestamps};
 use crate::rdma::{
-    Abilities, Access, Buffer, Cq, CqFormat, CqSettings, Device, Fields, LocalAddress, Pd, Srq, SrqKind, Xrcd,
-    libibverbs_version, locked_memory_limit,
+    Abilities, Access, Buffer, Cq, CqFormat, CqSettings, Device, Fields, LocalAddress, Pd, Srq,
+    SrqKind, Xrcd, libibverbs_version, locked_memory_limit,
 };
 use crate::sys;
 use crate::units::format_size;
@@ -128,7 +128,11 @@ pub struct Obstacle {
 
 impl Obstacle {
     fn of(code: &'static str, error: &Error) -> Self {
-        Self { code, message: error.message().to_owned(), remedy: error.remedy().unwrap_or_default().to_owned() }
+        Self {
+            code,
+            message: error.message().to_owned(),
+            remedy: error.remedy().unwrap_or_default().to_owned(),
+        }
     }
 }
 
@@ -139,18 +143,24 @@ impl Survey {
         match Device::open_all() {
             Err(error) => obstacles.push(Obstacle::of("no-device", &error)),
             Ok(opened) => {
-                let addresses =
-                    LocalAddress::all().map_err(|error| obstacles.push(Obstacle::of("rdma-cm", &error))).ok();
+                let addresses = LocalAddress::all()
+                    .map_err(|error| obstacles.push(Obstacle::of("rdma-cm", &error)))
+                    .ok();
                 for (_, device) in opened {
                     match device {
-                        Ok(device) => devices.push(survey_device(&device, addresses.as_deref(), &mut obstacles)),
+                        Ok(device) => devices.push(survey_device(
+                            &device,
+                            addresses.as_deref(),
+                            &mut obstacles,
+                        )),
                         Err(error) => obstacles.push(Obstacle::of("cannot-open", &error)),
                     }
                 }
             }
         }
         // The libraries report a file that they may not open as one that does not exist.
-        let is_unopened = |obstacle: &Obstacle| matches!(obstacle.code, "no-device" | "rdma-cm" | "cannot-open");
+        let is_unopened =
+            |obstacle: &Obstacle| matches!(obstacle.code, "no-device" | "rdma-cm" | "cannot-open");
         if obstacles.iter().any(is_unopened)
             && let Some(denied) = denied_device_files()
         {
@@ -165,12 +175,23 @@ impl Survey {
                 .to_owned(),
         }));
         let libibverbs = libibverbs_version();
-        Self { schema: 1, host: host_name(), libibverbs, locked_memory_limit: limit, devices, obstacles }
+        Self {
+            schema: 1,
+            host: host_name(),
+            libibverbs,
+            locked_memory_limit: limit,
+            devices,
+            obstacles,
+        }
     }
 
     /// Whether any run could start.
     pub fn has_usable_port(&self) -> bool {
-        let mut ports = self.devices.iter().filter(|device| device.features.is_some()).flat_map(|device| &device.ports);
+        let mut ports = self
+            .devices
+            .iter()
+            .filter(|device| device.features.is_some())
+            .flat_map(|device| &device.ports);
         ports.any(|port| port.state == "active" && !port.addresses.is_empty())
     }
 }
@@ -181,12 +202,17 @@ fn denied_device_files() -> Option<Obstacle> {
             && access(path.as_str(), AccessFlags::R_OK | AccessFlags::W_OK).is_err()
     };
     let files = std::fs::read_dir("/dev/infiniband").ok()?.flatten();
-    let mut denied: Vec<String> = files.map(|file| file.path().display().to_string()).filter(is_denied).collect();
+    let mut denied: Vec<String> = files
+        .map(|file| file.path().display().to_string())
+        .filter(is_denied)
+        .collect();
     denied.sort_unstable();
     (!denied.is_empty()).then(|| Obstacle {
         code: "permissions",
         message: format!("this user may not open {}", denied.join(" or ")),
-        remedy: "install rdma-core, whose udev rules open them to everyone, or `sudo chmod a+rw` them".to_owned(),
+        remedy:
+            "install rdma-core, whose udev rules open them to everyone, or `sudo chmod a+rw` them"
+                .to_owned(),
     })
 }
 
@@ -203,14 +229,28 @@ fn survey_device(
                 obstacles.extend(port_obstacle(&name, &port, addresses.is_some()));
                 ports.push(port);
             }
-            Err(error) => obstacles.push(Obstacle::of("cannot-use", &error.within(format_args!("{name}:{number}")))),
+            Err(error) => obstacles.push(Obstacle::of(
+                "cannot-use",
+                &error.within(format_args!("{name}:{number}")),
+            )),
         }
     }
     let tried = try_device(device, ports.first().map_or(1, |port| port.port));
-    let (limits, features) =
-        tried.map_err(|error| obstacles.push(Obstacle::of("cannot-use", &error.within(&name)))).ok().unzip();
-    let (firmware, software, numa_node) = (device.firmware(), device.is_software(), device.numa_node());
-    DeviceSurvey { name, firmware, software, numa_node, ports, limits, features }
+    let (limits, features) = tried
+        .map_err(|error| obstacles.push(Obstacle::of("cannot-use", &error.within(&name))))
+        .ok()
+        .unzip();
+    let (firmware, software, numa_node) =
+        (device.firmware(), device.is_software(), device.numa_node());
+    DeviceSurvey {
+        name,
+        firmware,
+        software,
+        numa_node,
+        ports,
+        limits,
+        features,
+    }
 }
 
 fn survey_port(device: &Device, port: u8, addresses: &[LocalAddress]) -> Result<PortSurvey> {
@@ -222,7 +262,11 @@ fn survey_port(device: &Device, port: u8, addresses: &[LocalAddress]) -> Result<
         bits_per_second: found.bits_per_second,
         mtu: found.mtu,
         max_message: found.max_message,
-        addresses: addresses.iter().filter(|at| at.device == name && at.port == port).map(LocalAddress::host).collect(),
+        addresses: addresses
+            .iter()
+            .filter(|at| at.device == name && at.port == port)
+            .map(LocalAddress::host)
+            .collect(),
     })
 }
 
@@ -244,9 +288,17 @@ fn port_obstacle(device: &str, port: &PortSurvey, addresses_are_known: bool) -> 
             "is down".to_owned(),
             "check the cable, and bring its interface up with `ip link set`; `rdma link` names the interface",
         ),
-        (state, _) => ("port-down", format!("is {state}, not active"), "start a subnet manager, such as opensm"),
+        (state, _) => (
+            "port-down",
+            format!("is {state}, not active"),
+            "start a subnet manager, such as opensm",
+        ),
     };
-    Some(Obstacle { code, message: format!("port {} of {device} {problem}", port.port), remedy: remedy.to_owned() })
+    Some(Obstacle {
+        code,
+        message: format!("port {} of {device} {problem}", port.port),
+        remedy: remedy.to_owned(),
+    })
 }
 
 fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, Features)> {
@@ -278,19 +330,61 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, Features)
 
     let extended_cq = pd.extended_format(Fields::NONE).is_some();
     let has = |field| {
-        let format = if extended_cq { pd.extended_format(field) } else { Some(CqFormat::PLAIN) };
+        let format = if extended_cq {
+            pd.extended_format(field)
+        } else {
+            Some(CqFormat::PLAIN)
+        };
         format.is_some_and(|format| format.fields.contains(field))
     };
-    let capture = |timestamps| Capture::choose(&pd, &Plan { timestamps, ..Plan::default() }, Fields::NONE);
-    let (automatic, wallclock) = (capture(Timestamps::Auto)?, capture(Timestamps::Wallclock).ok());
-    let counter = automatic.counter.or(wallclock.as_ref().and_then(|capture| capture.counter));
+    let capture = |timestamps| {
+        Capture::choose(
+            &pd,
+            &Plan {
+                timestamps,
+                ..Plan::default()
+            },
+            Fields::NONE,
+        )
+    };
+    let (automatic, wallclock) = (
+        capture(Timestamps::Auto)?,
+        capture(Timestamps::Wallclock).ok(),
+    );
+    let counter = automatic
+        .counter
+        .or(wallclock.as_ref().and_then(|capture| capture.counter));
     let cq = |format| Cq::new(device, &CqSettings::small(format));
-    let try_xrc = || Srq::new(&pd, 1, SrqKind::Xrc { domain: &Xrcd::open(device)?, cq: &cq(CqFormat::PLAIN)? });
-    let try_tags = |format| Srq::new(&pd, 1, SrqKind::TagMatching { tags: 1, cq: &cq(format)? });
+    let try_xrc = || {
+        Srq::new(
+            &pd,
+            1,
+            SrqKind::Xrc {
+                domain: &Xrcd::open(device)?,
+                cq: &cq(CqFormat::PLAIN)?,
+            },
+        )
+    };
+    let try_tags = |format| {
+        Srq::new(
+            &pd,
+            1,
+            SrqKind::TagMatching {
+                tags: 1,
+                cq: &cq(format)?,
+            },
+        )
+    };
     let features = Features {
         extended_cq,
-        completion_fields: FIELDS.into_iter().map(|(name, field)| (name, has(field))).collect(),
-        cq_flags: CQ_FLAGS.into_iter().map(|(name, flag)| (name, device.accepts_cq_flag(flag))).collect(),
+        completion_fields: FIELDS
+            .into_iter()
+            .map(|(name, field)| (name, has(field)))
+            .collect(),
+        cq_flags: CQ_FLAGS
+            .into_iter()
+            .map(|(name, flag)| (name, device.accepts_cq_flag(flag)))
+            .collect(),
         nic_timestamps: automatic.source == Timestamps::Nic,
         wallclock_timestamps: wallclock.is_some(),
         timestamp_reason: automatic.reason,
@@ -299,7 +393,9 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, Features)
         srq: max_srq_wr > 0 && Srq::new(&pd, 1, SrqKind::Basic).is_ok(),
         xrc: abilities.xrc && try_xrc().is_ok(),
         tag_matching: max_tags > 0
-            && pd.extended_format(Fields::TM_INFO).is_some_and(|format| try_tags(format).is_ok()),
+            && pd
+                .extended_format(Fields::TM_INFO)
+                .is_some_and(|format| try_tags(format).is_ok()),
         atomics: abilities.atomics && Buffer::new(&pd, 8, Access::Atomic).is_ok(),
         immediates: abilities.send_immediate,
     };
@@ -308,7 +404,9 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, Features)
 
 fn watch_clock(device: &Device, counter: NicCounter) -> ClockSurvey {
     let clock = HostClock::get();
-    let (anchor, read) = (clock.anchor(), || Reading::take(clock, || device.read_clock()));
+    let (anchor, read) = (clock.anchor(), || {
+        Reading::take(clock, || device.read_clock())
+    });
     let fit = read().and_then(|first| {
         std::thread::sleep(CLOCK_WATCH);
         NicFit::new(counter, &[first, read()?], &clock.scale_since(anchor))

@@ -45,7 +45,10 @@ fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
 }
 
 fn addresses(control: &Control) -> Result<(SocketAddr, SocketAddr)> {
-    let both = control.id().local_address().zip(control.id().peer_address());
+    let both = control
+        .id()
+        .local_address()
+        .zip(control.id().peer_address());
     both.ok_or_else(|| Error::failed("the control connection has no IP addresses"))
 }
 
@@ -67,17 +70,32 @@ impl Wiring {
         let (plan, local) = (&bench.plan, with_port(addresses(control)?.0, 0));
         let listens = plan.is_one_way() && plan.sends(bench.side.other());
         let listen = || match service(plan) {
-            Service::Xrc => CmId::xrc(&control.events, local, None).and_then(|id| id.listen().map(|()| id)),
-            service => CmId::new(&control.events, service).and_then(|id| id.listen_on(local).map(|()| id)),
+            Service::Xrc => {
+                CmId::xrc(&control.events, local, None).and_then(|id| id.listen().map(|()| id))
+            }
+            service => {
+                CmId::new(&control.events, service).and_then(|id| id.listen_on(local).map(|()| id))
+            }
         };
-        let expected: HashMap<_, _> = dialled_by(session, bench.side.other()).map(|ticket| (ticket, None)).collect();
-        Ok(Self { run, listener: listens.then(listen).transpose()?, unanswered: expected.len(), expected })
+        let expected: HashMap<_, _> = dialled_by(session, bench.side.other())
+            .map(|ticket| (ticket, None))
+            .collect();
+        Ok(Self {
+            run,
+            listener: listens.then(listen).transpose()?,
+            unanswered: expected.len(),
+            expected,
+        })
     }
 
     pub fn announce(&self, session: &Session) -> Prepared {
         Prepared {
             sinks: session.lanes.iter().map(|lane| lane.sink()).collect(),
-            port: self.listener.as_ref().and_then(CmId::local_address).map(|address| address.port()),
+            port: self
+                .listener
+                .as_ref()
+                .and_then(CmId::local_address)
+                .map(|address| address.port()),
             record_bytes: session.max_record_bytes,
             path_check: session
                 .path_check
@@ -101,13 +119,25 @@ impl Wiring {
         if theirs.sinks.len() != session.lanes.len() {
             return Err(malformed("it has another number of threads").into());
         }
-        session.lanes.iter_mut().zip(&theirs.sinks).for_each(|(lane, &sink)| lane.target = sink);
+        session
+            .lanes
+            .iter_mut()
+            .zip(&theirs.sinks)
+            .for_each(|(lane, &sink)| lane.target = sink);
         let route = |purpose| {
             let is_one_way = purpose == Purpose::Data && plan.is_one_way();
             Route {
-                service: if is_one_way { service(plan) } else { Service::Rc },
+                service: if is_one_way {
+                    service(plan)
+                } else {
+                    Service::Rc
+                },
                 from: Some(with_port(local, 0)),
-                to: if is_one_way { with_port(peer, theirs.port.unwrap_or(0)) } else { peer },
+                to: if is_one_way {
+                    with_port(peer, theirs.port.unwrap_or(0))
+                } else {
+                    peer
+                },
                 tos: plan.tos,
                 ack_timeout: if purpose == Purpose::PathCheck {
                     PathCheck::ack_timeout(&bench.pd)
@@ -118,23 +148,39 @@ impl Wiring {
         };
 
         let mut to_dial: VecDeque<Ticket> = dialled_by(session, bench.side).collect();
-        let (mut dialer, started, total) =
-            (Dialer::new(&control.events, plan.timeout()), Instant::now(), to_dial.len());
+        let (mut dialer, started, total) = (
+            Dialer::new(&control.events, plan.timeout()),
+            Instant::now(),
+            to_dial.len(),
+        );
         loop {
-            let awaited = || self.awaited().chain(dialer.tickets()).chain(to_dial.iter().copied());
-            control.pump().map_err(|fault| while_awaiting(fault, awaited()))?;
+            let awaited = || {
+                self.awaited()
+                    .chain(dialer.tickets())
+                    .chain(to_dial.iter().copied())
+            };
+            control
+                .pump()
+                .map_err(|fault| while_awaiting(fault, awaited()))?;
             let event = control.cm_events.as_mut().and_then(VecDeque::pop_front);
             let mut step = if let Some(event) = event {
                 self.take_event(event, &mut dialer, session)?
             } else if let Some((id, greeting)) = referrals.and_then(Referrals::next) {
-                self.answer(id, Ok(greeting), session).map(|()| Step::Wait)?
-            } else if let Some(&ticket) = to_dial.front().filter(|_| dialer.in_flight() < MOST_IN_FLIGHT) {
+                self.answer(id, Ok(greeting), session)
+                    .map(|()| Step::Wait)?
+            } else if let Some(&ticket) = to_dial
+                .front()
+                .filter(|_| dialer.in_flight() < MOST_IN_FLIGHT)
+            {
                 to_dial.pop_front();
                 dialer.start(ticket, route(ticket.0))?
             } else if dialer.in_flight() + self.unanswered == 0 {
                 break;
             } else {
-                made((total - to_dial.len() - dialer.in_flight()) as u64, total as u64);
+                made(
+                    (total - to_dial.len() - dialer.in_flight()) as u64,
+                    total as u64,
+                );
                 let waiting = control.wait(referrals.map(AsFd::as_fd), Duration::MAX);
                 waiting.map_err(|fault| while_awaiting(fault, awaited()))?;
                 continue;
@@ -142,7 +188,12 @@ impl Wiring {
             control.pulse.moved();
             if let Step::Prepare(ticket @ (purpose, index), id) = step {
                 let (qp, _) = attach(session, ticket, Role::Sends, &id)?;
-                let greeting = Greeting { purpose, run: self.run, index }.encode();
+                let greeting = Greeting {
+                    purpose,
+                    run: self.run,
+                    index,
+                }
+                .encode();
                 step = dialer
                     .connect(&qp, params(plan, purpose, &greeting))
                     .map_err(|error| error.within(name(ticket)))?;
@@ -151,13 +202,19 @@ impl Wiring {
                 Step::Established((Purpose::Data, connection), _, event) => {
                     let answer = Greeting::decode(&event.private_data)
                         .map_err(|_| malformed("an acceptance without a greeting"))?;
-                    let peer = if let CmEventKind::Established(peer) = &event.kind { peer.as_ref() } else { None };
+                    let peer = if let CmEventKind::Established(peer) = &event.kind {
+                        peer.as_ref()
+                    } else {
+                        None
+                    };
                     let (lane, index) = place(plan, connection);
                     session.lanes[lane].established(index, peer, answer.index)?;
                 }
                 Step::Wait | Step::Prepare(..) | Step::Established(..) => {}
                 Step::Refused(ticket, event) => {
-                    return Err(Fault::symptom(refusal(&route(ticket.0), &event).within(name(ticket))));
+                    return Err(Fault::symptom(
+                        refusal(&route(ticket.0), &event).within(name(ticket)),
+                    ));
                 }
             }
         }
@@ -166,7 +223,10 @@ impl Wiring {
 
     /// The connections that the other end has yet to ask for.
     fn awaited(&self) -> impl Iterator<Item = Ticket> {
-        self.expected.iter().filter(|(_, answer)| answer.is_none()).map(|(&ticket, _)| ticket)
+        self.expected
+            .iter()
+            .filter(|(_, answer)| answer.is_none())
+            .map(|(&ticket, _)| ticket)
     }
 
     fn take_event(
@@ -175,8 +235,15 @@ impl Wiring {
         dialer: &mut Dialer<Ticket>,
         session: &mut Session,
     ) -> Result<Step<Ticket>> {
-        let CmEventKind::ConnectRequest(id) = event.kind else { return dialer.advance(event) };
-        self.answer(id, Greeting::decode(&event.private_data).map_err(drop), session).map(|()| Step::Wait)
+        let CmEventKind::ConnectRequest(id) = event.kind else {
+            return dialer.advance(event);
+        };
+        self.answer(
+            id,
+            Greeting::decode(&event.private_data).map_err(drop),
+            session,
+        )
+        .map(|()| Step::Wait)
     }
 
     /// Waits for `arrived`. If the answer to a UD lookup is lost the lookup comes again, so those are answered meanwhile.
@@ -188,7 +255,11 @@ impl Wiring {
     ) -> Result<(), Fault> {
         let mut nobody = Dialer::new(&control.events, Duration::ZERO);
         let mut next = |control: &mut Control| {
-            if arrived(control) { Some(None) } else { control.cm_events.as_mut()?.pop_front().map(Some) }
+            if arrived(control) {
+                Some(None)
+            } else {
+                control.cm_events.as_mut()?.pop_front().map(Some)
+            }
         };
         while let Some(event) = control.wait_until(&mut next)? {
             drop(self.take_event(event, &mut nobody, session)?);
@@ -197,7 +268,12 @@ impl Wiring {
         Ok(())
     }
 
-    fn answer(&mut self, id: CmId, greeting: Result<Greeting, ()>, session: &mut Session) -> Result<()> {
+    fn answer(
+        &mut self,
+        id: CmId,
+        greeting: Result<Greeting, ()>,
+        session: &mut Session,
+    ) -> Result<()> {
         let (id, bench) = (Arc::new(id), session.bench.clone());
         let ticket = greeting
             .ok()
@@ -212,22 +288,37 @@ impl Wiring {
                     self.unanswered -= 1;
                     (ticket, numbers)
                 }
-                Some((ticket @ (Purpose::Data, _), Some(numbers))) if bench.plan.transport == Transport::Ud => {
+                Some((ticket @ (Purpose::Data, _), Some(numbers)))
+                    if bench.plan.transport == Transport::Ud =>
+                {
                     (ticket, numbers)
                 }
                 _ => {
-                    id.reject(&encode_rejection(&Error::failed("the run has no such connection left to make")));
+                    id.reject(&encode_rejection(&Error::failed(
+                        "the run has no such connection left to make",
+                    )));
                     return Ok(());
                 }
             };
         // An XRC target sends nothing, so the kernel refuses it a timeout.
-        if let Some(exponent) = bench.plan.ack_timeout.filter(|_| ticket.0 != Purpose::Data || !bench.plan.is_one_way())
+        if let Some(exponent) = bench
+            .plan
+            .ack_timeout
+            .filter(|_| ticket.0 != Purpose::Data || !bench.plan.is_one_way())
         {
             id.set_ack_timeout(exponent)?;
         }
-        let greeting = Greeting { purpose: ticket.0, run: self.run, index: srq_number }.encode();
-        id.accept(ConnectParams { qp_num, ..params(&bench.plan, ticket.0, &greeting) })
-            .map_err(|error| error.within(name(ticket)))
+        let greeting = Greeting {
+            purpose: ticket.0,
+            run: self.run,
+            index: srq_number,
+        }
+        .encode();
+        id.accept(ConnectParams {
+            qp_num,
+            ..params(&bench.plan, ticket.0, &greeting)
+        })
+        .map_err(|error| error.within(name(ticket)))
     }
 }
 
@@ -246,9 +337,18 @@ impl AsFd for Referrals {
 
 fn dialled_by(session: &Session, side: Side) -> impl Iterator<Item = Ticket> + use<> {
     let plan = &session.bench.plan;
-    let credits = if side == Side::Client { plan.threads } else { 0 };
-    let data = if side == Side::Client || (plan.is_one_way() && plan.sends(side)) { plan.connections } else { 0 };
-    let path_check = (side == Side::Client && session.path_check.is_some()).then_some((Purpose::PathCheck, 0));
+    let credits = if side == Side::Client {
+        plan.threads
+    } else {
+        0
+    };
+    let data = if side == Side::Client || (plan.is_one_way() && plan.sends(side)) {
+        plan.connections
+    } else {
+        0
+    };
+    let path_check =
+        (side == Side::Client && session.path_check.is_some()).then_some((Purpose::PathCheck, 0));
     (0..credits)
         .map(|thread| (Purpose::Credits, thread))
         .chain((0..data).map(|connection| (Purpose::Data, connection)))
@@ -266,20 +366,37 @@ fn name((purpose, index): Ticket) -> String {
 
 /// Adds which connection was missing to a fault that does not say so itself.
 fn while_awaiting(fault: Fault, awaited: impl Iterator<Item = Ticket>) -> Fault {
-    match awaited.min_by_key(|&(purpose, index)| (purpose as u8, index)).filter(|_| !fault.is_the_peers) {
-        Some(first) => fault.map(|error| error.noting(format_args!("{} was not made yet", name(first)))),
+    match awaited
+        .min_by_key(|&(purpose, index)| (purpose as u8, index))
+        .filter(|_| !fault.is_the_peers)
+    {
+        Some(first) => {
+            fault.map(|error| error.noting(format_args!("{} was not made yet", name(first))))
+        }
         None => fault,
     }
 }
 
 /// A connection's lane, and its index there.
 fn place(plan: &Plan, connection: u32) -> (usize, usize) {
-    ((connection % plan.threads) as usize, (connection / plan.threads) as usize)
+    (
+        (connection % plan.threads) as usize,
+        (connection / plan.threads) as usize,
+    )
 }
 
 fn params<'a>(plan: &Plan, purpose: Purpose, greeting: &'a [u8]) -> ConnectParams<'a> {
-    let reads = if purpose == Purpose::PathCheck { 1 } else { plan.outstanding_reads.unwrap_or(0) };
-    ConnectParams { private_data: greeting, serves_reads: reads, issues_reads: reads, qp_num: 0 }
+    let reads = if purpose == Purpose::PathCheck {
+        1
+    } else {
+        plan.outstanding_reads.unwrap_or(0)
+    };
+    ConnectParams {
+        private_data: greeting,
+        serves_reads: reads,
+        issues_reads: reads,
+        qp_num: 0,
+    }
 }
 
 /// Gives the id its queue pair. For an XRC receiver, says its SRQ's number.
@@ -291,12 +408,18 @@ fn attach(
 ) -> Result<(Arc<Qp>, u32)> {
     let attached = if purpose == Purpose::Data {
         let (lane, index) = place(&session.bench.plan, index);
-        let role = if session.bench.plan.is_one_way() { one_way } else { Role::Both };
+        let role = if session.bench.plan.is_one_way() {
+            one_way
+        } else {
+            Role::Both
+        };
         session.lanes[lane].attach(index, role, id)
     } else if let (Purpose::PathCheck, Some(check)) = (purpose, &mut session.path_check) {
         check.attach(id).map(|qp| (qp, 0))
     } else {
-        session.lanes[index as usize].attach_link(id).map(|qp| (qp, 0))
+        session.lanes[index as usize]
+            .attach_link(id)
+            .map(|qp| (qp, 0))
     };
     attached.map_err(|error| error.within(name(ticket)))
 }
@@ -305,11 +428,18 @@ fn attach(
 /// Soft-iWARP overlooks a message that arrives while it is still accepting, until another follows.
 pub fn greet(control: &mut Control, session: &mut Session) -> Result<(), Fault> {
     if session.bench.side == Side::Client {
-        session.lanes.iter_mut().try_for_each(|lane| lane.send_hellos())?;
+        session
+            .lanes
+            .iter_mut()
+            .try_for_each(|lane| lane.send_hellos())?;
     }
     let mut fewest = usize::MAX;
     loop {
-        let left = session.lanes.iter_mut().map(|lane| lane.hellos_left()).sum::<Result<usize, Fault>>()?;
+        let left = session
+            .lanes
+            .iter_mut()
+            .map(|lane| lane.hellos_left())
+            .sum::<Result<usize, Fault>>()?;
         if left == 0 {
             return Ok(());
         }

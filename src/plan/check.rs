@@ -21,9 +21,15 @@ fn require(holds: bool, problem: impl FnOnce() -> Error) -> Result<()> {
     if holds { Ok(()) } else { Err(problem()) }
 }
 
-fn in_range<T: PartialOrd + std::fmt::Display>(flag: &str, value: T, least: T, most: T) -> Result<()> {
+fn in_range<T: PartialOrd + std::fmt::Display>(
+    flag: &str,
+    value: T,
+    least: T,
+    most: T,
+) -> Result<()> {
     require(least <= value && value <= most, || {
-        Error::usage(format!("{flag} {value} is out of range")).help(format!("choose from {least} to {most}"))
+        Error::usage(format!("{flag} {value} is out of range"))
+            .help(format!("choose from {least} to {most}"))
     })
 }
 
@@ -51,11 +57,16 @@ impl Plan {
     pub(super) fn check_ranges(&self) -> Result<()> {
         in_range("--connections", self.connections, 1, MAX_CONNECTIONS)?;
         require(self.count.is_some() != self.duration_ns.is_some(), || {
-            Error::usage("a run has either a count or a duration").help("give --count or --duration, not both")
+            Error::usage("a run has either a count or a duration")
+                .help("give --count or --duration, not both")
         })?;
         in_range("--count", self.count.unwrap_or(0), 0, MAX_COUNT)?;
         if let Some(duration) = self.duration() {
-            time_in_range("--duration", duration, (Duration::from_millis(1), MAX_DURATION))?;
+            time_in_range(
+                "--duration",
+                duration,
+                (Duration::from_millis(1), MAX_DURATION),
+            )?;
         }
         time_in_range("--timeout", self.timeout(), TIMEOUTS)?;
         in_range("--warmup", self.warmup, 0, MAX_COUNT)?;
@@ -66,15 +77,24 @@ impl Plan {
         in_range("--post-list", self.post_list, 1, MAX_POST_LIST)?;
         in_range("--signal-every", self.signal_every, 1, MAX_DEPTH)?;
         in_range("--poll-batch", self.poll_batch, 1, MAX_POLL_BATCH)?;
-        in_range("--threads", self.threads, 1, self.connections.min(256)).map_err(|error| match self.threads {
-            1..=256 => error.help("a connection belongs to one thread: raise --connections or lower --threads"),
-            _ => error,
+        in_range("--threads", self.threads, 1, self.connections.min(256)).map_err(|error| {
+            match self.threads {
+                1..=256 => error.help(
+                    "a connection belongs to one thread: raise --connections or lower --threads",
+                ),
+                _ => error,
+            }
         })?;
         in_range("--rate", self.rate.unwrap_or(RATES.0), RATES.0, RATES.1)?;
         in_range("--ack-timeout", self.ack_timeout.unwrap_or(0), 0, 31)?;
         in_range("--sample", self.sample, 1, 1_000_000_000)?;
         in_range("--tags", self.tags.unwrap_or(0), 0, MAX_DEPTH)?;
-        in_range("the number of --wc-fields", self.wc_fields.len(), 0, WcField::ALL.len())
+        in_range(
+            "the number of --wc-fields",
+            self.wc_fields.len(),
+            0,
+            WcField::ALL.len(),
+        )
     }
 
     /// The least depth at which a full post list fits behind the unsignalled sends before it.
@@ -84,12 +104,17 @@ impl Plan {
 
     /// A ping-pong reply is posted before the receive that it answers is replaced.
     pub(super) fn least_rx_depth(&self) -> u32 {
-        if self.pattern == Pattern::Pingpong { 2 } else { self.post_list }
+        if self.pattern == Pattern::Pingpong {
+            2
+        } else {
+            self.post_list
+        }
     }
 
     fn check_combinations(&self) -> Result<()> {
-        let refuse_if =
-            |wrong: bool, reason: String, nearest: &str| require(!wrong, || Error::usage(reason).help(nearest));
+        let refuse_if = |wrong: bool, reason: String, nearest: &str| {
+            require(!wrong, || Error::usage(reason).help(nearest))
+        };
         let (op, transport) = (self.op, self.transport);
         let pingpong = self.pattern == Pattern::Pingpong;
         refuse_if(
@@ -104,22 +129,29 @@ impl Plan {
         )?;
         refuse_if(
             pingpong && op.is_one_sided(),
-            format!("--op {op} gives the other end no completion to answer, so it cannot ping-pong"),
+            format!(
+                "--op {op} gives the other end no completion to answer, so it cannot ping-pong"
+            ),
             "use --pattern stream --depth 1 for its idle latency, or --op write-imm",
         )?;
         refuse_if(
             op.is_atomic() && self.size != ATOMIC_BYTES,
-            format!("--op {op} always moves {ATOMIC_BYTES} bytes, not {}", self.size),
+            format!(
+                "--op {op} always moves {ATOMIC_BYTES} bytes, not {}",
+                self.size
+            ),
             "leave out --size",
         )?;
         refuse_if(
             self.srq && (transport != Transport::Rc || op == Op::Tagged),
-            "--srq is for RC without tag matching; XRC and tag matching have SRQs of their own".to_owned(),
+            "--srq is for RC without tag matching; XRC and tag matching have SRQs of their own"
+                .to_owned(),
             "leave out --srq",
         )?;
         refuse_if(
             self.srq && self.timestamps == Timestamps::Wallclock,
-            "a wall-clock CQ can lose a completion, which on an SRQ would misnumber the rest".to_owned(),
+            "a wall-clock CQ can lose a completion, which on an SRQ would misnumber the rest"
+                .to_owned(),
             "use --timestamps nic, or leave out --srq",
         )?;
         refuse_if(
@@ -134,7 +166,8 @@ impl Plan {
         )?;
         refuse_if(
             self.post_list > 1 && (pingpong || self.rate.is_some()),
-            "ping-pong and --rate post one message at a time, so there is no list to post".to_owned(),
+            "ping-pong and --rate post one message at a time, so there is no list to post"
+                .to_owned(),
             "leave out --post-list",
         )?;
         refuse_if(
@@ -152,7 +185,10 @@ impl Plan {
         )?;
         refuse_if(
             self.consumes_receives() && self.rx_depth < self.least_rx_depth(),
-            format!("--rx-depth {} is too few receives for this pattern and post list", self.rx_depth),
+            format!(
+                "--rx-depth {} is too few receives for this pattern and post list",
+                self.rx_depth
+            ),
             &format!("use --rx-depth {} or more", self.least_rx_depth()),
         )
     }
@@ -161,54 +197,160 @@ impl Plan {
     pub fn check_device(&self, device: &Abilities) -> Result<()> {
         let name = &device.name;
         let needs = |wanted: bool, offered: bool, feature: &str, nearest: &str| {
-            require(!wanted || offered, || Error::unsupported(format!("{name} has no {feature}")).help(nearest))
+            require(!wanted || offered, || {
+                Error::unsupported(format!("{name} has no {feature}")).help(nearest)
+            })
         };
-        needs(self.transport == Transport::Ud, device.ud, "UD transport", "use --transport rc")?;
-        needs(self.transport == Transport::Xrc, device.xrc, "XRC transport", "use --transport rc --srq")?;
-        needs(self.op == Op::Tagged, device.max_tags > 0, "tag matching", "use --op send")?;
-        needs(self.op.is_atomic(), device.atomics, "atomic operations", "use --op read")?;
-        needs(self.op == Op::SendImm, device.send_immediate, "immediate data", "use --op send")?;
-        needs(self.op == Op::WriteImm, device.write_immediate, "immediate data", "use --op write")?;
-        needs(self.op.fetches(), device.max_outstanding_reads > 0, "RDMA reads", "use --op write")?;
-        needs(self.srq, device.max_srq_wr > 0, "shared receive queues", "leave out --srq")?;
-        needs(self.ack_timeout.is_some(), !device.iwarp, "ACK timeout, being iWARP", "leave out --ack-timeout")?;
+        needs(
+            self.transport == Transport::Ud,
+            device.ud,
+            "UD transport",
+            "use --transport rc",
+        )?;
+        needs(
+            self.transport == Transport::Xrc,
+            device.xrc,
+            "XRC transport",
+            "use --transport rc --srq",
+        )?;
+        needs(
+            self.op == Op::Tagged,
+            device.max_tags > 0,
+            "tag matching",
+            "use --op send",
+        )?;
+        needs(
+            self.op.is_atomic(),
+            device.atomics,
+            "atomic operations",
+            "use --op read",
+        )?;
+        needs(
+            self.op == Op::SendImm,
+            device.send_immediate,
+            "immediate data",
+            "use --op send",
+        )?;
+        needs(
+            self.op == Op::WriteImm,
+            device.write_immediate,
+            "immediate data",
+            "use --op write",
+        )?;
+        needs(
+            self.op.fetches(),
+            device.max_outstanding_reads > 0,
+            "RDMA reads",
+            "use --op write",
+        )?;
+        needs(
+            self.srq,
+            device.max_srq_wr > 0,
+            "shared receive queues",
+            "leave out --srq",
+        )?;
+        needs(
+            self.ack_timeout.is_some(),
+            !device.iwarp,
+            "ACK timeout, being iWARP",
+            "leave out --ack-timeout",
+        )?;
 
         let at_most = |flag: &str, value: u32, most: u32, limit: String| {
             require(value <= most, || {
-                Error::unsupported(format!("{flag} {value} is beyond {name}, {limit}")).help(match most {
-                    0 => "use fewer --connections, more --threads, or --cq per-connection".to_owned(),
-                    _ => format!("use {flag} {most} or less"),
-                })
+                Error::unsupported(format!("{flag} {value} is beyond {name}, {limit}")).help(
+                    match most {
+                        0 => "use fewer --connections, more --threads, or --cq per-connection"
+                            .to_owned(),
+                        _ => format!("use {flag} {most} or less"),
+                    },
+                )
             })
         };
         let header = self.wire_size() - self.size;
         if self.transport == Transport::Ud {
-            at_most("--size", self.size, device.mtu, format!("where a datagram must fit the MTU of {}", device.mtu))?;
+            at_most(
+                "--size",
+                self.size,
+                device.mtu,
+                format!("where a datagram must fit the MTU of {}", device.mtu),
+            )?;
         }
-        let largest = format!("whose largest message is {}", format_size(device.max_message.into()));
-        at_most("--size", self.size, device.max_message.saturating_sub(header), largest)?;
-        let queue_pairs_each = if self.is_one_way() && self.pattern != Pattern::Stream { 2 } else { 1 };
+        let largest = format!(
+            "whose largest message is {}",
+            format_size(device.max_message.into())
+        );
+        at_most(
+            "--size",
+            self.size,
+            device.max_message.saturating_sub(header),
+            largest,
+        )?;
+        let queue_pairs_each = if self.is_one_way() && self.pattern != Pattern::Stream {
+            2
+        } else {
+            1
+        };
         let most_connections = device.max_qp.saturating_sub(self.threads + 1) / queue_pairs_each;
-        at_most("--connections", self.connections, most_connections, format!("which has {} QPs", device.max_qp))?;
+        at_most(
+            "--connections",
+            self.connections,
+            most_connections,
+            format!("which has {} QPs", device.max_qp),
+        )?;
         let queues = format!(
             "whose queues hold {} requests and whose CQs hold {} completions{}",
-            if self.uses_shared_queues() { device.max_srq_wr } else { device.max_qp_wr },
+            if self.uses_shared_queues() {
+                device.max_srq_wr
+            } else {
+                device.max_qp_wr
+            },
             device.max_cqe,
             match self.cq {
                 CqSharing::Shared => format!(" for {} connections", self.connections_per_cq()),
                 CqSharing::PerConnection => String::new(),
             }
         );
-        at_most("--depth", self.depth, self.most_depth(device), queues.clone())?;
+        at_most(
+            "--depth",
+            self.depth,
+            self.most_depth(device),
+            queues.clone(),
+        )?;
         if self.consumes_receives() {
-            at_most("--rx-depth", self.rx_depth, self.most_rx_depth(device), queues)?;
+            at_most(
+                "--rx-depth",
+                self.rx_depth,
+                self.most_rx_depth(device),
+                queues,
+            )?;
         }
-        at_most("--inline", self.inline, device.max_inline, format!("which inlines {} bytes", device.max_inline))?;
-        at_most("--tags", self.tags.unwrap_or(0), device.max_tags, format!("which has {} tags", device.max_tags))?;
+        at_most(
+            "--inline",
+            self.inline,
+            device.max_inline,
+            format!("which inlines {} bytes", device.max_inline),
+        )?;
+        at_most(
+            "--tags",
+            self.tags.unwrap_or(0),
+            device.max_tags,
+            format!("which has {} tags", device.max_tags),
+        )?;
         let vectors = format!("which has {} completion vectors", device.comp_vectors);
-        at_most("--comp-vector", self.comp_vector.unwrap_or(0), device.comp_vectors.saturating_sub(1), vectors)?;
+        at_most(
+            "--comp-vector",
+            self.comp_vector.unwrap_or(0),
+            device.comp_vectors.saturating_sub(1),
+            vectors,
+        )?;
         let reads = self.outstanding_reads.unwrap_or(0).into();
-        at_most("outstanding reads", reads, device.max_outstanding_reads.into(), "its limit for a QP".to_owned())
+        at_most(
+            "outstanding reads",
+            reads,
+            device.max_outstanding_reads.into(),
+            "its limit for a QP".to_owned(),
+        )
     }
 
     fn uses_shared_queues(&self) -> bool {
@@ -216,8 +358,14 @@ impl Plan {
     }
 
     pub(super) fn most_depth(&self, device: &Abilities) -> u32 {
-        let slots = device.max_qp_wr.min(device.max_cqe / self.connections_per_cq());
-        if self.announces_writes() { slots.saturating_sub(self.post_list) / 2 } else { slots }
+        let slots = device
+            .max_qp_wr
+            .min(device.max_cqe / self.connections_per_cq());
+        if self.announces_writes() {
+            slots.saturating_sub(self.post_list) / 2
+        } else {
+            slots
+        }
     }
 
     pub(super) fn most_rx_depth(&self, device: &Abilities) -> u32 {
@@ -226,7 +374,8 @@ impl Plan {
             (false, true) => device.max_srq_wr,
             (false, false) => device.max_qp_wr,
         };
-        let in_cq = (device.max_cqe / self.connections_per_cq()).saturating_sub(self.tag_completions());
+        let in_cq =
+            (device.max_cqe / self.connections_per_cq()).saturating_sub(self.tag_completions());
         in_queue.min(in_cq)
     }
 

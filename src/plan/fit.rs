@@ -30,33 +30,54 @@ impl Request {
         };
         plan.check_ranges()?;
         let within = |wanted: u32, limit: &dyn Fn(&Abilities) -> u32| {
-            devices.iter().map(|device| limit(device)).fold(wanted, u32::min)
+            devices
+                .iter()
+                .map(|device| limit(device))
+                .fold(wanted, u32::min)
         };
-        let messages = plan.count.map_or(u32::MAX, |count| count.max(plan.warmup).try_into().unwrap_or(u32::MAX));
+        let messages = plan.count.map_or(u32::MAX, |count| {
+            count.max(plan.warmup).try_into().unwrap_or(u32::MAX)
+        });
 
         if self.depth.is_none() {
             // Each unit of depth brings one send buffer and four receive buffers.
             let unit = 5 * u64::from(plan.size) * u64::from(plan.connections);
-            let affordable = if plan.has_buffer_per_message() { VERIFIED_BYTES / unit.max(1) } else { u64::MAX };
-            let wanted = plan.depth.min(messages).min(affordable.try_into().unwrap_or(u32::MAX));
+            let affordable = if plan.has_buffer_per_message() {
+                VERIFIED_BYTES / unit.max(1)
+            } else {
+                u64::MAX
+            };
+            let wanted = plan
+                .depth
+                .min(messages)
+                .min(affordable.try_into().unwrap_or(u32::MAX));
             plan.depth = within(wanted, &|device| plan.most_depth(device)).max(plan.least_depth());
         }
         if plan.op == Op::Tagged && self.tags.is_none() {
             let wanted = self.rx_depth.unwrap_or(4 * plan.depth).min(messages);
-            let room = |device: &Abilities| (device.max_cqe / plan.connections_per_cq()).saturating_sub(1) / 4;
+            let room = |device: &Abilities| {
+                (device.max_cqe / plan.connections_per_cq()).saturating_sub(1) / 4
+            };
             plan.tags = Some(within(wanted, &|device| device.max_tags.min(room(device))));
         }
         if self.rx_depth.is_none() {
             // With no more credits than tags, a message is unexpected only when the user asks for that.
-            let tags = plan.tags.filter(|_| self.tags.is_none()).unwrap_or(u32::MAX);
+            let tags = plan
+                .tags
+                .filter(|_| self.tags.is_none())
+                .unwrap_or(u32::MAX);
             let wanted = (4 * plan.depth).min(messages).min(tags);
-            plan.rx_depth = within(wanted, &|device| plan.most_rx_depth(device)).max(plan.least_rx_depth());
+            plan.rx_depth =
+                within(wanted, &|device| plan.most_rx_depth(device)).max(plan.least_rx_depth());
         }
         if self.inline.is_none() {
             plan.inline = within(plan.inline, &|device| device.max_inline);
         }
-        plan.outstanding_reads = (plan.op.fetches() && !devices.is_empty())
-            .then(|| within(u8::MAX.into(), &|device| device.max_outstanding_reads.into()) as u8);
+        plan.outstanding_reads = (plan.op.fetches() && !devices.is_empty()).then(|| {
+            within(u8::MAX.into(), &|device| {
+                device.max_outstanding_reads.into()
+            }) as u8
+        });
         plan.check()?;
         Ok(plan)
     }
@@ -95,26 +116,55 @@ mod tests {
 
     #[test]
     fn defaults_shrink_to_the_count_and_the_smaller_device() {
-        let small = Abilities { max_inline: 80, max_outstanding_reads: 16, ..device() };
+        let small = Abilities {
+            max_inline: 80,
+            max_outstanding_reads: 16,
+            ..device()
+        };
         let depths = |request: Request| {
             let plan = request.fit(&[&device(), &small]).unwrap();
             assert_eq!(plan.check_device(&small), Ok(()));
-            (plan.depth, plan.rx_depth, plan.inline, plan.outstanding_reads)
+            (
+                plan.depth,
+                plan.rx_depth,
+                plan.inline,
+                plan.outstanding_reads,
+            )
         };
         assert_eq!(depths(request(|_| ())), (128, 512, 80, None));
-        assert_eq!(depths(request(|r| r.plan.count = Some(10))), (10, 10, 80, None));
-        assert_eq!(depths(request(|r| r.plan.count = Some(0))), (1, 1, 80, None));
-        assert_eq!(depths(request(|r| r.plan.connections = 1024)), (31, 31, 80, None));
+        assert_eq!(
+            depths(request(|r| r.plan.count = Some(10))),
+            (10, 10, 80, None)
+        );
+        assert_eq!(
+            depths(request(|r| r.plan.count = Some(0))),
+            (1, 1, 80, None)
+        );
+        assert_eq!(
+            depths(request(|r| r.plan.connections = 1024)),
+            (31, 31, 80, None)
+        );
         assert_eq!(depths(request(|r| r.depth = Some(16))), (16, 64, 80, None));
-        assert_eq!(depths(request(|r| r.plan.signal_every = 200)), (200, 800, 80, None));
-        assert_eq!(depths(request(|r| r.plan.op = Op::Read)), (128, 512, 80, Some(16)));
+        assert_eq!(
+            depths(request(|r| r.plan.signal_every = 200)),
+            (200, 800, 80, None)
+        );
+        assert_eq!(
+            depths(request(|r| r.plan.op = Op::Read)),
+            (128, 512, 80, Some(16))
+        );
     }
 
     #[test]
     fn a_chosen_depth_is_refused_with_the_most_that_fits() {
-        let plan = request(|r| (r.plan.connections, r.depth) = (256, Some(128))).fit(&[&device()]).unwrap();
+        let plan = request(|r| (r.plan.connections, r.depth) = (256, Some(128)))
+            .fit(&[&device()])
+            .unwrap();
         let error = plan.check_device(&device()).unwrap_err();
-        assert_eq!((error.kind(), error.remedy()), (ErrorKind::Unsupported, Some("use --depth 127 or less")));
+        assert_eq!(
+            (error.kind(), error.remedy()),
+            (ErrorKind::Unsupported, Some("use --depth 127 or less"))
+        );
     }
 
     #[test]
@@ -130,7 +180,10 @@ mod tests {
         ];
         for change in changes {
             let error = request(change).fit(&[]).unwrap_err();
-            assert!(error.kind() == ErrorKind::Usage && error.remedy().is_some(), "{error:?}");
+            assert!(
+                error.kind() == ErrorKind::Usage && error.remedy().is_some(),
+                "{error:?}"
+            );
         }
     }
 }

@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::check::MAX_POST_LIST;
 pub(crate) use self::choices::choice;
-pub use self::choices::{Arrivals, CqSharing, Direction, Op, Pattern, Side, Timestamps, Transport, Wait, WcField};
+pub use self::choices::{
+    Arrivals, CqSharing, Direction, Op, Pattern, Side, Timestamps, Transport, Wait, WcField,
+};
 pub use self::fit::Request;
 pub use self::support::PlanSupport;
 
@@ -138,13 +140,19 @@ impl Plan {
 
     /// Every side and direction that has rows, in the trace's order.
     pub fn streams(&self) -> impl Iterator<Item = (Side, Direction)> + '_ {
-        let all = Side::ALL.iter().flat_map(|&side| Direction::ALL.iter().map(move |&direction| (side, direction)));
+        let all = Side::ALL.iter().flat_map(|&side| {
+            Direction::ALL
+                .iter()
+                .map(move |&direction| (side, direction))
+        });
         all.filter(|&(side, direction)| self.has_stream(side, direction))
     }
 
     /// Whether this side follows `rate`. Ping-pong's replies follow the requests instead.
     pub fn is_paced(&self, side: Side) -> bool {
-        self.rate.is_some() && self.sends(side) && (side == Side::Client || self.pattern == Pattern::Exchange)
+        self.rate.is_some()
+            && self.sends(side)
+            && (side == Side::Client || self.pattern == Pattern::Exchange)
     }
 
     /// The side whose schedule and duration a stream follows: its sender, or in ping-pong the client.
@@ -187,13 +195,22 @@ impl Plan {
 
     /// The bytes that a message has on the wire.
     pub fn wire_size(&self) -> u32 {
-        self.size + if self.op == Op::Tagged { TAG_HEADER_BYTES } else { 0 }
+        self.size
+            + if self.op == Op::Tagged {
+                TAG_HEADER_BYTES
+            } else {
+                0
+            }
     }
 
     /// The slots that a send queue needs.
     pub fn send_queue_size(&self) -> u32 {
         // Announcements are unsignalled, so their slots are freed only with the next writes'.
-        if self.announces_writes() { 2 * self.depth + self.post_list } else { self.depth }
+        if self.announces_writes() {
+            2 * self.depth + self.post_list
+        } else {
+            self.depth
+        }
     }
 
     /// The connections that a polling thread serves.

@@ -29,12 +29,17 @@ const FIRST_RELEASE: &str = "\
 pub struct PlanSupport(BTreeSet<String>);
 
 fn keys_of(plan: &Plan) -> Map<String, Value> {
-    let Ok(Value::Object(keys)) = serde_json::to_value(plan) else { unreachable!("a plan is a JSON object") };
+    let Ok(Value::Object(keys)) = serde_json::to_value(plan) else {
+        unreachable!("a plan is a JSON object")
+    };
     keys
 }
 
 fn named_values<T: ToString>(key: &str, values: &[T]) -> Vec<String> {
-    values.iter().map(|value| format!("{key}={}", value.to_string())).collect()
+    values
+        .iter()
+        .map(|value| format!("{key}={}", value.to_string()))
+        .collect()
 }
 
 /// The names in a key's value: one for a choice, any number for a list, and none for a number.
@@ -57,32 +62,53 @@ impl PlanSupport {
             named_values("arrivals", Arrivals::ALL),
             named_values("wc_fields", WcField::ALL),
         ];
-        Self(keys_of(&Plan::default()).into_iter().map(|(key, _)| key).chain(values.concat()).collect())
+        Self(
+            keys_of(&Plan::default())
+                .into_iter()
+                .map(|(key, _)| key)
+                .chain(values.concat())
+                .collect(),
+        )
     }
 
     pub fn of_first_release() -> Self {
-        Self(FIRST_RELEASE.split_whitespace().map(str::to_owned).collect())
+        Self(
+            FIRST_RELEASE
+                .split_whitespace()
+                .map(str::to_owned)
+                .collect(),
+        )
     }
 
     /// Refuses a plan that a server with this support, of release `version`, would not run as it stands.
     pub fn check(&self, plan: &Plan, version: &str) -> Result<()> {
         let defaults = keys_of(&Plan::default());
         let mut missing = Vec::new();
-        for (key, value) in keys_of(plan).iter().filter(|&(key, value)| defaults[key] != *value) {
+        for (key, value) in keys_of(plan)
+            .iter()
+            .filter(|&(key, value)| defaults[key] != *value)
+        {
             let flag = format!("--{}", key.trim_end_matches("_ns").replace('_', "-"));
             if !self.0.contains(key) {
                 missing.push(flag);
                 continue;
             }
-            let unknown = names_in(value).into_iter().filter(|name| !self.0.contains(&format!("{key}={name}")));
+            let unknown = names_in(value)
+                .into_iter()
+                .filter(|name| !self.0.contains(&format!("{key}={name}")));
             missing.extend(unknown.map(|name| format!("{flag} {name}")));
         }
         if missing.is_empty() {
             return Ok(());
         }
         let flags = missing.join(" or ");
-        Err(Error::unsupported(format!("the server runs cqtrace {version}, which does not support {flags}"))
-            .help(format!("upgrade it to {}, or run without that", env!("CARGO_PKG_VERSION"))))
+        Err(Error::unsupported(format!(
+            "the server runs cqtrace {version}, which does not support {flags}"
+        ))
+        .help(format!(
+            "upgrade it to {}, or run without that",
+            env!("CARGO_PKG_VERSION")
+        )))
     }
 }
 
@@ -93,7 +119,9 @@ mod tests {
 
     fn without(entries: &[&str]) -> PlanSupport {
         let mut support = PlanSupport::of_this_release();
-        entries.iter().for_each(|&entry| assert!(support.0.remove(entry), "{entry}"));
+        entries
+            .iter()
+            .for_each(|&entry| assert!(support.0.remove(entry), "{entry}"));
         support
     }
 
@@ -117,19 +145,33 @@ mod tests {
 
     #[test]
     fn a_key_at_its_default_needs_no_support() {
-        let plan = Plan { count: Some(5), op: Op::Read, ..Plan::default() };
-        assert_eq!(without(&["rx_depth", "wait", "op=tagged"]).check(&plan, "0.0.9"), Ok(()));
+        let plan = Plan {
+            count: Some(5),
+            op: Op::Read,
+            ..Plan::default()
+        };
+        assert_eq!(
+            without(&["rx_depth", "wait", "op=tagged"]).check(&plan, "0.0.9"),
+            Ok(())
+        );
     }
 
     #[test]
     fn this_release_supports_all_that_the_first_did() {
-        assert!(PlanSupport::of_first_release().0.is_subset(&PlanSupport::of_this_release().0));
+        assert!(
+            PlanSupport::of_first_release()
+                .0
+                .is_subset(&PlanSupport::of_this_release().0)
+        );
     }
 
     #[test]
     fn every_key_with_named_values_has_them_listed() {
         let support = PlanSupport::of_this_release();
-        for (key, value) in keys_of(&Plan { wc_fields: WcField::ALL.to_vec(), ..Plan::default() }) {
+        for (key, value) in keys_of(&Plan {
+            wc_fields: WcField::ALL.to_vec(),
+            ..Plan::default()
+        }) {
             for name in names_in(&value) {
                 assert!(support.0.contains(&format!("{key}={name}")), "{key}={name}");
             }

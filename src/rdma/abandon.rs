@@ -16,7 +16,9 @@ const OUTLASTING_SECONDS: &str = "12";
 /// Lets go of queue pairs whose requests are unanswered, without waiting. They share a device and an event channel.
 pub fn abandon_requests(mut unanswered: Vec<Arc<Qp>>) {
     unanswered.retain(|qp| qp.pd.device().is_iwarp());
-    let Some(keeper) = unanswered.first().map(|qp| start_keeper(qp)) else { return };
+    let Some(keeper) = unanswered.first().map(|qp| start_keeper(qp)) else {
+        return;
+    };
     // If the child or the thread cannot be had, the only cost is the wait.
     drop(std::thread::Builder::new().spawn(move || {
         drop(keeper.and_then(|mut keeper| keeper.wait()));
@@ -26,7 +28,13 @@ pub fn abandon_requests(mut unanswered: Vec<Arc<Qp>>) {
 
 fn start_keeper(qp: &Qp) -> io::Result<Child> {
     // SAFETY: the queue pair keeps its device open.
-    let device = unsafe { BorrowedFd::borrow_raw((*qp.pd.device().context()).cmd_fd) }.try_clone_to_owned()?;
+    let device = unsafe { BorrowedFd::borrow_raw((*qp.pd.device().context()).cmd_fd) }
+        .try_clone_to_owned()?;
     let channel = qp.id().channel.as_fd().try_clone_to_owned()?;
-    Command::new("sleep").arg(OUTLASTING_SECONDS).stdin(channel).stdout(device).stderr(Stdio::null()).spawn()
+    Command::new("sleep")
+        .arg(OUTLASTING_SECONDS)
+        .stdin(channel)
+        .stdout(device)
+        .stderr(Stdio::null())
+        .spawn()
 }

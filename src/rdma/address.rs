@@ -13,8 +13,14 @@ use crate::error::{Error, Result};
 use crate::units::format_duration;
 
 pub(super) fn to_std(address: &SockaddrStorage) -> Option<SocketAddr> {
-    let v4 = address.as_sockaddr_in().map(|&v4| SocketAddr::V4(v4.into()));
-    v4.or_else(|| address.as_sockaddr_in6().map(|&v6| SocketAddr::V6(v6.into())))
+    let v4 = address
+        .as_sockaddr_in()
+        .map(|&v4| SocketAddr::V4(v4.into()));
+    v4.or_else(|| {
+        address
+            .as_sockaddr_in6()
+            .map(|&v6| SocketAddr::V6(v6.into()))
+    })
 }
 
 /// Gives a link-local address the scope of the interface that has `local`. Requests arrive without one.
@@ -23,7 +29,10 @@ pub(super) fn scoped_like(mut address: SocketAddr, local: SocketAddr) -> SocketA
         && unscoped.ip().is_unicast_link_local()
         && unscoped.scope_id() == 0
     {
-        let mut ours = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|found| to_std(&found.address?));
+        let mut ours = nix::ifaddrs::getifaddrs()
+            .into_iter()
+            .flatten()
+            .filter_map(|found| to_std(&found.address?));
         if let Some(SocketAddr::V6(scoped)) = ours.find(|ours| ours.ip() == local.ip()) {
             unscoped.set_scope_id(scoped.scope_id());
         }
@@ -37,18 +46,27 @@ pub(super) fn to_c(address: SocketAddr) -> (libc::sockaddr_storage, libc::sockle
     // SAFETY: zero is a valid `sockaddr_storage`, which is large enough for any address.
     unsafe {
         let mut storage: libc::sockaddr_storage = std::mem::zeroed();
-        std::ptr::copy_nonoverlapping(address.as_ptr().cast::<u8>(), (&raw mut storage).cast(), address.len() as usize);
+        std::ptr::copy_nonoverlapping(
+            address.as_ptr().cast::<u8>(),
+            (&raw mut storage).cast(),
+            address.len() as usize,
+        );
         (storage, address.len())
     }
 }
 
 /// Every address of a host, which may be a name, IPv4, or IPv6 with a `%scope`.
 pub fn lookup_host(host: &str, port: u16, patience: Duration) -> Result<Vec<SocketAddr>> {
-    let name = host.trim_start_matches('[').trim_end_matches(']').to_owned();
+    let name = host
+        .trim_start_matches('[')
+        .trim_end_matches(']')
+        .to_owned();
     if let Ok(address) = name.parse::<IpAddr>() {
         if matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()) {
-            return Err(Error::usage(format!("{host} is link-local, so it needs an interface"))
-                .help(format!("name it after the address, as in {name}%eth0")));
+            return Err(
+                Error::usage(format!("{host} is link-local, so it needs an interface"))
+                    .help(format!("name it after the address, as in {name}%eth0")),
+            );
         }
         return Ok(vec![SocketAddr::new(address, port)]);
     }
@@ -77,9 +95,14 @@ impl FromStr for DeviceName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, port) = text.split_once(':').map_or((text, None), |(name, port)| (name, Some(port.parse())));
+        let (name, port) = text
+            .split_once(':')
+            .map_or((text, None), |(name, port)| (name, Some(port.parse())));
         match port.transpose() {
-            Ok(port) if !name.is_empty() => Ok(Self { name: name.to_owned(), port }),
+            Ok(port) if !name.is_empty() => Ok(Self {
+                name: name.to_owned(),
+                port,
+            }),
             _ => Err("expected a device and perhaps a port, such as mlx5_0 or mlx5_0:1".to_owned()),
         }
     }
@@ -104,7 +127,9 @@ impl LocalAddress {
             .map_err(|errno| super::os_failure("list this host's addresses", &errno.into()))?;
         let mut found = Vec::new();
         for interface in interfaces {
-            let Some(address) = interface.address.as_ref().and_then(to_std) else { continue };
+            let Some(address) = interface.address.as_ref().and_then(to_std) else {
+                continue;
+            };
             // Binding is the one test that agrees with rdma_cm on bonds, VLANs and IPoIB.
             let id = Arc::new(CmId::new(&channel, Service::Rc)?);
             if id.bind(address).is_err() || id.context().is_null() {
@@ -112,33 +137,63 @@ impl LocalAddress {
             }
             let (device, port) = (Device::of(&id)?, id.port());
             let active = device.port(port)?.is_active();
-            found.push(Self { address, interface: interface.interface_name, device: device.name(), port, active });
+            found.push(Self {
+                address,
+                interface: interface.interface_name,
+                device: device.name(),
+                port,
+                active,
+            });
         }
-        found.sort_by_key(|local| (!local.active, local.address.is_ipv6(), local.is_link_local()));
+        found.sort_by_key(|local| {
+            (
+                !local.active,
+                local.address.is_ipv6(),
+                local.is_link_local(),
+            )
+        });
         Ok(found)
     }
 
     /// Those of one device, or of all. It is an error to have none on an active port.
     pub fn usable(wanted: Option<&DeviceName>) -> Result<Vec<Self>> {
         let matches = |local: &Self| {
-            wanted.is_none_or(|wanted| wanted.name == local.device && wanted.port.is_none_or(|port| port == local.port))
+            wanted.is_none_or(|wanted| {
+                wanted.name == local.device && wanted.port.is_none_or(|port| port == local.port)
+            })
         };
-        let found: Vec<Self> = Self::all()?.into_iter().filter(|local| local.active && matches(local)).collect();
+        let found: Vec<Self> = Self::all()?
+            .into_iter()
+            .filter(|local| local.active && matches(local))
+            .collect();
         if !found.is_empty() {
             return Ok(found);
         }
-        let names: Vec<String> = Device::open_all()?.into_iter().map(|(name, _)| name).collect();
+        let names: Vec<String> = Device::open_all()?
+            .into_iter()
+            .map(|(name, _)| name)
+            .collect();
         let subject = match wanted {
             Some(wanted) if !names.contains(&wanted.name) => {
-                return Err(Error::failed(format!("there is no RDMA device called {}", wanted.name))
-                    .help(format!("this host has {}", names.join(", "))));
+                return Err(Error::failed(format!(
+                    "there is no RDMA device called {}",
+                    wanted.name
+                ))
+                .help(format!("this host has {}", names.join(", "))));
             }
-            Some(DeviceName { name, port: Some(port) }) => format!("port {port} of {name} is not active with"),
+            Some(DeviceName {
+                name,
+                port: Some(port),
+            }) => format!("port {port} of {name} is not active with"),
             Some(wanted) => format!("{} has no active port with", wanted.name),
-            None => format!("no RDMA device ({}) has an active port with", names.join(", ")),
+            None => format!(
+                "no RDMA device ({}) has an active port with",
+                names.join(", ")
+            ),
         };
-        Err(Error::failed(format!("{subject} an IP address"))
-            .help("bring its interface up and give it an address; `cqtrace devices` shows each port"))
+        Err(Error::failed(format!("{subject} an IP address")).help(
+            "bring its interface up and give it an address; `cqtrace devices` shows each port",
+        ))
     }
 
     fn is_link_local(&self) -> bool {
@@ -148,7 +203,11 @@ impl LocalAddress {
     /// The address as a user would type it.
     pub fn host(&self) -> String {
         let address = self.address.ip();
-        if self.is_link_local() { format!("{address}%{}", self.interface) } else { address.to_string() }
+        if self.is_link_local() {
+            format!("{address}%{}", self.interface)
+        } else {
+            address.to_string()
+        }
     }
 }
 
@@ -162,8 +221,14 @@ impl fmt::Display for LocalAddress {
 pub fn no_rdma_address(message: String) -> Error {
     match LocalAddress::usable(None) {
         Ok(found) => {
-            let list = found.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-            Error::failed(message).help(format!("use an address on an RDMA interface; this host's are {list}"))
+            let list = found
+                .iter()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join(", ");
+            Error::failed(message).help(format!(
+                "use an address on an RDMA interface; this host's are {list}"
+            ))
         }
         Err(error) => error.within(message),
     }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use nix::sys::signal::{SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify, Signal, sigaction};
+use nix::sys::signal::{
+    SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify, Signal, sigaction,
+};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
 
@@ -13,8 +15,16 @@ pub(super) fn interrupt_after(patience: Duration) -> nix::Result<Timer> {
     let action = SigAction::new(SigHandler::Handler(wake), SaFlags::empty(), SigSet::empty());
     // SAFETY: the handler does nothing, and nothing else in the program uses this signal.
     unsafe { sigaction(Signal::SIGALRM, &action) }?;
-    let notify =
-        SigevNotify::SigevThreadId { signal: Signal::SIGALRM, thread_id: nix::unistd::gettid().as_raw(), si_value: 0 };
+    let notify = SigevNotify::SigevThreadId {
+        signal: Signal::SIGALRM,
+        thread_id: nix::unistd::gettid().as_raw(),
+        si_value: 0,
+    };
     let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))?;
-    timer.set(Expiration::Interval(patience.into()), TimerSetTimeFlags::empty()).map(|()| timer)
+    timer
+        .set(
+            Expiration::Interval(patience.into()),
+            TimerSetTimeFlags::empty(),
+        )
+        .map(|()| timer)
 }

@@ -47,8 +47,16 @@ impl ConnectParams<'_> {
     fn to_c(self) -> sys::rdma_conn_param {
         const MOST_RETRIES: u8 = 7;
         sys::rdma_conn_param {
-            private_data: if self.private_data.is_empty() { ptr::null() } else { self.private_data.as_ptr().cast() },
-            private_data_len: self.private_data.len().try_into().expect("private data has a one-byte length"),
+            private_data: if self.private_data.is_empty() {
+                ptr::null()
+            } else {
+                self.private_data.as_ptr().cast()
+            },
+            private_data_len: self
+                .private_data
+                .len()
+                .try_into()
+                .expect("private data has a one-byte length"),
             responder_resources: self.serves_reads,
             initiator_depth: self.issues_reads,
             retry_count: MOST_RETRIES,
@@ -84,8 +92,18 @@ impl CmId {
 
     /// An RC or UD id with no address yet.
     pub fn new(channel: &Arc<EventChannel>, service: Service) -> Result<Self> {
-        assert!(service != Service::Xrc, "rdma_create_id cannot make XRC ids");
-        Self::in_port_space(channel, if service == Service::Ud { sys::RDMA_PS_UDP } else { sys::RDMA_PS_TCP })
+        assert!(
+            service != Service::Xrc,
+            "rdma_create_id cannot make XRC ids"
+        );
+        Self::in_port_space(
+            channel,
+            if service == Service::Ud {
+                sys::RDMA_PS_UDP
+            } else {
+                sys::RDMA_PS_TCP
+            },
+        )
     }
 
     /// `space` is an `RDMA_PS_` constant.
@@ -93,7 +111,8 @@ impl CmId {
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is open, and on success the new id is ours.
         unsafe {
-            let status = (channel.cm.rdma_create_id)(channel.raw.as_ptr(), &mut raw, ptr::null_mut(), space);
+            let status =
+                (channel.cm.rdma_create_id)(channel.raw.as_ptr(), &mut raw, ptr::null_mut(), space);
             attempt(status, "create an rdma_cm id")?;
             Ok(Self::adopt(raw, channel))
         }
@@ -101,24 +120,43 @@ impl CmId {
 
     /// An XRC id: a sender with its route to `destination` resolved, or else a bound listener.
     /// Only `rdma_create_ep` makes these. It blocks, for at most two resolutions of 2 s.
-    pub fn xrc(channel: &Arc<EventChannel>, source: SocketAddr, destination: Option<SocketAddr>) -> Result<Self> {
+    pub fn xrc(
+        channel: &Arc<EventChannel>,
+        source: SocketAddr,
+        destination: Option<SocketAddr>,
+    ) -> Result<Self> {
         let (mut from, from_length) = to_c(source);
         let mut to = destination.map(to_c);
         let mut wanted = sys::rdma_addrinfo {
-            ai_flags: if to.is_some() { 0 } else { sys::RAI_PASSIVE as c_int },
+            ai_flags: if to.is_some() {
+                0
+            } else {
+                sys::RAI_PASSIVE as c_int
+            },
             ai_family: from.ss_family.into(),
-            ai_qp_type: if to.is_some() { sys::IBV_QPT_XRC_SEND } else { sys::IBV_QPT_XRC_RECV } as c_int,
+            ai_qp_type: if to.is_some() {
+                sys::IBV_QPT_XRC_SEND
+            } else {
+                sys::IBV_QPT_XRC_RECV
+            } as c_int,
             ai_port_space: sys::RDMA_PS_IB as c_int,
             ai_src_len: from_length,
             ai_src_addr: (&raw mut from).cast(),
             ai_dst_len: to.as_ref().map_or(0, |(_, length)| *length),
-            ai_dst_addr: to.as_mut().map_or(ptr::null_mut(), |(to, _)| (&raw mut *to).cast()),
+            ai_dst_addr: to
+                .as_mut()
+                .map_or(ptr::null_mut(), |(to, _)| (&raw mut *to).cast()),
             ..Default::default()
         };
         let mut raw = ptr::null_mut();
         // SAFETY: the addresses outlive the call. The new id is ours, and is on the channel once migrated.
         let mut id = unsafe {
-            let status = (channel.cm.rdma_create_ep)(&mut raw, &mut wanted, ptr::null_mut(), ptr::null_mut());
+            let status = (channel.cm.rdma_create_ep)(
+                &mut raw,
+                &mut wanted,
+                ptr::null_mut(),
+                ptr::null_mut(),
+            );
             attempt(status, "create an XRC endpoint")?;
             Self::adopt(raw, channel)
         };
@@ -158,14 +196,16 @@ impl CmId {
     pub fn local_address(&self) -> Option<SocketAddr> {
         let route = self.route();
         // SAFETY: the union is full-sized storage that starts with its family.
-        let address = unsafe { SockaddrStorage::from_raw((&raw const route.__bindgen_anon_1).cast(), None) }?;
+        let address =
+            unsafe { SockaddrStorage::from_raw((&raw const route.__bindgen_anon_1).cast(), None) }?;
         to_std(&address).map(|address| scoped_like(address, address))
     }
 
     pub fn peer_address(&self) -> Option<SocketAddr> {
         let route = self.route();
         // SAFETY: the union is full-sized storage that starts with its family.
-        let address = unsafe { SockaddrStorage::from_raw((&raw const route.__bindgen_anon_2).cast(), None) }?;
+        let address =
+            unsafe { SockaddrStorage::from_raw((&raw const route.__bindgen_anon_2).cast(), None) }?;
         Some(scoped_like(to_std(&address)?, self.local_address()?))
     }
 
@@ -177,24 +217,47 @@ impl CmId {
     /// Moves the id, with its pending events, to another channel.
     pub fn migrate(&mut self, channel: &Arc<EventChannel>) -> Result<()> {
         // SAFETY: both are alive, and no event of this id is unacknowledged.
-        attempt(unsafe { (channel.cm.rdma_migrate_id)(self.raw(), channel.raw.as_ptr()) }, "migrate an rdma_cm id")?;
+        attempt(
+            unsafe { (channel.cm.rdma_migrate_id)(self.raw(), channel.raw.as_ptr()) },
+            "migrate an rdma_cm id",
+        )?;
         self.channel = channel.clone();
         Ok(())
     }
 
     /// As [`CmId::migrate`], for an id that a queue pair already holds. Both channels stay open.
     pub fn migrate_shared(&self, channel: &Arc<EventChannel>) -> Result<()> {
-        let mut later_channel = self.later_channel.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut later_channel = self
+            .later_channel
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         // SAFETY: both are alive, and no event of this id is unacknowledged.
-        attempt(unsafe { (channel.cm.rdma_migrate_id)(self.raw(), channel.raw.as_ptr()) }, "migrate an rdma_cm id")?;
+        attempt(
+            unsafe { (channel.cm.rdma_migrate_id)(self.raw(), channel.raw.as_ptr()) },
+            "migrate an rdma_cm id",
+        )?;
         *later_channel = Some(channel.clone());
         Ok(())
     }
 
     fn set_option<T>(&self, name: u32, mut value: T, action: &str) -> Result<()> {
-        let (set, level) = (self.channel.cm.rdma_set_option, sys::RDMA_OPTION_ID as c_int);
+        let (set, level) = (
+            self.channel.cm.rdma_set_option,
+            sys::RDMA_OPTION_ID as c_int,
+        );
         // SAFETY: the value is as long as the call is told.
-        attempt(unsafe { set(self.raw(), level, name as c_int, (&raw mut value).cast(), size_of::<T>()) }, action)
+        attempt(
+            unsafe {
+                set(
+                    self.raw(),
+                    level,
+                    name as c_int,
+                    (&raw mut value).cast(),
+                    size_of::<T>(),
+                )
+            },
+            action,
+        )
     }
 
     /// Before resolving the route.
@@ -204,7 +267,11 @@ impl CmId {
 
     /// Before connecting or accepting.
     pub fn set_ack_timeout(&self, exponent: u8) -> Result<()> {
-        self.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, exponent, "set the ACK timeout")
+        self.set_option(
+            sys::RDMA_OPTION_ID_ACK_TIMEOUT,
+            exponent,
+            "set the ACK timeout",
+        )
     }
 
     /// Before binding to `::`: leaves IPv4 to a listener of its own, whatever the host's default.
@@ -215,7 +282,9 @@ impl CmId {
     /// An id on the device with this address, which does nothing but hear of its removal.
     pub fn watching(channel: &Arc<EventChannel>, mut address: SocketAddr) -> Option<Self> {
         address.set_port(0);
-        Self::new(channel, Service::Rc).ok().filter(|watcher| watcher.bind(address).is_ok())
+        Self::new(channel, Service::Rc)
+            .ok()
+            .filter(|watcher| watcher.bind(address).is_ok())
     }
 
     /// The same for all ids on one device.
@@ -226,7 +295,10 @@ impl CmId {
     /// For an id whose device is being removed, once nothing else uses that device. A software device's
     /// removal waits for every process to close it, and librdmacm never closes the last one.
     pub fn let_go_of_device(self) {
-        let (Some(context), Ok(nothing)) = (NonNull::new(self.context()), std::fs::File::open("/dev/null")) else {
+        let (Some(context), Ok(nothing)) = (
+            NonNull::new(self.context()),
+            std::fs::File::open("/dev/null"),
+        ) else {
             return;
         };
         // SAFETY: the id keeps the context alive. Its descriptors stay valid for librdmacm to close later.
@@ -240,17 +312,25 @@ impl CmId {
     pub(super) fn bind(&self, address: SocketAddr) -> io::Result<()> {
         let (mut address, _) = to_c(address);
         // SAFETY: the address outlives the call.
-        errno_result(unsafe { (self.channel.cm.rdma_bind_addr)(self.raw(), (&raw mut address).cast()) })
+        errno_result(unsafe {
+            (self.channel.cm.rdma_bind_addr)(self.raw(), (&raw mut address).cast())
+        })
     }
 
     /// Binds and listens. Port 0 takes any free port.
     pub fn listen_on(&self, address: SocketAddr) -> Result<()> {
-        let not_rdma = || no_rdma_address(format!("{} is not on an RDMA interface of this host", address.ip()));
+        let not_rdma = || {
+            no_rdma_address(format!(
+                "{} is not on an RDMA interface of this host",
+                address.ip()
+            ))
+        };
         let explain = |error: io::Error| {
             // A clash with a wildcard listener can also be reported as an address that is not available.
             let is_bindable = || {
                 let any_port = SocketAddr::new(address.ip(), 0);
-                Self::new(&self.channel, Service::Rc).is_ok_and(|other| other.bind(any_port).is_ok())
+                Self::new(&self.channel, Service::Rc)
+                    .is_ok_and(|other| other.bind(any_port).is_ok())
             };
             match error.raw_os_error() {
                 Some(libc::EADDRNOTAVAIL | libc::ENODEV | libc::ENOENT) if !is_bindable() => not_rdma(),
@@ -281,45 +361,81 @@ impl CmId {
         unsafe { (self.channel.cm.rdma_listen)(self.raw(), BACKLOG) }
     }
 
-    pub fn resolve_address(&self, from: Option<SocketAddr>, to: SocketAddr, patience: Duration) -> io::Result<()> {
+    pub fn resolve_address(
+        &self,
+        from: Option<SocketAddr>,
+        to: SocketAddr,
+        patience: Duration,
+    ) -> io::Result<()> {
         let (mut from, (mut to, _)) = (from.map(to_c), to_c(to));
-        let from = from.as_mut().map_or(ptr::null_mut(), |(from, _)| (&raw mut *from).cast());
+        let from = from
+            .as_mut()
+            .map_or(ptr::null_mut(), |(from, _)| (&raw mut *from).cast());
         let resolve = self.channel.cm.rdma_resolve_addr;
         // SAFETY: the addresses outlive the call.
-        errno_result(unsafe { resolve(self.raw(), from, (&raw mut to).cast(), patience.as_millis() as c_int) })
+        errno_result(unsafe {
+            resolve(
+                self.raw(),
+                from,
+                (&raw mut to).cast(),
+                patience.as_millis() as c_int,
+            )
+        })
     }
 
     pub fn resolve_route(&self, patience: Duration) -> io::Result<()> {
         // SAFETY: the id is alive.
-        errno_result(unsafe { (self.channel.cm.rdma_resolve_route)(self.raw(), patience.as_millis() as c_int) })
+        errno_result(unsafe {
+            (self.channel.cm.rdma_resolve_route)(self.raw(), patience.as_millis() as c_int)
+        })
     }
 
     /// Soft-iWARP makes its TCP connection within the call, which would block for minutes if nothing
     /// answers. If that fails, the event that other devices would give is returned.
     pub fn connect(&self, params: ConnectParams, patience: Duration) -> Result<Option<CmEvent>> {
-        let _alarm = interrupt_after(patience).map_err(|errno| os_failure("set a timer", &errno.into()))?;
+        let _alarm =
+            interrupt_after(patience).map_err(|errno| os_failure("set a timer", &errno.into()))?;
         // SAFETY: the private data outlives the call, which copies it.
-        let connecting = errno_result(unsafe { (self.channel.cm.rdma_connect)(self.raw(), &mut params.to_c()) });
-        let Err(error) = connecting else { return Ok(None) };
+        let connecting =
+            errno_result(unsafe { (self.channel.cm.rdma_connect)(self.raw(), &mut params.to_c()) });
+        let Err(error) = connecting else {
+            return Ok(None);
+        };
         let (kind, errno) = match error.raw_os_error() {
             Some(errno @ (libc::ECONNREFUSED | libc::ECONNRESET)) => (CmEventKind::Rejected, errno),
-            Some(errno @ (libc::ETIMEDOUT | libc::EHOSTUNREACH)) => (CmEventKind::Unreachable, errno),
+            Some(errno @ (libc::ETIMEDOUT | libc::EHOSTUNREACH)) => {
+                (CmEventKind::Unreachable, errno)
+            }
             Some(libc::EINTR) => (CmEventKind::Unreachable, libc::ETIMEDOUT),
             _ => return Err(os_failure("connect", &error)),
         };
-        Ok(Some(CmEvent { id: self.key(), kind, status: -errno, private_data: Vec::new() }))
+        Ok(Some(CmEvent {
+            id: self.key(),
+            kind,
+            status: -errno,
+            private_data: Vec::new(),
+        }))
     }
 
     pub fn accept(&self, params: ConnectParams) -> Result<()> {
         // SAFETY: the private data outlives the call, which copies it.
-        attempt(unsafe { (self.channel.cm.rdma_accept)(self.raw(), &mut params.to_c()) }, "accept a connection")
+        attempt(
+            unsafe { (self.channel.cm.rdma_accept)(self.raw(), &mut params.to_c()) },
+            "accept a connection",
+        )
     }
 
     /// A failure is ignored: dropping the id rejects the request too, only without the reason.
     pub fn reject(&self, private_data: &[u8]) {
-        let params = ConnectParams { private_data, ..Default::default() }.to_c();
+        let params = ConnectParams {
+            private_data,
+            ..Default::default()
+        }
+        .to_c();
         // SAFETY: the private data outlives the call, which copies it.
-        unsafe { (self.channel.cm.rdma_reject)(self.raw(), params.private_data, params.private_data_len) };
+        unsafe {
+            (self.channel.cm.rdma_reject)(self.raw(), params.private_data, params.private_data_len)
+        };
     }
 
     /// A failure is ignored: it means that the id is not connected.

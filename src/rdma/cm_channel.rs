@@ -46,7 +46,9 @@ impl EventChannel {
                 _ if std::path::Path::new("/dev/infiniband/rdma_cm").exists() => {
                     failure.help("check this user's access to /dev/infiniband/*")
                 }
-                Some(libc::ENOENT | libc::ENODEV) => failure.help("load its module: `sudo modprobe rdma_ucm`"),
+                Some(libc::ENOENT | libc::ENODEV) => {
+                    failure.help("load its module: `sudo modprobe rdma_ucm`")
+                }
                 _ => failure,
             });
         };
@@ -60,7 +62,14 @@ impl EventChannel {
         let mut event = ptr::null_mut();
         // SAFETY: the channel is open.
         match errno_result(unsafe { (self.cm.rdma_get_cm_event)(self.raw.as_ptr(), &mut event) }) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => Ok(None),
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                ) =>
+            {
+                Ok(None)
+            }
             Err(error) => Err(os_failure("read an rdma_cm event", &error)),
             // SAFETY: the event is valid until it is acknowledged, and all that is kept of it is copied.
             Ok(()) => unsafe {

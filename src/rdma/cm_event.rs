@@ -55,14 +55,16 @@ impl CmEvent {
                 sys::RDMA_CM_EVENT_ADDR_ERROR => CmEventKind::AddressError,
                 sys::RDMA_CM_EVENT_ROUTE_RESOLVED => CmEventKind::RouteResolved,
                 sys::RDMA_CM_EVENT_ROUTE_ERROR => CmEventKind::RouteError,
-                sys::RDMA_CM_EVENT_CONNECT_REQUEST => CmEventKind::ConnectRequest(CmId::adopt(event.id, channel)),
-                sys::RDMA_CM_EVENT_ESTABLISHED => {
-                    CmEventKind::Established(((*event.id).qp_type == sys::IBV_QPT_UD).then_some(DatagramPeer {
+                sys::RDMA_CM_EVENT_CONNECT_REQUEST => {
+                    CmEventKind::ConnectRequest(CmId::adopt(event.id, channel))
+                }
+                sys::RDMA_CM_EVENT_ESTABLISHED => CmEventKind::Established(
+                    ((*event.id).qp_type == sys::IBV_QPT_UD).then_some(DatagramPeer {
                         path: ud.ah_attr,
                         qp_num: ud.qp_num,
                         qkey: ud.qkey,
-                    }))
-                }
+                    }),
+                ),
                 sys::RDMA_CM_EVENT_CONNECT_ERROR => CmEventKind::ConnectError,
                 sys::RDMA_CM_EVENT_UNREACHABLE => CmEventKind::Unreachable,
                 sys::RDMA_CM_EVENT_REJECTED => CmEventKind::Rejected,
@@ -72,10 +74,26 @@ impl CmEvent {
             };
             let private_data = match data.private_data.is_null() {
                 true => Vec::new(),
-                false => std::slice::from_raw_parts(data.private_data.cast(), data.private_data_len.into()).to_vec(),
+                false => std::slice::from_raw_parts(
+                    data.private_data.cast(),
+                    data.private_data_len.into(),
+                )
+                .to_vec(),
             };
-            let id = IdKey(if is_request { event.listen_id } else { event.id }.addr());
-            Self { id, kind, status: event.status, private_data }
+            let id = IdKey(
+                if is_request {
+                    event.listen_id
+                } else {
+                    event.id
+                }
+                .addr(),
+            );
+            Self {
+                id,
+                kind,
+                status: event.status,
+                private_data,
+            }
         }
     }
 
@@ -92,9 +110,13 @@ impl CmEvent {
         match (self.status, &self.kind) {
             (status, _) if status < 0 => std::io::Error::from_raw_os_error(-status).to_string(),
             (4, CmEventKind::Rejected) => "timed out".to_owned(),
-            (8, CmEventKind::Rejected) | (1, CmEventKind::Unreachable) => "nobody is listening".to_owned(),
+            (8, CmEventKind::Rejected) | (1, CmEventKind::Unreachable) => {
+                "nobody is listening".to_owned()
+            }
             (10, CmEventKind::Rejected) => "a stale connection is in the way".to_owned(),
-            (28, CmEventKind::Rejected) | (2, CmEventKind::Unreachable) => "rejected by the other end".to_owned(),
+            (28, CmEventKind::Rejected) | (2, CmEventKind::Unreachable) => {
+                "rejected by the other end".to_owned()
+            }
             (status, _) => format!("rdma_cm status {status}"),
         }
     }

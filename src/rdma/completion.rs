@@ -45,7 +45,9 @@ impl Fields {
     }
 
     pub(super) fn wc_flags(self) -> u64 {
-        self.without(Self::OPCODE | Self::FLAGS | Self::PKEY_INDEX).0.into()
+        self.without(Self::OPCODE | Self::FLAGS | Self::PKEY_INDEX)
+            .0
+            .into()
     }
 }
 
@@ -92,7 +94,8 @@ impl Completion {
     /// In host order, if the message had one. Needs [`Fields::FLAGS`] too.
     pub fn immediate(&self) -> Option<u32> {
         // SAFETY: both members of the union are plain 32-bit numbers.
-        (self.0.wc_flags & sys::IBV_WC_WITH_IMM != 0).then(|| u32::from_be(unsafe { self.0.__bindgen_anon_1.imm_data }))
+        (self.0.wc_flags & sys::IBV_WC_WITH_IMM != 0)
+            .then(|| u32::from_be(unsafe { self.0.__bindgen_anon_1.imm_data }))
     }
 
     /// Whether a tagged message landed in a tag's buffer. Needs [`Fields::FLAGS`].
@@ -202,10 +205,15 @@ impl Completions {
 
 #[inline(always)]
 fn are_consecutive(completions: &[Completion], length: Option<u32>) -> bool {
-    let Some(mut next_id) = completions.first().map(Completion::id) else { return false };
+    let Some(mut next_id) = completions.first().map(Completion::id) else {
+        return false;
+    };
     let mut follows = |completion: &Completion| {
-        let is_next = completion.id() == std::mem::replace(&mut next_id, completion.id().wrapping_add(1));
-        is_next && completion.succeeded() && length.is_none_or(|length| completion.byte_len() == length)
+        let is_next =
+            completion.id() == std::mem::replace(&mut next_id, completion.id().wrapping_add(1));
+        is_next
+            && completion.succeeded()
+            && length.is_none_or(|length| completion.byte_len() == length)
     };
     // Four at a time while there are that many, which spares most of the loop's own instructions.
     let (fours, rest) = completions.as_chunks();

@@ -29,7 +29,10 @@ impl CompChannel {
     pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
         // SAFETY: the context is open.
         let raw = unsafe { (device.verbs.ibv_create_comp_channel)(device.context()) };
-        let channel = Self { raw: created(raw, "create a completion channel")?, device: device.clone() };
+        let channel = Self {
+            raw: created(raw, "create a completion channel")?,
+            device: device.clone(),
+        };
         set_nonblocking(&channel)?;
         Ok(Arc::new(channel))
     }
@@ -38,9 +41,18 @@ impl CompChannel {
     pub fn next_fired(&self) -> Result<Option<usize>> {
         let (mut cq, mut label) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is open.
-        match errno_result(unsafe { (self.device.verbs.ibv_get_cq_event)(self.raw.as_ptr(), &mut cq, &mut label) }) {
+        match errno_result(unsafe {
+            (self.device.verbs.ibv_get_cq_event)(self.raw.as_ptr(), &mut cq, &mut label)
+        }) {
             Ok(()) => Ok(Some(label.addr())),
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => Ok(None),
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                ) =>
+            {
+                Ok(None)
+            }
             Err(error) => Err(os_failure("read a completion event", &error)),
         }
     }
@@ -69,13 +81,21 @@ pub struct CqFormat {
 }
 
 impl CqFormat {
-    pub const PLAIN: Self = Self { extended: false, fields: Fields::PLAIN, creation_flags: 0 };
+    pub const PLAIN: Self = Self {
+        extended: false,
+        fields: Fields::PLAIN,
+        creation_flags: 0,
+    };
 
     pub fn extended(fields: Fields, single_threaded: bool) -> Self {
         Self {
             extended: true,
             fields: fields.without(Fields::PKEY_INDEX) | Fields::OPCODE | Fields::FLAGS,
-            creation_flags: if single_threaded { sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED } else { 0 },
+            creation_flags: if single_threaded {
+                sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED
+            } else {
+                0
+            },
         }
     }
 }
@@ -95,7 +115,14 @@ pub struct CqSettings<'a> {
 
 impl CqSettings<'_> {
     pub fn small(format: CqFormat) -> Self {
-        Self { format, read: format.fields, size: 2, channel: None, label: 0, vector: 0 }
+        Self {
+            format,
+            read: format.fields,
+            size: 2,
+            channel: None,
+            label: 0,
+            vector: 0,
+        }
     }
 }
 
@@ -150,40 +177,83 @@ unsafe impl Send for Cq {}
 
 impl Cq {
     pub fn new(device: &Arc<Device>, settings: &CqSettings) -> Result<Self> {
-        let CqSettings { format, size, vector, .. } = *settings;
-        let (context, label) = (device.context(), ptr::without_provenance_mut(settings.label));
-        let channel = settings.channel.map_or(ptr::null_mut(), |channel| channel.raw.as_ptr());
+        let CqSettings {
+            format,
+            size,
+            vector,
+            ..
+        } = *settings;
+        let (context, label) = (
+            device.context(),
+            ptr::without_provenance_mut(settings.label),
+        );
+        let channel = settings
+            .channel
+            .map_or(ptr::null_mut(), |channel| channel.raw.as_ptr());
         let mut wanted = sys::ibv_cq_init_attr_ex {
             cqe: size.max(1),
             cq_context: label,
             channel,
             comp_vector: vector,
             wc_flags: format.fields.wc_flags(),
-            comp_mask: if format.creation_flags == 0 { 0 } else { sys::IBV_CQ_INIT_ATTR_MASK_FLAGS },
+            comp_mask: if format.creation_flags == 0 {
+                0
+            } else {
+                sys::IBV_CQ_INIT_ATTR_MASK_FLAGS
+            },
             flags: format.creation_flags,
             ..Default::default()
         };
         // SAFETY: the context and the channel are open. An extended CQ starts with a plain one.
         let raw = unsafe {
             match format.extended {
-                true => extended_op!(context, create_cq_ex).ok_or_else(|| lacks("extended CQs"))?(context, &mut wanted)
-                    .cast(),
-                false => (device.verbs.ibv_create_cq)(context, wanted.cqe as c_int, label, channel, vector as c_int),
+                true => extended_op!(context, create_cq_ex).ok_or_else(|| lacks("extended CQs"))?(
+                    context,
+                    &mut wanted,
+                )
+                .cast(),
+                false => (device.verbs.ibv_create_cq)(
+                    context,
+                    wanted.cqe as c_int,
+                    label,
+                    channel,
+                    vector as c_int,
+                ),
             }
         };
         let raw = created(raw, format_args!("create a CQ of {size} entries"))?;
-        let handle = Arc::new(CqHandle { raw, device: device.clone(), _channel: settings.channel.cloned() });
+        let handle = Arc::new(CqHandle {
+            raw,
+            device: device.clone(),
+            _channel: settings.channel.cloned(),
+        });
         // SAFETY: it was created as an extended CQ.
         if format.extended && !has_readers(unsafe { raw.cast().as_ref() }, format.fields) {
             return Err(lacks("reader for a completion field that it accepts"));
         }
         let polling = match format.extended {
-            false => Polling::Plain(device.ops().poll_cq.ok_or_else(|| lacks("way to poll a CQ"))?),
+            false => Polling::Plain(
+                device
+                    .ops()
+                    .poll_cq
+                    .ok_or_else(|| lacks("way to poll a CQ"))?,
+            ),
             true if device.may_be_rxe() => Polling::OneByOne,
             true => Polling::Batches,
         };
-        assert!(format.fields.contains(settings.read), "only requested fields have readers");
-        Ok(Self { raw, polling, read: settings.read, armed: false, unacknowledged: 0, busy_polls: 0, handle })
+        assert!(
+            format.fields.contains(settings.read),
+            "only requested fields have readers"
+        );
+        Ok(Self {
+            raw,
+            polling,
+            read: settings.read,
+            armed: false,
+            unacknowledged: 0,
+            busy_polls: 0,
+            handle,
+        })
     }
 
     pub(super) fn handle(&self) -> &Arc<CqHandle> {
@@ -259,7 +329,12 @@ impl Cq {
         if self.armed {
             return Ok(false);
         }
-        let notify = self.handle.device.ops().req_notify_cq.ok_or_else(|| lacks("completion events"))?;
+        let notify = self
+            .handle
+            .device
+            .ops()
+            .req_notify_cq
+            .ok_or_else(|| lacks("completion events"))?;
         // SAFETY: the CQ is alive.
         returned(unsafe { notify(self.raw.as_ptr(), 0) }, "arm a CQ")?;
         self.armed = true;
@@ -277,7 +352,9 @@ impl Cq {
 
     fn acknowledge(&mut self) {
         // SAFETY: the CQ is alive, and this many of its events were read.
-        unsafe { (self.handle.device.verbs.ibv_ack_cq_events)(self.raw.as_ptr(), self.unacknowledged) };
+        unsafe {
+            (self.handle.device.verbs.ibv_ack_cq_events)(self.raw.as_ptr(), self.unacknowledged)
+        };
         self.unacknowledged = 0;
     }
 }

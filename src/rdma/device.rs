@@ -62,21 +62,36 @@ impl PortInfo {
 }
 
 fn text(characters: &[c_char]) -> String {
-    let bytes: Vec<u8> = characters.iter().map(|character| character.to_ne_bytes()[0]).collect();
-    CStr::from_bytes_until_nul(&bytes).map(|text| text.to_string_lossy().into_owned()).unwrap_or_default()
+    let bytes: Vec<u8> = characters
+        .iter()
+        .map(|character| character.to_ne_bytes()[0])
+        .collect();
+    CStr::from_bytes_until_nul(&bytes)
+        .map(|text| text.to_string_lossy().into_owned())
+        .unwrap_or_default()
 }
 
 impl Device {
     /// # Safety
     /// `context` is open, and stays so for as long as `owner` says.
     unsafe fn new(context: NonNull<sys::ibv_context>, owner: Owner) -> Result<Arc<Self>> {
-        let mut device = Self { verbs: sys::functions()?, context, attributes: Default::default(), owner };
+        let mut device = Self {
+            verbs: sys::functions()?,
+            context,
+            attributes: Default::default(),
+            owner,
+        };
         let (context, attributes) = (context.as_ptr(), &mut device.attributes);
         // SAFETY: the context is open, and both calls are told or know the size of what they fill.
         let status = unsafe {
-            match extended_op!(context, query_device_ex)
-                .map(|query| query(context, ptr::null(), attributes, size_of::<sys::ibv_device_attr_ex>()))
-            {
+            match extended_op!(context, query_device_ex).map(|query| {
+                query(
+                    context,
+                    ptr::null(),
+                    attributes,
+                    size_of::<sys::ibv_device_attr_ex>(),
+                )
+            }) {
                 None | Some(libc::EOPNOTSUPP | libc::ENOSYS) => {
                     (device.verbs.ibv_query_device)(context, &mut attributes.orig_attr)
                 }
@@ -100,17 +115,28 @@ impl Device {
         let mut count = 0;
         // SAFETY: the list has `count` valid entries until it is freed, and opened devices outlive it.
         let devices: Vec<_> = unsafe {
-            let list = NonNull::new((verbs.ibv_get_device_list)(&mut count)).ok_or_else(no_device)?;
+            let list =
+                NonNull::new((verbs.ibv_get_device_list)(&mut count)).ok_or_else(no_device)?;
             let open = |&device: &*mut sys::ibv_device| {
                 let name = text(&(*device).name);
                 let context = created((verbs.ibv_open_device)(device), format_args!("open {name}"));
-                (name, context.and_then(|context| Self::new(context, Owner::Us)))
+                (
+                    name,
+                    context.and_then(|context| Self::new(context, Owner::Us)),
+                )
             };
-            let devices = std::slice::from_raw_parts(list.as_ptr(), count as usize).iter().map(open).collect();
+            let devices = std::slice::from_raw_parts(list.as_ptr(), count as usize)
+                .iter()
+                .map(open)
+                .collect();
             (verbs.ibv_free_device_list)(list.as_ptr());
             devices
         };
-        if devices.is_empty() { Err(no_device()) } else { Ok(devices) }
+        if devices.is_empty() {
+            Err(no_device())
+        } else {
+            Ok(devices)
+        }
     }
 
     pub(super) fn context(&self) -> *mut sys::ibv_context {
@@ -161,7 +187,10 @@ impl Device {
     pub fn max_outstanding_reads(&self) -> u8 {
         let limits = &self.attributes.orig_attr;
         // 255 would ask rdma_cm for each end's own maximum.
-        limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, 254) as u8
+        limits
+            .max_qp_rd_atom
+            .min(limits.max_qp_init_rd_atom)
+            .clamp(0, 254) as u8
     }
 
     pub fn ports(&self) -> impl Iterator<Item = u8> + use<> {
@@ -176,13 +205,17 @@ impl Device {
     pub fn port(&self, port: u8) -> Result<PortInfo> {
         let mut found = sys::ibv_port_attr::default();
         // SAFETY: the exported function fills the older, shorter struct that starts this zeroed one.
-        let status = unsafe { (self.verbs.ibv_query_port)(self.context(), port, (&raw mut found).cast()) };
+        let status =
+            unsafe { (self.verbs.ibv_query_port)(self.context(), port, (&raw mut found).cast()) };
         returned(status, "query the port")?;
-        let lanes =
-            [(1, 1), (2, 4), (4, 8), (8, 12), (16, 2)].into_iter().find(|&(code, _)| code == found.active_width);
-        let lane_megabits = [2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000]
-            .get(found.active_speed.trailing_zeros() as usize)
-            .copied();
+        let lanes = [(1, 1), (2, 4), (4, 8), (8, 12), (16, 2)]
+            .into_iter()
+            .find(|&(code, _)| code == found.active_width);
+        let lane_megabits = [
+            2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000,
+        ]
+        .get(found.active_speed.trailing_zeros() as usize)
+        .copied();
         Ok(PortInfo {
             state: match found.state {
                 sys::IBV_PORT_ACTIVE | sys::IBV_PORT_ACTIVE_DEFER => "active",
@@ -195,7 +228,9 @@ impl Device {
                 sys::IBV_LINK_LAYER_ETHERNET => "RoCE",
                 _ => "InfiniBand",
             },
-            bits_per_second: lanes.zip(lane_megabits).map(|((_, lanes), megabits)| lanes * megabits * 1_000_000),
+            bits_per_second: lanes
+                .zip(lane_megabits)
+                .map(|((_, lanes), megabits)| lanes * megabits * 1_000_000),
             mtu: 128 << found.active_mtu.min(sys::IBV_MTU_4096),
             max_message: found.max_msg_sz,
         })
@@ -205,7 +240,10 @@ impl Device {
         let mut gid = sys::ibv_gid::default();
         // SAFETY: the context is open, and any 16 bytes are a valid `raw`.
         unsafe {
-            returned((self.verbs.ibv_query_gid)(self.context(), port, index.into(), &mut gid), "query the GID")?;
+            returned(
+                (self.verbs.ibv_query_gid)(self.context(), port, index.into(), &mut gid),
+                "query the GID",
+            )?;
             Ok(gid.raw.into())
         }
     }
@@ -222,9 +260,13 @@ impl Device {
 
     /// The NIC's free-running counter, if it can be read. It takes microseconds.
     pub fn read_clock(&self) -> Option<u64> {
-        let mut values = sys::ibv_values_ex { comp_mask: sys::IBV_VALUES_MASK_RAW_CLOCK, ..Default::default() };
+        let mut values = sys::ibv_values_ex {
+            comp_mask: sys::IBV_VALUES_MASK_RAW_CLOCK,
+            ..Default::default()
+        };
         // SAFETY: the context is open and `values` is valid for the call.
-        let status = unsafe { extended_op!(self.context(), query_rt_values)?(self.context(), &mut values) };
+        let status =
+            unsafe { extended_op!(self.context(), query_rt_values)?(self.context(), &mut values) };
         // It is no timespec: drivers put the whole count in `tv_nsec`.
         (status == 0 && values.comp_mask & sys::IBV_VALUES_MASK_RAW_CLOCK != 0)
             .then(|| values.raw_clock.tv_nsec as u64 & self.timestamp_mask())

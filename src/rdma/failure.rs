@@ -14,8 +14,9 @@ use crate::units::format_size;
 pub fn locked_memory_limit() -> Option<u64> {
     const CAP_IPC_LOCK: u64 = 1 << 14;
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let capabilities =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let capabilities = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
     (limit != RLIM_INFINITY && capabilities.unwrap_or(0) & CAP_IPC_LOCK == 0).then_some(limit)
 }
@@ -29,7 +30,8 @@ pub(super) fn no_device() -> Error {
 
 /// `whose` is "the", or says which end's.
 pub fn device_removed(whose: impl Display) -> Error {
-    Error::failed(format!("{whose} RDMA device was removed")).help("bring it back, and see dmesg for why it went")
+    Error::failed(format!("{whose} RDMA device was removed"))
+        .help("bring it back, and see dmesg for why it went")
 }
 
 /// "cannot `action`", with whatever limit or circumstance usually lies behind this error number.
@@ -37,11 +39,14 @@ pub fn device_removed(whose: impl Display) -> Error {
 pub fn os_failure(action: impl Display, error: &io::Error) -> Error {
     let plain = Error::failed(format!("cannot {action}: {error}"));
     match (error.raw_os_error(), locked_memory_limit()) {
-        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => {
-            Error::failed(format!("cannot {action}: the locked-memory limit is {}", format_size(limit)))
-                .help("raise it with `ulimit -l unlimited`, or lower --depth or --size")
+        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Error::failed(format!(
+            "cannot {action}: the locked-memory limit is {}",
+            format_size(limit)
+        ))
+        .help("raise it with `ulimit -l unlimited`, or lower --depth or --size"),
+        (Some(libc::ENOMEM), None) => {
+            plain.help("free some memory, or lower --connections, --depth or --size")
         }
-        (Some(libc::ENOMEM), None) => plain.help("free some memory, or lower --connections, --depth or --size"),
         (Some(libc::EMFILE), _) => {
             let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
             Error::failed(format!(
@@ -49,8 +54,12 @@ pub fn os_failure(action: impl Display, error: &io::Error) -> Error {
             ))
             .help("raise it with `ulimit -n 4096`")
         }
-        (Some(libc::EACCES | libc::EPERM), _) => plain.help("check this user's access to /dev/infiniband/*"),
-        _ => plain.help("`cqtrace devices` shows whether the device is still usable, and dmesg may say more"),
+        (Some(libc::EACCES | libc::EPERM), _) => {
+            plain.help("check this user's access to /dev/infiniband/*")
+        }
+        _ => plain.help(
+            "`cqtrace devices` shows whether the device is still usable, and dmesg may say more",
+        ),
     }
 }
 
@@ -61,7 +70,11 @@ pub(super) fn created<T>(pointer: *mut T, action: impl Display) -> Result<NonNul
 
 /// For rdma_cm's calls, which return -1 and set errno.
 pub(super) fn errno_result(status: c_int) -> io::Result<()> {
-    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    if status == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
 }
 
 /// For verbs that return the error number. Some providers negate it, or return -1 and set errno.
@@ -69,13 +82,23 @@ pub(super) fn errno_result(status: c_int) -> io::Result<()> {
 pub(super) fn returned(status: c_int, action: &str) -> Result<()> {
     #[cold]
     fn failure(status: c_int, action: &str) -> Error {
-        let error = if status == -1 { io::Error::last_os_error() } else { io::Error::from_raw_os_error(status.abs()) };
-        Error::failed(format!("cannot {action}: {error}"))
-            .help("`cqtrace devices` shows whether the device is still usable, and dmesg may say more")
+        let error = if status == -1 {
+            io::Error::last_os_error()
+        } else {
+            io::Error::from_raw_os_error(status.abs())
+        };
+        Error::failed(format!("cannot {action}: {error}")).help(
+            "`cqtrace devices` shows whether the device is still usable, and dmesg may say more",
+        )
     }
-    if status == 0 { Ok(()) } else { Err(failure(status, action)) }
+    if status == 0 {
+        Ok(())
+    } else {
+        Err(failure(status, action))
+    }
 }
 
 pub(super) fn lacks(feature: &str) -> Error {
-    Error::unsupported(format!("the device has no {feature}")).help("`cqtrace devices` shows what it can do")
+    Error::unsupported(format!("the device has no {feature}"))
+        .help("`cqtrace devices` shows what it can do")
 }

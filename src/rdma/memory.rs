@@ -28,8 +28,15 @@ impl Pd {
     pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
         let spacer = Spacer::new(device)?;
         // SAFETY: the context is open.
-        let raw = created(unsafe { (device.verbs.ibv_alloc_pd)(device.context()) }, "allocate a protection domain")?;
-        Ok(Arc::new(Self { raw, _spacer: spacer, device: device.clone() }))
+        let raw = created(
+            unsafe { (device.verbs.ibv_alloc_pd)(device.context()) },
+            "allocate a protection domain",
+        )?;
+        Ok(Arc::new(Self {
+            raw,
+            _spacer: spacer,
+            device: device.clone(),
+        }))
     }
 
     pub fn device(&self) -> &Arc<Device> {
@@ -73,13 +80,18 @@ struct Pages {
 
 impl Pages {
     fn map(length: usize, tick: &mut impl FnMut() -> Result<()>) -> Result<Self> {
-        let (protection, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let (protection, kind) = (
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+        );
         // SAFETY: a new anonymous mapping disturbs nothing.
         let start = unsafe { libc::mmap(ptr::null_mut(), length, protection, kind, -1, 0) };
         let Some(start) = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) else {
             let (error, size) = (io::Error::last_os_error(), format_size(length as u64));
-            return Err(Error::failed(format!("cannot allocate {size} of buffers: {error}"))
-                .help("lower --connections, --depth or --size"));
+            return Err(
+                Error::failed(format!("cannot allocate {size} of buffers: {error}"))
+                    .help("lower --connections, --depth or --size"),
+            );
         };
         let pages = Self { start, length };
         // Registering would map them all in one silent call, and may leave the CPU's first touch of each to fault.
@@ -136,18 +148,30 @@ impl Buffer {
                 Access::Atomic => sys::IBV_ACCESS_REMOTE_ATOMIC,
             };
         // SAFETY: the pages stay mapped until after the region is deregistered.
-        let region = unsafe { (pd.device.verbs.ibv_reg_mr)(pd.raw(), start.as_ptr().cast(), length, access as i32) };
+        let region = unsafe {
+            (pd.device.verbs.ibv_reg_mr)(pd.raw(), start.as_ptr().cast(), length, access as i32)
+        };
         let region = NonNull::new(region).ok_or_else(|| {
             let error = io::Error::last_os_error();
-            os_failure(format_args!("register {} of buffers", format_size(bytes)), &error)
+            os_failure(
+                format_args!("register {} of buffers", format_size(bytes)),
+                &error,
+            )
         })?;
-        Ok(Arc::new(Self { region, pages, pd: pd.clone() }))
+        Ok(Arc::new(Self {
+            region,
+            pages,
+            pd: pd.clone(),
+        }))
     }
 
     /// The address of `length` bytes at `offset`, which must lie inside.
     #[inline]
     pub(super) fn span(&self, offset: usize, length: usize) -> *mut u8 {
-        assert!(offset <= self.pages.length && length <= self.pages.length - offset, "outside the buffer");
+        assert!(
+            offset <= self.pages.length && length <= self.pages.length - offset,
+            "outside the buffer"
+        );
         self.pages.start.as_ptr().wrapping_add(offset)
     }
 
@@ -155,24 +179,39 @@ impl Buffer {
     pub(super) fn segment(&self, offset: usize, length: u32) -> sys::ibv_sge {
         // SAFETY: the region is registered.
         let lkey = unsafe { self.region.as_ref().lkey };
-        sys::ibv_sge { addr: self.span(offset, length as usize).expose_provenance() as u64, length, lkey }
+        sys::ibv_sge {
+            addr: self.span(offset, length as usize).expose_provenance() as u64,
+            length,
+            lkey,
+        }
     }
 
     pub fn remote(&self) -> RemoteBuffer {
         // SAFETY: the region is registered.
-        RemoteBuffer { address: self.span(0, 0).addr() as u64, key: unsafe { self.region.as_ref().rkey } }
+        RemoteBuffer {
+            address: self.span(0, 0).addr() as u64,
+            key: unsafe { self.region.as_ref().rkey },
+        }
     }
 
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         // SAFETY: the span is inside the mapping, to which no reference exists.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
+        unsafe {
+            ptr::copy_nonoverlapping(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len())
+        }
     }
 
     #[inline]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
         // SAFETY: the span is inside the mapping, and any bytes are valid.
-        unsafe { ptr::copy_nonoverlapping(self.span(offset, bytes.len()), bytes.as_mut_ptr(), bytes.len()) }
+        unsafe {
+            ptr::copy_nonoverlapping(
+                self.span(offset, bytes.len()),
+                bytes.as_mut_ptr(),
+                bytes.len(),
+            )
+        }
     }
 
     pub fn read_array<const N: usize>(&self, offset: usize) -> [u8; N] {
@@ -198,7 +237,11 @@ mod tests {
         let mut ticks = 0;
         let mut tick = || {
             ticks += 1;
-            if ticks < 5 { Ok(()) } else { Err(Error::failed("stop")) }
+            if ticks < 5 {
+                Ok(())
+            } else {
+                Err(Error::failed("stop"))
+            }
         };
         assert!(Pages::map(16 << 20, &mut tick).is_ok());
         assert!(Pages::map(1 << 30, &mut tick).is_err());

@@ -25,7 +25,10 @@ impl Pd {
         let verbs = self.device().verbs;
         // SAFETY: the domain and the CQ outlive the queue pair, which nothing else sees.
         unsafe {
-            let qp = super::failure::created((verbs.ibv_create_qp)(self.raw(), &mut wanted), "create a queue pair")?;
+            let qp = super::failure::created(
+                (verbs.ibv_create_qp)(self.raw(), &mut wanted),
+                "create a queue pair",
+            )?;
             (verbs.ibv_destroy_qp)(qp.as_ptr());
         }
         Ok(())
@@ -33,7 +36,11 @@ impl Pd {
 
     pub fn abilities(&self, port: u8) -> Result<Abilities> {
         let device = self.device();
-        let (limits, tags, port) = (&device.attributes.orig_attr, &device.attributes.tm_caps, device.port(port)?);
+        let (limits, tags, port) = (
+            &device.attributes.orig_attr,
+            &device.attributes.tm_caps,
+            device.port(port)?,
+        );
         let cq = Cq::new(device, &CqSettings::small(CqFormat::PLAIN))?;
         // If even this fails, a refusal below would say nothing about the device.
         self.try_qp(&cq, sys::IBV_QPT_RC, 0)?;
@@ -47,8 +54,14 @@ impl Pd {
             max_qp: whole(limits.max_qp),
             max_qp_wr: whole(limits.max_qp_wr),
             max_cqe: whole(limits.max_cqe),
-            max_srq_wr: if limits.max_srq > 0 { whole(limits.max_srq_wr) } else { 0 },
-            max_inline: sizes.partition_point(|&size| self.try_qp(&cq, sys::IBV_QPT_RC, size).is_ok()) as u32,
+            max_srq_wr: if limits.max_srq > 0 {
+                whole(limits.max_srq_wr)
+            } else {
+                0
+            },
+            max_inline: sizes
+                .partition_point(|&size| self.try_qp(&cq, sys::IBV_QPT_RC, size).is_ok())
+                as u32,
             max_outstanding_reads: device.max_outstanding_reads(),
             // Every tag has its list operation outstanding at first, and a sync needs one more.
             max_tags: tags.max_num_tags.min(tags.max_ops.saturating_sub(1)),
@@ -65,7 +78,9 @@ impl Pd {
     /// Whether a queue pair can complete on CQs of this format. A firmware that lacks a timestamp
     /// format accepts the CQ and refuses only the queue pair.
     pub fn accepts(&self, format: CqFormat) -> bool {
-        Cq::new(self.device(), &CqSettings::small(format)).and_then(|cq| self.try_qp(&cq, sys::IBV_QPT_RC, 0)).is_ok()
+        Cq::new(self.device(), &CqSettings::small(format))
+            .and_then(|cq| self.try_qp(&cq, sys::IBV_QPT_RC, 0))
+            .is_ok()
     }
 
     /// An extended format with exactly these fields, without its lock where the device allows.
@@ -80,7 +95,10 @@ impl Pd {
 impl Device {
     /// Whether extended CQs take this `IBV_CREATE_CQ_ATTR_` flag.
     pub fn accepts_cq_flag(self: &Arc<Self>, flag: u32) -> bool {
-        let format = CqFormat { creation_flags: flag, ..CqFormat::extended(Fields::NONE, false) };
+        let format = CqFormat {
+            creation_flags: flag,
+            ..CqFormat::extended(Fields::NONE, false)
+        };
         Cq::new(self, &CqSettings::small(format)).is_ok()
     }
 }

@@ -24,18 +24,29 @@ unsafe impl Sync for Xrcd {}
 impl Xrcd {
     pub fn open(device: &Arc<Device>) -> Result<Arc<Self>> {
         let comp_mask = sys::IBV_XRCD_INIT_ATTR_FD | sys::IBV_XRCD_INIT_ATTR_OFLAGS;
-        let mut wanted = sys::ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
+        let mut wanted = sys::ibv_xrcd_init_attr {
+            comp_mask,
+            fd: -1,
+            oflags: libc::O_CREAT,
+        };
         let context = device.context();
         // SAFETY: the context is open.
-        let raw = unsafe { extended_op!(context, open_xrcd).ok_or_else(|| lacks("XRC"))?(context, &mut wanted) };
-        Ok(Arc::new(Self { raw: created(raw, "open an XRC domain")?, device: device.clone() }))
+        let raw = unsafe {
+            extended_op!(context, open_xrcd).ok_or_else(|| lacks("XRC"))?(context, &mut wanted)
+        };
+        Ok(Arc::new(Self {
+            raw: created(raw, "open an XRC domain")?,
+            device: device.clone(),
+        }))
     }
 }
 
 impl Drop for Xrcd {
     fn drop(&mut self) {
         // SAFETY: everything in the domain holds it, so it is empty.
-        unsafe { extended_op!(self.device.context(), close_xrcd).map(|close| close(self.raw.as_ptr())) };
+        unsafe {
+            extended_op!(self.device.context(), close_xrcd).map(|close| close(self.raw.as_ptr()))
+        };
     }
 }
 
@@ -59,9 +70,19 @@ unsafe impl Sync for Srq {}
 
 impl Srq {
     pub fn new(pd: &Arc<Pd>, size: u32, kind: SrqKind) -> Result<Arc<Self>> {
-        let attr = sys::ibv_srq_attr { max_wr: size, max_sge: 1, srq_limit: 0 };
-        let comp_mask = sys::IBV_SRQ_INIT_ATTR_TYPE | sys::IBV_SRQ_INIT_ATTR_PD | sys::IBV_SRQ_INIT_ATTR_CQ;
-        let mut wanted = sys::ibv_srq_init_attr_ex { attr, comp_mask, pd: pd.raw(), ..Default::default() };
+        let attr = sys::ibv_srq_attr {
+            max_wr: size,
+            max_sge: 1,
+            srq_limit: 0,
+        };
+        let comp_mask =
+            sys::IBV_SRQ_INIT_ATTR_TYPE | sys::IBV_SRQ_INIT_ATTR_PD | sys::IBV_SRQ_INIT_ATTR_CQ;
+        let mut wanted = sys::ibv_srq_init_attr_ex {
+            attr,
+            comp_mask,
+            pd: pd.raw(),
+            ..Default::default()
+        };
         let (cq, domain) = match kind {
             SrqKind::Basic => (None, None),
             SrqKind::Xrc { domain, cq } => {
@@ -71,7 +92,10 @@ impl Srq {
             }
             SrqKind::TagMatching { tags, cq } => {
                 wanted.srq_type = sys::IBV_SRQT_TM;
-                wanted.tm_cap = sys::ibv_tm_cap { max_num_tags: tags.max(1), max_ops: tags + 1 };
+                wanted.tm_cap = sys::ibv_tm_cap {
+                    max_num_tags: tags.max(1),
+                    max_ops: tags + 1,
+                };
                 wanted.comp_mask |= sys::IBV_SRQ_INIT_ATTR_TM;
                 (Some(cq.handle().clone()), None)
             }
@@ -80,18 +104,28 @@ impl Srq {
         // SAFETY: everything that the attributes point to is held by the new queue.
         let raw = unsafe {
             match &cq {
-                None => {
-                    (device.verbs.ibv_create_srq)(pd.raw(), &mut sys::ibv_srq_init_attr { attr, ..Default::default() })
-                }
+                None => (device.verbs.ibv_create_srq)(
+                    pd.raw(),
+                    &mut sys::ibv_srq_init_attr {
+                        attr,
+                        ..Default::default()
+                    },
+                ),
                 Some(cq) => {
                     wanted.cq = cq.raw();
-                    let create = extended_op!(device.context(), create_srq_ex).ok_or_else(|| lacks("extended SRQs"))?;
+                    let create = extended_op!(device.context(), create_srq_ex)
+                        .ok_or_else(|| lacks("extended SRQs"))?;
                     create(device.context(), &mut wanted)
                 }
             }
         };
         let raw = created(raw, format_args!("create an SRQ of {size} receives"))?;
-        Ok(Arc::new(Self { raw, pd: pd.clone(), domain, _cq: cq }))
+        Ok(Arc::new(Self {
+            raw,
+            pd: pd.clone(),
+            domain,
+            _cq: cq,
+        }))
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_srq {
@@ -103,7 +137,10 @@ impl Srq {
         let mut number = 0;
         // SAFETY: the queue and its context are alive.
         let status = unsafe {
-            extended_op!(self.pd.device().context(), get_srq_num).ok_or_else(|| lacks("XRC"))?(self.raw(), &mut number)
+            extended_op!(self.pd.device().context(), get_srq_num).ok_or_else(|| lacks("XRC"))?(
+                self.raw(),
+                &mut number,
+            )
         };
         returned(status, "get an SRQ's number").map(|()| number)
     }
@@ -144,13 +181,22 @@ unsafe impl Sync for Qp {}
 impl Qp {
     pub fn new(id: &Arc<CmId>, pd: &Arc<Pd>, settings: &QpSettings) -> Result<Arc<Self>> {
         if !id.is_on(pd.device()) {
-            return Err(Error::failed(format!("a connection took a device other than {}", pd.device().name()))
-                .help("choose one device with --device or --bind"));
+            return Err(Error::failed(format!(
+                "a connection took a device other than {}",
+                pd.device().name()
+            ))
+            .help("choose one device with --device or --bind"));
         }
-        let (send_cq, receive_cq) = (settings.send_cq.handle().clone(), settings.receive_cq.handle().clone());
+        let (send_cq, receive_cq) = (
+            settings.send_cq.handle().clone(),
+            settings.receive_cq.handle().clone(),
+        );
         // SAFETY: the id is alive.
         let qp_type = unsafe { (*id.raw()).qp_type };
-        let mut wanted = sys::ibv_qp_init_attr_ex { qp_type, ..Default::default() };
+        let mut wanted = sys::ibv_qp_init_attr_ex {
+            qp_type,
+            ..Default::default()
+        };
         (wanted.comp_mask, wanted.pd) = (sys::IBV_QP_INIT_ATTR_PD, pd.raw());
         if let Some(domain) = settings.srq.and_then(|srq| srq.domain.as_ref()) {
             // An XRC target has no queues of its own: each message names its SRQ.
@@ -164,23 +210,39 @@ impl Qp {
                 wanted.recv_cq = receive_cq.raw();
                 match settings.srq {
                     Some(srq) => wanted.srq = srq.raw(),
-                    None => (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (settings.receives.max(1), 1),
+                    None => {
+                        (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) =
+                            (settings.receives.max(1), 1)
+                    }
                 }
             }
         }
         // SAFETY: everything that the attributes point to is held by the new queue pair.
         let raw = unsafe {
-            errno_result((id.channel.cm.rdma_create_qp_ex)(id.raw(), &mut wanted)).map_err(|error| {
-                os_failure(
-                    format_args!("create a QP for {} sends and {} receives", settings.sends, settings.receives),
-                    &error,
-                )
-            })?;
+            errno_result((id.channel.cm.rdma_create_qp_ex)(id.raw(), &mut wanted)).map_err(
+                |error| {
+                    os_failure(
+                        format_args!(
+                            "create a QP for {} sends and {} receives",
+                            settings.sends, settings.receives
+                        ),
+                        &error,
+                    )
+                },
+            )?;
             NonNull::new((*id.raw()).qp).expect("rdma_create_qp_ex sets the id's QP")
         };
-        let (inline, queues) =
-            (wanted.cap.max_inline_data.min(settings.inline), (send_cq, receive_cq, settings.srq.cloned()));
-        Ok(Arc::new(Self { raw, inline, _queues: queues, pd: pd.clone(), id: id.clone() }))
+        let (inline, queues) = (
+            wanted.cap.max_inline_data.min(settings.inline),
+            (send_cq, receive_cq, settings.srq.cloned()),
+        );
+        Ok(Arc::new(Self {
+            raw,
+            inline,
+            _queues: queues,
+            pd: pd.clone(),
+            id: id.clone(),
+        }))
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_qp {
@@ -200,14 +262,24 @@ impl Qp {
         let mut attributes = sys::ibv_qp_attr::default();
         let mut unused = sys::ibv_qp_init_attr::default();
         // SAFETY: the queue pair is alive, and the call fills in only the two structures.
-        let status =
-            unsafe { (self.pd.device().verbs.ibv_query_qp)(self.raw(), &mut attributes, mask as i32, &mut unused) };
+        let status = unsafe {
+            (self.pd.device().verbs.ibv_query_qp)(
+                self.raw(),
+                &mut attributes,
+                mask as i32,
+                &mut unused,
+            )
+        };
         returned(status, "query a queue pair").map(|()| attributes)
     }
 
     /// The MTU of a connected QP, in bytes.
     pub fn path_mtu(&self) -> Result<u32> {
-        Ok(128 << self.query(sys::IBV_QP_PATH_MTU)?.path_mtu.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096))
+        Ok(128
+            << self
+                .query(sys::IBV_QP_PATH_MTU)?
+                .path_mtu
+                .clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096))
     }
 
     /// The largest send that goes inline: as asked for, or less if less was granted.
@@ -239,9 +311,16 @@ impl AddressHandle {
     pub fn new(pd: &Arc<Pd>, peer: &DatagramPeer) -> Result<Self> {
         let mut path = peer.path;
         // SAFETY: the domain is alive, and the path is copied.
-        let raw =
-            created(unsafe { (pd.device().verbs.ibv_create_ah)(pd.raw(), &mut path) }, "create an address handle")?;
-        Ok(Self { raw, qp_num: peer.qp_num, qkey: peer.qkey, pd: pd.clone() })
+        let raw = created(
+            unsafe { (pd.device().verbs.ibv_create_ah)(pd.raw(), &mut path) },
+            "create an address handle",
+        )?;
+        Ok(Self {
+            raw,
+            qp_num: peer.qp_num,
+            qkey: peer.qkey,
+            pd: pd.clone(),
+        })
     }
 
     /// Back to queue pair `qp_num` on the host that sent a datagram, whose routing header starts `buffer`.
@@ -251,8 +330,14 @@ impl AddressHandle {
         let header = buffer.span(0, size_of::<sys::ibv_grh>()).cast();
         let attributes = qp.query(sys::IBV_QP_QKEY)?;
         // SAFETY: the queue pair's domain is alive, and the header lies in the page-aligned buffer.
-        let raw = unsafe { (verbs.ibv_create_ah_from_wc)(qp.pd.raw(), &mut wc, header, qp.id.port()) };
-        Ok(Self { raw: created(raw, "address a reply")?, qp_num, qkey: attributes.qkey, pd: qp.pd.clone() })
+        let raw =
+            unsafe { (verbs.ibv_create_ah_from_wc)(qp.pd.raw(), &mut wc, header, qp.id.port()) };
+        Ok(Self {
+            raw: created(raw, "address a reply")?,
+            qp_num,
+            qkey: attributes.qkey,
+            pd: qp.pd.clone(),
+        })
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_ah {

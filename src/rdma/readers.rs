@@ -78,7 +78,12 @@ macro_rules! read_field {
 /// # Safety
 /// `cq` is inside a poll, and has a reader for each of `wanted`.
 #[inline(always)]
-pub(super) unsafe fn read_current(cq: *mut sys::ibv_cq_ex, wanted: Fields, wc: &mut sys::ibv_wc, extras: &mut Extras) {
+pub(super) unsafe fn read_current(
+    cq: *mut sys::ibv_cq_ex,
+    wanted: Fields,
+    wc: &mut sys::ibv_wc,
+    extras: &mut Extras,
+) {
     // SAFETY: the caller's promise.
     unsafe {
         (wc.wr_id, wc.status) = ((*cq).wr_id, (*cq).status);
@@ -109,7 +114,12 @@ unsafe fn read_failure(cq: *mut sys::ibv_cq_ex, wanted: Fields, wc: &mut sys::ib
 /// # Safety
 /// As for `read_current`.
 #[inline(never)]
-unsafe fn read_uncommon(cq: *mut sys::ibv_cq_ex, wanted: Fields, wc: &mut sys::ibv_wc, extras: &mut Extras) {
+unsafe fn read_uncommon(
+    cq: *mut sys::ibv_cq_ex,
+    wanted: Fields,
+    wc: &mut sys::ibv_wc,
+    extras: &mut Extras,
+) {
     // SAFETY: the caller's promise.
     unsafe {
         read_field!(cq, wanted, QP_NUM, read_qp_num => wc.qp_num);

@@ -52,20 +52,41 @@ impl ReceiveList {
         let mut segments = vec![buffer.segment(offset, bytes.max(1)); CHAIN];
         let mut requests = vec![sys::ibv_recv_wr::default(); CHAIN];
         for place in 0..CHAIN {
-            let next = if place + 1 < CHAIN { requests.as_mut_ptr().wrapping_add(place + 1) } else { ptr::null_mut() };
+            let next = if place + 1 < CHAIN {
+                requests.as_mut_ptr().wrapping_add(place + 1)
+            } else {
+                ptr::null_mut()
+            };
             let sg_list = segments.as_mut_ptr().wrapping_add(place);
-            requests[place] = sys::ibv_recv_wr { wr_id: 0, next, sg_list, num_sge: 1 };
+            requests[place] = sys::ibv_recv_wr {
+                wr_id: 0,
+                next,
+                sg_list,
+                num_sge: 1,
+            };
         }
-        Self { requests, segments, queue, buffer: buffer.clone() }
+        Self {
+            requests,
+            segments,
+            queue,
+            buffer: buffer.clone(),
+        }
     }
 
     /// Posts `count` receives. `next` gives each its id, and perhaps another offset.
     #[inline]
-    pub fn post(&mut self, count: u32, mut next: impl FnMut() -> (u64, Option<usize>)) -> Result<()> {
+    pub fn post(
+        &mut self,
+        count: u32,
+        mut next: impl FnMut() -> (u64, Option<usize>),
+    ) -> Result<()> {
         let mut left = count as usize;
         while left > 0 {
             let first = CHAIN - left.min(CHAIN);
-            for (request, segment) in self.requests[first..].iter_mut().zip(&mut self.segments[first..]) {
+            for (request, segment) in self.requests[first..]
+                .iter_mut()
+                .zip(&mut self.segments[first..])
+            {
                 let (id, offset) = next();
                 request.wr_id = id;
                 if let Some(offset) = offset {
@@ -76,10 +97,18 @@ impl ReceiveList {
             // SAFETY: the chain ends in null, and its segments lie in the buffer that the list holds.
             let status = unsafe {
                 match &self.queue {
-                    Queue::Own(qp) => qp.pd.device().ops().post_recv.map(|post| post(qp.raw(), chain, &mut refused)),
-                    Queue::Shared(srq) => {
-                        srq.pd.device().ops().post_srq_recv.map(|post| post(srq.raw(), chain, &mut refused))
-                    }
+                    Queue::Own(qp) => qp
+                        .pd
+                        .device()
+                        .ops()
+                        .post_recv
+                        .map(|post| post(qp.raw(), chain, &mut refused)),
+                    Queue::Shared(srq) => srq
+                        .pd
+                        .device()
+                        .ops()
+                        .post_srq_recv
+                        .map(|post| post(srq.raw(), chain, &mut refused)),
                 }
             };
             returned(status.unwrap_or(libc::EOPNOTSUPP), "post a receive")?;
@@ -91,12 +120,26 @@ impl ReceiveList {
     /// Adds a tag, if given one, and tells the NIC how many unexpected messages have been handled.
     /// The operation completes on the SRQ's CQ with `id`.
     pub fn update_tags(&mut self, id: u64, new: Option<NewTag>, unexpected: u32) -> Result<()> {
-        let Queue::Shared(srq) = &self.queue else { return Err(lacks("tag list on this queue")) };
+        let Queue::Shared(srq) = &self.queue else {
+            return Err(lacks("tag list on this queue"));
+        };
         let flags = (sys::IBV_OPS_SIGNALED | sys::IBV_OPS_TM_SYNC) as i32;
-        let mut operation = sys::ibv_ops_wr { wr_id: id, opcode: sys::IBV_WR_TAG_SYNC, flags, ..Default::default() };
+        let mut operation = sys::ibv_ops_wr {
+            wr_id: id,
+            opcode: sys::IBV_WR_TAG_SYNC,
+            flags,
+            ..Default::default()
+        };
         operation.tm.unexpected_cnt = unexpected;
         let mut segment;
-        if let Some(NewTag { id, offset, bytes, tag, mask }) = new {
+        if let Some(NewTag {
+            id,
+            offset,
+            bytes,
+            tag,
+            mask,
+        }) = new
+        {
             segment = self.buffer.segment(offset, bytes);
             operation.opcode = sys::IBV_WR_TAG_ADD;
             let add = &mut operation.tm.add;
@@ -105,7 +148,8 @@ impl ReceiveList {
         }
         // SAFETY: the queue is alive, and the segment outlives the call and lies in the list's buffer.
         let status = unsafe {
-            let post = extended_op!(srq.pd.device().context(), post_srq_ops).ok_or_else(|| lacks("tag matching"))?;
+            let post = extended_op!(srq.pd.device().context(), post_srq_ops)
+                .ok_or_else(|| lacks("tag matching"))?;
             post(srq.raw(), &mut operation, &mut ptr::null_mut())
         };
         returned(status, "update the tag list")

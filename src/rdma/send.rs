@@ -21,7 +21,11 @@ pub enum SendKind {
     CompareAndSwap,
 }
 
-type PostSend = unsafe extern "C" fn(*mut sys::ibv_qp, *mut sys::ibv_send_wr, *mut *mut sys::ibv_send_wr) -> c_int;
+type PostSend = unsafe extern "C" fn(
+    *mut sys::ibv_qp,
+    *mut sys::ibv_send_wr,
+    *mut *mut sys::ibv_send_wr,
+) -> c_int;
 
 /// A chain of requests for one queue pair. It runs backwards and ends at place 0, so that a post of any
 /// length can start inside it and it never needs cutting. The setters take a place from [`SendList::places`].
@@ -59,11 +63,20 @@ impl SendList {
             SendKind::FetchAndAdd => sys::IBV_WR_ATOMIC_FETCH_AND_ADD,
             SendKind::CompareAndSwap => sys::IBV_WR_ATOMIC_CMP_AND_SWP,
         };
-        let request = sys::ibv_send_wr { opcode, send_flags: sys::IBV_SEND_SIGNALED, ..Default::default() };
+        let request = sys::ibv_send_wr {
+            opcode,
+            send_flags: sys::IBV_SEND_SIGNALED,
+            ..Default::default()
+        };
         let mut list = Self {
             requests: vec![request; length as usize],
             raw_qp: qp.raw(),
-            post_send: qp.pd.device().ops().post_send.ok_or_else(|| lacks("way to post a send"))?,
+            post_send: qp
+                .pd
+                .device()
+                .ops()
+                .post_send
+                .ok_or_else(|| lacks("way to post a send"))?,
             segments: vec![sys::ibv_sge::default(); length as usize],
             kind,
             qp: qp.clone(),
@@ -71,7 +84,9 @@ impl SendList {
             destination: None,
         };
         for place in list.places(length) {
-            let next = place.checked_sub(1).map(|next| list.requests.as_mut_ptr().wrapping_add(next));
+            let next = place
+                .checked_sub(1)
+                .map(|next| list.requests.as_mut_ptr().wrapping_add(next));
             list.requests[place].next = next.unwrap_or(ptr::null_mut());
             list.requests[place].sg_list = list.segments.as_mut_ptr().wrapping_add(place);
             list.set_payload(place, offset, bytes);
@@ -90,11 +105,18 @@ impl SendList {
     }
 
     pub fn set_payload(&mut self, place: usize, offset: usize, bytes: u32) {
-        let fetches = matches!(self.kind, SendKind::Read | SendKind::FetchAndAdd | SendKind::CompareAndSwap);
+        let fetches = matches!(
+            self.kind,
+            SendKind::Read | SendKind::FetchAndAdd | SendKind::CompareAndSwap
+        );
         self.segments[place] = self.buffer.segment(offset, bytes);
         // Some NICs take a segment of length 0 for one of 2 GiB.
         self.requests[place].num_sge = c_int::from(bytes > 0);
-        self.set_flag(place, sys::IBV_SEND_INLINE, !fetches && (1..=self.qp.inline()).contains(&bytes));
+        self.set_flag(
+            place,
+            sys::IBV_SEND_INLINE,
+            !fetches && (1..=self.qp.inline()).contains(&bytes),
+        );
     }
 
     fn set_flag(&mut self, place: usize, flag: u32, on: bool) {
@@ -114,11 +136,21 @@ impl SendList {
     /// For writes and reads.
     pub fn set_target(&mut self, place: usize, target: RemoteBuffer, offset: usize) {
         let remote_addr = target.address.wrapping_add(offset as u64);
-        self.requests[place].wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey: target.key };
+        self.requests[place].wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
+            remote_addr,
+            rkey: target.key,
+        };
     }
 
     /// `operand` is what to add or to compare with.
-    pub fn set_atomic(&mut self, place: usize, target: RemoteBuffer, offset: usize, operand: u64, swap: u64) {
+    pub fn set_atomic(
+        &mut self,
+        place: usize,
+        target: RemoteBuffer,
+        offset: usize,
+        operand: u64,
+        swap: u64,
+    ) {
         self.requests[place].wr.atomic = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
             remote_addr: target.address.wrapping_add(offset as u64),
             compare_add: operand,
@@ -129,20 +161,32 @@ impl SendList {
 
     /// For UD, before the first post.
     pub fn set_destination(&mut self, to: AddressHandle) {
-        let ud =
-            sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_3 { ah: to.raw(), remote_qpn: to.qp_num, remote_qkey: to.qkey };
-        self.requests.iter_mut().for_each(|request| request.wr.ud = ud);
+        let ud = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
+            ah: to.raw(),
+            remote_qpn: to.qp_num,
+            remote_qkey: to.qkey,
+        };
+        self.requests
+            .iter_mut()
+            .for_each(|request| request.wr.ud = ud);
         self.destination = Some(to);
     }
 
     /// For XRC, before the first post.
     pub fn set_remote_srq(&mut self, remote_srqn: u32) {
-        self.requests.iter_mut().for_each(|request| request.qp_type.xrc.remote_srqn = remote_srqn);
+        self.requests
+            .iter_mut()
+            .for_each(|request| request.qp_type.xrc.remote_srqn = remote_srqn);
     }
 
     /// Numbers `count` requests from `first_id`, calls `at_last_moment`, and posts them.
     #[inline(always)]
-    pub fn post<T>(&mut self, first_id: u64, count: u32, at_last_moment: impl FnOnce() -> T) -> Result<T> {
+    pub fn post<T>(
+        &mut self,
+        first_id: u64,
+        count: u32,
+        at_last_moment: impl FnOnce() -> T,
+    ) -> Result<T> {
         assert!(count > 0);
         // SAFETY: `new` made at least one. Knowing so spares a single post its bounds check.
         unsafe { std::hint::assert_unchecked(!self.requests.is_empty()) };
@@ -150,7 +194,10 @@ impl SendList {
         for (request, id) in requests.iter_mut().rev().zip(first_id..) {
             request.wr_id = id;
         }
-        let (first, mut refused) = (requests.as_mut_ptr().wrapping_add(count as usize - 1), MaybeUninit::uninit());
+        let (first, mut refused) = (
+            requests.as_mut_ptr().wrapping_add(count as usize - 1),
+            MaybeUninit::uninit(),
+        );
         let value = at_last_moment();
         // SAFETY: the chain ends in null, and its segments lie in the buffer that the list holds.
         let status = unsafe { (self.post_send)(self.raw_qp, first, refused.as_mut_ptr()) };

@@ -21,11 +21,17 @@ impl Spacer {
         if !device.is_siw() {
             return Ok(None);
         }
-        let (context, mut spacers) = (device.context().addr(), SPACERS.lock().unwrap_or_else(PoisonError::into_inner));
+        let (context, mut spacers) = (
+            device.context().addr(),
+            SPACERS.lock().unwrap_or_else(PoisonError::into_inner),
+        );
         match spacers.get_mut(&context) {
             Some((_, users)) => *users += 1,
             None => {
-                let mebibyte = CqSettings { size: 32_768, ..CqSettings::small(CqFormat::PLAIN) };
+                let mebibyte = CqSettings {
+                    size: 32_768,
+                    ..CqSettings::small(CqFormat::PLAIN)
+                };
                 spacers.insert(context, (Cq::new(device, &mebibyte)?, 1));
             }
         }
@@ -35,9 +41,12 @@ impl Spacer {
 
 impl Drop for Spacer {
     fn drop(&mut self) {
-        SPACERS.lock().unwrap_or_else(PoisonError::into_inner).retain(|&context, (_, users)| {
-            *users -= usize::from(context == self.context);
-            *users > 0
-        });
+        SPACERS
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .retain(|&context, (_, users)| {
+                *users -= usize::from(context == self.context);
+                *users > 0
+            });
     }
 }

@@ -44,7 +44,11 @@ impl WcStatus {
     }
 
     pub fn from_name(name: &str) -> Option<Self> {
-        NAMES.iter().chain([&UNKNOWN]).position(|known| known.eq_ignore_ascii_case(name)).map(|at| Self(at as u8))
+        NAMES
+            .iter()
+            .chain([&UNKNOWN])
+            .position(|known| known.eq_ignore_ascii_case(name))
+            .map(|at| Self(at as u8))
     }
 
     /// Whether the cause lies at the other end, which then has the better explanation.
@@ -70,12 +74,18 @@ impl WcStatus {
             "REM_INV_REQ_ERR" => {
                 "the other end refused the request: usually its buffer is too small, or it does not allow the operation"
             }
-            "REM_ACCESS_ERR" => "the other end refused the address or key: usually it has already freed its buffers",
-            "REM_OP_ERR" | "REM_ABORT_ERR" => "the other end could not complete the request: see its output and dmesg",
+            "REM_ACCESS_ERR" => {
+                "the other end refused the address or key: usually it has already freed its buffers"
+            }
+            "REM_OP_ERR" | "REM_ABORT_ERR" => {
+                "the other end could not complete the request: see its output and dmesg"
+            }
             "LOC_PROT_ERR" | "LOC_ACCESS_ERR" => {
                 "the NIC could not reach the buffer: usually an IOMMU or driver fault, which dmesg shows"
             }
-            "WR_FLUSH_ERR" => "the connection had already failed: usually the other end went away, or the link did",
+            "WR_FLUSH_ERR" => {
+                "the connection had already failed: usually the other end went away, or the link did"
+            }
             _ => "usually a driver, firmware or device fault: dmesg and the vendor's code say more",
         }
     }

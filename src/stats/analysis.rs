@@ -4,7 +4,8 @@ use super::findings::{LEAST_STALL_NS, Pacing, Slowest};
 use super::tally::{Tally, done_ns};
 use super::window::Window;
 use super::{
-    Connection, Coverage, Figures, Interval, Measure, SCHEMA, SlowMessage, Standout, Stream, Summary, Timeline,
+    Connection, Coverage, Figures, Interval, Measure, SCHEMA, SlowMessage, Standout, Stream,
+    Summary, Timeline,
 };
 use crate::error::Result;
 use crate::plan::{Direction, Plan, Side, Timestamps};
@@ -45,8 +46,15 @@ fn stream_index(side: Side, direction: Direction) -> usize {
 }
 
 /// Extends a stream's timeline over a stall before its first completion, and over the rest of a timed run after its last.
-fn show_stalls_at_the_ends(timeline: &mut Timeline, window: Window, figures: &Figures, timed: Option<Window>) {
-    let Some(first_done_ns) = timeline.first_ns() else { return };
+fn show_stalls_at_the_ends(
+    timeline: &mut Timeline,
+    window: Window,
+    figures: &Figures,
+    timed: Option<Window>,
+) {
+    let Some(first_done_ns) = timeline.first_ns() else {
+        return;
+    };
     // Nothing can complete until one latency after the first post, and that wait is no stall.
     let usual_ns = figures.latency_ns.map_or(0, |latency| latency.p50.max(0));
     let expected_ns = window.start_ns.saturating_add(usual_ns);
@@ -90,9 +98,12 @@ impl<'a> Analysis<'a> {
 
     #[inline(always)]
     pub fn add(&mut self, row: &Row, sequels: &[Sequel]) {
-        let has_host_times = row.posted_ns.is_some() && row.polled_ns.is_some() && row.latency_ns.is_some();
-        let has_more =
-            row.completed_ns.is_some() || row.scheduled_ns.is_some() || row.rtt_ns.is_some() || row.expected.is_some();
+        let has_host_times =
+            row.posted_ns.is_some() && row.polled_ns.is_some() && row.latency_ns.is_some();
+        let has_more = row.completed_ns.is_some()
+            || row.scheduled_ns.is_some()
+            || row.rtt_ns.is_some()
+            || row.expected.is_some();
         // The same either way, but the compiler does far less for rows whose shape it knows.
         if matches!(row.status, Status::Ok) && has_host_times && !has_more {
             self.add_inline(row);
@@ -106,14 +117,27 @@ impl<'a> Analysis<'a> {
 
     #[inline(never)]
     fn add_sequels(&mut self, row: &Row, sequels: &[Sequel]) {
-        let (done, first) = done_ns(row).zip(SlowMessage::of(row)).expect("only timed rows have sequels");
-        let (stream, count) = (&mut self.streams[stream_index(row.side, row.direction)], sequels.len() as u64);
+        let (done, first) = done_ns(row)
+            .zip(SlowMessage::of(row))
+            .expect("only timed rows have sequels");
+        let (stream, count) = (
+            &mut self.streams[stream_index(row.side, row.direction)],
+            sequels.len() as u64,
+        );
         self.last_seq += count;
         self.tally.add_sequels(row, sequels);
         let slice = stream.timeline.slice_at(done);
         slice.messages += count;
         slice.bytes += count * u64::from(row.bytes);
-        for (&Sequel { posted_ns, latency_ns, .. }, seq) in sequels.iter().zip(row.seq + 1..) {
+        for (
+            &Sequel {
+                posted_ns,
+                latency_ns,
+                ..
+            },
+            seq,
+        ) in sequels.iter().zip(row.seq + 1..)
+        {
             if self.for_charts {
                 slice.add_time(latency_ns, latency_ns, row.connection, seq);
             }
@@ -146,12 +170,17 @@ impl<'a> Analysis<'a> {
         self.tally.add(row);
 
         let stream = &mut self.streams[index];
-        if let (Some(scheduled), Some(posted), Direction::Tx) = (row.scheduled_ns, row.posted_ns, row.direction) {
+        if let (Some(scheduled), Some(posted), Direction::Tx) =
+            (row.scheduled_ns, row.posted_ns, row.direction)
+        {
             stream.pacing.add(row, scheduled, posted);
         }
         match row.status {
             Status::Unsignalled => {
-                self.unsignalled = (self.unsignalled.0 + 1, self.unsignalled.1 + u64::from(row.bytes));
+                self.unsignalled = (
+                    self.unsignalled.0 + 1,
+                    self.unsignalled.1 + u64::from(row.bytes),
+                );
             }
             Status::Ok => {
                 let message = SlowMessage::of(row);
@@ -161,7 +190,12 @@ impl<'a> Analysis<'a> {
                     slice.messages += messages + 1;
                     slice.bytes += bytes + u64::from(row.bytes);
                     if let (true, Some(message)) = (self.for_charts, &message) {
-                        slice.add_time(message.transit_ns, message.total_ns, row.connection, row.seq);
+                        slice.add_time(
+                            message.transit_ns,
+                            message.total_ns,
+                            row.connection,
+                            row.seq,
+                        );
                     }
                 }
                 if let Some(message) = message {
@@ -179,21 +213,32 @@ impl<'a> Analysis<'a> {
     /// The window that these rows give, if they are all the messages in it.
     fn window_of_rows(&self, tally: &Tally) -> Option<Window> {
         // A gap that the run itself left, as UD ping-pong does after a loss, hides no message.
-        let has_all_rows = !self.is_sampled() && (self.coverage == Coverage::Whole || !tally.counts.has_gaps);
+        let has_all_rows =
+            !self.is_sampled() && (self.coverage == Coverage::Whole || !tally.counts.has_gaps);
         tally.window().filter(|_| has_all_rows)
     }
 
     /// What these rows can tell by themselves, apart from the throughput.
     fn figures(&self, tally: &Tally) -> Figures {
-        if self.is_sampled() { tally.times() } else { tally.figures() }
+        if self.is_sampled() {
+            tally.times()
+        } else {
+            tally.figures()
+        }
     }
 
     /// A connection's window is at least the duration. It does not take the stream's, since warm-ups end at different times.
     fn connection_figures(&self, side: Side, direction: Direction, tally: &Tally) -> Figures {
         let mut figures = self.figures(tally);
         if let Some(window) = self.window_of_rows(tally) {
-            let is_timed = self.totals(side, direction).and_then(Window::of_timed_run).is_some();
-            let duration_ns = self.facts.and_then(|facts| facts.plan.duration_ns).filter(|_| is_timed);
+            let is_timed = self
+                .totals(side, direction)
+                .and_then(Window::of_timed_run)
+                .is_some();
+            let duration_ns = self
+                .facts
+                .and_then(|facts| facts.plan.duration_ns)
+                .filter(|_| is_timed);
             figures.set_window(window.length_ns().max(duration_ns.unwrap_or(0) as i64));
         }
         figures
@@ -205,10 +250,17 @@ impl<'a> Analysis<'a> {
             self.tally.settle();
             // A lone row, or connections that start at different messages, are what a filter left.
             self.tally.counts.has_gaps |= self.tally.counts.rows == 1 && self.first_seq > 0;
-            let figures = self.connection_figures(Side::ALL[index / 2], Direction::ALL[index % 2], &self.tally);
+            let figures = self.connection_figures(
+                Side::ALL[index / 2],
+                Direction::ALL[index % 2],
+                &self.tally,
+            );
             self.tally.counts.has_gaps |=
                 *self.streams[index].first_seq.get_or_insert(self.first_seq) != self.first_seq;
-            self.streams[index].connections.push(Connection { connection, figures });
+            self.streams[index].connections.push(Connection {
+                connection,
+                figures,
+            });
             self.tally.drain_into(&mut self.streams[index].tally);
             self.unsignalled = (0, 0);
         }
@@ -217,16 +269,29 @@ impl<'a> Analysis<'a> {
     /// What the polling loop counted, unless the rows are no longer the ones that it counted.
     fn totals(&self, side: Side, direction: Direction) -> Option<&StreamTotals> {
         let facts = self.facts.filter(|_| self.coverage != Coverage::Partial)?;
-        facts.totals.iter().find(|totals| (totals.side, totals.direction) == (side, direction))
+        facts
+            .totals
+            .iter()
+            .find(|totals| (totals.side, totals.direction) == (side, direction))
     }
 
     /// A stream's figures, and the window of its throughput if it has one.
-    fn stream_figures(&self, side: Side, direction: Direction, tally: &Tally) -> (Figures, Option<Window>) {
+    fn stream_figures(
+        &self,
+        side: Side,
+        direction: Direction,
+        tally: &Tally,
+    ) -> (Figures, Option<Window>) {
         let rows_can_tell = tally.counts.rows > 0
-            && self.facts.is_none_or(|facts| facts.plan.sample == 1 && facts.plan.timestamps != Timestamps::Off);
+            && self.facts.is_none_or(|facts| {
+                facts.plan.sample == 1 && facts.plan.timestamps != Timestamps::Off
+            });
         let totals = self.totals(side, direction);
         let (mut figures, mut window) = match totals {
-            Some(totals) if !rows_can_tell => (self.figures_of_totals(totals, tally), self.window_of_totals(totals)),
+            Some(totals) if !rows_can_tell => (
+                self.figures_of_totals(totals, tally),
+                self.window_of_totals(totals),
+            ),
             _ if tally.counts.rows > 0 => (self.figures(tally), self.window_of_rows(tally)),
             _ => (Figures::default(), None),
         };
@@ -236,8 +301,9 @@ impl<'a> Analysis<'a> {
         figures.set_window(window.map_or(0, Window::length_ns));
         if direction == Direction::Rx && !rows_can_tell && figures.window_ns.is_some() {
             // The window spans two clocks, even if no row has a time.
-            figures.clock_bound_ns =
-                figures.clock_bound_ns.or(self.facts.and_then(|facts| facts.clock.offset_bound_ns));
+            figures.clock_bound_ns = figures
+                .clock_bound_ns
+                .or(self.facts.and_then(|facts| facts.clock.offset_bound_ns));
         }
         let window = window.filter(|_| figures.window_ns.is_some());
         (figures, window)
@@ -246,7 +312,9 @@ impl<'a> Analysis<'a> {
     fn figures_of_totals(&self, totals: &StreamTotals, tally: &Tally) -> Figures {
         Figures {
             messages: Some(totals.messages),
-            bytes: self.facts.and_then(|facts| totals.messages.checked_mul(facts.plan.size.into())),
+            bytes: self
+                .facts
+                .and_then(|facts| totals.messages.checked_mul(facts.plan.size.into())),
             lost: Some(totals.lost),
             errors: Some(totals.errors),
             duplicates: Some(totals.duplicates),
@@ -259,9 +327,18 @@ impl<'a> Analysis<'a> {
         if totals.messages == 0 {
             return Some(Window::EMPTY);
         }
-        let sender = if totals.direction == Direction::Tx { totals.side } else { totals.side.other() };
-        let start_ns = totals.first_posted_ns.or_else(|| self.totals(sender, Direction::Tx)?.first_posted_ns)?;
-        Some(Window { start_ns, end_ns: totals.last_polled_ns? })
+        let sender = if totals.direction == Direction::Tx {
+            totals.side
+        } else {
+            totals.side.other()
+        };
+        let start_ns = totals
+            .first_posted_ns
+            .or_else(|| self.totals(sender, Direction::Tx)?.first_posted_ns)?;
+        Some(Window {
+            start_ns,
+            end_ns: totals.last_polled_ns?,
+        })
     }
 
     fn stream(&self, side: Side, direction: Direction, mut state: StreamState) -> Stream {
@@ -269,24 +346,40 @@ impl<'a> Analysis<'a> {
         let totals = self.totals(side, direction);
         let unsent = totals.and_then(|totals| totals.unsent);
         if let Some(window) = window {
-            show_stalls_at_the_ends(&mut state.timeline, window, &figures, totals.and_then(Window::of_timed_run));
+            show_stalls_at_the_ends(
+                &mut state.timeline,
+                window,
+                &figures,
+                totals.and_then(Window::of_timed_run),
+            );
         }
         let plan = self.facts.map(|facts| &facts.plan);
         let paced = plan.filter(|plan| direction == Direction::Tx && plan.is_paced(side));
         let mut rate = state.pacing.pace(paced.and_then(|plan| plan.rate));
         // The rows' own pace leaves out the time in which nothing more was sent.
-        let rows_lack_the_pace = |plan: &&Plan| plan.timestamps == Timestamps::Off || unsent > Some(0);
+        let rows_lack_the_pace =
+            |plan: &&Plan| plan.timestamps == Timestamps::Off || unsent > Some(0);
         if let (Some(rate), Some(plan)) = (&mut rate, paced.filter(rows_lack_the_pace)) {
-            rate.achieved = figures.messages_per_second.map(|all| all / f64::from(plan.connections));
+            rate.achieved = figures
+                .messages_per_second
+                .map(|all| all / f64::from(plan.connections));
         }
-        if let (Some(plan), Some(window)) = (paced.filter(|plan| plan.sample == 1 && unsent > Some(0)), window) {
+        if let (Some(plan), Some(window)) = (
+            paced.filter(|plan| plan.sample == 1 && unsent > Some(0)),
+            window,
+        ) {
             state.pacing.end_unfinished(plan, window.end_ns);
         }
         let has_round_trips = figures.rtt_ns.is_some();
-        let headline = state.tally.histogram(if has_round_trips { Measure::Rtt } else { Measure::Latency });
+        let headline = state.tally.histogram(if has_round_trips {
+            Measure::Rtt
+        } else {
+            Measure::Latency
+        });
         let sample = plan.map_or(1, |plan| plan.sample);
         // A sample can leave out the completion that tells when an unsignalled message was done.
-        let is_timed = figures.window_ns.is_some() && (sample == 1 || plan.is_some_and(|plan| plan.signal_every == 1));
+        let is_timed = figures.window_ns.is_some()
+            && (sample == 1 || plan.is_some_and(|plan| plan.signal_every == 1));
         Stream {
             side,
             direction,
@@ -294,8 +387,13 @@ impl<'a> Analysis<'a> {
             unsent,
             rate,
             stall: state.pacing.stall,
-            worst_interval: is_timed.then(|| Interval::worst(&state.timeline, sample)).flatten(),
-            standout: Standout::find(&state.connections, direction == Direction::Rx && !has_round_trips),
+            worst_interval: is_timed
+                .then(|| Interval::worst(&state.timeline, sample))
+                .flatten(),
+            standout: Standout::find(
+                &state.connections,
+                direction == Direction::Rx && !has_round_trips,
+            ),
             slowest: state.slowest.0,
             histogram: headline.bins(),
             tail: headline.tail(),
@@ -307,10 +405,16 @@ impl<'a> Analysis<'a> {
 
     pub fn finish(mut self) -> Summary {
         self.close_connection();
-        let names = Side::ALL.iter().flat_map(|&side| Direction::ALL.iter().map(move |&direction| (side, direction)));
+        let names = Side::ALL.iter().flat_map(|&side| {
+            Direction::ALL
+                .iter()
+                .map(move |&direction| (side, direction))
+        });
         let states = std::mem::take(&mut self.streams);
         let streams = names.zip(states).filter_map(|((side, direction), state)| {
-            let planned = self.facts.is_some_and(|facts| facts.plan.has_stream(side, direction));
+            let planned = self
+                .facts
+                .is_some_and(|facts| facts.plan.has_stream(side, direction));
             (planned || state.tally.counts.rows > 0).then(|| self.stream(side, direction, state))
         });
         Summary {

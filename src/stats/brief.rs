@@ -12,23 +12,46 @@ pub struct Lead {
 }
 
 impl Lead {
-    const ROUND_TRIP: Self = Self { side: Side::Client, direction: Direction::Rx, measure: Measure::Rtt };
-    pub const ONE_WAY: Self = Self { side: Side::Server, direction: Direction::Rx, measure: Measure::Latency };
-    const SENDING: Self = Self { side: Side::Client, direction: Direction::Tx, measure: Measure::Latency };
+    const ROUND_TRIP: Self = Self {
+        side: Side::Client,
+        direction: Direction::Rx,
+        measure: Measure::Rtt,
+    };
+    pub const ONE_WAY: Self = Self {
+        side: Side::Server,
+        direction: Direction::Rx,
+        measure: Measure::Latency,
+    };
+    const SENDING: Self = Self {
+        side: Side::Client,
+        direction: Direction::Tx,
+        measure: Measure::Latency,
+    };
 
     /// The round trip, or else one way, or else post to completion. In a paced run it counts from
     /// the scheduled time. Runs that are shown together must agree on `trust_one_way`.
     pub fn of(summary: &Summary, trust_one_way: bool) -> Option<Self> {
         let is_measured = |lead: &Self| lead.value(summary, Aggregate::P50).is_some();
-        let choices = [Some(Self::ROUND_TRIP), trust_one_way.then_some(Self::ONE_WAY), Some(Self::SENDING)];
+        let choices = [
+            Some(Self::ROUND_TRIP),
+            trust_one_way.then_some(Self::ONE_WAY),
+            Some(Self::SENDING),
+        ];
         let lead = choices.into_iter().flatten().find(is_measured)?;
-        Some(Self { measure: Measure::ScheduledLatency, ..lead }).filter(is_measured).or(Some(lead))
+        Some(Self {
+            measure: Measure::ScheduledLatency,
+            ..lead
+        })
+        .filter(is_measured)
+        .or(Some(lead))
     }
 
     /// Whether the run would lead with a one-way time that its clocks are too poor for.
     pub fn doubts_one_way(summary: &Summary) -> bool {
         let one_way = Self::of(summary, true).filter(|lead| lead.is_one_way());
-        one_way.and_then(|lead| lead.stream(summary)).is_some_and(|stream| !stream.is_clear_of_clock_error())
+        one_way
+            .and_then(|lead| lead.stream(summary))
+            .is_some_and(|stream| !stream.is_clear_of_clock_error())
     }
 
     fn is_one_way(self) -> bool {
@@ -41,7 +64,11 @@ impl Lead {
 
     pub fn statistic(self, aggregate: Aggregate) -> Statistic {
         let quantity = Quantity::Time(Some(self.measure), aggregate);
-        Statistic { side: Some(self.side), direction: Some(self.direction), quantity }
+        Statistic {
+            side: Some(self.side),
+            direction: Some(self.direction),
+            quantity,
+        }
     }
 
     fn value(self, summary: &Summary, aggregate: Aggregate) -> Option<f64> {
@@ -49,7 +76,11 @@ impl Lead {
     }
 
     pub fn name(self) -> &'static str {
-        match (self.side, self.direction, self.measure == Measure::ScheduledLatency) {
+        match (
+            self.side,
+            self.direction,
+            self.measure == Measure::ScheduledLatency,
+        ) {
             (Side::Server, _, false) => "one way",
             (Side::Server, _, true) => "schedule to arrival",
             (_, Direction::Rx, false) => "round trip",
@@ -70,15 +101,29 @@ pub fn sources_of(summary: &Summary) -> Sources {
 /// `nic`, or `nic/host` if the ends differ.
 pub fn sources_name(sources: Sources) -> String {
     let [client, server] = sources.map(|source| source.map_or("unknown", Timestamps::name));
-    if client == server { client.to_owned() } else { format!("{client}/{server}") }
+    if client == server {
+        client.to_owned()
+    } else {
+        format!("{client}/{server}")
+    }
 }
 
 /// A total of what was delivered. A reliable sender knows that, and on one clock. The server's
 /// throughput starts at the client's first post, so it has the clocks' error in it.
 pub fn delivered(summary: &Summary, total: Total) -> Statistic {
-    let can_lose = summary.plan().is_some_and(|plan| plan.transport == Transport::Ud);
-    let (side, direction) = if can_lose { (Side::Server, Direction::Rx) } else { (Side::Client, Direction::Tx) };
-    Statistic { side: Some(side), direction: Some(direction), quantity: Quantity::Total(total) }
+    let can_lose = summary
+        .plan()
+        .is_some_and(|plan| plan.transport == Transport::Ud);
+    let (side, direction) = if can_lose {
+        (Side::Server, Direction::Rx)
+    } else {
+        (Side::Client, Direction::Tx)
+    };
+    Statistic {
+        side: Some(side),
+        direction: Some(direction),
+        quantity: Quantity::Total(total),
+    }
 }
 
 impl Statistic {
@@ -95,11 +140,25 @@ impl Statistic {
 
     /// Every statistic of every stream, in the order that a message meets them.
     pub fn all() -> impl Iterator<Item = Self> {
-        let times = |&measure| Aggregate::ALL.iter().map(move |&aggregate| Quantity::Time(Some(measure), aggregate));
-        let flows = Side::ALL.iter().flat_map(|&sender| [(sender, Direction::Tx), (sender.other(), Direction::Rx)]);
+        let times = |&measure| {
+            Aggregate::ALL
+                .iter()
+                .map(move |&aggregate| Quantity::Time(Some(measure), aggregate))
+        };
+        let flows = Side::ALL
+            .iter()
+            .flat_map(|&sender| [(sender, Direction::Tx), (sender.other(), Direction::Rx)]);
         flows.flat_map(move |(side, direction)| {
-            let quantities = Total::ALL.iter().copied().map(Quantity::Total).chain(Measure::ALL.iter().flat_map(times));
-            quantities.map(move |quantity| Self { side: Some(side), direction: Some(direction), quantity })
+            let quantities = Total::ALL
+                .iter()
+                .copied()
+                .map(Quantity::Total)
+                .chain(Measure::ALL.iter().flat_map(times));
+            quantities.map(move |quantity| Self {
+                side: Some(side),
+                direction: Some(direction),
+                quantity,
+            })
         })
     }
 }
@@ -127,17 +186,32 @@ impl Brief {
     pub fn of(summary: &Summary, trust_one_way: bool) -> Self {
         let times = Lead::of(summary, trust_one_way).and_then(|lead| {
             let (p50, clock_bound_ns) = lead.statistic(Aggregate::P50).read(summary)?;
-            let (p99, max) = (lead.value(summary, Aggregate::P99)?, lead.value(summary, Aggregate::Max)?);
-            Some(Times { lead, p50, p99, max, clock_bound_ns })
+            let (p99, max) = (
+                lead.value(summary, Aggregate::P99)?,
+                lead.value(summary, Aggregate::Max)?,
+            );
+            Some(Times {
+                lead,
+                p50,
+                p99,
+                max,
+                clock_bound_ns,
+            })
         });
-        let total = |total| delivered(summary, total).read(summary).map(|(value, _)| value);
+        let total = |total| {
+            delivered(summary, total)
+                .read(summary)
+                .map(|(value, _)| value)
+        };
         Self {
             times,
             sources: sources_of(summary),
             messages_per_second: total(Total::MessagesPerSecond),
             bits_per_second: total(Total::BitsPerSecond),
             lost: total(Total::Lost),
-            window_ns: Lead::SENDING.stream(summary).and_then(|stream| stream.figures.window_ns),
+            window_ns: Lead::SENDING
+                .stream(summary)
+                .and_then(|stream| stream.figures.window_ns),
         }
     }
 }

@@ -29,12 +29,26 @@ impl SlowMessage {
     #[inline(always)]
     pub(super) fn of(row: &Row) -> Option<Self> {
         let transit_ns = row.rtt_ns.or(row.latency_ns)?;
-        let posted_ns = if row.rtt_ns.is_some() { between(row.rtt_ns, done_ns(row)) } else { row.posted_ns };
+        let posted_ns = if row.rtt_ns.is_some() {
+            between(row.rtt_ns, done_ns(row))
+        } else {
+            row.posted_ns
+        };
         let post_delay_ns = between(row.scheduled_ns, posted_ns);
         let poll_delay_ns = between(row.completed_ns, row.polled_ns);
-        let total_ns = transit_ns.wrapping_add(post_delay_ns.unwrap_or(0)).wrapping_add(poll_delay_ns.unwrap_or(0));
+        let total_ns = transit_ns
+            .wrapping_add(post_delay_ns.unwrap_or(0))
+            .wrapping_add(poll_delay_ns.unwrap_or(0));
         let (connection, seq) = (row.connection, row.seq);
-        Some(Self { connection, seq, posted_ns, total_ns, post_delay_ns, transit_ns, poll_delay_ns })
+        Some(Self {
+            connection,
+            seq,
+            posted_ns,
+            total_ns,
+            post_delay_ns,
+            transit_ns,
+            poll_delay_ns,
+        })
     }
 }
 
@@ -45,9 +59,17 @@ pub(super) struct Slowest(pub Vec<SlowMessage>);
 impl Slowest {
     #[inline(always)]
     pub fn offer(&mut self, message: SlowMessage) {
-        if self.0.get(SLOWEST_KEPT - 1).is_none_or(|last| message.total_ns > last.total_ns) {
+        if self
+            .0
+            .get(SLOWEST_KEPT - 1)
+            .is_none_or(|last| message.total_ns > last.total_ns)
+        {
             self.0.truncate(SLOWEST_KEPT - 1);
-            self.0.insert(self.0.partition_point(|kept| kept.total_ns >= message.total_ns), message);
+            self.0.insert(
+                self.0
+                    .partition_point(|kept| kept.total_ns >= message.total_ns),
+                message,
+            );
         }
     }
 }
@@ -96,7 +118,12 @@ pub(super) struct Pacing {
 
 impl Pacing {
     pub fn add(&mut self, row: &Row, scheduled_ns: i64, posted_ns: i64) {
-        let post = PacedPost { connection: row.connection, seq: row.seq, scheduled_ns, posted_ns };
+        let post = PacedPost {
+            connection: row.connection,
+            seq: row.seq,
+            scheduled_ns,
+            posted_ns,
+        };
         let delay = posted_ns.saturating_sub(scheduled_ns);
         let fell_behind = match self.previous.replace(post) {
             Some(previous) if previous.connection == row.connection => {
@@ -108,7 +135,10 @@ impl Pacing {
             _ if row.seq == 0 => delay,
             _ => 0,
         };
-        if self.latest.is_none_or(|latest| posted_ns >= latest.posted_ns) {
+        if self
+            .latest
+            .is_none_or(|latest| posted_ns >= latest.posted_ns)
+        {
             self.latest = Some(post);
         }
         self.offer_stall(post, fell_behind, row.in_flight);
@@ -116,24 +146,56 @@ impl Pacing {
 
     /// For a run that left messages unsent: the time from its last post to `end_ns` is a stall too, which no row shows.
     pub fn end_unfinished(&mut self, plan: &Plan, end_ns: i64) {
-        let (Some(last), Some(rate)) = (self.latest, plan.rate) else { return };
+        let (Some(last), Some(rate)) = (self.latest, plan.rate) else {
+            return;
+        };
         let gap_ns = (1e9 / rate) as i64;
         let scheduled_ns = last.scheduled_ns.saturating_add(gap_ns);
-        let next = PacedPost { seq: last.seq.saturating_add(1), scheduled_ns, posted_ns: end_ns, ..last };
-        self.offer_stall(next, end_ns.saturating_sub(last.posted_ns).saturating_sub(gap_ns), None);
+        let next = PacedPost {
+            seq: last.seq.saturating_add(1),
+            scheduled_ns,
+            posted_ns: end_ns,
+            ..last
+        };
+        self.offer_stall(
+            next,
+            end_ns.saturating_sub(last.posted_ns).saturating_sub(gap_ns),
+            None,
+        );
     }
 
     fn offer_stall(&mut self, ended_by: PacedPost, duration_ns: i64, in_flight: Option<u32>) {
-        if duration_ns >= LEAST_STALL_NS && self.stall.as_ref().is_none_or(|stall| duration_ns > stall.duration_ns) {
-            let PacedPost { connection, seq, scheduled_ns, posted_ns } = ended_by;
+        if duration_ns >= LEAST_STALL_NS
+            && self
+                .stall
+                .as_ref()
+                .is_none_or(|stall| duration_ns > stall.duration_ns)
+        {
+            let PacedPost {
+                connection,
+                seq,
+                scheduled_ns,
+                posted_ns,
+            } = ended_by;
             let start_ns = Some(posted_ns.saturating_sub(duration_ns));
-            self.stall = Some(Stall { connection, seq, scheduled_ns, start_ns, duration_ns, in_flight });
+            self.stall = Some(Stall {
+                connection,
+                seq,
+                scheduled_ns,
+                start_ns,
+                duration_ns,
+                in_flight,
+            });
         }
     }
 
     pub fn pace(&self, asked: Option<f64>) -> Option<Pace> {
         let over = |nanos: f64| (nanos > 0.0).then(|| self.steps * 1e9 / nanos);
-        let pace = Pace { asked, scheduled: over(self.scheduled_ns), achieved: over(self.posted_ns) };
+        let pace = Pace {
+            asked,
+            scheduled: over(self.scheduled_ns),
+            achieved: over(self.posted_ns),
+        };
         (asked.is_some() || self.previous.is_some()).then_some(pace)
     }
 }
@@ -156,7 +218,9 @@ impl Interval {
         let coarse = timeline.at_most((rows / least_rows).min(MOST_INTERVALS) as usize);
         let slices: Vec<_> = coarse.slices().collect();
         // The run covers only part of the first and the last.
-        let whole = slices.get(1..slices.len().saturating_sub(1)).filter(|whole| whole.len() >= 3)?;
+        let whole = slices
+            .get(1..slices.len().saturating_sub(1))
+            .filter(|whole| whole.len() >= 3)?;
         let &(start_ns, worst) = whole.iter().min_by_key(|(_, slice)| slice.messages)?;
         let per_second = |count: u64| count as f64 * sample as f64 * 1e9 / coarse.slice_ns() as f64;
         Some(Self {
@@ -182,22 +246,62 @@ impl Standout {
     pub(super) fn find(connections: &[Connection], one_way: bool) -> Option<Self> {
         let time = |figures: &Figures, least_count| {
             // A ratio of times that are mostly the clocks' error means nothing.
-            let floor = if one_way { figures.clock_bound_ns.unwrap_or(0) } else { 0 };
-            figures.headline().copied().filter(|time| time.count >= least_count && time.p50 > floor)
+            let floor = if one_way {
+                figures.clock_bound_ns.unwrap_or(0)
+            } else {
+                0
+            };
+            figures
+                .headline()
+                .copied()
+                .filter(|time| time.count >= least_count && time.p50 > floor)
         };
-        let rate = |figures: &Figures| figures.messages_per_second.filter(|_| figures.messages >= Some(100));
-        Self::by(connections, "p50", 2.0, |figures| Some(time(figures, 20)?.p50 as f64))
-            .or_else(|| Self::by(connections, "p99", 3.0, |figures| Some(time(figures, 1000)?.p99 as f64)))
-            .or_else(|| Self::by(connections, "messages_per_second", 0.5, rate))
+        let rate = |figures: &Figures| {
+            figures
+                .messages_per_second
+                .filter(|_| figures.messages >= Some(100))
+        };
+        Self::by(connections, "p50", 2.0, |figures| {
+            Some(time(figures, 20)?.p50 as f64)
+        })
+        .or_else(|| {
+            Self::by(connections, "p99", 3.0, |figures| {
+                Some(time(figures, 1000)?.p99 as f64)
+            })
+        })
+        .or_else(|| Self::by(connections, "messages_per_second", 0.5, rate))
     }
 
     /// The connection furthest beyond `ratio` times the others' median, on whichever side of 1 that is.
-    fn by(connections: &[Connection], name: &str, ratio: f64, read: impl Fn(&Figures) -> Option<f64>) -> Option<Self> {
-        let mut values: Vec<_> = connections.iter().filter_map(|c| Some((read(&c.figures)?, c.connection))).collect();
-        values.sort_by(|a, b| if ratio > 1.0 { a.0.total_cmp(&b.0) } else { b.0.total_cmp(&a.0) });
+    fn by(
+        connections: &[Connection],
+        name: &str,
+        ratio: f64,
+        read: impl Fn(&Figures) -> Option<f64>,
+    ) -> Option<Self> {
+        let mut values: Vec<_> = connections
+            .iter()
+            .filter_map(|c| Some((read(&c.figures)?, c.connection)))
+            .collect();
+        values.sort_by(|a, b| {
+            if ratio > 1.0 {
+                a.0.total_cmp(&b.0)
+            } else {
+                b.0.total_cmp(&a.0)
+            }
+        });
         let (value, connection) = values.pop()?;
         let (others, _) = *values.get(values.len() / 2)?;
-        let stands_out = if ratio > 1.0 { value >= ratio * others } else { value <= ratio * others };
-        stands_out.then(|| Self { connection, statistic: name.to_owned(), value, others })
+        let stands_out = if ratio > 1.0 {
+            value >= ratio * others
+        } else {
+            value <= ratio * others
+        };
+        stands_out.then(|| Self {
+            connection,
+            statistic: name.to_owned(),
+            value,
+            others,
+        })
     }
 }

@@ -17,7 +17,11 @@ pub(super) fn bucket_of(value: i64) -> usize {
     let size = value.unsigned_abs();
     let shift = (size | 1 << PRECISION).ilog2() - PRECISION;
     let distance = ((shift as usize) << PRECISION) + (size >> shift) as usize;
-    if value < 0 { ZERO - distance } else { ZERO + distance }
+    if value < 0 {
+        ZERO - distance
+    } else {
+        ZERO + distance
+    }
 }
 
 /// The least and greatest value in a bucket.
@@ -27,7 +31,11 @@ pub(super) fn bucket_range(bucket: usize) -> (i64, i64) {
     let near = ((distance - (shift << PRECISION)) as i128) << shift;
     let far = near + (1 << shift) - 1;
     let fit = |value: i128| value.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
-    if bucket < ZERO { (fit(-far), fit(-near)) } else { (fit(near), fit(far)) }
+    if bucket < ZERO {
+        (fit(-far), fit(-near))
+    } else {
+        (fit(near), fit(far))
+    }
 }
 
 fn bucket_middle(bucket: usize) -> i64 {
@@ -77,7 +85,14 @@ impl Default for Histogram {
 
 impl Histogram {
     fn empty(buckets: Vec<u64>) -> Self {
-        Self { buckets, count: 0, min: i64::MAX, max: i64::MIN, sum: 0, squares: 0 }
+        Self {
+            buckets,
+            count: 0,
+            min: i64::MAX,
+            max: i64::MIN,
+            sum: 0,
+            squares: 0,
+        }
     }
 
     #[inline(always)]
@@ -88,15 +103,24 @@ impl Histogram {
             (self.min, self.max) = (self.min.min(value), self.max.max(value));
         }
         self.sum += i128::from(value);
-        self.squares = self.squares.wrapping_add((i128::from(value) * i128::from(value)) as u128);
+        self.squares = self
+            .squares
+            .wrapping_add((i128::from(value) * i128::from(value)) as u128);
     }
 
     fn used(&self) -> std::ops::Range<usize> {
-        if self.count == 0 { 0..0 } else { bucket_of(self.min)..bucket_of(self.max) + 1 }
+        if self.count == 0 {
+            0..0
+        } else {
+            bucket_of(self.min)..bucket_of(self.max) + 1
+        }
     }
 
     pub fn add(&mut self, other: &Self) {
-        for (from, to) in other.buckets[other.used()].iter().zip(&mut self.buckets[other.used()]) {
+        for (from, to) in other.buckets[other.used()]
+            .iter()
+            .zip(&mut self.buckets[other.used()])
+        {
             *to += from;
         }
         self.count += other.count;
@@ -131,36 +155,72 @@ impl Histogram {
     fn variance(&self) -> f64 {
         let count = i128::from(self.count);
         let (centre, excess) = (self.sum.div_euclid(count), self.sum.rem_euclid(count));
-        if u128::from(self.max.abs_diff(self.min)).pow(2).checked_mul(self.count.into()).is_none() {
+        if u128::from(self.max.abs_diff(self.min))
+            .pow(2)
+            .checked_mul(self.count.into())
+            .is_none()
+        {
             // Only times that lie days apart come here.
-            let square = |bucket| (bucket_middle(bucket) as f64 - centre as f64).powi(2) * self.buckets[bucket] as f64;
+            let square = |bucket| {
+                (bucket_middle(bucket) as f64 - centre as f64).powi(2) * self.buckets[bucket] as f64
+            };
             return self.used().map(square).sum::<f64>() / count as f64;
         }
         // The sum of squares about a whole-numbered centre fits, so what wrapped on the way cancels.
-        let about_centre = self.squares.wrapping_sub(centre.wrapping_mul(self.sum.wrapping_add(excess)) as u128);
+        let about_centre = self
+            .squares
+            .wrapping_sub(centre.wrapping_mul(self.sum.wrapping_add(excess)) as u128);
         (about_centre as f64 / count as f64 - (excess as f64 / count as f64).powi(2)).max(0.0)
     }
 
     pub fn distribution(&self) -> Option<Distribution> {
-        let Self { count, min, max, .. } = *self;
+        let Self {
+            count, min, max, ..
+        } = *self;
         if count == 0 {
             return None;
         }
-        let mut values = self.at_ranks([2, 10, 100, 1000, 10_000].map(|one_in| count - count / one_in));
+        let mut values =
+            self.at_ranks([2, 10, 100, 1000, 10_000].map(|one_in| count - count / one_in));
         let [p50, p90, p99, p999, p9999] = std::array::from_fn(|_| values.next().unwrap_or(max));
         let (mean, stddev) = (self.sum as f64 / count as f64, self.variance().sqrt());
-        Some(Distribution { count, min, mean, stddev, p50, p90, p99, p999, p9999, max })
+        Some(Distribution {
+            count,
+            min,
+            mean,
+            stddev,
+            p50,
+            p90,
+            p99,
+            p999,
+            p9999,
+            max,
+        })
     }
 
     /// Pairs of N and the value that one in N exceeds or equals, from the minimum to the maximum.
     pub fn tail(&self) -> Vec<(f64, i64)> {
         let count = self.count as f64;
-        let steps = (0..).map(|step| 10f64.powf(f64::from(step) / 10.0)).take_while(|&one_in| one_in < count);
-        let mut one_ins: Vec<f64> =
-            steps.chain([2.0, count]).filter(|&one_in| one_in > 0.0 && one_in <= count).collect();
+        let steps = (0..)
+            .map(|step| 10f64.powf(f64::from(step) / 10.0))
+            .take_while(|&one_in| one_in < count);
+        let mut one_ins: Vec<f64> = steps
+            .chain([2.0, count])
+            .filter(|&one_in| one_in > 0.0 && one_in <= count)
+            .collect();
         one_ins.sort_by(f64::total_cmp);
-        let rank = |&one_in: &f64| if one_in == count { self.count } else { self.count - (count / one_in) as u64 };
-        one_ins.iter().copied().zip(self.at_ranks(one_ins.iter().map(rank))).collect()
+        let rank = |&one_in: &f64| {
+            if one_in == count {
+                self.count
+            } else {
+                self.count - (count / one_in) as u64
+            }
+        };
+        one_ins
+            .iter()
+            .copied()
+            .zip(self.at_ranks(one_ins.iter().map(rank)))
+            .collect()
     }
 
     /// Bins that widen with the value. Their edges are buckets' edges, so their counts are exact.
@@ -169,16 +229,32 @@ impl Histogram {
             return None;
         }
         // asinh is a logarithm that can cross zero.
-        let linear_within = if self.min > 0 { 1.0 } else { 1.0 - self.min as f64 };
+        let linear_within = if self.min > 0 {
+            1.0
+        } else {
+            1.0 - self.min as f64
+        };
         let [low, high] = [self.min, self.max].map(|value| (value as f64 / linear_within).asinh());
-        let edge = |bin| ((low + (high - low) * bin as f64 / SHOWN_BINS as f64).sinh() * linear_within) as i64;
+        let edge = |bin| {
+            ((low + (high - low) * bin as f64 / SHOWN_BINS as f64).sinh() * linear_within) as i64
+        };
         let mut starts = vec![self.used().start];
         starts.extend((1..SHOWN_BINS).map(|bin| bucket_of(edge(bin).clamp(self.min, self.max))));
         starts.push(self.used().end);
         starts.dedup();
-        let counts = starts.windows(2).map(|pair| self.buckets[pair[0]..pair[1]].iter().sum()).collect();
-        let edges_ns = starts.iter().map(|&bucket| bucket_range(bucket).0.clamp(self.min, self.max.saturating_add(1)));
-        Some(Bins { edges_ns: edges_ns.collect(), counts })
+        let counts = starts
+            .windows(2)
+            .map(|pair| self.buckets[pair[0]..pair[1]].iter().sum())
+            .collect();
+        let edges_ns = starts.iter().map(|&bucket| {
+            bucket_range(bucket)
+                .0
+                .clamp(self.min, self.max.saturating_add(1))
+        });
+        Some(Bins {
+            edges_ns: edges_ns.collect(),
+            counts,
+        })
     }
 }
 
@@ -201,7 +277,9 @@ mod tests {
     #[test]
     fn a_textbook_deviation_survives_a_huge_offset() {
         for offset in [0, -5, 3_600_000_000_000, -(1 << 62)] {
-            let found = histogram(&[2, 4, 4, 4, 5, 5, 7, 9].map(|value| value + offset)).distribution().unwrap();
+            let found = histogram(&[2, 4, 4, 4, 5, 5, 7, 9].map(|value| value + offset))
+                .distribution()
+                .unwrap();
             assert_eq!((found.mean, found.stddev), ((5 + offset) as f64, 2.0));
         }
     }
@@ -210,8 +288,13 @@ mod tests {
     fn percentiles_are_nearest_rank() {
         let found = histogram(&[15, 20, 35, 40, 50]).distribution().unwrap();
         assert_eq!((found.p50, found.p90), (35, 50));
-        let found = histogram(&(1..=1000).collect::<Vec<_>>()).distribution().unwrap();
-        assert_eq!([found.p50, found.p90, found.p99, found.p999, found.p9999], [500, 900, 990, 999, 1000]);
+        let found = histogram(&(1..=1000).collect::<Vec<_>>())
+            .distribution()
+            .unwrap();
+        assert_eq!(
+            [found.p50, found.p90, found.p99, found.p999, found.p9999],
+            [500, 900, 990, 999, 1000]
+        );
     }
 
     proptest! {

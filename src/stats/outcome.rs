@@ -30,7 +30,11 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub const PENDING: Self = Self { ending: Ending::Pending, reason: None, summary: None };
+    pub const PENDING: Self = Self {
+        ending: Ending::Pending,
+        reason: None,
+        summary: None,
+    };
 
     /// Keeps the streams' figures, and drops what grows with the connections.
     pub fn of(mut summary: Summary) -> Self {
@@ -44,22 +48,33 @@ impl Outcome {
             Some(RunStatus::Interrupted) => Ending::Interrupted,
         };
         let reason = summary.facts.as_ref().and_then(|facts| facts.error.clone());
-        Self { ending, reason, summary: Some(Box::new(summary)) }
+        Self {
+            ending,
+            reason,
+            summary: Some(Box::new(summary)),
+        }
     }
 
     /// The figures of part of a run would pass for the whole, so only a complete one gives any.
     pub fn complete(&self) -> Option<&Summary> {
-        self.summary.as_deref().filter(|_| self.ending == Ending::Complete)
+        self.summary
+            .as_deref()
+            .filter(|_| self.ending == Ending::Complete)
     }
 
     /// `failed: the reason`.
     pub fn explanation(&self) -> String {
-        self.reason.as_ref().map_or_else(|| self.ending.to_string(), |reason| format!("{}: {reason}", self.ending))
+        self.reason.as_ref().map_or_else(
+            || self.ending.to_string(),
+            |reason| format!("{}: {reason}", self.ending),
+        )
     }
 
     /// A verdict for each threshold and stream. A run that is not complete has none.
     pub fn judge(&self, thresholds: &[Threshold]) -> Result<Vec<Verdict>> {
-        let Some(summary) = self.complete().filter(|_| !thresholds.is_empty()) else { return Ok(Vec::new()) };
+        let Some(summary) = self.complete().filter(|_| !thresholds.is_empty()) else {
+            return Ok(Vec::new());
+        };
         let mut judged = summary.clone();
         match judged.require(thresholds) {
             Err(error) if error.kind() != ErrorKind::Threshold => Err(error),
@@ -75,12 +90,18 @@ pub fn plan_settings(plan: &Plan) -> Vec<(String, String)> {
             Value::Null => String::new(),
             Value::String(text) => text.clone(),
             Value::Array(items) => items.iter().map(text).collect::<Vec<_>>().join(","),
-            Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
+            Value::Number(number) if number.is_f64() => {
+                number.as_f64().unwrap_or_default().to_string()
+            }
             other => other.to_string(),
         }
     }
-    let Ok(Value::Object(keys)) = serde_json::to_value(plan) else { unreachable!("a plan is a JSON object") };
-    keys.into_iter().map(|(key, value)| (key, text(&value))).collect()
+    let Ok(Value::Object(keys)) = serde_json::to_value(plan) else {
+        unreachable!("a plan is a JSON object")
+    };
+    keys.into_iter()
+        .map(|(key, value)| (key, text(&value)))
+        .collect()
 }
 
 /// Counts how many runs ended each way and missed a threshold, which decides the exit status.
@@ -104,7 +125,11 @@ impl Score {
             Ok(verdicts) => match verdicts.iter().find(|verdict| !verdict.met) {
                 Some(miss) => {
                     self.miss(
-                        format!("'{}' was missed at {name}: {}", miss.require, miss.finding()),
+                        format!(
+                            "'{}' was missed at {name}: {}",
+                            miss.require,
+                            miss.finding()
+                        ),
                         miss.has_clock_bound(),
                     );
                     "missed"
@@ -130,11 +155,25 @@ impl Score {
 
     /// `2 of 24 runs are not complete: 1 failed, 1 pending`.
     pub fn shortfall(&self) -> Option<String> {
-        let others = || self.endings.iter().filter(|&(&ending, _)| ending != Ending::Complete);
-        let kinds: Vec<String> = others().map(|(ending, count)| format!("{count} {ending}")).collect();
-        let (some, all): (u64, u64) = (others().map(|(_, count)| count).sum(), self.endings.values().sum());
+        let others = || {
+            self.endings
+                .iter()
+                .filter(|&(&ending, _)| ending != Ending::Complete)
+        };
+        let kinds: Vec<String> = others()
+            .map(|(ending, count)| format!("{count} {ending}"))
+            .collect();
+        let (some, all): (u64, u64) = (
+            others().map(|(_, count)| count).sum(),
+            self.endings.values().sum(),
+        );
         let verb = if some == 1 { "is" } else { "are" };
-        (some > 0).then(|| format!("{some} of {all} runs {verb} not complete: {}", kinds.join(", ")))
+        (some > 0).then(|| {
+            format!(
+                "{some} of {all} runs {verb} not complete: {}",
+                kinds.join(", ")
+            )
+        })
     }
 
     /// A failure outranks a missed threshold, which it then mentions.
@@ -143,7 +182,9 @@ impl Score {
             1 => first.clone(),
             all => format!("{first} (the first of {all} misses)"),
         });
-        let incomplete = self.shortfall().map(|text| Error::failed(text).help("the reasons are listed above"));
+        let incomplete = self
+            .shortfall()
+            .map(|text| Error::failed(text).help("the reasons are listed above"));
         match (incomplete.or_else(|| self.first_unjudged.clone()), missed) {
             (Some(failure), Some(missed)) => Err(failure.noting(format_args!("also: {missed}"))),
             (Some(failure), None) => Err(failure),

@@ -14,7 +14,12 @@ impl Spread {
         let mut values: Vec<f64> = values.into_iter().collect::<Option<_>>()?;
         values.sort_by(f64::total_cmp);
         let (&least, &most, repeats) = (values.first()?, values.last()?, values.len());
-        Some(Self { median: values[(repeats - 1) / 2].midpoint(values[repeats / 2]), least, most, repeats })
+        Some(Self {
+            median: values[(repeats - 1) / 2].midpoint(values[repeats / 2]),
+            least,
+            most,
+            repeats,
+        })
     }
 
     /// From the least to the most, as a share of the median: `4.2%`. One repeat has no spread.
@@ -31,7 +36,8 @@ impl Spread {
     /// Whether the ranges do not meet, and the medians are further apart than either is wide.
     pub fn is_apart_from(&self, other: &Self) -> bool {
         let widest = (self.most - self.least).max(other.most - other.least);
-        (self.most < other.least || other.most < self.least) && (self.median - other.median).abs() > widest
+        (self.most < other.least || other.most < self.least)
+            && (self.median - other.median).abs() > widest
     }
 }
 

@@ -124,10 +124,15 @@ pub enum Unit {
 
 /// Three significant digits and a decimal prefix: `1.23 M`.
 fn with_prefix(value: f64) -> String {
-    let power = [1e3, 1e6, 1e9, 1e12].iter().take_while(|&&step| value.abs() >= 0.9995 * step).count();
+    let power = [1e3, 1e6, 1e9, 1e12]
+        .iter()
+        .take_while(|&&step| value.abs() >= 0.9995 * step)
+        .count();
     let scaled = value / 1e3f64.powi(power as i32);
-    let decimals =
-        [99.95, 9.995, 0.9995, 0.099_95].iter().filter(|&&limit| scaled != 0.0 && scaled.abs() < limit).count();
+    let decimals = [99.95, 9.995, 0.9995, 0.099_95]
+        .iter()
+        .filter(|&&limit| scaled != 0.0 && scaled.abs() < limit)
+        .count();
     format!("{scaled:.decimals$} {}", ["", "k", "M", "G", "T"][power])
 }
 
@@ -136,7 +141,11 @@ fn with_commas(value: f64) -> String {
     for at in (1..text.len()).rev().skip(2).step_by(3) {
         text.insert(at, ',');
     }
-    if value <= -0.5 { format!("-{text}") } else { text }
+    if value <= -0.5 {
+        format!("-{text}")
+    } else {
+        text
+    }
 }
 
 impl Unit {
@@ -153,24 +162,56 @@ impl Unit {
 
     /// Reads a limit. A time needs its unit, since `20` could be meant as any.
     pub fn parse(self, text: &str) -> Result<f64, String> {
-        const TIMES: &[(&str, i32)] = &[("ns", 0), ("us", 3), ("µs", 3), ("μs", 3), ("ms", 6), ("s", 9)];
-        const PREFIXES: &[(&str, i32)] = &[("k", 3), ("K", 3), ("M", 6), ("G", 9), ("g", 9), ("T", 12), ("", 0)];
+        const TIMES: &[(&str, i32)] = &[
+            ("ns", 0),
+            ("us", 3),
+            ("µs", 3),
+            ("μs", 3),
+            ("ms", 6),
+            ("s", 9),
+        ];
+        const PREFIXES: &[(&str, i32)] = &[
+            ("k", 3),
+            ("K", 3),
+            ("M", 6),
+            ("G", 9),
+            ("g", 9),
+            ("T", 12),
+            ("", 0),
+        ];
         let (scales, endings, example): (_, &[&str], _) = match self {
             Self::Bytes => return parse_size(text).map(|bytes| bytes as f64),
-            Self::Nanoseconds => (TIMES, &[], "a time with its unit, such as 850ns, 20us or 1.5ms"),
+            Self::Nanoseconds => (
+                TIMES,
+                &[],
+                "a time with its unit, such as 850ns, 20us or 1.5ms",
+            ),
             Self::Count => (PREFIXES, &[], "a number, such as 0 or 10k"),
-            Self::MessagesPerSecond => (PREFIXES, &["msg/s", "pps", "/s"], "messages a second, such as 2.5M"),
-            Self::BitsPerSecond => (PREFIXES, &["bit/s", "b/s", "bps", "/s"], "bits a second, such as 90G or 90Gb/s"),
+            Self::MessagesPerSecond => (
+                PREFIXES,
+                &["msg/s", "pps", "/s"],
+                "messages a second, such as 2.5M",
+            ),
+            Self::BitsPerSecond => (
+                PREFIXES,
+                &["bit/s", "b/s", "bps", "/s"],
+                "bits a second, such as 90G or 90Gb/s",
+            ),
         };
         let text = text.trim();
-        let text = endings.iter().find_map(|ending| text.strip_suffix(ending)).unwrap_or(text);
+        let text = endings
+            .iter()
+            .find_map(|ending| text.strip_suffix(ending))
+            .unwrap_or(text);
         let value = scales.iter().find_map(|&(suffix, power)| {
             let number = text.strip_suffix(suffix)?.trim_end();
             // Multiplying would make 1.1us a hair more than 1100.
             let exact = format!("{number}e{power}").parse::<f64>().ok();
             exact.or_else(|| Some(number.parse::<f64>().ok()? * 10f64.powi(power)))
         });
-        value.filter(|value| value.is_finite()).ok_or_else(|| format!("expected {example}"))
+        value
+            .filter(|value| value.is_finite())
+            .ok_or_else(|| format!("expected {example}"))
     }
 }
 
@@ -203,8 +244,10 @@ impl Statistic {
     /// Each stream that this selects, with the statistic's full name there.
     pub fn select<'a>(&self, summary: &'a Summary) -> Vec<(Self, &'a Stream)> {
         let names_streams = self.side.is_some() || self.direction.is_some();
-        let has_round_trips =
-            summary.plan().is_some_and(|plan| plan.pattern == Pattern::Pingpong) || summary.has_round_trips();
+        let has_round_trips = summary
+            .plan()
+            .is_some_and(|plan| plan.pattern == Pattern::Pingpong)
+            || summary.has_round_trips();
         let quantity = match self.quantity {
             Quantity::Time(None, aggregate) if has_round_trips && !names_streams => {
                 Quantity::Time(Some(Measure::Rtt), aggregate)
@@ -213,18 +256,29 @@ impl Statistic {
             named => named,
         };
         let matches = |stream: &&Stream| {
-            self.side.is_none_or(|side| side == stream.side) && self.direction.is_none_or(|to| to == stream.direction)
+            self.side.is_none_or(|side| side == stream.side)
+                && self.direction.is_none_or(|to| to == stream.direction)
         };
-        let name = |stream: &Stream| Self { side: Some(stream.side), direction: Some(stream.direction), quantity };
-        summary.streams.iter().filter(matches).map(|stream| (name(stream), stream)).collect()
+        let name = |stream: &Stream| Self {
+            side: Some(stream.side),
+            direction: Some(stream.direction),
+            quantity,
+        };
+        summary
+            .streams
+            .iter()
+            .filter(matches)
+            .map(|stream| (name(stream), stream))
+            .collect()
     }
 
     /// The quantity on one stream, if it was measured.
     pub fn value(&self, stream: &Stream) -> Option<f64> {
         match self.quantity {
-            Quantity::Time(measure, aggregate) => {
-                measure.unwrap_or(Measure::Latency).of(&stream.figures).map(|time| aggregate.of(time))
-            }
+            Quantity::Time(measure, aggregate) => measure
+                .unwrap_or(Measure::Latency)
+                .of(&stream.figures)
+                .map(|time| aggregate.of(time)),
             Quantity::Total(total) => total.of(stream),
         }
     }
@@ -233,16 +287,23 @@ impl Statistic {
     pub fn spans_two_clocks(&self, stream: &Stream) -> bool {
         match self.quantity {
             Quantity::Time(_, Aggregate::Stddev) => false,
-            Quantity::Time(measure, _) => measure.unwrap_or(Measure::Latency).spans_two_clocks(stream),
+            Quantity::Time(measure, _) => {
+                measure.unwrap_or(Measure::Latency).spans_two_clocks(stream)
+            }
             // A receiver's throughput starts at the sender's first post.
-            Quantity::Total(Total::MessagesPerSecond | Total::BitsPerSecond) => stream.direction == Direction::Rx,
+            Quantity::Total(Total::MessagesPerSecond | Total::BitsPerSecond) => {
+                stream.direction == Direction::Rx
+            }
             Quantity::Total(_) => false,
         }
     }
 
     /// How far off the time behind the value can be for that reason, where that is known.
     pub fn clock_bound_ns(&self, stream: &Stream) -> Option<i64> {
-        stream.figures.clock_bound_ns.filter(|_| self.spans_two_clocks(stream))
+        stream
+            .figures
+            .clock_bound_ns
+            .filter(|_| self.spans_two_clocks(stream))
     }
 
     /// How far below and above the value that bound lets the truth lie, in the value's unit.
@@ -261,20 +322,28 @@ impl Statistic {
 /// Takes the first word if it is one of `T`'s names.
 fn take<T: ValueEnum>(words: &mut &[&str]) -> Option<T> {
     let (first, rest) = words.split_first()?;
-    T::from_str(first.trim().trim_end_matches("_ns"), true).ok().inspect(|_| *words = rest)
+    T::from_str(first.trim().trim_end_matches("_ns"), true)
+        .ok()
+        .inspect(|_| *words = rest)
 }
 
 impl FromStr for Statistic {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let plain = text.to_ascii_lowercase().replace('-', "_").replace("p99.9", "p999").replace("median", "p50");
+        let plain = text
+            .to_ascii_lowercase()
+            .replace('-', "_")
+            .replace("p99.9", "p999")
+            .replace("median", "p50");
         let words: Vec<&str> = plain.split('.').collect();
         let words = &mut words.as_slice();
         let (side, direction, measure) = (take(words), take(words), take(words));
         let quantity = match take(words) {
             Some(aggregate) => Some(Quantity::Time(measure, aggregate)),
-            None => take(words).filter(|_| measure.is_none()).map(Quantity::Total),
+            None => take(words)
+                .filter(|_| measure.is_none())
+                .map(Quantity::Total),
         };
         quantity.filter(|_| words.is_empty()).map(|quantity| Self { side, direction, quantity }).ok_or_else(|| {
             fn list<T: ToString>(all: &[T]) -> String {
@@ -297,7 +366,12 @@ impl fmt::Display for Statistic {
             Quantity::Time(measure, aggregate) => (measure.map(Measure::name), aggregate.name()),
             Quantity::Total(total) => (None, total.name()),
         };
-        let words = [self.side.map(Side::name), self.direction.map(Direction::name), measure, Some(last)];
+        let words = [
+            self.side.map(Side::name),
+            self.direction.map(Direction::name),
+            measure,
+            Some(last),
+        ];
         f.pad(&words.into_iter().flatten().collect::<Vec<_>>().join("."))
     }
 }
@@ -308,11 +382,29 @@ mod tests {
 
     #[test]
     fn names_have_one_spelling_and_several_readings() {
-        let name = |text: &str| text.parse::<Statistic>().map(|statistic| statistic.to_string()).ok();
-        assert_eq!(name("Server.RX.latency_ns.p99.9").as_deref(), Some("server.rx.latency.p999"));
-        assert_eq!(name("tx.poll-delay.median").as_deref(), Some("tx.poll_delay.p50"));
+        let name = |text: &str| {
+            text.parse::<Statistic>()
+                .map(|statistic| statistic.to_string())
+                .ok()
+        };
+        assert_eq!(
+            name("Server.RX.latency_ns.p99.9").as_deref(),
+            Some("server.rx.latency.p999")
+        );
+        assert_eq!(
+            name("tx.poll-delay.median").as_deref(),
+            Some("tx.poll_delay.p50")
+        );
         assert_eq!(name("p99.99").as_deref(), Some("p9999"));
-        for wrong in ["", "p95", "rtt", "rtt.lost", "rx.server.p99", "p99.max", "p99.5"] {
+        for wrong in [
+            "",
+            "p95",
+            "rtt",
+            "rtt.lost",
+            "rx.server.p99",
+            "p99.max",
+            "p99.5",
+        ] {
             assert_eq!(name(wrong), None, "{wrong}");
         }
     }
@@ -324,7 +416,10 @@ mod tests {
         assert_eq!(Unit::BitsPerSecond.parse("90Gb/s"), Ok(9e10));
         assert_eq!(Unit::MessagesPerSecond.parse("1e6"), Ok(1e6));
         assert!(Unit::Nanoseconds.parse("20").is_err());
-        assert!(Unit::BitsPerSecond.parse("10GB/s").is_err(), "bytes are not bits");
+        assert!(
+            Unit::BitsPerSecond.parse("10GB/s").is_err(),
+            "bytes are not bits"
+        );
         assert!(Unit::Count.parse("nan").is_err());
     }
 
@@ -333,7 +428,8 @@ mod tests {
         assert_eq!(Unit::BitsPerSecond.format(999.7e6), "1.00 Gb/s");
         assert_eq!(Unit::MessagesPerSecond.format(0.5), "0.500 msg/s");
         assert_eq!(Unit::MessagesPerSecond.format(0.0), "0 msg/s");
-        let counts = [0.0, 999.0, 1000.0, -123_456.0, 1_234_567.0].map(|count| Unit::Count.format(count));
+        let counts =
+            [0.0, 999.0, 1000.0, -123_456.0, 1_234_567.0].map(|count| Unit::Count.format(count));
         assert_eq!(counts, ["0", "999", "1,000", "-123,456", "1,234,567"]);
     }
 }

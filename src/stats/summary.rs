@@ -24,7 +24,11 @@ choice! {
 
 impl Coverage {
     pub fn of_run(plan: &Plan) -> Self {
-        if plan.sample > 1 { Self::Sampled } else { Self::Whole }
+        if plan.sample > 1 {
+            Self::Sampled
+        } else {
+            Self::Whole
+        }
     }
 }
 
@@ -121,7 +125,10 @@ impl Stream {
 
     /// Whether its one-way latency is known to be larger than the clocks' error.
     pub fn is_clear_of_clock_error(&self) -> bool {
-        self.figures.latency_ns.zip(self.figures.clock_bound_ns).is_some_and(|(latency, bound)| bound <= latency.p50)
+        self.figures
+            .latency_ns
+            .zip(self.figures.clock_bound_ns)
+            .is_some_and(|(latency, bound)| bound <= latency.p50)
     }
 }
 
@@ -140,8 +147,11 @@ impl Summary {
         let text = text.trim_start_matches('\u{feff}');
         let envelope: Envelope = serde_json::from_str(text).map_err(damaged)?;
         if envelope.schema != SCHEMA {
-            return Err(Error::failed(format!("it has schema {}, and this cqtrace reads {SCHEMA}", envelope.schema))
-                .help("use the version of cqtrace that wrote it"));
+            return Err(Error::failed(format!(
+                "it has schema {}, and this cqtrace reads {SCHEMA}",
+                envelope.schema
+            ))
+            .help("use the version of cqtrace that wrote it"));
         }
         // Flattening would take damaged facts for absent ones.
         if envelope.status.is_some() || envelope.plan.is_some() {
@@ -161,32 +171,44 @@ impl Summary {
     }
 
     pub fn stream(&self, side: Side, direction: Direction) -> Option<&Stream> {
-        self.streams.iter().find(|stream| (stream.side, stream.direction) == (side, direction))
+        self.streams
+            .iter()
+            .find(|stream| (stream.side, stream.direction) == (side, direction))
     }
 
     pub fn has_round_trips(&self) -> bool {
-        self.streams.iter().any(|stream| stream.figures.rtt_ns.is_some())
+        self.streams
+            .iter()
+            .any(|stream| stream.figures.rtt_ns.is_some())
     }
 
     /// The run's warnings, then the notices about its saved trace.
     pub fn warnings(&self) -> impl Iterator<Item = &Warning> {
-        self.facts.iter().flat_map(|facts| &facts.warnings).chain(&self.notices)
+        self.facts
+            .iter()
+            .flat_map(|facts| &facts.warnings)
+            .chain(&self.notices)
     }
 
     /// Whether messages that were due on this stream were never sent.
     pub(super) fn lacks_due_messages(&self, stream: &Stream) -> bool {
-        let sends =
-            self.plan().and_then(|plan| self.stream(plan.initiator(stream.side, stream.direction), Direction::Tx));
+        let sends = self.plan().and_then(|plan| {
+            self.stream(plan.initiator(stream.side, stream.direction), Direction::Tx)
+        });
         match sends.and_then(|sends| sends.unsent) {
             Some(unsent) => unsent > 0,
             // Release 0.1.0 gave the number only in its warning.
-            None => self.warnings().any(|warning| warning.code == Warning::SCHEDULE_CUT_SHORT),
+            None => self
+                .warnings()
+                .any(|warning| warning.code == Warning::SCHEDULE_CUT_SHORT),
         }
     }
 
     /// The streams in the order that a message meets them: what the client sends, then what the server sends.
     pub fn streams_by_flow(&self) -> impl Iterator<Item = &Stream> {
-        let flows = Side::ALL.iter().flat_map(|&sender| [(sender, Direction::Tx), (sender.other(), Direction::Rx)]);
+        let flows = Side::ALL
+            .iter()
+            .flat_map(|&sender| [(sender, Direction::Tx), (sender.other(), Direction::Rx)]);
         flows.filter_map(|(side, direction)| self.stream(side, direction))
     }
 
@@ -194,15 +216,22 @@ impl Summary {
     /// clocks are good enough for it, or else post to completion.
     pub fn leading_streams(&self) -> Vec<&Stream> {
         let timed = |wanted: &dyn Fn(&Stream) -> bool| -> Vec<&Stream> {
-            self.streams_by_flow().filter(|stream| stream.figures.headline().is_some() && wanted(stream)).collect()
+            self.streams_by_flow()
+                .filter(|stream| stream.figures.headline().is_some() && wanted(stream))
+                .collect()
         };
         let one_way = timed(&Stream::is_one_way);
-        let trusted = one_way.iter().all(|stream| stream.is_clear_of_clock_error());
+        let trusted = one_way
+            .iter()
+            .all(|stream| stream.is_clear_of_clock_error());
         let choices = [
             timed(&|stream| stream.figures.rtt_ns.is_some()),
             timed(&|stream| trusted && stream.is_one_way()),
             timed(&|stream| stream.direction == Direction::Tx),
         ];
-        choices.into_iter().find(|streams| !streams.is_empty()).unwrap_or(one_way)
+        choices
+            .into_iter()
+            .find(|streams| !streams.is_empty())
+            .unwrap_or(one_way)
     }
 }

@@ -113,12 +113,16 @@ impl Tally {
             Some(done) => self.counts.last_done = self.counts.last_done.max(done),
             None => self.counts.untimed += 1,
         }
-        if let Some(bound) = row.clock_bound_ns.filter(|&bound| self.counts.clock_bound.is_none_or(|most| bound > most))
+        if let Some(bound) = row
+            .clock_bound_ns
+            .filter(|&bound| self.counts.clock_bound.is_none_or(|most| bound > most))
         {
             self.counts.clock_bound = Some(bound);
         }
         match (row.latency_ns, between(row.posted_ns, row.completed_ns)) {
-            (Some(latency), Some(to_completion)) if latency == to_completion => self.nic_latency.record(latency),
+            (Some(latency), Some(to_completion)) if latency == to_completion => {
+                self.nic_latency.record(latency)
+            }
             (latency, to_completion) => {
                 self.record(Measure::Latency, latency);
                 self.record(Measure::PostToCompletion, to_completion);
@@ -126,10 +130,20 @@ impl Tally {
         }
         self.record(Measure::Rtt, row.rtt_ns);
         self.record(Measure::PollDelay, between(row.completed_ns, row.polled_ns));
-        self.record(Measure::ScheduledLatency, between(row.scheduled_ns, done_ns(row)));
+        self.record(
+            Measure::ScheduledLatency,
+            between(row.scheduled_ns, done_ns(row)),
+        );
         if let Some(expected) = row.expected {
             self.counts.unexpected += u64::from(!expected);
-            self.record(if expected { Measure::ExpectedLatency } else { Measure::UnexpectedLatency }, row.latency_ns);
+            self.record(
+                if expected {
+                    Measure::ExpectedLatency
+                } else {
+                    Measure::UnexpectedLatency
+                },
+                row.latency_ns,
+            );
         }
     }
 
@@ -209,9 +223,22 @@ impl Tally {
     /// From the first post to the last completion, unless a message lacks a time that could have moved either.
     /// If the first post was held up by a stall, it starts when that was due.
     pub fn window(&self) -> Option<Window> {
-        let Counts { first_scheduled, first_posted, last_done, untimed, .. } = self.counts;
+        let Counts {
+            first_scheduled,
+            first_posted,
+            last_done,
+            untimed,
+            ..
+        } = self.counts;
         let started_late = first_posted.saturating_sub(first_scheduled) >= LEAST_STALL_NS;
-        let start_ns = if started_late { first_scheduled } else { first_posted };
-        (untimed == 0).then_some(Window { start_ns, end_ns: last_done })
+        let start_ns = if started_late {
+            first_scheduled
+        } else {
+            first_posted
+        };
+        (untimed == 0).then_some(Window {
+            start_ns,
+            end_ns: last_done,
+        })
     }
 }

@@ -32,7 +32,9 @@ impl Comparison {
             (">", Self::Greater),
             ("=", Self::Equal),
         ];
-        signs.iter().find_map(|&(sign, comparison)| Some((name.trim(), comparison, rest.strip_prefix(sign)?.trim())))
+        signs.iter().find_map(|&(sign, comparison)| {
+            Some((name.trim(), comparison, rest.strip_prefix(sign)?.trim()))
+        })
     }
 
     pub fn holds(self, value: f64, limit: f64) -> bool {
@@ -70,16 +72,28 @@ impl FromStr for Threshold {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let wrong = |what: &str, help: String| Error::usage(format!("--require '{text}' {what}")).help(help);
+        let wrong = |what: &str, help: String| {
+            Error::usage(format!("--require '{text}' {what}")).help(help)
+        };
         let (name, comparison, limit) = Comparison::split(text).ok_or_else(|| {
             wrong(
                 "compares nothing",
                 "write it like 'p99<20us', in quotes so that the shell leaves < and > alone".into(),
             )
         })?;
-        let statistic: Statistic = name.parse().map_err(|help| wrong("names no known statistic", help))?;
-        let limit = statistic.unit().parse(limit).map_err(|help| wrong("has no valid limit", help))?;
-        Ok(Self { text: text.trim().to_owned(), statistic, comparison, limit })
+        let statistic: Statistic = name
+            .parse()
+            .map_err(|help| wrong("names no known statistic", help))?;
+        let limit = statistic
+            .unit()
+            .parse(limit)
+            .map_err(|help| wrong("has no valid limit", help))?;
+        Ok(Self {
+            text: text.trim().to_owned(),
+            statistic,
+            comparison,
+            limit,
+        })
     }
 }
 
@@ -87,10 +101,16 @@ impl FromStr for Threshold {
 fn should_have(summary: &Summary, statistic: &Statistic, stream: &Stream) -> bool {
     let every_stream_can = match statistic.quantity {
         Quantity::Time(Some(measure), _) => {
-            matches!(measure, Measure::Latency | Measure::PostToCompletion | Measure::PollDelay)
+            matches!(
+                measure,
+                Measure::Latency | Measure::PostToCompletion | Measure::PollDelay
+            )
         }
         Quantity::Total(Total::Unsent) => {
-            stream.direction == Direction::Tx && summary.plan().is_some_and(|plan| plan.is_paced(stream.side))
+            stream.direction == Direction::Tx
+                && summary
+                    .plan()
+                    .is_some_and(|plan| plan.is_paced(stream.side))
         }
         _ => true,
     };
@@ -102,7 +122,11 @@ pub(super) fn miss_error(findings: String, has_clock_bound: bool) -> Error {
     const ON_ONE_CLOCK: &str = "a figure from two hosts' clocks must keep its limit anywhere in its clock bound; \
         those from one have no bound, as in 'tx.p99' and 'tx.bits_per_second' or with --pattern pingpong";
     let miss = Error::new(ErrorKind::Threshold, findings);
-    if has_clock_bound { miss.help(ON_ONE_CLOCK) } else { miss }
+    if has_clock_bound {
+        miss.help(ON_ONE_CLOCK)
+    } else {
+        miss
+    }
 }
 
 /// Why a value that was measured cannot be taken at its word, if there is a reason.
@@ -111,17 +135,25 @@ fn doubt(summary: &Summary, statistic: &Statistic, stream: &Stream, value: f64) 
         let warning = summary.warnings().find(|warning| warning.code == code)?;
         Some(Error::failed(&warning.message).help(&warning.remedy))
     };
-    let is_probed = summary.facts.as_ref().is_some_and(|facts| facts.clock.method == Some(ClockMethod::Probes));
+    let is_probed = summary
+        .facts
+        .as_ref()
+        .is_some_and(|facts| facts.clock.method == Some(ClockMethod::Probes));
     let is_unbounded = stream.figures.clock_bound_ns.is_none() && (is_probed || value < 0.0);
     let unbounded = || {
         Error::failed("the clocks' error is not known")
             .help("keep the trace's clock_bound_ns, and use --clocks-synced only with PTP")
     };
-    let clocks = warned(Warning::CLOCKS_NOT_SYNCED).or(warned(Warning::CLOCK_JUMPED)).or(is_unbounded.then(unbounded));
-    let is_scheduled =
-        matches!(statistic.quantity, Quantity::Time(Some(Measure::ScheduledLatency | Measure::PostDelay), _));
+    let clocks = warned(Warning::CLOCKS_NOT_SYNCED)
+        .or(warned(Warning::CLOCK_JUMPED))
+        .or(is_unbounded.then(unbounded));
+    let is_scheduled = matches!(
+        statistic.quantity,
+        Quantity::Time(Some(Measure::ScheduledLatency | Measure::PostDelay), _)
+    );
     // The server's times reach the timeline through the fit, which spreads a jump over the time between two probes.
-    let is_stretched = stream.side == Side::Server && !matches!(statistic.unit(), Unit::Count | Unit::Bytes);
+    let is_stretched =
+        stream.side == Side::Server && !matches!(statistic.unit(), Unit::Count | Unit::Bytes);
     clocks
         .filter(|_| statistic.spans_two_clocks(stream))
         .or(warned(Warning::CLOCK_JUMPED).filter(|_| is_stretched))
@@ -130,7 +162,10 @@ fn doubt(summary: &Summary, statistic: &Statistic, stream: &Stream, value: f64) 
 
 impl Threshold {
     pub(super) fn cannot_judge(&self, statistic: &Statistic, reason: Error) -> Error {
-        reason.within(format_args!("--require '{}' cannot be judged on {statistic}", self.text))
+        reason.within(format_args!(
+            "--require '{}' cannot be judged on {statistic}",
+            self.text
+        ))
     }
 
     /// A verdict for each stream selected. It is an error if the statistic was not measured.
@@ -151,15 +186,28 @@ impl Threshold {
                 return Err(self.cannot_judge(&statistic, doubt));
             }
             // A figure passes only if it would wherever in its clock bound the truth lies.
-            let (clock_bound_ns, [below, above]) = (statistic.clock_bound_ns(stream), statistic.leeway(stream));
-            let met = [value - below, value + above].iter().all(|&value| self.comparison.holds(value, self.limit));
+            let (clock_bound_ns, [below, above]) =
+                (statistic.clock_bound_ns(stream), statistic.leeway(stream));
+            let met = [value - below, value + above]
+                .iter()
+                .all(|&value| self.comparison.holds(value, self.limit));
             if met && UnsentEffect::on(&statistic, stream, summary).could_break(self.comparison) {
                 return Err(self.cannot_judge(&statistic, UnsentEffect::error()));
             }
             let (require, statistic) = (self.text.clone(), statistic.to_string());
-            verdicts.push(Verdict { require, statistic, value, clock_bound_ns, met });
+            verdicts.push(Verdict {
+                require,
+                statistic,
+                value,
+                clock_bound_ns,
+                met,
+            });
         }
-        if verdicts.is_empty() { Err(unmeasured(&self.statistic)) } else { Ok(verdicts) }
+        if verdicts.is_empty() {
+            Err(unmeasured(&self.statistic))
+        } else {
+            Ok(verdicts)
+        }
     }
 }
 
@@ -170,11 +218,21 @@ impl Verdict {
 
     /// `server.rx.latency.p99 is 21.0 us ±400 ns`.
     pub fn finding(&self) -> String {
-        let unit = self.statistic.parse().ok().map(|statistic: Statistic| statistic.unit());
+        let unit = self
+            .statistic
+            .parse()
+            .ok()
+            .map(|statistic: Statistic| statistic.unit());
         let value = unit.map_or_else(|| self.value.to_string(), |unit| unit.format(self.value));
-        let of = if unit == Some(Unit::Nanoseconds) { "" } else { ", over a time known to" };
+        let of = if unit == Some(Unit::Nanoseconds) {
+            ""
+        } else {
+            ", over a time known to"
+        };
         let bound = self.clock_bound_ns.filter(|&bound| bound > 0);
-        let bound = bound.map(|bound| format!("{of} ±{}", format_nanos(bound as f64))).unwrap_or_default();
+        let bound = bound
+            .map(|bound| format!("{of} ±{}", format_nanos(bound as f64)))
+            .unwrap_or_default();
         format!("{} is {value}{bound}", self.statistic)
     }
 }
@@ -185,8 +243,10 @@ impl Summary {
     pub fn require(&mut self, thresholds: &[Threshold]) -> Result<()> {
         self.thresholds.clear();
         if self.coverage == Coverage::Partial && !thresholds.is_empty() {
-            return Err(Error::failed("--require cannot be judged: the trace has lost rows since it was written")
-                .help("use the whole trace, or add --rows-only to judge the rows that are left"));
+            return Err(Error::failed(
+                "--require cannot be judged: the trace has lost rows since it was written",
+            )
+            .help("use the whole trace, or add --rows-only to judge the rows that are left"));
         }
         let mut unjudged = Ok(());
         for threshold in thresholds {
@@ -197,12 +257,16 @@ impl Summary {
         }
         unjudged?;
         let missed = || self.thresholds.iter().filter(|verdict| !verdict.met);
-        let findings: Vec<_> =
-            missed().map(|verdict| format!("'{}' was missed: {}", verdict.require, verdict.finding())).collect();
+        let findings: Vec<_> = missed()
+            .map(|verdict| format!("'{}' was missed: {}", verdict.require, verdict.finding()))
+            .collect();
         if findings.is_empty() {
             Ok(())
         } else {
-            Err(miss_error(findings.join("; "), missed().any(Verdict::has_clock_bound)))
+            Err(miss_error(
+                findings.join("; "),
+                missed().any(Verdict::has_clock_bound),
+            ))
         }
     }
 }

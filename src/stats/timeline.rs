@@ -43,7 +43,10 @@ impl Slice {
         self.longest_total_ns = self.longest_total_ns.max(other.longest_total_ns);
         self.timed += other.timed;
         self.sum += other.sum;
-        self.bands.iter_mut().zip(other.bands).for_each(|(word, other)| *word |= other);
+        self.bands
+            .iter_mut()
+            .zip(other.bands)
+            .for_each(|(word, other)| *word |= other);
     }
 
     pub fn mean_ns(&self) -> Option<f64> {
@@ -52,8 +55,14 @@ impl Slice {
 
     /// Ascending ranges of headline time, each of which holds a message, and which together hold all.
     pub fn bands(&self) -> impl Iterator<Item = (i64, i64)> {
-        let occupied = (0..BUCKETS >> BAND_SHIFT).filter(|band| self.bands[band / 64] & (1 << (band % 64)) != 0);
-        occupied.map(|band| (bucket_range(band << BAND_SHIFT).0, bucket_range(((band + 1) << BAND_SHIFT) - 1).1))
+        let occupied = (0..BUCKETS >> BAND_SHIFT)
+            .filter(|band| self.bands[band / 64] & (1 << (band % 64)) != 0);
+        occupied.map(|band| {
+            (
+                bucket_range(band << BAND_SHIFT).0,
+                bucket_range(((band + 1) << BAND_SHIFT) - 1).1,
+            )
+        })
     }
 }
 
@@ -83,7 +92,12 @@ impl Timeline {
     #[cold]
     pub(super) fn stretch_to(&mut self, time_ns: i64) {
         if self.ring.is_empty() {
-            *self = Self { ring: vec![Slice::default(); SLICES], shift: 0, first_ns: time_ns, last_ns: time_ns };
+            *self = Self {
+                ring: vec![Slice::default(); SLICES],
+                shift: 0,
+                first_ns: time_ns,
+                last_ns: time_ns,
+            };
         }
         let (first, last) = (self.first_ns.min(time_ns), self.last_ns.max(time_ns));
         while (last >> self.shift).abs_diff(first >> self.shift) >= SLICES as u64 {
@@ -110,7 +124,12 @@ impl Timeline {
     /// Each slice from the first to the last, with the time at which it starts.
     pub fn slices(&self) -> impl Iterator<Item = (i64, &Slice)> {
         let numbers = (self.first_ns >> self.shift)..=(self.last_ns >> self.shift);
-        numbers.filter_map(|number| Some((number << self.shift, self.ring.get(number as usize % SLICES)?)))
+        numbers.filter_map(|number| {
+            Some((
+                number << self.shift,
+                self.ring.get(number as usize % SLICES)?,
+            ))
+        })
     }
 
     /// The same messages in slices at least this long.

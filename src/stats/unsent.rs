@@ -15,15 +15,26 @@ pub(super) enum UnsentEffect {
 
 impl UnsentEffect {
     pub fn on(statistic: &Statistic, stream: &Stream, summary: &Summary) -> Self {
-        let Some(plan) = summary.plan().filter(|_| summary.lacks_due_messages(stream)) else { return Self::None };
-        let raises_if = |is_possible| if is_possible { Self::CanRaise } else { Self::None };
+        let Some(plan) = summary
+            .plan()
+            .filter(|_| summary.lacks_due_messages(stream))
+        else {
+            return Self::None;
+        };
+        let raises_if = |is_possible| {
+            if is_possible {
+                Self::CanRaise
+            } else {
+                Self::None
+            }
+        };
         match statistic.quantity {
             Quantity::Time(_, Aggregate::Min) => Self::CanLower,
             Quantity::Time(_, Aggregate::Max) => Self::CanRaise,
             Quantity::Time(..) => Self::Either,
-            Quantity::Total(Total::Messages | Total::Bytes | Total::MessagesPerSecond | Total::BitsPerSecond) => {
-                Self::CanRaise
-            }
+            Quantity::Total(
+                Total::Messages | Total::Bytes | Total::MessagesPerSecond | Total::BitsPerSecond,
+            ) => Self::CanRaise,
             Quantity::Total(Total::Lost | Total::Duplicates | Total::Reordered) => {
                 raises_if(plan.transport == Transport::Ud)
             }

@@ -12,16 +12,25 @@ pub(super) struct Window {
 }
 
 impl Window {
-    pub const EMPTY: Self = Self { start_ns: i64::MAX, end_ns: i64::MIN };
+    pub const EMPTY: Self = Self {
+        start_ns: i64::MAX,
+        end_ns: i64::MIN,
+    };
 
     /// The duration of a complete, timed run.
     pub fn of_timed_run(totals: &StreamTotals) -> Option<Self> {
-        Some(Self { start_ns: totals.timed_from_ns?, end_ns: totals.timed_until_ns? })
+        Some(Self {
+            start_ns: totals.timed_from_ns?,
+            end_ns: totals.timed_until_ns?,
+        })
     }
 
     #[must_use]
     pub fn covering(self, other: Self) -> Self {
-        Self { start_ns: self.start_ns.min(other.start_ns), end_ns: self.end_ns.max(other.end_ns) }
+        Self {
+            start_ns: self.start_ns.min(other.start_ns),
+            end_ns: self.end_ns.max(other.end_ns),
+        }
     }
 
     pub fn length_ns(self) -> i64 {
@@ -45,22 +54,51 @@ impl Summary {
     /// Corrects a timed run that release 0.1.0 saved. It ended each window at the last completion, which overstated the
     /// throughput of a run that stalled until its end. Later summaries are left as they are.
     pub fn correct_timed_windows(&mut self) {
-        let Some(facts) = self.facts.as_mut().filter(|facts| facts.status == RunStatus::Complete) else { return };
-        let Some(duration_ns) = facts.plan.duration_ns.and_then(|nanos| i64::try_from(nanos).ok()) else { return };
-        if facts.totals.iter().any(|totals| totals.timed_from_ns.is_some()) {
+        let Some(facts) = self
+            .facts
+            .as_mut()
+            .filter(|facts| facts.status == RunStatus::Complete)
+        else {
+            return;
+        };
+        let Some(duration_ns) = facts
+            .plan
+            .duration_ns
+            .and_then(|nanos| i64::try_from(nanos).ok())
+        else {
+            return;
+        };
+        if facts
+            .totals
+            .iter()
+            .any(|totals| totals.timed_from_ns.is_some())
+        {
             return;
         }
         let saved = facts.totals.clone();
         for totals in &mut facts.totals {
-            let sender = (facts.plan.initiator(totals.side, totals.direction), Direction::Tx);
-            let sends = saved.iter().find(|other| (other.side, other.direction) == sender);
+            let sender = (
+                facts.plan.initiator(totals.side, totals.direction),
+                Direction::Tx,
+            );
+            let sends = saved
+                .iter()
+                .find(|other| (other.side, other.direction) == sender);
             totals.timed_from_ns = sends.and_then(|sends| sends.first_posted_ns);
-            totals.timed_until_ns = totals.timed_from_ns.map(|from| from.saturating_add(duration_ns));
+            totals.timed_until_ns = totals
+                .timed_from_ns
+                .map(|from| from.saturating_add(duration_ns));
         }
         for stream in &mut self.streams {
-            let of_connections = stream.connections.iter_mut().map(|connection| &mut connection.figures);
+            let of_connections = stream
+                .connections
+                .iter_mut()
+                .map(|connection| &mut connection.figures);
             for figures in of_connections.chain([&mut stream.figures]) {
-                if figures.window_ns.is_some_and(|window_ns| window_ns < duration_ns) {
+                if figures
+                    .window_ns
+                    .is_some_and(|window_ns| window_ns < duration_ns)
+                {
                     figures.set_window(duration_ns);
                 }
             }

@@ -15,7 +15,9 @@ type Figure = (&'static str, Unit, fn(&Medians) -> Option<Spread>);
 const FIGURES: [Figure; 4] = [
     ("Median latency", Unit::Nanoseconds, |at| at.p50),
     ("99th percentile", Unit::Nanoseconds, |at| at.p99),
-    ("Message rate", Unit::MessagesPerSecond, |at| at.messages_per_second),
+    ("Message rate", Unit::MessagesPerSecond, |at| {
+        at.messages_per_second
+    }),
     ("Payload", Unit::BitsPerSecond, |at| at.bits_per_second),
 ];
 
@@ -27,68 +29,139 @@ struct Line {
 
 /// The axis, and where each value lies on it.
 fn bottom_axis(parameter: &Parameter) -> (Axis, Vec<f64>) {
-    let numbers = parameter.values.iter().map(|value| value.parse().ok().filter(|number: &f64| number.is_finite()));
-    let numbers = numbers.collect::<Option<Vec<f64>>>().filter(|_| parameter.scale != Scale::Words);
-    let is_wide =
-        Spread::of(numbers.iter().flatten().copied().map(Some)).is_some_and(|all| all.most >= 8.0 * all.least);
-    let places = numbers.unwrap_or_else(|| (0..parameter.values.len()).map(|index| index as f64).collect());
-    let mut ticks: Vec<(f64, String)> =
-        places.iter().enumerate().map(|(index, &at)| (at, parameter.label(index))).collect();
+    let numbers = parameter
+        .values
+        .iter()
+        .map(|value| value.parse().ok().filter(|number: &f64| number.is_finite()));
+    let numbers = numbers
+        .collect::<Option<Vec<f64>>>()
+        .filter(|_| parameter.scale != Scale::Words);
+    let is_wide = Spread::of(numbers.iter().flatten().copied().map(Some))
+        .is_some_and(|all| all.most >= 8.0 * all.least);
+    let places = numbers.unwrap_or_else(|| {
+        (0..parameter.values.len())
+            .map(|index| index as f64)
+            .collect()
+    });
+    let mut ticks: Vec<(f64, String)> = places
+        .iter()
+        .enumerate()
+        .map(|(index, &at)| (at, parameter.label(index)))
+        .collect();
     ticks.sort_by(|one, other| one.0.total_cmp(&other.0));
-    let is_even = ticks.len() > 2 && ticks.windows(3).all(|three| three[1].0 - three[0].0 == three[2].0 - three[1].0);
-    let label =
-        if parameter.scale == Scale::Rate { "load asked of each connection".to_owned() } else { parameter.title() };
-    let axis = if is_wide && !is_even { Axis::log(&label, Unit::Count) } else { Axis::linear(&label, Unit::Count) };
+    let is_even = ticks.len() > 2
+        && ticks
+            .windows(3)
+            .all(|three| three[1].0 - three[0].0 == three[2].0 - three[1].0);
+    let label = if parameter.scale == Scale::Rate {
+        "load asked of each connection".to_owned()
+    } else {
+        parameter.title()
+    };
+    let axis = if is_wide && !is_even {
+        Axis::log(&label, Unit::Count)
+    } else {
+        Axis::linear(&label, Unit::Count)
+    };
     (axis.with_ticks(ticks), places)
 }
 
 fn lines(grid: &Grid, bottom: &Parameter) -> Vec<Line> {
     let mut lines: Vec<Line> = Vec::new();
     for point in 0..grid.points() {
-        let (along, others): (Vec<_>, Vec<_>) =
-            grid.varying_at(point).partition(|(parameter, _)| std::ptr::eq(*parameter, bottom));
-        let name = others.iter().map(|(parameter, index)| parameter.setting(*index)).collect::<Vec<_>>().join(", ");
-        let name = if name.is_empty() { "median".to_owned() } else { name };
+        let (along, others): (Vec<_>, Vec<_>) = grid
+            .varying_at(point)
+            .partition(|(parameter, _)| std::ptr::eq(*parameter, bottom));
+        let name = others
+            .iter()
+            .map(|(parameter, index)| parameter.setting(*index))
+            .collect::<Vec<_>>()
+            .join(", ");
+        let name = if name.is_empty() {
+            "median".to_owned()
+        } else {
+            name
+        };
         match lines.iter_mut().rfind(|line| line.name == name) {
             Some(line) => line.points.push((along[0].1, point)),
-            None => lines.push(Line { name, points: vec![(along[0].1, point)] }),
+            None => lines.push(Line {
+                name,
+                points: vec![(along[0].1, point)],
+            }),
         }
     }
     lines
 }
 
-fn chart((title, unit, of): Figure, bottom: &Parameter, lines: &[Line], medians: &[Medians]) -> Option<String> {
+fn chart(
+    (title, unit, of): Figure,
+    bottom: &Parameter,
+    lines: &[Line],
+    medians: &[Medians],
+) -> Option<String> {
     let (axis, places) = bottom_axis(bottom);
     let (is_time, time) = (unit == Unit::Nanoseconds, common(medians, |at| &at.time));
     let point = |&(index, point): &(usize, usize)| {
         let (at, figure) = (&medians[point], of(&medians[point])?);
         let range = (figure.repeats > 1).then_some((figure.least, figure.most));
         let mut hover = format!("{} at {}", unit.format(figure.median), bottom.label(index));
-        hover.extend(range.map(|(least, most)| format!(" ({} to {})", unit.format(least), unit.format(most))));
+        hover
+            .extend(range.map(|(least, most)| {
+                format!(" ({} to {})", unit.format(least), unit.format(most))
+            }));
         hover.extend(
-            at.clock_bound_ns.filter(|_| is_time).map(|bound| format!(", clock ±{}", format_nanos(bound as f64))),
+            at.clock_bound_ns
+                .filter(|_| is_time)
+                .map(|bound| format!(", clock ±{}", format_nanos(bound as f64))),
         );
         hover.extend((is_time && time.is_none()).then(|| format!(", {}", at.time)));
-        Some(Point { x: places[index], y: figure.median, spread: range, hover: Some(hover) })
+        Some(Point {
+            x: places[index],
+            y: figure.median,
+            spread: range,
+            hover: Some(hover),
+        })
     };
     let series = lines.iter().enumerate().map(|(colour, line)| {
         let mut points: Vec<Point> = line.points.iter().filter_map(point).collect();
         points.sort_by(|one, other| one.x.total_cmp(&other.x));
-        Series { name: line.name.clone(), colour, points }
+        Series {
+            name: line.name.clone(),
+            colour,
+            points,
+        }
     });
     let series: Vec<Series> = series.filter(|series| !series.points.is_empty()).collect();
-    let all = Spread::of(series.iter().flat_map(|series| &series.points).map(|point| Some(point.y)))?;
-    let label = if is_time { time.unwrap_or("time (the table says which)") } else { "client to server" };
-    let up =
-        if all.least > 0.0 && all.most > 20.0 * all.least { Axis::log(label, unit) } else { Axis::linear(label, unit) };
+    let all = Spread::of(
+        series
+            .iter()
+            .flat_map(|series| &series.points)
+            .map(|point| Some(point.y)),
+    )?;
+    let label = if is_time {
+        time.unwrap_or("time (the table says which)")
+    } else {
+        "client to server"
+    };
+    let up = if all.least > 0.0 && all.most > 20.0 * all.least {
+        Axis::log(label, unit)
+    } else {
+        Axis::linear(label, unit)
+    };
     Some(line_chart(title, axis, up, &series))
 }
 
 pub fn draw(page: &mut Page, grid: &Grid, medians: &[Medians]) {
     let fitness = |parameter: &&Parameter| {
-        (parameter.scale == Scale::Rate, parameter.scale != Scale::Words, parameter.values.len())
+        (
+            parameter.scale == Scale::Rate,
+            parameter.scale != Scale::Words,
+            parameter.values.len(),
+        )
     };
-    let Some(bottom) = grid.varying().max_by_key(fitness) else { return };
+    let Some(bottom) = grid.varying().max_by_key(fitness) else {
+        return;
+    };
     let heading = match bottom.scale {
         Scale::Rate => "Latency against load".to_owned(),
         _ => format!("Against {}", bottom.title()),
@@ -97,11 +170,25 @@ pub fn draw(page: &mut Page, grid: &Grid, medians: &[Medians]) {
     let groups = lines.chunks(LINES_IN_A_CHART);
     let count = groups.len();
     for (number, lines) in groups.enumerate().take(MOST_GROUPS) {
-        let charts: Vec<String> =
-            FIGURES.into_iter().filter_map(|figure| chart(figure, bottom, lines, medians)).collect();
-        let part = if count > 1 { format!(" ({} of {count})", number + 1) } else { String::new() };
-        let whiskers = if grid.repeats > 1 { "Whiskers reach the least and the greatest repeat. " } else { "" };
-        page.charts(&format!("{heading}{part}"), &format!("{whiskers}Point at a dot for its value."), &charts);
+        let charts: Vec<String> = FIGURES
+            .into_iter()
+            .filter_map(|figure| chart(figure, bottom, lines, medians))
+            .collect();
+        let part = if count > 1 {
+            format!(" ({} of {count})", number + 1)
+        } else {
+            String::new()
+        };
+        let whiskers = if grid.repeats > 1 {
+            "Whiskers reach the least and the greatest repeat. "
+        } else {
+            ""
+        };
+        page.charts(
+            &format!("{heading}{part}"),
+            &format!("{whiskers}Point at a dot for its value."),
+            &charts,
+        );
     }
     if count > MOST_GROUPS {
         page.paragraph("The other lines are too many to draw. The table has every point.");

@@ -43,7 +43,11 @@ pub struct Grid {
 impl Grid {
     /// Comes before anything that is in proportion to the points.
     pub fn check(&self) -> Result<()> {
-        let points: f64 = self.parameters.iter().map(|parameter| parameter.values.len() as f64).product();
+        let points: f64 = self
+            .parameters
+            .iter()
+            .map(|parameter| parameter.values.len() as f64)
+            .product();
         if (1.0..=MOST_RUNS as f64).contains(&(points * self.repeats as f64)) {
             return Ok(());
         }
@@ -51,11 +55,16 @@ impl Grid {
         Err(Error::usage(format!(
             "the sweep has {points} points × {repeats} repeats, and the limit is {MOST_RUNS} runs"
         ))
-        .help("use fewer values or a larger step, as in 64..1M:x4, or split it into several sweeps"))
+        .help(
+            "use fewer values or a larger step, as in 64..1M:x4, or split it into several sweeps",
+        ))
     }
 
     pub fn points(&self) -> usize {
-        self.parameters.iter().map(|parameter| parameter.values.len()).product()
+        self.parameters
+            .iter()
+            .map(|parameter| parameter.values.len())
+            .product()
     }
 
     /// Each point and repeat in the order that they run: all points once, and then all again.
@@ -75,7 +84,8 @@ impl Grid {
 
     /// The same, for the parameters that have several values.
     pub fn varying_at(&self, point: usize) -> impl Iterator<Item = (&Parameter, usize)> {
-        self.at(point).filter(|(parameter, _)| parameter.values.len() > 1)
+        self.at(point)
+            .filter(|(parameter, _)| parameter.values.len() > 1)
     }
 
     pub fn varying(&self) -> impl Iterator<Item = &Parameter> {
@@ -84,7 +94,14 @@ impl Grid {
 
     /// `connections 4, size 1 KiB`.
     pub fn name(&self, point: usize) -> String {
-        let settings: Vec<String> = self.varying_at(point).map(|(parameter, index)| parameter.setting(index)).collect();
-        if settings.is_empty() { "the only point".to_owned() } else { settings.join(", ") }
+        let settings: Vec<String> = self
+            .varying_at(point)
+            .map(|(parameter, index)| parameter.setting(index))
+            .collect();
+        if settings.is_empty() {
+            "the only point".to_owned()
+        } else {
+            settings.join(", ")
+        }
     }
 }

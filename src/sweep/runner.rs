@@ -29,7 +29,10 @@ pub struct Sweep {
 }
 
 fn is_unreached(outcome: &Outcome) -> bool {
-    let facts = outcome.summary.as_ref().and_then(|summary| summary.facts.as_ref());
+    let facts = outcome
+        .summary
+        .as_ref()
+        .and_then(|summary| summary.facts.as_ref());
     outcome.ending == Ending::Failed && facts.is_some_and(|facts| facts.server.is_none())
 }
 
@@ -70,8 +73,18 @@ impl Sweep {
     pub fn run(&self, folder: &Path) -> Result<()> {
         let mut store = Store::open(folder, Manifest::new(self.setting(), self.grid.clone()))?;
         let stopped = self.run_the_rest(&mut store);
-        let (csv, html) = (Some(folder.join(SUMMARY_CSV)), Some(folder.join(REPORT_HTML)));
-        store.results.present(&ExportPaths { csv, html, ..ExportPaths::default() }, &self.thresholds)?;
+        let (csv, html) = (
+            Some(folder.join(SUMMARY_CSV)),
+            Some(folder.join(REPORT_HTML)),
+        );
+        store.results.present(
+            &ExportPaths {
+                csv,
+                html,
+                ..ExportPaths::default()
+            },
+            &self.thresholds,
+        )?;
         stopped.and_then(|()| store.results.score(&self.thresholds).verdict())
     }
 
@@ -84,16 +97,31 @@ impl Sweep {
     }
 
     fn run_the_rest(&self, store: &mut Store) -> Result<()> {
-        let due: Vec<_> = self.grid.runs().filter(|run| self.is_due(&store.results.points[run.0][run.1])).collect();
+        let due: Vec<_> = self
+            .grid
+            .runs()
+            .filter(|run| self.is_due(&store.results.points[run.0][run.1]))
+            .collect();
         let all = self.grid.runs().count();
         if due.len() < all {
-            log(&format!("{} of {all} runs are already in {}", all - due.len(), store.folder.display()));
+            log(&format!(
+                "{} of {all} runs are already in {}",
+                all - due.len(),
+                store.folder.display()
+            ));
         }
-        let mut meter = Meter { bar: Progress::new(), done: 0, total: due.len() as u64 };
+        let mut meter = Meter {
+            bar: Progress::new(),
+            done: 0,
+            total: due.len() as u64,
+        };
         let (started, mut unreached, mut csv_due) = (Instant::now(), 0, Instant::now());
         let resume = "the same command finishes the rest";
         for &run in &due {
-            self.client.interrupt.check().map_err(|error| error.help(resume))?;
+            self.client
+                .interrupt
+                .check()
+                .map_err(|error| error.help(resume))?;
             if unreached == MOST_UNREACHED {
                 return Err(Error::failed(format!(
                     "the sweep stopped: {unreached} runs in a row did not reach the server"
@@ -108,38 +136,73 @@ impl Sweep {
                 unreached = 0;
             }
             meter.done += 1;
-            let left = started.elapsed().mul_f64((meter.total - meter.done) as f64 / meter.done as f64);
+            let left = started
+                .elapsed()
+                .mul_f64((meter.total - meter.done) as f64 / meter.done as f64);
             let left = format_duration(Duration::from_secs(left.as_secs_f64().ceil() as u64));
             let (number, name) = (all - due.len() + meter.done as usize, self.grid.name(run.0));
-            log(&format!("[{number}/{all}, {left} left] {name}: {}", outcome.explanation()));
+            log(&format!(
+                "[{number}/{all}, {left} left] {name}: {}",
+                outcome.explanation()
+            ));
 
             if Instant::now() >= csv_due {
                 let writing = Instant::now();
-                summary_csv::save(&store.results, &self.thresholds, &store.folder.join(SUMMARY_CSV))?;
+                summary_csv::save(
+                    &store.results,
+                    &self.thresholds,
+                    &store.folder.join(SUMMARY_CSV),
+                )?;
                 // Rewriting thousands of rows after every short run would take longer than the runs.
-                csv_due = Instant::now() + 10 * writing.elapsed().saturating_sub(Duration::from_millis(50));
+                csv_due = Instant::now()
+                    + 10 * writing.elapsed().saturating_sub(Duration::from_millis(50));
             }
         }
-        self.client.interrupt.check().map_err(|error| error.help(resume))
+        self.client
+            .interrupt
+            .check()
+            .map_err(|error| error.help(resume))
     }
 
     /// Also says whether the point is unsupported. It fails only for what would fail every point.
-    fn measure(&self, store: &mut Store, run: (usize, usize), meter: &mut Meter) -> Result<(Summary, bool)> {
+    fn measure(
+        &self,
+        store: &mut Store,
+        run: (usize, usize),
+        meter: &mut Meter,
+    ) -> Result<(Summary, bool)> {
         let request = &self.requests[run.0];
         if let Err(refusal) = request.fit(&[]) {
             let mut facts = Facts::new(request.plan.clone(), unix_now_ns());
             facts.mark_failed(&refusal);
             let (notices, thresholds, streams) = Default::default();
             let (facts, coverage) = (Some(facts), Coverage::Whole);
-            return Ok((Summary { schema: SCHEMA, facts, coverage, notices, thresholds, streams }, true));
+            return Ok((
+                Summary {
+                    schema: SCHEMA,
+                    facts,
+                    coverage,
+                    notices,
+                    thresholds,
+                    streams,
+                },
+                true,
+            ));
         }
-        let paths = ExportPaths { csv: self.traces.then(|| store.trace_path(run)), ..ExportPaths::default() };
+        let paths = ExportPaths {
+            csv: self.traces.then(|| store.trace_path(run)),
+            ..ExportPaths::default()
+        };
         let exports = Exports::open(&paths, Vec::new())?;
         let trace = self.client.run(request, meter)?;
         let (mut summary, exported) = exports.finish_with_summary(&trace.facts, &trace);
         let is_complete = summary.status() == Some(RunStatus::Complete);
         if let Err(error) = exported {
-            summary.facts.iter_mut().filter(|_| is_complete).for_each(|facts| facts.mark_failed(&error));
+            summary
+                .facts
+                .iter_mut()
+                .filter(|_| is_complete)
+                .for_each(|facts| facts.mark_failed(&error));
             return Err(match store.record(run, summary, false) {
                 Ok(_) => error.noting("its summary is kept, and --retry-failed runs it again"),
                 Err(_) => error,
@@ -150,7 +213,10 @@ impl Sweep {
             let _ = summary.require(&self.thresholds);
         }
         // A server that is full turns a client away before it has seen the point.
-        let is_refused = trace.error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Unsupported);
+        let is_refused = trace
+            .error
+            .as_ref()
+            .is_some_and(|error| error.kind() == ErrorKind::Unsupported);
         Ok((summary, is_refused && trace.facts.server.is_some()))
     }
 }

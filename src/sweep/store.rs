@@ -39,27 +39,52 @@ pub struct Setting {
 
 impl Manifest {
     pub fn new(setting: Setting, grid: Grid) -> Self {
-        Self { format: FORMAT, id: format!("{:016x}", fastrand::u64(..)), setting, grid }
+        Self {
+            format: FORMAT,
+            id: format!("{:016x}", fastrand::u64(..)),
+            setting,
+            grid,
+        }
     }
 
     fn terms(&self) -> Vec<(String, String)> {
         let setting = serde_json::to_value(&self.setting).expect("it has only text and numbers");
-        let setting = setting.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), value.to_string()));
+        let setting = setting
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(key, value)| (key.clone(), value.to_string()));
         // A later release may finish a sweep. Each run's JSON says which one measured it.
         let setting = setting.filter(|(key, _)| key != "cqtrace");
-        let flags = self.grid.parameters.iter().map(|flag| (format!("--{}", flag.title()), flag.values.join(",")));
-        setting.chain(flags).chain([("--repeat".to_owned(), self.grid.repeats.to_string())]).collect()
+        let flags = self
+            .grid
+            .parameters
+            .iter()
+            .map(|flag| (format!("--{}", flag.title()), flag.values.join(",")));
+        setting
+            .chain(flags)
+            .chain([("--repeat".to_owned(), self.grid.repeats.to_string())])
+            .collect()
     }
 
     fn difference(&self, now: &Self) -> Option<String> {
         let (was, is) = (self.terms(), now.terms());
-        let (name, _) = was.iter().chain(&is).find(|term| !was.contains(term) || !is.contains(term))?;
+        let (name, _) = was
+            .iter()
+            .chain(&is)
+            .find(|term| !was.contains(term) || !is.contains(term))?;
         let value = |terms: &[(String, String)]| match terms.iter().find(|term| term.0 == *name) {
-            Some((_, value)) if value.chars().count() > 80 => value.chars().take(77).chain("...".chars()).collect(),
+            Some((_, value)) if value.chars().count() > 80 => {
+                value.chars().take(77).chain("...".chars()).collect()
+            }
             Some((_, value)) => value.clone(),
             None => "not given".to_owned(),
         };
-        Some(format!("{name} was {} and is now {}", value(&was), value(&is)))
+        Some(format!(
+            "{name} was {} and is now {}",
+            value(&was),
+            value(&is)
+        ))
     }
 }
 
@@ -73,12 +98,21 @@ struct Place {
 }
 
 fn run_path(folder: &Path, (point, repeat): (usize, usize), extension: &str) -> PathBuf {
-    folder.join(RUNS).join(format!("{point:04}-{repeat}.{extension}"))
+    folder
+        .join(RUNS)
+        .join(format!("{point:04}-{repeat}.{extension}"))
 }
 
 fn outcome_of(summary: Summary, unsupported: bool) -> Outcome {
     let outcome = Outcome::of(summary);
-    if unsupported { Outcome { ending: Ending::Unsupported, ..outcome } } else { outcome }
+    if unsupported {
+        Outcome {
+            ending: Ending::Unsupported,
+            ..outcome
+        }
+    } else {
+        outcome
+    }
 }
 
 fn read_run(folder: &Path, id: &str, run: (usize, usize)) -> Result<Outcome> {
@@ -93,12 +127,19 @@ fn read_run(folder: &Path, id: &str, run: (usize, usize)) -> Result<Outcome> {
     let text = folder::read_text(&path)?;
     let summary = Summary::from_json(&text).map_err(|error| error.within(path.display()));
     let summary = summary.and_then(|summary| match serde_json::from_str(&text) {
-        Ok(Envelope { sweep: Some(at) }) if at.id == id && (at.point, at.repeat) == run && summary.facts.is_some() => {
+        Ok(Envelope { sweep: Some(at) })
+            if at.id == id && (at.point, at.repeat) == run && summary.facts.is_some() =>
+        {
             Ok(outcome_of(summary, at.unsupported))
         }
-        _ => Err(Error::failed(format!("{} is not that run of this sweep", path.display()))),
+        _ => Err(Error::failed(format!(
+            "{} is not that run of this sweep",
+            path.display()
+        ))),
     });
-    summary.map_err(|error| error.help("delete that file; the sweep's own command then measures it again"))
+    summary.map_err(|error| {
+        error.help("delete that file; the sweep's own command then measures it again")
+    })
 }
 
 impl Results {
@@ -106,10 +147,21 @@ impl Results {
     pub fn load(folder: &Path) -> Result<Self> {
         let path = folder.join(SWEEP_JSON);
         let manifest: Manifest = folder::read_manifest(&path, FORMAT)?;
-        manifest.grid.check().map_err(|error| folder::damaged(&path, error))?;
-        let repeats =
-            |point| (0..manifest.grid.repeats).map(|repeat| read_run(folder, &manifest.id, (point, repeat))).collect();
-        Ok(Self { points: (0..manifest.grid.points()).map(repeats).collect::<Result<_>>()?, manifest })
+        manifest
+            .grid
+            .check()
+            .map_err(|error| folder::damaged(&path, error))?;
+        let repeats = |point| {
+            (0..manifest.grid.repeats)
+                .map(|repeat| read_run(folder, &manifest.id, (point, repeat)))
+                .collect()
+        };
+        Ok(Self {
+            points: (0..manifest.grid.points())
+                .map(repeats)
+                .collect::<Result<_>>()?,
+            manifest,
+        })
     }
 }
 
@@ -124,12 +176,21 @@ pub struct Store {
 fn lock(folder: &Path) -> Result<Option<Flock<File>>> {
     let path = folder.join(".lock");
     let file = File::options().append(true).create(true).open(&path);
-    match Flock::lock(file.map_err(|cause| folder::cannot_write(&path, &cause))?, FlockArg::LockExclusiveNonblock) {
+    match Flock::lock(
+        file.map_err(|cause| folder::cannot_write(&path, &cause))?,
+        FlockArg::LockExclusiveNonblock,
+    ) {
         Ok(lock) => Ok(Some(lock)),
-        Err((_, Errno::EWOULDBLOCK)) => Err(Error::failed(format!("another sweep is running in {}", folder.display()))
-            .help("wait for it to end, or choose another --out")),
+        Err((_, Errno::EWOULDBLOCK)) => Err(Error::failed(format!(
+            "another sweep is running in {}",
+            folder.display()
+        ))
+        .help("wait for it to end, or choose another --out")),
         Err((_, errno)) => {
-            log(&format!("warning: {} cannot be locked ({errno}), so start no second sweep there", folder.display()));
+            log(&format!(
+                "warning: {} cannot be locked ({errno}), so start no second sweep there",
+                folder.display()
+            ));
             Ok(None)
         }
     }
@@ -141,19 +202,37 @@ impl Store {
         folder::check_unused(folder, SWEEP_JSON)?;
         folder::create(folder)?;
         let (lock, path) = (lock(folder)?, folder.join(SWEEP_JSON));
-        let has_runs = |earlier: &Results| earlier.points.iter().flatten().any(|run| run.ending != Ending::Pending);
-        let results = match path.exists().then(|| Results::load(folder)).transpose()?.filter(has_runs) {
+        let has_runs = |earlier: &Results| {
+            earlier
+                .points
+                .iter()
+                .flatten()
+                .any(|run| run.ending != Ending::Pending)
+        };
+        let results = match path
+            .exists()
+            .then(|| Results::load(folder))
+            .transpose()?
+            .filter(has_runs)
+        {
             Some(earlier) => match earlier.manifest.difference(&manifest) {
                 None => {
                     let (was, is) = (&earlier.manifest.setting.cqtrace, &manifest.setting.cqtrace);
                     if was != is {
-                        log(&format!("cqtrace {was} began this sweep, and {is} measures whatever is left of it"));
+                        log(&format!(
+                            "cqtrace {was} began this sweep, and {is} measures whatever is left of it"
+                        ));
                     }
                     earlier
                 }
                 Some(difference) => {
-                    return Err(Error::usage(format!("{} holds a different sweep: {difference}", folder.display()))
-                        .help("repeat that sweep's own command to finish it, or choose another --out"));
+                    return Err(Error::usage(format!(
+                        "{} holds a different sweep: {difference}",
+                        folder.display()
+                    ))
+                    .help(
+                        "repeat that sweep's own command to finish it, or choose another --out",
+                    ));
                 }
             },
             None => {
@@ -161,29 +240,49 @@ impl Store {
                 file.append_json(&manifest)?;
                 file.commit()?;
                 Results {
-                    points: vec![vec![Outcome::PENDING; manifest.grid.repeats]; manifest.grid.points()],
+                    points: vec![
+                        vec![Outcome::PENDING; manifest.grid.repeats];
+                        manifest.grid.points()
+                    ],
                     manifest,
                 }
             }
         };
         folder::create(&folder.join(RUNS))?;
-        Ok(Self { folder: folder.to_owned(), results, _lock: lock })
+        Ok(Self {
+            folder: folder.to_owned(),
+            results,
+            _lock: lock,
+        })
     }
 
     pub fn trace_path(&self, run: (usize, usize)) -> PathBuf {
         run_path(&self.folder, run, "csv")
     }
 
-    pub fn record(&mut self, run: (usize, usize), summary: Summary, unsupported: bool) -> Result<&Outcome> {
+    pub fn record(
+        &mut self,
+        run: (usize, usize),
+        summary: Summary,
+        unsupported: bool,
+    ) -> Result<&Outcome> {
         #[derive(Serialize)]
         struct Saved<'a> {
             #[serde(flatten)]
             summary: &'a Summary,
             sweep: Place,
         }
-        let sweep = Place { id: self.results.manifest.id.clone(), point: run.0, repeat: run.1, unsupported };
+        let sweep = Place {
+            id: self.results.manifest.id.clone(),
+            point: run.0,
+            repeat: run.1,
+            unsupported,
+        };
         let mut file = OutputFile::create(&run_path(&self.folder, run, "json"))?;
-        file.append_json(&Saved { summary: &summary, sweep })?;
+        file.append_json(&Saved {
+            summary: &summary,
+            sweep,
+        })?;
         file.commit()?;
         // So that the name outlives a crash of the host too. Some file systems cannot sync a folder.
         let _ = File::open(self.folder.join(RUNS)).and_then(|runs| runs.sync_all());

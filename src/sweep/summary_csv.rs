@@ -6,11 +6,17 @@ use super::Results;
 use crate::error::Result;
 use crate::output::Sheet;
 use crate::plan::{Direction, Plan, Side};
-use crate::stats::{Brief, Outcome, Quantity, Score, Statistic, Summary, Threshold, Total, plan_settings};
+use crate::stats::{
+    Brief, Outcome, Quantity, Score, Statistic, Summary, Threshold, Total, plan_settings,
+};
 
 /// `server_rx_latency_p99_ns`.
 fn column(statistic: &Statistic) -> String {
-    let unit = if matches!(statistic.quantity, Quantity::Time(..)) { "_ns" } else { "" };
+    let unit = if matches!(statistic.quantity, Quantity::Time(..)) {
+        "_ns"
+    } else {
+        ""
+    };
     statistic.to_string().replace('.', "_") + unit
 }
 
@@ -20,8 +26,15 @@ fn clock_bound(summary: &Summary, side: Side) -> Option<i64> {
 
 pub fn save(results: &Results, thresholds: &[Threshold], path: &Path) -> Result<()> {
     let (grid, trust_one_way) = (&results.manifest.grid, results.trusts_one_way());
-    let keys: Vec<String> = plan_settings(&Plan::default()).into_iter().map(|(key, _)| key).collect();
-    let is_measured = |statistic: &Statistic| results.complete().any(|summary| statistic.read(summary).is_some());
+    let keys: Vec<String> = plan_settings(&Plan::default())
+        .into_iter()
+        .map(|(key, _)| key)
+        .collect();
+    let is_measured = |statistic: &Statistic| {
+        results
+            .complete()
+            .any(|summary| statistic.read(summary).is_some())
+    };
     let mut statistics: Vec<Statistic> = Statistic::all().filter(is_measured).collect();
     // Columns that release 0.1.0 lacked go last, so that the others keep their places.
     statistics.sort_by_key(|statistic| statistic.quantity == Quantity::Total(Total::Unsent));
@@ -29,29 +42,48 @@ pub fn save(results: &Results, thresholds: &[Threshold], path: &Path) -> Result<
     let mut header = Vec::from(["point", "repeat", "status"].map(String::from));
     header.extend(keys.iter().cloned().chain(Sheet::BRIEF.map(String::from)));
     header.extend(["require", "error", "started_unix_ns"].map(String::from));
-    header
-        .extend(Side::ALL.iter().map(|side| format!("{side}_rx_clock_bound_ns")).chain(statistics.iter().map(column)));
+    header.extend(
+        Side::ALL
+            .iter()
+            .map(|side| format!("{side}_rx_clock_bound_ns"))
+            .chain(statistics.iter().map(column)),
+    );
     let mut sheet = Sheet::create(path)?;
     sheet.push(header)?;
 
     for (point, repeats) in results.points.iter().enumerate() {
         for (repeat, outcome) in repeats.iter().enumerate() {
             let summary = outcome.complete();
-            let mut row = vec![point.to_string(), repeat.to_string(), outcome.ending.to_string()];
+            let mut row = vec![
+                point.to_string(),
+                repeat.to_string(),
+                outcome.ending.to_string(),
+            ];
             row.extend(settings(results, point, outcome, &keys));
-            row.extend(Sheet::brief(summary.map(|summary| Brief::of(summary, trust_one_way)).as_ref()));
-            row.push(Score::default().add(&grid.name(point), outcome, thresholds).to_owned());
+            row.extend(Sheet::brief(
+                summary
+                    .map(|summary| Brief::of(summary, trust_one_way))
+                    .as_ref(),
+            ));
+            row.push(
+                Score::default()
+                    .add(&grid.name(point), outcome, thresholds)
+                    .to_owned(),
+            );
             row.push(Sheet::cell(outcome.reason.as_ref()));
-            let facts = outcome.summary.as_ref().and_then(|summary| summary.facts.as_ref());
+            let facts = outcome
+                .summary
+                .as_ref()
+                .and_then(|summary| summary.facts.as_ref());
             row.push(Sheet::cell(facts.map(|facts| facts.started_unix_ns)));
             row.extend(
-                Side::ALL.iter().map(|&side| Sheet::cell(summary.and_then(|summary| clock_bound(summary, side)))),
+                Side::ALL.iter().map(|&side| {
+                    Sheet::cell(summary.and_then(|summary| clock_bound(summary, side)))
+                }),
             );
-            row.extend(
-                statistics
-                    .iter()
-                    .map(|statistic| Sheet::cell(summary.and_then(|summary| Some(statistic.read(summary)?.0)))),
-            );
+            row.extend(statistics.iter().map(|statistic| {
+                Sheet::cell(summary.and_then(|summary| Some(statistic.read(summary)?.0)))
+            }));
             sheet.push(row)?;
         }
     }
@@ -61,7 +93,13 @@ pub fn save(results: &Results, thresholds: &[Threshold], path: &Path) -> Result<
 /// The plan that ran. Without one, only the flags that were given are known.
 fn settings(results: &Results, point: usize, outcome: &Outcome, keys: &[String]) -> Vec<String> {
     match outcome.complete().and_then(Summary::plan) {
-        Some(plan) => plan_settings(plan).into_iter().map(|(_, value)| value).collect(),
-        None => keys.iter().map(|key| results.given(point, key).unwrap_or_default().to_owned()).collect(),
+        Some(plan) => plan_settings(plan)
+            .into_iter()
+            .map(|(_, value)| value)
+            .collect(),
+        None => keys
+            .iter()
+            .map(|key| results.given(point, key).unwrap_or_default().to_owned())
+            .collect(),
     }
 }

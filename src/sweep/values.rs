@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::MOST_RUNS;
-use crate::units::{format_duration, format_size, parse_count, parse_duration, parse_rate, parse_size};
+use crate::units::{
+    format_duration, format_size, parse_count, parse_duration, parse_rate, parse_size,
+};
 
 /// What a flag's values are. Numbers are held as whole ones, so that steps add up exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,21 +22,34 @@ pub enum Scale {
 impl Scale {
     pub fn hold_rate(rate: f64) -> Result<u64, String> {
         let millionths = (rate * 1e6).round();
-        (1.0..9e15).contains(&millionths).then_some(millionths as u64).ok_or_else(|| "that rate is out of range".into())
+        (1.0..9e15)
+            .contains(&millionths)
+            .then_some(millionths as u64)
+            .ok_or_else(|| "that rate is out of range".into())
     }
 
     /// A held number as files have it.
     pub fn plain(self, number: u64) -> String {
-        if self == Self::Rate { (number as f64 / 1e6).to_string() } else { number.to_string() }
+        if self == Self::Rate {
+            (number as f64 / 1e6).to_string()
+        } else {
+            number.to_string()
+        }
     }
 
     /// A value from a file, for reading. It is never rounded, so that no two look alike.
     pub fn label(self, value: &str) -> String {
         match (self, value.parse::<u64>()) {
-            (Self::Bytes, Ok(bytes)) if format_size(bytes).contains('.') || !is_round(bytes) => format!("{bytes} B"),
+            (Self::Bytes, Ok(bytes)) if format_size(bytes).contains('.') || !is_round(bytes) => {
+                format!("{bytes} B")
+            }
             (Self::Bytes, Ok(bytes)) => format_size(bytes),
-            (Self::Nanoseconds, Ok(nanos)) => format_duration(std::time::Duration::from_nanos(nanos)),
-            (Self::Rate, Ok(rate @ 1..)) if rate % 1_000_000 == 0 => format!("{}M/s", rate / 1_000_000),
+            (Self::Nanoseconds, Ok(nanos)) => {
+                format_duration(std::time::Duration::from_nanos(nanos))
+            }
+            (Self::Rate, Ok(rate @ 1..)) if rate % 1_000_000 == 0 => {
+                format!("{}M/s", rate / 1_000_000)
+            }
             (Self::Rate, Ok(rate @ 1..)) if rate % 1000 == 0 => format!("{}k/s", rate / 1000),
             (Self::Rate, _) => format!("{value}/s"),
             _ => value.to_owned(),
@@ -50,12 +65,18 @@ type Reader<'a> = &'a dyn Fn(&str) -> Result<u64, String>;
 
 /// The numbers of one item of a list. A range ends at the last step that does not pass its end.
 fn steps(item: &str, read: Reader) -> Result<impl Iterator<Item = u64> + use<>, String> {
-    let (range, step) = item.split_once(':').map_or((item, None), |(range, step)| (range, Some(step.trim())));
+    let (range, step) = item
+        .split_once(':')
+        .map_or((item, None), |(range, step)| (range, Some(step.trim())));
     let (from, to) = match range.split_once("..") {
         // `1...5` would be read as from 1 to .5.
-        Some((_, to)) if to.starts_with('.') => return Err("a range has two dots, as in 64..1M".to_owned()),
+        Some((_, to)) if to.starts_with('.') => {
+            return Err("a range has two dots, as in 64..1M".to_owned());
+        }
         Some((from, to)) => (read(from.trim())?, read(to.trim())?),
-        None if step.is_some() => return Err("a step goes with a range, as in 0..100:+25".to_owned()),
+        None if step.is_some() => {
+            return Err("a step goes with a range, as in 0..100:+25".to_owned());
+        }
         None => read(range.trim()).map(|only| (only, only))?,
     };
     if from > to {
@@ -67,7 +88,10 @@ fn steps(item: &str, read: Reader) -> Result<impl Iterator<Item = u64> + use<>, 
         _ => (0, 0),
     };
     if factor < 2 && addend == 0 {
-        return Err("a step is +N to add, or xN to multiply by a whole number from 2, as in 1k..1M:x10".to_owned());
+        return Err(
+            "a step is +N to add, or xN to multiply by a whole number from 2, as in 1k..1M:x10"
+                .to_owned(),
+        );
     }
     let next = move |&last: &u64| Some(last.checked_mul(factor)?.checked_add(addend)?.max(1));
     Ok(std::iter::successors(Some(from), next).take_while(move |&number| number <= to))
@@ -82,9 +106,15 @@ pub fn expand(text: &str, read: Reader) -> Result<Vec<u64>, String> {
             return Err("a comma separates values, so write a thousand as 1000".to_owned());
         }
         let room = MOST_RUNS + 1 - numbers.len();
-        numbers.extend(steps(item, read).map_err(|cause| format!("'{item}': {cause}"))?.take(room));
+        numbers.extend(
+            steps(item, read)
+                .map_err(|cause| format!("'{item}': {cause}"))?
+                .take(room),
+        );
         if numbers.len() > MOST_RUNS {
-            return Err(format!("that is more than {MOST_RUNS} values, the most runs that a sweep may have"));
+            return Err(format!(
+                "that is more than {MOST_RUNS} values, the most runs that a sweep may have"
+            ));
         }
     }
     let mut seen = std::collections::HashSet::new();
@@ -97,7 +127,9 @@ pub fn expand_every_way(text: &str) -> [Result<Vec<u64>, String>; 4] {
     [
         expand(text, &parse_size),
         expand(text, &parse_count),
-        expand(text, &|text| parse_duration(text).map(|time| time.as_nanos() as u64)),
+        expand(text, &|text| {
+            parse_duration(text).map(|time| time.as_nanos() as u64)
+        }),
         expand(text, &|text| parse_rate(text).and_then(Scale::hold_rate)),
     ]
 }
@@ -114,21 +146,34 @@ mod tests {
 
     #[test]
     fn ranges_double_unless_told_otherwise() {
-        assert_eq!(sizes("64..1M").unwrap(), (6..=20).map(|power| 1 << power).collect::<Vec<u64>>());
+        assert_eq!(
+            sizes("64..1M").unwrap(),
+            (6..=20).map(|power| 1 << power).collect::<Vec<u64>>()
+        );
         assert_eq!(sizes("100..1000").unwrap(), [100, 200, 400, 800]);
         assert_eq!(sizes("0..4").unwrap(), [0, 1, 2, 4]);
-        assert_eq!(sizes("1..100:x10, 0..50:+25,1k").unwrap(), [1, 10, 100, 0, 25, 50, 1024]);
+        assert_eq!(
+            sizes("1..100:x10, 0..50:+25,1k").unwrap(),
+            [1, 10, 100, 0, 25, 50, 1024]
+        );
         assert_eq!(sizes("4k,4096").unwrap(), [4096]);
         let [.., rates] = expand_every_way("0.1..0.3:+0.1");
         assert_eq!(
-            rates.unwrap().into_iter().map(|rate| Scale::Rate.plain(rate)).collect::<Vec<_>>(),
+            rates
+                .unwrap()
+                .into_iter()
+                .map(|rate| Scale::Rate.plain(rate))
+                .collect::<Vec<_>>(),
             ["0.1", "0.2", "0.3"]
         );
     }
 
     #[test]
     fn what_is_unclear_or_endless_is_refused() {
-        let wrong = ["", "1,", "..4", "8..4", "1...50", "1..4:2", "1..4:x1", "1..4:+0", "4:+1", "1,000", "0..1T:+1"];
+        let wrong = [
+            "", "1,", "..4", "8..4", "1...50", "1..4:2", "1..4:x1", "1..4:+0", "4:+1", "1,000",
+            "0..1T:+1",
+        ];
         for text in wrong {
             assert!(sizes(text).is_err(), "{text}");
         }

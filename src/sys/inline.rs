@@ -15,8 +15,13 @@ pub unsafe fn extended_slot<F: Copy>(context: *mut ibv_context, offset: usize) -
         if (*context).abi_compat.addr() != usize::MAX {
             return None;
         }
-        let start = context.cast::<u8>().wrapping_sub(offset_of!(verbs_context, context));
-        let size = start.wrapping_add(offset_of!(verbs_context, sz)).cast::<usize>().read();
+        let start = context
+            .cast::<u8>()
+            .wrapping_sub(offset_of!(verbs_context, context));
+        let size = start
+            .wrapping_add(offset_of!(verbs_context, sz))
+            .cast::<usize>()
+            .read();
         if size < size_of::<verbs_context>() - offset {
             return None;
         }
@@ -34,7 +39,10 @@ macro_rules! extended_op {
     ($context:expr, $name:ident) => {
         $crate::sys::inline::typed_as(
             |all| all.$name,
-            $crate::sys::inline::extended_slot($context, std::mem::offset_of!($crate::sys::verbs_context, $name)),
+            $crate::sys::inline::extended_slot(
+                $context,
+                std::mem::offset_of!($crate::sys::verbs_context, $name),
+            ),
         )
     };
 }

@@ -10,10 +10,17 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 pub use self::generated::*;
 use crate::error::{Error, Result};
 
-#[allow(clippy::all, clippy::undocumented_unsafe_blocks, dead_code, nonstandard_style, unnecessary_transmutes)]
+#[allow(
+    clippy::all,
+    clippy::undocumented_unsafe_blocks,
+    dead_code,
+    nonstandard_style,
+    unnecessary_transmutes
+)]
 mod generated {
     use libc::{
-        pthread_cond_t, pthread_mutex_t, sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t, timespec,
+        pthread_cond_t, pthread_mutex_t, sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage,
+        socklen_t, timespec,
     };
 
     #[cfg(not(feature = "bindgen"))]
@@ -54,10 +61,16 @@ fn load() -> Result<Functions> {
 mod tests {
     #[test]
     fn checked_in_bindings_are_what_bindgen_makes() {
-        let (checked_in, made) = (concat!(env!("CARGO_MANIFEST_DIR"), "/src/sys/generated"), env!("OUT_DIR"));
+        let (checked_in, made) = (
+            concat!(env!("CARGO_MANIFEST_DIR"), "/src/sys/generated"),
+            env!("OUT_DIR"),
+        );
         for name in ["types.rs", "functions.rs"] {
             let read = |folder| std::fs::read_to_string(format!("{folder}/{name}")).unwrap();
-            assert!(read(checked_in) == read(made), "out of date: cp {made}/{name} {checked_in}/");
+            assert!(
+                read(checked_in) == read(made),
+                "out of date: cp {made}/{name} {checked_in}/"
+            );
         }
     }
 }

@@ -39,11 +39,18 @@ pub struct ExtraColumns {
 
 impl ExtraColumns {
     pub fn of_run(facts: &Facts) -> Self {
-        let mut nic_clocks = [&facts.client, &facts.server].into_iter().flatten().flat_map(|end| &end.nic_clock);
+        let mut nic_clocks = [&facts.client, &facts.server]
+            .into_iter()
+            .flatten()
+            .flat_map(|end| &end.nic_clock);
         Self {
             nic_elapsed: nic_clocks.any(|clock| clock.measured_hz.is_none()),
             expected: facts.plan.op == Op::Tagged,
-            wc: WcField::ALL.iter().copied().filter(|field| facts.plan.wc_fields.contains(field)).collect(),
+            wc: WcField::ALL
+                .iter()
+                .copied()
+                .filter(|field| facts.plan.wc_fields.contains(field))
+                .collect(),
         }
     }
 
@@ -58,6 +65,9 @@ impl ExtraColumns {
             Column::Expected => self.expected,
             _ => true,
         });
-        present.map(Column::to_string).chain(self.wc.iter().copied().map(Self::wc_name)).collect()
+        present
+            .map(Column::to_string)
+            .chain(self.wc.iter().copied().map(Self::wc_name))
+            .collect()
     }
 }

@@ -68,7 +68,11 @@ impl Facts {
     }
 
     pub fn mark_failed(&mut self, error: &Error) {
-        self.status = if error.kind() == ErrorKind::Interrupted { RunStatus::Interrupted } else { RunStatus::Failed };
+        self.status = if error.kind() == ErrorKind::Interrupted {
+            RunStatus::Interrupted
+        } else {
+            RunStatus::Failed
+        };
         self.error = Some(error.message().to_owned());
         self.error_help = error.remedy().map(str::to_owned);
     }

@@ -18,7 +18,11 @@ pub struct Trace {
 impl Trace {
     /// A trace without rows so far.
     pub fn new(facts: Facts) -> Self {
-        Self { facts, error: None, ends: Vec::new() }
+        Self {
+            facts,
+            error: None,
+            ends: Vec::new(),
+        }
     }
 
     /// Only the first failure counts: the rest follow from it.
@@ -52,8 +56,12 @@ impl Trace {
         self.facts.clock.started_monotonic_ns = Some(timeline.host_ns(reference.manifest.started));
         self.add_end(reference, timeline);
         self.ends.sort_by_key(|end| end.recording.manifest.side);
-        self.facts.totals =
-            self.facts.plan.streams().filter_map(|(side, direction)| self.totals(side, direction)).collect();
+        self.facts.totals = self
+            .facts
+            .plan
+            .streams()
+            .filter_map(|(side, direction)| self.totals(side, direction))
+            .collect();
         concerns.iter().for_each(|concern| self.warn(concern));
     }
 
@@ -61,54 +69,95 @@ impl Trace {
         let side = recording.manifest.side;
         let verdict = match stamps::examine(&recording) {
             Ok(verdict) => verdict,
-            Err(error) => return self.fail(error.within(format_args!("reading the {side}'s records"))),
+            Err(error) => {
+                return self.fail(error.within(format_args!("reading the {side}'s records")));
+            }
         };
         let mut stamps = Stamps::Unused;
         if let Some(verdict) = verdict {
             if let Some(end) = self.facts.end_mut(side) {
                 (end.timestamp_source, end.nic_clock) = (Some(verdict.source), verdict.clock);
-                end.timestamp_reason = verdict.fallback.clone().unwrap_or(std::mem::take(&mut end.timestamp_reason));
+                end.timestamp_reason = verdict
+                    .fallback
+                    .clone()
+                    .unwrap_or(std::mem::take(&mut end.timestamp_reason));
             }
             match verdict.fallback {
                 Some(reason) if self.facts.plan.timestamps == Timestamps::Nic => self.fail(
                     Error::unsupported(format!("on the {side}, {reason}"))
                         .help("use --timestamps host, or a newer rdma-core"),
                 ),
-                Some(reason) => self.warn(&Concern::StampsRejected { side, reason, instead: verdict.source }),
+                Some(reason) => self.warn(&Concern::StampsRejected {
+                    side,
+                    reason,
+                    instead: verdict.source,
+                }),
                 None => {}
             }
             stamps = verdict.stamps;
         }
-        self.ends.push(EndView { recording, timeline, stamps });
+        self.ends.push(EndView {
+            recording,
+            timeline,
+            stamps,
+        });
     }
 
     fn end(&self, side: Side) -> Option<&EndView> {
-        self.ends.iter().find(|end| end.recording.manifest.side == side)
+        self.ends
+            .iter()
+            .find(|end| end.recording.manifest.side == side)
     }
 
     /// From when a side's first connection could send recorded messages until its last one's duration was up.
     fn timed_span(&self, side: Side) -> Option<(i64, i64)> {
-        let duration_ns = self.facts.plan.duration_ns.filter(|_| self.facts.status == RunStatus::Complete)?;
+        let duration_ns = self
+            .facts
+            .plan
+            .duration_ns
+            .filter(|_| self.facts.status == RunStatus::Complete)?;
         let end = self.end(side)?;
-        let starts = || end.recording.send_tallies().filter_map(|tally| Some(end.timeline.at(tally.first_posted?)));
-        Some((starts().min()?, starts().max()?.saturating_add_unsigned(duration_ns)))
+        let starts = || {
+            end.recording
+                .send_tallies()
+                .filter_map(|tally| Some(end.timeline.at(tally.first_posted?)))
+        };
+        Some((
+            starts().min()?,
+            starts().max()?.saturating_add_unsigned(duration_ns),
+        ))
     }
 
     fn unsent(&self, end: &EndView) -> Option<u64> {
         let plan = &self.facts.plan;
-        let can_fall_short = plan.duration_ns.is_some() && plan.is_paced(end.recording.manifest.side);
+        let can_fall_short =
+            plan.duration_ns.is_some() && plan.is_paced(end.recording.manifest.side);
         if self.facts.status != RunStatus::Complete || !can_fall_short {
             return None;
         }
-        end.recording.send_tallies().try_fold(0u64, |sum, tally| Some(sum.saturating_add(tally.unsent?)))
+        end.recording
+            .send_tallies()
+            .try_fold(0u64, |sum, tally| Some(sum.saturating_add(tally.unsent?)))
     }
 
     fn totals(&self, side: Side, direction: Direction) -> Option<StreamTotals> {
         let end = self.end(side)?;
-        let sender = if direction == Direction::Tx { Some(end) } else { self.end(side.other()) };
-        let streams = || end.recording.manifest.streams.iter().filter(|stream| stream.direction == direction);
+        let sender = if direction == Direction::Tx {
+            Some(end)
+        } else {
+            self.end(side.other())
+        };
+        let streams = || {
+            end.recording
+                .manifest
+                .streams
+                .iter()
+                .filter(|stream| stream.direction == direction)
+        };
         let sum = |count: &dyn Fn(u32, &Tally) -> u64| {
-            streams().map(|stream| count(stream.connection, &stream.tally)).fold(0, u64::saturating_add)
+            streams()
+                .map(|stream| count(stream.connection, &stream.tally))
+                .fold(0, u64::saturating_add)
         };
         let sent = |connection| Some(*sender?.recording.stream(connection, Direction::Tx)?.0);
         let can_lose = direction == Direction::Rx && self.facts.plan.transport == Transport::Ud;
@@ -119,8 +168,8 @@ impl Trace {
                 .min(sent(connection).map_or(u64::MAX, |sent| sent.messages))
                 .saturating_sub(tally.messages)
         };
-        let first_posted =
-            streams().filter_map(|stream| Some(sender?.timeline.at(sent(stream.connection)?.first_posted?)));
+        let first_posted = streams()
+            .filter_map(|stream| Some(sender?.timeline.at(sent(stream.connection)?.first_posted?)));
         let timed_span = self.timed_span(self.facts.plan.initiator(side, direction));
         Some(StreamTotals {
             side,
@@ -135,7 +184,9 @@ impl Trace {
             timed_from_ns: timed_span.map(|span| span.0),
             timed_until_ns: timed_span.map(|span| span.1),
             first_posted_ns: first_posted.min(),
-            last_polled_ns: streams().filter_map(|stream| Some(end.timeline.at(stream.tally.last_polled?))).max(),
+            last_polled_ns: streams()
+                .filter_map(|stream| Some(end.timeline.at(stream.tally.last_polled?)))
+                .max(),
         })
     }
 }
@@ -173,8 +224,17 @@ mod tests {
 
     fn empty_recording(side: Side) -> Recording {
         let start = HostClock::get().anchor();
-        let (tx_layout, rx_layout, nic_counter, nic_readings, realtime_readings, streams) = Default::default();
-        let (scale, started, ended, threads) = (HostScale { start, ns_per_tick: 1.0 }, start.ticks, start.ticks, 1);
+        let (tx_layout, rx_layout, nic_counter, nic_readings, realtime_readings, streams) =
+            Default::default();
+        let (scale, started, ended, threads) = (
+            HostScale {
+                start,
+                ns_per_tick: 1.0,
+            },
+            start.ticks,
+            start.ticks,
+            1,
+        );
         let manifest = Manifest {
             side,
             scale,
@@ -188,15 +248,23 @@ mod tests {
             realtime_readings,
             streams,
         };
-        Recording { manifest, journals: Vec::new() }
+        Recording {
+            manifest,
+            journals: Vec::new(),
+        }
     }
 
     #[test]
     fn a_run_whose_clocks_nothing_relates_has_failed() {
-        for (link, status) in [(PeerLink::SameProcess, RunStatus::Complete), (PeerLink::Probes(&[]), RunStatus::Failed)]
-        {
+        for (link, status) in [
+            (PeerLink::SameProcess, RunStatus::Complete),
+            (PeerLink::Probes(&[]), RunStatus::Failed),
+        ] {
             let mut trace = Trace::new(Facts::new(Plan::default(), 0));
-            trace.join(empty_recording(Side::Client), Some((empty_recording(Side::Server), link)));
+            trace.join(
+                empty_recording(Side::Client),
+                Some((empty_recording(Side::Server), link)),
+            );
             assert_eq!(
                 (trace.facts.status, trace.end(Side::Server).is_some()),
                 (status, status == RunStatus::Complete)

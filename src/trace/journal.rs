@@ -43,7 +43,10 @@ pub struct Layout {
 
 impl Layout {
     pub fn words(&self) -> u64 {
-        u64::from(self.ticks) + u64::from(self.wallclock) + u64::from(self.matched) + self.fields.len() as u64
+        u64::from(self.ticks)
+            + u64::from(self.wallclock)
+            + u64::from(self.matched)
+            + self.fields.len() as u64
     }
 
     /// The most words that a device could give each completion under this plan.
@@ -64,7 +67,11 @@ impl Layout {
         let each = match direction {
             Direction::Rx => completion + u64::from(is_sampled || is_ud),
             Direction::Tx => {
-                let renumbered = if is_sampled || (is_ud && side == Side::Server) { 3 } else { 0 };
+                let renumbered = if is_sampled || (is_ud && side == Side::Server) {
+                    3
+                } else {
+                    0
+                };
                 let completion = if plan.signal_every > 1 {
                     (completion + 1).div_ceil(plan.signal_every.into())
                 } else {
@@ -74,7 +81,11 @@ impl Layout {
             }
         };
         // A hash keeps about one in N, not exactly.
-        let kept = if is_sampled { count.min(count / plan.sample * 5 / 4 + 256) } else { count };
+        let kept = if is_sampled {
+            count.min(count / plan.sample * 5 / 4 + 256)
+        } else {
+            count
+        };
         kept.saturating_mul(each).saturating_add(completion + 8)
     }
 }
@@ -88,7 +99,10 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(plan: &Plan, connection: u32) -> Option<Self> {
-        (plan.sample > 1).then(|| Self { salt: u64::from(connection) << 48, most: u64::MAX / plan.sample })
+        (plan.sample > 1).then(|| Self {
+            salt: u64::from(connection) << 48,
+            most: u64::MAX / plan.sample,
+        })
     }
 
     #[inline]
@@ -133,7 +147,13 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(words: Writer, layout: Layout, sampler: Option<Sampler>) -> Self {
-        Self { words, next_completion: 0, sampler, has_details: layout.words() > 0, layout }
+        Self {
+            words,
+            next_completion: 0,
+            sampler,
+            has_details: layout.words() > 0,
+            layout,
+        }
     }
 
     pub fn into_writer(self) -> Writer {
@@ -150,7 +170,9 @@ impl Journal {
     pub fn posted(&mut self, seq: u64, count: u32, in_flight: u64, at: Ticks, due: Option<Ticks>) {
         match self.sampler {
             None => self.write_post(count, at, due),
-            Some(sampler) => self.sample_posts(sampler, seq..seq + u64::from(count), in_flight, at, due),
+            Some(sampler) => {
+                self.sample_posts(sampler, seq..seq + u64::from(count), in_flight, at, due)
+            }
         }
     }
 
@@ -204,8 +226,13 @@ impl Journal {
     /// The poll's completions from `index` on were `count` consecutive messages from `seq` on.
     #[inline(always)]
     pub fn completed(&mut self, seq: u64, poll: Poll, index: usize, count: usize) {
-        let Some(sampler) = self.sampler else { return self.write_completions(seq, poll, index, count) };
-        for (seq, index) in (seq..).zip(index..index + count).filter(|&(seq, _)| sampler.keeps(seq)) {
+        let Some(sampler) = self.sampler else {
+            return self.write_completions(seq, poll, index, count);
+        };
+        for (seq, index) in (seq..)
+            .zip(index..index + count)
+            .filter(|&(seq, _)| sampler.keeps(seq))
+        {
             self.write_completions(seq, poll, index, 1);
         }
     }
@@ -214,7 +241,10 @@ impl Journal {
     #[cold]
     pub fn failed(&mut self, seq: u64, poll: Poll, index: usize) {
         let completion = &poll.found.entries()[index];
-        self.entry(FAILED, u64::from(completion.raw().vendor_err) << 8 | u64::from(completion.status().0));
+        self.entry(
+            FAILED,
+            u64::from(completion.raw().vendor_err) << 8 | u64::from(completion.status().0),
+        );
         self.write_completions(seq, poll, index, 1);
     }
 
@@ -226,7 +256,8 @@ impl Journal {
         self.next_completion = seq + count as u64;
         self.entry(POLLED, poll.at.0);
         let size = poll.found.count();
-        self.words.push(poll.number << 24 | ((size - 1) << 16 | index << 8 | (count - 1)) as u64);
+        self.words
+            .push(poll.number << 24 | ((size - 1) << 16 | index << 8 | (count - 1)) as u64);
         if self.has_details {
             self.write_details(poll.found, index..index + count);
         }
@@ -235,7 +266,10 @@ impl Journal {
     #[inline(never)]
     fn write_details(&mut self, found: &Completions, places: std::ops::Range<usize>) {
         let Self { words, layout, .. } = self;
-        for (completion, extras) in found.entries()[places.clone()].iter().zip(&found.extras()[places]) {
+        for (completion, extras) in found.entries()[places.clone()]
+            .iter()
+            .zip(&found.extras()[places])
+        {
             if layout.ticks {
                 words.push(extras.ticks);
             }
@@ -245,7 +279,10 @@ impl Journal {
             if layout.matched {
                 words.push(completion.is_tag_match().into());
             }
-            layout.fields.iter().for_each(|&field| words.push(field_value(field, completion, extras)));
+            layout
+                .fields
+                .iter()
+                .for_each(|&field| words.push(field_value(field, completion, extras)));
         }
     }
 }
@@ -280,9 +317,19 @@ mod tests {
 
     #[test]
     fn a_sample_is_even_across_a_post_lists_places() {
-        let sampler = Sampler::new(&Plan { sample: 16, ..Plan::default() }, 3).unwrap();
+        let sampler = Sampler::new(
+            &Plan {
+                sample: 16,
+                ..Plan::default()
+            },
+            3,
+        )
+        .unwrap();
         for place in 0..16 {
-            let kept = (place..1_600_000).step_by(16).filter(|&seq| sampler.keeps(seq)).count();
+            let kept = (place..1_600_000)
+                .step_by(16)
+                .filter(|&seq| sampler.keeps(seq))
+                .count();
             assert!((5900..6600).contains(&kept), "{kept} at {place}");
         }
     }

@@ -20,7 +20,8 @@ mod warning;
 
 pub use self::columns::{Column, ExtraColumns};
 pub use self::facts::{
-    ClockMethod, End, Facts, NicClockFacts, PeerClock, Polling, RunStatus, Setup, StreamTotals, Versions,
+    ClockMethod, End, Facts, NicClockFacts, PeerClock, Polling, RunStatus, Setup, StreamTotals,
+    Versions,
 };
 pub use self::join::Trace;
 pub use self::journal::{Journal, Layout, Poll, Sampler, mix};

@@ -61,10 +61,15 @@ pub struct Manifest {
 impl Manifest {
     /// The bytes of its journals, if its streams are in order and the plan has them all.
     pub fn check_streams(&self, plan: &Plan) -> Option<u64> {
-        let is_in_order = self.streams.is_sorted_by(|a, b| (a.connection, a.direction) < (b.connection, b.direction));
-        let is_planned =
-            |stream: &StreamEntry| stream.connection < plan.connections && plan.has_stream(self.side, stream.direction);
-        let bytes = self.streams.iter().try_fold(0u64, |bytes, stream| bytes.checked_add(stream.words.checked_mul(8)?));
+        let is_in_order = self
+            .streams
+            .is_sorted_by(|a, b| (a.connection, a.direction) < (b.connection, b.direction));
+        let is_planned = |stream: &StreamEntry| {
+            stream.connection < plan.connections && plan.has_stream(self.side, stream.direction)
+        };
+        let bytes = self.streams.iter().try_fold(0u64, |bytes, stream| {
+            bytes.checked_add(stream.words.checked_mul(8)?)
+        });
         bytes.filter(|_| is_in_order && self.streams.iter().all(is_planned))
     }
 }
@@ -85,24 +90,42 @@ impl Recording {
 
     /// Sent and received, over all connections.
     pub fn messages(&self) -> u64 {
-        self.manifest.streams.iter().map(|stream| stream.tally.messages).sum()
+        self.manifest
+            .streams
+            .iter()
+            .map(|stream| stream.tally.messages)
+            .sum()
     }
 
     pub fn send_tallies(&self) -> impl Iterator<Item = &Tally> {
-        let sends = self.manifest.streams.iter().filter(|stream| stream.direction == Direction::Tx);
+        let sends = self
+            .manifest
+            .streams
+            .iter()
+            .filter(|stream| stream.direction == Direction::Tx);
         sends.map(|stream| &stream.tally)
     }
 
     pub(super) fn streams(&self) -> impl Iterator<Item = (&StreamEntry, Replay<'_>)> {
         let streams = self.manifest.streams.iter().zip(&self.journals);
-        streams.map(|(stream, journal)| (stream, Replay::new(journal, self.layout(stream.direction))))
+        streams
+            .map(|(stream, journal)| (stream, Replay::new(journal, self.layout(stream.direction))))
     }
 
-    pub(super) fn stream(&self, connection: u32, direction: Direction) -> Option<(&Tally, Replay<'_>)> {
+    pub(super) fn stream(
+        &self,
+        connection: u32,
+        direction: Direction,
+    ) -> Option<(&Tally, Replay<'_>)> {
         let streams = &self.manifest.streams;
         let at = streams
-            .binary_search_by_key(&(connection, direction), |stream| (stream.connection, stream.direction))
+            .binary_search_by_key(&(connection, direction), |stream| {
+                (stream.connection, stream.direction)
+            })
             .ok()?;
-        Some((&streams[at].tally, Replay::new(self.journals.get(at)?, self.layout(direction))))
+        Some((
+            &streams[at].tally,
+            Replay::new(self.journals.get(at)?, self.layout(direction)),
+        ))
     }
 }

@@ -100,7 +100,10 @@ impl<'a> Replay<'a> {
             self.completed.batch.index += 1;
             return self.take_completion();
         }
-        if let Some(word) = self.words.next_if(|word| self.posts_left == 0 && kind_of(word) == journal::POSTED) {
+        if let Some(word) = self
+            .words
+            .next_if(|word| self.posts_left == 0 && kind_of(word) == journal::POSTED)
+        {
             (self.posted.at, self.posted.due) = (Ticks(word >> KIND_BITS), None);
             return Ok(Some(self.take_post()));
         }
@@ -125,7 +128,8 @@ impl<'a> Replay<'a> {
     #[inline(always)]
     fn take_completion(&mut self) -> Result<Option<Event>> {
         self.completed.seq = self.next_completion;
-        (self.next_completion, self.completions_left) = (self.next_completion + 1, self.completions_left - 1);
+        (self.next_completion, self.completions_left) =
+            (self.next_completion + 1, self.completions_left - 1);
         self.done_below = self.next_completion;
         if self.has_details {
             self.read_details()?;
@@ -136,13 +140,20 @@ impl<'a> Replay<'a> {
     /// The messages that completed along with the last one, unless they have words of their own.
     #[inline(always)]
     pub fn rest_of_poll(&self) -> Range<u64> {
-        self.next_completion..self.next_completion + if self.has_details { 0 } else { self.completions_left }
+        self.next_completion
+            ..self.next_completion
+                + if self.has_details {
+                    0
+                } else {
+                    self.completions_left
+                }
     }
 
     /// Passes this many of [`Replay::rest_of_poll`].
     #[inline(always)]
     pub fn pass_completions(&mut self, count: u64) {
-        (self.next_completion, self.completions_left) = (self.next_completion + count, self.completions_left - count);
+        (self.next_completion, self.completions_left) =
+            (self.next_completion + count, self.completions_left - count);
         self.completed.batch.index += count as u32;
         self.done_below = self.next_completion;
     }
@@ -155,7 +166,11 @@ impl<'a> Replay<'a> {
             let value = word >> KIND_BITS;
             match kind_of(word) {
                 kind @ (journal::POSTED | journal::POSTED_LIST) => {
-                    self.posts_left = if kind == journal::POSTED { 1 } else { self.word()? };
+                    self.posts_left = if kind == journal::POSTED {
+                        1
+                    } else {
+                        self.word()?
+                    };
                     (self.posted.at, self.posted.due) = (Ticks(value), due);
                     return if (1..=MAX_POST_LIST.into()).contains(&self.posts_left) {
                         Ok(true)
@@ -166,10 +181,14 @@ impl<'a> Replay<'a> {
                 journal::POLLED => {
                     let (poll, completed) = (self.word()?, &mut self.completed);
                     // The poll's number has lost its high bits, and only rises.
-                    let polls_since = (poll >> 24).wrapping_sub(completed.batch.number) & (u64::MAX >> 24);
+                    let polls_since =
+                        (poll >> 24).wrapping_sub(completed.batch.number) & (u64::MAX >> 24);
                     let number = completed.batch.number.wrapping_add(polls_since);
-                    completed.batch =
-                        Batch { number, size: (poll >> 16 & 0xff) as u32 + 1, index: (poll >> 8 & 0xff) as u32 };
+                    completed.batch = Batch {
+                        number,
+                        size: (poll >> 16 & 0xff) as u32 + 1,
+                        index: (poll >> 8 & 0xff) as u32,
+                    };
                     (completed.at, completed.status) = (Ticks(value), WcStatus(failure as u8));
                     completed.wc.clear();
                     if failure != 0 {
@@ -179,7 +198,9 @@ impl<'a> Replay<'a> {
                     return Ok(true);
                 }
                 journal::DUE => due = Some(Ticks(value)),
-                journal::NEXT_POST => (self.next_post, self.done_below) = (value, value.wrapping_sub(self.word()?)),
+                journal::NEXT_POST => {
+                    (self.next_post, self.done_below) = (value, value.wrapping_sub(self.word()?))
+                }
                 journal::NEXT_COMPLETION => self.next_completion = value,
                 journal::FAILED => failure = value,
                 _ => return Err(damaged()),
@@ -217,7 +238,10 @@ pub(super) struct Posts<'a> {
 
 impl<'a> Posts<'a> {
     pub fn new(replay: Replay<'a>) -> Self {
-        Self { replay, waiting: false }
+        Self {
+            replay,
+            waiting: false,
+        }
     }
 
     /// Takes the next post, if its number is below `limit`.
@@ -255,15 +279,33 @@ pub(super) struct Outstanding(VecDeque<Posted>);
 
 impl Outstanding {
     #[inline]
-    pub fn push(&mut self, &Posted { seq, at, due, in_flight }: &Posted) -> Result<()> {
+    pub fn push(
+        &mut self,
+        &Posted {
+            seq,
+            at,
+            due,
+            in_flight,
+        }: &Posted,
+    ) -> Result<()> {
         // Well beyond any depth.
         if self.0.len() > 1 << 22 {
             return Err(damaged());
         }
         // Rebuilt, since reading what was just written in wider pieces stalls the processor.
         self.0.push_back(match due {
-            None => Posted { seq: std::hint::black_box(seq), at, due: None, in_flight },
-            due => Posted { seq, at, due, in_flight },
+            None => Posted {
+                seq: std::hint::black_box(seq),
+                at,
+                due: None,
+                in_flight,
+            },
+            due => Posted {
+                seq,
+                at,
+                due,
+                in_flight,
+            },
         });
         Ok(())
     }
@@ -289,7 +331,14 @@ pub(super) struct Arrivals<'a> {
 
 impl<'a> Arrivals<'a> {
     pub fn new(replay: Replay<'a>, window: u64) -> Self {
-        Self { replay, window, held: BTreeMap::new(), read: 0, highest: 0, current: None }
+        Self {
+            replay,
+            window,
+            held: BTreeMap::new(),
+            read: 0,
+            highest: 0,
+            current: None,
+        }
     }
 
     #[inline(always)]
@@ -311,7 +360,11 @@ impl<'a> Arrivals<'a> {
 
     fn next_in_order(&mut self) -> Result<Option<&Completed>> {
         let is_final = |seq: u64, highest: u64| seq.saturating_add(self.window) < highest;
-        while self.held.first_key_value().is_none_or(|(&(seq, _), _)| !is_final(seq, self.highest)) {
+        while self
+            .held
+            .first_key_value()
+            .is_none_or(|(&(seq, _), _)| !is_final(seq, self.highest))
+        {
             match self.replay.next()? {
                 Some(Event::Completed) if self.held.len() < 1 << 20 => {
                     let arrival = self.replay.completed;

@@ -25,14 +25,36 @@ struct Expected {
 
 impl Expected {
     fn of(row: &Row) -> Self {
-        let Row { seq, status, in_flight, scheduled_ns, posted_ns, polled_ns, batch, .. } = *row;
-        Self { seq, status, in_flight, scheduled_ns, posted_ns, polled_ns, batch, qp_num: row.wc.get(WcField::QpNum) }
+        let Row {
+            seq,
+            status,
+            in_flight,
+            scheduled_ns,
+            posted_ns,
+            polled_ns,
+            batch,
+            ..
+        } = *row;
+        Self {
+            seq,
+            status,
+            in_flight,
+            scheduled_ns,
+            posted_ns,
+            polled_ns,
+            batch,
+            qp_num: row.wc.get(WcField::QpNum),
+        }
     }
 
     fn complete(&mut self, poll: Poll, index: usize, plan: &Plan) {
         self.status = Status::Ok;
         self.polled_ns = Some(poll.at.0 as i64);
-        self.batch = Some(Batch { number: poll.number, index: index as u32, size: poll.found.count() as u32 });
+        self.batch = Some(Batch {
+            number: poll.number,
+            index: index as u32,
+            size: poll.found.count() as u32,
+        });
         self.qp_num = (!plan.wc_fields.is_empty()).then_some(self.seq + 7);
     }
 }
@@ -49,14 +71,21 @@ impl Writing {
         let mut store = Store::in_memory();
         // Far too small, so that entries straddle chunks.
         let writer = store.writer(5, &mut || Ok(())).unwrap();
-        Self { store, journal: Journal::new(writer, layout.clone(), Sampler::new(plan, 0)), layout }
+        Self {
+            store,
+            journal: Journal::new(writer, layout.clone(), Sampler::new(plan, 0)),
+            layout,
+        }
     }
 
     fn finish(self, side: Side, direction: Direction, tally: Tally) -> Recording {
         let stored = self.store.close().collect(self.journal.into_writer());
         let manifest = Manifest {
             side,
-            scale: HostScale { start: Anchor::default(), ns_per_tick: 1.0 },
+            scale: HostScale {
+                start: Anchor::default(),
+                ns_per_tick: 1.0,
+            },
             started: Ticks(0),
             ended: Ticks(10 * SECOND),
             threads: 1,
@@ -65,14 +94,30 @@ impl Writing {
             nic_counter: None,
             nic_readings: Readings::default(),
             realtime_readings: Readings::default(),
-            streams: vec![StreamEntry { connection: 0, direction, tally, words: stored.words() }],
+            streams: vec![StreamEntry {
+                connection: 0,
+                direction,
+                tally,
+                words: stored.words(),
+            }],
         };
-        Recording { manifest, journals: vec![stored] }
+        Recording {
+            manifest,
+            journals: vec![stored],
+        }
     }
 }
 
 fn completions(seqs: &[u64]) -> Completions {
-    let completion = |&seq: &u64| (sys::ibv_wc { qp_num: seq as u32 + 7, ..Default::default() }, Extras::default());
+    let completion = |&seq: &u64| {
+        (
+            sys::ibv_wc {
+                qp_num: seq as u32 + 7,
+                ..Default::default()
+            },
+            Extras::default(),
+        )
+    };
     Completions::made_up(&seqs.iter().map(completion).collect::<Vec<_>>())
 }
 
@@ -85,7 +130,11 @@ fn record_poll(journal: &mut Journal, poll: Poll, seqs: &[u64]) {
     }
 }
 
-fn write_sends(plan: &Plan, layout: Layout, random: &mut fastrand::Rng) -> (Recording, Vec<Expected>) {
+fn write_sends(
+    plan: &Plan,
+    layout: Layout,
+    random: &mut fastrand::Rng,
+) -> (Recording, Vec<Expected>) {
     let count = plan.count.unwrap();
     let mut writing = Writing::new(plan, layout);
     let mut rows: Vec<Expected> = Vec::new();
@@ -94,17 +143,29 @@ fn write_sends(plan: &Plan, layout: Layout, random: &mut fastrand::Rng) -> (Reco
     for number in 0.. {
         now += random.u64(1..500);
         let posted = rows.len() as u64;
-        let is_signalled = |seq: &u64| (seq + 1).is_multiple_of(plan.signal_every.into()) || seq + 1 == count;
-        let seqs: Vec<u64> = (completed..posted).filter(is_signalled).take(random.usize(0..=256)).collect();
+        let is_signalled =
+            |seq: &u64| (seq + 1).is_multiple_of(plan.signal_every.into()) || seq + 1 == count;
+        let seqs: Vec<u64> = (completed..posted)
+            .filter(is_signalled)
+            .take(random.usize(0..=256))
+            .collect();
         if let Some(last) = seqs.last().filter(|_| random.bool()) {
-            let poll = Poll { at: Ticks(now), number, found: &completions(&seqs) };
+            let poll = Poll {
+                at: Ticks(now),
+                number,
+                found: &completions(&seqs),
+            };
             record_poll(&mut writing.journal, poll, &seqs);
-            seqs.iter().enumerate().for_each(|(index, &seq)| rows[seq as usize].complete(poll, index, plan));
+            seqs.iter()
+                .enumerate()
+                .for_each(|(index, &seq)| rows[seq as usize].complete(poll, index, plan));
             completed = last + 1;
         } else if posted < count {
             let list = u64::from(plan.post_list).min(count - posted);
             let due = plan.rate.map(|_| Ticks(now - random.u64(0..1000)));
-            writing.journal.posted(posted, list as u32, posted - completed, Ticks(now), due);
+            writing
+                .journal
+                .posted(posted, list as u32, posted - completed, Ticks(now), due);
             rows.extend((posted..posted + list).map(|seq| Expected {
                 seq,
                 status: Status::Unsignalled,
@@ -119,7 +180,11 @@ fn write_sends(plan: &Plan, layout: Layout, random: &mut fastrand::Rng) -> (Reco
             break;
         }
     }
-    let tally = Tally { messages: count, settled_below: count, ..Tally::default() };
+    let tally = Tally {
+        messages: count,
+        settled_below: count,
+        ..Tally::default()
+    };
     (writing.finish(Side::Client, Direction::Tx, tally), rows)
 }
 
@@ -133,39 +198,71 @@ fn write_receives(
     let mut order: Vec<u64> = (0..sent.len() as u64).collect();
     if plan.transport == Transport::Ud {
         order.retain(|_| random.u8(0..10) > 0);
-        order.chunks_mut(5).for_each(|neighbours| random.shuffle(neighbours));
+        order
+            .chunks_mut(5)
+            .for_each(|neighbours| random.shuffle(neighbours));
     }
     let highest_before = |at: usize| order[..at].iter().copied().max().unwrap_or(0);
-    let furthest_behind = (0..order.len()).map(|at| highest_before(at).saturating_sub(order[at])).max().unwrap_or(0);
+    let furthest_behind = (0..order.len())
+        .map(|at| highest_before(at).saturating_sub(order[at]))
+        .max()
+        .unwrap_or(0);
 
     let mut writing = Writing::new(plan, layout);
-    let lost =
-        |sent: &Expected| Expected { status: Status::Lost, polled_ns: None, batch: None, qp_num: None, ..sent.clone() };
+    let lost = |sent: &Expected| Expected {
+        status: Status::Lost,
+        polled_ns: None,
+        batch: None,
+        qp_num: None,
+        ..sent.clone()
+    };
     let mut rows: Vec<Expected> = sent.iter().map(lost).collect();
     for (seqs, number) in order.chunks(random.usize(1..=256)).zip(0..) {
-        let poll = Poll { at: Ticks(SECOND + 100 * number), number, found: &completions(seqs) };
+        let poll = Poll {
+            at: Ticks(SECOND + 100 * number),
+            number,
+            found: &completions(seqs),
+        };
         record_poll(&mut writing.journal, poll, seqs);
-        seqs.iter().enumerate().for_each(|(index, &seq)| rows[seq as usize].complete(poll, index, plan));
+        seqs.iter()
+            .enumerate()
+            .for_each(|(index, &seq)| rows[seq as usize].complete(poll, index, plan));
     }
-    let tally =
-        Tally { messages: order.len() as u64, settled_below: sent.len() as u64, furthest_behind, ..Tally::default() };
+    let tally = Tally {
+        messages: order.len() as u64,
+        settled_below: sent.len() as u64,
+        furthest_behind,
+        ..Tally::default()
+    };
     (writing.finish(Side::Server, Direction::Rx, tally), rows)
 }
 
 fn plans() -> impl Strategy<Value = Plan> {
     let one_or = |other: std::ops::Range<u32>| prop_oneof![Just(1), other];
-    let choices = (1..600u64, one_or(2..1025), one_or(2..9), one_or(2..6), any::<[bool; 3]>());
-    choices.prop_map(|(count, post_list, signal_every, sample, [is_paced, is_ud, has_fields])| Plan {
-        pattern: Pattern::Stream,
-        count: Some(count),
-        post_list: if is_paced { 1 } else { post_list },
-        signal_every,
-        sample: sample.into(),
-        rate: is_paced.then_some(1e6),
-        transport: if is_ud { Transport::Ud } else { Transport::Rc },
-        wc_fields: if has_fields { vec![WcField::QpNum] } else { Vec::new() },
-        ..Plan::default()
-    })
+    let choices = (
+        1..600u64,
+        one_or(2..1025),
+        one_or(2..9),
+        one_or(2..6),
+        any::<[bool; 3]>(),
+    );
+    choices.prop_map(
+        |(count, post_list, signal_every, sample, [is_paced, is_ud, has_fields])| Plan {
+            pattern: Pattern::Stream,
+            count: Some(count),
+            post_list: if is_paced { 1 } else { post_list },
+            signal_every,
+            sample: sample.into(),
+            rate: is_paced.then_some(1e6),
+            transport: if is_ud { Transport::Ud } else { Transport::Rc },
+            wc_fields: if has_fields {
+                vec![WcField::QpNum]
+            } else {
+                Vec::new()
+            },
+            ..Plan::default()
+        },
+    )
 }
 
 fn rows_of(trace: &Trace) -> crate::error::Result<Vec<Row>> {
@@ -227,23 +324,69 @@ proptest! {
 
 #[test]
 fn an_arrivals_bound_is_that_of_its_stamp_and_not_of_its_poll() {
-    let plan = Plan { pattern: Pattern::Stream, count: Some(1), ..Plan::default() };
+    let plan = Plan {
+        pattern: Pattern::Stream,
+        count: Some(1),
+        ..Plan::default()
+    };
     let mut sending = Writing::new(&plan, Layout::default());
-    sending.journal.posted(0, 1, 0, Ticks(5 * SECOND - 3000), None);
+    sending
+        .journal
+        .posted(0, 1, 0, Ticks(5 * SECOND - 3000), None);
     // Stamped halfway between the two probes, and polled only when the second was made.
-    let mut receiving = Writing::new(&plan, Layout { ticks: true, ..Layout::default() });
-    let found = Completions::made_up(&[(sys::ibv_wc::default(), Extras { ticks: 5 * SECOND, ..Extras::default() })]);
-    receiving.journal.completed(0, Poll { at: Ticks(10 * SECOND), number: 0, found: &found }, 0, 1);
-    let mut server = receiving.finish(Side::Server, Direction::Rx, Tally { settled_below: 1, ..Tally::default() });
-    let exact =
-        |second: u64| Reading { before: Ticks(second * SECOND), value: second * SECOND, after: Ticks(second * SECOND) };
-    server.manifest.nic_counter = Some(NicCounter { mask: u64::MAX, khz: 1_000_000 });
+    let mut receiving = Writing::new(
+        &plan,
+        Layout {
+            ticks: true,
+            ..Layout::default()
+        },
+    );
+    let found = Completions::made_up(&[(
+        sys::ibv_wc::default(),
+        Extras {
+            ticks: 5 * SECOND,
+            ..Extras::default()
+        },
+    )]);
+    receiving.journal.completed(
+        0,
+        Poll {
+            at: Ticks(10 * SECOND),
+            number: 0,
+            found: &found,
+        },
+        0,
+        1,
+    );
+    let mut server = receiving.finish(
+        Side::Server,
+        Direction::Rx,
+        Tally {
+            settled_below: 1,
+            ..Tally::default()
+        },
+    );
+    let exact = |second: u64| Reading {
+        before: Ticks(second * SECOND),
+        value: second * SECOND,
+        after: Ticks(second * SECOND),
+    };
+    server.manifest.nic_counter = Some(NicCounter {
+        mask: u64::MAX,
+        khz: 1_000_000,
+    });
     server.manifest.nic_readings.extend((0..=10).map(exact));
 
     let mut trace = Trace::new(Facts::new(plan, 0));
     let client = sending.finish(Side::Client, Direction::Tx, Tally::default());
-    trace.join(client, Some((server, PeerLink::Probes(&[0, 10].map(exact)))));
+    trace.join(
+        client,
+        Some((server, PeerLink::Probes(&[0, 10].map(exact)))),
+    );
     let arrival = rows_of(&trace).unwrap().pop().unwrap();
     // 2 ppm of the 5 s to either probe, and a nanosecond of rounding for each of the two fits.
-    assert_eq!((arrival.latency_ns, arrival.clock_bound_ns), (Some(3000), Some(10_002)));
+    assert_eq!(
+        (arrival.latency_ns, arrival.clock_bound_ns),
+        (Some(3000), Some(10_002))
+    );
 }

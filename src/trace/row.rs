@@ -31,10 +31,17 @@ impl Status {
     }
 
     pub fn from_name(name: &str) -> Option<Self> {
-        [Self::Ok, Self::Unsignalled, Self::Lost, Self::Duplicate, Self::Incomplete, Self::Flushed]
-            .into_iter()
-            .find(|status| status.name().eq_ignore_ascii_case(name))
-            .or_else(|| WcStatus::from_name(name).map(Self::from))
+        [
+            Self::Ok,
+            Self::Unsignalled,
+            Self::Lost,
+            Self::Duplicate,
+            Self::Incomplete,
+            Self::Flushed,
+        ]
+        .into_iter()
+        .find(|status| status.name().eq_ignore_ascii_case(name))
+        .or_else(|| WcStatus::from_name(name).map(Self::from))
     }
 }
 

@@ -51,7 +51,12 @@ impl Moment {
     fn of(ticks: Ticks, timeline: &Timeline) -> Self {
         let host_ns = timeline.host_ns(ticks);
         let (ns, bound_ns) = timeline.place(host_ns);
-        Self { ticks, host_ns, ns, bound_ns }
+        Self {
+            ticks,
+            host_ns,
+            ns,
+            bound_ns,
+        }
     }
 }
 
@@ -62,10 +67,16 @@ fn joint_bound(here: Option<f64>, there: Option<f64>) -> Option<i64> {
 }
 
 impl<'a> StreamRows<'a> {
-    pub fn new(plan: &'a Plan, end: &'a EndView, other: Option<&'a EndView>, stream: &'a StreamEntry) -> Self {
+    pub fn new(
+        plan: &'a Plan,
+        end: &'a EndView,
+        other: Option<&'a EndView>,
+        stream: &'a StreamEntry,
+    ) -> Self {
         let manifest = &end.recording.manifest;
         let is_timed = plan.timestamps != Timestamps::Off;
-        let has_details = end.recording.layout(stream.direction).words() > 0 || !plan.wc_fields.is_empty();
+        let has_details =
+            end.recording.layout(stream.direction).words() > 0 || !plan.wc_fields.is_empty();
         let has_only_host_times = is_timed && !has_details && matches!(end.stamps, Stamps::Unused);
         let threads = u64::from(manifest.threads.max(1));
         Self {
@@ -83,13 +94,20 @@ impl<'a> StreamRows<'a> {
                 && plan.rate.is_none()
                 && plan.pattern != Pattern::Pingpong,
             sequels: Vec::new(),
-            row: Row { bytes: plan.size, ..Row::new(manifest.side, stream.connection, stream.direction) },
+            row: Row {
+                bytes: plan.size,
+                ..Row::new(manifest.side, stream.connection, stream.direction)
+            },
             posted_bound_ns: None,
             polled: Moment::of(manifest.started, &end.timeline),
         }
     }
 
-    pub fn visit(mut self, replay: Replay, visit: &mut impl FnMut(&Row, &[Sequel]) -> Result<()>) -> Result<()> {
+    pub fn visit(
+        mut self,
+        replay: Replay,
+        visit: &mut impl FnMut(&Row, &[Sequel]) -> Result<()>,
+    ) -> Result<()> {
         match self.row.direction {
             Direction::Tx => self.visit_sends(replay, visit),
             Direction::Rx => self.visit_receives(replay, visit),
@@ -97,12 +115,23 @@ impl<'a> StreamRows<'a> {
     }
 
     #[inline(never)]
-    fn visit_sends(&mut self, mut replay: Replay, visit: &mut impl FnMut(&Row, &[Sequel]) -> Result<()>) -> Result<()> {
+    fn visit_sends(
+        &mut self,
+        mut replay: Replay,
+        visit: &mut impl FnMut(&Row, &[Sequel]) -> Result<()>,
+    ) -> Result<()> {
         let (mut outstanding, sender) = (Outstanding::default(), Some(&self.end.timeline));
         let (every, done_below) = (u64::from(self.plan.signal_every), self.tally.settled_below);
         // The last of all is signalled too.
-        let is_unsignalled = |seq: u64| every > 1 && !(seq + 1).is_multiple_of(every) && seq + 1 < done_below;
-        let without_completion = |seq| if is_unsignalled(seq) { Status::Unsignalled } else { Status::Incomplete };
+        let is_unsignalled =
+            |seq: u64| every > 1 && !(seq + 1).is_multiple_of(every) && seq + 1 < done_below;
+        let without_completion = |seq| {
+            if is_unsignalled(seq) {
+                Status::Unsignalled
+            } else {
+                Status::Incomplete
+            }
+        };
         loop {
             let event = replay.next()?;
             let passed = match event {
@@ -138,14 +167,30 @@ impl<'a> StreamRows<'a> {
     }
 
     #[inline(never)]
-    fn visit_receives(&mut self, replay: Replay, visit: &mut impl FnMut(&Row, &[Sequel]) -> Result<()>) -> Result<()> {
+    fn visit_receives(
+        &mut self,
+        replay: Replay,
+        visit: &mut impl FnMut(&Row, &[Sequel]) -> Result<()>,
+    ) -> Result<()> {
         let connection = self.row.connection;
-        let posts_of = |end: &'a EndView| Some(Posts::new(end.recording.stream(connection, Direction::Tx)?.1));
-        let (mut posts, sender) = (self.other.and_then(posts_of), self.other.map(|other| &other.timeline));
+        let posts_of = |end: &'a EndView| {
+            Some(Posts::new(
+                end.recording.stream(connection, Direction::Tx)?.1,
+            ))
+        };
+        let (mut posts, sender) = (
+            self.other.and_then(posts_of),
+            self.other.map(|other| &other.timeline),
+        );
         let is_pingpong = self.plan.pattern == Pattern::Pingpong;
-        let mut requests = posts_of(self.end).filter(|_| is_pingpong && self.row.side == Side::Client && self.is_timed);
+        let mut requests = posts_of(self.end)
+            .filter(|_| is_pingpong && self.row.side == Side::Client && self.is_timed);
         // Only datagrams get lost. On a reliable connection a gap is a completion that the library dropped.
-        let missing = if self.plan.transport == Transport::Ud { Status::Lost } else { Status::Incomplete };
+        let missing = if self.plan.transport == Transport::Ud {
+            Status::Lost
+        } else {
+            Status::Incomplete
+        };
         let sampler = Sampler::new(self.plan, connection);
 
         let mut arrivals = Arrivals::new(replay, self.tally.furthest_behind);
@@ -165,13 +210,17 @@ impl<'a> StreamRows<'a> {
                 }
             } else if !is_pingpong && self.other.is_none() {
                 // In ping-pong only the other end knows whether a missing reply was ever sent.
-                for skipped in (next_seq..seq).filter(|&seq| sampler.is_none_or(|sampler| sampler.keeps(seq))) {
+                for skipped in
+                    (next_seq..seq).filter(|&seq| sampler.is_none_or(|sampler| sampler.keeps(seq)))
+                {
                     self.set_post(skipped, None);
                     self.set_no_completion(missing);
                     visit(&self.row, &[])?;
                 }
             }
-            let Some(arrival) = arrival else { return Ok(()) };
+            let Some(arrival) = arrival else {
+                return Ok(());
+            };
             next_seq = seq + 1;
             self.set_post(seq, sender.zip(posted.as_ref()));
             self.set_completion(arrival);
@@ -179,13 +228,19 @@ impl<'a> StreamRows<'a> {
                 self.row.status = Status::Duplicate;
             } else if let Some(requests) = &mut requests {
                 while requests.next_below(seq)?.is_some() {}
-                let request = requests.next_below(next_seq)?.filter(|_| self.row.status == Status::Ok);
-                self.row.scheduled_ns = request.and_then(|request| Some(self.end.timeline.at(request.due?)));
+                let request = requests
+                    .next_below(next_seq)?
+                    .filter(|_| self.row.status == Status::Ok);
+                self.row.scheduled_ns =
+                    request.and_then(|request| Some(self.end.timeline.at(request.due?)));
                 let answered = self.row.completed_ns.or(self.row.polled_ns).zip(request);
-                self.row.rtt_ns =
-                    answered.map(|(answered, request)| answered.wrapping_sub(self.end.timeline.at(request.at)));
+                self.row.rtt_ns = answered.map(|(answered, request)| {
+                    answered.wrapping_sub(self.end.timeline.at(request.at))
+                });
             }
-            if let (Some(replay), Some(posts), Some(sender)) = (arrivals.if_in_order(), &mut posts, sender) {
+            if let (Some(replay), Some(posts), Some(sender)) =
+                (arrivals.if_in_order(), &mut posts, sender)
+            {
                 self.gather_sequels(replay, sender, |seq| posts.take(seq))?;
                 next_seq += self.sequels.len() as u64;
             }
@@ -202,15 +257,29 @@ impl<'a> StreamRows<'a> {
         mut post_of: impl FnMut(u64) -> Result<Option<Posted>>,
     ) -> Result<()> {
         self.sequels.clear();
-        if !self.may_have_sequels || self.row.status != Status::Ok || self.row.latency_ns.is_none() {
+        if !self.may_have_sequels || self.row.status != Status::Ok || self.row.latency_ns.is_none()
+        {
             return Ok(());
         }
-        let here = self.polled.bound_ns.filter(|_| self.row.direction == Direction::Rx);
+        let here = self
+            .polled
+            .bound_ns
+            .filter(|_| self.row.direction == Direction::Rx);
         for seq in replay.rest_of_poll() {
-            let Some(Posted { at, in_flight, .. }) = post_of(seq)? else { break };
+            let Some(Posted { at, in_flight, .. }) = post_of(seq)? else {
+                break;
+            };
             let (posted_ns, there) = sender.place(sender.host_ns(at));
-            let (latency_ns, clock_bound_ns) = (self.polled.ns.wrapping_sub(posted_ns), joint_bound(here, there));
-            self.sequels.push(Sequel { in_flight, posted_ns, latency_ns, clock_bound_ns });
+            let (latency_ns, clock_bound_ns) = (
+                self.polled.ns.wrapping_sub(posted_ns),
+                joint_bound(here, there),
+            );
+            self.sequels.push(Sequel {
+                in_flight,
+                posted_ns,
+                latency_ns,
+                clock_bound_ns,
+            });
         }
         replay.pass_completions(self.sequels.len() as u64);
         Ok(())
@@ -232,7 +301,12 @@ impl<'a> StreamRows<'a> {
     fn set_no_completion(&mut self, status: Status) {
         let row = &mut self.row;
         (row.status, row.batch, row.expected) = (status, None, None);
-        (row.completed_ns, row.nic_ticks, row.nic_elapsed_ns, row.polled_ns) = (None, None, None, None);
+        (
+            row.completed_ns,
+            row.nic_ticks,
+            row.nic_elapsed_ns,
+            row.polled_ns,
+        ) = (None, None, None, None);
         (row.latency_ns, row.clock_bound_ns, row.rtt_ns) = (None, None, None);
         row.wc.clear();
     }
@@ -253,7 +327,10 @@ impl<'a> StreamRows<'a> {
         self.set_no_completion(completed.status.into());
         self.set_poll(completed);
         let row = &mut self.row;
-        let (layout, succeeded) = (self.end.recording.layout(row.direction), completed.status == WcStatus::SUCCESS);
+        let (layout, succeeded) = (
+            self.end.recording.layout(row.direction),
+            completed.status == WcStatus::SUCCESS,
+        );
         row.expected = (layout.matched && succeeded).then_some(completed.matched);
         if !self.plan.wc_fields.is_empty() {
             row.wc = completed.wc;
@@ -261,8 +338,11 @@ impl<'a> StreamRows<'a> {
         if !self.is_timed {
             row.polled_ns = None;
         } else if succeeded {
-            let bound =
-                if matches!(self.stamps, Stamps::Unused) { self.polled.bound_ns } else { self.set_stamp(completed) };
+            let bound = if matches!(self.stamps, Stamps::Unused) {
+                self.polled.bound_ns
+            } else {
+                self.set_stamp(completed)
+            };
             self.set_latency(self.row.completed_ns.unwrap_or(self.polled.ns), bound);
         }
     }
@@ -272,16 +352,29 @@ impl<'a> StreamRows<'a> {
         if completed.at != self.polled.ticks {
             self.polled = Moment::of(completed.at, &self.end.timeline);
         }
-        let number = completed.batch.number.wrapping_mul(self.thread.0).wrapping_add(self.thread.1);
-        (self.row.batch, self.row.polled_ns) = (Some(super::Batch { number, ..completed.batch }), Some(self.polled.ns));
+        let number = completed
+            .batch
+            .number
+            .wrapping_mul(self.thread.0)
+            .wrapping_add(self.thread.1);
+        (self.row.batch, self.row.polled_ns) = (
+            Some(super::Batch {
+                number,
+                ..completed.batch
+            }),
+            Some(self.polled.ns),
+        );
     }
 
     #[inline(always)]
     fn set_latency(&mut self, done_ns: i64, bound_ns: Option<f64>) {
         let row = &mut self.row;
-        row.latency_ns = row.posted_ns.map(|posted_ns| done_ns.wrapping_sub(posted_ns));
+        row.latency_ns = row
+            .posted_ns
+            .map(|posted_ns| done_ns.wrapping_sub(posted_ns));
         if row.direction == Direction::Rx {
-            row.clock_bound_ns = joint_bound(bound_ns, self.posted_bound_ns).filter(|_| row.posted_ns.is_some());
+            row.clock_bound_ns =
+                joint_bound(bound_ns, self.posted_bound_ns).filter(|_| row.posted_ns.is_some());
         }
     }
 
@@ -291,18 +384,34 @@ impl<'a> StreamRows<'a> {
         let (row, timeline, polled) = (&mut self.row, &self.end.timeline, self.polled);
         // Nothing completes before it is posted, as far as the two hosts' clocks can tell.
         let doubt = match row.direction {
-            Direction::Rx => polled.bound_ns.zip(self.posted_bound_ns).map(|(here, there)| here + there),
+            Direction::Rx => polled
+                .bound_ns
+                .zip(self.posted_bound_ns)
+                .map(|(here, there)| here + there),
             Direction::Tx => Some(0.0),
         };
-        let waited = row
-            .posted_ns
-            .zip(doubt)
-            .map(|(posted_ns, doubt)| polled.ns.wrapping_sub(posted_ns).saturating_add(doubt as i64));
+        let waited = row.posted_ns.zip(doubt).map(|(posted_ns, doubt)| {
+            polled
+                .ns
+                .wrapping_sub(posted_ns)
+                .saturating_add(doubt as i64)
+        });
         let started_ns = || timeline.host_ns(self.end.recording.manifest.started);
-        let earliest_ns = waited.map_or_else(started_ns, |waited| polled.host_ns.wrapping_sub(waited));
+        let earliest_ns =
+            waited.map_or_else(started_ns, |waited| polled.host_ns.wrapping_sub(waited));
         let has_ticks = self.end.recording.layout(row.direction).ticks;
-        row.nic_ticks = Some(if has_ticks { completed.ticks } else { completed.wallclock });
-        match self.stamps.convert(completed, Window { earliest_ns, polled_ns: polled.host_ns }) {
+        row.nic_ticks = Some(if has_ticks {
+            completed.ticks
+        } else {
+            completed.wallclock
+        });
+        match self.stamps.convert(
+            completed,
+            Window {
+                earliest_ns,
+                polled_ns: polled.host_ns,
+            },
+        ) {
             Some(Stamp::Host(stamp)) => {
                 // The poll can be seconds later, and so much nearer to a clock probe or further from one.
                 let (completed_ns, bound_ns) = timeline.place(stamp.ns);

@@ -24,7 +24,8 @@ pub struct SpoolDir(PathBuf);
 impl SpoolDir {
     /// By default `$TMPDIR`, or else /var/tmp, which unlike /tmp is rarely in memory.
     pub fn new(chosen: Option<&Path>) -> Self {
-        let default = || std::env::var_os("TMPDIR").map_or_else(|| "/var/tmp".into(), PathBuf::from);
+        let default =
+            || std::env::var_os("TMPDIR").map_or_else(|| "/var/tmp".into(), PathBuf::from);
         Self(chosen.map_or_else(default, Path::to_owned))
     }
 
@@ -37,8 +38,11 @@ impl SpoolDir {
     }
 
     fn failure(&self, error: &io::Error) -> Error {
-        Error::failed(format!("cannot spool records in {}: {error}", self.0.display()))
-            .help("choose another folder with --spool-dir, or keep fewer records with --sample")
+        Error::failed(format!(
+            "cannot spool records in {}: {error}",
+            self.0.display()
+        ))
+        .help("choose another folder with --spool-dir, or keep fewer records with --sample")
     }
 
     /// A file without a name, so that nothing is left behind. `needed` bytes must be free.
@@ -48,12 +52,19 @@ impl SpoolDir {
 
     /// The memory that a spool on tmpfs may take. Its pages count against the cgroup, and half is left for the rest of the run.
     fn cgroup_share(&self) -> u64 {
-        if self.is_in_memory() { MemoryCgroup::available_bytes() / 2 } else { u64::MAX }
+        if self.is_in_memory() {
+            MemoryCgroup::available_bytes() / 2
+        } else {
+            u64::MAX
+        }
     }
 
     pub fn free_bytes(&self) -> Result<u64> {
         let space = statvfs(&self.0).map_err(|errno| self.failure(&errno.into()))?;
-        Ok(space.blocks_available().saturating_mul(space.fragment_size()).min(self.cgroup_share()))
+        Ok(space
+            .blocks_available()
+            .saturating_mul(space.fragment_size())
+            .min(self.cgroup_share()))
     }
 
     /// Fails unless `needed` bytes are free. `what` needs them.
@@ -62,12 +73,18 @@ impl SpoolDir {
         if needed <= free {
             return Ok(());
         }
-        let shortage = format!("{what} need up to {}, and {} is free", format_size(needed), format_size(free));
+        let shortage = format!(
+            "{what} need up to {}, and {} is free",
+            format_size(needed),
+            format_size(free)
+        );
         let error = self.failure(&io::Error::other(shortage));
-        Err(match MemoryCgroup::tightest().filter(|_| needed > self.cgroup_share()) {
-            Some(cgroup) => error.noting(format_args!("it is in memory, where {cgroup}")),
-            None => error,
-        })
+        Err(
+            match MemoryCgroup::tightest().filter(|_| needed > self.cgroup_share()) {
+                Some(cgroup) => error.noting(format_args!("it is in memory, where {cgroup}")),
+                None => error,
+            },
+        )
     }
 
     pub fn create_within(&self, needed: u64, quota: Quota) -> Result<Arc<SpoolFile>> {
@@ -82,7 +99,12 @@ impl SpoolDir {
             quota(bytes)
         });
         let file = tempfile::tempfile_in(&self.0).map_err(|error| self.failure(&error))?;
-        Ok(Arc::new(SpoolFile { file, folder: self.clone(), length: AtomicU64::new(0), quota }))
+        Ok(Arc::new(SpoolFile {
+            file,
+            folder: self.clone(),
+            length: AtomicU64::new(0),
+            quota,
+        }))
     }
 }
 
@@ -103,11 +125,15 @@ impl SpoolFile {
     }
 
     fn write(&self, words: &[u64], at: u64) -> Result<()> {
-        self.file.write_all_at(bytemuck::cast_slice(words), at).map_err(|error| self.folder.failure(&error))
+        self.file
+            .write_all_at(bytemuck::cast_slice(words), at)
+            .map_err(|error| self.folder.failure(&error))
     }
 
     fn read(&self, words: &mut [u64], at: u64) -> Result<()> {
-        self.file.read_exact_at(bytemuck::cast_slice_mut(words), at).map_err(|error| self.folder.failure(&error))
+        self.file
+            .read_exact_at(bytemuck::cast_slice_mut(words), at)
+            .map_err(|error| self.folder.failure(&error))
     }
 }
 
@@ -123,7 +149,13 @@ pub(super) struct Chain {
 
 impl Chain {
     pub(super) fn new(file: &Arc<SpoolFile>) -> Self {
-        Self { file: file.clone(), first: 0, last: 0, chunks: 0, words: 0 }
+        Self {
+            file: file.clone(),
+            first: 0,
+            last: 0,
+            chunks: 0,
+            words: 0,
+        }
     }
 
     /// On failure the chain is as it was.
@@ -137,7 +169,8 @@ impl Chain {
             0 => self.first = at,
             _ => file.write(&[at], self.last)?,
         }
-        (self.last, self.chunks, self.words) = (at, self.chunks + 1, self.words + words.len() as u64);
+        (self.last, self.chunks, self.words) =
+            (at, self.chunks + 1, self.words + words.len() as u64);
         Ok(())
     }
 

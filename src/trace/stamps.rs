@@ -28,7 +28,8 @@ impl Window {
     #[inline]
     fn holds(self, stamp: Located) -> bool {
         let slack = stamp.bound_ns + SLACK_NS;
-        self.earliest_ns.wrapping_sub(stamp.ns) as f64 <= slack && stamp.ns.wrapping_sub(self.polled_ns) as f64 <= slack
+        self.earliest_ns.wrapping_sub(stamp.ns) as f64 <= slack
+            && stamp.ns.wrapping_sub(self.polled_ns) as f64 <= slack
     }
 }
 
@@ -76,19 +77,32 @@ impl Stamps {
     /// `None` if this stamp cannot be right.
     #[inline]
     pub fn convert(&mut self, completed: &Completed, window: Window) -> Option<Stamp> {
-        let (ticks, wait) = (NicTicks(completed.ticks), window.polled_ns.wrapping_sub(window.earliest_ns) as f64);
+        let (ticks, wait) = (
+            NicTicks(completed.ticks),
+            window.polled_ns.wrapping_sub(window.earliest_ns) as f64,
+        );
         match self {
             Self::Unused => None,
             // After a whole wrap of waiting, the stamp could belong to either turn.
-            Self::Counter(counter, _) if counter.may_be_early(ticks) || wait > counter.period_ns() * 0.9 => None,
-            Self::Counter(_, fit) => {
-                Some(fit.locate(ticks, window.polled_ns)).filter(|&stamp| window.holds(stamp)).map(Stamp::Host)
+            Self::Counter(counter, _)
+                if counter.may_be_early(ticks) || wait > counter.period_ns() * 0.9 =>
+            {
+                None
             }
-            Self::Elapsed(counter, _) if counter.may_be_early(ticks) || wait > counter.period_ns() * 0.45 => None,
-            Self::Elapsed(_, stopwatch) => Some(Stamp::Elapsed(stopwatch.elapsed_ns(ticks, window.polled_ns))),
-            Self::Wall(wall) => {
-                Some(wall.locate(completed.wallclock)).filter(|&stamp| window.holds(stamp)).map(Stamp::Host)
+            Self::Counter(_, fit) => Some(fit.locate(ticks, window.polled_ns))
+                .filter(|&stamp| window.holds(stamp))
+                .map(Stamp::Host),
+            Self::Elapsed(counter, _)
+                if counter.may_be_early(ticks) || wait > counter.period_ns() * 0.45 =>
+            {
+                None
             }
+            Self::Elapsed(_, stopwatch) => Some(Stamp::Elapsed(
+                stopwatch.elapsed_ns(ticks, window.polled_ns),
+            )),
+            Self::Wall(wall) => Some(wall.locate(completed.wallclock))
+                .filter(|&stamp| window.holds(stamp))
+                .map(Stamp::Host),
         }
     }
 }
@@ -96,8 +110,13 @@ impl Stamps {
 impl WallClock {
     #[inline]
     fn locate(&self, stamp: u64) -> Located {
-        let located = self.realtime_to_host.locate(self.format.ns(stamp).wrapping_sub(self.ahead_ns));
-        Located { bound_ns: located.bound_ns + self.bound_ns, ..located }
+        let located = self
+            .realtime_to_host
+            .locate(self.format.ns(stamp).wrapping_sub(self.ahead_ns));
+        Located {
+            bound_ns: located.bound_ns + self.bound_ns,
+            ..located
+        }
     }
 }
 
@@ -110,18 +129,29 @@ struct Specimen {
 /// The first completions of some streams from across the end.
 fn specimens(recording: &Recording) -> Result<Vec<Specimen>> {
     let (manifest, mut found) = (&recording.manifest, Vec::new());
-    for (_, mut replay) in recording.streams().step_by((manifest.streams.len() / 16) | 1) {
+    for (_, mut replay) in recording
+        .streams()
+        .step_by((manifest.streams.len() / 16) | 1)
+    {
         let (mut outstanding, before) = (Outstanding::default(), found.len());
         while let Some(event) = replay.next()?.filter(|_| found.len() < before + 512) {
             let completed = replay.completed;
             match event {
                 Event::Posted => outstanding.push(&replay.posted)?,
                 Event::Completed if completed.status == WcStatus::SUCCESS => {
-                    let posted = std::iter::from_fn(|| outstanding.pop_if(|seq| seq <= completed.seq)).last();
+                    let posted =
+                        std::iter::from_fn(|| outstanding.pop_if(|seq| seq <= completed.seq))
+                            .last();
                     let earliest = posted.map_or(manifest.started, |posted| posted.at);
-                    let window =
-                        Window { earliest_ns: manifest.scale.ns(earliest), polled_ns: manifest.scale.ns(completed.at) };
-                    found.push(Specimen { completed, window, starts_stream: found.len() == before });
+                    let window = Window {
+                        earliest_ns: manifest.scale.ns(earliest),
+                        polled_ns: manifest.scale.ns(completed.at),
+                    };
+                    found.push(Specimen {
+                        completed,
+                        window,
+                        starts_stream: found.len() == before,
+                    });
                 }
                 Event::Completed => break,
             }
@@ -140,62 +170,118 @@ fn mostly(specimens: &[Specimen], mut holds: impl FnMut(&Specimen) -> bool) -> b
 /// as much as the host's did between one message's poll and a later one's post.
 fn moves_like_a_clock(specimens: &[Specimen], start: Stopwatch) -> bool {
     let (mut stopwatch, mut previous_ns, mut least_lead) = (start, i64::MIN, f64::INFINITY);
-    let plausible = mostly(specimens, |&Specimen { ref completed, window, starts_stream }| {
-        if starts_stream {
-            (stopwatch, previous_ns, least_lead) = (start, i64::MIN, f64::INFINITY);
-        }
-        let elapsed = stopwatch.elapsed_ns(NicTicks(completed.ticks), window.polled_ns);
-        let lead = |host_ns: i64| host_ns as f64 - elapsed as f64 * 1.01;
-        least_lead = least_lead.min(lead(window.polled_ns));
-        elapsed >= std::mem::replace(&mut previous_ns, elapsed) && lead(window.earliest_ns) <= least_lead + SLACK_NS
-    });
+    let plausible = mostly(
+        specimens,
+        |&Specimen {
+             ref completed,
+             window,
+             starts_stream,
+         }| {
+            if starts_stream {
+                (stopwatch, previous_ns, least_lead) = (start, i64::MIN, f64::INFINITY);
+            }
+            let elapsed = stopwatch.elapsed_ns(NicTicks(completed.ticks), window.polled_ns);
+            let lead = |host_ns: i64| host_ns as f64 - elapsed as f64 * 1.01;
+            least_lead = least_lead.min(lead(window.polled_ns));
+            elapsed >= std::mem::replace(&mut previous_ns, elapsed)
+                && lead(window.earliest_ns) <= least_lead + SLACK_NS
+        },
+    );
     let differ = |value: fn(&Completed) -> u64| {
-        specimens.windows(2).any(|two| value(&two[0].completed) != value(&two[1].completed))
+        specimens
+            .windows(2)
+            .any(|two| value(&two[0].completed) != value(&two[1].completed))
     };
     plausible && (differ(|completed| completed.ticks) || !differ(|completed| completed.at.0))
 }
 
 pub(super) fn realtime_fit(recording: &Recording) -> Option<Fit> {
-    let (readings, scale) = (recording.manifest.realtime_readings.as_slice(), &recording.manifest.scale);
+    let (readings, scale) = (
+        recording.manifest.realtime_readings.as_slice(),
+        &recording.manifest.scale,
+    );
     Fit::through(
-        &readings.iter().map(|reading| reading.bracket(scale, reading.value as i64)).collect::<Vec<_>>(),
+        &readings
+            .iter()
+            .map(|reading| reading.bracket(scale, reading.value as i64))
+            .collect::<Vec<_>>(),
         REALTIME_DRIFT,
     )
 }
 
 /// The NIC's wall clock, if it is in step with the host's but for whole seconds. Otherwise how far ahead it is.
-fn wall_clock(recording: &Recording, specimens: &[Specimen], counter: &Stamps) -> Result<WallClock, Option<i64>> {
+fn wall_clock(
+    recording: &Recording,
+    specimens: &[Specimen],
+    counter: &Stamps,
+) -> Result<WallClock, Option<i64>> {
     let realtime_to_host = realtime_fit(recording).ok_or(None)?;
     let host_to_realtime = realtime_to_host.inverse();
     // The counter tells when each completion really was. Without it, the most prompt poll comes closest.
     let lead = |format: WallFormat, specimen: &Specimen| {
         let when = match counter {
-            Stamps::Counter(_, fit) => fit.locate(NicTicks(specimen.completed.ticks), specimen.window.polled_ns),
-            _ => Located { ns: specimen.window.polled_ns, bound_ns: 0.0 },
+            Stamps::Counter(_, fit) => fit.locate(
+                NicTicks(specimen.completed.ticks),
+                specimen.window.polled_ns,
+            ),
+            _ => Located {
+                ns: specimen.window.polled_ns,
+                bound_ns: 0.0,
+            },
         };
-        (format.ns(specimen.completed.wallclock).wrapping_sub(host_to_realtime.locate(when.ns).ns), when.bound_ns)
+        (
+            format
+                .ns(specimen.completed.wallclock)
+                .wrapping_sub(host_to_realtime.locate(when.ns).ns),
+            when.bound_ns,
+        )
     };
     let typical_lead = |format| {
-        let mut leads: Vec<(i64, f64)> = specimens.iter().map(|specimen| lead(format, specimen)).collect();
+        let mut leads: Vec<(i64, f64)> = specimens
+            .iter()
+            .map(|specimen| lead(format, specimen))
+            .collect();
         leads.sort_by_key(|&(lead, _)| lead);
-        let place =
-            if matches!(counter, Stamps::Counter(..)) { leads.len() / 2 } else { leads.len().saturating_sub(1) };
+        let place = if matches!(counter, Stamps::Counter(..)) {
+            leads.len() / 2
+        } else {
+            leads.len().saturating_sub(1)
+        };
         (format, leads.get(place).copied().unwrap_or_default())
     };
     let formats = [WallFormat::Nanoseconds, WallFormat::Packed].map(typical_lead);
-    let (format, (lead, lead_bound)) =
-        formats.into_iter().min_by_key(|&(_, (lead, _))| lead.unsigned_abs()).expect("two formats");
-    let ahead_ns = (lead.saturating_add(SECOND / 2)).div_euclid(SECOND).wrapping_mul(SECOND);
+    let (format, (lead, lead_bound)) = formats
+        .into_iter()
+        .min_by_key(|&(_, (lead, _))| lead.unsigned_abs())
+        .expect("two formats");
+    let ahead_ns = (lead.saturating_add(SECOND / 2))
+        .div_euclid(SECOND)
+        .wrapping_mul(SECOND);
     let error = lead.wrapping_sub(ahead_ns) as f64;
     let (in_step, bound_ns) = match counter {
-        Stamps::Counter(..) => (error.abs() <= lead_bound + SLACK_NS, error.abs() + lead_bound),
+        Stamps::Counter(..) => (
+            error.abs() <= lead_bound + SLACK_NS,
+            error.abs() + lead_bound,
+        ),
         _ => ((-1e6..=SLACK_NS).contains(&error), error.abs() + SLACK_NS),
     };
-    let wall = WallClock { format, ahead_ns, bound_ns, realtime_to_host };
-    let fits = |specimen: &Specimen| {
-        specimen.window.holds(Located { bound_ns: lead_bound, ..wall.locate(specimen.completed.wallclock) })
+    let wall = WallClock {
+        format,
+        ahead_ns,
+        bound_ns,
+        realtime_to_host,
     };
-    if in_step && mostly(specimens, fits) { Ok(wall) } else { Err(Some(lead)) }
+    let fits = |specimen: &Specimen| {
+        specimen.window.holds(Located {
+            bound_ns: lead_bound,
+            ..wall.locate(specimen.completed.wallclock)
+        })
+    };
+    if in_step && mostly(specimens, fits) {
+        Ok(wall)
+    } else {
+        Err(Some(lead))
+    }
 }
 
 /// What examining an end's stamps found.
@@ -210,9 +296,14 @@ pub(super) struct Verdict {
 /// `None` if the end recorded no NIC stamps.
 pub(super) fn examine(recording: &Recording) -> Result<Option<Verdict>> {
     let manifest = &recording.manifest;
-    let Some(counter) = manifest.nic_counter.filter(|counter| counter.khz > 0) else { return Ok(None) };
+    let Some(counter) = manifest.nic_counter.filter(|counter| counter.khz > 0) else {
+        return Ok(None);
+    };
     let (layout, specimens) = (&manifest.tx_layout, specimens(recording)?);
-    let (started_ns, ended_ns) = (manifest.scale.ns(manifest.started), manifest.scale.ns(manifest.ended));
+    let (started_ns, ended_ns) = (
+        manifest.scale.ns(manifest.started),
+        manifest.scale.ns(manifest.ended),
+    );
     let mut clock = NicClockFacts {
         advertised_hz: counter.khz.saturating_mul(1000),
         bits: counter.mask.count_ones(),
@@ -223,14 +314,19 @@ pub(super) fn examine(recording: &Recording) -> Result<Option<Verdict>> {
     if let Some(fit) = NicFit::new(counter, manifest.nic_readings.as_slice(), &manifest.scale) {
         clock.measured_hz = Some(fit.measured_hz());
         let fits = |specimen: &Specimen| {
-            specimen.window.holds(fit.locate(NicTicks(specimen.completed.ticks), specimen.window.polled_ns))
+            specimen.window.holds(fit.locate(
+                NicTicks(specimen.completed.ticks),
+                specimen.window.polled_ns,
+            ))
         };
         if layout.ticks && mostly(&specimens, fits) {
             clock.bound_ns = Some(fit.worst_bound_ns(started_ns, ended_ns).ceil() as i64);
             stamps = Stamps::Counter(counter, fit);
         }
     } else if layout.ticks {
-        let first = specimens.first().map_or((0, 0), |first| (first.completed.ticks, first.window.polled_ns));
+        let first = specimens.first().map_or((0, 0), |first| {
+            (first.completed.ticks, first.window.polled_ns)
+        });
         let stopwatch = Stopwatch::new(counter, NicTicks(first.0), first.1);
         if moves_like_a_clock(&specimens, stopwatch) {
             stamps = Stamps::Elapsed(counter, stopwatch);
@@ -241,7 +337,8 @@ pub(super) fn examine(recording: &Recording) -> Result<Option<Verdict>> {
     if layout.wallclock {
         match wall_clock(recording, &specimens, &stamps) {
             Ok(wall) => {
-                (clock.wallclock_offset_ns, clock.bound_ns) = (Some(wall.ahead_ns), Some(wall.bound_ns.ceil() as i64));
+                (clock.wallclock_offset_ns, clock.bound_ns) =
+                    (Some(wall.ahead_ns), Some(wall.bound_ns.ceil() as i64));
                 return Ok(Some(Verdict {
                     stamps: Stamps::Wall(wall),
                     source: Timestamps::Wallclock,
@@ -254,15 +351,28 @@ pub(super) fn examine(recording: &Recording) -> Result<Option<Verdict>> {
                 let lead = lead.map_or_else(String::new, |lead| {
                     format!(" (it is {} ahead)", crate::units::format_nanos(lead as f64))
                 });
-                fallback = Some(format!("the NIC's wall clock is not in step with the host's{lead}"));
+                fallback = Some(format!(
+                    "the NIC's wall clock is not in step with the host's{lead}"
+                ));
             }
         }
     }
     Ok(Some(match stamps {
         Stamps::Unused => {
-            let fallback = fallback.or_else(|| Some("the NIC's completion timestamps are not a clock".to_owned()));
-            Verdict { stamps, source: Timestamps::Host, fallback, clock: None }
+            let fallback = fallback
+                .or_else(|| Some("the NIC's completion timestamps are not a clock".to_owned()));
+            Verdict {
+                stamps,
+                source: Timestamps::Host,
+                fallback,
+                clock: None,
+            }
         }
-        _ => Verdict { stamps, source: Timestamps::Nic, fallback, clock: Some(clock) },
+        _ => Verdict {
+            stamps,
+            source: Timestamps::Nic,
+            fallback,
+            clock: Some(clock),
+        },
     }))
 }

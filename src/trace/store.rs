@@ -30,7 +30,11 @@ impl PoolShape {
     pub fn new(journals: usize, bytes: u64) -> Self {
         let words = bytes as usize / 8;
         let chunk_words = (words / (4 * journals).max(16)).clamp(512, 1 << 17);
-        Self { journals, chunk_words, chunks: (words / chunk_words).max(2 * journals) }
+        Self {
+            journals,
+            chunk_words,
+            chunks: (words / chunk_words).max(2 * journals),
+        }
     }
 
     pub fn bytes(self) -> u64 {
@@ -49,13 +53,19 @@ pub struct Stored {
 impl Stored {
     pub fn words(&self) -> u64 {
         self.spooled.as_ref().map_or(0, |chain| chain.words)
-            + self.in_memory.iter().map(|chunk| chunk.len() as u64).sum::<u64>()
+            + self
+                .in_memory
+                .iter()
+                .map(|chunk| chunk.len() as u64)
+                .sum::<u64>()
     }
 
     /// Adds words that came from the other end, before any are added in memory. A failure leaves it as it was.
     pub fn append_to_spool(&mut self, words: &[u64], file: &Arc<SpoolFile>) -> Result<()> {
         assert!(self.in_memory.is_empty(), "spooled words come first");
-        self.spooled.get_or_insert_with(|| Chain::new(file)).append(words)
+        self.spooled
+            .get_or_insert_with(|| Chain::new(file))
+            .append(words)
     }
 
     pub fn append_in_memory(&mut self, words: Vec<u64>) {
@@ -63,7 +73,12 @@ impl Stored {
     }
 
     pub fn reader(&self) -> Words<'_> {
-        Words { chunk: Cow::Borrowed(&[]), at: 0, spooled: self.spooled.clone(), in_memory: self.in_memory.iter() }
+        Words {
+            chunk: Cow::Borrowed(&[]),
+            at: 0,
+            spooled: self.spooled.clone(),
+            in_memory: self.in_memory.iter(),
+        }
     }
 }
 
@@ -87,7 +102,11 @@ impl Words<'_> {
     /// The next word, if it is at hand and wanted.
     #[inline(always)]
     pub fn next_if(&mut self, is_wanted: impl FnOnce(u64) -> bool) -> Option<u64> {
-        let word = self.chunk.get(self.at).copied().filter(|&word| is_wanted(word))?;
+        let word = self
+            .chunk
+            .get(self.at)
+            .copied()
+            .filter(|&word| is_wanted(word))?;
         self.at += 1;
         Some(word)
     }
@@ -160,7 +179,11 @@ impl Writer {
     /// Room for the next words: `wanted`, or fewer at a chunk's end. They count once [`Writer::keep`] is told of them.
     #[inline(always)]
     pub fn room(&mut self, wanted: usize) -> &mut [u64] {
-        let room = if self.used < self.chunk.len() { &mut self.chunk[self.used..] } else { self.change_chunk() };
+        let room = if self.used < self.chunk.len() {
+            &mut self.chunk[self.used..]
+        } else {
+            self.change_chunk()
+        };
         let count = wanted.min(room.len());
         &mut room[..count]
     }
@@ -173,18 +196,30 @@ impl Writer {
     #[cold]
     #[inline(never)]
     fn change_chunk(&mut self) -> &mut [u64] {
-        let Overflow { journal, kept, shared } = &mut *self.overflow;
+        let Overflow {
+            journal,
+            kept,
+            shared,
+        } = &mut *self.overflow;
         let (full, mut next) = (std::mem::take(&mut self.chunk), None);
         let words = full.len();
         match &shared.pool {
             Some(pool) if shared.failure.get().is_none() => {
-                pool.full.push((*journal, full)).expect("the queue has room for every chunk");
-                next = pool.empty.pop().or_else(|| pool.wait_for_chunk(&shared.failure));
+                pool.full
+                    .push((*journal, full))
+                    .expect("the queue has room for every chunk");
+                next = pool
+                    .empty
+                    .pop()
+                    .or_else(|| pool.wait_for_chunk(&shared.failure));
             }
             _ => kept.push(full),
         }
         // Only a failing run, or a flood of repeated datagrams, has more records than were planned for.
-        (self.chunk, self.used) = (next.unwrap_or_else(|| vec![0; words.clamp(4096, 1 << 17)]), 0);
+        (self.chunk, self.used) = (
+            next.unwrap_or_else(|| vec![0; words.clamp(4096, 1 << 17)]),
+            0,
+        );
         if kept.len() > 64 {
             shared.failure.get_or_init(|| {
                 Error::failed("far more completions arrived than the plan allows")
@@ -201,29 +236,55 @@ impl Pool {
         let started = Instant::now();
         let chunk = loop {
             match self.empty.pop() {
-                None if failure.get().is_none() && started.elapsed() < PATIENCE => std::thread::yield_now(),
+                None if failure.get().is_none() && started.elapsed() < PATIENCE => {
+                    std::thread::yield_now()
+                }
                 found => break found,
             }
         };
-        self.waited_ns.fetch_add(started.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        self.waited_ns
+            .fetch_add(started.elapsed().as_nanos() as u64, Ordering::Relaxed);
         if chunk.is_none() {
             failure.get_or_init(|| {
-                Error::failed("the spool took no records for a minute").help("choose a faster --spool-dir")
+                Error::failed("the spool took no records for a minute")
+                    .help("choose a faster --spool-dir")
             });
         }
         chunk
     }
 
     /// The spooling thread. After a failure it keeps what it is given, so that nothing measured is lost.
-    fn drain_into(&self, file: &Arc<SpoolFile>, journals: usize, failure: &OnceLock<Error>) -> Vec<Stored> {
-        let mut stored: Vec<Stored> =
-            (0..journals).map(|_| Stored { spooled: Some(Chain::new(file)), in_memory: Vec::new() }).collect();
+    fn drain_into(
+        &self,
+        file: &Arc<SpoolFile>,
+        journals: usize,
+        failure: &OnceLock<Error>,
+    ) -> Vec<Stored> {
+        let mut stored: Vec<Stored> = (0..journals)
+            .map(|_| Stored {
+                spooled: Some(Chain::new(file)),
+                in_memory: Vec::new(),
+            })
+            .collect();
         loop {
             let closing = self.closing.load(Ordering::Acquire);
             while let Some((journal, chunk)) = self.full.pop() {
-                let Stored { spooled: Some(chain), in_memory } = &mut stored[journal] else { unreachable!() };
-                if failure.get().is_none() && chain.append(&chunk).map_err(|error| failure.set(error)).is_ok() {
-                    self.empty.push(chunk).expect("the queue has room for every chunk");
+                let Stored {
+                    spooled: Some(chain),
+                    in_memory,
+                } = &mut stored[journal]
+                else {
+                    unreachable!()
+                };
+                if failure.get().is_none()
+                    && chain
+                        .append(&chunk)
+                        .map_err(|error| failure.set(error))
+                        .is_ok()
+                {
+                    self.empty
+                        .push(chunk)
+                        .expect("the queue has room for every chunk");
                 } else {
                     in_memory.push(chunk);
                 }
@@ -241,8 +302,11 @@ impl Pool {
 fn mapped_chunk(words: usize, tick: &mut impl FnMut() -> Result<()>) -> Result<Vec<u64>> {
     let mut chunk = Vec::new();
     chunk.try_reserve_exact(words).map_err(|_| {
-        Error::failed(format!("cannot allocate {} for records", format_size(8 * words as u64)))
-            .help("raise the memory limit, or keep fewer records with --sample")
+        Error::failed(format!(
+            "cannot allocate {} for records",
+            format_size(8 * words as u64)
+        ))
+        .help("raise the memory limit, or keep fewer records with --sample")
     })?;
     while chunk.len() < words {
         chunk.resize(words.min(chunk.len() + (1 << 19)), u64::MAX);
@@ -260,34 +324,78 @@ pub struct Store {
 
 impl Store {
     pub fn in_memory() -> Self {
-        Self { shared: Arc::default(), spooling: None, journals: 0 }
+        Self {
+            shared: Arc::default(),
+            spooling: None,
+            journals: 0,
+        }
     }
 
-    pub fn spooling(file: Arc<SpoolFile>, shape: PoolShape, tick: &mut impl FnMut() -> Result<()>) -> Result<Self> {
-        let PoolShape { journals, chunk_words: words, chunks } = shape;
+    pub fn spooling(
+        file: Arc<SpoolFile>,
+        shape: PoolShape,
+        tick: &mut impl FnMut() -> Result<()>,
+    ) -> Result<Self> {
+        let PoolShape {
+            journals,
+            chunk_words: words,
+            chunks,
+        } = shape;
         let (empty, full) = (ArrayQueue::new(chunks), ArrayQueue::new(chunks));
         for _ in 0..chunks {
-            empty.push(mapped_chunk(words, tick)?).expect("the queue has room for every chunk");
+            empty
+                .push(mapped_chunk(words, tick)?)
+                .expect("the queue has room for every chunk");
         }
-        let pool = Pool { empty, full, closing: false.into(), waited_ns: 0.into() };
-        let shared = Arc::new(Shared { pool: Some(pool), failure: OnceLock::new() });
+        let pool = Pool {
+            empty,
+            full,
+            closing: false.into(),
+            waited_ns: 0.into(),
+        };
+        let shared = Arc::new(Shared {
+            pool: Some(pool),
+            failure: OnceLock::new(),
+        });
         let (for_thread, its_file) = (shared.clone(), file.clone());
-        let drain =
-            move || for_thread.pool.as_ref().expect("just set").drain_into(&its_file, journals, &for_thread.failure);
-        let thread = std::thread::Builder::new().name("spool".to_owned()).spawn(drain);
+        let drain = move || {
+            for_thread.pool.as_ref().expect("just set").drain_into(
+                &its_file,
+                journals,
+                &for_thread.failure,
+            )
+        };
+        let thread = std::thread::Builder::new()
+            .name("spool".to_owned())
+            .spawn(drain);
         let thread = thread.map_err(|error| os_failure("start the spooling thread", &error))?;
-        Ok(Self { shared, spooling: Some((file, thread)), journals: 0 })
+        Ok(Self {
+            shared,
+            spooling: Some((file, thread)),
+            journals: 0,
+        })
     }
 
     /// A new journal. `words` is the most that it should need, which matters only in memory.
     pub fn writer(&mut self, words: u64, tick: &mut impl FnMut() -> Result<()>) -> Result<Writer> {
         let chunk = match &self.shared.pool {
-            Some(pool) => pool.empty.pop().expect("the pool has a chunk for each journal"),
+            Some(pool) => pool
+                .empty
+                .pop()
+                .expect("the pool has a chunk for each journal"),
             None => mapped_chunk(words as usize, tick)?,
         };
         self.journals += 1;
-        let overflow = Overflow { journal: self.journals - 1, kept: Vec::new(), shared: self.shared.clone() };
-        Ok(Writer { chunk, used: 0, overflow: Box::new(overflow) })
+        let overflow = Overflow {
+            journal: self.journals - 1,
+            kept: Vec::new(),
+            shared: self.shared.clone(),
+        };
+        Ok(Writer {
+            chunk,
+            used: 0,
+            overflow: Box::new(overflow),
+        })
     }
 
     /// Why the run should stop, if records can no longer be stored in bounded memory.
@@ -300,17 +408,25 @@ impl Store {
     }
 
     pub fn waited_ns(&self) -> u64 {
-        self.shared.pool.as_ref().map_or(0, |pool| pool.waited_ns.load(Ordering::Relaxed))
+        self.shared
+            .pool
+            .as_ref()
+            .map_or(0, |pool| pool.waited_ns.load(Ordering::Relaxed))
     }
 
     /// Waits for the spool, after the loops have ended.
     pub fn close(mut self) -> Closed {
         let file = self.spooling.as_ref().map(|(file, _)| file.clone());
-        Closed { spooled: self.stop_spooling(), spooled_bytes: file.map_or(0, |file| file.bytes()) }
+        Closed {
+            spooled: self.stop_spooling(),
+            spooled_bytes: file.map_or(0, |file| file.bytes()),
+        }
     }
 
     fn stop_spooling(&mut self) -> Vec<Stored> {
-        let (Some(pool), Some((_, thread))) = (&self.shared.pool, self.spooling.take()) else { return Vec::new() };
+        let (Some(pool), Some((_, thread))) = (&self.shared.pool, self.spooling.take()) else {
+            return Vec::new();
+        };
         pool.closing.store(true, Ordering::Release);
         thread.join().expect("the spooling thread does not panic")
     }
@@ -330,7 +446,11 @@ pub struct Closed {
 impl Closed {
     /// All that a writer wrote.
     pub fn collect(&mut self, mut writer: Writer) -> Stored {
-        let mut stored = self.spooled.get_mut(writer.overflow.journal).map(std::mem::take).unwrap_or_default();
+        let mut stored = self
+            .spooled
+            .get_mut(writer.overflow.journal)
+            .map(std::mem::take)
+            .unwrap_or_default();
         stored.in_memory.extend(writer.overflow.kept);
         writer.chunk.truncate(writer.used);
         stored.in_memory.push(writer.chunk);
@@ -347,9 +467,14 @@ mod tests {
 
     /// Writes each journal its own run of numbers, interleaved, and checks that they read back.
     fn round_trip(mut store: Store, journals: u64, words: u64) -> (Option<Error>, u64) {
-        let mut writers: Vec<Writer> = (0..journals).map(|_| store.writer(1000, &mut || Ok(())).unwrap()).collect();
+        let mut writers: Vec<Writer> = (0..journals)
+            .map(|_| store.writer(1000, &mut || Ok(())).unwrap())
+            .collect();
         for word in 0..words {
-            writers.iter_mut().zip(0..).for_each(|(writer, journal)| writer.push(journal * words + word));
+            writers
+                .iter_mut()
+                .zip(0..)
+                .for_each(|(writer, journal)| writer.push(journal * words + word));
         }
         let shared = store.shared.clone();
         let mut closed = store.close();
@@ -357,13 +482,22 @@ mod tests {
             let stored = closed.collect(writer);
             let mut reader = stored.reader();
             assert_eq!(stored.words(), words);
-            assert!(std::iter::from_fn(|| reader.next_word().unwrap()).eq(journal * words..(journal + 1) * words));
+            assert!(
+                std::iter::from_fn(|| reader.next_word().unwrap())
+                    .eq(journal * words..(journal + 1) * words)
+            );
         }
         (shared.failure.get().cloned(), closed.spooled_bytes)
     }
 
     fn spooling(limit: u64) -> Store {
-        let quota = move |bytes| if bytes <= limit { Ok(()) } else { Err(std::io::Error::other("it is full")) };
+        let quota = move |bytes| {
+            if bytes <= limit {
+                Ok(())
+            } else {
+                Err(std::io::Error::other("it is full"))
+            }
+        };
         let file = SpoolDir::new(Some(&std::env::temp_dir())).create_within(0, Box::new(quota));
         Store::spooling(file.unwrap(), PoolShape::new(3, POOL_BYTES), &mut || Ok(())).unwrap()
     }
@@ -371,7 +505,10 @@ mod tests {
     #[test]
     fn more_than_the_pool_holds_comes_back_from_the_spool_in_order() {
         let (failure, spooled) = round_trip(spooling(u64::MAX), 3, 4_000_000);
-        assert!(failure.is_none() && spooled > POOL_BYTES, "{failure:?} {spooled}");
+        assert!(
+            failure.is_none() && spooled > POOL_BYTES,
+            "{failure:?} {spooled}"
+        );
     }
 
     #[test]

@@ -36,7 +36,11 @@ impl Timeline {
     /// The timeline starts when this end's loops did.
     pub fn of_reference(reference: &Recording) -> Self {
         let scale = reference.manifest.scale;
-        Self { scale, mapping: Mapping::Same, zero_ns: scale.ns(reference.manifest.started) }
+        Self {
+            scale,
+            mapping: Mapping::Same,
+            zero_ns: scale.ns(reference.manifest.started),
+        }
     }
 
     /// `None` if nothing relates the two clocks.
@@ -61,15 +65,26 @@ impl Timeline {
             return Some((ours, clock));
         };
         let scale = other.manifest.scale;
-        let brackets: Vec<Bracket> =
-            probes.iter().map(|probe| probe.bracket(&ours.scale, scale.ns(Ticks(probe.value)))).collect();
+        let brackets: Vec<Bracket> = probes
+            .iter()
+            .map(|probe| probe.bracket(&ours.scale, scale.ns(Ticks(probe.value))))
+            .collect();
         let fit = Fit::allowing_for_jumps(&brackets, MOST_DRIFT)?;
         concerns.extend(fit.was_contradicted().then_some(Concern::ClockJumped));
-        let (first_ns, last_ns) = (scale.ns(other.manifest.started), scale.ns(other.manifest.ended));
-        let mut clock = PeerClock { probes: brackets.len() as u32, ..PeerClock::default() };
+        let (first_ns, last_ns) = (
+            scale.ns(other.manifest.started),
+            scale.ns(other.manifest.ended),
+        );
+        let mut clock = PeerClock {
+            probes: brackets.len() as u32,
+            ..PeerClock::default()
+        };
         let mapping = if synced {
             clock.method = Some(ClockMethod::Synced);
-            Mapping::Synced { to_realtime: realtime_fit(other)?.inverse(), from_realtime: realtime_fit(reference)? }
+            Mapping::Synced {
+                to_realtime: realtime_fit(other)?.inverse(),
+                from_realtime: realtime_fit(reference)?,
+            }
         } else {
             clock.method = Some(ClockMethod::Probes);
             if !fit.was_contradicted() {
@@ -80,15 +95,26 @@ impl Timeline {
             clock.offset_bound_ns = Some(fit.worst_bound_ns(first_ns, last_ns).ceil() as i64);
             Mapping::Probed(fit)
         };
-        let theirs = Self { scale, mapping, zero_ns: ours.zero_ns };
+        let theirs = Self {
+            scale,
+            mapping,
+            zero_ns: ours.zero_ns,
+        };
         let on_reference = |ns: i64| theirs.place(ns).0.wrapping_add(ours.zero_ns);
         clock.offset_ns = Some(first_ns.wrapping_sub(on_reference(first_ns)));
         if synced {
             let outside = |probe: &Bracket| {
                 let mapped = on_reference(probe.other);
-                probe.before.saturating_sub(mapped).max(mapped.saturating_sub(probe.after))
+                probe
+                    .before
+                    .saturating_sub(mapped)
+                    .max(mapped.saturating_sub(probe.after))
             };
-            let by_ns = brackets.iter().map(outside).max().filter(|&by_ns| by_ns > 1000);
+            let by_ns = brackets
+                .iter()
+                .map(outside)
+                .max()
+                .filter(|&by_ns| by_ns > 1000);
             concerns.extend(by_ns.map(|by_ns| Concern::ClocksNotSynced { by_ns }));
         }
         Some((theirs, clock))
@@ -109,9 +135,13 @@ impl Timeline {
                 let located = fit.locate(host_ns);
                 (located.ns, Some(located.bound_ns))
             }
-            Mapping::Synced { to_realtime, from_realtime } => {
-                (from_realtime.locate(to_realtime.locate(host_ns).ns).ns, None)
-            }
+            Mapping::Synced {
+                to_realtime,
+                from_realtime,
+            } => (
+                from_realtime.locate(to_realtime.locate(host_ns).ns).ns,
+                None,
+            ),
         };
         (ns.wrapping_sub(self.zero_ns), bound)
     }

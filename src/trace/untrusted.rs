@@ -17,23 +17,52 @@ struct Header {
 /// words. The client's half is a copy of the server's, without its NIC stamps. `None` if the bytes are not of that form.
 pub fn join_untrusted(bytes: &[u8]) -> Option<Trace> {
     let (header, words) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n')?);
-    let Header { plan, mut manifest, echoes } = serde_json::from_slice(header).ok()?;
+    let Header {
+        plan,
+        mut manifest,
+        echoes,
+    } = serde_json::from_slice(header).ok()?;
     plan.check().ok()?;
     manifest.side = Side::Server;
     manifest.check_streams(&plan)?;
     let recording = |manifest: Manifest| {
-        let mut words = words[1..].as_chunks().0.iter().copied().map(u64::from_le_bytes);
+        let mut words = words[1..]
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(u64::from_le_bytes);
         let journal = |length: u64| {
             let mut journal = Stored::default();
             journal.append_in_memory(words.by_ref().take(length as usize).collect());
             journal
         };
-        Recording { journals: manifest.streams.iter().map(|stream| stream.words).map(journal).collect(), manifest }
+        Recording {
+            journals: manifest
+                .streams
+                .iter()
+                .map(|stream| stream.words)
+                .map(journal)
+                .collect(),
+            manifest,
+        }
     };
-    let client = recording(Manifest { side: Side::Client, nic_counter: None, ..manifest.clone() });
-    let probes = [(manifest.started, echoes[0]), (manifest.ended, echoes[1])]
-        .map(|(before, value): (Ticks, u64)| Reading { before, value, after: before.plus(1000) });
+    let client = recording(Manifest {
+        side: Side::Client,
+        nic_counter: None,
+        ..manifest.clone()
+    });
+    let probes = [(manifest.started, echoes[0]), (manifest.ended, echoes[1])].map(
+        |(before, value): (Ticks, u64)| Reading {
+            before,
+            value,
+            after: before.plus(1000),
+        },
+    );
     let mut trace = Trace::new(Facts::new(plan, 0));
-    trace.join(client, Some((recording(manifest), PeerLink::Probes(&probes))));
+    trace.join(
+        client,
+        Some((recording(manifest), PeerLink::Probes(&probes))),
+    );
     Some(trace)
 }

@@ -23,22 +23,65 @@ impl Warning {
 /// Each names its remedy.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Concern {
-    SoftwareDevice { devices: String },
-    Preempted { side: Side, times: u64, longest_gap_ns: u64 },
-    SharedCore { cpu: usize },
-    FarCore { side: Side, cpu: usize, node: u32 },
-    SpoolInMemory { side: Side, folder: String },
-    SpoolWaited { side: Side, ns: u64 },
-    OtherClients { most: u32 },
-    StampsRejected { side: Side, reason: String, instead: Timestamps },
-    BusyPolls { side: Side, polls: u64 },
-    StaleDatagrams { side: Side, count: u64 },
-    ScheduleCutShort { side: Side, unsent: u64 },
+    SoftwareDevice {
+        devices: String,
+    },
+    Preempted {
+        side: Side,
+        times: u64,
+        longest_gap_ns: u64,
+    },
+    SharedCore {
+        cpu: usize,
+    },
+    FarCore {
+        side: Side,
+        cpu: usize,
+        node: u32,
+    },
+    SpoolInMemory {
+        side: Side,
+        folder: String,
+    },
+    SpoolWaited {
+        side: Side,
+        ns: u64,
+    },
+    OtherClients {
+        most: u32,
+    },
+    StampsRejected {
+        side: Side,
+        reason: String,
+        instead: Timestamps,
+    },
+    BusyPolls {
+        side: Side,
+        polls: u64,
+    },
+    StaleDatagrams {
+        side: Side,
+        count: u64,
+    },
+    ScheduleCutShort {
+        side: Side,
+        unsent: u64,
+    },
     ClockJumped,
-    ClocksNotSynced { by_ns: i64 },
-    NoPeerRecords { reason: String },
-    MtuMismatch { client: u32, server: u32 },
-    LargePacketsDropped { passed: u32, dropped: u32 },
+    ClocksNotSynced {
+        by_ns: i64,
+    },
+    NoPeerRecords {
+        reason: String,
+    },
+    MtuMismatch {
+        client: u32,
+        server: u32,
+    },
+    LargePacketsDropped {
+        passed: u32,
+        dropped: u32,
+    },
 }
 
 impl Concern {
@@ -135,6 +178,10 @@ format!("the path between the hosts carries packets of {passed} bytes, and drops
 Self::LARGE_PACKETS_REMEDY,
 ),
         };
-        Warning { code: code.to_owned(), message, remedy: remedy.to_owned() }
+        Warning {
+            code: code.to_owned(),
+            message,
+            remedy: remedy.to_owned(),
+        }
     }
 }

@@ -18,7 +18,10 @@ extern "C" fn jump(_signal: c_int) {
 // SAFETY: the handler only adds to an atomic, and libc's function has this signature.
 static REAL: LazyLock<ClockGettime> = LazyLock::new(|| unsafe {
     libc::signal(libc::SIGUSR1, jump as *const () as libc::sighandler_t);
-    std::mem::transmute::<*mut c_void, ClockGettime>(libc::dlsym(libc::RTLD_NEXT, c"clock_gettime".as_ptr()))
+    std::mem::transmute::<*mut c_void, ClockGettime>(libc::dlsym(
+        libc::RTLD_NEXT,
+        c"clock_gettime".as_ptr(),
+    ))
 });
 
 #[unsafe(no_mangle)]

@@ -23,15 +23,28 @@ macro_rules! layouts {
 fn constants() -> Vec<(String, u64)> {
     let constant = |line: &str| {
         let (name, rest) = line.strip_prefix("pub const ")?.split_once(':')?;
-        Some((name.to_owned(), rest.split_once("= ")?.1.trim_end_matches(';').parse::<i128>().ok()? as u64))
+        Some((
+            name.to_owned(),
+            rest.split_once("= ")?
+                .1
+                .trim_end_matches(';')
+                .parse::<i128>()
+                .ok()? as u64,
+        ))
     };
-    include_str!("../../src/sys/generated/types.rs").lines().filter_map(constant).collect()
+    include_str!("../../src/sys/generated/types.rs")
+        .lines()
+        .filter_map(constant)
+        .collect()
 }
 
 #[test]
 fn sizes_offsets_and_constants_match_the_headers() {
     if !is_available("cc", crate::support::on_path("cc"))
-        || !is_available("librdmacm-dev", std::fs::exists("/usr/include/rdma/rdma_cma.h").unwrap())
+        || !is_available(
+            "librdmacm-dev",
+            std::fs::exists("/usr/include/rdma/rdma_cma.h").unwrap(),
+        )
     {
         return;
     }
@@ -74,16 +87,31 @@ fn sizes_offsets_and_constants_match_the_headers() {
     };
     assert!(constants().len() > 400);
     expected.extend(constants());
-    let statuses = (0..24).map(|code| (format!("IBV_WC_{}", cqtrace::rdma::WcStatus(code).name()), code.into()));
+    let statuses = (0..24).map(|code| {
+        (
+            format!("IBV_WC_{}", cqtrace::rdma::WcStatus(code).name()),
+            code.into(),
+        )
+    });
     expected.extend(statuses);
 
-    let includes = ["stddef.h", "infiniband/verbs.h", "infiniband/tm_types.h", "rdma/rdma_cma.h"]
-        .map(|name| format!("#include <{name}>\n"));
+    let includes = [
+        "stddef.h",
+        "infiniband/verbs.h",
+        "infiniband/tm_types.h",
+        "rdma/rdma_cma.h",
+    ]
+    .map(|name| format!("#include <{name}>\n"));
     let check = |(expression, value): &(String, u64)| {
-        format!("_Static_assert((unsigned long long)({expression}) == {value}ULL, \"{expression}\");\n")
+        format!(
+            "_Static_assert((unsigned long long)({expression}) == {value}ULL, \"{expression}\");\n"
+        )
     };
     let world = World::emulated();
-    std::fs::write(world.path("layout.c"), includes.concat() + &expected.iter().map(check).collect::<String>())
-        .unwrap();
+    std::fs::write(
+        world.path("layout.c"),
+        includes.concat() + &expected.iter().map(check).collect::<String>(),
+    )
+    .unwrap();
     world.command("cc -fsyntax-only layout.c").run().succeeds();
 }

@@ -15,7 +15,12 @@ use crate::made_up::{Run, plan};
 /// A trace and its JSON.
 static SAMPLES: LazyLock<[String; 2]> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
-    Run::new(Plan { pattern: Pattern::Pingpong, rate: Some(1e5), ..plan(2, 4) }).save(folder.path(), "t.csv");
+    Run::new(Plan {
+        pattern: Pattern::Pingpong,
+        rate: Some(1e5),
+        ..plan(2, 4)
+    })
+    .save(folder.path(), "t.csv");
     ["t.csv", "t.csv.json"].map(|name| fs::read_to_string(folder.path().join(name)).unwrap())
 });
 
@@ -28,7 +33,8 @@ fn extreme() -> impl Strategy<Value = i64> + Clone {
 
 /// The terminal's text, once it is checked that the page can be drawn or that the error has a remedy.
 fn sound_report(bytes: &[u8]) -> cqtrace::error::Result<String> {
-    let (text, page) = report_on_bytes(bytes).inspect_err(|error| assert!(error.remedy().is_some(), "{error}"))?;
+    let (text, page) =
+        report_on_bytes(bytes).inspect_err(|error| assert!(error.remedy().is_some(), "{error}"))?;
     assert!(!page.contains("NaN"), "{page}");
     Ok(text)
 }

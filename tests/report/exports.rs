@@ -18,14 +18,23 @@ const HEADER: &str = "side,connection,direction,seq,bytes,status,in_flight,batch
     scheduled_ns,posted_ns,completed_ns,nic_ticks,polled_ns,latency_ns,clock_bound_ns,rtt_ns";
 
 fn names_in(folder: &Path) -> Vec<String> {
-    let mut names: Vec<_> =
-        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
     names.sort();
     names
 }
 
 fn open(csv: &Path, json: &Path) -> Result<Exports> {
-    Exports::open(&ExportPaths { csv: Some(csv.into()), json: Some(json.into()), ..Default::default() }, Vec::new())
+    Exports::open(
+        &ExportPaths {
+            csv: Some(csv.into()),
+            json: Some(json.into()),
+            ..Default::default()
+        },
+        Vec::new(),
+    )
 }
 
 fn saved(path: &Path) -> Summary {
@@ -36,47 +45,86 @@ fn saved(path: &Path) -> Summary {
 fn a_trace_has_the_fixed_columns_and_its_json_beside_it() {
     let (folder, mut run) = (tempdir().unwrap(), Run::new(plan(2, 10)));
     let first = &mut run.rows[0];
-    (first.completed_ns, first.nic_ticks, first.polled_ns, first.latency_ns) = (None, None, Some(4990), Some(-10));
+    (
+        first.completed_ns,
+        first.nic_ticks,
+        first.polled_ns,
+        first.latency_ns,
+    ) = (None, None, Some(4990), Some(-10));
     let text = fs::read_to_string(run.save(folder.path(), "t.csv")).unwrap();
-    assert_eq!(text.lines().take(2).collect::<Vec<_>>(), [HEADER, "client,0,tx,0,256,ok,0,0,0,1,,5000,,,4990,-10,,"]);
+    assert_eq!(
+        text.lines().take(2).collect::<Vec<_>>(),
+        [HEADER, "client,0,tx,0,256,ok,0,0,0,1,,5000,,,4990,-10,,"]
+    );
     assert_eq!(text.lines().count(), 81);
     assert_eq!(names_in(folder.path()), ["t.csv", "t.csv.json"]);
     let json = |summary: Summary| serde_json::to_value(summary).unwrap();
-    assert_eq!(json(saved(&folder.path().join("t.csv.json"))), json(run.summary()));
+    assert_eq!(
+        json(saved(&folder.path().join("t.csv.json"))),
+        json(run.summary())
+    );
 
     let mut unpacked = String::new();
     let packed = fs::File::open(run.save(folder.path(), "t.csv.gz")).unwrap();
-    flate2::read::GzDecoder::new(packed).read_to_string(&mut unpacked).unwrap();
+    flate2::read::GzDecoder::new(packed)
+        .read_to_string(&mut unpacked)
+        .unwrap();
     assert_eq!(unpacked, text);
 }
 
 #[test]
 fn extra_columns_come_last_and_only_when_they_apply() {
     let folder = tempdir().unwrap();
-    let mut run = Run::new(Plan { op: Op::Tagged, wc_fields: vec![WcField::Tag, WcField::QpNum], ..plan(1, 1) });
-    run.facts.server.as_mut().unwrap().nic_clock.as_mut().unwrap().measured_hz = None;
+    let mut run = Run::new(Plan {
+        op: Op::Tagged,
+        wc_fields: vec![WcField::Tag, WcField::QpNum],
+        ..plan(1, 1)
+    });
+    run.facts
+        .server
+        .as_mut()
+        .unwrap()
+        .nic_clock
+        .as_mut()
+        .unwrap()
+        .measured_hz = None;
     (run.rows[1].nic_elapsed_ns, run.rows[1].expected) = (Some(77), Some(false));
     run.rows[1].wc.set(WcField::Tag, u64::MAX);
     let text = fs::read_to_string(run.save(folder.path(), "t.csv")).unwrap();
     let lines: Vec<_> = text.lines().collect();
-    assert_eq!(lines[0], format!("{HEADER},nic_elapsed_ns,expected,wc_qp_num,wc_tag"));
-    assert!(lines[2].ends_with(",77,0,,18446744073709551615"), "{}", lines[2]);
+    assert_eq!(
+        lines[0],
+        format!("{HEADER},nic_elapsed_ns,expected,wc_qp_num,wc_tag")
+    );
+    assert!(
+        lines[2].ends_with(",77,0,,18446744073709551615"),
+        "{}",
+        lines[2]
+    );
 }
 
 #[test]
 fn an_earlier_file_is_untouched_until_the_end_and_keeps_its_mode_and_links() {
     let (folder, run) = (tempdir().unwrap(), Run::new(plan(1, 3)));
-    let [real, link, json] = ["real.csv", "link.csv", "s.json"].map(|name| folder.path().join(name));
+    let [real, link, json] =
+        ["real.csv", "link.csv", "s.json"].map(|name| folder.path().join(name));
     fs::write(&real, "earlier").unwrap();
     fs::set_permissions(&real, fs::Permissions::from_mode(0o640)).unwrap();
     symlink("real.csv", &link).unwrap();
 
     let exports = open(&link, &json).unwrap();
-    assert_eq!(names_in(folder.path()), ["link.csv", "real.csv"], "a kill now would leave nothing behind");
+    assert_eq!(
+        names_in(folder.path()),
+        ["link.csv", "real.csv"],
+        "a kill now would leave nothing behind"
+    );
     assert_eq!(fs::read_to_string(&real).unwrap(), "earlier");
     exports.finish(&run.facts, &run.rows[..]).unwrap();
     assert!(link.is_symlink() && fs::read_to_string(&real).unwrap().starts_with(HEADER));
-    assert_eq!(fs::metadata(&real).unwrap().permissions().mode() & 0o777, 0o640);
+    assert_eq!(
+        fs::metadata(&real).unwrap().permissions().mode() & 0o777,
+        0o640
+    );
 }
 
 #[test]
@@ -86,9 +134,18 @@ fn bad_paths_are_refused_before_the_run() {
     let refusal = |csv: &Path, json: &Path| open(csv, json).err().map(|error| error.kind());
     symlink("t.csv", at("alias")).unwrap();
     assert_eq!(refusal(&at("t.csv"), &at("alias")), Some(ErrorKind::Usage));
-    assert_eq!(refusal(Path::new("-"), Path::new("/dev/stdout")), Some(ErrorKind::Usage));
-    assert_eq!(refusal(&at("missing/t.csv"), &at("s.json")), Some(ErrorKind::Failed));
-    assert_eq!(refusal(&at("t.csv"), folder.path()), Some(ErrorKind::Failed));
+    assert_eq!(
+        refusal(Path::new("-"), Path::new("/dev/stdout")),
+        Some(ErrorKind::Usage)
+    );
+    assert_eq!(
+        refusal(&at("missing/t.csv"), &at("s.json")),
+        Some(ErrorKind::Failed)
+    );
+    assert_eq!(
+        refusal(&at("t.csv"), folder.path()),
+        Some(ErrorKind::Failed)
+    );
     assert_eq!(refusal(&at("t.csv"), &at("t.csv.json")), None);
     assert_eq!(names_in(folder.path()), ["alias"]);
 }
@@ -97,8 +154,16 @@ fn bad_paths_are_refused_before_the_run() {
 fn a_full_disk_costs_only_its_own_export() {
     let (folder, run) = (tempdir().unwrap(), Run::new(plan(2, 1000)));
     let json = folder.path().join("s.json");
-    let error = open(Path::new("/dev/full"), &json).unwrap().finish(&run.facts, &run.rows[..]).unwrap_err();
-    assert!(error.message().starts_with("cannot write /dev/full: No space left"), "{error}");
+    let error = open(Path::new("/dev/full"), &json)
+        .unwrap()
+        .finish(&run.facts, &run.rows[..])
+        .unwrap_err();
+    assert!(
+        error
+            .message()
+            .starts_with("cannot write /dev/full: No space left"),
+        "{error}"
+    );
     assert_eq!(saved(&json).streams[3].figures.messages, Some(2000));
 }
 
@@ -118,14 +183,22 @@ fn rows_that_break_off_leave_no_trace_and_a_failed_summary() {
     struct Broken(Vec<Row>);
     impl Rows for Broken {
         fn for_each_row(&self, visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
-            self.0[..3000].for_each_row(visit).and(Err(Error::failed("the spool is damaged")))
+            self.0[..3000]
+                .for_each_row(visit)
+                .and(Err(Error::failed("the spool is damaged")))
         }
     }
     let (folder, run) = (tempdir().unwrap(), Run::new(plan(1, 1000)));
     let json = folder.path().join("s.json");
-    let error = open(&folder.path().join("t.csv"), &json).unwrap().finish(&run.facts, &Broken(run.rows)).unwrap_err();
+    let error = open(&folder.path().join("t.csv"), &json)
+        .unwrap()
+        .finish(&run.facts, &Broken(run.rows))
+        .unwrap_err();
     assert_eq!(error.message(), "the spool is damaged");
     assert_eq!(names_in(folder.path()), ["s.json"]);
     let summary = saved(&json);
-    assert_eq!((summary.status(), summary.streams[0].figures.latency_ns), (Some(RunStatus::Failed), None));
+    assert_eq!(
+        (summary.status(), summary.streams[0].figures.latency_ns),
+        (Some(RunStatus::Failed), None)
+    );
 }

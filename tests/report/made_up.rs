@@ -6,7 +6,8 @@ use cqtrace::output::{ExportPaths, Exports};
 use cqtrace::plan::{Direction, Pattern, Plan, Side, Timestamps};
 use cqtrace::stats::{Summary, summarise};
 use cqtrace::trace::{
-    Batch, ClockMethod, End, Facts, NicClockFacts, PeerClock, Polling, Row, Setup, Status, StreamTotals,
+    Batch, ClockMethod, End, Facts, NicClockFacts, PeerClock, Polling, Row, Setup, Status,
+    StreamTotals,
 };
 
 pub const BOUND_NS: i64 = 300;
@@ -17,7 +18,12 @@ pub struct Run {
 }
 
 pub fn plan(connections: u32, count: u64) -> Plan {
-    Plan { connections, count: Some(count), size: 256, ..Plan::default() }
+    Plan {
+        connections,
+        count: Some(count),
+        size: 256,
+        ..Plan::default()
+    }
 }
 
 fn end(host: &str, address: &str) -> End {
@@ -32,7 +38,11 @@ fn end(host: &str, address: &str) -> End {
         software: true,
         timestamp_source: Some(Timestamps::Nic),
         timestamp_reason: "its stamps passed the checks".into(),
-        nic_clock: Some(NicClockFacts { measured_hz: Some(1e9), bound_ns: Some(80), ..Default::default() }),
+        nic_clock: Some(NicClockFacts {
+            measured_hz: Some(1e9),
+            bound_ns: Some(80),
+            ..Default::default()
+        }),
         polling: Some(Polling {
             cpu_percent: 99.6,
             clock_read_ns: 9.0,
@@ -46,10 +56,21 @@ fn end(host: &str, address: &str) -> End {
 /// A message is posted every 10 us and is 2 to 3 us on the wire; one in a hundred takes up to 40 us more.
 /// The acknowledgement takes 2 us, and the poll up to 500 ns.
 fn row(plan: &Plan, side: Side, connection: u32, direction: Direction, seq: u64) -> Row {
-    let sender = if direction == Direction::Tx { side } else { side.other() };
-    let mut random = fastrand::Rng::with_seed((seq << 20) + u64::from(2 * connection) + sender as u64);
-    let wire =
-        2000 + random.i64(0..500) + random.i64(0..500) + if random.u8(0..100) == 0 { random.i64(0..40_000) } else { 0 };
+    let sender = if direction == Direction::Tx {
+        side
+    } else {
+        side.other()
+    };
+    let mut random =
+        fastrand::Rng::with_seed((seq << 20) + u64::from(2 * connection) + sender as u64);
+    let wire = 2000
+        + random.i64(0..500)
+        + random.i64(0..500)
+        + if random.u8(0..100) == 0 {
+            random.i64(0..40_000)
+        } else {
+            0
+        };
     let is_reply = plan.pattern == Pattern::Pingpong && sender == Side::Server;
     let requested = 5000 + 10_000 * seq as i64 + i64::from(connection);
     let posted = requested + if is_reply { 4000 } else { 0 };
@@ -59,7 +80,11 @@ fn row(plan: &Plan, side: Side, connection: u32, direction: Direction, seq: u64)
         bytes: plan.size,
         status: Status::Ok,
         in_flight: (direction == Direction::Tx).then_some(0),
-        batch: Some(Batch { number: seq, index: 0, size: 1 }),
+        batch: Some(Batch {
+            number: seq,
+            index: 0,
+            size: 1,
+        }),
         scheduled_ns: plan.is_paced(sender).then_some(posted - 100),
         posted_ns: Some(posted),
         completed_ns: Some(completed),
@@ -81,7 +106,10 @@ impl Run {
             for connection in 0..plan.connections {
                 rows.extend((0..count).map(|seq| row(&plan, side, connection, direction, seq)));
             }
-            let own = || rows.iter().filter(|row| (row.side, row.direction) == (side, direction));
+            let own = || {
+                rows.iter()
+                    .filter(|row| (row.side, row.direction) == (side, direction))
+            };
             facts.totals.push(StreamTotals {
                 side,
                 direction,
@@ -109,19 +137,42 @@ impl Run {
             drift_ppm: Some(1.5),
             ..PeerClock::default()
         };
-        let [resolve_addr_ns, resolve_route_ns, create_qp_ns, connect_ns, total_ns] =
-            [40_000, 25_000, 900_000, 1_400_000, 4_200_000].map(Some);
-        facts.setup = Setup { resolve_addr_ns, resolve_route_ns, create_qp_ns, connect_ns, total_ns };
+        let [
+            resolve_addr_ns,
+            resolve_route_ns,
+            create_qp_ns,
+            connect_ns,
+            total_ns,
+        ] = [40_000, 25_000, 900_000, 1_400_000, 4_200_000].map(Some);
+        facts.setup = Setup {
+            resolve_addr_ns,
+            resolve_route_ns,
+            create_qp_ns,
+            connect_ns,
+            total_ns,
+        };
         Self { facts, rows }
     }
 
     /// A paced stream of 30,000 whose sender pauses for 50 ms before message 10,000, and then takes
     /// 10,000 messages to catch up.
     pub fn with_a_pause() -> Self {
-        let mut run = Self::new(Plan { pattern: Pattern::Stream, rate: Some(1e5), ..plan(1, 30_000) });
-        for row in run.rows.iter_mut().filter(|row| (10_000..20_000).contains(&row.seq)) {
+        let mut run = Self::new(Plan {
+            pattern: Pattern::Stream,
+            rate: Some(1e5),
+            ..plan(1, 30_000)
+        });
+        for row in run
+            .rows
+            .iter_mut()
+            .filter(|row| (10_000..20_000).contains(&row.seq))
+        {
             let late = 5000 * (20_000 - row.seq as i64);
-            for time in [&mut row.posted_ns, &mut row.completed_ns, &mut row.polled_ns] {
+            for time in [
+                &mut row.posted_ns,
+                &mut row.completed_ns,
+                &mut row.polled_ns,
+            ] {
                 *time = time.map(|time| time + late);
             }
         }
@@ -134,8 +185,14 @@ impl Run {
 
     /// Writes a trace and its JSON.
     pub fn save(&self, folder: &Path, name: &str) -> PathBuf {
-        let paths = ExportPaths { csv: Some(folder.join(name)), ..ExportPaths::default() };
-        Exports::open(&paths, Vec::new()).unwrap().finish(&self.facts, &self.rows[..]).unwrap();
+        let paths = ExportPaths {
+            csv: Some(folder.join(name)),
+            ..ExportPaths::default()
+        };
+        Exports::open(&paths, Vec::new())
+            .unwrap()
+            .finish(&self.facts, &self.rows[..])
+            .unwrap();
         folder.join(name)
     }
 }

@@ -19,13 +19,21 @@ impl Rows for Striped {
     fn for_each_row(&self, mut visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
         let mut row = self.0.clone();
         for place in 0..4096 {
-            (row.side, row.connection, row.direction) =
-                (Side::ALL[place / 2048], place as u32 / 2 % 1024, Direction::ALL[place % 2]);
+            (row.side, row.connection, row.direction) = (
+                Side::ALL[place / 2048],
+                place as u32 / 2 % 1024,
+                Direction::ALL[place % 2],
+            );
             for seq in 0..2442 {
                 let is_outlier = (place, seq) == (777, 1234);
-                let latency = if is_outlier { 777_000_000_000 } else { 3 << (row.connection % 36) };
+                let latency = if is_outlier {
+                    777_000_000_000
+                } else {
+                    3 << (row.connection % 36)
+                };
                 let done = 1_000_000_000_000 + 6800 * seq;
-                (row.seq, row.posted_ns, row.latency_ns) = (seq as u64, Some(done - latency), Some(latency));
+                (row.seq, row.posted_ns, row.latency_ns) =
+                    (seq as u64, Some(done - latency), Some(latency));
                 (row.completed_ns, row.polled_ns) = (Some(done), Some(done + 200));
                 visit(&row)?;
             }
@@ -47,7 +55,10 @@ fn a_lone_message_keeps_its_own_mark_beneath_a_slower_one() {
     let mut run = Run::new(plan(1, 5000));
     (run.rows[2000].latency_ns, run.rows[2001].latency_ns) = (Some(1_000_000), Some(90_000_000));
     let summary = run.summary();
-    let bands = summary.streams[0].timeline.slices().flat_map(|(_, slice)| slice.bands());
+    let bands = summary.streams[0]
+        .timeline
+        .slices()
+        .flat_map(|(_, slice)| slice.bands());
     // An eighth of the octaves from 2^19 and from 2^26.
     assert_eq!(
         bands.filter(|band| band.0 > 100_000).collect::<Vec<_>>(),
@@ -58,12 +69,18 @@ fn a_lone_message_keeps_its_own_mark_beneath_a_slower_one() {
 /// Needs Chromium.
 #[test]
 fn a_browser_shows_every_chart_and_a_peers_text_as_text() {
-    let Some(browser) = find_tool(&BROWSERS, &["--version"]) else { return };
+    let Some(browser) = find_tool(&BROWSERS, &["--version"]) else {
+        return;
+    };
     let (folder, mut run) = (tempfile::tempdir().unwrap(), Run::new(plan(4, 1000)));
     let server = run.facts.server.as_mut().unwrap();
     server.host = MARKUP.into();
     server.counters.insert(MARKUP.into(), 1);
-    run.facts.warnings.push(Warning { code: MARKUP.into(), message: MARKUP.into(), remedy: MARKUP.into() });
+    run.facts.warnings.push(Warning {
+        code: MARKUP.into(),
+        message: MARKUP.into(),
+        remedy: MARKUP.into(),
+    });
     run.facts.mark_failed(&Error::failed(MARKUP));
     let path = folder.path().join("run.html");
     std::fs::write(&path, run_page(&run.summary())).unwrap();
@@ -72,7 +89,12 @@ fn a_browser_shows_every_chart_and_a_peers_text_as_text() {
     // Over time and by connection for four streams; percentiles, throughput and two breakdowns.
     assert_eq!(dom.matches("</svg></figure>").count(), 12);
     assert_eq!(dom.matches("&lt;script&gt;").count(), 5);
-    for text in ["time since the run's start", ">10 us<", ">p99.9<", "connection 3: p50 2.5"] {
+    for text in [
+        "time since the run's start",
+        ">10 us<",
+        ">p99.9<",
+        "connection 3: p50 2.5",
+    ] {
         assert!(dom.contains(text), "{text}");
     }
 }

@@ -14,8 +14,13 @@ pub struct Outcome {
 impl Outcome {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Self { status: output.status.code().unwrap(), stdout, stderr }
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self {
+            status: output.status.code().unwrap(),
+            stdout,
+            stderr,
+        }
     }
 
     pub fn json(&self) -> Value {
@@ -25,13 +30,22 @@ impl Outcome {
 
     #[track_caller]
     pub fn assert_says(&self, status: i32, words: &str) {
-        assert!(self.status == status && self.stderr.contains(words), "status {}: {}", self.status, self.stderr);
+        assert!(
+            self.status == status && self.stderr.contains(words),
+            "status {}: {}",
+            self.status,
+            self.stderr
+        );
     }
 }
 
 pub fn report_command(folder: &Path, arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_cqtrace"));
-    command.current_dir(folder).env_remove("CLICOLOR_FORCE").arg("report").args(arguments);
+    command
+        .current_dir(folder)
+        .env_remove("CLICOLOR_FORCE")
+        .arg("report")
+        .args(arguments);
     command
 }
 
@@ -42,13 +56,28 @@ pub fn report(folder: &Path, arguments: &[&str]) -> Outcome {
 /// The first of these programs that succeeds with these arguments. If none does, the test is to be
 /// skipped, unless `CQTRACE_REQUIRE_TOOLS=1` makes that a failure.
 pub fn find_tool<'a>(programs: &[&'a str], arguments: &[&str]) -> Option<&'a str> {
-    let works = |program: &&str| Command::new(program).args(arguments).output().is_ok_and(|ran| ran.status.success());
+    let works = |program: &&str| {
+        Command::new(program)
+            .args(arguments)
+            .output()
+            .is_ok_and(|ran| ran.status.success())
+    };
     let found = programs.iter().copied().find(works);
     if found.is_none() {
-        let message = format!("this test needs `{} {}` to work", programs[0], arguments.join(" "));
-        assert!(std::env::var("CQTRACE_REQUIRE_TOOLS").as_deref() != Ok("1"), "{message}");
+        let message = format!(
+            "this test needs `{} {}` to work",
+            programs[0],
+            arguments.join(" ")
+        );
+        assert!(
+            std::env::var("CQTRACE_REQUIRE_TOOLS").as_deref() != Ok("1"),
+            "{message}"
+        );
         // Not `eprintln!`, which the test harness would hide.
-        let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("skipped: {message}\n").as_bytes());
+        let _ = std::io::Write::write_all(
+            &mut std::io::stderr(),
+            format!("skipped: {message}\n").as_bytes(),
+        );
     }
     found
 }

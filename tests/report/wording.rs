@@ -15,18 +15,28 @@ fn text(run: &Run) -> String {
 fn assert_says(run: &Run, phrases: &[&str]) {
     let text = text(run);
     let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
-    phrases.iter().for_each(|phrase| assert!(words.contains(phrase), "no '{phrase}' in\n{text}"));
+    phrases
+        .iter()
+        .for_each(|phrase| assert!(words.contains(phrase), "no '{phrase}' in\n{text}"));
 }
 
 fn first_latency_line(run: &Run) -> String {
-    text(run).lines().skip_while(|line| !line.starts_with("Latency")).nth(1).unwrap().to_owned()
+    text(run)
+        .lines()
+        .skip_while(|line| !line.starts_with("Latency"))
+        .nth(1)
+        .unwrap()
+        .to_owned()
 }
 
 #[test]
 fn the_usual_summary_fits_a_screen() {
     let run = Run::new(plan(4, 1000));
     let text = text(&run);
-    assert!(text.lines().count() <= 36 && text.lines().all(|line| line.chars().count() <= 104), "{text}");
+    assert!(
+        text.lines().count() <= 36 && text.lines().all(|line| line.chars().count() <= 104),
+        "{text}"
+    );
     assert_says(
         &run,
         &[
@@ -46,11 +56,22 @@ fn the_usual_summary_fits_a_screen() {
 fn one_way_latency_leads_only_if_the_clocks_allow() {
     let mut run = Run::new(plan(1, 100));
     let line = first_latency_line(&run);
-    assert!(line.starts_with("server rx, one way") && line.ends_with("±300 ns"), "{line}");
-    run.rows.iter_mut().for_each(|row| row.clock_bound_ns = row.clock_bound_ns.and(Some(9000)));
+    assert!(
+        line.starts_with("server rx, one way") && line.ends_with("±300 ns"),
+        "{line}"
+    );
+    run.rows
+        .iter_mut()
+        .for_each(|row| row.clock_bound_ns = row.clock_bound_ns.and(Some(9000)));
     assert!(first_latency_line(&run).starts_with("client tx"));
     assert_says(&run, &["±9.00 us", "the bound exceeds the one-way median"]);
-    assert!(first_latency_line(&Run::new(Plan { pattern: Pattern::Pingpong, ..plan(1, 9) })).starts_with("round trip"));
+    assert!(
+        first_latency_line(&Run::new(Plan {
+            pattern: Pattern::Pingpong,
+            ..plan(1, 9)
+        }))
+        .starts_with("round trip")
+    );
 }
 
 #[test]
@@ -62,8 +83,15 @@ fn the_slowest_message_is_shown_whichever_stream_has_it() {
         (row.completed_ns, row.polled_ns, row.latency_ns) = (done, done, Some(9_000_000));
         let stream = format!("{} {}", row.side, row.direction);
         let text = text(&run);
-        let slowest = text.lines().skip_while(|line| !line.starts_with("Slowest")).nth(1).unwrap();
-        assert!(slowest.starts_with(&stream) && slowest.contains("9.00 ms"), "{text}");
+        let slowest = text
+            .lines()
+            .skip_while(|line| !line.starts_with("Slowest"))
+            .nth(1)
+            .unwrap();
+        assert!(
+            slowest.starts_with(&stream) && slowest.contains("9.00 ms"),
+            "{text}"
+        );
     }
 }
 
@@ -71,25 +99,43 @@ fn the_slowest_message_is_shown_whichever_stream_has_it() {
 fn what_affects_the_figures_is_said() {
     assert_says(
         &Run::with_a_pause(),
-        &["the client's sender stalled for 50.0 ms", "from scheduled time", "asked for 100,000"],
+        &[
+            "the client's sender stalled for 50.0 ms",
+            "from scheduled time",
+            "asked for 100,000",
+        ],
     );
-    let mut run = Run::new(Plan { op: Op::Read, outstanding_reads: Some(16), sample: 8, ..plan(1, 100) });
+    let mut run = Run::new(Plan {
+        op: Op::Read,
+        outstanding_reads: Some(16),
+        sample: 8,
+        ..plan(1, 100)
+    });
     let server = run.facts.server.as_mut().unwrap();
     server.counters.insert("out_of_sequence".into(), 1200);
     server.other_clients = 2;
     server.nic_clock.as_mut().unwrap().measured_hz = None;
-    let phrases = ["up to 16 reads", "sampled, 1 message in 8", "server: out_of_sequence +1,200", "2 other clients"];
+    let phrases = [
+        "up to 16 reads",
+        "sampled, 1 message in 8",
+        "server: out_of_sequence +1,200",
+        "2 other clients",
+    ];
     assert_says(&run, &phrases);
     assert_says(&run, &["the NIC's clock cannot be read"]);
 }
 
 #[test]
 fn a_run_that_never_started_says_so_and_shows_no_figures() {
-    let mut run = Run { facts: Facts::new(plan(1, 1000), 0), rows: Vec::new() };
+    let mut run = Run {
+        facts: Facts::new(plan(1, 1000), 0),
+        rows: Vec::new(),
+    };
     run.facts.mark_failed(&Error::failed("nobody listens"));
     assert_says(&run, &["FAILED", "nobody listens", "Both ends unknown"]);
     assert!(!text(&run).contains("Throughput"));
-    run.facts.mark_failed(&Error::new(ErrorKind::Interrupted, "interrupted"));
+    run.facts
+        .mark_failed(&Error::new(ErrorKind::Interrupted, "interrupted"));
     assert_says(&run, &["INTERRUPTED"]);
 }
 

@@ -23,13 +23,26 @@ pub fn from_c(address: *const sockaddr) -> Result<SocketAddr> {
         match c_int::from((*address).sa_family) {
             libc::AF_INET => {
                 let address = address.cast::<sockaddr_in>().read_unaligned();
-                Ok((address.sin_addr.s_addr.to_ne_bytes(), u16::from_be(address.sin_port)).into())
+                Ok((
+                    address.sin_addr.s_addr.to_ne_bytes(),
+                    u16::from_be(address.sin_port),
+                )
+                    .into())
             }
             libc::AF_INET6 => {
                 let address = address.cast::<sockaddr_in6>().read_unaligned();
                 let ip = Ipv6Addr::from(address.sin6_addr.s6_addr);
-                require(!ip.is_unicast_link_local() || address.sin6_scope_id != 0, libc::EINVAL)?;
-                Ok(SocketAddrV6::new(ip, u16::from_be(address.sin6_port), 0, address.sin6_scope_id).into())
+                require(
+                    !ip.is_unicast_link_local() || address.sin6_scope_id != 0,
+                    libc::EINVAL,
+                )?;
+                Ok(SocketAddrV6::new(
+                    ip,
+                    u16::from_be(address.sin6_port),
+                    0,
+                    address.sin6_scope_id,
+                )
+                .into())
             }
             _ => Err(libc::EAFNOSUPPORT),
         }
@@ -63,11 +76,19 @@ pub fn port_name(ps: u32, ip: IpAddr, port: u16) -> String {
 }
 
 pub fn wildcard(ip: IpAddr) -> IpAddr {
-    if ip.to_canonical().is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
+    if ip.to_canonical().is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    }
 }
 
 fn localhost(ip: IpAddr) -> IpAddr {
-    if ip.to_canonical().is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
+    if ip.to_canonical().is_ipv4() {
+        Ipv4Addr::LOCALHOST.into()
+    } else {
+        Ipv6Addr::LOCALHOST.into()
+    }
 }
 
 fn is_on_device(ip: IpAddr) -> bool {
@@ -94,15 +115,24 @@ impl Id {
 
     /// The `attempt`th choice of a port for an id that has named none.
     fn ephemeral_port(self, nic: &Nic, attempt: u64) -> u16 {
-        (FIRST_EPHEMERAL_PORT + (u64::from(nic.fabric.node) * 61 + self.serial + attempt) % EPHEMERAL_PORTS) as u16
+        (FIRST_EPHEMERAL_PORT
+            + (u64::from(nic.fabric.node) * 61 + self.serial + attempt) % EPHEMERAL_PORTS)
+            as u16
     }
 }
 
 fn claim(id: Id, ip: IpAddr, port: u16) -> Result<Vec<Socket>> {
     let both_families = ip == Ipv6Addr::UNSPECIFIED && !id.only_its_family;
-    let addresses = [Some(ip), both_families.then_some(Ipv4Addr::UNSPECIFIED.into())];
+    let addresses = [
+        Some(ip),
+        both_families.then_some(Ipv4Addr::UNSPECIFIED.into()),
+    ];
     let claim_one = |ip: IpAddr| {
-        let rival = if ip.is_unspecified() { localhost(ip) } else { wildcard(ip) };
+        let rival = if ip.is_unspecified() {
+            localhost(ip)
+        } else {
+            wildcard(ip)
+        };
         drop(Socket::claim(&port_name(id.raw.ps, rival, port))?);
         Socket::claim(&port_name(id.raw.ps, ip, port))
     };
@@ -111,7 +141,10 @@ fn claim(id: Id, ip: IpAddr, port: u16) -> Result<Vec<Socket>> {
 
 fn bind(nic: &mut Nic, mut id: Id, mut address: SocketAddr) -> Result {
     require(id.state == State::Idle, libc::EINVAL)?;
-    require(address.ip().is_unspecified() || is_on_device(address.ip()), libc::ENODEV)?;
+    require(
+        address.ip().is_unspecified() || is_on_device(address.ip()),
+        libc::ENODEV,
+    )?;
     let (any_port, mut attempt) = (address.port() == 0, 0);
     id.ports = loop {
         if any_port {
@@ -129,7 +162,9 @@ fn bind(nic: &mut Nic, mut id: Id, mut address: SocketAddr) -> Result {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_bind_addr(id: Id, address: *const sockaddr) -> c_int {
-    or_minus_one(nic::set_up("rdma_bind_addr", |nic| bind(nic, id, from_c(address)?)))
+    or_minus_one(nic::set_up("rdma_bind_addr", |nic| {
+        bind(nic, id, from_c(address)?)
+    }))
 }
 
 #[unsafe(no_mangle)]
@@ -142,7 +177,9 @@ extern "C" fn rdma_listen(mut id: Id, _backlog: c_int) -> c_int {
         if id.only_its_family {
             id.ports.truncate(1);
         }
-        id.ports.iter().try_for_each(|port| nic.fabric.listen(port))?;
+        id.ports
+            .iter()
+            .try_for_each(|port| nic.fabric.listen(port))?;
         id.state = State::Listening;
         Ok(())
     }))
@@ -161,8 +198,14 @@ pub extern "C" fn rdma_resolve_addr(
         if remote.ip().is_unspecified() {
             remote.set_ip(localhost(remote.ip()));
         }
-        let mut local = id.local.or(from_c(source).ok()).unwrap_or((wildcard(remote.ip()), 0).into());
-        require(local.ip().is_unspecified() || is_on_device(local.ip()), libc::ENODEV)?;
+        let mut local = id
+            .local
+            .or(from_c(source).ok())
+            .unwrap_or((wildcard(remote.ip()), 0).into());
+        require(
+            local.ip().is_unspecified() || is_on_device(local.ip()),
+            libc::ENODEV,
+        )?;
         if !is_on_device(remote.ip()) {
             Event::create(id, RDMA_CM_EVENT_ADDR_ERROR, -libc::ENODEV).raise();
             return Ok(());

@@ -39,11 +39,16 @@ fn private_room(kind: u32, qp_type: u32) -> u8 {
 /// A message with the program's parameters, checked against the device's limits.
 fn compose(id: Id, kind: u32, param: &rdma_conn_param) -> Result<Message> {
     let mut message = Message::new(kind, 0);
-    require(param.private_data_len <= private_room(kind, id.raw.qp_type), libc::EINVAL)?;
+    require(
+        param.private_data_len <= private_room(kind, id.raw.qp_type),
+        libc::EINVAL,
+    )?;
     if !param.private_data.is_null() {
         message.private_len = param.private_data_len;
         // SAFETY: the program says that it is this long.
-        let data = unsafe { std::slice::from_raw_parts(param.private_data.cast(), param.private_data_len.into()) };
+        let data = unsafe {
+            std::slice::from_raw_parts(param.private_data.cast(), param.private_data_len.into())
+        };
         message.private[..data.len()].copy_from_slice(data);
     }
     // The largest value asks for the most that the device can do.
@@ -51,26 +56,45 @@ fn compose(id: Id, kind: u32, param: &rdma_conn_param) -> Result<Message> {
         u8::MAX => Ok(MAX_READS),
         _ => require(count <= MAX_READS, libc::EINVAL).map(|()| count),
     };
-    (message.responder_resources, message.initiator_depth) =
-        (reads(param.responder_resources)?, reads(param.initiator_depth)?);
-    (message.retry_count, message.rnr_retry_count) = (param.retry_count.min(7), param.rnr_retry_count.min(7));
+    (message.responder_resources, message.initiator_depth) = (
+        reads(param.responder_resources)?,
+        reads(param.initiator_depth)?,
+    );
+    (message.retry_count, message.rnr_retry_count) =
+        (param.retry_count.min(7), param.rnr_retry_count.min(7));
     (message.port_space, message.qp_type) = (id.raw.ps, id.raw.qp_type);
     message.qp_num = id.qp.map_or(param.qp_num, |qp| qp.raw.qp_num);
     Ok(message)
 }
 
 fn defaults(responder_resources: u8, initiator_depth: u8) -> rdma_conn_param {
-    rdma_conn_param { responder_resources, initiator_depth, retry_count: 7, rnr_retry_count: 7, ..Default::default() }
+    rdma_conn_param {
+        responder_resources,
+        initiator_depth,
+        retry_count: 7,
+        rnr_retry_count: 7,
+        ..Default::default()
+    }
 }
 
 fn tell_partner(nic: &mut Nic, id: Id, message: Message) {
     if let Some((link, to)) = id.partner.filter(|_| !nic.link_is_down()) {
-        nic.fabric.send(link, Message { to, from: id.serial, ..message });
+        nic.fabric.send(
+            link,
+            Message {
+                to,
+                from: id.serial,
+                ..message
+            },
+        );
     }
 }
 
 fn reject_message(status: i32) -> Message {
-    Message { status, ..Message::new(REJECT, 0) }
+    Message {
+        status,
+        ..Message::new(REJECT, 0)
+    }
 }
 
 /// The event for a message, with its numbers turned to the receiver's point of view.
@@ -87,22 +111,35 @@ fn event_for(id: Id, kind: rdma_cm_event_type, status: c_int, message: &Message)
         };
     }
     let padded = private_room(message.kind, id.raw.qp_type);
-    let reported_len = if SETTINGS.profile.is_iwarp() { message.private_len } else { padded };
+    let reported_len = if SETTINGS.profile.is_iwarp() {
+        message.private_len
+    } else {
+        padded
+    };
     event.with_private_data(&message.private[..message.private_len.into()], reported_len)
 }
 
 /// Notes which NIC the other end is on, and returns its address.
 fn meet_partner(nic: &Nic, mut id: Id) -> Option<Gid> {
-    let gid = Gid::new(nic.fabric.links.get(&id.partner?.0)?.peer.as_ref()?.node, id.remote?.ip());
+    let gid = Gid::new(
+        nic.fabric.links.get(&id.partner?.0)?.peer.as_ref()?.node,
+        id.remote?.ip(),
+    );
     id.raw.route.addr.addr.ibaddr.dgid = gid.to_c();
     Some(gid)
 }
 
 /// Makes the id's QP ready to send. `theirs` is the other end's request or reply.
 fn start_qp(id: Id, gid: Option<Gid>, theirs: &Message, issues: u8, serves: u8) {
-    let (Some(mut qp), Some(gid)) = (id.qp.filter(|qp| !qp.has_failed()), gid) else { return };
+    let (Some(mut qp), Some(gid)) = (id.qp.filter(|qp| !qp.has_failed()), gid) else {
+        return;
+    };
     qp.passive = theirs.kind == REQUEST;
-    let remote_reads = if serves > 0 { IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
+    let remote_reads = if serves > 0 {
+        IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC
+    } else {
+        0
+    };
     qp.attr = ibv_qp_attr {
         ah_attr: gid.to_ah_attr(),
         dest_qp_num: theirs.qp_num,
@@ -120,22 +157,38 @@ fn start_qp(id: Id, gid: Option<Gid>, theirs: &Message, issues: u8, serves: u8) 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_connect(mut id: Id, param: Option<&rdma_conn_param>) -> c_int {
     let started = nic::set_up("rdma_connect", |nic| {
-        let (State::RouteResolved, Some(local), Some(remote)) = (id.state, id.local, id.remote) else {
+        let (State::RouteResolved, Some(local), Some(remote)) = (id.state, id.local, id.remote)
+        else {
             return Err(libc::EINVAL);
         };
-        let request = compose(id, REQUEST, param.unwrap_or(&defaults(MAX_READS, MAX_READS)))?;
-        id.request = Message { source: local.into(), destination: remote.into(), ..request };
-        let mut dial = |ip| nic.fabric.dial(&nic.host, &port_name(id.raw.ps, ip, remote.port()));
+        let request = compose(
+            id,
+            REQUEST,
+            param.unwrap_or(&defaults(MAX_READS, MAX_READS)),
+        )?;
+        id.request = Message {
+            source: local.into(),
+            destination: remote.into(),
+            ..request
+        };
+        let mut dial = |ip| {
+            nic.fabric
+                .dial(&nic.host, &port_name(id.raw.ps, ip, remote.port()))
+        };
         let deadline = Instant::now() + Duration::from_millis(SETTINGS.listener_wait_ms);
         let dialled = loop {
             match dial(remote.ip()).or_else(|_| dial(wildcard(remote.ip()))) {
-                Err(libc::ECONNREFUSED) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(1)),
+                Err(libc::ECONNREFUSED) if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(1))
+                }
                 outcome => break outcome,
             }
         };
         match dialled {
             Ok(link) => (id.state, id.partner) = (State::Connecting, Some((link, 0))),
-            Err(libc::ECONNREFUSED | libc::EPIPE | libc::ECONNRESET) => rejected(nic, id, &reject_message(NO_LISTENER)),
+            Err(libc::ECONNREFUSED | libc::EPIPE | libc::ECONNRESET) => {
+                rejected(nic, id, &reject_message(NO_LISTENER))
+            }
             Err(errno) => return Err(errno),
         }
         tell_partner(nic, id, id.request);
@@ -150,24 +203,59 @@ extern "C" fn rdma_accept(mut id: Id, param: Option<&rdma_conn_param>) -> c_int 
     let started = nic::set_up("rdma_accept", |nic| {
         require(id.state == State::Requested, libc::EINVAL)?;
         let request = id.request;
-        let reply =
-            compose(id, REPLY, param.unwrap_or(&defaults(request.initiator_depth, request.responder_resources)))?;
+        let reply = compose(
+            id,
+            REPLY,
+            param.unwrap_or(&defaults(
+                request.initiator_depth,
+                request.responder_resources,
+            )),
+        )?;
         if !datagram {
-            start_qp(id, meet_partner(nic, id), &request, reply.initiator_depth, reply.responder_resources);
+            start_qp(
+                id,
+                meet_partner(nic, id),
+                &request,
+                reply.initiator_depth,
+                reply.responder_resources,
+            );
         }
         tell_partner(nic, id, reply);
-        id.state = if datagram { State::Finished } else { State::Accepted };
+        id.state = if datagram {
+            State::Finished
+        } else {
+            State::Accepted
+        };
         Ok(())
     });
     or_minus_one(started.and_then(|()| if datagram { Ok(()) } else { event::finish(id) }))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_reject(mut id: Id, private_data: *const std::ffi::c_void, private_data_len: u8) -> c_int {
+extern "C" fn rdma_reject(
+    mut id: Id,
+    private_data: *const std::ffi::c_void,
+    private_data_len: u8,
+) -> c_int {
     or_minus_one(nic::with(|nic| {
         require(id.state == State::Requested, libc::EINVAL)?;
-        let reject = compose(id, REJECT, &rdma_conn_param { private_data, private_data_len, ..Default::default() })?;
-        tell_partner(nic, id, Message { status: BY_APPLICATION, ..reject });
+        let reject = compose(
+            id,
+            REJECT,
+            &rdma_conn_param {
+                private_data,
+                private_data_len,
+                ..Default::default()
+            },
+        )?;
+        tell_partner(
+            nic,
+            id,
+            Message {
+                status: BY_APPLICATION,
+                ..reject
+            },
+        );
         id.state = State::Finished;
         Ok(())
     }))
@@ -182,11 +270,18 @@ extern "C" fn rdma_disconnect(id: Id) -> c_int {
         if let Some(qp) = id.qp {
             queue::fail(nic, qp);
         }
-        require(matches!(state, State::Accepted | State::Connected | State::Disconnected), libc::EINVAL)
+        require(
+            matches!(
+                state,
+                State::Accepted | State::Connected | State::Disconnected
+            ),
+            libc::EINVAL,
+        )
     });
     // The event of a disconnection is raised once, and an earlier call may have had it.
     // SAFETY: only this library sets the field.
-    let had_event = unsafe { id.raw.event.as_ref() }.is_some_and(|kept| kept.event == RDMA_CM_EVENT_DISCONNECTED);
+    let had_event = unsafe { id.raw.event.as_ref() }
+        .is_some_and(|kept| kept.event == RDMA_CM_EVENT_DISCONNECTED);
     or_minus_one(started.and_then(|()| if had_event { Ok(()) } else { event::finish(id) }))
 }
 
@@ -207,8 +302,11 @@ fn disconnected(nic: &mut Nic, mut id: Id) {
 
 /// On iWARP a QP and its connection end together.
 pub fn stream_ended(nic: &mut Nic, qp: Qp) {
-    if let Some(&(mut id)) =
-        nic.cm.ids.get(&qp.cm_id).filter(|id| matches!(id.state, State::Accepted | State::Connected))
+    if let Some(&(mut id)) = nic
+        .cm
+        .ids
+        .get(&qp.cm_id)
+        .filter(|id| matches!(id.state, State::Accepted | State::Connected))
     {
         tell_partner(nic, id, Message::new(DISCONNECT, 0));
         id.state = State::Disconnected;
@@ -229,7 +327,14 @@ pub fn abandon(nic: &mut Nic, mut id: Id) {
 }
 
 pub fn device_removed(nic: &mut Nic) {
-    for id in nic.cm.ids.values().copied().filter(|id| !id.raw.verbs.is_null()).collect::<Vec<_>>() {
+    for id in nic
+        .cm
+        .ids
+        .values()
+        .copied()
+        .filter(|id| !id.raw.verbs.is_null())
+        .collect::<Vec<_>>()
+    {
         abandon(nic, id);
         Event::create(id, RDMA_CM_EVENT_DEVICE_REMOVAL, 0).raise();
     }
@@ -252,7 +357,14 @@ fn rejected(nic: &mut Nic, mut id: Id, message: &Message) {
 /// A process has gone, and the kernel has destroyed its ids.
 pub fn link_closed(nic: &mut Nic, link: LinkId) {
     let on_link = |id: &Id| id.partner.is_some_and(|(its_link, _)| its_link == link);
-    for id in nic.cm.ids.values().copied().filter(on_link).collect::<Vec<_>>() {
+    for id in nic
+        .cm
+        .ids
+        .values()
+        .copied()
+        .filter(on_link)
+        .collect::<Vec<_>>()
+    {
         match id.state {
             State::Connecting => rejected(nic, id, &reject_message(NO_LISTENER)),
             State::Requested | State::Accepted if id.raw.qp_type != IBV_QPT_UD => {
@@ -268,13 +380,28 @@ pub fn receive(nic: &mut Nic, link: LinkId, message: &Message) {
     if nic.link_is_down() {
         return;
     }
-    let refuse = |nic: &mut Nic, status| nic.fabric.send(link, Message { to: message.from, ..reject_message(status) });
+    let refuse = |nic: &mut Nic, status| {
+        nic.fabric.send(
+            link,
+            Message {
+                to: message.from,
+                ..reject_message(status)
+            },
+        )
+    };
     if message.kind == REQUEST {
         return requested(nic, link, message).unwrap_or_else(|| refuse(nic, NO_LISTENER));
     }
-    let id = nic.cm.ids.get(&message.to).copied().filter(|id| id.partner.is_some_and(|partner| partner.0 == link));
+    let id = nic
+        .cm
+        .ids
+        .get(&message.to)
+        .copied()
+        .filter(|id| id.partner.is_some_and(|partner| partner.0 == link));
     match (message.kind, id.map(|id| (id, id.state))) {
-        (REPLY, Some((id, State::Connecting))) if is_reply_lost(id) => tell_partner(nic, id, id.request),
+        (REPLY, Some((id, State::Connecting))) if is_reply_lost(id) => {
+            tell_partner(nic, id, id.request)
+        }
         (REPLY, Some((id, State::Connecting))) => replied(nic, id, link, message),
         (REPLY, _) => refuse(nic, TIMED_OUT),
         (READY, Some((mut id, State::Accepted))) => {
@@ -294,18 +421,37 @@ fn is_reply_lost(id: Id) -> bool {
 
 fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Option<()> {
     let destination = SocketAddr::from(request.destination);
-    let qp_type = if request.qp_type == IBV_QPT_XRC_SEND { IBV_QPT_XRC_RECV } else { request.qp_type };
+    let qp_type = if request.qp_type == IBV_QPT_XRC_SEND {
+        IBV_QPT_XRC_RECV
+    } else {
+        request.qp_type
+    };
     let listens = |id: &Id| {
         let reaches = |local: SocketAddr| {
-            let any = local.ip().is_unspecified() && (local.is_ipv4() == destination.is_ipv4() || id.ports.len() > 1);
-            local.port() == destination.port() && (any || local.ip().to_canonical() == destination.ip())
+            let any = local.ip().is_unspecified()
+                && (local.is_ipv4() == destination.is_ipv4() || id.ports.len() > 1);
+            local.port() == destination.port()
+                && (any || local.ip().to_canonical() == destination.ip())
         };
         id.state == State::Listening
             && (id.raw.ps, id.raw.qp_type) == (request.port_space, qp_type)
             && id.local.is_some_and(reaches)
     };
-    let listener = nic.cm.ids.values().copied().find(listens).filter(|_| !nic.removed)?;
-    let mut id = id::create(nic, Some(listener.channel), listener.raw.context, listener.raw.ps, qp_type).ok()?;
+    let listener = nic
+        .cm
+        .ids
+        .values()
+        .copied()
+        .find(listens)
+        .filter(|_| !nic.removed)?;
+    let mut id = id::create(
+        nic,
+        Some(listener.channel),
+        listener.raw.context,
+        listener.raw.ps,
+        qp_type,
+    )
+    .ok()?;
     id.set_local(nic, destination);
     id.set_remote(request.source.into());
     (id.state, id.partner, id.request) = (State::Requested, Some((link, request.from)), *request);
@@ -327,7 +473,13 @@ fn replied(nic: &mut Nic, mut id: Id, link: LinkId, reply: &Message) {
         (event.raw.param.ud.qp_num, event.raw.param.ud.qkey) = (reply.qp_num, RDMA_UDP_QKEY);
     } else {
         id.state = State::Connected;
-        start_qp(id, gid, reply, reply.responder_resources.min(id.request.initiator_depth), reply.initiator_depth);
+        start_qp(
+            id,
+            gid,
+            reply,
+            reply.responder_resources.min(id.request.initiator_depth),
+            reply.initiator_depth,
+        );
         tell_partner(nic, id, Message::new(READY, 0));
         if id.qp.is_none() {
             event.raw.event = RDMA_CM_EVENT_CONNECT_RESPONSE;

@@ -20,12 +20,23 @@ struct AddressInfo {
 }
 
 /// The error is one of `getaddrinfo`'s codes.
-fn look_up(node: *const c_char, service: *const c_char, hints: &rdma_addrinfo) -> Result<SocketAddr> {
-    let flag = |given, flag| if hints.ai_flags as u32 & given == 0 { 0 } else { flag };
+fn look_up(
+    node: *const c_char,
+    service: *const c_char,
+    hints: &rdma_addrinfo,
+) -> Result<SocketAddr> {
+    let flag = |given, flag| {
+        if hints.ai_flags as u32 & given == 0 {
+            0
+        } else {
+            flag
+        }
+    };
     // SAFETY: zeros are empty hints, the strings are the program's, and the list is freed after its first entry is read.
     unsafe {
         let (mut wanted, mut found): (libc::addrinfo, _) = std::mem::zeroed();
-        wanted.ai_flags = flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST);
+        wanted.ai_flags =
+            flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST);
         (wanted.ai_family, wanted.ai_socktype) = (hints.ai_family, libc::SOCK_STREAM);
         let code = libc::getaddrinfo(node, service, &wanted, &mut found);
         require(code == 0, code)?;
@@ -46,9 +57,17 @@ extern "C" fn rdma_getaddrinfo(
         return or_minus_one(Err(errno));
     }
     let hints = hints.copied().unwrap_or_default();
-    let hinted = |address, len| if len == 0 { None } else { address::from_c(address).ok() };
-    let (mut source, mut destination) =
-        (hinted(hints.ai_src_addr, hints.ai_src_len), hinted(hints.ai_dst_addr, hints.ai_dst_len));
+    let hinted = |address, len| {
+        if len == 0 {
+            None
+        } else {
+            address::from_c(address).ok()
+        }
+    };
+    let (mut source, mut destination) = (
+        hinted(hints.ai_src_addr, hints.ai_src_len),
+        hinted(hints.ai_dst_addr, hints.ai_dst_len),
+    );
     if !node.is_null() || !service.is_null() {
         match look_up(node, service, &hints) {
             Ok(found) if hints.ai_flags as u32 & RAI_PASSIVE != 0 => source = Some(found),
@@ -56,7 +75,9 @@ extern "C" fn rdma_getaddrinfo(
             Err(code) => return code,
         }
     }
-    let Some(main) = destination.or(source) else { return or_minus_one(Err(libc::EINVAL)) };
+    let Some(main) = destination.or(source) else {
+        return or_minus_one(Err(libc::EINVAL));
+    };
     let ai_port_space = match hints.ai_port_space as u32 {
         0 if hints.ai_qp_type as u32 == IBV_QPT_UD => RDMA_PS_UDP,
         0 => RDMA_PS_TCP,
@@ -64,18 +85,32 @@ extern "C" fn rdma_getaddrinfo(
     };
     let raw = rdma_addrinfo {
         ai_flags: hints.ai_flags,
-        ai_family: if main.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 },
-        ai_qp_type: if hints.ai_qp_type == 0 { default_qp_type(ai_port_space) as c_int } else { hints.ai_qp_type },
+        ai_family: if main.is_ipv4() {
+            libc::AF_INET
+        } else {
+            libc::AF_INET6
+        },
+        ai_qp_type: if hints.ai_qp_type == 0 {
+            default_qp_type(ai_port_space) as c_int
+        } else {
+            hints.ai_qp_type
+        },
         ai_port_space: ai_port_space as c_int,
         ..Default::default()
     };
     let storage = |address: Option<SocketAddr>| address::to_c(address.unwrap_or(main));
-    let mut info = Handle::new(AddressInfo { raw, source: storage(source).0, destination: storage(destination).0 });
+    let mut info = Handle::new(AddressInfo {
+        raw,
+        source: storage(source).0,
+        destination: storage(destination).0,
+    });
     if source.is_some() {
-        (info.raw.ai_src_addr, info.raw.ai_src_len) = ((&raw mut info.source).cast(), storage(source).1);
+        (info.raw.ai_src_addr, info.raw.ai_src_len) =
+            ((&raw mut info.source).cast(), storage(source).1);
     }
     if destination.is_some() {
-        (info.raw.ai_dst_addr, info.raw.ai_dst_len) = ((&raw mut info.destination).cast(), storage(destination).1);
+        (info.raw.ai_dst_addr, info.raw.ai_dst_len) =
+            ((&raw mut info.destination).cast(), storage(destination).1);
     }
     nic::with(|nic| nic.census.add("address info"));
     *into = info.as_c();
@@ -89,12 +124,22 @@ extern "C" fn rdma_freeaddrinfo(info: Option<Box<AddressInfo>>) {
     }
 }
 
-fn prepare(mut id: Id, info: &rdma_addrinfo, pd: *mut ibv_pd, attr: Option<&mut ibv_qp_init_attr>) -> Result {
+fn prepare(
+    mut id: Id,
+    info: &rdma_addrinfo,
+    pd: *mut ibv_pd,
+    attr: Option<&mut ibv_qp_init_attr>,
+) -> Result {
     let passive = info.ai_flags as u32 & RAI_PASSIVE != 0;
     if passive {
         checked(rdma_bind_addr(id, info.ai_src_addr))?;
     } else {
-        checked(rdma_resolve_addr(id, info.ai_src_addr, info.ai_dst_addr, 2000))?;
+        checked(rdma_resolve_addr(
+            id,
+            info.ai_src_addr,
+            info.ai_dst_addr,
+            2000,
+        ))?;
         checked(rdma_resolve_route(id, 2000))?;
     }
     if !pd.is_null() {
@@ -119,10 +164,14 @@ extern "C" fn rdma_create_ep(
     attr: Option<&mut ibv_qp_init_attr>,
 ) -> c_int {
     let (ps, qp_type) = (info.ai_port_space as u32, info.ai_qp_type as u32);
-    let id = nic::set_up("rdma_create_ep", |nic| id::create(nic, None, std::ptr::null_mut(), ps, qp_type));
-    or_minus_one(
-        id.and_then(|id| prepare(id, info, pd, attr).map(|()| *into = id.as_c()).inspect_err(|_| rdma_destroy_ep(id))),
-    )
+    let id = nic::set_up("rdma_create_ep", |nic| {
+        id::create(nic, None, std::ptr::null_mut(), ps, qp_type)
+    });
+    or_minus_one(id.and_then(|id| {
+        prepare(id, info, pd, attr)
+            .map(|()| *into = id.as_c())
+            .inspect_err(|_| rdma_destroy_ep(id))
+    }))
 }
 
 #[unsafe(no_mangle)]
@@ -133,7 +182,10 @@ extern "C" fn rdma_destroy_ep(id: Id) {
 }
 
 fn next_request(listener: Id) -> Result<Id> {
-    require(listener.synchronous && listener.state == State::Listening, libc::EINVAL)?;
+    require(
+        listener.synchronous && listener.state == State::Listening,
+        libc::EINVAL,
+    )?;
     event::acknowledge_kept(listener);
     let event = listener.channel.next_event()?;
     if event.raw.event != RDMA_CM_EVENT_CONNECT_REQUEST {
@@ -144,7 +196,9 @@ fn next_request(listener: Id) -> Result<Id> {
     (id.raw.event, id.synchronous) = (event.as_c(), true);
     let moved = nic::with(|nic| Channel::create(nic).map(|channel| id::move_to(nic, id, channel)));
     let prepared = moved.and_then(|()| {
-        listener.qp_template.map_or(Ok(0), |mut attr| checked(rdma_create_qp(id, listener.raw.pd, &mut attr)))
+        listener.qp_template.map_or(Ok(0), |mut attr| {
+            checked(rdma_create_qp(id, listener.raw.pd, &mut attr))
+        })
     });
     prepared.map(|_| id).inspect_err(|_| rdma_destroy_ep(id))
 }

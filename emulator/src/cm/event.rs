@@ -32,7 +32,11 @@ pub struct CmEvent {
 impl Channel {
     pub fn create(nic: &mut Nic) -> Result<Self> {
         let events = Events::new()?;
-        let channel = Self::new(EventChannel { raw: rdma_event_channel { fd: events.fd() }, events, users: 0 });
+        let channel = Self::new(EventChannel {
+            raw: rdma_event_channel { fd: events.fd() },
+            events,
+            users: 0,
+        });
         nic.cm.channels.insert(channel.as_c());
         Ok(channel)
     }
@@ -62,8 +66,18 @@ impl Channel {
 
 impl Event {
     pub fn create(id: Id, kind: rdma_cm_event_type, status: c_int) -> Self {
-        let raw = rdma_cm_event { id: id.as_c(), event: kind, status, ..Default::default() };
-        Self::new(CmEvent { raw, id, owner: id, private: [0; 256] })
+        let raw = rdma_cm_event {
+            id: id.as_c(),
+            event: kind,
+            status,
+            ..Default::default()
+        };
+        Self::new(CmEvent {
+            raw,
+            id,
+            owner: id,
+            private: [0; 256],
+        })
     }
 
     /// Attaches private data, padded with zeros to `reported_len`. It lies in the same place for UD.
@@ -103,7 +117,14 @@ extern "C" fn rdma_destroy_event_channel(channel: Channel) {
 extern "C" fn rdma_get_cm_event(channel: Channel, into: &mut *mut rdma_cm_event) -> c_int {
     // rping destroys its channel while a thread is on its way back here. Teardown on hardware takes so long that the
     // thread is asleep in the kernel by then, and stays so.
-    while nic::with(|nic| nic.cm.channels.contains(&channel.as_c()).then(|| channel.hold())).is_none() {
+    while nic::with(|nic| {
+        nic.cm
+            .channels
+            .contains(&channel.as_c())
+            .then(|| channel.hold())
+    })
+    .is_none()
+    {
         std::thread::park();
     }
     let event = channel.next_event();

@@ -59,13 +59,28 @@ pub struct Identifier {
     pub qp_template: Option<ibv_qp_init_attr>,
 }
 
-pub fn create(nic: &mut Nic, channel: Option<Channel>, context: *mut c_void, ps: u32, qp_type: u32) -> Result<Id> {
-    require([RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IB, RDMA_PS_IPOIB].contains(&ps), libc::EINVAL)?;
+pub fn create(
+    nic: &mut Nic,
+    channel: Option<Channel>,
+    context: *mut c_void,
+    ps: u32,
+    qp_type: u32,
+) -> Result<Id> {
+    require(
+        [RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IB, RDMA_PS_IPOIB].contains(&ps),
+        libc::EINVAL,
+    )?;
     let synchronous = channel.is_none();
     let channel = channel.map_or_else(|| Channel::create(nic), Ok)?.hold();
     nic.cm.last_serial += 1;
     let id = Id::new(Identifier {
-        raw: rdma_cm_id { channel: channel.as_c(), context, ps, qp_type, ..Default::default() },
+        raw: rdma_cm_id {
+            channel: channel.as_c(),
+            context,
+            ps,
+            qp_type,
+            ..Default::default()
+        },
         serial: nic.cm.last_serial,
         state: State::Idle,
         channel,
@@ -87,7 +102,11 @@ pub fn create(nic: &mut Nic, channel: Option<Channel>, context: *mut c_void, ps:
 }
 
 pub fn default_qp_type(ps: u32) -> ibv_qp_type {
-    if [RDMA_PS_UDP, RDMA_PS_IPOIB].contains(&ps) { IBV_QPT_UD } else { IBV_QPT_RC }
+    if [RDMA_PS_UDP, RDMA_PS_IPOIB].contains(&ps) {
+        IBV_QPT_UD
+    } else {
+        IBV_QPT_RC
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -97,7 +116,9 @@ extern "C" fn rdma_create_id(
     context: *mut c_void,
     ps: u32,
 ) -> c_int {
-    let id = nic::set_up("rdma_create_id", |nic| create(nic, channel, context, ps, default_qp_type(ps)));
+    let id = nic::set_up("rdma_create_id", |nic| {
+        create(nic, channel, context, ps, default_qp_type(ps))
+    });
     or_minus_one(id.map(|id| *into = id.as_c()))
 }
 
@@ -107,7 +128,9 @@ pub fn destroy(nic: &mut Nic, id: Id) {
     for port in &id.ports {
         // A process that has dialled this port may be using that link for other ports too.
         crate::fabric::service::answer_calls(nic, port.fd());
-        nic.fabric.listeners.retain(|listener| *listener != port.fd());
+        nic.fabric
+            .listeners
+            .retain(|listener| *listener != port.fd());
     }
     id.channel.release(nic);
     nic.cm.ids.remove(&id.serial);
@@ -150,11 +173,23 @@ extern "C" fn rdma_migrate_id(mut id: Id, channel: Option<Channel>) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_set_option(mut id: Id, level: u32, name: u32, value: *const u8, len: usize) -> c_int {
+extern "C" fn rdma_set_option(
+    mut id: Id,
+    level: u32,
+    name: u32,
+    value: *const u8,
+    len: usize,
+) -> c_int {
     or_minus_one(nic::set_up("rdma_set_option", |_| {
-        require(level == RDMA_OPTION_ID && name <= RDMA_OPTION_ID_ACK_TIMEOUT, libc::ENOSYS)?;
+        require(
+            level == RDMA_OPTION_ID && name <= RDMA_OPTION_ID_ACK_TIMEOUT,
+            libc::ENOSYS,
+        )?;
         let is_int = [RDMA_OPTION_ID_REUSEADDR, RDMA_OPTION_ID_AFONLY].contains(&name);
-        require(len == if is_int { size_of::<c_int>() } else { 1 }, libc::EINVAL)?;
+        require(
+            len == if is_int { size_of::<c_int>() } else { 1 },
+            libc::EINVAL,
+        )?;
         // SAFETY: the program says that the value is this long.
         let value = unsafe { std::slice::from_raw_parts(value, len) };
         match name {
@@ -163,7 +198,10 @@ extern "C" fn rdma_set_option(mut id: Id, level: u32, name: u32, value: *const u
                 id.only_its_family = value.iter().any(|byte| *byte != 0);
             }
             RDMA_OPTION_ID_ACK_TIMEOUT => {
-                require([IBV_QPT_RC, IBV_QPT_XRC_SEND].contains(&id.raw.qp_type), libc::EINVAL)?;
+                require(
+                    [IBV_QPT_RC, IBV_QPT_XRC_SEND].contains(&id.raw.qp_type),
+                    libc::EINVAL,
+                )?;
                 id.ack_timeout = value[0];
             }
             // The wire has no classes of service, and a port is free as soon as its id is gone.

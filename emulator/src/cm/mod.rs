@@ -38,13 +38,19 @@ impl Manager {
 }
 
 fn context(nic: &mut Nic) -> *mut ibv_context {
-    nic.cm.context.get_or_insert_with(device::new_context).tail()
+    nic.cm
+        .context
+        .get_or_insert_with(device::new_context)
+        .tail()
 }
 
 /// The default PD and XRCD.
 fn domains(nic: &mut Nic) -> (Pd, Pd) {
     let context = context(nic);
-    let domains = nic.cm.domains.unwrap_or_else(|| (Pd::create(nic, context), Pd::create(nic, context)));
+    let domains = nic
+        .cm
+        .domains
+        .unwrap_or_else(|| (Pd::create(nic, context), Pd::create(nic, context)));
     *nic.cm.domains.insert(domains)
 }
 

@@ -18,15 +18,23 @@ type OwnCq = (*mut ibv_comp_channel, *mut ibv_cq);
 fn create_cq(id: Id, cqe: u32) -> Result<OwnCq> {
     let channel = ibv_create_comp_channel(id.raw.verbs).ok_or_else(errno::last)?;
     let cq = ibv_create_cq(id.raw.verbs, cqe, id.as_c(), channel.as_c(), 0).ok_or_else(errno::last);
-    Ok((channel.as_c(), cq.inspect_err(|_| _ = ibv_destroy_comp_channel(channel))?.as_c()))
+    Ok((
+        channel.as_c(),
+        cq.inspect_err(|_| _ = ibv_destroy_comp_channel(channel))?
+            .as_c(),
+    ))
 }
 
 /// Destroys the id's own CQs, but not one that its SRQ still uses.
 fn destroy_cqs(mut id: Id) {
     let raw = &mut id.raw;
-    for (channel, cq) in [(&mut raw.send_cq_channel, &mut raw.send_cq), (&mut raw.recv_cq_channel, &mut raw.recv_cq)] {
+    for (channel, cq) in [
+        (&mut raw.send_cq_channel, &mut raw.send_cq),
+        (&mut raw.recv_cq_channel, &mut raw.recv_cq),
+    ] {
         // SAFETY: these fields are null or came from `create_cq`.
-        if let (Some(own_channel), Some(own_cq)) = unsafe { (Handle::from_c(*channel), Handle::from_c(*cq)) }
+        if let (Some(own_channel), Some(own_cq)) =
+            unsafe { (Handle::from_c(*channel), Handle::from_c(*cq)) }
             && ibv_destroy_cq(own_cq) == 0
         {
             ibv_destroy_comp_channel(own_channel);
@@ -39,8 +47,13 @@ fn create_qp(mut id: Id, attr: &mut ibv_qp_init_attr_ex) -> Result {
     if attr.comp_mask & IBV_QP_INIT_ATTR_PD == 0 || attr.pd.is_null() {
         (attr.comp_mask, attr.pd) = (attr.comp_mask | IBV_QP_INIT_ATTR_PD, id.raw.pd);
     }
-    if attr.qp_type == IBV_QPT_XRC_RECV && (attr.comp_mask & IBV_QP_INIT_ATTR_XRCD == 0 || attr.xrcd.is_null()) {
-        (attr.comp_mask, attr.xrcd) = (attr.comp_mask | IBV_QP_INIT_ATTR_XRCD, nic::with(super::domains).1.as_c());
+    if attr.qp_type == IBV_QPT_XRC_RECV
+        && (attr.comp_mask & IBV_QP_INIT_ATTR_XRCD == 0 || attr.xrcd.is_null())
+    {
+        (attr.comp_mask, attr.xrcd) = (
+            attr.comp_mask | IBV_QP_INIT_ATTR_XRCD,
+            nic::with(super::domains).1.as_c(),
+        );
     }
     if attr.send_cq.is_null() && id.raw.send_cq.is_null() && attr.cap.max_send_wr > 0 {
         (id.raw.send_cq_channel, id.raw.send_cq) = create_cq(id, attr.cap.max_send_wr)?;
@@ -51,19 +64,29 @@ fn create_qp(mut id: Id, attr: &mut ibv_qp_init_attr_ex) -> Result {
     fn or<T>(given: *mut T, own: *mut T) -> *mut T {
         if given.is_null() { own } else { given }
     }
-    (attr.send_cq, attr.recv_cq) = (or(attr.send_cq, id.raw.send_cq), or(attr.recv_cq, id.raw.recv_cq));
+    (attr.send_cq, attr.recv_cq) = (
+        or(attr.send_cq, id.raw.send_cq),
+        or(attr.recv_cq, id.raw.recv_cq),
+    );
     attr.srq = or(attr.srq, id.raw.srq);
 
     nic::set_up("rdma_create_qp", |nic| {
         // SAFETY: it is the program's PD or the library's.
         require(unsafe { (*attr.pd).context } == id.raw.verbs, libc::EINVAL)?;
         let mut qp = qp::create(nic, attr)?;
-        (qp.cm_id, qp.address_tag) = (id.serial, id.local.map_or(0, |local| Gid::tag_of(local.ip())));
+        (qp.cm_id, qp.address_tag) = (
+            id.serial,
+            id.local.map_or(0, |local| Gid::tag_of(local.ip())),
+        );
         (qp.attr.port_num, qp.attr.path_mtu) = (1, SETTINGS.profile.mtu());
         if attr.qp_type == IBV_QPT_UD {
             qp.attr.qkey = RDMA_UDP_QKEY;
         }
-        qp.set_state(if attr.qp_type == IBV_QPT_UD { IBV_QPS_RTS } else { IBV_QPS_INIT });
+        qp.set_state(if attr.qp_type == IBV_QPT_UD {
+            IBV_QPS_RTS
+        } else {
+            IBV_QPS_INIT
+        });
         (id.qp, id.raw.qp, id.raw.pd) = (Some(qp), qp.as_c(), attr.pd);
         Ok(())
     })
@@ -115,7 +138,10 @@ fn create_srq(mut id: Id, attr: &mut ibv_srq_init_attr_ex) -> Result {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_create_srq_ex(id: Id, attr: &mut ibv_srq_init_attr_ex) -> c_int {
-    let usable = require(!id.raw.verbs.is_null() && id.raw.srq.is_null(), libc::EINVAL);
+    let usable = require(
+        !id.raw.verbs.is_null() && id.raw.srq.is_null(),
+        libc::EINVAL,
+    );
     or_minus_one(usable.and_then(|()| create_srq(id, attr).inspect_err(|_| destroy_cqs(id))))
 }
 
@@ -123,7 +149,8 @@ extern "C" fn rdma_create_srq_ex(id: Id, attr: &mut ibv_srq_init_attr_ex) -> c_i
 extern "C" fn rdma_create_srq(id: Id, pd: *mut ibv_pd, attr: &ibv_srq_init_attr) -> c_int {
     let mut extended = srq::extend(attr, pd);
     if id.raw.qp_type == IBV_QPT_XRC_RECV {
-        (extended.comp_mask, extended.srq_type) = (extended.comp_mask | IBV_SRQ_INIT_ATTR_TYPE, IBV_SRQT_XRC);
+        (extended.comp_mask, extended.srq_type) =
+            (extended.comp_mask | IBV_SRQ_INIT_ATTR_TYPE, IBV_SRQT_XRC);
     }
     rdma_create_srq_ex(id, &mut extended)
 }

@@ -14,7 +14,10 @@ pub struct Gid {
 
 impl Gid {
     pub fn new(node: u16, address: IpAddr) -> Self {
-        Self { node, tag: Self::tag_of(address) }
+        Self {
+            node,
+            tag: Self::tag_of(address),
+        }
     }
 
     pub fn tag_of(address: IpAddr) -> u32 {
@@ -29,21 +32,43 @@ impl Gid {
     }
 
     pub fn to_c(self) -> ibv_gid {
-        ibv_gid { raw: self.to_bytes() }
+        ibv_gid {
+            raw: self.to_bytes(),
+        }
     }
 
     pub fn from_c(gid: &ibv_gid) -> Self {
         // SAFETY: both members of the union are plain bytes.
         let bits = u128::from_be_bytes(unsafe { gid.raw });
-        Self { node: (bits >> 32) as u16, tag: bits as u32 }
+        Self {
+            node: (bits >> 32) as u16,
+            tag: bits as u32,
+        }
     }
 
     pub fn from_ah_attr(attr: &ibv_ah_attr) -> Self {
-        if attr.is_global == 0 { Self { node: attr.dlid, tag: 0 } } else { Self::from_c(&attr.grh.dgid) }
+        if attr.is_global == 0 {
+            Self {
+                node: attr.dlid,
+                tag: 0,
+            }
+        } else {
+            Self::from_c(&attr.grh.dgid)
+        }
     }
 
     pub fn to_ah_attr(self) -> ibv_ah_attr {
-        let grh = ibv_global_route { dgid: self.to_c(), hop_limit: 64, ..Default::default() };
-        ibv_ah_attr { grh, dlid: self.node, is_global: 1, port_num: 1, ..Default::default() }
+        let grh = ibv_global_route {
+            dgid: self.to_c(),
+            hop_limit: 64,
+            ..Default::default()
+        };
+        ibv_ah_attr {
+            grh,
+            dlid: self.node,
+            is_global: 1,
+            port_num: 1,
+            ..Default::default()
+        }
     }
 }

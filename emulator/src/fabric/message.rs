@@ -41,7 +41,11 @@ const _: () = assert!(size_of::<Message>() == 16 + 20 + 40 + 5 + 255);
 impl Message {
     pub fn new(kind: u32, to: u64) -> Self {
         // SAFETY: every field is an integer.
-        Self { kind, to, ..unsafe { std::mem::zeroed() } }
+        Self {
+            kind,
+            to,
+            ..unsafe { std::mem::zeroed() }
+        }
     }
 }
 
@@ -58,12 +62,18 @@ impl From<SocketAddr> for Address {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
-        Self { octets: ip.octets(), port: address.port().into() }
+        Self {
+            octets: ip.octets(),
+            port: address.port().into(),
+        }
     }
 }
 
 impl From<Address> for SocketAddr {
     fn from(address: Address) -> Self {
-        Self::new(Ipv6Addr::from(address.octets).to_canonical(), address.port as u16)
+        Self::new(
+            Ipv6Addr::from(address.octets).to_canonical(),
+            address.port as u16,
+        )
     }
 }

@@ -57,15 +57,28 @@ pub struct Fabric {
 
 impl Fabric {
     pub fn join() -> Result<Self> {
-        let candidates = (0..LAST_NODE).map(|step| ((std::process::id() + step) % LAST_NODE + 1) as u16);
-        let mut claims = candidates.map(|node| Socket::claim(&format!("node/{node}")).map(|name| (node, name)));
-        let (node, name) =
-            claims.find(|claim| !matches!(claim, Err(libc::EADDRINUSE))).unwrap_or(Err(libc::EADDRINUSE))?;
-        let memory = File::options().read(true).write(true).open("/proc/self/mem").map_err(from_io)?;
+        let candidates =
+            (0..LAST_NODE).map(|step| ((std::process::id() + step) % LAST_NODE + 1) as u16);
+        let mut claims =
+            candidates.map(|node| Socket::claim(&format!("node/{node}")).map(|name| (node, name)));
+        let (node, name) = claims
+            .find(|claim| !matches!(claim, Err(libc::EADDRINUSE)))
+            .unwrap_or(Err(libc::EADDRINUSE))?;
+        let memory = File::options()
+            .read(true)
+            .write(true)
+            .open("/proc/self/mem")
+            .map_err(from_io)?;
         // SAFETY: neither call takes a pointer.
         let (epoll, timer) = unsafe {
             let epoll = owned(libc::epoll_create1(libc::EPOLL_CLOEXEC))?;
-            (epoll, owned(libc::timerfd_create(libc::CLOCK_MONOTONIC, libc::TFD_CLOEXEC))?)
+            (
+                epoll,
+                owned(libc::timerfd_create(
+                    libc::CLOCK_MONOTONIC,
+                    libc::TFD_CLOEXEC,
+                ))?,
+            )
         };
         name.listen()?;
         let fabric = Self {
@@ -89,7 +102,10 @@ impl Fabric {
         let events = (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLET) as u32;
         let mut event = libc::epoll_event { events, u64: token };
         // SAFETY: `event` outlives the call.
-        checked(unsafe { libc::epoll_ctl(self.epoll.as_raw_fd(), libc::EPOLL_CTL_ADD, fd, &mut event) }).map(drop)
+        checked(unsafe {
+            libc::epoll_ctl(self.epoll.as_raw_fd(), libc::EPOLL_CTL_ADD, fd, &mut event)
+        })
+        .map(drop)
     }
 
     pub fn listen(&mut self, socket: &Socket) -> Result {
@@ -104,10 +120,21 @@ impl Fabric {
         if time < self.alarm {
             self.alarm = time;
             let wait = time.saturating_sub(clock::now()).max(1);
-            let it_value = libc::timespec { tv_sec: (wait / SECOND) as _, tv_nsec: (wait % SECOND) as _ };
-            let setting = libc::itimerspec { it_value, it_interval: libc::timespec { tv_sec: 0, tv_nsec: 0 } };
+            let it_value = libc::timespec {
+                tv_sec: (wait / SECOND) as _,
+                tv_nsec: (wait % SECOND) as _,
+            };
+            let setting = libc::itimerspec {
+                it_value,
+                it_interval: libc::timespec {
+                    tv_sec: 0,
+                    tv_nsec: 0,
+                },
+            };
             // SAFETY: `setting` outlives the call.
-            unsafe { libc::timerfd_settime(self.timer.as_raw_fd(), 0, &setting, std::ptr::null_mut()) };
+            unsafe {
+                libc::timerfd_settime(self.timer.as_raw_fd(), 0, &setting, std::ptr::null_mut())
+            };
         }
     }
 
@@ -116,7 +143,11 @@ impl Fabric {
         let socket = Socket::dial(name)?;
         let pid = socket.trusted_pid()?;
         // A call that was only answered may be one like this, about to hang up.
-        match self.links.iter().find(|(_, link)| link.pid == pid && (link.dialled || link.peer.is_some())) {
+        match self
+            .links
+            .iter()
+            .find(|(_, link)| link.pid == pid && (link.dialled || link.peer.is_some()))
+        {
             Some((id, _)) => Ok(*id),
             None => self.add_link(host, socket, true),
         }
@@ -125,15 +156,32 @@ impl Fabric {
     fn add_link(&mut self, host: &Host, socket: Socket, dialled: bool) -> Result<LinkId> {
         let (id, pid) = (self.next_link, socket.trusted_pid()?);
         self.next_link += 1;
-        socket.send(Message::new(HELLO, 0), Some([host.file.as_raw_fd(), self.memory.as_raw_fd()]))?;
+        socket.send(
+            Message::new(HELLO, 0),
+            Some([host.file.as_raw_fd(), self.memory.as_raw_fd()]),
+        )?;
         self.watch(socket.fd(), id)?;
-        self.links.insert(id, Link { socket, pid, dialled, node: None, peer: None, unsent: VecDeque::new() });
+        self.links.insert(
+            id,
+            Link {
+                socket,
+                pid,
+                dialled,
+                node: None,
+                peer: None,
+                unsent: VecDeque::new(),
+            },
+        );
         Ok(id)
     }
 
     /// The process with this node number: `None` until it has said hello, and an error if there is none.
     pub fn peer(&mut self, host: &Host, node: u16) -> Result<Option<Rc<Peer>>> {
-        let known = self.links.iter().find(|(_, link)| link.node == Some(node)).map(|(id, _)| *id);
+        let known = self
+            .links
+            .iter()
+            .find(|(_, link)| link.node == Some(node))
+            .map(|(id, _)| *id);
         let id = known.map_or_else(|| self.dial(host, &format!("node/{node}")), Ok)?;
         let link = self.links.get_mut(&id).expect("it was just found or made");
         link.node.get_or_insert(node);
@@ -155,7 +203,11 @@ impl Fabric {
 
 impl Link {
     fn flush(&mut self) {
-        while self.unsent.front().is_some_and(|message| self.socket.send(*message, None) != Err(libc::EAGAIN)) {
+        while self
+            .unsent
+            .front()
+            .is_some_and(|message| self.socket.send(*message, None) != Err(libc::EAGAIN))
+        {
             self.unsent.pop_front();
         }
     }

@@ -40,17 +40,33 @@ impl Peer {
         let host = Host::open(file)?;
         let node = host.directory.node.load(Relaxed) as u16;
         let (endpoints, outlets) = (Mappings(RefCell::default()), Mappings(RefCell::default()));
-        Ok(Self { node, link, host, dead: Cell::new(false), memory, endpoints, outlets })
+        Ok(Self {
+            node,
+            link,
+            host,
+            dead: Cell::new(false),
+            memory,
+            endpoints,
+            outlets,
+        })
     }
 
-    pub fn read(&self, span: &ibv_sge, domain: u32, access: u32, into: &mut [u8]) -> std::result::Result<(), Denied> {
+    pub fn read(
+        &self,
+        span: &ibv_sge,
+        domain: u32,
+        access: u32,
+        into: &mut [u8],
+    ) -> std::result::Result<(), Denied> {
         if !self.host.directory.allows(span, domain, access) {
             return Err(Denied::Key);
         }
-        self.memory.read_exact_at(into, span.addr).map_err(|error| match error.raw_os_error() {
-            Some(_) => Denied::Key,
-            None => Denied::Gone,
-        })
+        self.memory
+            .read_exact_at(into, span.addr)
+            .map_err(|error| match error.raw_os_error() {
+                Some(_) => Denied::Key,
+                None => Denied::Gone,
+            })
     }
 
     /// Copies `bytes` to `span`.
@@ -69,13 +85,17 @@ impl Peer {
         window.base.store(bytes.as_ptr() as usize, Relaxed);
         let result = loop {
             window.len.store(bytes.len(), Relaxed);
-            window.target.store(window_target(self.node, span.lkey), SeqCst);
+            window
+                .target
+                .store(window_target(self.node, span.lkey), SeqCst);
             if !self.host.directory.allows(span, domain, access) {
                 break Err(Denied::Key);
             }
             let iovec = std::ptr::from_ref(window).cast();
             // SAFETY: the window starts with an iovec that covers `bytes` or nothing.
-            let written = unsafe { libc::pwritev(self.memory.as_raw_fd(), iovec, 1, span.addr as libc::off_t) };
+            let written = unsafe {
+                libc::pwritev(self.memory.as_raw_fd(), iovec, 1, span.addr as libc::off_t)
+            };
             match usize::try_from(written) {
                 Ok(written) if written == bytes.len() => break Ok(()),
                 Ok(0) if window.len.load(SeqCst) == 0 => {}

@@ -16,7 +16,9 @@ use crate::{cm, wire};
 
 pub fn spawn(fabric: &Fabric) -> Result<JoinHandle<()>> {
     let epoll = fabric.epoll.as_raw_fd();
-    let builder = std::thread::Builder::new().name("emulated-nic".to_owned()).stack_size(1 << 18);
+    let builder = std::thread::Builder::new()
+        .name("emulated-nic".to_owned())
+        .stack_size(1 << 18);
     // SAFETY: the sets are this function's own. The thread inherits a full mask, so that it takes none of the
     // program's signals.
     unsafe {
@@ -70,7 +72,12 @@ fn read_link(nic: &mut Nic, id: LinkId) {
                 }
             }
             Ok((Message { kind: WAKE, to, .. }, _)) => nic.review_cq(to),
-            Ok((Message { kind: BROKEN, to, .. }, _)) => {
+            Ok((
+                Message {
+                    kind: BROKEN, to, ..
+                },
+                _,
+            )) => {
                 if let Some(&qp) = nic.qps.get(&(to as u32)) {
                     wire::queue::fail(nic, qp);
                 }
@@ -87,14 +94,20 @@ fn read_link(nic: &mut Nic, id: LinkId) {
 fn greet(nic: &mut Nic, id: LinkId, files: Vec<OwnedFd>) -> Result {
     let [file, memory] = <[OwnedFd; 2]>::try_from(files).map_err(|_| libc::EMFILE)?;
     let peer = Peer::new(id, file.into(), memory.into())?;
-    let link = nic.fabric.links.get_mut(&id).expect("the greeting came over it");
+    let link = nic
+        .fabric
+        .links
+        .get_mut(&id)
+        .expect("the greeting came over it");
     (link.node, link.peer) = (Some(peer.node), Some(Rc::new(peer)));
     wire::queue::retry_in_background(nic);
     Ok(())
 }
 
 fn close(nic: &mut Nic, id: LinkId) {
-    let Some(link) = nic.fabric.links.remove(&id) else { return };
+    let Some(link) = nic.fabric.links.remove(&id) else {
+        return;
+    };
     // A caller that never said hello only wanted to know who listens. News does not cross a link that is down.
     let mut heard = (link.dialled || link.peer.is_some()) && !nic.link_is_down();
     if let Some(peer) = link.peer {
@@ -102,7 +115,9 @@ fn close(nic: &mut Nic, id: LinkId) {
         heard &= peer.host.directory.link.load(SeqCst) == LINK_UP;
         // If both dialled at once there is a second link, and the process has gone only when that has too.
         if nic.fabric.peers().all(|other| other.node != peer.node) {
-            nic.cqs.values().for_each(|cq| cq.inbox.shared.close_lanes_of(peer.node));
+            nic.cqs
+                .values()
+                .for_each(|cq| cq.inbox.shared.close_lanes_of(peer.node));
         }
     }
     if heard {

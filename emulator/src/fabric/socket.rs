@@ -33,7 +33,11 @@ fn user() -> libc::uid_t {
 fn fabric_name() -> String {
     let mut hasher = DefaultHasher::new();
     SETTINGS.fabric.hash(&mut hasher);
-    if SETTINGS.fabric.len() <= 40 { SETTINGS.fabric.clone() } else { format!("{:x}", hasher.finish()) }
+    if SETTINGS.fabric.len() <= 40 {
+        SETTINGS.fabric.clone()
+    } else {
+        format!("{:x}", hasher.finish())
+    }
 }
 
 impl Socket {
@@ -46,14 +50,28 @@ impl Socket {
         Self::open(name, libc::connect)
     }
 
-    fn open(name: &str, call: unsafe extern "C" fn(RawFd, *const libc::sockaddr, u32) -> i32) -> Result<Self> {
+    fn open(
+        name: &str,
+        call: unsafe extern "C" fn(RawFd, *const libc::sockaddr, u32) -> i32,
+    ) -> Result<Self> {
         let name = format!("\0emulated-nic/{}/{}/{name}", user(), fabric_name());
-        let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as u16, sun_path: [0; 108] };
-        address.sun_path.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte as _);
+        let mut address = libc::sockaddr_un {
+            sun_family: libc::AF_UNIX as u16,
+            sun_path: [0; 108],
+        };
+        address
+            .sun_path
+            .iter_mut()
+            .zip(name.bytes())
+            .for_each(|(place, byte)| *place = byte as _);
         let len = (2 + name.len()).min(size_of_val(&address)) as u32;
         // SAFETY: `address` holds `len` bytes.
         unsafe {
-            let socket = Self(owned(libc::socket(libc::AF_UNIX, libc::SOCK_SEQPACKET | FLAGS, 0))?);
+            let socket = Self(owned(libc::socket(
+                libc::AF_UNIX,
+                libc::SOCK_SEQPACKET | FLAGS,
+                0,
+            ))?);
             checked(call(socket.fd(), (&raw const address).cast(), len))?;
             Ok(socket)
         }
@@ -70,16 +88,27 @@ impl Socket {
 
     pub fn accept(listener: RawFd) -> Result<Self> {
         // SAFETY: the peer's address is not asked for.
-        owned(unsafe { libc::accept4(listener, std::ptr::null_mut(), std::ptr::null_mut(), FLAGS) }).map(Self)
+        owned(unsafe { libc::accept4(listener, std::ptr::null_mut(), std::ptr::null_mut(), FLAGS) })
+            .map(Self)
     }
 
     /// The process at the other end. It will be given this one's memory, so it must be the same user's.
     pub fn trusted_pid(&self) -> Result<libc::pid_t> {
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let mut peer = libc::ucred {
+            pid: 0,
+            uid: 0,
+            gid: 0,
+        };
         let mut len = size_of_val(&peer) as u32;
         // SAFETY: `peer` holds `len` bytes.
         checked(unsafe {
-            libc::getsockopt(self.fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+            libc::getsockopt(
+                self.fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut len,
+            )
         })?;
         require(peer.uid == user(), libc::EACCES).map(|()| peer.pid)
     }
@@ -89,7 +118,8 @@ impl Socket {
             match files {
                 Some(files) => {
                     rights.header.cmsg_len = size_of::<Rights>() as _;
-                    (rights.header.cmsg_level, rights.header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+                    (rights.header.cmsg_level, rights.header.cmsg_type) =
+                        (libc::SOL_SOCKET, libc::SCM_RIGHTS);
                     rights.files = files;
                     header.msg_control = std::ptr::from_mut(rights).cast();
                 }
@@ -107,16 +137,37 @@ impl Socket {
             header.msg_control = std::ptr::from_mut(rights).cast();
             // SAFETY: the header points to buffers that outlive the call.
             let len = checked(unsafe { libc::recvmsg(self.fd(), header, libc::MSG_CMSG_CLOEXEC) })?;
-            Result::Ok((len, rights.files.into_iter().filter(|fd| *fd >= 0).flat_map(owned).collect()))
+            Result::Ok((
+                len,
+                rights
+                    .files
+                    .into_iter()
+                    .filter(|fd| *fd >= 0)
+                    .flat_map(owned)
+                    .collect(),
+            ))
         })?;
         require(len as usize == size_of::<Message>(), libc::EPIPE).map(|()| (message, files))
     }
 }
 
-fn with_header<T>(message: &mut Message, call: impl FnOnce(&mut libc::msghdr, &mut Rights) -> T) -> T {
-    let mut part = libc::iovec { iov_base: std::ptr::from_mut(message).cast(), iov_len: size_of::<Message>() };
+fn with_header<T>(
+    message: &mut Message,
+    call: impl FnOnce(&mut libc::msghdr, &mut Rights) -> T,
+) -> T {
+    let mut part = libc::iovec {
+        iov_base: std::ptr::from_mut(message).cast(),
+        iov_len: size_of::<Message>(),
+    };
     // SAFETY: both are C structs for which zeros are valid.
     let (mut header, rights): (libc::msghdr, _) = unsafe { std::mem::zeroed() };
-    (header.msg_iov, header.msg_iovlen, header.msg_controllen) = (&mut part, 1, size_of::<Rights>() as _);
-    call(&mut header, &mut Rights { header: rights, files: [-1; 2] })
+    (header.msg_iov, header.msg_iovlen, header.msg_controllen) =
+        (&mut part, 1, size_of::<Rights>() as _);
+    call(
+        &mut header,
+        &mut Rights {
+            header: rights,
+            files: [-1; 2],
+        },
+    )
 }

@@ -58,7 +58,9 @@ pub unsafe fn are_equal(one: *const u8, other: *const u8, len: usize) -> bool {
     let differs_at = |offset| unsafe { differences(one.add(offset), other.add(offset)) };
     let ends = [0, 16, len - 32, len - 16].map(differs_at);
     is_zero(ends)
-        && (len <= 64 || (1..(len - 1) / 32).all(|piece| is_zero([0, 16].map(|half| differs_at(32 * piece + half)))))
+        && (len <= 64
+            || (1..(len - 1) / 32)
+                .all(|piece| is_zero([0, 16].map(|half| differs_at(32 * piece + half)))))
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -77,7 +79,9 @@ mod sixteen {
     pub fn is_zero<const N: usize>(pieces: [__m128i; N]) -> bool {
         // SAFETY: as above.
         unsafe {
-            let any = pieces.into_iter().fold(_mm_setzero_si128(), |any, piece| _mm_or_si128(any, piece));
+            let any = pieces
+                .into_iter()
+                .fold(_mm_setzero_si128(), |any, piece| _mm_or_si128(any, piece));
             _mm_movemask_epi8(_mm_cmpeq_epi8(any, _mm_setzero_si128())) == 0xffff
         }
     }

@@ -36,7 +36,11 @@ pub struct Completion {
 
 impl Completion {
     pub fn from_payload(payload: &[u8]) -> Self {
-        assert_eq!(payload.len(), size_of::<Self>(), "both processes run the same emulator");
+        assert_eq!(
+            payload.len(),
+            size_of::<Self>(),
+            "both processes run the same emulator"
+        );
         // SAFETY: the length is right, and any bytes are a valid value.
         unsafe { payload.as_ptr().cast::<Self>().read_unaligned() }
     }

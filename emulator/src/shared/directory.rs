@@ -78,8 +78,12 @@ pub struct Host {
 impl Host {
     pub fn create() -> Result<Self> {
         // SAFETY: the name is a C string, and the new descriptor has no other owner.
-        let file =
-            unsafe { File::from_raw_fd(checked(libc::memfd_create(c"emulated-nic".as_ptr(), libc::MFD_CLOEXEC))?) };
+        let file = unsafe {
+            File::from_raw_fd(checked(libc::memfd_create(
+                c"emulated-nic".as_ptr(),
+                libc::MFD_CLOEXEC,
+            ))?)
+        };
         file.set_len(FILE_BYTES).map_err(from_io)?;
         let len = Segment::<Directory>::len_for(0);
         let directory = Segment::<Directory>::create(&file, 0, len)?;
@@ -88,7 +92,10 @@ impl Host {
     }
 
     pub fn open(file: File) -> Result<Self> {
-        Ok(Self { directory: Segment::open(&file, 0)?, file })
+        Ok(Self {
+            directory: Segment::open(&file, 0)?,
+            file,
+        })
     }
 
     /// Publishes this process's settings.
@@ -96,15 +103,24 @@ impl Host {
         let directory = &*self.directory;
         directory.node.store(node.into(), Relaxed);
         directory.delay_ns.store(SETTINGS.delay_ns, Relaxed);
-        directory.link_delay_ns.store(SETTINGS.link_delay_ns, Relaxed);
-        for ([tag, delay], (address, delay_ns)) in directory.delay_to.iter().zip(&SETTINGS.delay_to) {
+        directory
+            .link_delay_ns
+            .store(SETTINGS.link_delay_ns, Relaxed);
+        for ([tag, delay], (address, delay_ns)) in directory.delay_to.iter().zip(&SETTINGS.delay_to)
+        {
             tag.store(Gid::tag_of(*address).into(), Relaxed);
             delay.store(*delay_ns, Relaxed);
         }
-        if let Some(fault) = SETTINGS.faults.iter().find(|fault| fault.kind == Kind::RecvError) {
+        if let Some(fault) = SETTINGS
+            .faults
+            .iter()
+            .find(|fault| fault.kind == Kind::RecvError)
+        {
             let shared = &directory.receive_fault;
             shared.ordinal.store(fault.ordinals[0], Relaxed);
-            shared.len.store(fault.len.map_or(u64::MAX, u64::from), Relaxed);
+            shared
+                .len
+                .store(fault.len.map_or(u64::MAX, u64::from), Relaxed);
             shared.status.store(fault.status, Relaxed);
             shared.vendor.store(fault.vendor, Relaxed);
         }
@@ -113,7 +129,10 @@ impl Host {
     pub fn allocate<H: Atomics>(&self, body_bytes: usize) -> Result<Segment<H>> {
         let len = Segment::<H>::len_for(body_bytes);
         let offset = self.directory.next_offset.fetch_add(len, Relaxed);
-        require(offset >= GRANULE && offset + len <= FILE_BYTES, libc::ENOMEM)?;
+        require(
+            offset >= GRANULE && offset + len <= FILE_BYTES,
+            libc::ENOMEM,
+        )?;
         Segment::create(&self.file, offset, len)
     }
 }
@@ -125,7 +144,10 @@ impl Directory {
 
     /// The one-way delay from this host to `other`, which is addressed by `tag`.
     pub fn delay_towards(&self, other: &Self, tag: u32) -> u64 {
-        let slow = self.delay_to.iter().find(|[slow, _]| slow.load(Relaxed) == u64::from(tag));
+        let slow = self
+            .delay_to
+            .iter()
+            .find(|[slow, _]| slow.load(Relaxed) == u64::from(tag));
         let links = self.link_delay_ns.load(Relaxed) + other.link_delay_ns.load(Relaxed);
         self.delay_ns.load(Relaxed) + links + slow.map_or(0, |[_, delay]| delay.load(Relaxed))
     }
@@ -159,8 +181,9 @@ impl Directory {
             || region.key.load(SeqCst) == span.lkey
                 && region.domain.load(Relaxed) == domain
                 && region.access.load(Relaxed) & access == access
-                && (span.addr.checked_sub(region.start.load(Relaxed)))
-                    .is_some_and(|offset| offset.saturating_add(span.length.into()) <= region.len.load(Relaxed))
+                && (span.addr.checked_sub(region.start.load(Relaxed))).is_some_and(|offset| {
+                    offset.saturating_add(span.length.into()) <= region.len.load(Relaxed)
+                })
     }
 }
 

@@ -50,11 +50,20 @@ pub struct Receive {
 
 impl Receive {
     /// Pairs each part of a message with the place where it lands, or gives `None` if the message does not fit.
-    pub fn scatter<'a>(&self, mut bytes: &'a [u8]) -> Option<impl Iterator<Item = (ibv_sge, &'a [u8])>> {
+    pub fn scatter<'a>(
+        &self,
+        mut bytes: &'a [u8],
+    ) -> Option<impl Iterator<Item = (ibv_sge, &'a [u8])>> {
         let room: usize = self.spans.iter().map(|span| span.length as usize).sum();
         (bytes.len() <= room).then_some(self.spans.into_iter().filter_map(move |span| {
             let part = bytes.split_off(..bytes.len().min(span.length as usize))?;
-            (!part.is_empty()).then_some((ibv_sge { length: part.len() as u32, ..span }, part))
+            (!part.is_empty()).then_some((
+                ibv_sge {
+                    length: part.len() as u32,
+                    ..span
+                },
+                part,
+            ))
         }))
     }
 }
@@ -69,7 +78,13 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn create(host: &Host, number: u32, max_wr: u32, max_sge: u32, max_tags: u32) -> Result<Self> {
+    pub fn create(
+        host: &Host,
+        number: u32,
+        max_wr: u32,
+        max_sge: u32,
+        max_tags: u32,
+    ) -> Result<Self> {
         let (ring_len, max_sge) = (max_wr.next_power_of_two(), max_sge.max(1));
         let words = (ring_len * (1 + 2 * max_sge)) as usize + max_tags as usize * TAG_WORDS;
         let segment = host.allocate::<Header>(8 * words)?;
@@ -89,9 +104,18 @@ impl Endpoint {
 
     fn from_segment(segment: Segment<Header>, number: u32) -> Result<Self> {
         let [ring_len, max_sge, max_tags] =
-            [&segment.ring_len, &segment.max_sge, &segment.max_tags].map(|field| field.load(SeqCst));
-        require(segment.number.load(SeqCst) == number && ring_len > 0 && max_sge > 0, libc::ENOENT)?;
-        Ok(Self { segment, mask: ring_len - 1, stride: 1 + 2 * max_sge, max_tags })
+            [&segment.ring_len, &segment.max_sge, &segment.max_tags]
+                .map(|field| field.load(SeqCst));
+        require(
+            segment.number.load(SeqCst) == number && ring_len > 0 && max_sge > 0,
+            libc::ENOENT,
+        )?;
+        Ok(Self {
+            segment,
+            mask: ring_len - 1,
+            stride: 1 + 2 * max_sge,
+            max_tags,
+        })
     }
 
     pub fn is_destroyed(&self) -> bool {
@@ -100,7 +124,11 @@ impl Endpoint {
 
     #[inline]
     pub fn ring(&self) -> Ring<'_> {
-        Ring { words: self.segment.body(), mask: self.mask, stride: self.stride }
+        Ring {
+            words: self.segment.body(),
+            mask: self.mask,
+            stride: self.stride,
+        }
     }
 
     /// Posts receive number `index`, for the owner.
@@ -108,14 +136,21 @@ impl Endpoint {
         let entry = self.ring().entry(index);
         entry[0].store(wr_id, Relaxed);
         for (position, words) in entry[1..].chunks_exact(2).enumerate() {
-            store_span(&words[0], &words[1], &spans.get(position).copied().unwrap_or_default());
+            store_span(
+                &words[0],
+                &words[1],
+                &spans.get(position).copied().unwrap_or_default(),
+            );
         }
         self.posted.0.store(index.wrapping_add(1), Release);
     }
 
     pub fn receive(&self, index: u32) -> Receive {
         let entry = self.ring().entry(index);
-        let mut receive = Receive { wr_id: entry[0].load(Relaxed), ..Receive::default() };
+        let mut receive = Receive {
+            wr_id: entry[0].load(Relaxed),
+            ..Receive::default()
+        };
         for (span, words) in receive.spans.iter_mut().zip(entry[1..].chunks_exact(2)) {
             *span = load_span(&words[0], &words[1]);
         }
@@ -130,7 +165,11 @@ impl Endpoint {
                 return None;
             }
             let receive = self.receive(index);
-            if self.taken.compare_exchange(index, index.wrapping_add(1), SeqCst, Relaxed).is_ok() {
+            if self
+                .taken
+                .compare_exchange(index, index.wrapping_add(1), SeqCst, Relaxed)
+                .is_ok()
+            {
                 return Some(receive);
             }
         }
@@ -142,7 +181,12 @@ impl Endpoint {
 
     pub fn tags(&self) -> Option<Tags<'_>> {
         let words = &self.segment.body()[((self.mask + 1) * self.stride) as usize..];
-        (self.max_tags > 0).then(|| Tags::new(&self.tag_phase, &words[..self.max_tags as usize * TAG_WORDS]))
+        (self.max_tags > 0).then(|| {
+            Tags::new(
+                &self.tag_phase,
+                &words[..self.max_tags as usize * TAG_WORDS],
+            )
+        })
     }
 }
 
@@ -161,7 +205,8 @@ impl<'a> Ring<'a> {
         // SAFETY: `create` made room for the whole ring, and an entry has at least three words.
         unsafe {
             std::hint::assert_unchecked(self.stride >= 3);
-            self.words.get_unchecked(start..start + self.stride as usize)
+            self.words
+                .get_unchecked(start..start + self.stride as usize)
         }
     }
 
@@ -201,5 +246,9 @@ pub fn store_span(address: &AtomicU64, rest: &AtomicU64, span: &ibv_sge) {
 #[inline]
 pub fn load_span(address: &AtomicU64, rest: &AtomicU64) -> ibv_sge {
     let rest = rest.load(Relaxed);
-    ibv_sge { addr: address.load(Relaxed), length: rest as u32, lkey: (rest >> 32) as u32 }
+    ibv_sge {
+        addr: address.load(Relaxed),
+        length: rest as u32,
+        lkey: (rest >> 32) as u32,
+    }
 }

@@ -39,7 +39,11 @@ impl Header {
 
     /// Closes the lanes of a process that has died.
     pub fn close_lanes_of(&self, node: u16) {
-        for listing in self.listings().iter().filter(|listing| listing.load(SeqCst) % GRANULE == u64::from(node)) {
+        for listing in self
+            .listings()
+            .iter()
+            .filter(|listing| listing.load(SeqCst) % GRANULE == u64::from(node))
+        {
             listing.fetch_or(CLOSED, SeqCst);
             self.doorbell.fetch_add(1, SeqCst);
         }
@@ -56,7 +60,10 @@ impl Inbox {
     pub fn create(host: &Host, cqe: u32) -> Result<Self> {
         let shared = host.allocate::<Header>(0)?;
         shared.cqe.store(cqe, Relaxed);
-        Ok(Self { shared, lanes: Vec::new() })
+        Ok(Self {
+            shared,
+            lanes: Vec::new(),
+        })
     }
 
     /// Maps lanes that senders have added, and lets go of those that are closed and empty.
@@ -64,10 +71,15 @@ impl Inbox {
         for listing in self.shared.listings() {
             let listed = listing.load(SeqCst);
             let offset = (listed & !CLOSED) / GRANULE * GRANULE;
-            match self.lanes.binary_search_by_key(&offset, |lane| lane.segment.offset) {
+            match self
+                .lanes
+                .binary_search_by_key(&offset, |lane| lane.segment.offset)
+            {
                 Err(place) if listed != 0 => match Lane::adopt(host, offset) {
                     Ok(lane) => self.lanes.insert(place, lane),
-                    Err(errno) => crate::report::abort(&format!("cannot map a sender's completions: errno {errno}")),
+                    Err(errno) => crate::report::abort(&format!(
+                        "cannot map a sender's completions: errno {errno}"
+                    )),
                 },
                 Ok(place) if listed & CLOSED != 0 && self.lanes[place].look() == 0 => {
                     self.lanes.remove(place);
@@ -92,17 +104,27 @@ impl Outlet {
         let inbox = Segment::<Header>::open(&host.file, inbox)?;
         // Longer than the CQ, so that it is the owner who finds an overrun. Express lanes stay small enough to cache.
         let bytes = (u64::from(inbox.cqe.load(Relaxed)) + 3) * COMPLETION_RECORD;
-        let bytes = if express { bytes.clamp(1 << 15, 1 << 18) } else { bytes };
+        let bytes = if express {
+            bytes.clamp(1 << 15, 1 << 18)
+        } else {
+            bytes
+        };
         let mut lane = Lane::create(host, bytes.next_power_of_two())?;
         let listed = lane.segment.offset | u64::from(sender);
-        let claim = |listing: &AtomicU64| listing.compare_exchange(0, listed, SeqCst, Relaxed).is_ok();
+        let claim =
+            |listing: &AtomicU64| listing.compare_exchange(0, listed, SeqCst, Relaxed).is_ok();
         let Some(index) = inbox.listings.iter().position(claim) else {
             lane.segment.owned = true;
             return Err(libc::ENOMEM);
         };
         inbox.listings_used.fetch_max(index as u32 + 1, SeqCst);
         inbox.doorbell.fetch_add(1, SeqCst);
-        Ok(Self { lane, inbox, index, listed })
+        Ok(Self {
+            lane,
+            inbox,
+            index,
+            listed,
+        })
     }
 
     /// Publishes what has been written. Returns whether the owner needs waking.
@@ -114,7 +136,12 @@ impl Outlet {
 
 impl Drop for Outlet {
     fn drop(&mut self) {
-        let _ = self.inbox.listings[self.index].compare_exchange(self.listed, self.listed | CLOSED, SeqCst, Relaxed);
+        let _ = self.inbox.listings[self.index].compare_exchange(
+            self.listed,
+            self.listed | CLOSED,
+            SeqCst,
+            Relaxed,
+        );
         self.inbox.doorbell.fetch_add(1, SeqCst);
         self.lane.segment.owned = self.inbox.is_retired();
     }

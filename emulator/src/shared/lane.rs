@@ -69,7 +69,11 @@ impl Record {
 
     /// How much of the ring it takes.
     pub fn size(self) -> u64 {
-        if self.shelved().is_none() { record_len(self.len()) } else { SHELVED_RECORD }
+        if self.shelved().is_none() {
+            record_len(self.len())
+        } else {
+            SHELVED_RECORD
+        }
     }
 }
 
@@ -104,7 +108,8 @@ impl Unread<'_> {
     /// The payload of the record that starts with `word`, if it differs from a shelved `first` only in its place.
     #[inline(always)]
     pub fn payload_if_like(self, first: Record, word: u64) -> Option<*const u8> {
-        ((word ^ first.0[0]) <= u16::MAX.into()).then(|| self.shelf.wrapping_add((word as u16).into()))
+        ((word ^ first.0[0]) <= u16::MAX.into())
+            .then(|| self.shelf.wrapping_add((word as u16).into()))
     }
 }
 
@@ -139,18 +144,34 @@ impl Lane {
 
     fn new(segment: Segment<Header>, capacity: u64, limit: u64) -> Self {
         let shelf_needed_until = [const { Cell::new(0) }; SHELF_PLACES];
-        Self { segment, mask: capacity - 1, position: Cell::new(0), limit: Cell::new(limit), shelf_needed_until }
+        Self {
+            segment,
+            mask: capacity - 1,
+            position: Cell::new(0),
+            limit: Cell::new(limit),
+            shelf_needed_until,
+        }
     }
 
     #[inline]
     fn shelf(&self, offset: usize) -> *mut u8 {
-        self.segment.shelf.as_ptr().wrapping_byte_add(offset).cast_mut().cast()
+        self.segment
+            .shelf
+            .as_ptr()
+            .wrapping_byte_add(offset)
+            .cast_mut()
+            .cast()
     }
 
     #[inline]
     fn here(&self) -> *mut Record {
         let offset = (self.position.get() & self.mask) as usize;
-        self.segment.body().as_ptr().cast::<Record>().cast_mut().wrapping_byte_add(offset)
+        self.segment
+            .body()
+            .as_ptr()
+            .cast::<Record>()
+            .cast_mut()
+            .wrapping_byte_add(offset)
     }
 
     /// Whether `bytes` more fit, going by the last look.
@@ -161,7 +182,8 @@ impl Lane {
 
     pub fn has_room(&self, bytes: u64) -> bool {
         if !self.fits(bytes) {
-            self.limit.set(self.segment.read.0.load(Acquire) + self.mask + 1);
+            self.limit
+                .set(self.segment.read.0.load(Acquire) + self.mask + 1);
         }
         self.fits(bytes)
     }
@@ -173,7 +195,13 @@ impl Lane {
     #[inline(always)]
     pub unsafe fn repeat(&self, qp_num: u32, payload: *const u8, len: u32) -> bool {
         // SAFETY: both have that many bytes.
-        let is_there = unsafe { are_equal(payload, self.shelf(place_for(payload) * PLACE_BYTES), len as usize) };
+        let is_there = unsafe {
+            are_equal(
+                payload,
+                self.shelf(place_for(payload) * PLACE_BYTES),
+                len as usize,
+            )
+        };
         let repeats = is_there && self.position.get() < self.limit.get();
         if repeats {
             // SAFETY: positions are whole words apart, so it fits.
@@ -192,7 +220,10 @@ impl Lane {
         self.shelf_needed_until[place].set(end);
         self.position.set(end);
         // SAFETY: the reader has left this part of the ring.
-        unsafe { here.cast::<u64>().write(record.0[0] | IS_SHELVED | (place * PLACE_BYTES) as u64) };
+        unsafe {
+            here.cast::<u64>()
+                .write(record.0[0] | IS_SHELVED | (place * PLACE_BYTES) as u64)
+        };
     }
 
     /// Adds a record, which the reader sees after [`Self::publish`].
@@ -201,13 +232,18 @@ impl Lane {
     /// The record fits, and `payload` points to `record.len()` bytes, at most [`MAX_CARRIED`].
     #[inline(always)]
     pub unsafe fn write(&self, record: Record, payload: *const u8) {
-        let (place, may_shelve) = (place_for(payload), record.qp_num() != 0 && record.may_be_shelved());
+        let (place, may_shelve) = (
+            place_for(payload),
+            record.qp_num() != 0 && record.may_be_shelved(),
+        );
         // SAFETY: the reader has left this part of the ring, and any place on the shelf that is written.
         unsafe {
             if may_shelve && self.repeat(record.qp_num(), payload, record.len()) {
                 return;
             }
-            let target = if may_shelve && self.shelf_needed_until[place].get() + self.mask < self.limit.get() {
+            let target = if may_shelve
+                && self.shelf_needed_until[place].get() + self.mask < self.limit.get()
+            {
                 self.point_to_shelf(record, place);
                 self.shelf(place * PLACE_BYTES)
             } else {
@@ -222,7 +258,10 @@ impl Lane {
     }
 
     pub fn write_completion(&self, completion: &Completion) {
-        assert!(self.fits(COMPLETION_RECORD), "the sender looks for room before it takes a receive");
+        assert!(
+            self.fits(COMPLETION_RECORD),
+            "the sender looks for room before it takes a receive"
+        );
         let record = Record::new(0, size_of::<Completion>() as u32, None);
         // SAFETY: it fits, and the length is the completion's.
         unsafe { self.write(record, std::ptr::from_ref(completion).cast()) };
@@ -260,9 +299,14 @@ impl Lane {
     pub fn peek_shelved(&self) -> Option<(Record, &[u8])> {
         // SAFETY: the writer has published this record, and leaves it and its payload alone until it is skipped.
         unsafe {
-            let record = self.has_next().then(|| Record([self.here().cast::<u64>().read(), 0]))?;
+            let record = self
+                .has_next()
+                .then(|| Record([self.here().cast::<u64>().read(), 0]))?;
             let payload = self.shelf(record.shelved()?);
-            Some((record, std::slice::from_raw_parts(payload, record.len() as usize)))
+            Some((
+                record,
+                std::slice::from_raw_parts(payload, record.len() as usize),
+            ))
         }
     }
 
@@ -272,8 +316,12 @@ impl Lane {
         let position = self.position.get();
         let bytes = (self.limit.get() - position).min(self.mask + 1 - (position & self.mask));
         // SAFETY: the writer has published these words, and leaves them alone until they are skipped.
-        let words = unsafe { std::slice::from_raw_parts(self.here().cast::<u64>(), bytes as usize / 8) };
-        Unread { words, shelf: self.shelf(0) }
+        let words =
+            unsafe { std::slice::from_raw_parts(self.here().cast::<u64>(), bytes as usize / 8) };
+        Unread {
+            words,
+            shelf: self.shelf(0),
+        }
     }
 
     /// The next of those, and its payload.
@@ -283,7 +331,10 @@ impl Lane {
             // SAFETY: as above.
             self.has_next().then(|| unsafe {
                 let record = self.here().read();
-                (record, std::slice::from_raw_parts(self.here().add(1).cast(), record.len() as usize))
+                (
+                    record,
+                    std::slice::from_raw_parts(self.here().add(1).cast(), record.len() as usize),
+                )
             })
         })
     }

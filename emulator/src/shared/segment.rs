@@ -58,13 +58,28 @@ impl<H: Atomics> Segment<H> {
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: a new mapping, at an address of the kernel's choice.
         let base = unsafe {
-            libc::mmap(std::ptr::null_mut(), len, access, libc::MAP_SHARED, file.as_raw_fd(), offset as libc::off_t)
+            libc::mmap(
+                std::ptr::null_mut(),
+                len,
+                access,
+                libc::MAP_SHARED,
+                file.as_raw_fd(),
+                offset as libc::off_t,
+            )
         };
-        let base = NonNull::new(base).filter(|_| base != libc::MAP_FAILED).ok_or_else(errno::last)?;
+        let base = NonNull::new(base)
+            .filter(|_| base != libc::MAP_FAILED)
+            .ok_or_else(errno::last)?;
         // Staggered, or the headers of a thousand QPs would compete for one set of the CPU's cache.
         let stagger = 128 * (1 + (offset / GRANULE % 23) as usize);
         // SAFETY: `len_for` leaves room for the stagger.
-        Ok(Self { header: unsafe { base.byte_add(stagger) }.cast(), base: base.cast(), len, offset, owned })
+        Ok(Self {
+            header: unsafe { base.byte_add(stagger) }.cast(),
+            base: base.cast(),
+            len,
+            offset,
+            owned,
+        })
     }
 }
 

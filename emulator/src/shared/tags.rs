@@ -31,7 +31,10 @@ pub enum Match {
 
 impl<'a> Tags<'a> {
     pub fn new(phase: &'a AtomicU64, words: &'a [AtomicU64]) -> Self {
-        Self { phase, slots: words.as_chunks().0 }
+        Self {
+            phase,
+            slots: words.as_chunks().0,
+        }
     }
 
     /// Lists a tag, which matches only after the next successful [`Self::synchronise`].
@@ -46,12 +49,15 @@ impl<'a> Tags<'a> {
 
     /// Returns false if a message has used the tag.
     pub fn delete(&self, slot: u32) -> bool {
-        self.slots.get(slot as usize).is_some_and(|words| words[0].swap(0, SeqCst) != 0)
+        self.slots
+            .get(slot as usize)
+            .is_some_and(|words| words[0].swap(0, SeqCst) != 0)
     }
 
     /// Lets tags up to `newest` match, if software has seen every unexpected message.
     pub fn synchronise(&self, newest: u32, seen: u32) -> bool {
-        let caught_up = |phase| (phase as u32 == seen).then_some((u64::from(newest) << 32) | u64::from(seen));
+        let caught_up =
+            |phase| (phase as u32 == seen).then_some((u64::from(newest) << 32) | u64::from(seen));
         self.phase.fetch_update(SeqCst, SeqCst, caught_up).is_ok()
     }
 
@@ -62,19 +68,34 @@ impl<'a> Tags<'a> {
             let candidates = self.slots.iter().enumerate().filter_map(|(slot, words)| {
                 let listing = words[0].load(SeqCst);
                 let age = ((phase >> 32) as u32).wrapping_sub(listing as u32) as i32;
-                let matches = listing != 0 && age >= 0 && wire_tag & words[2].load(Relaxed) == words[1].load(Relaxed);
+                let matches = listing != 0
+                    && age >= 0
+                    && wire_tag & words[2].load(Relaxed) == words[1].load(Relaxed);
                 matches.then_some((age, slot, listing))
             });
             if let Some((_, slot, listing)) = candidates.max() {
                 let words = &self.slots[slot];
-                let mut receive = Receive { wr_id: words[3].load(Relaxed), ..Receive::default() };
+                let mut receive = Receive {
+                    wr_id: words[3].load(Relaxed),
+                    ..Receive::default()
+                };
                 receive.spans[0] = load_span(&words[4], &words[5]);
-                if words[0].compare_exchange(listing, 0, SeqCst, Relaxed).is_ok() {
-                    return Match::Expected { slot: slot as u32, receive };
+                if words[0]
+                    .compare_exchange(listing, 0, SeqCst, Relaxed)
+                    .is_ok()
+                {
+                    return Match::Expected {
+                        slot: slot as u32,
+                        receive,
+                    };
                 }
             } else if !room_for_unexpected {
                 return Match::NoRoom;
-            } else if self.phase.compare_exchange(phase, recount(phase, 1), SeqCst, Relaxed).is_ok() {
+            } else if self
+                .phase
+                .compare_exchange(phase, recount(phase, 1), SeqCst, Relaxed)
+                .is_ok()
+            {
                 return Match::Unexpected;
             }
         }
@@ -82,7 +103,9 @@ impl<'a> Tags<'a> {
 
     /// Takes back the count of an unexpected message whose receive another sender took first.
     pub fn uncount(&self) {
-        let _ = self.phase.fetch_update(SeqCst, SeqCst, |phase| Some(recount(phase, -1)));
+        let _ = self
+            .phase
+            .fetch_update(SeqCst, SeqCst, |phase| Some(recount(phase, -1)));
     }
 }
 

@@ -23,25 +23,54 @@ pub struct AddressHandle {
 fn create(call: &str, mut pd: Pd, gid: Gid, port: u8, global: bool) -> Result<Ah> {
     nic::set_up(call, |nic| {
         require(!SETTINGS.profile.is_iwarp(), libc::EOPNOTSUPP)?;
-        require(port == 1 && (global || SETTINGS.profile.network == Network::InfiniBand), libc::EINVAL)?;
+        require(
+            port == 1 && (global || SETTINGS.profile.network == Network::InfiniBand),
+            libc::EINVAL,
+        )?;
         // Say hello now, so that the first datagram need not wait. If nobody is there, datagrams are lost.
         let _ = nic.fabric.peer(&nic.host, gid.node);
         nic.census.add("AH");
         pd.users += 1;
-        Ok(Ah::new(AddressHandle { raw: ibv_ah { context: pd.raw.context, pd: pd.as_c(), handle: 0 }, pd, gid }))
+        Ok(Ah::new(AddressHandle {
+            raw: ibv_ah {
+                context: pd.raw.context,
+                pd: pd.as_c(),
+                handle: 0,
+            },
+            pd,
+            gid,
+        }))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_ah(pd: Pd, attr: &ibv_ah_attr) -> Option<Ah> {
-    or_null(create("ibv_create_ah", pd, Gid::from_ah_attr(attr), attr.port_num, attr.is_global != 0))
+    or_null(create(
+        "ibv_create_ah",
+        pd,
+        Gid::from_ah_attr(attr),
+        attr.port_num,
+        attr.is_global != 0,
+    ))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_create_ah_from_wc(pd: Pd, wc: &ibv_wc, grh: *const ibv_grh, port: u8) -> Option<Ah> {
+extern "C" fn ibv_create_ah_from_wc(
+    pd: Pd,
+    wc: &ibv_wc,
+    grh: *const ibv_grh,
+    port: u8,
+) -> Option<Ah> {
     let global = wc.wc_flags & IBV_WC_GRH != 0;
     // SAFETY: the flag says that the buffer starts with a GRH, though it may lie at any address.
-    let gid = if global { Gid::from_c(&unsafe { grh.read_unaligned() }.sgid) } else { Gid { node: wc.slid, tag: 0 } };
+    let gid = if global {
+        Gid::from_c(&unsafe { grh.read_unaligned() }.sgid)
+    } else {
+        Gid {
+            node: wc.slid,
+            tag: 0,
+        }
+    };
     or_null(create("ibv_create_ah_from_wc", pd, gid, port, global))
 }
 

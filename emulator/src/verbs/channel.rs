@@ -22,7 +22,14 @@ pub extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> Option<C
     or_null(nic::set_up("ibv_create_comp_channel", |nic| {
         let events = Events::new()?;
         nic.census.add("completion channel");
-        Ok(Channel::new(CompletionChannel { raw: ibv_comp_channel { context, fd: events.fd(), refcnt: 0 }, events }))
+        Ok(Channel::new(CompletionChannel {
+            raw: ibv_comp_channel {
+                context,
+                fd: events.fd(),
+                refcnt: 0,
+            },
+            events,
+        }))
     }))
 }
 
@@ -38,7 +45,11 @@ pub extern "C" fn ibv_destroy_comp_channel(channel: Channel) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_cq_event(mut channel: Channel, cq: &mut *mut ibv_cq, context: &mut *mut c_void) -> c_int {
+extern "C" fn ibv_get_cq_event(
+    mut channel: Channel,
+    cq: &mut *mut ibv_cq,
+    context: &mut *mut c_void,
+) -> c_int {
     or_minus_one(events::wait(channel.raw.fd, |_| {
         let mut source = channel.events.pop()?;
         source.unacknowledged += 1;
@@ -51,6 +62,7 @@ extern "C" fn ibv_get_cq_event(mut channel: Channel, cq: &mut *mut ibv_cq, conte
 extern "C" fn ibv_ack_cq_events(mut cq: Cq, count: u32) {
     nic::with(|_| {
         let left = cq.unacknowledged.checked_sub(count);
-        cq.unacknowledged = left.unwrap_or_else(|| report::abort("more completion events acknowledged than were got"));
+        cq.unacknowledged = left
+            .unwrap_or_else(|| report::abort("more completion events acknowledged than were got"));
     });
 }

@@ -48,14 +48,28 @@ pub struct CompletionQueue {
     pub users: u32,
 }
 
-fn create(nic: &mut Nic, context: *mut ibv_context, attr: &ibv_cq_init_attr_ex, wc_flags: Option<u32>) -> Result<Cq> {
-    require((1..=MAX_CQE).contains(&attr.cqe) && attr.comp_vector < COMP_VECTORS, libc::EINVAL)?;
+fn create(
+    nic: &mut Nic,
+    context: *mut ibv_context,
+    attr: &ibv_cq_init_attr_ex,
+    wc_flags: Option<u32>,
+) -> Result<Cq> {
+    require(
+        (1..=MAX_CQE).contains(&attr.cqe) && attr.comp_vector < COMP_VECTORS,
+        libc::EINVAL,
+    )?;
     // SAFETY: the program got it from `ibv_create_comp_channel`.
     let channel = unsafe { Channel::from_c(attr.channel) };
     let is_express = SETTINGS.profile.express && channel.is_none();
     let (cq_context, cqe) = (attr.cq_context, attr.cqe as c_int);
     let mut cq = Cq::new(CompletionQueue {
-        raw: ibv_cq_ex { context, channel: attr.channel, cq_context, cqe, ..Default::default() },
+        raw: ibv_cq_ex {
+            context,
+            channel: attr.channel,
+            cq_context,
+            cqe,
+            ..Default::default()
+        },
         current: Completion::default(),
         express: express::Poller::with_room_for(if is_express { attr.cqe as usize } else { 0 }),
         inbox: Inbox::create(&nic.host, attr.cqe)?,
@@ -66,7 +80,11 @@ fn create(nic: &mut Nic, context: *mut ibv_context, attr: &ibv_cq_init_attr_ex, 
         ripe: 0,
         batch_owner: AtomicUsize::new(0),
         wc_flags,
-        flags: if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 { 0 } else { attr.flags },
+        flags: if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 {
+            0
+        } else {
+            attr.flags
+        },
         channel,
         armed: false,
         unacknowledged: 0,
@@ -91,19 +109,42 @@ pub extern "C" fn ibv_create_cq(
     channel: *mut ibv_comp_channel,
     comp_vector: u32,
 ) -> Option<Cq> {
-    let attr = ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() };
-    or_null(nic::set_up("ibv_create_cq", |nic| create(nic, context, &attr, None)))
+    let attr = ibv_cq_init_attr_ex {
+        cqe,
+        cq_context,
+        channel,
+        comp_vector,
+        ..Default::default()
+    };
+    or_null(nic::set_up("ibv_create_cq", |nic| {
+        create(nic, context, &attr, None)
+    }))
 }
 
-pub extern "C" fn create_cq_ex(context: *mut ibv_context, attr: &ibv_cq_init_attr_ex) -> Option<Cq> {
+pub extern "C" fn create_cq_ex(
+    context: *mut ibv_context,
+    attr: &ibv_cq_init_attr_ex,
+) -> Option<Cq> {
     let profile = &SETTINGS.profile;
     or_null(nic::set_up("ibv_create_cq_ex", |nic| {
-        require(attr.wc_flags & !u64::from(profile.wc_flags.unwrap_or(0)) == 0, libc::EOPNOTSUPP)?;
+        require(
+            attr.wc_flags & !u64::from(profile.wc_flags.unwrap_or(0)) == 0,
+            libc::EOPNOTSUPP,
+        )?;
         let wc_flags = attr.wc_flags as u32;
         let stamped = wc_flags & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0;
-        require(!stamped || wc_flags & profile.excluded_by_timestamp == 0, libc::EOPNOTSUPP)?;
-        require(attr.comp_mask & !IBV_CQ_INIT_ATTR_MASK_FLAGS == 0, libc::EINVAL)?;
-        require(attr.comp_mask == 0 || attr.flags & !profile.cq_flags == 0, libc::EOPNOTSUPP)?;
+        require(
+            !stamped || wc_flags & profile.excluded_by_timestamp == 0,
+            libc::EOPNOTSUPP,
+        )?;
+        require(
+            attr.comp_mask & !IBV_CQ_INIT_ATTR_MASK_FLAGS == 0,
+            libc::EINVAL,
+        )?;
+        require(
+            attr.comp_mask == 0 || attr.flags & !profile.cq_flags == 0,
+            libc::EOPNOTSUPP,
+        )?;
         create(nic, context, attr, Some(wc_flags))
     }))
 }
@@ -114,7 +155,9 @@ pub extern "C" fn ibv_destroy_cq(mut cq: Cq) -> c_int {
         return or_code(Err(libc::EBUSY));
     }
     if cq.batch_owner.load(Relaxed) != 0 {
-        report::abort("ibv_destroy_cq inside a poll batch: start_poll was not paired with end_poll");
+        report::abort(
+            "ibv_destroy_cq inside a poll batch: start_poll was not paired with end_poll",
+        );
     }
     nic::await_acknowledgements("ibv_destroy_cq", || cq.unacknowledged);
     nic::with(|nic| {
@@ -160,13 +203,19 @@ impl Cq {
         if self.is_express {
             completion.due = 0;
         }
-        let place = self.completions.partition_point(|earlier| earlier.due <= completion.due).max(self.ripe);
+        let place = self
+            .completions
+            .partition_point(|earlier| earlier.due <= completion.due)
+            .max(self.ripe);
         self.completions.insert(place, completion);
         self.note_next_due();
     }
 
     pub fn note_next_due(self) {
-        self.next_due.store(self.completions.front().map_or(NEVER, |first| first.due), Relaxed);
+        self.next_due.store(
+            self.completions.front().map_or(NEVER, |first| first.due),
+            Relaxed,
+        );
     }
 
     /// Whether senders have added anything since the last [`Self::collect`].
@@ -177,20 +226,28 @@ impl Cq {
 
     /// Takes in what senders have left in the lanes.
     pub fn collect(mut self, nic: &mut Nic) {
-        self.express.doorbell_seen.store(self.inbox.shared.doorbell.load(SeqCst), Relaxed);
+        self.express
+            .doorbell_seen
+            .store(self.inbox.shared.doorbell.load(SeqCst), Relaxed);
         self.inbox.update_lanes(&nic.host);
         let mut broken = Vec::new();
         for lane in &self.inbox.lanes {
             lane.look();
             while let Some((record, payload)) = lane.peek() {
                 let carried = (record.qp_num() == 0).then(|| Completion::from_payload(payload));
-                let qp = nic.qps.get(&carried.map_or(record.qp_num(), |completion| completion.qp_num)).copied();
+                let qp = nic
+                    .qps
+                    .get(&carried.map_or(record.qp_num(), |completion| completion.qp_num))
+                    .copied();
                 match (qp, carried) {
                     // The receive that it took has been flushed in the meantime.
                     (Some(qp), _) if qp.flushed => {}
                     (Some(mut qp), _) => {
-                        let completion = carried.unwrap_or_else(|| express::unpack(qp, &record, payload));
-                        qp.arrived = qp.arrived.wrapping_add((completion.frees == FREES_RECEIVE).into());
+                        let completion =
+                            carried.unwrap_or_else(|| express::unpack(qp, &record, payload));
+                        qp.arrived = qp
+                            .arrived
+                            .wrapping_add((completion.frees == FREES_RECEIVE).into());
                         qp.last_arrival = qp.last_arrival.max(completion.due);
                         broken.extend((completion.status != IBV_WC_SUCCESS).then_some(qp));
                         self.insert(completion);
@@ -215,11 +272,17 @@ impl Cq {
             self.collect(nic);
         }
         let (now, before) = (if self.is_express { 0 } else { clock::now() }, self.ripe);
-        while self.completions.get(self.ripe).is_some_and(|completion| completion.due <= now) {
+        while self
+            .completions
+            .get(self.ripe)
+            .is_some_and(|completion| completion.due <= now)
+        {
             self.ripe += 1;
         }
         self.check_overrun(nic);
-        let Some(mut channel) = self.channel.filter(|_| self.armed) else { return };
+        let Some(mut channel) = self.channel.filter(|_| self.armed) else {
+            return;
+        };
         if self.ripe > before {
             self.armed = false;
             self.inbox.shared.wants_waking.store(0, SeqCst);
@@ -233,7 +296,10 @@ impl Cq {
     fn check_overrun(self, nic: &mut Nic) {
         for _ in self.raw.cqe as usize..self.ripe {
             if self.flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN == 0 {
-                report::abort(&format!("CQ overrun: {} completions in a queue of {}", self.ripe, self.raw.cqe));
+                report::abort(&format!(
+                    "CQ overrun: {} completions in a queue of {}",
+                    self.ripe, self.raw.cqe
+                ));
             }
             self.pop(nic);
         }

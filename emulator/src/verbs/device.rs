@@ -18,8 +18,11 @@ use crate::wire::express;
 
 static DEVICE: LazyLock<ibv_device> = LazyLock::new(|| {
     let profile = &SETTINGS.profile;
-    let (node_type, transport_type) =
-        if profile.is_iwarp() { (IBV_NODE_RNIC, IBV_TRANSPORT_IWARP) } else { (IBV_NODE_CA, IBV_TRANSPORT_IB) };
+    let (node_type, transport_type) = if profile.is_iwarp() {
+        (IBV_NODE_RNIC, IBV_TRANSPORT_IWARP)
+    } else {
+        (IBV_NODE_CA, IBV_TRANSPORT_IB)
+    };
     let name = text(&format!("emulated_{}", profile.name.replace('-', "_")));
     let nowhere = text("/nonexistent/emulated-nic");
     ibv_device {
@@ -38,7 +41,11 @@ fn text<const N: usize>(text: &str) -> [c_char; N] {
 }
 
 pub fn lid(node: u16) -> u16 {
-    if SETTINGS.profile.network == Network::InfiniBand { node } else { 0 }
+    if SETTINGS.profile.network == Network::InfiniBand {
+        node
+    } else {
+        0
+    }
 }
 
 pub type Context = Handle<verbs_context>;
@@ -52,7 +59,10 @@ impl Context {
 
 pub fn new_context() -> Context {
     let profile = &SETTINGS.profile;
-    let mut extended = Handle::new(verbs_context { sz: size_of::<verbs_context>(), ..Default::default() });
+    let mut extended = Handle::new(verbs_context {
+        sz: size_of::<verbs_context>(),
+        ..Default::default()
+    });
     extended.query_device_ex = entry!(query_device_ex);
     extended.create_qp_ex = entry!(qp::create_qp_ex);
     if profile.wc_flags.is_some() {
@@ -79,8 +89,16 @@ pub fn new_context() -> Context {
     context.ops.poll_cq = entry!(poll::poll_cq);
     context.ops.req_notify_cq = entry!(cq::req_notify_cq);
     context.ops.post_srq_recv = entry!(post::post_srq_recv);
-    context.ops.post_send = if profile.express { entry!(express::post_send) } else { entry!(post::post_send) };
-    context.ops.post_recv = if profile.express { entry!(express::post_recv) } else { entry!(post::post_recv) };
+    context.ops.post_send = if profile.express {
+        entry!(express::post_send)
+    } else {
+        entry!(post::post_send)
+    };
+    context.ops.post_recv = if profile.express {
+        entry!(express::post_recv)
+    } else {
+        entry!(post::post_recv)
+    };
     extended
 }
 
@@ -97,7 +115,9 @@ pub fn list<T>(nic: &mut Nic, only: *mut T, count: Option<&mut c_int>) -> List<T
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_list(count: Option<&mut c_int>) -> Option<List<ibv_device>> {
-    or_null(nic::set_up("ibv_get_device_list", |nic| Ok(list(nic, std::ptr::from_ref(&*DEVICE).cast_mut(), count))))
+    or_null(nic::set_up("ibv_get_device_list", |nic| {
+        Ok(list(nic, std::ptr::from_ref(&*DEVICE).cast_mut(), count))
+    }))
 }
 
 #[unsafe(no_mangle)]
@@ -139,7 +159,10 @@ extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
         nic.census.remove("context");
     });
     // SAFETY: it is the tail of what `ibv_open_device` made, and the program gives it up.
-    unsafe { Context::from_c(context.byte_sub(offset_of!(verbs_context, context))).map(|whole| whole.free()) };
+    unsafe {
+        Context::from_c(context.byte_sub(offset_of!(verbs_context, context)))
+            .map(|whole| whole.free())
+    };
     0
 }
 
@@ -168,7 +191,11 @@ fn attributes(nic: &Nic) -> ibv_device_attr_ex {
         max_qp_rd_atom: reads,
         max_res_rd_atom: many * reads,
         max_qp_init_rd_atom: reads,
-        atomic_cap: if profile.atomics { IBV_ATOMIC_HCA } else { IBV_ATOMIC_NONE },
+        atomic_cap: if profile.atomics {
+            IBV_ATOMIC_HCA
+        } else {
+            IBV_ATOMIC_NONE
+        },
         max_ah: if profile.is_iwarp() { 0 } else { many },
         max_srq: srq(many),
         max_srq_wr: srq(MAX_WR as c_int),
@@ -178,13 +205,23 @@ fn attributes(nic: &Nic) -> ibv_device_attr_ex {
         ..Default::default()
     };
     // No flag: that stands for rendezvous, which is not emulated.
-    let tm_caps = ibv_tm_caps { max_rndv_hdr_size: 0, max_num_tags: MAX_TAGS, flags: 0, max_ops: MAX_WR, max_sge: 1 };
+    let tm_caps = ibv_tm_caps {
+        max_rndv_hdr_size: 0,
+        max_num_tags: MAX_TAGS,
+        flags: 0,
+        max_ops: MAX_WR,
+        max_sge: 1,
+    };
     ibv_device_attr_ex {
         orig_attr,
         completion_timestamp_mask: CLOCK.mask,
         hca_core_clock: profile.clock_khz,
         device_cap_flags_ex: device_cap_flags.into(),
-        tm_caps: if profile.tag_matching { tm_caps } else { ibv_tm_caps::default() },
+        tm_caps: if profile.tag_matching {
+            tm_caps
+        } else {
+            ibv_tm_caps::default()
+        },
         phys_port_cnt_ex: 1,
         ..Default::default()
     }
@@ -192,15 +229,24 @@ fn attributes(nic: &Nic) -> ibv_device_attr_ex {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_device(_: *mut ibv_context, attr: &mut ibv_device_attr) -> c_int {
-    or_code(nic::set_up("ibv_query_device", |nic| Ok(attributes(nic))).map(|all| *attr = all.orig_attr))
+    or_code(
+        nic::set_up("ibv_query_device", |nic| Ok(attributes(nic))).map(|all| *attr = all.orig_attr),
+    )
 }
 
-extern "C" fn query_device_ex(_: *mut ibv_context, _input: *const u32, attr: *mut u8, len: usize) -> c_int {
+extern "C" fn query_device_ex(
+    _: *mut ibv_context,
+    _input: *const u32,
+    attr: *mut u8,
+    len: usize,
+) -> c_int {
     // SAFETY: the caller's struct has `len` bytes, and may be older or newer than this one.
-    or_code(nic::set_up("ibv_query_device_ex", |nic| Ok(attributes(nic))).map(|all| unsafe {
-        attr.write_bytes(0, len);
-        attr.copy_from_nonoverlapping((&raw const all).cast(), len.min(size_of_val(&all)));
-    }))
+    or_code(
+        nic::set_up("ibv_query_device_ex", |nic| Ok(attributes(nic))).map(|all| unsafe {
+            attr.write_bytes(0, len);
+            attr.copy_from_nonoverlapping((&raw const all).cast(), len.min(size_of_val(&all)));
+        }),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -209,7 +255,11 @@ extern "C" fn ibv_query_port(_: *mut ibv_context, port: u8, attr: *mut u8) -> c_
     let port = nic::set_up("ibv_query_port", |nic| {
         require(port == 1, libc::EINVAL)?;
         let infiniband = profile.network == Network::InfiniBand;
-        let (state, phys_state) = if nic.link_is_down() { (IBV_PORT_DOWN, 3) } else { (IBV_PORT_ACTIVE, 5) };
+        let (state, phys_state) = if nic.link_is_down() {
+            (IBV_PORT_DOWN, 3)
+        } else {
+            (IBV_PORT_ACTIVE, 5)
+        };
         Ok(ibv_port_attr {
             state,
             phys_state,
@@ -224,37 +274,75 @@ extern "C" fn ibv_query_port(_: *mut ibv_context, port: u8, attr: *mut u8) -> c_
             // Four lanes of 25 Gb/s.
             active_width: 2,
             active_speed: 32,
-            link_layer: if infiniband { IBV_LINK_LAYER_INFINIBAND } else { IBV_LINK_LAYER_ETHERNET } as u8,
+            link_layer: if infiniband {
+                IBV_LINK_LAYER_INFINIBAND
+            } else {
+                IBV_LINK_LAYER_ETHERNET
+            } as u8,
             ..Default::default()
         })
     });
     // SAFETY: this symbol's callers may have the older struct, which ends there.
     or_code(port.map(|port| unsafe {
-        attr.copy_from_nonoverlapping((&raw const port).cast(), offset_of!(ibv_port_attr, port_cap_flags2));
+        attr.copy_from_nonoverlapping(
+            (&raw const port).cast(),
+            offset_of!(ibv_port_attr, port_cap_flags2),
+        );
     }))
 }
 
 fn gid(port: u32, index: u32) -> Result<ibv_gid> {
     require((port, index) == (1, 0), libc::EINVAL)?;
-    Ok(Gid { node: nic::with(|nic| nic.fabric.node), tag: 0 }.to_c())
+    Ok(Gid {
+        node: nic::with(|nic| nic.fabric.node),
+        tag: 0,
+    }
+    .to_c())
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_query_gid(_: *mut ibv_context, port: u8, index: u32, into: &mut ibv_gid) -> c_int {
+extern "C" fn ibv_query_gid(
+    _: *mut ibv_context,
+    port: u8,
+    index: u32,
+    into: &mut ibv_gid,
+) -> c_int {
     or_minus_one(gid(port.into(), index).map(|gid| *into = gid))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn _ibv_query_gid_ex(_: *mut ibv_context, port_num: u32, index: u32, into: &mut ibv_gid_entry) -> c_int {
-    let gid_type = if SETTINGS.profile.network == Network::Roce { IBV_GID_TYPE_ROCE_V2 } else { IBV_GID_TYPE_IB };
-    let entry = |gid| ibv_gid_entry { gid, gid_index: index, port_num, gid_type, ndev_ifindex: 0 };
+extern "C" fn _ibv_query_gid_ex(
+    _: *mut ibv_context,
+    port_num: u32,
+    index: u32,
+    into: &mut ibv_gid_entry,
+) -> c_int {
+    let gid_type = if SETTINGS.profile.network == Network::Roce {
+        IBV_GID_TYPE_ROCE_V2
+    } else {
+        IBV_GID_TYPE_IB
+    };
+    let entry = |gid| ibv_gid_entry {
+        gid,
+        gid_index: index,
+        port_num,
+        gid_type,
+        ndev_ifindex: 0,
+    };
     or_code(gid(port_num, index).map(|gid| *into = entry(gid)))
 }
 
 /// Private to rdma-core, and called by `ibv_devinfo`. 1 is RoCE v2.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_query_gid_type(_: *mut ibv_context, port: u8, index: u32, kind: &mut u32) -> c_int {
-    or_minus_one(gid(port.into(), index).map(|_| *kind = (SETTINGS.profile.network == Network::Roce).into()))
+extern "C" fn ibv_query_gid_type(
+    _: *mut ibv_context,
+    port: u8,
+    index: u32,
+    kind: &mut u32,
+) -> c_int {
+    or_minus_one(
+        gid(port.into(), index).map(|_| *kind = (SETTINGS.profile.network == Network::Roce).into()),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -267,7 +355,10 @@ extern "C" fn query_rt_values(_: *mut ibv_context, values: &mut ibv_values_ex) -
         return libc::EINVAL;
     }
     if values.comp_mask != 0 {
-        values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: CLOCK.ticks(clock::now()) as _ };
+        values.raw_clock = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: CLOCK.ticks(clock::now()) as _,
+        };
     }
     0
 }

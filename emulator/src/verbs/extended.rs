@@ -31,7 +31,9 @@ pub fn is_in_batch(cq: Cq) -> bool {
 
 pub fn forbid_in_batch(cq: Cq, call: &str) {
     if is_in_batch(cq) {
-        abort(&format!("{call} inside a poll batch: start_poll was not paired with end_poll"));
+        abort(&format!(
+            "{call} inside a poll batch: start_poll was not paired with end_poll"
+        ));
     }
 }
 
@@ -52,27 +54,52 @@ pub fn install(raw: &mut ibv_cq_ex, wc_flags: u32, is_express: bool) {
                 let value: fn(&Completion) -> $type = $value;
                 value(&cq.current)
             }
-            raw.$name = if is_express && wc_flags & $flag == $flag { entry!(unchecked) } else { entry!(checked) };
+            raw.$name = if is_express && wc_flags & $flag == $flag {
+                entry!(unchecked)
+            } else {
+                entry!(checked)
+            };
         }};
     }
     const ALWAYS: u32 = 0;
     reader!(read_opcode, ALWAYS, u32, |current| current.opcode);
     reader!(read_vendor_err, ALWAYS, u32, |current| current.vendor_err);
     reader!(read_wc_flags, ALWAYS, u32, |current| current.flags);
-    reader!(read_byte_len, IBV_WC_EX_WITH_BYTE_LEN, u32, |current| current.byte_len);
-    reader!(read_imm_data, IBV_WC_EX_WITH_IMM, u32, |current| current.imm);
-    reader!(read_qp_num, IBV_WC_EX_WITH_QP_NUM, u32, |current| current.qp_num);
-    reader!(read_src_qp, IBV_WC_EX_WITH_SRC_QP, u32, |current| current.src_qp);
+    reader!(read_byte_len, IBV_WC_EX_WITH_BYTE_LEN, u32, |current| {
+        current.byte_len
+    });
+    reader!(read_imm_data, IBV_WC_EX_WITH_IMM, u32, |current| current
+        .imm);
+    reader!(read_qp_num, IBV_WC_EX_WITH_QP_NUM, u32, |current| current
+        .qp_num);
+    reader!(read_src_qp, IBV_WC_EX_WITH_SRC_QP, u32, |current| current
+        .src_qp);
     reader!(read_slid, IBV_WC_EX_WITH_SLID, u32, |current| current.slid);
     reader!(read_sl, IBV_WC_EX_WITH_SL, u8, |_| 0);
-    reader!(read_dlid_path_bits, IBV_WC_EX_WITH_DLID_PATH_BITS, u8, |_| 0);
+    reader!(
+        read_dlid_path_bits,
+        IBV_WC_EX_WITH_DLID_PATH_BITS,
+        u8,
+        |_| 0
+    );
     reader!(read_cvlan, IBV_WC_EX_WITH_CVLAN, u16, |_| 0);
     reader!(read_flow_tag, IBV_WC_EX_WITH_FLOW_TAG, u32, |_| 0);
-    reader!(read_completion_ts, IBV_WC_EX_WITH_COMPLETION_TIMESTAMP, u64, |current| CLOCK.timestamp(stamped(current)));
-    reader!(read_completion_wallclock_ns, WALLCLOCK, u64, |current| CLOCK.wallclock(stamped(current)));
+    reader!(
+        read_completion_ts,
+        IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
+        u64,
+        |current| CLOCK.timestamp(stamped(current))
+    );
+    reader!(read_completion_wallclock_ns, WALLCLOCK, u64, |current| {
+        CLOCK.wallclock(stamped(current))
+    });
     raw.read_tm_info = entry!(read_tm_info);
     (raw.start_poll, raw.next_poll, raw.end_poll) = if is_express {
-        (entry!(start_express), entry!(next_express), entry!(end_express))
+        (
+            entry!(start_express),
+            entry!(next_express),
+            entry!(end_express),
+        )
     } else {
         (entry!(start_poll), entry!(next_poll), entry!(end_poll))
     };
@@ -82,7 +109,9 @@ const WALLCLOCK: u32 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
 fn check_read(cq: Cq, reader: &str, flag: u32) {
     if cq.wc_flags.unwrap_or(0) & flag != flag {
-        abort(&format!("{reader} on a CQ where that field was not requested"));
+        abort(&format!(
+            "{reader} on a CQ where that field was not requested"
+        ));
     }
     require_batch(cq, reader);
 }
@@ -96,16 +125,25 @@ fn stamped(completion: &Completion) -> &Completion {
 
 extern "C" fn read_tm_info(cq: Cq, info: &mut ibv_wc_tm_info) {
     check_read(cq, "read_tm_info", IBV_WC_EX_WITH_TM_INFO);
-    *info = ibv_wc_tm_info { tag: cq.current.tag, priv_: cq.current.app_ctx };
+    *info = ibv_wc_tm_info {
+        tag: cq.current.tag,
+        priv_: cq.current.app_ctx,
+    };
 }
 
 extern "C" fn start_poll(cq: Cq, attr: Option<&ibv_poll_cq_attr>) -> c_int {
-    let Some(attr) = attr else { abort("start_poll with a null attribute") };
+    let Some(attr) = attr else {
+        abort("start_poll with a null attribute")
+    };
     if attr.comp_mask != 0 {
         return libc::EINVAL;
     }
     forbid_in_batch(cq, "start_poll");
-    while cq.batch_owner.compare_exchange(0, this_thread(), Acquire, Relaxed).is_err() {
+    while cq
+        .batch_owner
+        .compare_exchange(0, this_thread(), Acquire, Relaxed)
+        .is_err()
+    {
         if cq.flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0 {
             abort("two threads are polling a single-threaded CQ");
         }
@@ -122,12 +160,18 @@ extern "C" fn start_poll(cq: Cq, attr: Option<&ibv_poll_cq_attr>) -> c_int {
         return present(cq, completion);
     }
     cq.batch_owner.store(0, Release);
-    if taken.is_some() { libc::EBUSY } else { libc::ENOENT }
+    if taken.is_some() {
+        libc::EBUSY
+    } else {
+        libc::ENOENT
+    }
 }
 
 extern "C" fn next_poll(cq: Cq) -> c_int {
     require_batch(cq, "next_poll");
-    cq.when_ready(|nic| cq.pop(nic)).flatten().map_or(libc::ENOENT, |completion| present(cq, completion))
+    cq.when_ready(|nic| cq.pop(nic))
+        .flatten()
+        .map_or(libc::ENOENT, |completion| present(cq, completion))
 }
 
 extern "C" fn end_poll(cq: Cq) {
@@ -144,7 +188,8 @@ fn present(mut cq: Cq, completion: Completion) -> c_int {
 
 extern "C" fn start_express(cq: Cq) -> c_int {
     cq.catch_up();
-    if cq.express.sent.is_empty() && cq.next_due.load(Relaxed) == NEVER && !express::look_around(cq) {
+    if cq.express.sent.is_empty() && cq.next_due.load(Relaxed) == NEVER && !express::look_around(cq)
+    {
         return libc::ENOENT;
     }
     next_express(cq)
@@ -168,10 +213,25 @@ extern "C" fn next_express_receive(cq: Cq) -> c_int {
 extern "C" fn end_express(_: Cq) {}
 
 #[inline(always)]
-fn present_success(mut cq: Cq, Success { wr_id, qp_num, opcode, byte_len, imm, flags }: Success) -> c_int {
+fn present_success(
+    mut cq: Cq,
+    Success {
+        wr_id,
+        qp_num,
+        opcode,
+        byte_len,
+        imm,
+        flags,
+    }: Success,
+) -> c_int {
     (cq.raw.wr_id, cq.raw.status) = (wr_id, IBV_WC_SUCCESS);
     let current = &mut cq.current;
-    (current.opcode, current.flags, current.byte_len, current.imm, current.qp_num) =
-        (opcode, flags, byte_len, imm, qp_num);
+    (
+        current.opcode,
+        current.flags,
+        current.byte_len,
+        current.imm,
+        current.qp_num,
+    ) = (opcode, flags, byte_len, imm, qp_num);
     0
 }

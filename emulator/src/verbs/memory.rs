@@ -19,7 +19,13 @@ pub struct Domain {
 
 impl Pd {
     pub fn create(nic: &mut Nic, context: *mut ibv_context) -> Self {
-        Self::new(Domain { raw: ibv_pd { context, handle: nic.new_domain() }, users: 0 })
+        Self::new(Domain {
+            raw: ibv_pd {
+                context,
+                handle: nic.new_domain(),
+            },
+            users: 0,
+        })
     }
 
     fn open(call: &str, kind: &'static str, context: *mut ibv_context) -> Result<Self> {
@@ -53,7 +59,9 @@ extern "C" fn ibv_dealloc_pd(pd: Pd) -> c_int {
 pub extern "C" fn open_xrcd(context: *mut ibv_context, attr: &ibv_xrcd_init_attr) -> Option<Pd> {
     let needed = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
     let private = attr.comp_mask == needed && attr.fd == -1 && attr.oflags & libc::O_CREAT != 0;
-    or_null(require(private, libc::EINVAL).and_then(|()| Pd::open("ibv_open_xrcd", "XRCD", context)))
+    or_null(
+        require(private, libc::EINVAL).and_then(|()| Pd::open("ibv_open_xrcd", "XRCD", context)),
+    )
 }
 
 pub extern "C" fn close_xrcd(xrcd: Pd) -> c_int {
@@ -68,18 +76,44 @@ struct Region {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_reg_mr(mut pd: Pd, addr: *mut c_void, length: usize, access: u32) -> Option<Handle<Region>> {
+extern "C" fn ibv_reg_mr(
+    mut pd: Pd,
+    addr: *mut c_void,
+    length: usize,
+    access: u32,
+) -> Option<Handle<Region>> {
     or_null(nic::set_up("ibv_reg_mr", |nic| {
         let writes = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
-        require(length > 0 && (!writes || access & IBV_ACCESS_LOCAL_WRITE != 0), libc::EINVAL)?;
-        let locked_bytes = pin(addr as usize, length, memlock_limit().saturating_sub(nic.locked_bytes))?;
+        require(
+            length > 0 && (!writes || access & IBV_ACCESS_LOCAL_WRITE != 0),
+            libc::EINVAL,
+        )?;
+        let locked_bytes = pin(
+            addr as usize,
+            length,
+            memlock_limit().saturating_sub(nic.locked_bytes),
+        )?;
         let key = nic.keys.take()?;
-        nic.host.directory.register(key, pd.raw.handle, access, addr as u64, length as u64);
+        nic.host
+            .directory
+            .register(key, pd.raw.handle, access, addr as u64, length as u64);
         nic.locked_bytes += locked_bytes;
         nic.census.add("MR");
         pd.users += 1;
-        let raw = ibv_mr { context: pd.raw.context, pd: pd.as_c(), addr, length, handle: key, lkey: key, rkey: key };
-        Ok(Handle::new(Region { raw, pd, locked_bytes }))
+        let raw = ibv_mr {
+            context: pd.raw.context,
+            pd: pd.as_c(),
+            addr,
+            length,
+            handle: key,
+            lkey: key,
+            rkey: key,
+        };
+        Ok(Handle::new(Region {
+            raw,
+            pd,
+            locked_bytes,
+        }))
     }))
 }
 
@@ -99,17 +133,24 @@ extern "C" fn ibv_reg_mr_iova2(
 fn pin(address: usize, len: usize, allowance: u64) -> Result<u64> {
     // SAFETY: it has no preconditions.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-    let end = address.checked_add(len).and_then(|end| end.checked_next_multiple_of(page)).ok_or(libc::EINVAL)?;
+    let end = address
+        .checked_add(len)
+        .and_then(|end| end.checked_next_multiple_of(page))
+        .ok_or(libc::EINVAL)?;
     let start = address / page * page;
     require((end - start) as u64 <= allowance, libc::ENOMEM)?;
     // SAFETY: this advice changes no contents, and fails if part of the range is not mapped.
-    let mapped = unsafe { libc::madvise(start as *mut c_void, end - start, libc::MADV_NORMAL) } == 0;
+    let mapped =
+        unsafe { libc::madvise(start as *mut c_void, end - start, libc::MADV_NORMAL) } == 0;
     require(mapped, libc::EFAULT)?;
     Ok((end - start) as u64)
 }
 
 fn memlock_limit() -> u64 {
-    let mut limit = libc::rlimit { rlim_cur: u64::MAX, rlim_max: u64::MAX };
+    let mut limit = libc::rlimit {
+        rlim_cur: u64::MAX,
+        rlim_max: u64::MAX,
+    };
     if SETTINGS.enforce_memlock {
         // SAFETY: `limit` is writable.
         unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
@@ -122,7 +163,9 @@ extern "C" fn ibv_dereg_mr(mut region: Handle<Region>) -> c_int {
     nic::with(|nic| {
         let key = region.raw.lkey;
         nic.host.directory.deregister(key);
-        nic.fabric.peers().for_each(|peer| peer.revoke(nic.fabric.node, key));
+        nic.fabric
+            .peers()
+            .for_each(|peer| peer.revoke(nic.fabric.node, key));
         nic.keys.release(key);
         nic.locked_bytes -= region.locked_bytes;
         nic.census.remove("MR");

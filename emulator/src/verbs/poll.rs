@@ -27,7 +27,11 @@ pub extern "C" fn poll_cq(cq: Cq, room: c_int, into: *mut MaybeUninit<ibv_wc>) -
     }
     // SAFETY: the program says that it has room for this many.
     let into = unsafe { std::slice::from_raw_parts_mut(into, room as usize) };
-    (if cq.is_express { poll_express(cq, into) } else { poll_locked(cq, into) }) as c_int
+    (if cq.is_express {
+        poll_express(cq, into)
+    } else {
+        poll_locked(cq, into)
+    }) as c_int
 }
 
 #[inline(always)]
@@ -47,13 +51,17 @@ fn poll_express(mut cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
 #[inline(never)]
 fn poll_lane(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
     let repeats = express::receive_repeats(cq, into);
-    repeats + fill(&mut into[repeats..], || express::next_receive(cq).map(|receive| receive.to_c()))
+    repeats
+        + fill(&mut into[repeats..], || {
+            express::next_receive(cq).map(|receive| receive.to_c())
+        })
 }
 
 #[inline(never)]
 fn poll_locked(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
     extended::forbid_in_batch(cq, "ibv_poll_cq");
-    cq.when_ready(|nic| fill(into, || cq.pop(nic).map(|completion| to_c(&completion)))).unwrap_or(0)
+    cq.when_ready(|nic| fill(into, || cq.pop(nic).map(|completion| to_c(&completion))))
+        .unwrap_or(0)
 }
 
 #[inline(always)]
@@ -73,7 +81,9 @@ fn to_c(completion: &Completion) -> ibv_wc {
         opcode: completion.opcode,
         vendor_err: completion.vendor_err,
         byte_len: completion.byte_len,
-        __bindgen_anon_1: ibv_wc__bindgen_ty_1 { imm_data: completion.imm },
+        __bindgen_anon_1: ibv_wc__bindgen_ty_1 {
+            imm_data: completion.imm,
+        },
         qp_num: completion.qp_num,
         src_qp: completion.src_qp,
         wc_flags: completion.flags,
@@ -107,7 +117,8 @@ impl Cq {
     /// Runs `take` under the lock if a completion is due. Most empty polls take no lock.
     pub fn when_ready<T>(self, take: impl FnOnce(&mut Nic) -> T) -> Option<T> {
         let due = |time| time == 0 || time != NEVER && time <= clock::now();
-        let worth_a_look = self.restless.load(Relaxed) || self.has_news() || due(self.next_due.load(Relaxed));
+        let worth_a_look =
+            self.restless.load(Relaxed) || self.has_news() || due(self.next_due.load(Relaxed));
         let look = |nic: &mut Nic| {
             // An express poller has just caught up, and doing so again could put these ahead of earlier sends.
             if self.is_express {
@@ -118,7 +129,11 @@ impl Cq {
             (self.ripe > 0).then(|| take(nic))
         };
         let taken = if worth_a_look { nic::with(look) } else { None };
-        EMPTY_POLLS.set(if taken.is_some() { 0 } else { (EMPTY_POLLS.get() + 1) % POLLS_BEFORE_YIELD });
+        EMPTY_POLLS.set(if taken.is_some() {
+            0
+        } else {
+            (EMPTY_POLLS.get() + 1) % POLLS_BEFORE_YIELD
+        });
         if EMPTY_POLLS.get() == POLLS_BEFORE_YIELD - 1 {
             std::thread::yield_now();
         }
@@ -132,8 +147,20 @@ impl Cq {
         give_back(nic, &mut completion);
         if completion.status != IBV_WC_SUCCESS {
             // Only these fields mean anything.
-            let Completion { wr_id, status, vendor_err, qp_num, .. } = completion;
-            return Some(Completion { wr_id, status, vendor_err, qp_num, ..Completion::default() });
+            let Completion {
+                wr_id,
+                status,
+                vendor_err,
+                qp_num,
+                ..
+            } = completion;
+            return Some(Completion {
+                wr_id,
+                status,
+                vendor_err,
+                qp_num,
+                ..Completion::default()
+            });
         }
         if let Some(truth) = &mut nic.truth {
             truth.record(&completion, self.stamp(&completion));
@@ -152,9 +179,14 @@ impl Cq {
 
 /// Frees the places in a queue that a completion stands for. As on mlx5, only polling does that.
 pub fn give_back(nic: &mut Nic, completion: &mut Completion) {
-    let (qp, srq) = (nic.qps.get(&completion.queue).copied(), nic.srqs.get(&completion.queue).copied());
+    let (qp, srq) = (
+        nic.qps.get(&completion.queue).copied(),
+        nic.srqs.get(&completion.queue).copied(),
+    );
     match (completion.frees, qp, srq) {
-        (FREES_SENDS, Some(mut qp), _) => qp.unpolled_sends = qp.unpolled_sends.saturating_sub(completion.amount),
+        (FREES_SENDS, Some(mut qp), _) => {
+            qp.unpolled_sends = qp.unpolled_sends.saturating_sub(completion.amount)
+        }
         (FREES_RECEIVE, Some(mut qp), _) => qp.reaped = qp.reaped.wrapping_add(1),
         (_, _, Some(mut srq)) => {
             srq.unpolled -= u32::from(completion.frees == FREES_SRQ_RECEIVE);

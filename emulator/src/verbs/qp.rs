@@ -79,17 +79,27 @@ impl Qp {
 
     /// Whether a thread polls for it without the lock, so that only that thread may do its work.
     pub fn belongs_to_poller(self) -> bool {
-        [self.send_cq, self.recv_cq].into_iter().flatten().any(|cq| cq.is_express)
+        [self.send_cq, self.recv_cq]
+            .into_iter()
+            .flatten()
+            .any(|cq| cq.is_express)
     }
 
     pub fn destination(self) -> Destination {
-        Destination { gid: Gid::from_ah_attr(&self.attr.ah_attr), qp_num: self.attr.dest_qp_num, srq_num: 0, qkey: 0 }
+        Destination {
+            gid: Gid::from_ah_attr(&self.attr.ah_attr),
+            qp_num: self.attr.dest_qp_num,
+            srq_num: 0,
+            qkey: 0,
+        }
     }
 
     pub fn set_state(&mut self, state: ibv_qp_state) {
         self.raw.state = state;
         self.endpoint.qkey.store(self.attr.qkey, Relaxed);
-        self.endpoint.access.store(self.attr.qp_access_flags, Relaxed);
+        self.endpoint
+            .access
+            .store(self.attr.qp_access_flags, Relaxed);
         self.endpoint.state.store(state, SeqCst);
     }
 
@@ -111,7 +121,10 @@ fn check_type(attr: &ibv_qp_init_attr_ex) -> Result {
         IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => SETTINGS.profile.xrc,
         _ => false,
     };
-    require(supported && attr.comp_mask & !(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD) == 0, libc::EOPNOTSUPP)
+    require(
+        supported && attr.comp_mask & !(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD) == 0,
+        libc::EOPNOTSUPP,
+    )
 }
 
 /// Exactly what is asked for, so that a program which counts on more is found out.
@@ -123,35 +136,62 @@ fn grant(mut cap: ibv_qp_cap, sends: bool, receives: bool) -> Result<ibv_qp_cap>
         (cap.max_send_wr, cap.max_send_sge, cap.max_inline_data) = (0, 0, 0);
     }
     require(cap.max_send_wr.max(cap.max_recv_wr) <= MAX_WR, libc::EINVAL)?;
-    require(cap.max_send_sge.max(cap.max_recv_sge) <= MAX_SGE as u32, libc::EINVAL)?;
-    require(cap.max_inline_data <= SETTINGS.profile.max_inline, libc::EINVAL)?;
-    Ok(ibv_qp_cap { max_inline_data: cap.max_inline_data.max(FREE_INLINE), ..cap })
+    require(
+        cap.max_send_sge.max(cap.max_recv_sge) <= MAX_SGE as u32,
+        libc::EINVAL,
+    )?;
+    require(
+        cap.max_inline_data <= SETTINGS.profile.max_inline,
+        libc::EINVAL,
+    )?;
+    Ok(ibv_qp_cap {
+        max_inline_data: cap.max_inline_data.max(FREE_INLINE),
+        ..cap
+    })
 }
 
 pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     check_type(attr)?;
-    let (target, initiator) = (attr.qp_type == IBV_QPT_XRC_RECV, attr.qp_type == IBV_QPT_XRC_SEND);
+    let (target, initiator) = (
+        attr.qp_type == IBV_QPT_XRC_RECV,
+        attr.qp_type == IBV_QPT_XRC_SEND,
+    );
     // SAFETY: the program made these objects, and the QP's type and the mask say which are given.
     let (domain, send_cq, recv_cq, srq) = unsafe {
         let given = |flag| attr.comp_mask & flag != 0;
         match attr.qp_type {
-            IBV_QPT_XRC_RECV if given(IBV_QP_INIT_ATTR_XRCD) => (Pd::from_c(attr.xrcd), None, None, None),
+            IBV_QPT_XRC_RECV if given(IBV_QP_INIT_ATTR_XRCD) => {
+                (Pd::from_c(attr.xrcd), None, None, None)
+            }
             _ if target || !given(IBV_QP_INIT_ATTR_PD) => return Err(libc::EINVAL),
             IBV_QPT_XRC_SEND => (Pd::from_c(attr.pd), Cq::from_c(attr.send_cq), None, None),
-            _ => (Pd::from_c(attr.pd), Cq::from_c(attr.send_cq), Cq::from_c(attr.recv_cq), Srq::from_c(attr.srq)),
+            _ => (
+                Pd::from_c(attr.pd),
+                Cq::from_c(attr.send_cq),
+                Cq::from_c(attr.recv_cq),
+                Srq::from_c(attr.srq),
+            ),
         }
     };
     let domain = domain.ok_or(libc::EINVAL)?;
     let context = domain.raw.context;
-    require((target || send_cq.is_some()) && (target || initiator || recv_cq.is_some()), libc::EINVAL)?;
     require(
-        srq.is_none_or(|srq| srq.xrcd.is_none() && (srq.tag_list.is_none() || attr.qp_type == IBV_QPT_RC)),
+        (target || send_cq.is_some()) && (target || initiator || recv_cq.is_some()),
+        libc::EINVAL,
+    )?;
+    require(
+        srq.is_none_or(|srq| {
+            srq.xrcd.is_none() && (srq.tag_list.is_none() || attr.qp_type == IBV_QPT_RC)
+        }),
         libc::EINVAL,
     )?;
     for cq in [send_cq, recv_cq].into_iter().flatten() {
         require(cq.raw.context == context, libc::EINVAL)?;
         let wants_ticks = cq.wc_flags.unwrap_or(0) & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0;
-        require(!wants_ticks || SETTINGS.profile.stamps != Stamps::PackedRealTime, libc::EOPNOTSUPP)?;
+        require(
+            !wants_ticks || SETTINGS.profile.stamps != Stamps::PackedRealTime,
+            libc::EOPNOTSUPP,
+        )?;
     }
     let cap = grant(attr.cap, !target, recv_cq.is_some() && srq.is_none())?;
 
@@ -159,11 +199,21 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     let endpoint = Endpoint::create(&nic.host, qp_num, cap.max_recv_wr, cap.max_recv_sge, 0)
         .inspect_err(|_| nic.queue_numbers.release(qp_num))?;
     let is_express = |cq: Option<Cq>| cq.is_some_and(|cq| cq.is_express);
-    let eligible = attr.qp_type == IBV_QPT_RC && srq.is_none() && is_express(send_cq) && is_express(recv_cq);
+    let eligible =
+        attr.qp_type == IBV_QPT_RC && srq.is_none() && is_express(send_cq) && is_express(recv_cq);
     endpoint.qp_type.store(attr.qp_type, Relaxed);
-    if target { &endpoint.xrc_domain } else { &endpoint.domain }.store(domain.raw.handle, Relaxed);
-    endpoint.srq.store(srq.map_or(0, |srq| srq.raw.handle), Relaxed);
-    endpoint.inbox.store(recv_cq.map_or(0, |cq| cq.inbox.shared.offset), Relaxed);
+    if target {
+        &endpoint.xrc_domain
+    } else {
+        &endpoint.domain
+    }
+    .store(domain.raw.handle, Relaxed);
+    endpoint
+        .srq
+        .store(srq.map_or(0, |srq| srq.raw.handle), Relaxed);
+    endpoint
+        .inbox
+        .store(recv_cq.map_or(0, |cq| cq.inbox.shared.offset), Relaxed);
     endpoint.takes_express.store(eligible.into(), Relaxed);
 
     let raw = ibv_qp {
@@ -214,7 +264,15 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
 }
 
 pub fn extend(attr: &ibv_qp_init_attr, pd: *mut ibv_pd) -> ibv_qp_init_attr_ex {
-    let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *attr;
+    let ibv_qp_init_attr {
+        qp_context,
+        send_cq,
+        recv_cq,
+        srq,
+        cap,
+        qp_type,
+        sq_sig_all,
+    } = *attr;
     let comp_mask = IBV_QP_INIT_ATTR_PD;
     ibv_qp_init_attr_ex {
         qp_context,
@@ -233,7 +291,10 @@ pub fn extend(attr: &ibv_qp_init_attr, pd: *mut ibv_pd) -> ibv_qp_init_attr_ex {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_qp(pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Option<Qp> {
     let mut extended = extend(attr, pd);
-    or_null(nic::set_up("ibv_create_qp", |nic| create(nic, &mut extended))).inspect(|_| attr.cap = extended.cap)
+    or_null(nic::set_up("ibv_create_qp", |nic| {
+        create(nic, &mut extended)
+    }))
+    .inspect(|_| attr.cap = extended.cap)
 }
 
 pub extern "C" fn create_qp_ex(_: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> Option<Qp> {
@@ -250,7 +311,10 @@ extern "C" fn ibv_qp_to_qp_ex(_: Qp) -> *mut ibv_qp_ex {
 pub extern "C" fn ibv_destroy_qp(qp: Qp) -> c_int {
     nic::with(|nic| {
         let number = qp.raw.qp_num;
-        for cq in [qp.send_cq, qp.recv_cq, qp.srq.and_then(|srq| srq.cq)].into_iter().flatten() {
+        for cq in [qp.send_cq, qp.recv_cq, qp.srq.and_then(|srq| srq.cq)]
+            .into_iter()
+            .flatten()
+        {
             cq.purge(nic, number);
         }
         qp.count_as_user(-1);

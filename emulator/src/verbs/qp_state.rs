@@ -13,7 +13,11 @@ use crate::wire::queue;
 extern "C" fn ibv_modify_qp(mut qp: Qp, attr: &ibv_qp_attr, mask: u32) -> c_int {
     or_code(nic::set_up("ibv_modify_qp", |nic| {
         let (from, connected) = (qp.raw.state, qp.raw.qp_type != IBV_QPT_UD);
-        let to = if mask & IBV_QP_STATE == 0 { from } else { attr.qp_state };
+        let to = if mask & IBV_QP_STATE == 0 {
+            from
+        } else {
+            attr.qp_state
+        };
         let needed = match (from, to) {
             (IBV_QPS_INIT, IBV_QPS_RTR) if connected => IBV_QP_AV | IBV_QP_DEST_QPN,
             (IBV_QPS_RESET | IBV_QPS_INIT, IBV_QPS_INIT) | (IBV_QPS_INIT, IBV_QPS_RTR) => 0,
@@ -44,12 +48,37 @@ extern "C" fn ibv_modify_qp(mut qp: Qp, attr: &ibv_qp_attr, mask: u32) -> c_int 
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_query_qp(qp: Qp, attr: &mut ibv_qp_attr, _mask: u32, init: &mut ibv_qp_init_attr) -> c_int {
+extern "C" fn ibv_query_qp(
+    qp: Qp,
+    attr: &mut ibv_qp_attr,
+    _mask: u32,
+    init: &mut ibv_qp_init_attr,
+) -> c_int {
     or_code(nic::set_up("ibv_query_qp", |_| {
         let (state, cap) = (qp.endpoint.state.load(SeqCst), qp.cap);
-        *attr = ibv_qp_attr { qp_state: state, cur_qp_state: state, cap, ..qp.attr };
-        let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = qp.raw;
-        *init = ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all: qp.signal_all.into() };
+        *attr = ibv_qp_attr {
+            qp_state: state,
+            cur_qp_state: state,
+            cap,
+            ..qp.attr
+        };
+        let ibv_qp {
+            qp_context,
+            send_cq,
+            recv_cq,
+            srq,
+            qp_type,
+            ..
+        } = qp.raw;
+        *init = ibv_qp_init_attr {
+            qp_context,
+            send_cq,
+            recv_cq,
+            srq,
+            cap,
+            qp_type,
+            sq_sig_all: qp.signal_all.into(),
+        };
         Ok(())
     }))
 }

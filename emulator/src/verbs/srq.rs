@@ -44,38 +44,87 @@ impl Srq {
 
 pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
     let profile = &SETTINGS.profile;
-    let kind = if attr.comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 { IBV_SRQT_BASIC } else { attr.srq_type };
+    let kind = if attr.comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 {
+        IBV_SRQT_BASIC
+    } else {
+        attr.srq_type
+    };
     let (supported, needed) = match kind {
         IBV_SRQT_BASIC => (profile.srq, IBV_SRQ_INIT_ATTR_PD),
-        IBV_SRQT_XRC => (profile.xrc, IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_CQ | IBV_SRQ_INIT_ATTR_XRCD),
-        IBV_SRQT_TM => (profile.tag_matching, IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_CQ | IBV_SRQ_INIT_ATTR_TM),
+        IBV_SRQT_XRC => (
+            profile.xrc,
+            IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_CQ | IBV_SRQ_INIT_ATTR_XRCD,
+        ),
+        IBV_SRQT_TM => (
+            profile.tag_matching,
+            IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_CQ | IBV_SRQ_INIT_ATTR_TM,
+        ),
         _ => (false, 0),
     };
     require(supported, libc::EOPNOTSUPP)?;
     require(attr.comp_mask & needed == needed, libc::EINVAL)?;
-    require((1..=MAX_WR).contains(&attr.attr.max_wr) && attr.attr.max_sge <= MAX_SGE as u32, libc::EINVAL)?;
+    require(
+        (1..=MAX_WR).contains(&attr.attr.max_wr) && attr.attr.max_sge <= MAX_SGE as u32,
+        libc::EINVAL,
+    )?;
     // SAFETY: the program made these objects, and the SRQ's type says which are given.
     let (pd, cq, xrcd) = unsafe {
-        let cq = (kind != IBV_SRQT_BASIC).then(|| Cq::from_c(attr.cq).ok_or(libc::EINVAL)).transpose()?;
-        let xrcd = (kind == IBV_SRQT_XRC).then(|| Pd::from_c(attr.xrcd).ok_or(libc::EINVAL)).transpose()?;
+        let cq = (kind != IBV_SRQT_BASIC)
+            .then(|| Cq::from_c(attr.cq).ok_or(libc::EINVAL))
+            .transpose()?;
+        let xrcd = (kind == IBV_SRQT_XRC)
+            .then(|| Pd::from_c(attr.xrcd).ok_or(libc::EINVAL))
+            .transpose()?;
         (Pd::from_c(attr.pd).ok_or(libc::EINVAL)?, cq, xrcd)
     };
     let tags = (kind == IBV_SRQT_TM).then_some(attr.tm_cap);
     if let Some(tags) = tags {
         require(cq.is_some_and(|cq| cq.wc_flags.is_some()), libc::EINVAL)?;
-        require((1..=MAX_TAGS).contains(&tags.max_num_tags) && (1..=MAX_WR).contains(&tags.max_ops), libc::EINVAL)?;
+        require(
+            (1..=MAX_TAGS).contains(&tags.max_num_tags) && (1..=MAX_WR).contains(&tags.max_ops),
+            libc::EINVAL,
+        )?;
     }
 
-    let (number, max_tags) = (nic.queue_numbers.take()?, tags.map_or(0, |tags| tags.max_num_tags));
-    let endpoint = Endpoint::create(&nic.host, number, attr.attr.max_wr, attr.attr.max_sge, max_tags)
-        .inspect_err(|_| nic.queue_numbers.release(number))?;
+    let (number, max_tags) = (
+        nic.queue_numbers.take()?,
+        tags.map_or(0, |tags| tags.max_num_tags),
+    );
+    let endpoint = Endpoint::create(
+        &nic.host,
+        number,
+        attr.attr.max_wr,
+        attr.attr.max_sge,
+        max_tags,
+    )
+    .inspect_err(|_| nic.queue_numbers.release(number))?;
     endpoint.domain.store(pd.raw.handle, Relaxed);
-    endpoint.xrc_domain.store(xrcd.map_or(0, |xrcd| xrcd.raw.handle), Relaxed);
-    endpoint.inbox.store(cq.map_or(0, |cq| cq.inbox.shared.offset), SeqCst);
+    endpoint
+        .xrc_domain
+        .store(xrcd.map_or(0, |xrcd| xrcd.raw.handle), Relaxed);
+    endpoint
+        .inbox
+        .store(cq.map_or(0, |cq| cq.inbox.shared.offset), SeqCst);
     let (context, srq_context) = (pd.raw.context, attr.srq_context);
-    let raw = ibv_srq { context, srq_context, pd: pd.as_c(), handle: number, ..Default::default() };
+    let raw = ibv_srq {
+        context,
+        srq_context,
+        pd: pd.as_c(),
+        handle: number,
+        ..Default::default()
+    };
     let (attr, tag_list) = (attr.attr, tags.map(TagList::new));
-    let srq = Srq::new(SharedReceiveQueue { raw, attr, endpoint, pd, xrcd, cq, tag_list, unpolled: 0, users: 0 });
+    let srq = Srq::new(SharedReceiveQueue {
+        raw,
+        attr,
+        endpoint,
+        pd,
+        xrcd,
+        cq,
+        tag_list,
+        unpolled: 0,
+        users: 0,
+    });
     srq.count_as_user(1);
     nic.srqs.insert(number, srq);
     nic.census.add("SRQ");
@@ -84,12 +133,20 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
 
 pub fn extend(attr: &ibv_srq_init_attr, pd: *mut ibv_pd) -> ibv_srq_init_attr_ex {
     let ibv_srq_init_attr { srq_context, attr } = *attr;
-    ibv_srq_init_attr_ex { srq_context, attr, comp_mask: IBV_SRQ_INIT_ATTR_PD, pd, ..Default::default() }
+    ibv_srq_init_attr_ex {
+        srq_context,
+        attr,
+        comp_mask: IBV_SRQ_INIT_ATTR_PD,
+        pd,
+        ..Default::default()
+    }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_srq(pd: *mut ibv_pd, attr: &ibv_srq_init_attr) -> Option<Srq> {
-    or_null(nic::set_up("ibv_create_srq", |nic| create(nic, &extend(attr, pd))))
+    or_null(nic::set_up("ibv_create_srq", |nic| {
+        create(nic, &extend(attr, pd))
+    }))
 }
 
 pub extern "C" fn create_srq_ex(_: *mut ibv_context, attr: &ibv_srq_init_attr_ex) -> Option<Srq> {

@@ -29,7 +29,15 @@ pub struct TagList {
 impl TagList {
     pub fn new(cap: ibv_tm_cap) -> Self {
         let (free_slots, max_ops) = ((0..cap.max_num_tags).rev().collect(), cap.max_ops);
-        Self { free_slots, newest_tag: 0, max_ops, unpolled_ops: 0, unreported_ops: 0, polled: 0, reported: 0 }
+        Self {
+            free_slots,
+            newest_tag: 0,
+            max_ops,
+            unpolled_ops: 0,
+            unreported_ops: 0,
+            polled: 0,
+            reported: 0,
+        }
     }
 
     pub fn note_polled(&mut self, completion: &mut Completion) {
@@ -52,10 +60,20 @@ impl TagList {
         let (opcode, status) = match op.opcode {
             IBV_WR_TAG_ADD => {
                 let add = op.tm.add;
-                let span = spans(add.sg_list, add.num_sge, 1)?.first().copied().unwrap_or_default();
+                let span = spans(add.sg_list, add.num_sge, 1)?
+                    .first()
+                    .copied()
+                    .unwrap_or_default();
                 op.tm.handle = self.free_slots.pop().ok_or(libc::ENOMEM)?;
                 self.newest_tag = self.newest_tag.wrapping_add(1);
-                tags.add(op.tm.handle, self.newest_tag, add.tag, add.mask, add.recv_wr_id, &span);
+                tags.add(
+                    op.tm.handle,
+                    self.newest_tag,
+                    add.tag,
+                    add.mask,
+                    add.recv_wr_id,
+                    &span,
+                );
                 (IBV_WC_TM_ADD, IBV_WC_SUCCESS)
             }
             IBV_WR_TAG_DEL if tags.delete(op.tm.handle) => {
@@ -69,27 +87,59 @@ impl TagList {
         if op.flags as u32 & IBV_OPS_TM_SYNC != 0 {
             self.reported = op.tm.unexpected_cnt;
         }
-        let flags = if tags.synchronise(self.newest_tag, self.reported) { 0 } else { IBV_WC_TM_SYNC_REQ };
+        let flags = if tags.synchronise(self.newest_tag, self.reported) {
+            0
+        } else {
+            IBV_WC_TM_SYNC_REQ
+        };
         self.unpolled_ops += 1;
         self.unreported_ops += 1;
-        Ok((op.flags as u32 & IBV_OPS_SIGNALED != 0 || status != IBV_WC_SUCCESS).then(|| {
-            let (now, wr_id, amount) = (clock::now(), op.wr_id, std::mem::take(&mut self.unreported_ops));
-            let frees = FREES_LIST_OPERATIONS;
-            Completion { due: now, posted: now, wr_id, opcode, status, flags, frees, amount, ..Completion::default() }
-        }))
+        Ok(
+            (op.flags as u32 & IBV_OPS_SIGNALED != 0 || status != IBV_WC_SUCCESS).then(|| {
+                let (now, wr_id, amount) = (
+                    clock::now(),
+                    op.wr_id,
+                    std::mem::take(&mut self.unreported_ops),
+                );
+                let frees = FREES_LIST_OPERATIONS;
+                Completion {
+                    due: now,
+                    posted: now,
+                    wr_id,
+                    opcode,
+                    status,
+                    flags,
+                    frees,
+                    amount,
+                    ..Completion::default()
+                }
+            }),
+        )
     }
 }
 
-pub extern "C" fn post_srq_ops(mut srq: Srq, first: *mut ibv_ops_wr, bad: *mut *const ibv_ops_wr) -> c_int {
+pub extern "C" fn post_srq_ops(
+    mut srq: Srq,
+    first: *mut ibv_ops_wr,
+    bad: *mut *const ibv_ops_wr,
+) -> c_int {
     let owner = srq;
     post_list(first, bad, |nic, op| {
-        let (Some(tags), Some(list), Some(cq)) = (owner.endpoint.tags(), &mut srq.tag_list, owner.cq) else {
+        let (Some(tags), Some(list), Some(cq)) =
+            (owner.endpoint.tags(), &mut srq.tag_list, owner.cq)
+        else {
             return Err(libc::EINVAL);
         };
         // SAFETY: the list is the program's, and it expects the handle to be written.
         let op = unsafe { &mut *op.cast_mut() };
         if let Some(completion) = list.apply(&tags, op)? {
-            cq.add(nic, Completion { queue: owner.raw.handle, ..completion });
+            cq.add(
+                nic,
+                Completion {
+                    queue: owner.raw.handle,
+                    ..completion
+                },
+            );
         }
         Ok(op.next)
     })

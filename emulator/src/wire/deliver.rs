@@ -33,7 +33,11 @@ pub struct Arrival<'a> {
 pub fn check_room(route: &Route) -> Attempt<&Outlet> {
     let outlet = route.outlet.as_deref().ok_or(Setback::NoReceive)?;
     // A tagged message may complete twice.
-    if outlet.lane.has_room(2 * COMPLETION_RECORD) { Ok(outlet) } else { Err(Setback::Busy) }
+    if outlet.lane.has_room(2 * COMPLETION_RECORD) {
+        Ok(outlet)
+    } else {
+        Err(Setback::Busy)
+    }
 }
 
 pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> Attempt {
@@ -41,31 +45,52 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> Attempt {
     let shared = route.receives_num != route.qp_num;
     arrival.completion.qp_num = route.qp_num;
     arrival.completion.queue = route.receives_num;
-    arrival.completion.frees = if shared { FREES_SRQ_RECEIVE } else { FREES_RECEIVE };
+    arrival.completion.frees = if shared {
+        FREES_SRQ_RECEIVE
+    } else {
+        FREES_RECEIVE
+    };
     let receive = match route.receives.tags() {
-        Some(tags) if arrival.completion.opcode == IBV_WC_RECV => match_tag(route, &tags, &mut arrival)?,
+        Some(tags) if arrival.completion.opcode == IBV_WC_RECV => {
+            match_tag(route, &tags, &mut arrival)?
+        }
         _ => route.receives.take().ok_or(Setback::NoReceive)?,
     };
 
-    let mut completion = Completion { wr_id: receive.wr_id, ..arrival.completion };
-    let injected = route.peer.host.directory.receive_fault(arrival.posted_len).inspect(|_| {
-        report::note("fault recv-error struck a message");
-    });
-    (completion.status, completion.vendor_err) = match injected.or(arrival.forced_error.map(|status| (status, 0))) {
-        Some(error) => error,
-        None => (fill(nic, route, &receive, arrival.bytes)?, 0),
+    let mut completion = Completion {
+        wr_id: receive.wr_id,
+        ..arrival.completion
     };
+    let injected = route
+        .peer
+        .host
+        .directory
+        .receive_fault(arrival.posted_len)
+        .inspect(|_| {
+            report::note("fault recv-error struck a message");
+        });
+    (completion.status, completion.vendor_err) =
+        match injected.or(arrival.forced_error.map(|status| (status, 0))) {
+            Some(error) => error,
+            None => (fill(nic, route, &receive, arrival.bytes)?, 0),
+        };
 
     let matched = completion.flags & IBV_WC_TM_MATCH != 0 && completion.status == IBV_WC_SUCCESS;
     if matched && arrival.posted_len > SETTINGS.profile.mtu_bytes() {
         // The first packet settles the match, and the last one the data.
         let flags = completion.flags & !IBV_WC_TM_DATA_VALID;
-        outlet.lane.write_completion(&Completion { flags, frees: FREES_NOTHING, byte_len: 0, ..completion });
+        outlet.lane.write_completion(&Completion {
+            flags,
+            frees: FREES_NOTHING,
+            byte_len: 0,
+            ..completion
+        });
         completion.flags &= !IBV_WC_TM_MATCH;
     }
     outlet.lane.write_completion(&completion);
     if outlet.ring() {
-        nic.fabric.send(route.peer.link, Message::new(WAKE, outlet.inbox.offset));
+        nic.fabric
+            .send(route.peer.link, Message::new(WAKE, outlet.inbox.offset));
     }
     if completion.status != IBV_WC_SUCCESS {
         route.break_peer(nic);
@@ -80,10 +105,15 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> Attempt {
 
 /// Copies a message into a receive, and returns the receive's status.
 fn fill(nic: &Nic, route: &Route, receive: &Receive, bytes: &[u8]) -> Attempt<ibv_wc_status> {
-    let Some(parts) = receive.scatter(bytes) else { return Ok(IBV_WC_LOC_LEN_ERR) };
+    let Some(parts) = receive.scatter(bytes) else {
+        return Ok(IBV_WC_LOC_LEN_ERR);
+    };
     let domain = route.receives.domain.load(Relaxed);
     for (span, part) in parts {
-        match route.peer.write(&nic.host, &span, domain, IBV_ACCESS_LOCAL_WRITE, part) {
+        match route
+            .peer
+            .write(&nic.host, &span, domain, IBV_ACCESS_LOCAL_WRITE, part)
+        {
             Ok(()) => {}
             Err(Denied::Key) => return Ok(IBV_WC_LOC_PROT_ERR),
             Err(Denied::Gone) => return Err(Setback::NoAnswer),
@@ -96,7 +126,10 @@ fn fill(nic: &Nic, route: &Route, receive: &Receive, bytes: &[u8]) -> Attempt<ib
 fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> Attempt<Receive> {
     let completion = &mut arrival.completion;
     let tagged = |opcode: u8| [IBV_TMH_EAGER, IBV_TMH_RNDV].contains(&opcode.into());
-    let Some((header, payload)) = arrival.bytes.split_first_chunk::<16>().filter(|(header, _)| tagged(header[0]))
+    let Some((header, payload)) = arrival
+        .bytes
+        .split_first_chunk::<16>()
+        .filter(|(header, _)| tagged(header[0]))
     else {
         completion.opcode = IBV_WC_TM_NO_TAG;
         return route.receives.take().ok_or(Setback::NoReceive);
@@ -105,15 +138,21 @@ fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> Attempt<Recei
         report::abort("a rendezvous message was sent, and only eager tag matching is emulated");
     }
     let fields = u128::from_be_bytes(*header);
-    (completion.opcode, completion.tag, completion.app_ctx) = (IBV_WC_TM_RECV, fields as u64, (fields >> 64) as u32);
+    (completion.opcode, completion.tag, completion.app_ctx) =
+        (IBV_WC_TM_RECV, fields as u64, (fields >> 64) as u32);
     match tags.find(completion.tag, route.receives.has_receive()) {
         Match::Expected { slot, receive } => {
             completion.flags |= IBV_WC_TM_MATCH | IBV_WC_TM_DATA_VALID;
-            (completion.frees, completion.amount, completion.byte_len) = (FREES_TAG, slot, payload.len() as u32);
+            (completion.frees, completion.amount, completion.byte_len) =
+                (FREES_TAG, slot, payload.len() as u32);
             arrival.bytes = payload;
             Ok(receive)
         }
-        Match::Unexpected => route.receives.take().ok_or(Setback::NoReceive).inspect_err(|_| tags.uncount()),
+        Match::Unexpected => route
+            .receives
+            .take()
+            .ok_or(Setback::NoReceive)
+            .inspect_err(|_| tags.uncount()),
         Match::NoRoom => Err(Setback::NoReceive),
     }
 }

@@ -60,37 +60,75 @@ pub fn advance(nic: &mut Nic, mut qp: Qp) {
             },
         };
         let now = clock::now();
-        complete(nic, qp, &request, Timing { left: now, due: now }, status, vendor_err);
+        complete(
+            nic,
+            qp,
+            &request,
+            Timing {
+                left: now,
+                due: now,
+            },
+            status,
+            vendor_err,
+        );
         enter_error_state(nic, qp);
     }
     nic.restless.remove(&qp.raw.qp_num);
-    if qp.has_failed() { flush(nic, qp) } else { express::reopen(qp) }
+    if qp.has_failed() {
+        flush(nic, qp)
+    } else {
+        express::reopen(qp)
+    }
 }
 
 /// The status with which a request ends, once it has waited for as long as the QP's retries allow.
 fn give_up(nic: &Nic, qp: Qp, request: &mut Request, setback: Setback) -> Option<ibv_wc_status> {
-    let ibv_qp_attr { timeout, retry_cnt, rnr_retry, .. } = qp.attr;
+    let ibv_qp_attr {
+        timeout,
+        retry_cnt,
+        rnr_retry,
+        ..
+    } = qp.attr;
     let peers = qp.routes.values().map(|route| &route.peer.host);
-    let silent = peers.chain([&nic.host]).any(|host| host.directory.link.load(SeqCst) == LINK_SILENT);
+    let silent = peers
+        .chain([&nic.host])
+        .any(|host| host.directory.link.load(SeqCst) == LINK_SILENT);
     let (patience, status) = match setback {
-        Setback::NoReceive if rnr_retry != UNLIMITED_RNR_RETRIES => {
-            (u64::from(rnr_retry) * RNR_TIMER_NS, IBV_WC_RNR_RETRY_EXC_ERR)
-        }
-        Setback::NoAnswer if timeout != 0 && !silent => {
-            ((4096 << timeout.min(31)) * (u64::from(retry_cnt) + 1), IBV_WC_RETRY_EXC_ERR)
-        }
+        Setback::NoReceive if rnr_retry != UNLIMITED_RNR_RETRIES => (
+            u64::from(rnr_retry) * RNR_TIMER_NS,
+            IBV_WC_RNR_RETRY_EXC_ERR,
+        ),
+        Setback::NoAnswer if timeout != 0 && !silent => (
+            (4096 << timeout.min(31)) * (u64::from(retry_cnt) + 1),
+            IBV_WC_RETRY_EXC_ERR,
+        ),
         _ => (NEVER, IBV_WC_SUCCESS),
     };
     let now = clock::now();
-    let since = request.waiting.filter(|(earlier, _)| *earlier == setback).map_or(now, |(_, since)| since);
+    let since = request
+        .waiting
+        .filter(|(earlier, _)| *earlier == setback)
+        .map_or(now, |(_, since)| since);
     request.waiting = Some((setback, since));
     (now - since >= patience).then_some(status)
 }
 
-fn complete(nic: &mut Nic, mut qp: Qp, request: &Request, timing: Timing, status: ibv_wc_status, vendor_err: u32) {
+fn complete(
+    nic: &mut Nic,
+    mut qp: Qp,
+    request: &Request,
+    timing: Timing,
+    status: ibv_wc_status,
+    vendor_err: u32,
+) {
     qp.last_due = qp.last_due.max(timing.due);
     qp.unreported += 1;
-    let Some(mut cq) = qp.send_cq.filter(|_| request.signalled || status != IBV_WC_SUCCESS) else { return };
+    let Some(mut cq) = qp
+        .send_cq
+        .filter(|_| request.signalled || status != IBV_WC_SUCCESS)
+    else {
+        return;
+    };
     let completion = Completion {
         due: qp.last_due,
         posted: timing.left,
@@ -107,7 +145,9 @@ fn complete(nic: &mut Nic, mut qp: Qp, request: &Request, timing: Timing, status
         ..Completion::default()
     };
     if qp.express.eligible && status == IBV_WC_SUCCESS {
-        cq.express.sent.add(completion.wr_id, completion.qp_num, completion.opcode);
+        cq.express
+            .sent
+            .add(completion.wr_id, completion.qp_num, completion.opcode);
     } else {
         cq.add(nic, completion);
     }
@@ -123,15 +163,31 @@ fn enter_error_state(nic: &mut Nic, mut qp: Qp) {
 /// Puts a QP into the error state, from any thread.
 pub fn fail(nic: &mut Nic, qp: Qp) {
     enter_error_state(nic, qp);
-    if qp.belongs_to_poller() { make_restless(nic, qp) } else { advance(nic, qp) }
+    if qp.belongs_to_poller() {
+        make_restless(nic, qp)
+    } else {
+        advance(nic, qp)
+    }
 }
 
 fn flush(nic: &mut Nic, mut qp: Qp) {
     let now = clock::now();
     while let Some(request) = qp.backlog.pop_front() {
-        complete(nic, qp, &request, Timing { left: now, due: now }, IBV_WC_WR_FLUSH_ERR, 0);
+        complete(
+            nic,
+            qp,
+            &request,
+            Timing {
+                left: now,
+                due: now,
+            },
+            IBV_WC_WR_FLUSH_ERR,
+            0,
+        );
     }
-    let Some(cq) = qp.recv_cq.filter(|_| qp.srq.is_none()) else { return };
+    let Some(cq) = qp.recv_cq.filter(|_| qp.srq.is_none()) else {
+        return;
+    };
     cq.collect(nic);
     qp.flushed = true;
     while qp.arrived != qp.posted {

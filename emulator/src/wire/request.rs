@@ -70,13 +70,18 @@ impl Request {
             Operation::Read => qp.attr.max_rd_atomic > 0,
             _ => qp.attr.max_rd_atomic > 0 && profile.atomics && len == 8,
         };
-        require(supported && !(imm.is_some() && profile.is_iwarp()), libc::EINVAL)?;
+        require(
+            supported && !(imm.is_some() && profile.is_iwarp()),
+            libc::EINVAL,
+        )?;
 
         let payload = if outbound && wr.send_flags & IBV_SEND_INLINE != 0 {
             require(len <= qp.cap.max_inline_data, libc::ENOMEM)?;
             Payload::Inline(gather(list).into_owned())
         } else {
-            Payload::Registered(std::array::from_fn(|index| list.get(index).copied().unwrap_or_default()))
+            Payload::Registered(std::array::from_fn(|index| {
+                list.get(index).copied().unwrap_or_default()
+            }))
         };
         let signalled = qp.signal_all || wr.send_flags & IBV_SEND_SIGNALED != 0;
         let (destination, faults) = (destination(qp, wr)?, Faults::default());
@@ -134,9 +139,17 @@ fn operation(wr: &ibv_send_wr, length: u32) -> Result<(Operation, Option<u32>, i
     // SAFETY: the opcode says which members of the unions are in use.
     unsafe {
         let imm = || Some(wr.__bindgen_anon_1.imm_data);
-        let rdma = || ibv_sge { addr: wr.wr.rdma.remote_addr, length, lkey: wr.wr.rdma.rkey };
+        let rdma = || ibv_sge {
+            addr: wr.wr.rdma.remote_addr,
+            length,
+            lkey: wr.wr.rdma.rkey,
+        };
         let atomic = &wr.wr.atomic;
-        let word = || ibv_sge { addr: atomic.remote_addr, length, lkey: atomic.rkey };
+        let word = || ibv_sge {
+            addr: atomic.remote_addr,
+            length,
+            lkey: atomic.rkey,
+        };
         Ok(match wr.opcode {
             IBV_WR_SEND => (Operation::Send, None, ibv_sge::default()),
             IBV_WR_SEND_WITH_IMM => (Operation::Send, imm(), ibv_sge::default()),
@@ -144,7 +157,11 @@ fn operation(wr: &ibv_send_wr, length: u32) -> Result<(Operation, Option<u32>, i
             IBV_WR_RDMA_WRITE_WITH_IMM => (Operation::Write, imm(), rdma()),
             IBV_WR_RDMA_READ => (Operation::Read, None, rdma()),
             IBV_WR_ATOMIC_FETCH_AND_ADD => (Operation::FetchAdd(atomic.compare_add), None, word()),
-            IBV_WR_ATOMIC_CMP_AND_SWP => (Operation::CompareSwap(atomic.compare_add, atomic.swap), None, word()),
+            IBV_WR_ATOMIC_CMP_AND_SWP => (
+                Operation::CompareSwap(atomic.compare_add, atomic.swap),
+                None,
+                word(),
+            ),
             _ => return Err(libc::EINVAL),
         })
     }
@@ -159,10 +176,17 @@ fn destination(qp: Qp, wr: &ibv_send_wr) -> Result<Destination> {
                 gid: Ah::from_c(wr.wr.ud.ah).ok_or(libc::EINVAL)?.gid,
                 qp_num: wr.wr.ud.remote_qpn,
                 // A key with its top bit set stands for the QP's own.
-                qkey: if wr.wr.ud.remote_qkey >> 31 == 0 { wr.wr.ud.remote_qkey } else { qp.attr.qkey },
+                qkey: if wr.wr.ud.remote_qkey >> 31 == 0 {
+                    wr.wr.ud.remote_qkey
+                } else {
+                    qp.attr.qkey
+                },
                 srq_num: 0,
             },
-            IBV_QPT_XRC_SEND => Destination { srq_num: wr.qp_type.xrc.remote_srqn, ..connected },
+            IBV_QPT_XRC_SEND => Destination {
+                srq_num: wr.qp_type.xrc.remote_srqn,
+                ..connected
+            },
             _ => connected,
         })
     }
@@ -170,7 +194,9 @@ fn destination(qp: Qp, wr: &ibv_send_wr) -> Result<Destination> {
 
 fn gather(list: &[ibv_sge]) -> Cow<'_, [u8]> {
     // SAFETY: the program says that these are its buffers.
-    let bytes = |span: &ibv_sge| unsafe { std::slice::from_raw_parts(span.addr as *const u8, span.length as usize) };
+    let bytes = |span: &ibv_sge| unsafe {
+        std::slice::from_raw_parts(span.addr as *const u8, span.length as usize)
+    };
     let mut parts = list.iter().filter(|span| span.length > 0).map(bytes);
     let mut whole = Cow::Borrowed(parts.next().unwrap_or_default());
     parts.for_each(|part| whole.to_mut().extend_from_slice(part));

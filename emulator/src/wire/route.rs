@@ -47,7 +47,10 @@ impl Route {
                 route
             }
         };
-        if route.is_gone() || nic.link_is_down() || route.peer.host.directory.link.load(SeqCst) != LINK_UP {
+        if route.is_gone()
+            || nic.link_is_down()
+            || route.peer.host.directory.link.load(SeqCst) != LINK_UP
+        {
             return Err(Setback::NoAnswer);
         }
         match route.qp.state.load(SeqCst) {
@@ -59,12 +62,31 @@ impl Route {
     }
 
     fn open(nic: &mut Nic, qp: Qp, destination: Destination) -> Attempt<Self> {
-        let unreachable = |errno| if errno == libc::ENOMEM { Setback::Busy } else { Setback::NoAnswer };
-        let peer = nic.fabric.peer(&nic.host, destination.gid.node).map_err(unreachable)?.ok_or(Setback::Busy)?;
-        let endpoint = |number| peer.endpoints.get(number, || Endpoint::open(&peer.host, number));
+        let unreachable = |errno| {
+            if errno == libc::ENOMEM {
+                Setback::Busy
+            } else {
+                Setback::NoAnswer
+            }
+        };
+        let peer = nic
+            .fabric
+            .peer(&nic.host, destination.gid.node)
+            .map_err(unreachable)?
+            .ok_or(Setback::Busy)?;
+        let endpoint = |number| {
+            peer.endpoints
+                .get(number, || Endpoint::open(&peer.host, number))
+        };
         let target = endpoint(destination.qp_num).map_err(unreachable)?;
         let xrc = qp.raw.qp_type == IBV_QPT_XRC_SEND;
-        if target.qp_type.load(Relaxed) != if xrc { IBV_QPT_XRC_RECV } else { qp.raw.qp_type } {
+        if target.qp_type.load(Relaxed)
+            != if xrc {
+                IBV_QPT_XRC_RECV
+            } else {
+                qp.raw.qp_type
+            }
+        {
             return Err(Setback::NoAnswer);
         }
 
@@ -73,18 +95,32 @@ impl Route {
             0 => destination.qp_num,
             srq => srq,
         };
-        let same_domain = |srq: &Rc<Endpoint>| srq.xrc_domain.load(Relaxed) == target.xrc_domain.load(Relaxed);
+        let same_domain =
+            |srq: &Rc<Endpoint>| srq.xrc_domain.load(Relaxed) == target.xrc_domain.load(Relaxed);
         let receives = match endpoint(receives_num) {
-            Ok(receives) if !xrc || receives_num != destination.qp_num && same_domain(&receives) => receives,
+            Ok(receives)
+                if !xrc || receives_num != destination.qp_num && same_domain(&receives) =>
+            {
+                receives
+            }
             _ if xrc => return failed(IBV_WC_REM_INV_REQ_ERR),
             _ => return Err(Setback::NoAnswer),
         };
 
         let express = qp.express.eligible && target.takes_express.load(Relaxed) != 0;
-        let lane_owner = qp.send_cq.filter(|_| express).map(|cq| cq.inbox.shared.offset);
-        let inbox = [&receives, &target].map(|queue| queue.inbox.load(Relaxed)).into_iter().find(|inbox| *inbox != 0);
-        let outlet =
-            |inbox| peer.outlets.get((inbox, lane_owner), || Outlet::open(&peer.host, inbox, nic.fabric.node, express));
+        let lane_owner = qp
+            .send_cq
+            .filter(|_| express)
+            .map(|cq| cq.inbox.shared.offset);
+        let inbox = [&receives, &target]
+            .map(|queue| queue.inbox.load(Relaxed))
+            .into_iter()
+            .find(|inbox| *inbox != 0);
+        let outlet = |inbox| {
+            peer.outlets.get((inbox, lane_owner), || {
+                Outlet::open(&peer.host, inbox, nic.fabric.node, express)
+            })
+        };
         let (here, there) = (&nic.host.directory, &peer.host.directory);
         Ok(Self {
             outlet: inbox.map(outlet).transpose().map_err(unreachable)?,
@@ -106,11 +142,18 @@ impl Route {
     /// Puts the peer's QP into the error state, as its NIC would on refusing a request.
     pub fn break_peer(&self, nic: &mut Nic) {
         self.qp.state.store(IBV_QPS_ERR, SeqCst);
-        nic.fabric.send(self.peer.link, Message::new(BROKEN, self.qp_num.into()));
+        nic.fabric
+            .send(self.peer.link, Message::new(BROKEN, self.qp_num.into()));
     }
 
     /// The protection domain in which the peer checks keys. An XRC QP has none, and uses its SRQ's.
     pub fn domain(&self) -> u32 {
-        if self.qp.qp_type.load(Relaxed) == IBV_QPT_XRC_RECV { &self.receives } else { &self.qp }.domain.load(Relaxed)
+        if self.qp.qp_type.load(Relaxed) == IBV_QPT_XRC_RECV {
+            &self.receives
+        } else {
+            &self.qp
+        }
+        .domain
+        .load(Relaxed)
     }
 }

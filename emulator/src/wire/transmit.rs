@@ -49,13 +49,22 @@ pub fn transmit(nic: &mut Nic, qp: Qp, request: &Request) -> Attempt<Timing> {
     route.qp.heard.store(1, Relaxed);
     let completion = completion(nic, qp, &route, request.imm, left, request.len as usize);
     let arrival = |opcode, bytes, forced_error| Arrival {
-        completion: Completion { opcode, ..completion },
+        completion: Completion {
+            opcode,
+            ..completion
+        },
         bytes,
         posted_len: request.len as usize,
         forced_error,
     };
     if let Some(fault) = request.faults.error {
-        return Err(inject(nic, &route, request, fault, arrival(IBV_WC_RECV, &[], Some(IBV_WC_LOC_LEN_ERR))));
+        return Err(inject(
+            nic,
+            &route,
+            request,
+            fault,
+            arrival(IBV_WC_RECV, &[], Some(IBV_WC_LOC_LEN_ERR)),
+        ));
     }
     let bytes;
     let result = match request.operation {
@@ -64,15 +73,37 @@ pub fn transmit(nic: &mut Nic, qp: Qp, request: &Request) -> Attempt<Timing> {
             deliver(nic, &route, arrival(IBV_WC_RECV, &bytes, None))
         }
         Operation::Write if request.imm.is_some() => check_room(&route)
-            .and_then(|_| if route.receives.has_receive() { Ok(()) } else { Err(Setback::NoReceive) })
-            .and_then(|()| write(nic, &route, request, IBV_ACCESS_REMOTE_WRITE, &request.bytes()))
+            .and_then(|_| {
+                if route.receives.has_receive() {
+                    Ok(())
+                } else {
+                    Err(Setback::NoReceive)
+                }
+            })
+            .and_then(|()| {
+                write(
+                    nic,
+                    &route,
+                    request,
+                    IBV_ACCESS_REMOTE_WRITE,
+                    &request.bytes(),
+                )
+            })
             .and_then(|()| deliver(nic, &route, arrival(IBV_WC_RECV_RDMA_WITH_IMM, &[], None))),
-        Operation::Write => write(nic, &route, request, IBV_ACCESS_REMOTE_WRITE, &request.bytes()),
-        Operation::Read => read(nic, &route, request, IBV_ACCESS_REMOTE_READ).map(|bytes| land(request, &bytes)),
-        Operation::FetchAdd(add) => atomic(nic, &route, request, |old| old.wrapping_add(add)),
-        Operation::CompareSwap(compare, swap) => {
-            atomic(nic, &route, request, |old| if old == compare { swap } else { old })
+        Operation::Write => write(
+            nic,
+            &route,
+            request,
+            IBV_ACCESS_REMOTE_WRITE,
+            &request.bytes(),
+        ),
+        Operation::Read => {
+            read(nic, &route, request, IBV_ACCESS_REMOTE_READ).map(|bytes| land(request, &bytes))
         }
+        Operation::FetchAdd(add) => atomic(nic, &route, request, |old| old.wrapping_add(add)),
+        Operation::CompareSwap(compare, swap) => atomic(nic, &route, request, |old| {
+            if old == compare { swap } else { old }
+        }),
     };
     if route.express {
         express::resume(qp, &route);
@@ -91,7 +122,11 @@ fn check_local_keys(nic: &Nic, qp: Qp, request: &Request) -> Attempt {
         _ if SETTINGS.profile.is_iwarp() => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
         _ => IBV_ACCESS_LOCAL_WRITE,
     };
-    let allowed = |span| nic.host.directory.allows(span, qp.endpoint.domain.load(Relaxed), access);
+    let allowed = |span| {
+        nic.host
+            .directory
+            .allows(span, qp.endpoint.domain.load(Relaxed), access)
+    };
     match &request.payload {
         Payload::Registered(list) if !list.iter().all(allowed) => failed(IBV_WC_LOC_PROT_ERR),
         _ => Ok(()),
@@ -99,7 +134,14 @@ fn check_local_keys(nic: &Nic, qp: Qp, request: &Request) -> Attempt {
 }
 
 /// The receiver's completion, as far as the sender knows it.
-fn completion(nic: &Nic, qp: Qp, route: &Route, imm: Option<u32>, left: u64, len: usize) -> Completion {
+fn completion(
+    nic: &Nic,
+    qp: Qp,
+    route: &Route,
+    imm: Option<u32>,
+    left: u64,
+    len: usize,
+) -> Completion {
     Completion {
         due: left + route.delay_out,
         posted: left,
@@ -115,18 +157,35 @@ fn completion(nic: &Nic, qp: Qp, route: &Route, imm: Option<u32>, left: u64, len
 }
 
 /// Fails a request on demand, and leaves the peer as the real cause of that status would.
-fn inject(nic: &mut Nic, route: &Route, request: &Request, fault: &Fault, too_long: Arrival) -> Setback {
+fn inject(
+    nic: &mut Nic,
+    route: &Route,
+    request: &Request,
+    fault: &Fault,
+    too_long: Arrival,
+) -> Setback {
     if fault.status == IBV_WC_REM_INV_REQ_ERR && matches!(request.operation, Operation::Send) {
         // This fails, as it is meant to.
         let _ = deliver(nic, route, too_long);
     }
-    if [IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_OP_ERR].contains(&fault.status) {
+    if [
+        IBV_WC_REM_INV_REQ_ERR,
+        IBV_WC_REM_ACCESS_ERR,
+        IBV_WC_REM_OP_ERR,
+    ]
+    .contains(&fault.status)
+    {
         route.break_peer(nic);
     }
     Setback::Failed(fault.status, fault.vendor)
 }
 
-fn access_remote(nic: &mut Nic, route: &Route, access: u32, copy: impl FnOnce(&Nic) -> Result<(), Denied>) -> Attempt {
+fn access_remote(
+    nic: &mut Nic,
+    route: &Route,
+    access: u32,
+    copy: impl FnOnce(&Nic) -> Result<(), Denied>,
+) -> Attempt {
     let enabled = route.qp.access.load(Relaxed) & access != 0;
     match if enabled { copy(nic) } else { Err(Denied::Key) } {
         Ok(()) => Ok(()),
@@ -139,12 +198,20 @@ fn access_remote(nic: &mut Nic, route: &Route, access: u32, copy: impl FnOnce(&N
 }
 
 fn write(nic: &mut Nic, route: &Route, request: &Request, access: u32, bytes: &[u8]) -> Attempt {
-    access_remote(nic, route, access, |nic| route.peer.write(&nic.host, &request.remote, route.domain(), access, bytes))
+    access_remote(nic, route, access, |nic| {
+        route
+            .peer
+            .write(&nic.host, &request.remote, route.domain(), access, bytes)
+    })
 }
 
 fn read(nic: &mut Nic, route: &Route, request: &Request, access: u32) -> Attempt<Vec<u8>> {
     let mut bytes = vec![0; request.len as usize];
-    access_remote(nic, route, access, |_| route.peer.read(&request.remote, route.domain(), access, &mut bytes))?;
+    access_remote(nic, route, access, |_| {
+        route
+            .peer
+            .read(&request.remote, route.domain(), access, &mut bytes)
+    })?;
     Ok(bytes)
 }
 
@@ -154,22 +221,38 @@ fn atomic(nic: &mut Nic, route: &Route, request: &Request, change: impl Fn(u64) 
         return failed(IBV_WC_REM_INV_REQ_ERR);
     }
     let old = read(nic, route, request, IBV_ACCESS_REMOTE_ATOMIC)?;
-    let new = change(u64::from_ne_bytes(old[..].try_into().expect("an atomic is 8 bytes long")));
-    write(nic, route, request, IBV_ACCESS_REMOTE_ATOMIC, &new.to_ne_bytes())?;
+    let new = change(u64::from_ne_bytes(
+        old[..].try_into().expect("an atomic is 8 bytes long"),
+    ));
+    write(
+        nic,
+        route,
+        request,
+        IBV_ACCESS_REMOTE_ATOMIC,
+        &new.to_ne_bytes(),
+    )?;
     land(request, &old);
     Ok(())
 }
 
 /// Puts what a read or an atomic fetched into the request's own buffers.
 fn land(request: &Request, bytes: &[u8]) {
-    let Payload::Registered(spans) = request.payload else { return };
-    for (span, part) in (Receive { wr_id: 0, spans }).scatter(bytes).into_iter().flatten() {
+    let Payload::Registered(spans) = request.payload else {
+        return;
+    };
+    for (span, part) in (Receive { wr_id: 0, spans })
+        .scatter(bytes)
+        .into_iter()
+        .flatten()
+    {
         // SAFETY: the key has shown that this is registered memory of the program's.
         unsafe { (span.addr as *mut u8).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
     }
     if let Some(fault) = request.faults.corrupt.filter(|_| spans[0].length > 0) {
         // SAFETY: a byte of the first span.
-        unsafe { *(spans[0].addr as *mut u8).add(fault.offset.min(spans[0].length as usize - 1)) ^= 0xff };
+        unsafe {
+            *(spans[0].addr as *mut u8).add(fault.offset.min(spans[0].length as usize - 1)) ^= 0xff
+        };
     }
 }
 
@@ -180,11 +263,27 @@ fn send_datagram(nic: &mut Nic, mut qp: Qp, request: &Request, left: u64) -> Att
     if request.len as usize > SETTINGS.profile.mtu_bytes() {
         return failed(IBV_WC_LOC_LEN_ERR);
     }
-    let (source, destination) = (Gid { node: nic.fabric.node, tag: qp.address_tag }, request.destination);
+    let (source, destination) = (
+        Gid {
+            node: nic.fabric.node,
+            tag: qp.address_tag,
+        },
+        request.destination,
+    );
     let [length_high, length_low] = (request.len as u16).to_be_bytes();
     let grh_start = [0x60, 0, 0, 0, length_high, length_low, 0x1b, 64];
-    let bytes = [&grh_start[..], &source.to_bytes(), &destination.gid.to_bytes(), &request.bytes()].concat();
-    let datagram = Datagram { destination, imm: request.imm, bytes };
+    let bytes = [
+        &grh_start[..],
+        &source.to_bytes(),
+        &destination.gid.to_bytes(),
+        &request.bytes(),
+    ]
+    .concat();
+    let datagram = Datagram {
+        destination,
+        imm: request.imm,
+        bytes,
+    };
     if request.faults.swap && qp.overtaken.is_none() {
         qp.overtaken = Some(datagram);
     } else if !request.faults.drop {
@@ -192,7 +291,13 @@ fn send_datagram(nic: &mut Nic, mut qp: Qp, request: &Request, left: u64) -> Att
         if land_datagram(nic, qp, &datagram, left) == Err(Setback::Busy) {
             return Err(Setback::Busy);
         }
-        for extra in request.faults.duplicate.then_some(datagram).into_iter().chain(qp.overtaken.take()) {
+        for extra in request
+            .faults
+            .duplicate
+            .then_some(datagram)
+            .into_iter()
+            .chain(qp.overtaken.take())
+        {
             let _ = land_datagram(nic, qp, &extra, left);
         }
     }
@@ -207,5 +312,14 @@ fn land_datagram(nic: &mut Nic, qp: Qp, datagram: &Datagram, left: u64) -> Attem
     let mut completion = completion(nic, qp, &route, datagram.imm, left, datagram.bytes.len());
     completion.flags |= IBV_WC_GRH;
     let (bytes, posted_len) = (&datagram.bytes, datagram.bytes.len() - GRH_BYTES);
-    deliver(nic, &route, Arrival { completion, bytes, posted_len, forced_error: None })
+    deliver(
+        nic,
+        &route,
+        Arrival {
+            completion,
+            bytes,
+            posted_len,
+            forced_error: None,
+        },
+    )
 }

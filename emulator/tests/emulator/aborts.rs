@@ -44,38 +44,57 @@ fn a_post_inside_a_batch() {
     };
     aborts("", "a post inside a poll batch", || post_in_batch(2));
     passes("POST_IN_BATCH=1", || post_in_batch(2));
-    aborts("POST_IN_BATCH=1", "a post to a full queue inside a poll batch", || post_in_batch(1));
+    aborts(
+        "POST_IN_BATCH=1",
+        "a post to a full queue inside a poll batch",
+        || post_in_batch(1),
+    );
 }
 
 #[test]
 fn a_field_that_was_not_requested() {
-    aborts("", "read_byte_len on a CQ where that field was not requested", || {
-        let cq = pair_with_message(STAMPED).1.receives;
-        cq.next_field(cq.ex().read_byte_len);
-    });
+    aborts(
+        "",
+        "read_byte_len on a CQ where that field was not requested",
+        || {
+            let cq = pair_with_message(STAMPED).1.receives;
+            cq.next_field(cq.ex().read_byte_len);
+        },
+    );
 }
 
 #[test]
 fn a_stamp_of_a_failed_completion() {
-    aborts("FAULT=send-error=1", "timestamp was read from a failed completion", || {
-        pair_with_message(STAMPED).0.sends.next_stamp();
-    });
+    aborts(
+        "FAULT=send-error=1",
+        "timestamp was read from a failed completion",
+        || {
+            pair_with_message(STAMPED).0.sends.next_stamp();
+        },
+    );
 }
 
 #[test]
 fn an_overrun_cq() {
-    aborts("DELAY_NS=0", "CQ overrun: 3 completions in a queue of 2", || {
-        let (client, server) = pair(Plan { cqe: 2, ..RC });
-        server.expect_messages(3, 64);
-        (0..3).for_each(|wr_id| client.send(wr_id, b"hello"));
-        server.receives.poll();
-    });
+    aborts(
+        "DELAY_NS=0",
+        "CQ overrun: 3 completions in a queue of 2",
+        || {
+            let (client, server) = pair(Plan { cqe: 2, ..RC });
+            server.expect_messages(3, 64);
+            (0..3).for_each(|wr_id| client.send(wr_id, b"hello"));
+            server.receives.poll();
+        },
+    );
 }
 
 #[test]
 fn destroying_a_cq_with_an_unacknowledged_event() {
     aborts("", "ibv_destroy_cq with unacknowledged events", || {
-        let (client, server) = pair(Plan { channel: true, ..RC });
+        let (client, server) = pair(Plan {
+            channel: true,
+            ..RC
+        });
         server.receives.arm();
         server.expect_messages(1, 64);
         client.send(1, b"hello");
@@ -96,7 +115,9 @@ fn destroying_an_id_with_an_unacknowledged_event() {
 
 #[test]
 fn the_passive_side_sending_first_on_iwarp() {
-    aborts("iwarp", "the passive side sent first", || pair(RC).1.send(1, b"hello"));
+    aborts("iwarp", "the passive side sent first", || {
+        pair(RC).1.send(1, b"hello")
+    });
     passes("iwarp", || {
         let (client, server) = pair_with_message(RC);
         client.expect_messages(1, 64);
@@ -107,7 +128,13 @@ fn the_passive_side_sending_first_on_iwarp() {
 
 #[test]
 fn a_setting_that_cannot_be_read() {
-    for setting in ["mlx6", "DELAY_NS=soon", "FAULT=drop=0", "FAULT=explode=1", "CLOCK_BITS=65"] {
+    for setting in [
+        "mlx6",
+        "DELAY_NS=soon",
+        "FAULT=drop=0",
+        "FAULT=explode=1",
+        "CLOCK_BITS=65",
+    ] {
         aborts(setting, "cannot use EMULATED_NIC", || _ = Id::new(RC));
     }
 }

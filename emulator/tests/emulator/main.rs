@@ -11,11 +11,17 @@ mod time;
 mod tools;
 mod transports;
 
-#[allow(dead_code, non_camel_case_types, non_snake_case, non_upper_case_globals)]
+#[allow(
+    dead_code,
+    non_camel_case_types,
+    non_snake_case,
+    non_upper_case_globals
+)]
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys {
     use libc::{
-        pthread_cond_t, pthread_mutex_t, sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t, timespec,
+        pthread_cond_t, pthread_mutex_t, sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage,
+        socklen_t, timespec,
     };
 
     include!("../../../src/sys/generated/types.rs");

@@ -15,7 +15,9 @@ impl Child {
         if child.0 == 0 {
             c!(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL));
             c!(libc::raise(libc::SIGSTOP));
-            c!(libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into()));
+            c!(libc::_exit(
+                catch_unwind(AssertUnwindSafe(body)).is_err().into()
+            ));
         }
         child.wait();
         child
@@ -33,7 +35,10 @@ impl Child {
     /// Waits until it stops or exits, and returns the status.
     fn wait(&self) -> i32 {
         let mut status = 0;
-        assert_eq!(c!(libc::waitpid(self.0, &mut status, libc::WUNTRACED)), self.0);
+        assert_eq!(
+            c!(libc::waitpid(self.0, &mut status, libc::WUNTRACED)),
+            self.0
+        );
         status
     }
 }
@@ -88,7 +93,13 @@ fn flood() {
 fn a_sender_stopped_at_any_instant_holds_up_no_other() {
     passes("", || {
         let senders = [(); 2].map(|()| Child::stopped(flood));
-        let (listener, plan) = (Id::listening(RC), Plan { receives: Receives::Shared, ..RC });
+        let (listener, plan) = (
+            Id::listening(RC),
+            Plan {
+                receives: Receives::Shared,
+                ..RC
+            },
+        );
         senders[0].resume();
         let server = End::accepting(listener, plan);
         senders[1].resume();
@@ -117,21 +128,43 @@ fn a_sender_stopped_at_any_instant_holds_up_no_other() {
 fn a_thousand_connections_need_few_descriptors() {
     for profile in ["mlx5", "null"] {
         passes(profile, || {
-            assert_eq!(c!(libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 64, rlim_max: 64 })), 0);
+            assert_eq!(
+                c!(libc::setrlimit(
+                    libc::RLIMIT_NOFILE,
+                    &libc::rlimit {
+                        rlim_cur: 64,
+                        rlim_max: 64
+                    }
+                )),
+                0
+            );
             let plan = Plan { cqe: 2000, ..RC };
             let (client, server) = pair(plan);
             let listener = Id::listening(plan);
-            let ids: Vec<_> = (0..1100).map(|_| Id::on(client.id.raw().channel, plan).resolve(plan)).collect();
-            let clients: Vec<_> = ids.into_iter().map(|id| client.with_qp(id, plan).unwrap()).collect();
-            clients.iter().for_each(|client| assert_eq!(client.id.connect(plan, b""), 0));
-            let ids: Vec<_> = (0..1100).map(|_| Id(listener.expect(RDMA_CM_EVENT_CONNECT_REQUEST).raw.id)).collect();
+            let ids: Vec<_> = (0..1100)
+                .map(|_| Id::on(client.id.raw().channel, plan).resolve(plan))
+                .collect();
+            let clients: Vec<_> = ids
+                .into_iter()
+                .map(|id| client.with_qp(id, plan).unwrap())
+                .collect();
+            clients
+                .iter()
+                .for_each(|client| assert_eq!(client.id.connect(plan, b""), 0));
+            let ids: Vec<_> = (0..1100)
+                .map(|_| Id(listener.expect(RDMA_CM_EVENT_CONNECT_REQUEST).raw.id))
+                .collect();
             for (wr_id, id) in (0..).zip(ids) {
-                server.with_qp(id, plan).unwrap().post_receive(wr_id, &[server.span(0, 64)]);
+                server
+                    .with_qp(id, plan)
+                    .unwrap()
+                    .post_receive(wr_id, &[server.span(0, 64)]);
                 id.accept(plan, b"");
             }
             let clients: Vec<_> = clients.into_iter().map(End::established).collect();
             clients.iter().for_each(|client| client.send(0, b"hello"));
-            (0..1100).for_each(|wr_id| assert_eq!(server.receives.outcome(), (wr_id, IBV_WC_SUCCESS)));
+            (0..1100)
+                .for_each(|wr_id| assert_eq!(server.receives.outcome(), (wr_id, IBV_WC_SUCCESS)));
         });
     }
 }
@@ -139,11 +172,24 @@ fn a_thousand_connections_need_few_descriptors() {
 /// Descriptors, shared mappings, and the blocks that the emulator's memory file holds.
 fn resources() -> (usize, usize, u64) {
     use std::os::unix::fs::MetadataExt;
-    let descriptors: Vec<_> = std::fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()).collect();
+    let descriptors: Vec<_> = std::fs::read_dir("/proc/self/fd")
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
     let is_ours = |text: &str| text.contains("memfd:emulated-nic");
-    let files = descriptors.iter().filter(|path| path.read_link().is_ok_and(|file| is_ours(&file.to_string_lossy())));
-    let blocks = files.filter_map(|path| path.metadata().ok()).map(|file| file.blocks()).sum();
-    let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().lines().filter(|line| is_ours(line)).count();
+    let files = descriptors.iter().filter(|path| {
+        path.read_link()
+            .is_ok_and(|file| is_ours(&file.to_string_lossy()))
+    });
+    let blocks = files
+        .filter_map(|path| path.metadata().ok())
+        .map(|file| file.blocks())
+        .sum();
+    let mappings = std::fs::read_to_string("/proc/self/maps")
+        .unwrap()
+        .lines()
+        .filter(|line| is_ours(line))
+        .count();
     (descriptors.len(), mappings, blocks)
 }
 
@@ -163,7 +209,8 @@ fn clients_leave_nothing_behind_in_a_server() {
             client.signal(libc::SIGKILL);
             end.id.expect(RDMA_CM_EVENT_DISCONNECTED);
             end.destroy();
-            let after = eventually(|| Some(resources()).filter(|now| (now.0, now.1) == (idle.0, idle.1)));
+            let after =
+                eventually(|| Some(resources()).filter(|now| (now.0, now.1) == (idle.0, idle.1)));
             assert_eq!(after.2, *blocks.get_or_insert(after.2));
         }
     });

@@ -12,14 +12,25 @@ const DEADLINE: Duration = Duration::from_secs(60);
 
 pub fn new_fabric() -> String {
     static FABRICS: AtomicU32 = AtomicU32::new(0);
-    format!("test-{}-{}", std::process::id(), FABRICS.fetch_add(1, Relaxed))
+    format!(
+        "test-{}-{}",
+        std::process::id(),
+        FABRICS.fetch_add(1, Relaxed)
+    )
 }
 
 /// A command on the emulator. `settings` is like `mlx4 DELAY_NS=5`: a profile, and variables without their prefix.
 pub fn preloaded(program: impl AsRef<OsStr>, fabric: &str, settings: &str) -> Command {
     let mut command = Command::new("timeout");
-    command.args(["--signal=KILL", &DEADLINE.as_secs().to_string()]).arg(program);
-    command.env("LD_PRELOAD", std::env::current_exe().unwrap().with_file_name("libemulated_nic.so"));
+    command
+        .args(["--signal=KILL", &DEADLINE.as_secs().to_string()])
+        .arg(program);
+    command.env(
+        "LD_PRELOAD",
+        std::env::current_exe()
+            .unwrap()
+            .with_file_name("libemulated_nic.so"),
+    );
     command.env("EMULATED_NIC_FABRIC", fabric);
     for setting in settings.split_whitespace() {
         match setting.split_once('=') {
@@ -43,7 +54,13 @@ fn run(settings: &str, body: impl FnOnce()) -> Option<(Output, String)> {
         return None;
     }
     let mut command = preloaded(std::env::current_exe().unwrap(), &new_fabric(), settings);
-    command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]).env("SCENARIO", this_call);
+    command
+        .args([
+            "--exact",
+            "--nocapture",
+            std::thread::current().name().unwrap(),
+        ])
+        .env("SCENARIO", this_call);
     let output = command.output().unwrap();
     let errors = String::from_utf8_lossy(&output.stderr).into_owned();
     Some((output, errors))
@@ -58,8 +75,15 @@ pub fn passes(settings: &str, body: impl FnOnce()) {
 pub fn reports(settings: &str, text: &str, body: impl FnOnce()) {
     if let Some((output, errors)) = run(settings, body) {
         let ended = String::from_utf8_lossy(&output.stdout).contains("the scenario ended");
-        assert!(output.status.success() && ended, "with `{settings}`: {}\n{errors}", output.status);
-        assert!(errors.contains(text), "with `{settings}`, no `{text}` in:\n{errors}");
+        assert!(
+            output.status.success() && ended,
+            "with `{settings}`: {}\n{errors}",
+            output.status
+        );
+        assert!(
+            errors.contains(text),
+            "with `{settings}`, no `{text}` in:\n{errors}"
+        );
     }
 }
 
@@ -67,12 +91,23 @@ pub fn reports(settings: &str, text: &str, body: impl FnOnce()) {
 pub fn aborts(settings: &str, text: &str, body: impl FnOnce()) {
     let without_core_dump = || {
         // SAFETY: the limit outlives the call.
-        unsafe { libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 }) };
+        unsafe {
+            libc::setrlimit(
+                libc::RLIMIT_CORE,
+                &libc::rlimit {
+                    rlim_cur: 0,
+                    rlim_max: 0,
+                },
+            )
+        };
         body();
     };
     if let Some((output, errors)) = run(settings, without_core_dump) {
         assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{errors}");
-        assert!(errors.contains("emulated-nic: ") && errors.contains(text), "no `{text}` in:\n{errors}");
+        assert!(
+            errors.contains("emulated-nic: ") && errors.contains(text),
+            "no `{text}` in:\n{errors}"
+        );
     }
 }
 

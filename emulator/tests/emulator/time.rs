@@ -5,18 +5,43 @@ use crate::scenario::passes;
 use crate::sys::*;
 
 fn query_clock(end: End) -> u64 {
-    let (context, mut values) = (end.id.raw().verbs, ibv_values_ex { comp_mask: 1, ..Default::default() });
-    assert_eq!(c!(extended(context).query_rt_values.unwrap()(context, &mut values)), 0);
+    let (context, mut values) = (
+        end.id.raw().verbs,
+        ibv_values_ex {
+            comp_mask: 1,
+            ..Default::default()
+        },
+    );
+    assert_eq!(
+        c!(extended(context).query_rt_values.unwrap()(
+            context,
+            &mut values
+        )),
+        0
+    );
     assert_eq!(values.raw_clock.tv_sec, 0);
     values.raw_clock.tv_nsec as u64
 }
 
 #[test]
 fn stamps_are_the_post_time_plus_the_delays() {
-    let cases = [("DELAY_NS=5000", 5000), ("DELAY_NS=1 LINK_DELAY_NS=300", 601), ("DELAY_TO=127.0.0.1=70,::1=9", 1070)];
+    let cases = [
+        ("DELAY_NS=5000", 5000),
+        ("DELAY_NS=1 LINK_DELAY_NS=300", 601),
+        ("DELAY_TO=127.0.0.1=70,::1=9", 1070),
+    ];
     for (settings, delay) in cases {
         passes(&format!("CLOCK_KHZ=1000000 {settings}"), || {
-            for (plan, round_trip) in [(STAMPED, 2 * delay), (Plan { datagrams: true, ..STAMPED }, 0)] {
+            for (plan, round_trip) in [
+                (STAMPED, 2 * delay),
+                (
+                    Plan {
+                        datagrams: true,
+                        ..STAMPED
+                    },
+                    0,
+                ),
+            ] {
                 let (client, server) = pair(plan);
                 server.expect_messages(1, 64);
                 let before = query_clock(client);
@@ -34,7 +59,10 @@ fn stamps_are_the_post_time_plus_the_delays() {
 fn nothing_is_seen_early_and_a_channel_wakes_when_it_is_due() {
     const DELAY: u64 = 30_000_000;
     passes(&format!("DELAY_NS={DELAY}"), || {
-        let (client, server) = pair(Plan { channel: true, ..RC });
+        let (client, server) = pair(Plan {
+            channel: true,
+            ..RC
+        });
         server.expect_messages(2, 64);
         server.receives.arm();
         let posted = now();
@@ -57,40 +85,71 @@ fn the_truth_file_follows_a_drifting_clock_through_a_wrap() {
     // The scenario's process runs these lines again, and must arrive at the same path.
     let inherited = std::env::var("EMULATED_NIC_TRUTH").ok();
     let folder = inherited.is_none().then(|| tempfile::tempdir().unwrap());
-    let path = inherited.or(folder.as_ref().map(|folder| format!("{}/truth.csv", folder.path().display()))).unwrap();
-    passes(&format!("TRUTH={path} CLOCK_KHZ=1000000 CLOCK_DRIFT_PPM=100 CLOCK_BITS=20"), || {
-        let (client, server) = pair(STAMPED);
-        server.expect_messages(2, 64);
-        let stamps = [0, 1].map(|wr_id| {
-            std::thread::sleep(std::time::Duration::from_millis(20));
-            client.send(wr_id, b"hello");
-            server.receives.next_stamp()
-        });
-        server.destroy();
-        let truth = std::fs::read_to_string(&path).unwrap();
-        let rows: Vec<Vec<_>> = truth.lines().map(|line| line.split(',').collect()).collect();
-        assert_eq!(
-            [&rows[0][3..], &rows[1][3..5]],
-            [&["direction", "bytes", "posted_ns", "true_ns", "stamp"][..], &["rx", "5"]]
-        );
-        let number = |row: usize, column: usize| rows[row][column].parse::<u64>().unwrap();
-        assert_eq!([number(1, 7), number(2, 7), number(1, 6) - number(1, 5)], [stamps[0], stamps[1], 1000]);
-        let ticks = (number(2, 6) - number(1, 6)) * 10_001 / 10_000;
-        assert!([ticks, ticks + 1].map(|ticks| (stamps[0] + ticks) % (1 << 20)).contains(&stamps[1]));
-    });
+    let path = inherited
+        .or(folder
+            .as_ref()
+            .map(|folder| format!("{}/truth.csv", folder.path().display())))
+        .unwrap();
+    passes(
+        &format!("TRUTH={path} CLOCK_KHZ=1000000 CLOCK_DRIFT_PPM=100 CLOCK_BITS=20"),
+        || {
+            let (client, server) = pair(STAMPED);
+            server.expect_messages(2, 64);
+            let stamps = [0, 1].map(|wr_id| {
+                std::thread::sleep(std::time::Duration::from_millis(20));
+                client.send(wr_id, b"hello");
+                server.receives.next_stamp()
+            });
+            server.destroy();
+            let truth = std::fs::read_to_string(&path).unwrap();
+            let rows: Vec<Vec<_>> = truth
+                .lines()
+                .map(|line| line.split(',').collect())
+                .collect();
+            assert_eq!(
+                [&rows[0][3..], &rows[1][3..5]],
+                [
+                    &["direction", "bytes", "posted_ns", "true_ns", "stamp"][..],
+                    &["rx", "5"]
+                ]
+            );
+            let number = |row: usize, column: usize| rows[row][column].parse::<u64>().unwrap();
+            assert_eq!(
+                [number(1, 7), number(2, 7), number(1, 6) - number(1, 5)],
+                [stamps[0], stamps[1], 1000]
+            );
+            let ticks = (number(2, 6) - number(1, 6)) * 10_001 / 10_000;
+            assert!(
+                [ticks, ticks + 1]
+                    .map(|ticks| (stamps[0] + ticks) % (1 << 20))
+                    .contains(&stamps[1])
+            );
+        },
+    );
 }
 
 #[test]
 fn the_wall_clock_is_real_time_plus_its_offset() {
     const SECOND: u64 = 1_000_000_000;
     for (profile, unit) in [("mlx5", SECOND), ("mlx5-realtime", 1 << 32)] {
-        passes(&format!("{profile} WALLCLOCK_OFFSET_NS=37000000000"), || {
-            let before = read_clock(libc::CLOCK_REALTIME) / SECOND;
-            let cq = pair_with_message(Plan { fields: Some(WALLCLOCK), ..RC }).1.receives;
-            let stamp = cq.next_field(cq.ex().read_completion_wallclock_ns);
-            assert!((before - 1..=read_clock(libc::CLOCK_REALTIME) / SECOND + 1).contains(&(stamp / unit - 37)));
-            assert!(stamp % unit < SECOND);
-        });
+        passes(
+            &format!("{profile} WALLCLOCK_OFFSET_NS=37000000000"),
+            || {
+                let before = read_clock(libc::CLOCK_REALTIME) / SECOND;
+                let cq = pair_with_message(Plan {
+                    fields: Some(WALLCLOCK),
+                    ..RC
+                })
+                .1
+                .receives;
+                let stamp = cq.next_field(cq.ex().read_completion_wallclock_ns);
+                assert!(
+                    (before - 1..=read_clock(libc::CLOCK_REALTIME) / SECOND + 1)
+                        .contains(&(stamp / unit - 37))
+                );
+                assert!(stamp % unit < SECOND);
+            },
+        );
     }
 }
 
@@ -107,9 +166,20 @@ fn profiles_advertise_their_clocks() {
     ];
     for (profile, bits, khz, readable) in clocks {
         passes(profile, || {
-            let (context, mut attr) = (Id::new(RC).resolve(RC).raw().verbs, ibv_device_attr_ex::default());
-            c!(extended(context).query_device_ex.unwrap()(context, std::ptr::null(), &mut attr, size_of_val(&attr)));
-            assert_eq!((attr.completion_timestamp_mask, attr.hca_core_clock), ((1 << bits) - 1, khz));
+            let (context, mut attr) = (
+                Id::new(RC).resolve(RC).raw().verbs,
+                ibv_device_attr_ex::default(),
+            );
+            c!(extended(context).query_device_ex.unwrap()(
+                context,
+                std::ptr::null(),
+                &mut attr,
+                size_of_val(&attr)
+            ));
+            assert_eq!(
+                (attr.completion_timestamp_mask, attr.hca_core_clock),
+                ((1 << bits) - 1, khz)
+            );
             assert_eq!(extended(context).query_rt_values.is_some(), readable);
             assert_eq!(Cq::new(context, STAMPED).is_ok(), bits > 0);
         });
@@ -119,12 +189,21 @@ fn profiles_advertise_their_clocks() {
 #[test]
 fn some_profiles_refuse_timestamps_late() {
     passes("mlx4", || {
-        let plan = Plan { fields: Some(TIMESTAMP | IBV_WC_EX_WITH_SLID), ..RC };
-        assert_eq!(Cq::new(Id::new(RC).resolve(RC).raw().verbs, plan).err(), Some(libc::EOPNOTSUPP));
+        let plan = Plan {
+            fields: Some(TIMESTAMP | IBV_WC_EX_WITH_SLID),
+            ..RC
+        };
+        assert_eq!(
+            Cq::new(Id::new(RC).resolve(RC).raw().verbs, plan).err(),
+            Some(libc::EOPNOTSUPP)
+        );
     });
     passes("mlx5-realtime", || {
         let id = Id::new(RC).resolve(RC);
-        assert_eq!(End::without_qp(id, STAMPED).with_qp(id, STAMPED).err(), Some(libc::EOPNOTSUPP));
+        assert_eq!(
+            End::without_qp(id, STAMPED).with_qp(id, STAMPED).err(),
+            Some(libc::EOPNOTSUPP)
+        );
     });
 }
 

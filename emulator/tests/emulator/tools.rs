@@ -9,11 +9,17 @@ use crate::scenario::{eventually, new_fabric, preloaded};
 /// A missing program skips its test, or fails it under `CQTRACE_REQUIRE_TOOLS=1`.
 fn is_installed(command_line: &str) -> bool {
     let program = command_line.split(' ').next().unwrap();
-    let found = std::env::split_paths(&std::env::var_os("PATH").unwrap()).any(|folder| folder.join(program).exists());
+    let found = std::env::split_paths(&std::env::var_os("PATH").unwrap())
+        .any(|folder| folder.join(program).exists());
     if !found {
-        assert!(std::env::var("CQTRACE_REQUIRE_TOOLS").as_deref() != Ok("1"), "{program} is not installed");
+        assert!(
+            std::env::var("CQTRACE_REQUIRE_TOOLS").as_deref() != Ok("1"),
+            "{program} is not installed"
+        );
         // Not `eprintln`, which the test harness hides.
-        std::io::stderr().write_all(format!("skipped: {program} is not installed\n").as_bytes()).unwrap();
+        std::io::stderr()
+            .write_all(format!("skipped: {program} is not installed\n").as_bytes())
+            .unwrap();
     }
     found
 }
@@ -21,7 +27,12 @@ fn is_installed(command_line: &str) -> bool {
 fn start(command_line: &str, fabric: &str, settings: &str) -> Child {
     let mut words = command_line.split_whitespace();
     let mut command = preloaded(words.next().unwrap(), fabric, settings);
-    command.args(words).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    command
+        .args(words)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap()
 }
 
 /// Everything that it printed, once it has succeeded.
@@ -34,7 +45,9 @@ fn finish(child: Child) -> String {
 
 fn has_line(table: &str, parts: [&str; 2]) -> bool {
     let text = std::fs::read(table).unwrap_or_default();
-    String::from_utf8_lossy(&text).lines().any(|line| parts.iter().all(|part| line.contains(part)))
+    String::from_utf8_lossy(&text)
+        .lines()
+        .any(|line| parts.iter().all(|part| line.contains(part)))
 }
 
 /// Runs a server and then a client, each of which must print `expected`.
@@ -42,13 +55,29 @@ fn converse(settings: &str, server: &str, client: &str, expected: &str) {
     if !is_installed(server) || !is_installed(client) {
         return;
     }
-    let (fabric, tcp_port) = (new_fabric(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
-    let start = |command_line: &str| start(&command_line.replace("TCP_PORT", &tcp_port.to_string()), &fabric, settings);
+    let (fabric, tcp_port) = (
+        new_fabric(),
+        TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap()
+            .port(),
+    );
+    let start = |command_line: &str| {
+        start(
+            &command_line.replace("TCP_PORT", &tcp_port.to_string()),
+            &fabric,
+            settings,
+        )
+    };
     let listens = || match server.contains("TCP_PORT") {
         true => ["/proc/net/tcp", "/proc/net/tcp6"]
             .iter()
             .any(|table| has_line(table, [&format!(":{tcp_port:04X} "), " 0A "])),
-        false => has_line("/proc/net/unix", [&format!("/{fabric}/port/"), " 00010000 "]),
+        false => has_line(
+            "/proc/net/unix",
+            [&format!("/{fabric}/port/"), " 00010000 "],
+        ),
     };
     let mut server = start(server);
     eventually(|| (listens() || server.try_wait().unwrap().is_some()).then_some(()));
@@ -60,20 +89,40 @@ fn converse(settings: &str, server: &str, client: &str, expected: &str) {
 #[test]
 fn ucmatose() {
     for profile in ["mlx5", "irdma", "null"] {
-        converse(&format!("{profile} LEAKS=1"), "ucmatose -c 8 -m", "ucmatose -c 8 -m -s 127.0.0.1", "no leaks");
+        converse(
+            &format!("{profile} LEAKS=1"),
+            "ucmatose -c 8 -m",
+            "ucmatose -c 8 -m -s 127.0.0.1",
+            "no leaks",
+        );
     }
-    converse("mlx4", "ucmatose -f ipv6 -b ::1", "ucmatose -f ipv6 -s ::1", "return status 0");
+    converse(
+        "mlx4",
+        "ucmatose -f ipv6 -b ::1",
+        "ucmatose -f ipv6 -s ::1",
+        "return status 0",
+    );
 }
 
 #[test]
 fn udaddy() {
-    converse("", "udaddy -c 3", "udaddy -c 3 -s 127.0.0.1", "return status 0");
+    converse(
+        "",
+        "udaddy -c 3",
+        "udaddy -c 3 -s 127.0.0.1",
+        "return status 0",
+    );
 }
 
 #[test]
 fn rping() {
     for profile in ["mlx5", "iwarp"] {
-        converse(profile, "rping -s -a 127.0.0.1 -C 5 -vV", "rping -c -a 127.0.0.1 -C 5 -vV", "rdma-ping-4: EFGH");
+        converse(
+            profile,
+            "rping -s -a 127.0.0.1 -C 5 -vV",
+            "rping -c -a 127.0.0.1 -C 5 -vV",
+            "rdma-ping-4: EFGH",
+        );
     }
 }
 
@@ -87,7 +136,14 @@ fn ibv_devinfo() {
     if is_installed("ibv_devinfo") {
         let text = finish(start("ibv_devinfo -v", &new_fabric(), "mlx4"));
         assert!(
-            ["emulated_mlx4", "0x0000ffffffffffff", "427000kHZ", "PORT_ACTIVE"].iter().all(|part| text.contains(part))
+            [
+                "emulated_mlx4",
+                "0x0000ffffffffffff",
+                "427000kHZ",
+                "PORT_ACTIVE"
+            ]
+            .iter()
+            .all(|part| text.contains(part))
         );
     }
 }
@@ -95,7 +151,12 @@ fn ibv_devinfo() {
 #[test]
 fn ibv_rc_pingpong_with_timestamps() {
     let server = "ibv_rc_pingpong -t -n 100 -p TCP_PORT";
-    converse("POST_IN_BATCH=1", server, &format!("{server} 127.0.0.1"), "Average receive completion clock cycles");
+    converse(
+        "POST_IN_BATCH=1",
+        server,
+        &format!("{server} 127.0.0.1"),
+        "Average receive completion clock cycles",
+    );
 }
 
 /// Its server tells its client to connect, and only then listens.
@@ -103,19 +164,33 @@ const FOR_PERFTEST: &str = "LISTENER_WAIT_MS=30000";
 
 #[test]
 fn ib_send_lat() {
-    converse(FOR_PERFTEST, "ib_send_lat -R -F -n 200", "ib_send_lat -R -F -n 200 127.0.0.1", "t_typical");
+    converse(
+        FOR_PERFTEST,
+        "ib_send_lat -R -F -n 200",
+        "ib_send_lat -R -F -n 200 127.0.0.1",
+        "t_typical",
+    );
 }
 
 #[test]
 fn ib_send_bw() {
     for profile in ["mlx5", "null"] {
         let server = "ib_send_bw -R -F -s 64 -Q 1 -n 30000";
-        converse(&format!("{profile} {FOR_PERFTEST}"), server, &format!("{server} 127.0.0.1"), "MsgRate");
+        converse(
+            &format!("{profile} {FOR_PERFTEST}"),
+            server,
+            &format!("{server} 127.0.0.1"),
+            "MsgRate",
+        );
     }
 }
 
 #[test]
 fn loading_the_library_does_nothing() {
-    let text = finish(start("ls -l /proc/self/fd", &new_fabric(), "no-such-profile LEAKS=1"));
+    let text = finish(start(
+        "ls -l /proc/self/fd",
+        &new_fabric(),
+        "no-such-profile LEAKS=1",
+    ));
     assert!(!text.contains("emulated-nic"), "{text}");
 }

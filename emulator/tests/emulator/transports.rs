@@ -7,7 +7,9 @@ use crate::scenario::passes;
 use crate::sys::*;
 
 fn one_sided(opcode: ibv_wr_opcode, target: ibv_sge) -> impl FnOnce(&mut ibv_send_wr) {
-    move |wr| (wr.opcode, wr.wr.rdma.remote_addr, wr.wr.rdma.rkey) = (opcode, target.addr, target.lkey)
+    move |wr| {
+        (wr.opcode, wr.wr.rdma.remote_addr, wr.wr.rdma.rkey) = (opcode, target.addr, target.lkey)
+    }
 }
 
 #[test]
@@ -15,16 +17,28 @@ fn sends_gather_scatter_and_carry_immediates() {
     for profile in ["mlx5", "null"] {
         passes(profile, || {
             let (client, server) = pair(RC);
-            assert_eq!(server.post_receive(5, &[server.span(0, 2), server.span(100, 9)]), 0);
+            assert_eq!(
+                server.post_receive(5, &[server.span(0, 2), server.span(100, 9)]),
+                0
+            );
             assert_eq!(server.post_receive(6, &[]), 0);
             client.store(0, b"abc-def");
-            let with_imm =
-                |wr: &mut ibv_send_wr| (wr.opcode, wr.__bindgen_anon_1.imm_data) = (IBV_WR_SEND_WITH_IMM, 77);
-            assert_eq!(client.post(1, &[client.span(0, 3), client.span(4, 3)], with_imm), 0);
+            let with_imm = |wr: &mut ibv_send_wr| {
+                (wr.opcode, wr.__bindgen_anon_1.imm_data) = (IBV_WR_SEND_WITH_IMM, 77)
+            };
+            assert_eq!(
+                client.post(1, &[client.span(0, 3), client.span(4, 3)], with_imm),
+                0
+            );
             assert_eq!(client.post(2, &[], |_| ()), 0);
             let wc = server.receives.next();
             assert_eq!(
-                (wc.wr_id, wc.byte_len, wc.wc_flags, c!(wc.__bindgen_anon_1.imm_data)),
+                (
+                    wc.wr_id,
+                    wc.byte_len,
+                    wc.wc_flags,
+                    c!(wc.__bindgen_anon_1.imm_data)
+                ),
                 (5, 6, IBV_WC_WITH_IMM, 77)
             );
             assert_eq!([server.load(0, 2), server.load(100, 4)].concat(), b"abcdef");
@@ -42,18 +56,44 @@ fn writes_reads_and_atomics_reach_the_peers_memory() {
         let word = server.span(64, 8);
         let atomic = |opcode, compare_add, swap| {
             move |wr: &mut ibv_send_wr| {
-                (wr.opcode, wr.wr.atomic.remote_addr, wr.wr.atomic.rkey) = (opcode, word.addr, word.lkey);
+                (wr.opcode, wr.wr.atomic.remote_addr, wr.wr.atomic.rkey) =
+                    (opcode, word.addr, word.lkey);
                 (wr.wr.atomic.compare_add, wr.wr.atomic.swap) = (compare_add, swap);
             }
         };
-        client.post(0, &[client.span(0, 8)], one_sided(IBV_WR_RDMA_WRITE_WITH_IMM, word));
-        client.post(1, &[client.span(8, 8)], atomic(IBV_WR_ATOMIC_FETCH_AND_ADD, 2, 0));
-        client.post(2, &[client.span(16, 8)], atomic(IBV_WR_ATOMIC_CMP_AND_SWP, 41, 1));
-        client.post(3, &[client.span(24, 8)], atomic(IBV_WR_ATOMIC_CMP_AND_SWP, 42, 7));
+        client.post(
+            0,
+            &[client.span(0, 8)],
+            one_sided(IBV_WR_RDMA_WRITE_WITH_IMM, word),
+        );
+        client.post(
+            1,
+            &[client.span(8, 8)],
+            atomic(IBV_WR_ATOMIC_FETCH_AND_ADD, 2, 0),
+        );
+        client.post(
+            2,
+            &[client.span(16, 8)],
+            atomic(IBV_WR_ATOMIC_CMP_AND_SWP, 41, 1),
+        );
+        client.post(
+            3,
+            &[client.span(24, 8)],
+            atomic(IBV_WR_ATOMIC_CMP_AND_SWP, 42, 7),
+        );
         client.post(4, &[client.span(32, 8)], one_sided(IBV_WR_RDMA_READ, word));
-        let opcodes = [IBV_WC_RDMA_WRITE, IBV_WC_FETCH_ADD, IBV_WC_COMP_SWAP, IBV_WC_COMP_SWAP, IBV_WC_RDMA_READ];
+        let opcodes = [
+            IBV_WC_RDMA_WRITE,
+            IBV_WC_FETCH_ADD,
+            IBV_WC_COMP_SWAP,
+            IBV_WC_COMP_SWAP,
+            IBV_WC_RDMA_READ,
+        ];
         assert_eq!([(); 5].map(|()| client.sends.next().opcode), opcodes);
-        assert_eq!(client.load(8, 32), [40u64, 42, 42, 7].map(u64::to_ne_bytes).concat());
+        assert_eq!(
+            client.load(8, 32),
+            [40u64, 42, 42, 7].map(u64::to_ne_bytes).concat()
+        );
         let wc = server.receives.next();
         assert_eq!((wc.opcode, wc.byte_len), (IBV_WC_RECV_RDMA_WITH_IMM, 8));
     });
@@ -64,7 +104,11 @@ fn keys_and_lengths_are_checked() {
     passes("", || {
         let (client, server) = pair(RC);
         server.expect_messages(1, 64);
-        client.post(1, &[client.span(0, 8)], one_sided(IBV_WR_RDMA_WRITE, server.span(BUFFER_BYTES - 7, 8)));
+        client.post(
+            1,
+            &[client.span(0, 8)],
+            one_sided(IBV_WR_RDMA_WRITE, server.span(BUFFER_BYTES - 7, 8)),
+        );
         assert_eq!(client.sends.outcome(), (1, IBV_WC_REM_ACCESS_ERR));
         assert_eq!(server.receives.outcome(), (0, IBV_WC_WR_FLUSH_ERR));
 
@@ -74,7 +118,14 @@ fn keys_and_lengths_are_checked() {
 
         let (client, server) = pair(RC);
         let read_only = c!(ibv_reg_mr(server.pd, (*server.mr).addr, 64, 0));
-        server.post_receive(0, &[End { mr: read_only, ..server }.span(0, 64)]);
+        server.post_receive(
+            0,
+            &[End {
+                mr: read_only,
+                ..server
+            }
+            .span(0, 64)],
+        );
         client.send(1, b"hello");
         assert_eq!(
             [client.sends.outcome(), server.receives.outcome()],
@@ -85,7 +136,10 @@ fn keys_and_lengths_are_checked() {
         server.expect_messages(2, 4);
         client.send(1, b"hello");
         assert_eq!(client.sends.outcome(), (1, IBV_WC_REM_INV_REQ_ERR));
-        assert_eq!([(); 2].map(|()| server.receives.outcome()), [(0, IBV_WC_LOC_LEN_ERR), (1, IBV_WC_WR_FLUSH_ERR)]);
+        assert_eq!(
+            [(); 2].map(|()| server.receives.outcome()),
+            [(0, IBV_WC_LOC_LEN_ERR), (1, IBV_WC_WR_FLUSH_ERR)]
+        );
     });
 }
 
@@ -96,9 +150,22 @@ fn queue_places_are_freed_only_by_polling() {
         server.expect_messages(2, 64);
         assert_eq!(client.post(1, &[], |wr| wr.send_flags = 0), 0);
         assert_eq!(client.post(2, &[], |_| ()), 0);
-        assert_eq!([client.post(3, &[], |_| ()), server.post_receive(2, &[])], [libc::ENOMEM; 2]);
-        assert_eq!([client.sends.outcome().0, server.receives.outcome().0], [2, 0]);
-        assert_eq!([server.post_receive(2, &[]), client.post(3, &[], |_| ()), client.post(4, &[], |_| ())], [0; 3]);
+        assert_eq!(
+            [client.post(3, &[], |_| ()), server.post_receive(2, &[])],
+            [libc::ENOMEM; 2]
+        );
+        assert_eq!(
+            [client.sends.outcome().0, server.receives.outcome().0],
+            [2, 0]
+        );
+        assert_eq!(
+            [
+                server.post_receive(2, &[]),
+                client.post(3, &[], |_| ()),
+                client.post(4, &[], |_| ())
+            ],
+            [0; 3]
+        );
     });
 }
 
@@ -107,13 +174,21 @@ fn a_send_waits_for_a_receive_only_if_the_peer_allows_retries() {
     passes("", || {
         let (client, server) = pair(RC);
         client.store(0, b"inline");
-        client.post(1, &[client.span(0, 6)], |wr| wr.send_flags |= IBV_SEND_INLINE);
+        client.post(1, &[client.span(0, 6)], |wr| {
+            wr.send_flags |= IBV_SEND_INLINE
+        });
         client.store(0, b"reused");
         assert!(client.sends.poll().is_none());
         server.expect_messages(1, 64);
-        assert_eq!((server.receives.outcome(), server.load(0, 6)), ((0, IBV_WC_SUCCESS), b"inline".to_vec()));
+        assert_eq!(
+            (server.receives.outcome(), server.load(0, 6)),
+            ((0, IBV_WC_SUCCESS), b"inline".to_vec())
+        );
 
-        let (client, _) = pair(Plan { rnr_retries: 0, ..RC });
+        let (client, _) = pair(Plan {
+            rnr_retries: 0,
+            ..RC
+        });
         client.send(1, b"hello");
         assert_eq!(client.sends.outcome(), (1, IBV_WC_RNR_RETRY_EXC_ERR));
     });
@@ -136,36 +211,78 @@ fn a_datagram_has_a_grh_and_can_be_answered() {
         client.send(1, b"ping");
         let mut wc = server.receives.next();
         assert_eq!((wc.byte_len, server.load(40, 4)), (44, b"ping".to_vec()));
-        let ah = c!(ibv_create_ah_from_wc(server.pd, &mut wc, (*server.mr).addr.cast(), 1));
-        End { towards: Some((ah, wc.src_qp)), ..server }.send(2, b"pong");
-        assert_eq!((client.receives.next().byte_len, client.load(40, 4)), (44, b"pong".to_vec()));
+        let ah = c!(ibv_create_ah_from_wc(
+            server.pd,
+            &mut wc,
+            (*server.mr).addr.cast(),
+            1
+        ));
+        End {
+            towards: Some((ah, wc.src_qp)),
+            ..server
+        }
+        .send(2, b"pong");
+        assert_eq!(
+            (client.receives.next().byte_len, client.load(40, 4)),
+            (44, b"pong".to_vec())
+        );
         server.post(3, &[server.span(0, 4097)], |wr| wr.wr.ud.ah = ah);
-        assert_eq!([(); 2].map(|()| server.sends.outcome()), [(2, IBV_WC_SUCCESS), (3, IBV_WC_LOC_LEN_ERR)]);
+        assert_eq!(
+            [(); 2].map(|()| server.sends.outcome()),
+            [(2, IBV_WC_SUCCESS), (3, IBV_WC_LOC_LEN_ERR)]
+        );
     });
 }
 
 #[test]
 fn connections_share_an_srq() {
     passes("", || {
-        let (first, server) = pair(Plan { receives: Receives::Shared, ..RC });
+        let (first, server) = pair(Plan {
+            receives: Receives::Shared,
+            ..RC
+        });
         let (listener, second) = (Id::listening(RC), End::dialling(RC));
         let other = server.with_qp(listener.next_request(), RC).unwrap();
         other.id.accept(RC, b"");
         server.expect_messages(2, 64);
         second.established().send(0, b"two");
         first.send(0, b"one");
-        let arrivals = [(); 2].map(|()| server.receives.next()).map(|wc| (wc.wr_id, wc.qp_num));
-        assert_eq!(arrivals, [(0, c!((*other.id.raw().qp).qp_num)), (1, c!((*server.id.raw().qp).qp_num))]);
+        let arrivals = [(); 2]
+            .map(|()| server.receives.next())
+            .map(|wc| (wc.wr_id, wc.qp_num));
+        assert_eq!(
+            arrivals,
+            [
+                (0, c!((*other.id.raw().qp).qp_num)),
+                (1, c!((*server.id.raw().qp).qp_num))
+            ]
+        );
     });
 }
 
 /// An XRC id, made as a synchronous endpoint and then moved to a channel.
 fn xrc_id(qp_type: ibv_qp_type) -> Id {
-    let ai_flags = if qp_type == IBV_QPT_XRC_RECV { RAI_PASSIVE as i32 } else { 0 };
-    let hints =
-        rdma_addrinfo { ai_flags, ai_qp_type: qp_type as i32, ai_port_space: RDMA_PS_IB as i32, ..Default::default() };
+    let ai_flags = if qp_type == IBV_QPT_XRC_RECV {
+        RAI_PASSIVE as i32
+    } else {
+        0
+    };
+    let hints = rdma_addrinfo {
+        ai_flags,
+        ai_qp_type: qp_type as i32,
+        ai_port_space: RDMA_PS_IB as i32,
+        ..Default::default()
+    };
     let (mut info, mut id) = (null_mut(), null_mut());
-    assert_eq!(c!(rdma_getaddrinfo(c"127.0.0.1".as_ptr(), c"7000".as_ptr(), &hints, &mut info)), 0);
+    assert_eq!(
+        c!(rdma_getaddrinfo(
+            c"127.0.0.1".as_ptr(),
+            c"7000".as_ptr(),
+            &hints,
+            &mut info
+        )),
+        0
+    );
     assert_eq!(c!(rdma_create_ep(&mut id, info, null_mut(), null_mut())), 0);
     assert_eq!(c!(rdma_migrate_id(id, API.rdma_create_event_channel())), 0);
     Id(id)
@@ -183,9 +300,21 @@ fn xrc_reaches_only_srqs_of_the_targets_domain() {
         let [(xrcd, own), (_, foreign)] = [(); 2].map(|()| {
             let xrcd = c!(verbs.open_xrcd.unwrap()(
                 context,
-                &mut ibv_xrcd_init_attr { comp_mask: 3, fd: -1, oflags: libc::O_CREAT }
+                &mut ibv_xrcd_init_attr {
+                    comp_mask: 3,
+                    fd: -1,
+                    oflags: libc::O_CREAT
+                }
             ));
-            let (attr, pd, cq) = (ibv_srq_attr { max_wr: 1, max_sge: 1, srq_limit: 0 }, server.pd, server.receives.0);
+            let (attr, pd, cq) = (
+                ibv_srq_attr {
+                    max_wr: 1,
+                    max_sge: 1,
+                    srq_limit: 0,
+                },
+                server.pd,
+                server.receives.0,
+            );
             let mut attr = ibv_srq_init_attr_ex {
                 attr,
                 comp_mask: 15,
@@ -210,9 +339,18 @@ fn xrc_reaches_only_srqs_of_the_targets_domain() {
         server.id.accept(RC, b"");
         client.established();
         for (wr_id, srq) in [(1, own), (2, foreign)] {
-            assert_eq!(client.post(wr_id, &[client.span(0, 9)], |wr| wr.qp_type.xrc.remote_srqn = srq), 0);
+            assert_eq!(
+                client.post(wr_id, &[client.span(0, 9)], |wr| wr
+                    .qp_type
+                    .xrc
+                    .remote_srqn = srq),
+                0
+            );
         }
-        assert_eq!([(); 2].map(|()| client.sends.outcome()), [(1, IBV_WC_SUCCESS), (2, IBV_WC_REM_INV_REQ_ERR)]);
+        assert_eq!(
+            [(); 2].map(|()| client.sends.outcome()),
+            [(1, IBV_WC_SUCCESS), (2, IBV_WC_REM_INV_REQ_ERR)]
+        );
         assert_eq!(server.receives.next().byte_len, 9);
         assert_eq!(c!(verbs.close_xrcd.unwrap()(xrcd)), libc::EBUSY);
     });
@@ -221,15 +359,31 @@ fn xrc_reaches_only_srqs_of_the_targets_domain() {
 /// Posts a signalled list operation, for a tag whose low byte is ignored.
 fn list_operation(end: End, opcode: u32, tag: u64, seen: u32) -> i32 {
     let mut span = end.span(1024, 8192);
-    let mut op = ibv_ops_wr { opcode, flags: (IBV_OPS_SIGNALED | IBV_OPS_TM_SYNC) as i32, ..Default::default() };
+    let mut op = ibv_ops_wr {
+        opcode,
+        flags: (IBV_OPS_SIGNALED | IBV_OPS_TM_SYNC) as i32,
+        ..Default::default()
+    };
     op.tm.unexpected_cnt = seen;
     (op.tm.add.recv_wr_id, op.tm.add.sg_list, op.tm.add.num_sge) = (tag, &raw mut span, 1);
     (op.tm.add.tag, op.tm.add.mask) = (tag, !0xff);
-    c!(extended(end.id.raw().verbs).post_srq_ops.unwrap()(end.srq, &mut op, &mut null_mut()))
+    c!(extended(end.id.raw().verbs).post_srq_ops.unwrap()(
+        end.srq,
+        &mut op,
+        &mut null_mut()
+    ))
 }
 
 fn send_tagged(end: End, tag: u64, payload: &[u8]) {
-    end.send(0, &[&[IBV_TMH_EAGER as u8, 0, 0, 0, 0, 0, 0, 9], &tag.to_be_bytes(), payload].concat());
+    end.send(
+        0,
+        &[
+            &[IBV_TMH_EAGER as u8, 0, 0, 0, 0, 0, 0, 9],
+            &tag.to_be_bytes(),
+            payload,
+        ]
+        .concat(),
+    );
 }
 
 /// The `wr_id`, opcode, flags, length and tag of the next completion.
@@ -237,13 +391,22 @@ fn next_tagged(cq: Cq) -> (u64, u32, u32, u32, u64) {
     cq.await_batch();
     let (ex, mut info) = (cq.ex(), ibv_wc_tm_info::default());
     c!(ex.read_tm_info.unwrap()(cq.0.cast(), &mut info));
-    let fields = (ex.wr_id, cq.read(ex.read_opcode), cq.read(ex.read_wc_flags), cq.read(ex.read_byte_len), info.tag);
+    let fields = (
+        ex.wr_id,
+        cq.read(ex.read_opcode),
+        cq.read(ex.read_wc_flags),
+        cq.read(ex.read_byte_len),
+        info.tag,
+    );
     cq.end_poll();
     fields
 }
 
-const TAGGED: Plan =
-    Plan { receives: Receives::Tagged, fields: Some(IBV_WC_EX_WITH_TM_INFO | IBV_WC_EX_WITH_BYTE_LEN), ..RC };
+const TAGGED: Plan = Plan {
+    receives: Receives::Tagged,
+    fields: Some(IBV_WC_EX_WITH_TM_INFO | IBV_WC_EX_WITH_BYTE_LEN),
+    ..RC
+};
 const MATCHED: u32 = IBV_WC_TM_MATCH | IBV_WC_TM_DATA_VALID;
 
 #[test]
@@ -252,16 +415,28 @@ fn a_tag_matches_once_and_a_long_match_completes_twice() {
         let (client, server) = pair(TAGGED);
         let added = [0x100, 0x200, 0x300].map(|tag| list_operation(server, IBV_WR_TAG_ADD, tag, 0));
         assert_eq!(added, [0, 0, libc::ENOMEM]);
-        assert_eq!([(); 2].map(|()| next_tagged(server.receives).1), [IBV_WC_TM_ADD; 2]);
+        assert_eq!(
+            [(); 2].map(|()| next_tagged(server.receives).1),
+            [IBV_WC_TM_ADD; 2]
+        );
         send_tagged(client, 0x207, b"short");
-        assert_eq!(next_tagged(server.receives), (0x200, IBV_WC_TM_RECV, MATCHED, 5, 0x207));
+        assert_eq!(
+            next_tagged(server.receives),
+            (0x200, IBV_WC_TM_RECV, MATCHED, 5, 0x207)
+        );
         assert_eq!(server.load(1024, 5), b"short");
         send_tagged(client, 0x101, &[1; 5000]);
         assert_eq!(next_tagged(server.receives).2, IBV_WC_TM_MATCH);
-        assert_eq!(next_tagged(server.receives), (0x100, IBV_WC_TM_RECV, IBV_WC_TM_DATA_VALID, 5000, 0x101));
+        assert_eq!(
+            next_tagged(server.receives),
+            (0x100, IBV_WC_TM_RECV, IBV_WC_TM_DATA_VALID, 5000, 0x101)
+        );
         server.expect_messages(1, 64);
         send_tagged(client, 0x207, b"again");
-        assert_eq!(next_tagged(server.receives), (0, IBV_WC_TM_RECV, 0, 21, 0x207));
+        assert_eq!(
+            next_tagged(server.receives),
+            (0, IBV_WC_TM_RECV, 0, 21, 0x207)
+        );
     });
 }
 

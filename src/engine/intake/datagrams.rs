@@ -27,16 +27,23 @@ struct Window {
 
 impl Window {
     fn new(messages: u64) -> Self {
-        Self { next: 0, seen: vec![u64::MAX; messages.clamp(1, MEMORY).div_ceil(64) as usize].into() }
+        Self {
+            next: 0,
+            seen: vec![u64::MAX; messages.clamp(1, MEMORY).div_ceil(64) as usize].into(),
+        }
     }
 
     /// The number whose low 32 bits these are.
     fn widen(&self, low_bits: u32) -> Option<u64> {
-        self.next.checked_add_signed((low_bits.wrapping_sub(self.next as u32) as i32).into())
+        self.next
+            .checked_add_signed((low_bits.wrapping_sub(self.next as u32) as i32).into())
     }
 
     fn set(&mut self, number: u64, seen: bool) -> bool {
-        let (word, bit) = (&mut self.seen[(number / 64) as usize % self.seen.len()], 1 << (number % 64));
+        let (word, bit) = (
+            &mut self.seen[(number / 64) as usize % self.seen.len()],
+            1 << (number % 64),
+        );
         let before = *word & bit != 0;
         *word = if seen { *word | bit } else { *word & !bit };
         before
@@ -76,24 +83,48 @@ pub struct Datagrams {
 
 impl Datagrams {
     pub fn new(plan: &Plan, queues: Vec<NumberedQueue>, inspector: Inspector) -> Self {
-        let total = plan.count.map_or(MessageId::NUMBER_MASK, |count| plan.warmup + count);
-        let connections = queues.into_iter().map(|queue| Connection { queue, used: 0, window: Window::new(total) });
-        Self { connections: connections.collect(), inspector, rx_depth: plan.rx_depth.into(), total, stale: 0 }
+        let total = plan
+            .count
+            .map_or(MessageId::NUMBER_MASK, |count| plan.warmup + count);
+        let connections = queues.into_iter().map(|queue| Connection {
+            queue,
+            used: 0,
+            window: Window::new(total),
+        });
+        Self {
+            connections: connections.collect(),
+            inspector,
+            rx_depth: plan.rx_depth.into(),
+            total,
+            stale: 0,
+        }
     }
 }
 
 impl Intake for Datagrams {
     #[inline]
-    fn identify(&mut self, completion: &Completion, _: &mut Extras, state: &mut Intook) -> Option<MessageId> {
+    fn identify(
+        &mut self,
+        completion: &Completion,
+        _: &mut Extras,
+        state: &mut Intook,
+    ) -> Option<MessageId> {
         let receive = state.own_id(completion)?;
         let (index, naming) = (receive.index, self.inspector.naming);
         let connection = &mut self.connections[index];
         connection.used = receive.number + 1;
         state.touched.add(index);
-        let number = completion.immediate().and_then(|low_bits| connection.window.widen(low_bits));
+        let number = completion
+            .immediate()
+            .and_then(|low_bits| connection.window.widen(low_bits));
         let Some(number) = number.filter(|&number| number < self.total) else {
-            let stray = format!("connection {} received a datagram that is not of this run", naming.connection(index));
-            state.fail(Error::failed(stray).help("another program may be sending to its QP: run again"));
+            let stray = format!(
+                "connection {} received a datagram that is not of this run",
+                naming.connection(index)
+            );
+            state.fail(
+                Error::failed(stray).help("another program may be sending to its QP: run again"),
+            );
             return None;
         };
         let arrival = connection.window.see(number);
@@ -109,19 +140,26 @@ impl Intake for Datagrams {
                 return None;
             }
             Arrival::Late(behind) | Arrival::Repeat(behind) if number >= naming.warmup => {
-                *if arrival == Arrival::Late(behind) { &mut tally.reordered } else { &mut tally.duplicates } += 1;
+                *if arrival == Arrival::Late(behind) {
+                    &mut tally.reordered
+                } else {
+                    &mut tally.duplicates
+                } += 1;
                 tally.furthest_behind = tally.furthest_behind.max(behind);
             }
             _ => {}
         }
         let id = MessageId { index, number };
-        self.inspector.inspect(completion, id, receive, GRH_BYTES, state);
+        self.inspector
+            .inspect(completion, id, receive, GRH_BYTES, state);
         Some(id)
     }
 
     fn refill(&mut self, index: usize, _: u64) -> Result<()> {
         let connection = &mut self.connections[index];
-        connection.queue.fill(index, connection.used + self.rx_depth)
+        connection
+            .queue
+            .fill(index, connection.used + self.rx_depth)
     }
 
     fn stale(&self) -> u64 {
@@ -140,7 +178,17 @@ mod tests {
         use Arrival::{InOrder, Late, Repeat, Stale};
         assert_eq!(
             arrivals,
-            [InOrder, InOrder, Late(2), Repeat(2), Repeat(0), InOrder, Repeat(65_535), Stale, Late(65_534)]
+            [
+                InOrder,
+                InOrder,
+                Late(2),
+                Repeat(2),
+                Repeat(0),
+                InOrder,
+                Repeat(65_535),
+                Stale,
+                Late(65_534)
+            ]
         );
     }
 
@@ -149,6 +197,9 @@ mod tests {
         let mut window = Window::new(u64::MAX);
         assert_eq!(window.widen(u32::MAX), None);
         window.see((1 << 32) - 1);
-        assert_eq!((window.widen(2), window.widen(u32::MAX - 4)), (Some((1 << 32) + 2), Some((1 << 32) - 5)));
+        assert_eq!(
+            (window.widen(2), window.widen(u32::MAX - 4)),
+            (Some((1 << 32) + 2), Some((1 << 32) - 5))
+        );
     }
 }

@@ -31,7 +31,11 @@ impl Inspector {
             naming,
             sink: buffers.sink.clone(),
             slots: buffers.sink_slots,
-            length: if plan.announces_writes() { 0 } else { plan.size },
+            length: if plan.announces_writes() {
+                0
+            } else {
+                plan.size
+            },
             checks_more: plan.has_immediate() || plan.verify,
             has_immediate: plan.has_immediate(),
             verified: plan.verify.then_some(plan.size),
@@ -48,7 +52,14 @@ impl Inspector {
 
     /// `receive` names the slot that was posted, where `header` bytes precede the payload.
     #[inline(always)]
-    pub fn inspect(&self, completion: &Completion, id: MessageId, receive: MessageId, header: u32, state: &mut Intook) {
+    pub fn inspect(
+        &self,
+        completion: &Completion,
+        id: MessageId,
+        receive: MessageId,
+        header: u32,
+        state: &mut Intook,
+    ) {
         if (completion.byte_len() != self.length + header || self.checks_more)
             && let Err(error) = self.inspect_closely(completion, id, receive, header)
         {
@@ -57,18 +68,41 @@ impl Inspector {
     }
 
     #[inline(never)]
-    fn inspect_closely(&self, completion: &Completion, id: MessageId, receive: MessageId, header: u32) -> Result<()> {
+    fn inspect_closely(
+        &self,
+        completion: &Completion,
+        id: MessageId,
+        receive: MessageId,
+        header: u32,
+    ) -> Result<()> {
         if completion.byte_len() != self.length + header {
             let length = i64::from(completion.byte_len()) - i64::from(header);
-            return Err(corrupted(format!("{length} bytes arrived instead of {}", self.length)));
+            return Err(corrupted(format!(
+                "{length} bytes arrived instead of {}",
+                self.length
+            )));
         }
         if self.has_immediate && completion.immediate() != Some(id.number as u32) {
-            let found = completion.immediate().map_or_else(|| "missing".to_owned(), |found| format!("{found:#x}"));
-            return Err(corrupted(format!("the immediate data is {found} instead of {:#x}", id.number as u32)));
+            let found = completion
+                .immediate()
+                .map_or_else(|| "missing".to_owned(), |found| format!("{found:#x}"));
+            return Err(corrupted(format!(
+                "the immediate data is {found} instead of {:#x}",
+                id.number as u32
+            )));
         }
         self.verified.map_or(Ok(()), |bytes| {
-            let offset = self.slots.offset(if self.is_written { id } else { receive }) + header as usize;
-            Payload::new(self.sender, self.naming.connection(id.index), id.number, bytes).check(&self.sink, offset)
+            let offset = self
+                .slots
+                .offset(if self.is_written { id } else { receive })
+                + header as usize;
+            Payload::new(
+                self.sender,
+                self.naming.connection(id.index),
+                id.number,
+                bytes,
+            )
+            .check(&self.sink, offset)
         })
     }
 }

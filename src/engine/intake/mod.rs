@@ -53,12 +53,20 @@ pub trait Intake {
     }
 
     /// The message that a successful completion is, if it is one.
-    fn identify(&mut self, completion: &Completion, extras: &mut Extras, state: &mut Intook) -> Option<MessageId>;
+    fn identify(
+        &mut self,
+        completion: &Completion,
+        extras: &mut Extras,
+        state: &mut Intook,
+    ) -> Option<MessageId>;
 
     /// The message that a failed completion would have been, if that can be told.
     fn blame(&self, completion: &Completion, connections: &[Inbound]) -> Option<MessageId> {
         let index = MessageId::unpack(completion.id()).index;
-        Some(MessageId { index, number: connections.get(index)?.next })
+        Some(MessageId {
+            index,
+            number: connections.get(index)?.next,
+        })
     }
 
     /// Posts receives until the connection has `rx_depth` again. `next` follows its highest message.
@@ -80,14 +88,22 @@ pub struct NumberedQueue {
 
 impl NumberedQueue {
     pub fn new(list: ReceiveList, slots: Option<Slots>) -> Self {
-        Self { list, posted: 0, slots: slots.filter(Slots::are_distinct) }
+        Self {
+            list,
+            posted: 0,
+            slots: slots.filter(Slots::are_distinct),
+        }
     }
 
     /// Posts those numbered below `end`.
     #[inline(always)]
     fn fill(&mut self, index: usize, end: u64) -> Result<()> {
         let (count, slots) = (end.saturating_sub(self.posted) as u32, self.slots);
-        let mut ids = MessageId { index, number: self.posted }.pack()..;
+        let mut ids = MessageId {
+            index,
+            number: self.posted,
+        }
+        .pack()..;
         self.posted += u64::from(count);
         let mut next_id = move || ids.next().expect("the range has no end");
         match slots {

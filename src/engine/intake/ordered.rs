@@ -15,13 +15,26 @@ pub struct Ordered {
 impl Intake for Ordered {
     #[inline(always)]
     fn are_ordinary(&self, found: &mut Completions, connections: usize) -> bool {
-        let (Some(length), Some(first)) = (self.inspector.only_length(), found.entries().first()) else { return false };
-        let first_phantom = MessageId { index: connections - 1, number: MessageId::NUMBER_MASK }.pack();
-        first.id().saturating_add(found.count() as u64) <= first_phantom && found.check_for_one_run(Some(length))
+        let (Some(length), Some(first)) = (self.inspector.only_length(), found.entries().first())
+        else {
+            return false;
+        };
+        let first_phantom = MessageId {
+            index: connections - 1,
+            number: MessageId::NUMBER_MASK,
+        }
+        .pack();
+        first.id().saturating_add(found.count() as u64) <= first_phantom
+            && found.check_for_one_run(Some(length))
     }
 
     #[inline(always)]
-    fn identify(&mut self, completion: &Completion, _: &mut Extras, state: &mut Intook) -> Option<MessageId> {
+    fn identify(
+        &mut self,
+        completion: &Completion,
+        _: &mut Extras,
+        state: &mut Intook,
+    ) -> Option<MessageId> {
         let id = state.own_id(completion)?;
         self.inspector.inspect(completion, id, id, 0, state);
         Some(id)

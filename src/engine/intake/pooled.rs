@@ -33,27 +33,46 @@ impl Pooled {
         by_qp.sort_unstable();
         let slots = |index| (0..rx_depth).map(move |number| MessageId { index, number }.pack());
         let free = (0..qp_numbers.len()).flat_map(slots).collect();
-        Self { list, inspector, by_qp, arrived: vec![0; qp_numbers.len()], free, has_own_buffers }
+        Self {
+            list,
+            inspector,
+            by_qp,
+            arrived: vec![0; qp_numbers.len()],
+            free,
+            has_own_buffers,
+        }
     }
 
     #[inline]
     fn next_on(&self, completion: &Completion) -> Option<MessageId> {
-        let at = self.by_qp.binary_search_by_key(&completion.raw().qp_num, |&(qp_num, _)| qp_num).ok()?;
+        let at = self
+            .by_qp
+            .binary_search_by_key(&completion.raw().qp_num, |&(qp_num, _)| qp_num)
+            .ok()?;
         let index = self.by_qp[at].1;
-        Some(MessageId { index, number: self.arrived[index] })
+        Some(MessageId {
+            index,
+            number: self.arrived[index],
+        })
     }
 }
 
 impl Intake for Pooled {
     #[inline]
-    fn identify(&mut self, completion: &Completion, _: &mut Extras, state: &mut Intook) -> Option<MessageId> {
+    fn identify(
+        &mut self,
+        completion: &Completion,
+        _: &mut Extras,
+        state: &mut Intook,
+    ) -> Option<MessageId> {
         let Some(id) = self.next_on(completion) else {
             state.fail(phantom());
             return None;
         };
         self.arrived[id.index] += 1;
         self.free.push(completion.id());
-        self.inspector.inspect(completion, id, MessageId::unpack(completion.id()), 0, state);
+        self.inspector
+            .inspect(completion, id, MessageId::unpack(completion.id()), 0, state);
         Some(id)
     }
 
@@ -65,7 +84,11 @@ impl Intake for Pooled {
     fn refill(&mut self, _: usize, _: u64) -> Result<()> {
         self.list.post(self.free.len() as u32, || {
             let slot = self.free.pop().expect("one for each");
-            (slot, self.has_own_buffers.then(|| self.inspector.slots.offset(MessageId::unpack(slot))))
+            (
+                slot,
+                self.has_own_buffers
+                    .then(|| self.inspector.slots.offset(MessageId::unpack(slot))),
+            )
         })
     }
 }

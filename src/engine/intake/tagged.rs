@@ -53,34 +53,57 @@ impl Tagged {
     }
 
     /// Checks a message's opcode, flags and tag, and leaves the tag in `extras`.
-    fn check(&self, completion: &Completion, extras: &mut Extras, id: MessageId, slot: MessageId) -> Result<()> {
+    fn check(
+        &self,
+        completion: &Completion,
+        extras: &mut Extras,
+        id: MessageId,
+        slot: MessageId,
+    ) -> Result<()> {
         let (wc, is_expected) = (completion.raw(), slot.number >= self.rx_depth);
         // mlx5's documentation and its library disagree on an unexpected message's opcode.
-        let opcode_fits = wc.opcode == sys::IBV_WC_TM_RECV || (wc.opcode == sys::IBV_WC_RECV && !is_expected);
+        let opcode_fits =
+            wc.opcode == sys::IBV_WC_TM_RECV || (wc.opcode == sys::IBV_WC_RECV && !is_expected);
         if !opcode_fits || completion.is_tag_match() != is_expected {
-            let kind = if is_expected { "an expected" } else { "an unexpected" };
+            let kind = if is_expected {
+                "an expected"
+            } else {
+                "an unexpected"
+            };
             return Err(corrupted(format!(
                 "{kind} message completed with opcode {} and flags {:#x}",
                 wc.opcode, wc.wc_flags
             )));
         }
         if !is_expected {
-            let header: [u8; TAG_HEADER_BYTES as usize] =
-                self.inspector.sink.read_array(self.inspector.slots.offset(slot));
+            let header: [u8; TAG_HEADER_BYTES as usize] = self
+                .inspector
+                .sink
+                .read_array(self.inspector.slots.offset(slot));
             extras.tag = u64::from_be_bytes(*header.last_chunk().expect("the tag ends the header"));
             if header != tag_header(extras.tag) {
-                return Err(corrupted(format!("the tag-matching header is {header:02x?}, which is not an eager one")));
+                return Err(corrupted(format!(
+                    "the tag-matching header is {header:02x?}, which is not an eager one"
+                )));
             }
         }
         match tag(self.inspector.naming.connection(id.index), id.number) {
             wanted if wanted == extras.tag => Ok(()),
-            wanted => Err(corrupted(format!("the tag is {:#x} instead of {wanted:#x}", extras.tag))),
+            wanted => Err(corrupted(format!(
+                "the tag is {:#x} instead of {wanted:#x}",
+                extras.tag
+            ))),
         }
     }
 }
 
 impl Intake for Tagged {
-    fn identify(&mut self, completion: &Completion, extras: &mut Extras, state: &mut Intook) -> Option<MessageId> {
+    fn identify(
+        &mut self,
+        completion: &Completion,
+        extras: &mut Extras,
+        state: &mut Intook,
+    ) -> Option<MessageId> {
         let (slot, wc) = (state.own_id(completion)?, completion.raw());
         let connection = &mut self.connections[slot.index];
         state.touched.add(slot.index);
@@ -91,37 +114,76 @@ impl Intake for Tagged {
         if matches!(wc.opcode, sys::IBV_WC_TM_ADD | sys::IBV_WC_TM_SYNC) || awaits_data {
             return None;
         }
-        let (id, is_expected) = (MessageId { number: connection.next, ..slot }, slot.number >= self.rx_depth);
+        let (id, is_expected) = (
+            MessageId {
+                number: connection.next,
+                ..slot
+            },
+            slot.number >= self.rx_depth,
+        );
         connection.next += 1;
         connection.free.push(slot.number);
         if !is_expected {
             connection.unexpected = connection.unexpected.wrapping_add(1);
-            state.connections[id.index].tally.unexpected += u64::from(id.number >= self.inspector.naming.warmup);
+            state.connections[id.index].tally.unexpected +=
+                u64::from(id.number >= self.inspector.naming.warmup);
         }
         match self.check(completion, extras, id, slot) {
-            Ok(()) => {
-                self.inspector.inspect(completion, id, slot, if is_expected { 0 } else { TAG_HEADER_BYTES }, state)
-            }
+            Ok(()) => self.inspector.inspect(
+                completion,
+                id,
+                slot,
+                if is_expected { 0 } else { TAG_HEADER_BYTES },
+                state,
+            ),
             Err(error) => state.fail(error.within(self.inspector.naming.message(id))),
         }
         Some(id)
     }
 
     fn refill(&mut self, index: usize, _: u64) -> Result<()> {
-        let Connection { list, free, unexpected, sync_wanted, sync_outstanding, .. } = &mut self.connections[index];
+        let Connection {
+            list,
+            free,
+            unexpected,
+            sync_wanted,
+            sync_outstanding,
+            ..
+        } = &mut self.connections[index];
         for number in free.drain(..) {
             let slot = MessageId { index, number };
             let (id, offset) = (slot.pack(), self.inspector.slots.offset(slot));
             if number < self.rx_depth {
                 list.post(1, || (id, Some(offset)))?;
             } else {
-                let (tag, mask) = (tag(self.inspector.naming.connection(index), 0), !MessageId::NUMBER_MASK);
-                list.update_tags(id, Some(NewTag { id, offset, bytes: self.size, tag, mask }), *unexpected)?;
+                let (tag, mask) = (
+                    tag(self.inspector.naming.connection(index), 0),
+                    !MessageId::NUMBER_MASK,
+                );
+                list.update_tags(
+                    id,
+                    Some(NewTag {
+                        id,
+                        offset,
+                        bytes: self.size,
+                        tag,
+                        mask,
+                    }),
+                    *unexpected,
+                )?;
             }
         }
         if *sync_wanted && !*sync_outstanding {
             (*sync_wanted, *sync_outstanding) = (false, true);
-            list.update_tags(MessageId { index, number: SYNC }.pack(), None, *unexpected)?;
+            list.update_tags(
+                MessageId {
+                    index,
+                    number: SYNC,
+                }
+                .pack(),
+                None,
+                *unexpected,
+            )?;
         }
         Ok(())
     }

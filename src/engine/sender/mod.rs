@@ -71,7 +71,12 @@ impl Sender {
         meter: &Meter,
     ) -> Self {
         for (index, connection) in connections.iter_mut().enumerate() {
-            composer.compose(&mut connection.list, MessageId { index, number: 0 }, plan.post_list, u64::MAX);
+            composer.compose(
+                &mut connection.list,
+                MessageId { index, number: 0 },
+                plan.post_list,
+                u64::MAX,
+            );
         }
         let count = connections.len();
         Self {
@@ -98,9 +103,13 @@ impl Sender {
             burst: plan.poll_batch.next_multiple_of(plan.post_list).into(),
             posted_this_turn: 0,
             rx_depth: plan.rx_depth.into(),
-            duration: plan
-                .duration()
-                .map(|duration| meter.ticks(if plan.is_paced(side) { duration + CATCH_UP } else { duration })),
+            duration: plan.duration().map(|duration| {
+                meter.ticks(if plan.is_paced(side) {
+                    duration + CATCH_UP
+                } else {
+                    duration
+                })
+            }),
             deadline: None,
             outstanding: 0,
             warming_up: count,
@@ -130,9 +139,18 @@ impl Sender {
     }
 
     pub fn grant(&mut self, index: usize, below: u64, now: Ticks) {
-        let Some(connection) = self.connections.get_mut(index).filter(|_| self.turn == Turn::OnCredit) else { return };
+        let Some(connection) = self
+            .connections
+            .get_mut(index)
+            .filter(|_| self.turn == Turn::OnCredit)
+        else {
+            return;
+        };
         self.short_of_credit -= usize::from(std::mem::take(&mut connection.is_short_of_credit));
-        self.credit_wait += connection.starved_since.take().map_or(0, |since| now.since(since).max(0) as u64);
+        self.credit_wait += connection
+            .starved_since
+            .take()
+            .map_or(0, |since| now.since(since).max(0) as u64);
         self.allow(index, below);
     }
 
@@ -147,7 +165,10 @@ impl Sender {
         if self.turn == Turn::Replies {
             self.connections[id.index].skip_replies_below(id.number);
         }
-        self.allow(id.index, id.number + if self.turn == Turn::Requests { 2 } else { 1 });
+        self.allow(
+            id.index,
+            id.number + if self.turn == Turn::Requests { 2 } else { 1 },
+        );
     }
 
     pub fn has_ready(&self) -> bool {
@@ -162,7 +183,10 @@ impl Sender {
     /// Whether it has anything to post or to wait for, other than an arrival.
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.has_outstanding() || self.has_ready() || self.wants_credit() || !self.scheduled.is_empty()
+        self.has_outstanding()
+            || self.has_ready()
+            || self.wants_credit()
+            || !self.scheduled.is_empty()
     }
 
     #[inline]
@@ -176,13 +200,21 @@ impl Sender {
     }
 
     pub fn is_waiting_on_schedule(&self) -> bool {
-        let next = self.scheduled.peek().map(|&Reverse((_, index))| &self.connections[index as usize]);
+        let next = self
+            .scheduled
+            .peek()
+            .map(|&Reverse((_, index))| &self.connections[index as usize]);
         next.is_some_and(|connection| !connection.awaits_completion())
     }
 
     /// When there will next be something to do, if nothing arrives.
     pub fn next_deadline(&self) -> Option<Ticks> {
-        self.scheduled.peek().map(|&Reverse((due, _))| due).into_iter().chain(self.deadline).min()
+        self.scheduled
+            .peek()
+            .map(|&Reverse((due, _))| due)
+            .into_iter()
+            .chain(self.deadline)
+            .min()
     }
 
     /// Posts a burst on the connection whose turn it is, and says whether any was ready.
@@ -191,12 +223,17 @@ impl Sender {
         if !self.scheduled.is_empty() {
             self.wake_those_due(meter);
         }
-        let Some(index) = self.ready.first() else { return Ok(false) };
+        let Some(index) = self.ready.first() else {
+            return Ok(false);
+        };
         if self.connections[index].is_at_a_boundary() {
             self.cross_boundary(index, meter, outbox);
         }
         let connection = &self.connections[index];
-        let (before, limit) = (connection.posted, connection.limit(self.depth, self.post_list));
+        let (before, limit) = (
+            connection.posted,
+            connection.limit(self.depth, self.post_list),
+        );
         let burst_ends = limit.min(before + self.burst);
         let posting = match self.posts_are_bare && before >= self.naming.warmup {
             true => self.post_bare(index, burst_ends, meter),
@@ -207,7 +244,8 @@ impl Sender {
         self.outstanding += connection.posted - before;
         posting?;
         if self.turn == Turn::OnCredit {
-            self.short_of_credit += usize::from(connection.review_credit(self.rx_depth, self.post_list, meter.now));
+            self.short_of_credit +=
+                usize::from(connection.review_credit(self.rx_depth, self.post_list, meter.now));
         }
         // A turn lasts for a send queue's worth, since each change of connection costs cache misses.
         let was_cut_short = connection.posted == burst_ends && burst_ends < limit;
@@ -230,25 +268,49 @@ impl Sender {
         while connection.posted < end {
             let mut due = None;
             if connection.pacer.is_some() {
-                due = connection.take_due(meter.now, |at| self.scheduled.push(Reverse((at, index as u32))));
+                due = connection.take_due(meter.now, |at| {
+                    self.scheduled.push(Reverse((at, index as u32)))
+                });
                 if due.is_none() {
                     break;
                 }
             }
-            let (number, count) = (connection.posted, self.post_list.min(end - connection.posted) as u32);
+            let (number, count) = (
+                connection.posted,
+                self.post_list.min(end - connection.posted) as u32,
+            );
             let id = MessageId { index, number };
             if self.composes_each {
                 connection.compose(&self.composer, id, count);
             }
-            let posting =
-                connection.list.post(id.pack(), count, || if self.stamps_posts { clock.read() } else { last_post });
+            let posting = connection.list.post(id.pack(), count, || {
+                if self.stamps_posts {
+                    clock.read()
+                } else {
+                    last_post
+                }
+            });
             last_post = posting.map_err(|error| error.within(self.naming.message(id)))?;
             connection.posted += u64::from(count);
             if number >= warmup {
-                connection.journal.posted(number - warmup, count, number - connection.completed, last_post, due);
+                connection.journal.posted(
+                    number - warmup,
+                    count,
+                    number - connection.completed,
+                    last_post,
+                    due,
+                );
             }
             if let Some(announcements) = &mut connection.announcements {
-                announcements.post(MessageId { index, number: ANNOUNCEMENTS }.pack(), count, || ())?;
+                announcements.post(
+                    MessageId {
+                        index,
+                        number: ANNOUNCEMENTS,
+                    }
+                    .pack(),
+                    count,
+                    || (),
+                )?;
             }
         }
         meter.observe(last_post);
@@ -259,8 +321,21 @@ impl Sender {
     /// ends, and their completions make the connection ready again.
     #[inline(never)]
     fn post_bare(&mut self, index: usize, end: u64, meter: &mut Meter) -> Result<()> {
-        let Outbound { list, journal, posted, .. } = &mut self.connections[index];
-        let (clock, mut last_post, mut id) = (meter.clock, meter.now, MessageId { index, number: *posted }.pack());
+        let Outbound {
+            list,
+            journal,
+            posted,
+            ..
+        } = &mut self.connections[index];
+        let (clock, mut last_post, mut id) = (
+            meter.clock,
+            meter.now,
+            MessageId {
+                index,
+                number: *posted,
+            }
+            .pack(),
+        );
         let mut posting = Ok(());
         for place in journal.post_places((end - *posted) as usize) {
             match list.post(id, 1, || clock.read()) {
@@ -282,7 +357,11 @@ impl Sender {
 
     fn wake_those_due(&mut self, meter: &mut Meter) {
         meter.refresh();
-        while let Some(&Reverse((_, index))) = self.scheduled.peek().filter(|&&Reverse((due, _))| due <= meter.now) {
+        while let Some(&Reverse((_, index))) = self
+            .scheduled
+            .peek()
+            .filter(|&&Reverse((due, _))| due <= meter.now)
+        {
             self.scheduled.pop();
             self.connections[index as usize].is_scheduled = false;
             self.ready.add(index as usize);

@@ -12,7 +12,12 @@ use crate::rdma::Completions;
 impl Sender {
     /// Records a poll of a send CQ.
     #[inline(always)]
-    pub fn reap(&mut self, found: &mut Completions, meter: &mut Meter, fault: &mut Option<Fault>) -> Result<()> {
+    pub fn reap(
+        &mut self,
+        found: &mut Completions,
+        meter: &mut Meter,
+        fault: &mut Option<Fault>,
+    ) -> Result<()> {
         let warmup = self.naming.warmup;
         if self.warming_up > 0 {
             self.reap_warmup(found, fault)?;
@@ -24,14 +29,23 @@ impl Sender {
             if !run.succeeded {
                 self.offer_failure(found, run.place, fault);
                 if run.first.number < ANNOUNCEMENTS {
-                    self.connection(run.first)?.journal.failed(seq, poll, run.place);
+                    self.connection(run.first)?
+                        .journal
+                        .failed(seq, poll, run.place);
                 }
                 continue;
             }
-            let connection =
-                self.complete(MessageId { number: run.first.number + run.count as u64 - 1, ..run.first }, fault)?;
+            let connection = self.complete(
+                MessageId {
+                    number: run.first.number + run.count as u64 - 1,
+                    ..run.first
+                },
+                fault,
+            )?;
             connection.tally.last_polled = Some(poll.at);
-            connection.journal.completed(seq, poll, run.place, run.count);
+            connection
+                .journal
+                .completed(seq, poll, run.place, run.count);
         }
         Ok(())
     }
@@ -56,16 +70,23 @@ impl Sender {
         let completion = &found.entries()[place];
         let what = match MessageId::unpack(completion.id()) {
             id if id.number < ANNOUNCEMENTS => format!("sending on {}", self.naming.message(id)),
-            id => format!("announcing a write on connection {}", self.naming.connection(id.index)),
+            id => format!(
+                "announcing a write on connection {}",
+                self.naming.connection(id.index)
+            ),
         };
         Fault::of_completion(completion, what).offer_to(fault);
     }
 
     #[inline(always)]
     fn connection(&mut self, id: MessageId) -> Result<&mut Outbound> {
-        let is_outstanding =
-            |connection: &&mut Outbound| (connection.completed..connection.posted).contains(&id.number);
-        self.connections.get_mut(id.index).filter(is_outstanding).ok_or_else(phantom)
+        let is_outstanding = |connection: &&mut Outbound| {
+            (connection.completed..connection.posted).contains(&id.number)
+        };
+        self.connections
+            .get_mut(id.index)
+            .filter(is_outstanding)
+            .ok_or_else(phantom)
     }
 
     /// This message is done, and so are the unsignalled ones before it.
@@ -76,8 +97,8 @@ impl Sender {
         self.completed += id.number + 1 - before;
         self.ready.add(id.index);
         if self.checks_results
-            && let Err(error) =
-                (before..=id.number).try_for_each(|number| self.composer.check_result(MessageId { number, ..id }))
+            && let Err(error) = (before..=id.number)
+                .try_for_each(|number| self.composer.check_result(MessageId { number, ..id }))
         {
             Fault::from(error).offer_to(fault);
         }

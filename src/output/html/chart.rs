@@ -23,7 +23,11 @@ pub struct Point {
 
 impl Point {
     pub fn new(x: f64, y: f64) -> Self {
-        Self { x, y, ..Self::default() }
+        Self {
+            x,
+            y,
+            ..Self::default()
+        }
     }
 }
 
@@ -37,8 +41,13 @@ pub struct Series {
 
 /// A `<figure>`, for `Page::charts`.
 pub(super) fn figure(title: &str, legend: &[(usize, &str)], height: f64, body: &str) -> String {
-    let key =
-        |&(colour, name): &(usize, &str)| format!("<span class=\"c{}\">{}</span> ", colour % COLOURS, escape(name));
+    let key = |&(colour, name): &(usize, &str)| {
+        format!(
+            "<span class=\"c{}\">{}</span> ",
+            colour % COLOURS,
+            escape(name)
+        )
+    };
     let (title, legend) = (escape(title), legend.iter().map(key).collect::<String>());
     format!(
         "<figure><figcaption><b>{title}</b> {legend}</figcaption>\n\
@@ -48,7 +57,10 @@ pub(super) fn figure(title: &str, legend: &[(usize, &str)], height: f64, body: &
 
 /// A shape that shows some text while the pointer is on it.
 pub(super) fn hover(shape: &str, text: &str) -> String {
-    format!("<g class=\"h\">{shape}<text y=\"12\">{}</text></g>\n", escape(text))
+    format!(
+        "<g class=\"h\">{shape}<text y=\"12\">{}</text></g>\n",
+        escape(text)
+    )
 }
 
 /// A pair of axes to draw on.
@@ -64,18 +76,30 @@ impl Plot {
         for (place, label) in x.ticks(0.11) {
             let (at, below) = (LEFT + place * (RIGHT - LEFT), BOTTOM + 15.0);
             body += &format!("<path class=\"grid\" d=\"M{at:.1} {TOP}V{BOTTOM}\"/>");
-            body += &format!("<text class=\"mid\" x=\"{at:.1}\" y=\"{below}\">{}</text>\n", escape(&label));
+            body += &format!(
+                "<text class=\"mid\" x=\"{at:.1}\" y=\"{below}\">{}</text>\n",
+                escape(&label)
+            );
         }
         for (place, label) in y.ticks(0.08) {
             let (at, beside) = (BOTTOM - place * (BOTTOM - TOP), LEFT - 6.0);
             body += &format!("<path class=\"grid\" d=\"M{LEFT} {at:.1}H{RIGHT}\"/>");
-            body += &format!("<text class=\"end\" x=\"{beside}\" y=\"{:.1}\">{}</text>\n", at + 4.0, escape(&label));
+            body += &format!(
+                "<text class=\"end\" x=\"{beside}\" y=\"{:.1}\">{}</text>\n",
+                at + 4.0,
+                escape(&label)
+            );
         }
         let (across, down, foot) = (LEFT.midpoint(RIGHT), TOP.midpoint(BOTTOM), HEIGHT - 7.0);
         body += &format!("<path class=\"frame\" d=\"M{LEFT} {TOP}V{BOTTOM}H{RIGHT}\"/>");
-        body += &format!("<text class=\"mid\" x=\"{across}\" y=\"{foot}\">{}</text>", escape(&x.label));
-        body +=
-            &format!("<text class=\"mid\" transform=\"translate(10 {down})rotate(-90)\">{}</text>\n", escape(&y.label));
+        body += &format!(
+            "<text class=\"mid\" x=\"{across}\" y=\"{foot}\">{}</text>",
+            escape(&x.label)
+        );
+        body += &format!(
+            "<text class=\"mid\" transform=\"translate(10 {down})rotate(-90)\">{}</text>\n",
+            escape(&y.label)
+        );
         Self { x, y, body }
     }
 
@@ -88,11 +112,16 @@ impl Plot {
     }
 
     fn path(&mut self, class: &str, colour: usize, path: &str) {
-        self.body += &format!("<path class=\"{class} c{}\" d=\"{path}\"/>\n", colour % COLOURS);
+        self.body += &format!(
+            "<path class=\"{class} c{}\" d=\"{path}\"/>\n",
+            colour % COLOURS
+        );
     }
 
     fn places(&self, points: impl IntoIterator<Item = (f64, f64)>) -> impl Iterator<Item = String> {
-        points.into_iter().map(|(x, y)| format!("{:.1} {:.1}", self.across(x), self.down(y)))
+        points
+            .into_iter()
+            .map(|(x, y)| format!("{:.1} {:.1}", self.across(x), self.down(y)))
     }
 
     pub fn line(&mut self, colour: usize, points: impl IntoIterator<Item = (f64, f64)>) {
@@ -103,13 +132,21 @@ impl Plot {
     }
 
     pub fn dots(&mut self, colour: usize, points: impl IntoIterator<Item = (f64, f64)>) {
-        let path: String = self.places(points).map(|place| format!("M{place}h0")).collect();
+        let path: String = self
+            .places(points)
+            .map(|place| format!("M{place}h0"))
+            .collect();
         self.path("dots", colour, &path);
     }
 
     /// Fills ascending ranges of `y` between two `x`. Each is at least two pixels high, and those
     /// that nearly touch become one, which bounds the page's size.
-    pub fn column(&mut self, colour: usize, (from, to): (f64, f64), ranges: impl Iterator<Item = (f64, f64)>) {
+    pub fn column(
+        &mut self,
+        colour: usize,
+        (from, to): (f64, f64),
+        ranges: impl Iterator<Item = (f64, f64)>,
+    ) {
         let mut runs: Vec<(f64, f64)> = Vec::new();
         for (low, high) in ranges {
             let (bottom, top) = (self.down(low).round() + 1.0, self.down(high).round() - 1.0);
@@ -118,16 +155,27 @@ impl Plot {
                 _ => runs.push((bottom, top)),
             }
         }
-        let (x, width) = (self.across(from.midpoint(to)), (self.across(to) - self.across(from)).max(2.0));
-        let path: String = runs.iter().map(|(bottom, top)| format!("M{x:.1} {bottom}V{top}")).collect();
-        self.body +=
-            &format!("<path class=\"cloud c{}\" stroke-width=\"{width:.1}\" d=\"{path}\"/>\n", colour % COLOURS);
+        let (x, width) = (
+            self.across(from.midpoint(to)),
+            (self.across(to) - self.across(from)).max(2.0),
+        );
+        let path: String = runs
+            .iter()
+            .map(|(bottom, top)| format!("M{x:.1} {bottom}V{top}"))
+            .collect();
+        self.body += &format!(
+            "<path class=\"cloud c{}\" stroke-width=\"{width:.1}\" d=\"{path}\"/>\n",
+            colour % COLOURS
+        );
     }
 
     /// Shows the text while the pointer is anywhere between two `x`.
     pub fn hover_between(&mut self, (from, to): (f64, f64), text: &str) {
         let (left, right) = (self.across(from), self.across(to));
-        self.body += &hover(&format!("<path d=\"M{left:.1} {TOP}H{right:.1}V{BOTTOM}H{left:.1}\"/>"), text);
+        self.body += &hover(
+            &format!("<path d=\"M{left:.1} {TOP}H{right:.1}V{BOTTOM}H{left:.1}\"/>"),
+            text,
+        );
     }
 
     pub fn finish(self, title: &str, legend: &[(usize, &str)]) -> String {
@@ -138,7 +186,9 @@ impl Plot {
 /// Lines through points, on axes that stretch to hold them.
 pub fn line_chart(title: &str, x: Axis, y: Axis, series: &[Series]) -> String {
     let points = || series.iter().flat_map(|series| &series.points);
-    let spreads = points().filter_map(|point| point.spread).flat_map(<[f64; 2]>::from);
+    let spreads = points()
+        .filter_map(|point| point.spread)
+        .flat_map(<[f64; 2]>::from);
     let y = y.holding(points().map(|point| point.y).chain(spreads));
     let mut plot = Plot::new(x.holding(points().map(|point| point.x)), y);
     for Series { colour, points, .. } in series {
@@ -147,17 +197,32 @@ pub fn line_chart(title: &str, x: Axis, y: Axis, series: &[Series]) -> String {
         if points.len() <= 24 {
             plot.dots(*colour, values());
         }
-        for (x, (low, high)) in points.iter().filter_map(|point| Some((point.x, point.spread?))) {
+        for (x, (low, high)) in points
+            .iter()
+            .filter_map(|point| Some((point.x, point.spread?)))
+        {
             plot.line(*colour, [(x, low), (x, high)]);
         }
     }
-    for (name, point) in series.iter().flat_map(|series| series.points.iter().map(move |point| (&series.name, point))) {
+    for (name, point) in series
+        .iter()
+        .flat_map(|series| series.points.iter().map(move |point| (&series.name, point)))
+    {
         let values = || format!("{} at {}", plot.y.format(point.y), plot.x.format(point.x));
         let text = format!("{name}: {}", point.hover.clone().unwrap_or_else(values));
         let (x, y) = (plot.across(point.x), plot.down(point.y));
-        plot.body += &hover(&format!("<circle cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"6\"/>"), &text);
+        plot.body += &hover(
+            &format!("<circle cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"6\"/>"),
+            &text,
+        );
     }
-    plot.finish(title, &series.iter().map(|series| (series.colour, series.name.as_str())).collect::<Vec<_>>())
+    plot.finish(
+        title,
+        &series
+            .iter()
+            .map(|series| (series.colour, series.name.as_str()))
+            .collect::<Vec<_>>(),
+    )
 }
 
 /// One stacked bar: its label, and the length of each part that is known.
@@ -167,11 +232,17 @@ pub(super) type Bar = (String, Vec<Option<f64>>);
 pub(super) fn bar_chart(title: &str, axis: Axis, parts: &[(usize, &str)], bars: &[Bar]) -> String {
     const PITCH: f64 = 22.0;
     let (left, right, bottom) = (176.0, WIDTH - 56.0, TOP + PITCH * bars.len() as f64);
-    let axis = axis.holding(bars.iter().map(|(_, lengths)| lengths.iter().flatten().map(|part| part.max(0.0)).sum()));
+    let axis = axis.holding(
+        bars.iter()
+            .map(|(_, lengths)| lengths.iter().flatten().map(|part| part.max(0.0)).sum()),
+    );
     let across = |place: f64| left + place * (right - left);
     let mut body = String::new();
     for (place, label) in axis.ticks(0.15) {
-        body += &format!("<path class=\"grid\" d=\"M{:.1} {TOP}V{bottom}\"/>", across(place));
+        body += &format!(
+            "<path class=\"grid\" d=\"M{:.1} {TOP}V{bottom}\"/>",
+            across(place)
+        );
         body += &format!(
             "<text class=\"mid\" x=\"{:.1}\" y=\"{}\">{}</text>\n",
             across(place),
@@ -180,21 +251,43 @@ pub(super) fn bar_chart(title: &str, axis: Axis, parts: &[(usize, &str)], bars: 
         );
     }
     for (row, (label, lengths)) in bars.iter().enumerate() {
-        let (top, baseline) = (TOP + PITCH * row as f64 + 4.0, TOP + PITCH * row as f64 + 15.0);
-        body += &format!("<text class=\"end\" x=\"{}\" y=\"{baseline}\">{}</text>", left - 6.0, escape(label));
+        let (top, baseline) = (
+            TOP + PITCH * row as f64 + 4.0,
+            TOP + PITCH * row as f64 + 15.0,
+        );
+        body += &format!(
+            "<text class=\"end\" x=\"{}\" y=\"{baseline}\">{}</text>",
+            left - 6.0,
+            escape(label)
+        );
         let (mut drawn, mut said) = (0.0, Vec::new());
-        for (&(colour, name), length) in parts.iter().zip(lengths).filter_map(|(part, &length)| Some((part, length?))) {
+        for (&(colour, name), length) in parts
+            .iter()
+            .zip(lengths)
+            .filter_map(|(part, &length)| Some((part, length?)))
+        {
             let from = across(axis.place(drawn));
             drawn += length.max(0.0);
             let width = across(axis.place(drawn)) - from;
-            body += &format!("<path class=\"bar c{colour}\" d=\"M{from:.1} {top}h{width:.1}v14H{from:.1}\"/>");
+            body += &format!(
+                "<path class=\"bar c{colour}\" d=\"M{from:.1} {top}h{width:.1}v14H{from:.1}\"/>"
+            );
             said.push(format!("{name} {}", axis.format(length)));
         }
         let total = axis.format(lengths.iter().flatten().sum());
-        body += &format!("<text x=\"{:.1}\" y=\"{baseline}\">{total}</text>", across(axis.place(drawn)) + 5.0);
-        body += &hover(&format!("<path d=\"M0 {}H{WIDTH}v{PITCH}H0\"/>", top - 4.0), &said.join(" · "));
+        body += &format!(
+            "<text x=\"{:.1}\" y=\"{baseline}\">{total}</text>",
+            across(axis.place(drawn)) + 5.0
+        );
+        body += &hover(
+            &format!("<path d=\"M0 {}H{WIDTH}v{PITCH}H0\"/>", top - 4.0),
+            &said.join(" · "),
+        );
     }
     let is_used = |part: usize| bars.iter().any(|(_, lengths)| lengths[part].is_some());
-    let legend: Vec<_> = (0..parts.len()).filter(|&part| is_used(part)).map(|part| parts[part]).collect();
+    let legend: Vec<_> = (0..parts.len())
+        .filter(|&part| is_used(part))
+        .map(|part| parts[part])
+        .collect();
     figure(title, &legend, bottom + 22.0, &body)
 }

@@ -24,18 +24,34 @@ pub fn heat_chart(map: &HeatMap) -> String {
         );
         if row % (28.0 / across).ceil() as usize == 0 {
             let centre = LEFT + across * (row as f64 + 0.5);
-            body += &format!("<text class=\"mid\" x=\"{centre:.1}\" y=\"{}\">{}</text>\n", TOP - 6.0, row * map.block);
+            body += &format!(
+                "<text class=\"mid\" x=\"{centre:.1}\" y=\"{}\">{}</text>\n",
+                TOP - 6.0,
+                row * map.block
+            );
         }
         for (column, cell) in cells.iter().enumerate() {
-            let Some(Cell { pair: (from, to), level, value }) = cell else { continue };
+            let Some(Cell {
+                pair: (from, to),
+                level,
+                value,
+            }) = cell
+            else {
+                continue;
+            };
             let left = LEFT + across * column as f64;
-            let shape = format!("d=\"M{left:.1} {top:.1}h{:.1}v{:.1}H{left:.1}\"", across - 1.0, down - 1.0);
+            let shape = format!(
+                "d=\"M{left:.1} {top:.1}h{:.1}v{:.1}H{left:.1}\"",
+                across - 1.0,
+                down - 1.0
+            );
             let (colour, opacity) = match *level {
                 None => (MISSING, 0.45),
                 Some(0) => (TYPICAL, 0.14),
                 Some(level) => (WORSE, 0.17 * level as f64),
             };
-            body += &format!("<path class=\"bar c{colour}\" fill-opacity=\"{opacity:.2}\" {shape}/>");
+            body +=
+                &format!("<path class=\"bar c{colour}\" fill-opacity=\"{opacity:.2}\" {shape}/>");
             if map.rows.len() <= MOST_WITH_VALUES {
                 let centre = left + across / 2.0;
                 body += &format!(
@@ -45,10 +61,22 @@ pub fn heat_chart(map: &HeatMap) -> String {
             }
             body += &hover(
                 &format!("<path {shape}/>"),
-                &format!("{from} {} → {to} {}: {value}", map.hosts[*from], map.hosts[*to]),
+                &format!(
+                    "{from} {} → {to} {}: {value}",
+                    map.hosts[*from], map.hosts[*to]
+                ),
             );
         }
     }
-    let legend = [(TYPICAL, "typical"), (WORSE, "worse"), (MISSING, "no result")];
-    figure(&map.title, &legend, TOP + down * map.rows.len() as f64 + 4.0, &body)
+    let legend = [
+        (TYPICAL, "typical"),
+        (WORSE, "worse"),
+        (MISSING, "no result"),
+    ];
+    figure(
+        &map.title,
+        &legend,
+        TOP + down * map.rows.len() as f64 + 4.0,
+        &body,
+    )
 }

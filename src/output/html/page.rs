@@ -4,8 +4,18 @@ use crate::output::{Table, plain};
 
 /// Text that stays text, in an element or an attribute.
 pub fn escape(text: &str) -> String {
-    let entities = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("\"", "&quot;"), ("'", "&#39;")];
-    entities.iter().fold(plain(text), |text, (character, entity)| text.replace(character, entity))
+    let entities = [
+        ("&", "&amp;"),
+        ("<", "&lt;"),
+        (">", "&gt;"),
+        ("\"", "&quot;"),
+        ("'", "&#39;"),
+    ];
+    entities
+        .iter()
+        .fold(plain(text), |text, (character, entity)| {
+            text.replace(character, entity)
+        })
 }
 
 /// Text is escaped as it is added; only charts and `markup` go in as they are.
@@ -37,7 +47,9 @@ impl Page {
 
     /// Labels, each with its text.
     pub fn notes(&mut self, notes: &[(&str, String)]) {
-        let items = notes.iter().map(|(label, text)| format!("<dt>{}</dt><dd>{}</dd>\n", escape(label), escape(text)));
+        let items = notes
+            .iter()
+            .map(|(label, text)| format!("<dt>{}</dt><dd>{}</dd>\n", escape(label), escape(text)));
         self.0 += &format!("<dl>\n{}</dl>\n", items.collect::<String>());
     }
 
@@ -45,14 +57,21 @@ impl Page {
     pub fn table(&mut self, table: &Table) {
         let line = |tag: &str, cells: &[String]| {
             let cells = cells.iter().enumerate().map(|(column, cell)| {
-                let class = if column < table.word_columns { " class=\"words\"" } else { "" };
+                let class = if column < table.word_columns {
+                    " class=\"words\""
+                } else {
+                    ""
+                };
                 format!("<{tag}{class}>{}</{tag}>", escape(cell))
             });
             format!("<tr>{}</tr>\n", cells.collect::<String>())
         };
         if !table.rows.is_empty() {
             let rows: String = table.rows.iter().map(|row| line("td", row)).collect();
-            self.0 += &format!("<div class=\"table\"><table>\n{}{rows}</table></div>\n", line("th", &table.header));
+            self.0 += &format!(
+                "<div class=\"table\"><table>\n{}{rows}</table></div>\n",
+                line("th", &table.header)
+            );
         }
     }
 
@@ -63,7 +82,10 @@ impl Page {
             if !hint.is_empty() {
                 self.paragraph(hint);
             }
-            self.markup(&format!("<div class=\"charts\">\n{}</div>\n", charts.concat()));
+            self.markup(&format!(
+                "<div class=\"charts\">\n{}</div>\n",
+                charts.concat()
+            ));
         }
     }
 
@@ -73,6 +95,10 @@ impl Page {
     }
 
     pub fn finish(self) -> String {
-        format!("{}<footer>cqtrace {}</footer>\n</body>\n</html>\n", self.0, env!("CARGO_PKG_VERSION"))
+        format!(
+            "{}<footer>cqtrace {}</footer>\n</body>\n</html>\n",
+            self.0,
+            env!("CARGO_PKG_VERSION")
+        )
     }
 }

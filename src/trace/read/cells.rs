@@ -20,10 +20,15 @@ pub(super) enum Flaw {
 pub(super) fn whole_number(cell: &[u8], delimiter: u8) -> Result<Option<i128>, Flaw> {
     match cell.len() {
         0 => Ok(None),
-        ..=19 if cell.iter().all(u8::is_ascii_digit) => {
-            Ok(Some(cell.iter().fold(0u64, |number, digit| 10 * number + u64::from(digit - b'0')).into()))
-        }
-        _ => rewritten_number(str::from_utf8(cell).map_err(|_| Flaw::NotWhole)?.trim(), delimiter),
+        ..=19 if cell.iter().all(u8::is_ascii_digit) => Ok(Some(
+            cell.iter()
+                .fold(0u64, |number, digit| 10 * number + u64::from(digit - b'0'))
+                .into(),
+        )),
+        _ => rewritten_number(
+            str::from_utf8(cell).map_err(|_| Flaw::NotWhole)?.trim(),
+            delimiter,
+        ),
     }
 }
 
@@ -50,24 +55,43 @@ fn digits(text: &str) -> Result<i128, Flaw> {
 }
 
 fn from_float(number: i128) -> Result<i128, Flaw> {
-    if number < EXACT_IN_FLOAT { Ok(number) } else { Err(Flaw::Rounded) }
+    if number < EXACT_IN_FLOAT {
+        Ok(number)
+    } else {
+        Err(Flaw::Rounded)
+    }
 }
 
 /// The number, if it is in groups of three digits around `mark`.
 fn grouped(text: &str, mark: char) -> Option<i128> {
     let (first, rest) = text.split_once(mark)?;
-    let is_grouped =
-        (1..=3).contains(&first.len()) && !first.starts_with('0') && rest.split(mark).all(|group| group.len() == 3);
+    let is_grouped = (1..=3).contains(&first.len())
+        && !first.starts_with('0')
+        && rest.split(mark).all(|group| group.len() == 3);
     is_grouped.then(|| digits(&text.replace(mark, "")).ok())?
 }
 
 fn positional(text: &str, delimiter: u8) -> Result<i128, Flaw> {
     let whole = |text: &str, decimal_mark: Option<char>| {
-        let marks = GROUP_MARKS.into_iter().chain(['.', ',']).filter(|&mark| Some(mark) != decimal_mark);
-        digits(text).or_else(|flaw| marks.into_iter().find_map(|mark| grouped(text, mark)).ok_or(flaw))
+        let marks = GROUP_MARKS
+            .into_iter()
+            .chain(['.', ','])
+            .filter(|&mark| Some(mark) != decimal_mark);
+        digits(text).or_else(|flaw| {
+            marks
+                .into_iter()
+                .find_map(|mark| grouped(text, mark))
+                .ok_or(flaw)
+        })
     };
-    let Some(at) = text.rfind(['.', ',']) else { return whole(text, None) };
-    let (before, mark, after) = (&text[..at], char::from(text.as_bytes()[at]), &text[at + 1..]);
+    let Some(at) = text.rfind(['.', ',']) else {
+        return whole(text, None);
+    };
+    let (before, mark, after) = (
+        &text[..at],
+        char::from(text.as_bytes()[at]),
+        &text[at + 1..],
+    );
     match grouped(text, mark) {
         Some(number) if before.contains(mark) || (mark == ',' && delimiter == b',') => Ok(number),
         Some(_) => Err(Flaw::Ambiguous),
@@ -79,15 +103,27 @@ fn positional(text: &str, delimiter: u8) -> Result<i128, Flaw> {
 fn scientific(text: &str, mantissa: &str, exponent: &str) -> Result<i128, Flaw> {
     let (whole, fraction) = mantissa.split_once(['.', ',']).unwrap_or((mantissa, ""));
     let significand = digits(&format!("{whole}{fraction}"))?;
-    let exponent = i64::from(exponent.parse::<i16>().map_err(|_| Flaw::NotWhole)?) - fraction.len() as i64;
-    let scale = 10i128.checked_pow(exponent.unsigned_abs() as u32).ok_or(Flaw::OutOfRange)?;
+    let exponent =
+        i64::from(exponent.parse::<i16>().map_err(|_| Flaw::NotWhole)?) - fraction.len() as i64;
+    let scale = 10i128
+        .checked_pow(exponent.unsigned_abs() as u32)
+        .ok_or(Flaw::OutOfRange)?;
     if exponent <= 0 {
-        return if significand % scale == 0 { from_float(significand / scale) } else { Err(Flaw::NotWhole) };
+        return if significand % scale == 0 {
+            from_float(significand / scale)
+        } else {
+            Err(Flaw::NotWhole)
+        };
     }
     // The last digits are not written. R does that only to shorten a round number, as in 1e+05.
     let number = from_float(significand.checked_mul(scale).ok_or(Flaw::OutOfRange)?)?;
-    let is_shorthand = text.contains('e') && text.len() < number.to_string().len() && fraction.len() < 5;
-    if is_shorthand { Ok(number) } else { Err(Flaw::Rounded) }
+    let is_shorthand =
+        text.contains('e') && text.len() < number.to_string().len() && fraction.len() < 5;
+    if is_shorthand {
+        Ok(number)
+    } else {
+        Err(Flaw::Rounded)
+    }
 }
 
 #[cfg(test)]
@@ -122,13 +158,21 @@ mod tests {
 
     #[test]
     fn nothing_is_guessed() {
-        for text in ["1.23457E+11", "1E+11", "1.23457e+06", "1.7e+18", "9007199254740993.0"] {
+        for text in [
+            "1.23457E+11",
+            "1E+11",
+            "1.23457e+06",
+            "1.7e+18",
+            "9007199254740993.0",
+        ] {
             assert_eq!(read(text), Err(Flaw::Rounded), "{text}");
         }
         for text in ["5.000", "5,000", "12.345"] {
             assert_eq!(read(text), Err(Flaw::Ambiguous), "{text}");
         }
-        for text in ["1.5", "12,34", "1,23,456", "0x10", "5 us", "--1", "-", ".", "1e-1", "#####", "inf"] {
+        for text in [
+            "1.5", "12,34", "1,23,456", "0x10", "5 us", "--1", "-", ".", "1e-1", "#####", "inf",
+        ] {
             assert_eq!(read(text), Err(Flaw::NotWhole), "{text}");
         }
     }

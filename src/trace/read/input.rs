@@ -21,16 +21,21 @@ pub struct Input(Box<dyn Seekable>);
 pub(super) fn read_error(cause: io::Error) -> Error {
     use io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
     match cause.kind() {
-        UnexpectedEof | InvalidData | InvalidInput => {
-            Error::failed(format!("its compressed data is cut off or damaged ({cause})")).help("copy it again")
-        }
-        _ => Error::failed(format!("cannot read it: {cause}")).help("name a file that --csv or --json wrote"),
+        UnexpectedEof | InvalidData | InvalidInput => Error::failed(format!(
+            "its compressed data is cut off or damaged ({cause})"
+        ))
+        .help("copy it again"),
+        _ => Error::failed(format!("cannot read it: {cause}"))
+            .help("name a file that --csv or --json wrote"),
     }
 }
 
 pub(super) fn scratch_error(cause: io::Error) -> Error {
-    Error::failed(format!("cannot keep a working copy in {}: {cause}", std::env::temp_dir().display()))
-        .help("set TMPDIR to a folder with room for the trace")
+    Error::failed(format!(
+        "cannot keep a working copy in {}: {cause}",
+        std::env::temp_dir().display()
+    ))
+    .help("set TMPDIR to a folder with room for the trace")
 }
 
 impl Input {
@@ -60,16 +65,27 @@ impl Input {
     /// Decompressed, and decoded as its byte order mark says.
     pub(super) fn text(&mut self) -> Result<Box<dyn Read + '_>> {
         let mut magic = Vec::new();
-        self.0.rewind().and_then(|()| (&mut self.0).take(2).read_to_end(&mut magic)).map_err(read_error)?;
+        self.0
+            .rewind()
+            .and_then(|()| (&mut self.0).take(2).read_to_end(&mut magic))
+            .map_err(read_error)?;
         self.0.rewind().map_err(read_error)?;
-        let bytes: Box<dyn Read> =
-            if magic == GZIP_MAGIC { Box::new(MultiGzDecoder::new(&mut self.0)) } else { Box::new(&mut self.0) };
-        Ok(Box::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes)))
+        let bytes: Box<dyn Read> = if magic == GZIP_MAGIC {
+            Box::new(MultiGzDecoder::new(&mut self.0))
+        } else {
+            Box::new(&mut self.0)
+        };
+        Ok(Box::new(
+            DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes),
+        ))
     }
 
     fn head(&mut self, most: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.text()?.take(most).read_to_end(&mut bytes).map_err(read_error)?;
+        self.text()?
+            .take(most)
+            .read_to_end(&mut bytes)
+            .map_err(read_error)?;
         Ok(bytes)
     }
 

@@ -31,7 +31,9 @@ impl Checksum {
         if let Some(value) = value {
             self.count += 1;
             self.sum += i128::from(value);
-            self.range = Some(self.range.map_or((value, value), |(min, max)| (min.min(value), max.max(value))));
+            self.range = Some(self.range.map_or((value, value), |(min, max)| {
+                (min.min(value), max.max(value))
+            }));
         }
     }
 }
@@ -67,13 +69,24 @@ fn scan(
     let layout = Layout::of(&records).map_err(|error| records.locate(error))?;
     let (mut row, mut notices) = (blank_row(), layout.notices());
     while records.advance()? {
-        layout.check_length(&records, &mut notices).map_err(|error| records.locate(error))?;
-        let rounded = layout.read(records.cells(), &mut row).map_err(|error| records.locate(error))?;
-        if let Some(column) = rounded.filter(|_| notices.iter().all(|notice| notice.code != "rounded-column")) {
+        layout
+            .check_length(&records, &mut notices)
+            .map_err(|error| records.locate(error))?;
+        let rounded = layout
+            .read(records.cells(), &mut row)
+            .map_err(|error| records.locate(error))?;
+        if let Some(column) =
+            rounded.filter(|_| notices.iter().all(|notice| notice.code != "rounded-column"))
+        {
             notices.push(Warning {
                 code: "rounded-column".to_owned(),
-                message: format!("line {}: {column} has lost precision, so such values are left out", records.line()),
-                remedy: "no statistic uses them; pandas keeps them with dtype_backend='numpy_nullable'".to_owned(),
+                message: format!(
+                    "line {}: {column} has lost precision, so such values are left out",
+                    records.line()
+                ),
+                remedy:
+                    "no statistic uses them; pandas keeps them with dtype_backend='numpy_nullable'"
+                        .to_owned(),
             });
         }
         visit(&row, &records, &layout)?;
@@ -105,16 +118,32 @@ impl SavedTrace {
             }
             Ok(())
         })?;
-        let sorted = if is_ordered { None } else { Some(Self::sort(&mut input)?) };
-        Ok(Self { input: RefCell::new(input), layout, sorted, census, notices })
+        let sorted = if is_ordered {
+            None
+        } else {
+            Some(Self::sort(&mut input)?)
+        };
+        Ok(Self {
+            input: RefCell::new(input),
+            layout,
+            sorted,
+            census,
+            notices,
+        })
     }
 
     fn sort(input: &mut Input) -> Result<Sorted> {
         let mut sorter = Sorter::new(Sorter::USUAL_MEMORY)?;
-        scan(input, |row, records, layout| sorter.add(Key::of(row, records.line()), layout.known_cells(records)))?;
+        scan(input, |row, records, layout| {
+            sorter.add(Key::of(row, records.line()), layout.known_cells(records))
+        })?;
         let sorted = sorter.finish()?;
         let mut previous = None;
-        sorted.for_each(|key, _| previous.replace(key).map_or(Ok(()), |previous| key.check_after(&previous)))?;
+        sorted.for_each(|key, _| {
+            previous
+                .replace(key)
+                .map_or(Ok(()), |previous| key.check_after(&previous))
+        })?;
         Ok(sorted)
     }
 
@@ -123,7 +152,11 @@ impl SavedTrace {
     }
 
     pub fn rows(&self) -> u64 {
-        self.census.as_flattened().iter().map(|stream| stream.rows).sum()
+        self.census
+            .as_flattened()
+            .iter()
+            .map(|stream| stream.rows)
+            .sum()
     }
 
     pub fn has(&self, column: Column) -> bool {
@@ -144,7 +177,8 @@ impl Rows for SavedTrace {
     fn for_each_row(&self, mut visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
         if let Some(sorted) = &self.sorted {
             let mut row = blank_row();
-            return sorted.for_each(|_, cells| self.layout.read(cells, &mut row).and_then(|_| visit(&row)));
+            return sorted
+                .for_each(|_, cells| self.layout.read(cells, &mut row).and_then(|_| visit(&row)));
         }
         let mut rows = 0;
         scan(&mut self.input.borrow_mut(), |row, _, _| {
@@ -152,7 +186,8 @@ impl Rows for SavedTrace {
             visit(row)
         })?;
         if rows != self.rows() {
-            return Err(Error::failed("the trace changed while it was being read").help("wait until it is whole"));
+            return Err(Error::failed("the trace changed while it was being read")
+                .help("wait until it is whole"));
         }
         Ok(())
     }

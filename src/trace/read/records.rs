@@ -36,8 +36,15 @@ fn count(bytes: &[u8], wanted: u8) -> u64 {
 fn find_header(head: &[u8]) -> Option<(usize, u8)> {
     let mut offset = 0;
     for line in head.split_inclusive(|byte| matches!(byte, b'\r' | b'\n')) {
-        let known = |delimiter: &u8| line.split(|byte| byte == delimiter).filter_map(field_named).count();
-        if let Some(delimiter) = DELIMITERS.into_iter().find(|delimiter| known(delimiter) >= 3) {
+        let known = |delimiter: &u8| {
+            line.split(|byte| byte == delimiter)
+                .filter_map(field_named)
+                .count()
+        };
+        if let Some(delimiter) = DELIMITERS
+            .into_iter()
+            .find(|delimiter| known(delimiter) >= 3)
+        {
             return Some((offset, delimiter));
         }
         offset += line.len();
@@ -49,15 +56,27 @@ impl<'a> Records<'a> {
     /// Skips any title and blank lines. The first record is the header.
     pub fn at_header(mut text: Box<dyn Read + 'a>) -> Result<Self> {
         let mut head = Vec::new();
-        text.by_ref().take(HEADER_WITHIN).read_to_end(&mut head).map_err(read_error)?;
+        text.by_ref()
+            .take(HEADER_WITHIN)
+            .read_to_end(&mut head)
+            .map_err(read_error)?;
         let (offset, delimiter) = find_header(&head).ok_or_else(|| {
-            let problem = if head.trim_ascii().is_empty() { "it is empty" } else { "it has no trace's header row" };
-            Error::failed(problem).help("a trace is a CSV that starts with side,connection,direction,seq,bytes,status")
+            let problem = if head.trim_ascii().is_empty() {
+                "it is empty"
+            } else {
+                "it has no trace's header row"
+            };
+            Error::failed(problem).help(
+                "a trace is a CSV that starts with side,connection,direction,seq,bytes,status",
+            )
         })?;
         let newline = if head.contains(&b'\n') { b'\n' } else { b'\r' };
         let mut records = Self {
             newlines_read: count(&head[..offset], newline),
-            text: BufReader::with_capacity(1 << 16, Box::new(Cursor::new(head.split_off(offset)).chain(text))),
+            text: BufReader::with_capacity(
+                1 << 16,
+                Box::new(Cursor::new(head.split_off(offset)).chain(text)),
+            ),
             parser: ReaderBuilder::new().delimiter(delimiter).build(),
             delimiter,
             newline,
@@ -86,11 +105,19 @@ impl<'a> Records<'a> {
         self.cells = 0;
         loop {
             let input = self.text.fill_buf().map_err(read_error)?;
-            let (result, read, written, ended) =
-                self.parser.read_record(input, &mut self.bytes[length..], &mut self.ends[self.cells..]);
-            let start = input[..read].iter().position(|byte| !matches!(byte, b'\r' | b'\n'));
+            let (result, read, written, ended) = self.parser.read_record(
+                input,
+                &mut self.bytes[length..],
+                &mut self.ends[self.cells..],
+            );
+            let start = input[..read]
+                .iter()
+                .position(|byte| !matches!(byte, b'\r' | b'\n'));
             if let Some(start) = start.filter(|_| !has_begun) {
-                (self.line, has_begun) = (1 + self.newlines_read + count(&input[..start], self.newline), true);
+                (self.line, has_begun) = (
+                    1 + self.newlines_read + count(&input[..start], self.newline),
+                    true,
+                );
             }
             self.newlines_read += count(&input[..read], self.newline);
             self.is_terminated = !input.is_empty();
@@ -107,21 +134,26 @@ impl<'a> Records<'a> {
                 ReadRecordResult::OutputFull | ReadRecordResult::OutputEndsFull => true,
             };
             if is_endless {
-                return Err(
-                    self.locate(Error::failed("the row does not end").help("look for a quote that is not closed"))
-                );
+                return Err(self.locate(
+                    Error::failed("the row does not end")
+                        .help("look for a quote that is not closed"),
+                ));
             }
             return Ok(true);
         }
     }
 
     fn ends_in_quote(&self) -> bool {
-        self.cells().last().is_some_and(|cell| cell.contains(&self.newline))
+        self.cells()
+            .last()
+            .is_some_and(|cell| cell.contains(&self.newline))
     }
 
     pub fn cells(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         let mut start = 0;
-        self.ends[..self.cells].iter().map(move |&end| &self.bytes[std::mem::replace(&mut start, end)..end])
+        self.ends[..self.cells]
+            .iter()
+            .map(move |&end| &self.bytes[std::mem::replace(&mut start, end)..end])
     }
 
     /// Where the record starts, from 1.

@@ -18,15 +18,26 @@ pub(super) struct Key([u64; 4]);
 impl Key {
     pub fn of(row: &Row, line: u64) -> Self {
         let place = (row.side as u64) << 33 | u64::from(row.connection) << 1 | row.direction as u64;
-        Self([place, row.seq, u64::from(row.status == Status::Duplicate), line])
+        Self([
+            place,
+            row.seq,
+            u64::from(row.status == Status::Duplicate),
+            line,
+        ])
     }
 
     /// Refuses a message that has two rows, which would count twice.
     pub fn check_after(&self, previous: &Self) -> Result<()> {
         match (previous.0, self.0) {
-            ([place, seq, 0, first], [same_place, same_seq, 0, line]) if (place, seq) == (same_place, same_seq) => {
-                Err(Error::failed(format!("line {line}: the same side, connection, direction and seq as line {first}"))
-                    .help("remove the repeated row; if two traces were joined, report on each by itself"))
+            ([place, seq, 0, first], [same_place, same_seq, 0, line])
+                if (place, seq) == (same_place, same_seq) =>
+            {
+                Err(Error::failed(format!(
+                    "line {line}: the same side, connection, direction and seq as line {first}"
+                ))
+                .help(
+                    "remove the repeated row; if two traces were joined, report on each by itself",
+                ))
             }
             _ => Ok(()),
         }
@@ -48,8 +59,16 @@ impl Sorter {
     pub const USUAL_MEMORY: usize = 12 << 20;
 
     pub fn new(memory: usize) -> Result<Self> {
-        let sorted = Sorted { file: tempfile::tempfile().map_err(scratch_error)?, runs: Vec::new() };
-        Ok(Self { memory, keys: Vec::new(), text: Vec::new(), sorted })
+        let sorted = Sorted {
+            file: tempfile::tempfile().map_err(scratch_error)?,
+            runs: Vec::new(),
+        };
+        Ok(Self {
+            memory,
+            keys: Vec::new(),
+            text: Vec::new(),
+            sorted,
+        })
     }
 
     pub fn add<'a>(&mut self, key: Key, cells: impl Iterator<Item = &'a [u8]>) -> Result<()> {
@@ -68,7 +87,9 @@ impl Sorter {
 
     fn spill(&mut self) -> io::Result<()> {
         let start = self.sorted.runs.last().map_or(0, |run| run.end);
-        self.sorted.runs.push(start..start + (self.keys.len() * size_of::<Key>() + self.text.len()) as u64);
+        self.sorted
+            .runs
+            .push(start..start + (self.keys.len() * size_of::<Key>() + self.text.len()) as u64);
         self.keys.sort_unstable_by_key(|(key, _)| *key);
         let mut file = BufWriter::with_capacity(1 << 16, &self.sorted.file);
         for (key, record) in self.keys.drain(..) {
@@ -96,7 +117,9 @@ struct Run<'a>(&'a File, Range<u64>);
 impl Read for Run<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let wanted = (self.1.end - self.1.start).min(buffer.len() as u64) as usize;
-        self.0.read_at(&mut buffer[..wanted], self.1.start).inspect(|&read| self.1.start += read as u64)
+        self.0
+            .read_at(&mut buffer[..wanted], self.1.start)
+            .inspect(|&read| self.1.start += read as u64)
     }
 }
 
@@ -110,21 +133,35 @@ fn next_key(run: &mut impl BufRead) -> io::Result<Option<Key>> {
 }
 
 impl Sorted {
-    pub fn for_each(&self, mut visit: impl FnMut(Key, &mut dyn Iterator<Item = &[u8]>) -> Result<()>) -> Result<()> {
+    pub fn for_each(
+        &self,
+        mut visit: impl FnMut(Key, &mut dyn Iterator<Item = &[u8]>) -> Result<()>,
+    ) -> Result<()> {
         let buffer = (Sorter::USUAL_MEMORY / self.runs.len()).clamp(1 << 11, 1 << 16);
-        let open = |run: &Range<u64>| BufReader::with_capacity(buffer, Run(&self.file, run.clone()));
+        let open =
+            |run: &Range<u64>| BufReader::with_capacity(buffer, Run(&self.file, run.clone()));
         let mut runs: Vec<_> = self.runs.iter().map(open).collect();
         let mut heads = BinaryHeap::new();
         for (number, run) in runs.iter_mut().enumerate() {
-            heads.extend(next_key(run).map_err(scratch_error)?.map(|key| Reverse((key, number))));
+            heads.extend(
+                next_key(run)
+                    .map_err(scratch_error)?
+                    .map(|key| Reverse((key, number))),
+            );
         }
         let mut record = Vec::new();
         while let Some(Reverse((key, number))) = heads.pop() {
             record.clear();
-            runs[number].read_until(RECORD_END, &mut record).map_err(scratch_error)?;
+            runs[number]
+                .read_until(RECORD_END, &mut record)
+                .map_err(scratch_error)?;
             record.pop();
             visit(key, &mut record.split(|&byte| byte == CELL_END))?;
-            heads.extend(next_key(&mut runs[number]).map_err(scratch_error)?.map(|key| Reverse((key, number))));
+            heads.extend(
+                next_key(&mut runs[number])
+                    .map_err(scratch_error)?
+                    .map(|key| Reverse((key, number))),
+            );
         }
         Ok(())
     }
@@ -140,12 +177,22 @@ mod tests {
         fastrand::Rng::with_seed(1).shuffle(&mut numbers);
         let mut sorter = Sorter::new(4000).unwrap();
         for number in numbers {
-            sorter.add(Key([0, number, 0, 0]), [b"", number.to_string().as_bytes()].into_iter()).unwrap();
+            sorter
+                .add(
+                    Key([0, number, 0, 0]),
+                    [b"", number.to_string().as_bytes()].into_iter(),
+                )
+                .unwrap();
         }
         let (sorted, mut seen) = (sorter.finish().unwrap(), Vec::new());
         assert!(sorted.runs.len() > 50);
         let note = |_, cells: &mut dyn Iterator<Item = &[u8]>| {
-            seen.push(str::from_utf8(cells.nth(1).unwrap()).unwrap().parse::<u64>().unwrap());
+            seen.push(
+                str::from_utf8(cells.nth(1).unwrap())
+                    .unwrap()
+                    .parse::<u64>()
+                    .unwrap(),
+            );
             Ok(())
         };
         sorted.for_each(note).unwrap();

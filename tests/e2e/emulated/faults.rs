@@ -11,7 +11,8 @@ fn a_failed_completion_is_the_cause_shown_at_both_ends_and_not_its_flushes() {
     in_every_mode(World::emulated, |world, mode| {
         let mut server = world.serve("");
         let fault = "send-error=41:len=777:status=4:vendor=0x88";
-        let cause = "sending on connection 0, message 40 failed with LOC_PROT_ERR (vendor code 0x88)";
+        let cause =
+            "sending on connection 0, message 40 failed with LOC_PROT_ERR (vendor code 0x88)";
         world
             .client(&server, &format!("{RUN} {mode} --wc-fields=vendor-err"))
             .nic("FAULT", fault)
@@ -20,7 +21,10 @@ fn a_failed_completion_is_the_cause_shown_at_both_ends_and_not_its_flushes() {
             .says(&[cause, "IOMMU"]);
         server.process.wait_for(cause);
         let trace = world.trace();
-        assert!(trace.json["status"] == "failed" && trace.json["error"].as_str().unwrap().contains(cause));
+        assert!(
+            trace.json["status"] == "failed"
+                && trace.json["error"].as_str().unwrap().contains(cause)
+        );
         assert_eq!(trace.seqs("client", "tx", "LOC_PROT_ERR"), [40]);
         assert_eq!(trace.stream("client", "tx")[40].int("wc_vendor_err"), 0x88);
         assert!(
@@ -28,22 +32,41 @@ fn a_failed_completion_is_the_cause_shown_at_both_ends_and_not_its_flushes() {
                 && trace.seqs("server", "rx", "ok").into_iter().eq(0..40),
             "{mode}"
         );
-        assert!(trace.stream("client", "tx")[41..].iter().all(|row| row.text("status") == "flushed"));
+        assert!(
+            trace.stream("client", "tx")[41..]
+                .iter()
+                .all(|row| row.text("status") == "flushed")
+        );
     });
 }
 
 #[test]
 fn the_receivers_error_is_preferred_to_the_senders_echo_of_it() {
     let world = World::emulated();
-    let server = Server::start(world.server("").nic("FAULT", "recv-error=8:len=777:vendor=0x32"));
+    let server = Server::start(
+        world
+            .server("")
+            .nic("FAULT", "recv-error=8:len=777:vendor=0x32"),
+    );
     let cause = "receiving on connection 0, message 7 failed with LOC_LEN_ERR (vendor code 0x32)";
-    world.client(&server, &format!("{RUN} --pattern stream")).run().exits(1).says(&["on the server", cause]);
+    world
+        .client(&server, &format!("{RUN} --pattern stream"))
+        .run()
+        .exits(1)
+        .says(&["on the server", cause]);
     let trace = world.trace();
     assert_eq!(
-        (trace.seqs("server", "rx", "LOC_LEN_ERR"), trace.seqs("client", "tx", "REM_INV_REQ_ERR")),
+        (
+            trace.seqs("server", "rx", "LOC_LEN_ERR"),
+            trace.seqs("client", "tx", "REM_INV_REQ_ERR")
+        ),
         (vec![7], vec![7])
     );
-    assert_eq!(trace.stream("server", "rx").len(), 8, "receives that were only flushed are no messages");
+    assert_eq!(
+        trace.stream("server", "rx").len(),
+        8,
+        "receives that were only flushed are no messages"
+    );
 }
 
 #[test]
@@ -60,36 +83,78 @@ fn verify_names_the_connection_message_and_offset_for_every_operation() {
         ("--op tagged", 793, 9),
     ] {
         let fault = format!("corrupt=4:len={length}:offset={}", offset + length - 777);
-        let finished =
-            world.client(&server, &format!("{RUN} --pattern stream --verify {settings}")).nic("FAULT", fault).run();
-        finished.exits(1).says(&[&format!("connection 0, message 3: the payload differs at offset {offset}:")]);
+        let finished = world
+            .client(
+                &server,
+                &format!("{RUN} --pattern stream --verify {settings}"),
+            )
+            .nic("FAULT", fault)
+            .run();
+        finished.exits(1).says(&[&format!(
+            "connection 0, message 3: the payload differs at offset {offset}:"
+        )]);
     }
     for op in ["fetch-add", "cmp-swap"] {
         let finished = world
             .client(&server, &format!("--pattern stream --verify --op {op}"))
             .nic("FAULT", "corrupt=4:len=8")
             .run();
-        finished.exits(1).says(&["connection 0, message 3: the atomic returned 252"]);
+        finished
+            .exits(1)
+            .says(&["connection 0, message 3: the atomic returned 252"]);
     }
-    let finished =
-        world.client(&server, &format!("{RUN} --op tagged")).nic("FAULT", "corrupt=4:len=793:offset=15").run();
-    finished.exits(1).says(&["message 3: the tag is 0xfc instead of 0x3"]);
+    let finished = world
+        .client(&server, &format!("{RUN} --op tagged"))
+        .nic("FAULT", "corrupt=4:len=793:offset=15")
+        .run();
+    finished
+        .exits(1)
+        .says(&["message 3: the tag is 0xfc instead of 0x3"]);
 }
 
 #[test]
 fn a_dead_link_or_a_removed_device_at_either_end_fails_the_run_in_time() {
-    for (kind, at_server) in [("link-down", false), ("link-silent", true), ("remove", false), ("remove", true)] {
+    for (kind, at_server) in [
+        ("link-down", false),
+        ("link-silent", true),
+        ("remove", false),
+        ("remove", true),
+    ] {
         in_every_mode(World::emulated, |world, mode| {
             let fault = |command: Command, here: bool| {
-                command.nic("FAULT", if here { format!("{kind}=100:len=777") } else { String::new() })
+                command.nic(
+                    "FAULT",
+                    if here {
+                        format!("{kind}=100:len=777")
+                    } else {
+                        String::new()
+                    },
+                )
             };
             let mut server = Server::start(fault(world.server(""), at_server));
-            let mut client =
-                fault(world.client(&server, &format!("{RUN} {mode} --timeout {}s", timeout().as_secs())), !at_server)
-                    .spawn();
-            if at_server { &mut server.process } else { &mut client }.wait_for("emulated-nic: fault");
-            let finished = client.finish().exits(1).says(&["while moving messages", "connection 0 had"]);
-            assert!(finished.waited < reaction(), "{kind} {mode}: {:?}", finished.waited);
+            let mut client = fault(
+                world.client(
+                    &server,
+                    &format!("{RUN} {mode} --timeout {}s", timeout().as_secs()),
+                ),
+                !at_server,
+            )
+            .spawn();
+            if at_server {
+                &mut server.process
+            } else {
+                &mut client
+            }
+            .wait_for("emulated-nic: fault");
+            let finished = client
+                .finish()
+                .exits(1)
+                .says(&["while moving messages", "connection 0 had"]);
+            assert!(
+                finished.waited < reaction(),
+                "{kind} {mode}: {:?}",
+                finished.waited
+            );
             assert!(
                 at_server || kind != "remove" || finished.stderr.contains("device was removed"),
                 "{}",
@@ -103,18 +168,30 @@ fn a_dead_link_or_a_removed_device_at_either_end_fails_the_run_in_time() {
 }
 
 /// Plans that between them make every kind of set-up call.
-const SET_UPS: [&str; 3] =
-    ["--srq --wait event --tos 4 --ack-timeout 15", "--transport ud", "--transport xrc --op read"];
+const SET_UPS: [&str; 3] = [
+    "--srq --wait event --tos 4 --ack-timeout 15",
+    "--transport ud",
+    "--transport xrc --op read",
+];
 
 /// Has each set-up call of one end go wrong in turn. `--loopback` makes the one process both ends.
 fn each_call_goes_wrong(kind: &str, settings: &str) {
     let world = World::emulated();
     let mut failures = 0;
     for call in 1.. {
-        let run = world.cqtrace(&format!("run --loopback -C 3 --timeout 20s --csv t.csv {settings}"));
-        let finished = run.nic("LEAKS", "1").nic("FAULT", format!("{kind}={call}")).run();
+        let run = world.cqtrace(&format!(
+            "run --loopback -C 3 --timeout 20s --csv t.csv {settings}"
+        ));
+        let finished = run
+            .nic("LEAKS", "1")
+            .nic("FAULT", format!("{kind}={call}"))
+            .run();
         let (finished, trace) = (finished.says(&["emulated-nic: no leaks"]), world.trace());
-        assert!(finished.waited.as_secs() < 20, "call {call} was only noticed by the timeout:\n{}", finished.stderr);
+        assert!(
+            finished.waited.as_secs() < 20,
+            "call {call} was only noticed by the timeout:\n{}",
+            finished.stderr
+        );
         if !finished.stderr.contains(" struck ") {
             finished.succeeds();
             return assert!(failures > 20, "only {failures} of {call} calls mattered");
@@ -132,7 +209,9 @@ fn each_call_goes_wrong(kind: &str, settings: &str) {
 
 #[test]
 fn any_set_up_call_may_fail_without_a_leak_or_a_hang() {
-    SET_UPS.iter().for_each(|settings| each_call_goes_wrong("fail-call", settings));
+    SET_UPS
+        .iter()
+        .for_each(|settings| each_call_goes_wrong("fail-call", settings));
 }
 
 #[test]
@@ -143,11 +222,26 @@ fn the_device_may_go_at_any_set_up_call() {
 #[test]
 fn a_server_outlives_its_own_failing_calls() {
     let world = World::emulated();
-    let every_seventh = (8..60).map(|call| (7 * call).to_string()).collect::<Vec<_>>().join("+");
-    let server = Server::start(world.server("").nic("LEAKS", "1").nic("FAULT", format!("fail-call={every_seventh}")));
-    let outcomes: Vec<_> = (0..70).map(|_| world.client(&server, "-C 3").run().status).collect();
-    assert!(outcomes.contains(&Some(1)) && outcomes.iter().all(|status| matches!(status, Some(0 | 1))), "{outcomes:?}");
-    world.run(&server, "-C 3").assert_complete(Trace::BOTH_WAYS, 1, 3);
+    let every_seventh = (8..60)
+        .map(|call| (7 * call).to_string())
+        .collect::<Vec<_>>()
+        .join("+");
+    let server = Server::start(
+        world
+            .server("")
+            .nic("LEAKS", "1")
+            .nic("FAULT", format!("fail-call={every_seventh}")),
+    );
+    let outcomes: Vec<_> = (0..70)
+        .map(|_| world.client(&server, "-C 3").run().status)
+        .collect();
+    assert!(
+        outcomes.contains(&Some(1)) && outcomes.iter().all(|status| matches!(status, Some(0 | 1))),
+        "{outcomes:?}"
+    );
+    world
+        .run(&server, "-C 3")
+        .assert_complete(Trace::BOTH_WAYS, 1, 3);
     server.process.signal(nix::sys::signal::Signal::SIGTERM);
     server.process.finish().succeeds().says(&["no leaks"]);
 }

@@ -8,17 +8,33 @@ fn rows_made_together_give_the_figures_that_they_give_one_by_one() {
     for profile in ["null", "null-extended"] {
         let world = World::emulated();
         let server = Server::start(world.server("").profile(profile));
-        world.client(&server, "-c 3 -C 3000 -S 64 --post-list 5 --html run.html").profile(profile).run().succeeds();
+        world
+            .client(&server, "-c 3 -C 3000 -S 64 --post-list 5 --html run.html")
+            .profile(profile)
+            .run()
+            .succeeds();
         let trace = world.trace();
         trace.assert_complete(Trace::BOTH_WAYS, 3, 3000);
         for &(side, direction) in Trace::BOTH_WAYS {
-            assert!(trace.stream(side, direction).iter().any(|row| row.int("batch_index") > 3), "{side} {direction}");
+            assert!(
+                trace
+                    .stream(side, direction)
+                    .iter()
+                    .any(|row| row.int("batch_index") > 3),
+                "{side} {direction}"
+            );
         }
         assert_rows_agree(&trace);
         assert_json_follows_from_csv(&trace);
 
-        world.cqtrace("report t.csv --json again.json --html again.html").run().succeeds();
-        assert_eq!(world.json_file("again.json")["streams"], trace.json["streams"]);
+        world
+            .cqtrace("report t.csv --json again.json --html again.html")
+            .run()
+            .succeeds();
+        assert_eq!(
+            world.json_file("again.json")["streams"],
+            trace.json["streams"]
+        );
         let page = |name| std::fs::read_to_string(world.path(name)).unwrap();
         assert!(page("run.html") == page("again.html"), "the pages differ");
     }

@@ -5,7 +5,9 @@ use crate::support::{Command, Trace, World, has_tool, is_under_valgrind};
 /// A run with this much address space, beside what valgrind takes.
 fn capped(world: &World, megabytes: u64, flags: &str) -> Command {
     let megabytes = megabytes + if is_under_valgrind() { 300 } else { 0 };
-    world.command(&format!("prlimit --as={megabytes}000000 cqtrace run --loopback {flags}"))
+    world.command(&format!(
+        "prlimit --as={megabytes}000000 cqtrace run --loopback {flags}"
+    ))
 }
 
 #[test]
@@ -50,12 +52,15 @@ fn plans_that_fit_the_flags_but_not_the_host_fail_cleanly() {
         .run()
         .exits(1)
         .says(&["of memory", "lower --connections"]);
-    world.cqtrace("run --loopback -c 16 -C 90000G").run().exits(1).says(&[
-        "cannot spool records",
-        "is free",
-        "--sample",
-    ]);
-    capped(&world, 700, "-S 1G").run().exits(1).says(&["cannot allocate"]);
+    world
+        .cqtrace("run --loopback -c 16 -C 90000G")
+        .run()
+        .exits(1)
+        .says(&["cannot spool records", "is free", "--sample"]);
+    capped(&world, 700, "-S 1G")
+        .run()
+        .exits(1)
+        .says(&["cannot allocate"]);
 }
 
 #[test]
@@ -64,8 +69,13 @@ fn a_missing_rdma_core_is_named_with_its_packages() {
     for library in ["libibverbs.so.1", "librdmacm.so.1"] {
         std::fs::write(world.path(library), "").unwrap();
     }
-    let run = world.cqtrace("run --loopback").env("LD_PRELOAD", "").env("LD_LIBRARY_PATH", world.path("")).run();
-    run.exits(1).says(&["cannot load rdma-core", "apt install libibverbs1"]);
+    let run = world
+        .cqtrace("run --loopback")
+        .env("LD_PRELOAD", "")
+        .env("LD_LIBRARY_PATH", world.path(""))
+        .run();
+    run.exits(1)
+        .says(&["cannot load rdma-core", "apt install libibverbs1"]);
 }
 
 #[test]
@@ -77,32 +87,66 @@ fn an_export_that_cannot_be_created_stops_the_run_before_it_connects() {
         .run()
         .exits(1)
         .says(&["cannot write missing/t.json", "create its folder"]);
-    world.client(&server, "--spool-dir missing").run().exits(1).says(&["cannot spool records in missing"]);
+    world
+        .client(&server, "--spool-dir missing")
+        .run()
+        .exits(1)
+        .says(&["cannot spool records in missing"]);
     assert_eq!(server.process.stderr().lines().count(), 1);
 }
 
 #[test]
 fn standard_output_holds_only_the_export_and_head_causes_no_error() {
     let world = World::emulated();
-    let json = world.cqtrace("run --loopback -C 5 --json -").run().succeeds().stdout;
-    assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap()["status"], "complete");
-    let piped =
-        world.command("bash -o pipefail -c").arg("$CQTRACE run --loopback -C 20k --csv - | head -n 1").run().succeeds();
+    let json = world
+        .cqtrace("run --loopback -C 5 --json -")
+        .run()
+        .succeeds()
+        .stdout;
+    assert_eq!(
+        serde_json::from_str::<serde_json::Value>(&json).unwrap()["status"],
+        "complete"
+    );
+    let piped = world
+        .command("bash -o pipefail -c")
+        .arg("$CQTRACE run --loopback -C 20k --csv - | head -n 1")
+        .run()
+        .succeeds();
     assert!(
-        piped.stdout.starts_with("side,connection,direction,seq,") && !piped.stderr.contains("error"),
+        piped.stdout.starts_with("side,connection,direction,seq,")
+            && !piped.stderr.contains("error"),
         "{}",
         piped.stderr
     );
-    world.cqtrace("run --loopback -C 5 --csv /dev/full --json t.json").run().exits(1).says(&["No space left"]);
+    world
+        .cqtrace("run --loopback -C 5 --csv /dev/full --json t.json")
+        .run()
+        .exits(1)
+        .says(&["No space left"]);
     assert!(world.path("t.json").exists());
-    let deserted = world.command("bash -c").arg("$CQTRACE run --loopback -C 20k --csv >(head -n 1)").run();
-    deserted.exits(1).says(&["Broken pipe", "the program that was reading it"]);
+    let deserted = world
+        .command("bash -c")
+        .arg("$CQTRACE run --loopback -C 20k --csv >(head -n 1)")
+        .run();
+    deserted
+        .exits(1)
+        .says(&["Broken pipe", "the program that was reading it"]);
 }
 
 #[test]
 fn progress_is_drawn_only_on_a_terminal() {
-    let (world, run) = (World::emulated(), "run --loopback --rate 100 -C 60 --wait event");
-    assert!(!world.cqtrace(run).run().succeeds().stderr.contains("moving messages"));
+    let (world, run) = (
+        World::emulated(),
+        "run --loopback --rate 100 -C 60 --wait event",
+    );
+    assert!(
+        !world
+            .cqtrace(run)
+            .run()
+            .succeeds()
+            .stderr
+            .contains("moving messages")
+    );
     if has_tool("script") {
         let on_terminal = world
             .command("script -qe /dev/null -c")
@@ -117,9 +161,16 @@ fn a_spooled_run_gives_every_row_and_leaves_no_file() {
     let world = World::emulated();
     // Too little memory for this run's records, so the server must spool them.
     let spool = tempfile::tempdir_in("/dev/shm").unwrap();
-    let server =
-        crate::support::Server::start(world.server("--max-memory 80M --spool-dir").arg(spool.path()).profile("null"));
-    let run = format!("run 127.0.0.1 -p {} --pattern stream -c 2 -C 3M --poll-batch 1 --json t.json", server.port);
+    let server = crate::support::Server::start(
+        world
+            .server("--max-memory 80M --spool-dir")
+            .arg(spool.path())
+            .profile("null"),
+    );
+    let run = format!(
+        "run 127.0.0.1 -p {} --pattern stream -c 2 -C 3M --poll-batch 1 --json t.json",
+        server.port
+    );
     world
         .cqtrace(&run)
         .profile("null")
@@ -130,16 +181,26 @@ fn a_spooled_run_gives_every_row_and_leaves_no_file() {
         rows: Vec::new(),
         json: serde_json::from_slice(&std::fs::read(world.path("t.json")).unwrap()).unwrap(),
     };
-    assert!(trace.json["server"]["polling"]["spooled_bytes"].as_u64().unwrap() > 90_000_000);
+    assert!(
+        trace.json["server"]["polling"]["spooled_bytes"]
+            .as_u64()
+            .unwrap()
+            > 90_000_000
+    );
     assert_eq!(
-        [&trace.summary("server", "rx")["rows"], &trace.summary("server", "rx")["latency_ns"]["count"]],
+        [
+            &trace.summary("server", "rx")["rows"],
+            &trace.summary("server", "rx")["latency_ns"]["count"]
+        ],
         [6_000_000; 2]
     );
     // The file has no name, so it would linger as an open descriptor.
     server.process.settled_usage();
     let descriptors = std::fs::read_dir(format!("/proc/{}/fd", server.process.id())).unwrap();
     assert!(
-        descriptors.map(|entry| entry.unwrap().path().read_link().unwrap()).all(|file| !file.starts_with(spool.path()))
+        descriptors
+            .map(|entry| entry.unwrap().path().read_link().unwrap())
+            .all(|file| !file.starts_with(spool.path()))
     );
     assert_eq!(std::fs::read_dir(spool.path()).unwrap().count(), 0);
 }
@@ -148,8 +209,16 @@ fn a_spooled_run_gives_every_row_and_leaves_no_file() {
 fn a_spool_that_fills_fails_the_run_and_keeps_what_was_measured() {
     let world = World::emulated();
     let server = crate::support::Server::start(world.server("--max-spool 2M").profile("null"));
-    let run = format!("run 127.0.0.1 -p {} --pattern stream --duration 100s --poll-batch 1 --json t.json", server.port);
-    world.cqtrace(&run).profile("null").run().exits(1).says(&["on the server", "--max-spool"]);
+    let run = format!(
+        "run 127.0.0.1 -p {} --pattern stream --duration 100s --poll-batch 1 --json t.json",
+        server.port
+    );
+    world
+        .cqtrace(&run)
+        .profile("null")
+        .run()
+        .exits(1)
+        .says(&["on the server", "--max-spool"]);
     let trace = Trace {
         rows: Vec::new(),
         json: serde_json::from_slice(&std::fs::read(world.path("t.json")).unwrap()).unwrap(),
@@ -164,6 +233,9 @@ fn a_spool_that_fills_fails_the_run_and_keeps_what_was_measured() {
 fn threads_are_pinned_and_sharing_a_core_is_warned_of() {
     let world = World::emulated();
     let trace = world.run(&world.serve("--cpus 0"), "--cpus 0 -c 2 --threads 2 -C 20");
-    assert_eq!(trace.json["client"]["polling"]["cpus"], serde_json::json!([0, 0]));
+    assert_eq!(
+        trace.json["client"]["polling"]["cpus"],
+        serde_json::json!([0, 0])
+    );
     assert!(trace.has_warning("shared-core"));
 }

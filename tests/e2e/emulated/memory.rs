@@ -9,41 +9,73 @@ fn slow_senders_take_little_of_the_servers_memory() {
     let idle = server.process.settled_usage();
     // A minute's records fit in memory, and a day's are spooled.
     let start = |duration| {
-        world.cqtrace(&format!("run 127.0.0.1 -p {} --duration {duration} --rate 100 --wait event", server.port))
+        world.cqtrace(&format!(
+            "run 127.0.0.1 -p {} --duration {duration} --rate 100 --wait event",
+            server.port
+        ))
     };
-    let _clients: Vec<_> = ["1m", "1day"].repeat(6).into_iter().map(|duration| start(duration).spawn()).collect();
+    let _clients: Vec<_> = ["1m", "1day"]
+        .repeat(6)
+        .into_iter()
+        .map(|duration| start(duration).spawn())
+        .collect();
     eventually("all to run", || {
-        (server.process.threads().iter().filter(|&name| name == "poll").count() == 12).then_some(())
+        (server
+            .process
+            .threads()
+            .iter()
+            .filter(|&name| name == "poll")
+            .count()
+            == 12)
+            .then_some(())
     });
     let each_kib = (server.process.usage().resident_kib - idle.resident_kib) / 12;
     println!("each client takes {each_kib} KiB");
     // A thousand must fit in 4 GiB.
-    assert!(each_kib < (4 << 20) / 1000 || is_under_valgrind(), "{each_kib} KiB");
+    assert!(
+        each_kib < (4 << 20) / 1000 || is_under_valgrind(),
+        "{each_kib} KiB"
+    );
 }
 
 /// Runs until a spool disk of this size stops it, and checks that all of both ends' records were kept.
 fn fill_the_clients_disk(size: &str, reason: &str) {
     let world = World::emulated();
     let on_small_disk = |command: &str| {
-        let script = format!("mkdir -p small && mount -t tmpfs -o size={size} none small && exec {command}");
+        let script =
+            format!("mkdir -p small && mount -t tmpfs -o size={size} none small && exec {command}");
         // The emulator admits only its own user, so the user's id stays as it is.
-        world.command("unshare --map-current-user --keep-caps --mount sh -c").arg(script)
+        world
+            .command("unshare --map-current-user --keep-caps --mount sh -c")
+            .arg(script)
     };
-    if !is_available("user namespaces", on_small_disk("true").run().status == Some(0)) {
+    if !is_available(
+        "user namespaces",
+        on_small_disk("true").run().status == Some(0),
+    ) {
         return;
     }
     let server = Server::start(world.server("").profile("null"));
     let flags = "--pattern stream --duration 1h --poll-batch 1 --spool-dir small --json t.json";
-    on_small_disk(&format!("$CQTRACE run 127.0.0.1 -p {} {flags}", server.port))
-        .profile("null")
-        .run()
-        .exits(1)
-        .says(&[reason]);
-    let trace = Trace { rows: Vec::new(), json: world.json_file("t.json") };
+    on_small_disk(&format!(
+        "$CQTRACE run 127.0.0.1 -p {} {flags}",
+        server.port
+    ))
+    .profile("null")
+    .run()
+    .exits(1)
+    .says(&[reason]);
+    let trace = Trace {
+        rows: Vec::new(),
+        json: world.json_file("t.json"),
+    };
     assert!(!trace.has_warning("no-peer-records"));
-    let [sent, received] =
-        [("client", "tx"), ("server", "rx")].map(|(side, to)| trace.summary(side, to)["messages"].as_u64().unwrap());
-    assert!(sent > 2_000_000 && sent.abs_diff(received) <= 512, "{sent} {received}");
+    let [sent, received] = [("client", "tx"), ("server", "rx")]
+        .map(|(side, to)| trace.summary(side, to)["messages"].as_u64().unwrap());
+    assert!(
+        sent > 2_000_000 && sent.abs_diff(received) <= 512,
+        "{sent} {received}"
+    );
 }
 
 #[test]

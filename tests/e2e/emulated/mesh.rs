@@ -20,9 +20,16 @@ fn start<const RANKS: usize>(world: &World, flags: &str) -> [Process; RANKS] {
 fn gaps(world: &World, pairs: usize) -> Vec<(usize, usize, String)> {
     let rows = world.sheet("m/summary.csv");
     assert_eq!(rows.len(), pairs);
-    let gaps = rows.iter().filter(|row| row["status"] != "complete").inspect(|row| assert_eq!(row["p50_ns"], ""));
+    let gaps = rows
+        .iter()
+        .filter(|row| row["status"] != "complete")
+        .inspect(|row| assert_eq!(row["p50_ns"], ""));
     gaps.map(|row| {
-        (number(row, "from") as usize, number(row, "to") as usize, format!("{}: {}", row["status"], row["error"]))
+        (
+            number(row, "from") as usize,
+            number(row, "to") as usize,
+            format!("{}: {}", row["status"], row["error"]),
+        )
     })
     .collect()
 }
@@ -34,8 +41,9 @@ fn mpirun(world: &World, ranks: usize, flags: &str, script: &str) -> Command {
     } else {
         ""
     };
-    let line =
-        format!("mpirun {as_root} --oversubscribe --bind-to none --mca oob_tcp_if_include lo {flags} -n {ranks} sh -c");
+    let line = format!(
+        "mpirun {as_root} --oversubscribe --bind-to none --mca oob_tcp_if_include lo {flags} -n {ranks} sh -c"
+    );
     world.command(&line).arg(script).env("NO_COLOR", "1")
 }
 
@@ -49,20 +57,50 @@ fn under_mpirun_eight_ranks_fill_every_cell_and_the_slow_one_is_named() {
     let script = format!(
         "[ $OMPI_COMM_WORLD_RANK = 5 ] && export EMULATED_NIC_LINK_DELAY_NS=2000000; exec $CQTRACE mesh {QUICK} --timeout 30s --out m"
     );
-    let finished =
-        mpirun(&world, 8, "", &script).nic("DELAY_NS", "500000").run().succeeds().prints(&["Stands out rank 5 ("]);
-    assert_eq!(finished.stdout.matches(": median post to completion").count(), 1, "{}", finished.stdout);
+    let finished = mpirun(&world, 8, "", &script)
+        .nic("DELAY_NS", "500000")
+        .run()
+        .succeeds()
+        .prints(&["Stands out rank 5 ("]);
+    assert_eq!(
+        finished
+            .stdout
+            .matches(": median post to completion")
+            .count(),
+        1,
+        "{}",
+        finished.stdout
+    );
     assert_eq!(gaps(&world, 56), []);
     for row in world.sheet("m/summary.csv") {
         // There and back on the emulator's wire.
-        let truth = if row["from"] == "5" || row["to"] == "5" { 5e6 } else { 1e6 };
-        assert!((0.9 * truth..1.5 * truth).contains(&number(&row, "p50_ns")), "{row:?}");
+        let truth = if row["from"] == "5" || row["to"] == "5" {
+            5e6
+        } else {
+            1e6
+        };
+        assert!(
+            (0.9 * truth..1.5 * truth).contains(&number(&row, "p50_ns")),
+            "{row:?}"
+        );
     }
-    world.cqtrace("report m --require tx.p50<3ms").run().exits(3).says(&["0 → 5", "the first of 14 misses"]);
+    world
+        .cqtrace("report m --require tx.p50<3ms")
+        .run()
+        .exits(3)
+        .says(&["0 → 5", "the first of 14 misses"]);
 
-    let Some(page) = world.browse("m/report.html") else { return };
+    let Some(page) = world.browse("m/report.html") else {
+        return;
+    };
     let latency = page.split("</svg>").next().unwrap();
-    assert_eq!((latency.matches("class=\"h\"").count(), latency.matches("fill-opacity=\"0.68\"").count()), (56, 14));
+    assert_eq!(
+        (
+            latency.matches("class=\"h\"").count(),
+            latency.matches("fill-opacity=\"0.68\"").count()
+        ),
+        (56, 14)
+    );
 }
 
 /// Needs Open MPI.
@@ -79,16 +117,28 @@ fn under_mpirun_a_rank_killed_in_mid_run_costs_only_its_own_cells() {
     );
     let job = mpirun(&world, 4, "--enable-recovery", &script).spawn();
     // Rank 0 would have written the report.
-    eventually("rank 0's first result", || world.path("m/ranks/0.jsonl").exists().then_some(()));
-    let victim = fs::read_to_string(world.path("pid.0")).unwrap().trim().parse().unwrap();
+    eventually("rank 0's first result", || {
+        world.path("m/ranks/0.jsonl").exists().then_some(())
+    });
+    let victim = fs::read_to_string(world.path("pid.0"))
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap();
     nix::sys::signal::kill(nix::unistd::Pid::from_raw(victim), Signal::SIGKILL).unwrap();
-    job.finish().prints(&["died or froze"]).says(&["runs are not complete"]);
+    job.finish()
+        .prints(&["died or froze"])
+        .says(&["runs are not complete"]);
     let gaps = gaps(&world, 12);
     assert!(
-        gaps.iter().all(|(from, to, reason)| (*from == 0 || *to == 0) && reason.starts_with("failed: ")),
+        gaps.iter()
+            .all(|(from, to, reason)| (*from == 0 || *to == 0) && reason.starts_with("failed: ")),
         "{gaps:?}"
     );
-    assert!(gaps.iter().any(|gap| gap.2.contains("died or froze")), "{gaps:?}");
+    assert!(
+        gaps.iter().any(|gap| gap.2.contains("died or froze")),
+        "{gaps:?}"
+    );
 }
 
 #[test]
@@ -104,14 +154,25 @@ fn ranks_that_never_start_or_have_no_device_cost_only_their_own_cells() {
         .exits(1)
         .says(&["14 of 20 runs are not complete"])
         .prints(&[&format!("rank 0 did not start within {patience}")]);
-    others.into_iter().for_each(|other| drop(other.finish().succeeds()));
+    others
+        .into_iter()
+        .for_each(|other| drop(other.finish().succeeds()));
     broken.finish().exits(1);
     for (from, to, reason) in gaps(&world, 20) {
-        let expected =
-            if from == 0 || (to == 0 && from != 1) { "rank 0 did not start" } else { "rank 1 could not start" };
-        assert!(from.min(to) < 2 && reason.contains(expected), "{from} {to} {reason}");
+        let expected = if from == 0 || (to == 0 && from != 1) {
+            "rank 0 did not start"
+        } else {
+            "rank 1 could not start"
+        };
+        assert!(
+            from.min(to) < 2 && reason.contains(expected),
+            "{from} {to} {reason}"
+        );
     }
-    rank(&world, 0, 5, &flags).run().exits(1).says(&["the others have gone on without this rank"]);
+    rank(&world, 0, 5, &flags)
+        .run()
+        .exits(1)
+        .says(&["the others have gone on without this rank"]);
 }
 
 #[test]
@@ -120,14 +181,26 @@ fn an_earlier_jobs_files_are_never_taken_for_this_ones() {
     let flags = format!("{QUICK} --timeout {} --out m", seconds(1));
     // Killed before its partner started, so that its files say it is still waiting.
     let earlier = rank(&world, 0, 2, &flags).spawn();
-    eventually("the earlier job", || world.path("m/ranks/0.json").exists().then_some(()));
+    eventually("the earlier job", || {
+        world.path("m/ranks/0.json").exists().then_some(())
+    });
     drop(earlier);
     for rank in start::<2>(&world, &flags) {
-        rank.finish().exits(2).says(&["m holds the files of another job"]);
+        rank.finish()
+            .exits(2)
+            .says(&["m holds the files of another job"]);
     }
     assert!(!world.path("m/summary.csv").exists() && !world.path("m/ranks/1.state").exists());
-    world.cqtrace("sweep --loopback --out m").run().exits(2).says(&["already has a mesh.json"]);
-    world.cqtrace("mesh --out n").run().exits(2).says(&["start it with srun or mpirun"]);
+    world
+        .cqtrace("sweep --loopback --out m")
+        .run()
+        .exits(2)
+        .says(&["already has a mesh.json"]);
+    world
+        .cqtrace("mesh --out n")
+        .run()
+        .exits(2)
+        .says(&["start it with srun or mpirun"]);
 }
 
 #[test]
@@ -136,20 +209,33 @@ fn the_senders_of_an_incast_wait_for_the_last_and_run_together() {
     let flags = "--topology incast --target 1 --pattern stream --rate 100 --duration 2s --wait event --out m";
     let early = [0, 1, 2].map(|number| rank(&world, number, 4, flags).spawn());
     let is_connected = |rank| {
-        fs::read_to_string(world.path(format!("m/ranks/{rank}.state"))).is_ok_and(|state| state.contains("\"step\":1,"))
+        fs::read_to_string(world.path(format!("m/ranks/{rank}.state")))
+            .is_ok_and(|state| state.contains("\"step\":1,"))
     };
-    eventually("two senders to connect", || (is_connected(0) && is_connected(2)).then_some(()));
+    eventually("two senders to connect", || {
+        (is_connected(0) && is_connected(2)).then_some(())
+    });
     let last_launched = std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos() as f64;
     rank(&world, 3, 4, flags).run().succeeds();
-    early.into_iter().for_each(|rank| drop(rank.finish().succeeds()));
+    early
+        .into_iter()
+        .for_each(|rank| drop(rank.finish().succeeds()));
 
     let rows = world.sheet("m/summary.csv");
     assert_eq!(
-        rows.iter().map(|row| [&*row["from"], &row["to"]]).collect::<Vec<_>>(),
+        rows.iter()
+            .map(|row| [&*row["from"], &row["to"]])
+            .collect::<Vec<_>>(),
         [["0", "1"], ["2", "1"], ["3", "1"]]
     );
-    assert!(rows.iter().all(|row| number(row, "started_unix_ns") > last_launched));
-    assert_eq!(world.json_file("m/ranks/3.jsonl")["summary"]["server"]["other_clients"], 2);
+    assert!(
+        rows.iter()
+            .all(|row| number(row, "started_unix_ns") > last_launched)
+    );
+    assert_eq!(
+        world.json_file("m/ranks/3.jsonl")["summary"]["server"]["other_clients"],
+        2
+    );
 }
 
 #[test]
@@ -170,15 +256,30 @@ fn two_meshes_are_compared_pair_by_pair() {
     let world = World::emulated();
     for (folder, delay) in [("old", "0"), ("new", "2000000")] {
         let ranks = [0, 1, 2].map(|number| {
-            let rank = rank(&world, number, 3, &format!("{QUICK} --out {folder}")).nic("DELAY_NS", "500000");
-            rank.nic("LINK_DELAY_NS", if number == 2 { delay } else { "0" }).spawn()
+            let rank = rank(&world, number, 3, &format!("{QUICK} --out {folder}"))
+                .nic("DELAY_NS", "500000");
+            rank.nic("LINK_DELAY_NS", if number == 2 { delay } else { "0" })
+                .spawn()
         });
-        ranks.into_iter().for_each(|rank| drop(rank.finish().succeeds()));
+        ranks
+            .into_iter()
+            .for_each(|rank| drop(rank.finish().succeeds()));
     }
-    world.cqtrace("compare old new --require tx.p50<+100%").run().exits(3).says(&["→ rank 2", "the first of 4 misses"]);
-    world.cqtrace("compare new old --require tx.p50<+100%").run().succeeds();
+    world
+        .cqtrace("compare old new --require tx.p50<+100%")
+        .run()
+        .exits(3)
+        .says(&["→ rank 2", "the first of 4 misses"]);
+    world
+        .cqtrace("compare new old --require tx.p50<+100%")
+        .run()
+        .succeeds();
     fs::write(world.path("new/ranks/1.jsonl"), "{}\n").unwrap();
-    world.cqtrace("compare old new").run().exits(1).says(&["1.jsonl is damaged: line 1"]);
+    world
+        .cqtrace("compare old new")
+        .run()
+        .exits(1)
+        .says(&["1.jsonl is damaged: line 1"]);
 }
 
 #[test]
@@ -188,11 +289,15 @@ fn an_incast_outwaits_a_frozen_sender_and_goes_on_without_it() {
     let flags = format!("--topology incast {QUICK} --timeout {timeout} --out m");
     let [target, frozen] = [0, 1].map(|number| rank(&world, number, 3, &flags).spawn());
     eventually("both to join", || {
-        (world.path("m/ranks/0.json").exists() && world.path("m/ranks/1.json").exists()).then_some(())
+        (world.path("m/ranks/0.json").exists() && world.path("m/ranks/1.json").exists())
+            .then_some(())
     });
     frozen.signal(Signal::SIGSTOP);
     rank(&world, 2, 3, &flags).run().succeeds();
     target.finish().exits(1).prints(&["died or froze"]);
     let gaps = gaps(&world, 2);
-    assert!(matches!(&gaps[..], [(1, 0, reason)] if reason.contains(&format!("silent for {timeout}"))), "{gaps:?}");
+    assert!(
+        matches!(&gaps[..], [(1, 0, reason)] if reason.contains(&format!("silent for {timeout}"))),
+        "{gaps:?}"
+    );
 }

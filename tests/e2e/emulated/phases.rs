@@ -5,7 +5,9 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use crate::everywhere::signals::{reaction, timeout};
-use crate::support::{Bed, Command, Process, Server, Trace, World, eventually, in_each_case, modes};
+use crate::support::{
+    Bed, Command, Process, Server, Trace, World, eventually, in_each_case, modes,
+};
 
 /// Clock probes, their echoes and heartbeats, whose number varies: the link's header, the frame's kind, and 64 bits.
 const PROBE_BYTES: u32 = 4 + 1 + 8;
@@ -19,13 +21,20 @@ enum End {
 /// The fault at each control message and data message, at some probes, and at some of the set-up calls.
 fn steps(victim: End, (at_messages, at_calls): (&str, Option<&str>)) -> Vec<String> {
     let at = |kind: &str, step: u32| kind.replace('N', &step.to_string());
-    let messages = (1..=18).map(|message| format!("{}:not-len={PROBE_BYTES}", at(at_messages, message)));
+    let messages =
+        (1..=18).map(|message| format!("{}:not-len={PROBE_BYTES}", at(at_messages, message)));
     // Earlier calls come before the control connection.
     let first_call = if victim == End::Server { 40 } else { 14 };
-    let calls =
-        at_calls.into_iter().flat_map(|kind| (first_call..).step_by(5).take(12).map(move |call| at(kind, call)));
+    let calls = at_calls.into_iter().flat_map(|kind| {
+        (first_call..)
+            .step_by(5)
+            .take(12)
+            .map(move |call| at(kind, call))
+    });
     // A burst has at least four, and on a slow machine heartbeats come before it.
-    let probes = (2..=14).step_by(3).map(|probe| format!("{}:len={PROBE_BYTES}", at(at_messages, probe)));
+    let probes = (2..=14)
+        .step_by(3)
+        .map(|probe| format!("{}:len={PROBE_BYTES}", at(at_messages, probe)));
     messages.chain(probes).chain(calls).collect()
 }
 
@@ -35,7 +44,8 @@ fn has_struck(process: &Process) -> bool {
 
 /// What the other end says, if the fault failed its run.
 fn survivors_account(world: &World, mode: &str, victim: End, fault: &str) -> Option<String> {
-    let with_fault = |command: Command, end: End| command.nic("FAULT", if end == victim { fault } else { "" });
+    let with_fault =
+        |command: Command, end: End| command.nic("FAULT", if end == victim { fault } else { "" });
     let server = Server::start(with_fault(world.server(""), End::Server));
     let flags = format!("-c 2 -C 2 {mode} --timeout {}s", timeout().as_secs());
     let mut client = with_fault(world.client(&server, &flags), End::Client).spawn();
@@ -46,7 +56,12 @@ fn survivors_account(world: &World, mode: &str, victim: End, fault: &str) -> Opt
     let account = match victim {
         End::Server => {
             let (finished, trace) = (client.finish(), world.trace());
-            assert!(struck.elapsed() < reaction(), "{fault} {mode}: {:?} {}", struck.elapsed(), finished.stderr);
+            assert!(
+                struck.elapsed() < reaction(),
+                "{fault} {mode}: {:?} {}",
+                struck.elapsed(),
+                finished.stderr
+            );
             if finished.status == Some(0) {
                 trace.assert_complete(Trace::BOTH_WAYS, 2, 2);
                 return None;
@@ -65,11 +80,16 @@ fn survivors_account(world: &World, mode: &str, victim: End, fault: &str) -> Opt
             );
             drop(client);
             let log = server.process.stderr();
-            world.run(&server, &flags).assert_complete(Trace::BOTH_WAYS, 2, 2);
+            world
+                .run(&server, &flags)
+                .assert_complete(Trace::BOTH_WAYS, 2, 2);
             log.split_once("failed: ")?.1.to_owned()
         }
     };
-    assert!(account.starts_with("while ") && account.contains(" messages were done"), "{fault} {mode}: {account}");
+    assert!(
+        account.starts_with("while ") && account.contains(" messages were done"),
+        "{fault} {mode}: {account}"
+    );
     Some(account)
 }
 
@@ -79,7 +99,10 @@ fn strike_at_each_step(victim: End, faults: Vec<String>) -> BTreeSet<String> {
     let cases: Vec<_> = faults.iter().zip(modes.iter().cycle()).collect();
     in_each_case(Bed::Emulator, &cases, |(fault, mode)| {
         let account = survivors_account(&World::emulated(), mode, victim, fault);
-        phases.lock().unwrap().extend(account.map(|account| account.split(':').next().unwrap().to_owned()));
+        phases
+            .lock()
+            .unwrap()
+            .extend(account.map(|account| account.split(':').next().unwrap().to_owned()));
     });
     phases.into_inner().unwrap()
 }
@@ -98,7 +121,12 @@ fn survives_each_fault(victim: End, phases: &[&str]) {
         assert!(now.len() >= 3, "{fault:?} {now:?}");
         named.extend(now);
     }
-    phases.iter().for_each(|phase| assert!(named.contains(&format!("while {phase}")), "{phase} {named:?}"));
+    phases.iter().for_each(|phase| {
+        assert!(
+            named.contains(&format!("while {phase}")),
+            "{phase} {named:?}"
+        )
+    });
 }
 
 #[test]
@@ -116,7 +144,12 @@ fn a_client_reports_the_loss_of_its_server_in_any_phase() {
 
 #[test]
 fn a_server_reports_and_outlives_the_loss_of_a_client_in_any_phase() {
-    let phases =
-        ["agreeing on the plan", "allocating", "making the connections", "moving messages", "handing over the records"];
+    let phases = [
+        "agreeing on the plan",
+        "allocating",
+        "making the connections",
+        "moving messages",
+        "handing over the records",
+    ];
     survives_each_fault(End::Client, &phases);
 }

@@ -6,13 +6,19 @@ use crate::support::{Finished, World};
 fn each_shell_gets_completions_for_the_commands_and_their_flags() {
     let world = World::emulated();
     for shell in ["bash", "zsh", "fish"] {
-        let script =
-            world.cqtrace(&format!("completions {shell}")).run().succeeds().prints(&["udaddy", "signal-every"]);
+        let script = world
+            .cqtrace(&format!("completions {shell}"))
+            .run()
+            .succeeds()
+            .prints(&["udaddy", "signal-every"]);
         assert!(!script.stdout.contains("man-pages"));
     }
     let complete = "source <($CQTRACE completions bash); COMP_WORDS=(cqtrace run --pattern pi) COMP_CWORD=3; \
                     _cqtrace cqtrace pi --pattern; echo ${COMPREPLY[*]}";
-    assert_eq!(world.command("bash -c").arg(complete).run().stdout, "pingpong\n");
+    assert_eq!(
+        world.command("bash -c").arg(complete).run().stdout,
+        "pingpong\n"
+    );
 }
 
 #[test]
@@ -20,10 +26,22 @@ fn every_command_has_a_man_page_and_help_that_ends_in_examples() {
     let world = World::emulated();
     world.cqtrace("man-pages man").run().succeeds();
     let help = world.cqtrace("--help").run().succeeds().stdout;
-    let listed = help.lines().skip_while(|&line| line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let commands: Vec<&str> = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()).collect();
-    assert!(commands.contains(&"run") && help.rsplit("\n\n").next().unwrap().starts_with("Examples:"), "{help}");
-    for command in commands.into_iter().filter(|&command| !["", "help"].contains(&command)) {
+    let listed = help
+        .lines()
+        .skip_while(|&line| line != "Commands:")
+        .skip(1)
+        .take_while(|line| !line.is_empty());
+    let commands: Vec<&str> = listed
+        .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
+        .collect();
+    assert!(
+        commands.contains(&"run") && help.rsplit("\n\n").next().unwrap().starts_with("Examples:"),
+        "{help}"
+    );
+    for command in commands
+        .into_iter()
+        .filter(|&command| !["", "help"].contains(&command))
+    {
         let page = std::fs::read_to_string(world.path(format!("man/cqtrace-{command}.1"))).unwrap();
         assert!(page.contains("Examples:"), "{command}");
     }
@@ -31,17 +49,31 @@ fn every_command_has_a_man_page_and_help_that_ends_in_examples() {
 
 fn check_nic(profile: &str) -> Finished {
     let world = World::emulated();
-    let script = world.command("bash").arg(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/check-nic"));
+    let script = world
+        .command("bash")
+        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/check-nic"));
     let finished = script.profile(profile).run();
-    let archive = finished.stdout.lines().map(str::trim).find(|line| line.ends_with(".tar.gz")).unwrap();
+    let archive = finished
+        .stdout
+        .lines()
+        .map(str::trim)
+        .find(|line| line.ends_with(".tar.gz"))
+        .unwrap();
     assert!(std::path::Path::new(archive).is_file());
     finished
 }
 
 #[test]
 fn the_checklist_passes_a_nic_that_has_everything() {
-    let finished = check_nic("mlx5").succeeds().prints(&["nic-timestamps ok", "xrc ok", "unexpected-tags ok"]);
-    assert!(!finished.stdout.contains("not offered"), "{}", finished.stdout);
+    let finished =
+        check_nic("mlx5")
+            .succeeds()
+            .prints(&["nic-timestamps ok", "xrc ok", "unexpected-tags ok"]);
+    assert!(
+        !finished.stdout.contains("not offered"),
+        "{}",
+        finished.stdout
+    );
 }
 
 #[test]

@@ -26,10 +26,23 @@ fn random_case(random: &mut Rng) -> Case {
     let op = match transport {
         "ud" => pick(&["send", "send-imm"]),
         "xrc" => pick(&["send", "write-imm", "read"]),
-        _ => pick(&["send", "send-imm", "write", "write-imm", "read", "fetch-add", "cmp-swap", "tagged"]),
+        _ => pick(&[
+            "send",
+            "send-imm",
+            "write",
+            "write-imm",
+            "read",
+            "fetch-add",
+            "cmp-swap",
+            "tagged",
+        ]),
     };
     let is_one_sided = matches!(op, "write" | "read" | "fetch-add" | "cmp-swap");
-    let pattern = pick(if is_one_sided { &["exchange", "stream"] } else { &["exchange", "stream", "pingpong"] });
+    let pattern = pick(if is_one_sided {
+        &["exchange", "stream"]
+    } else {
+        &["exchange", "stream", "pingpong"]
+    });
     let queues = match pattern {
         "pingpong" => "",
         _ => pick(&[
@@ -40,13 +53,21 @@ fn random_case(random: &mut Rng) -> Case {
             "--rate 50k --arrivals poisson",
         ]),
     };
-    let srq = if transport == "rc" && op != "tagged" { pick(&["", "--srq"]) } else { "" };
+    let srq = if transport == "rc" && op != "tagged" {
+        pick(&["", "--srq"])
+    } else {
+        ""
+    };
     let polling = [
         pick(&["--wait poll", "--wait event"]),
         pick(&["", "--cq per-connection"]),
         pick(&["", "--timestamps host", "--sample 3"]),
     ];
-    let size = if matches!(op, "fetch-add" | "cmp-swap") { 8 } else { random.choice([1, 3, 777, 4095]).unwrap() };
+    let size = if matches!(op, "fetch-add" | "cmp-swap") {
+        8
+    } else {
+        random.choice([1, 3, 777, 4095]).unwrap()
+    };
     let (connections, count, warmup) = (random.u64(1..6), random.u64(1..120), random.u64(0..3));
     let flags = format!(
         "--transport {transport} --op {op} --pattern {pattern} -c {connections} -C {count} --warmup {warmup} -S {size} \
@@ -67,10 +88,18 @@ fn random_case(random: &mut Rng) -> Case {
 fn no_fault_hangs_a_run_passes_it_falsely_or_wears_the_server() {
     let (world, runs) = (World::emulated(), setting("CQTRACE_SOAK_RUNS", 60));
     let mut server = Server::start(world.server("").nic("LEAKS", "1"));
-    let (mut random, mut outcomes, mut early) =
-        (Rng::with_seed(setting("CQTRACE_SOAK_SEED", 1)), BTreeMap::new(), None);
+    let (mut random, mut outcomes, mut early) = (
+        Rng::with_seed(setting("CQTRACE_SOAK_SEED", 1)),
+        BTreeMap::new(),
+        None,
+    );
     for run in 0..runs {
-        let Case { flags, messages, length, is_ud } = random_case(&mut random);
+        let Case {
+            flags,
+            messages,
+            length,
+            is_ud,
+        } = random_case(&mut random);
         let kinds = [
             "none",
             "none",
@@ -86,15 +115,18 @@ fn no_fault_hangs_a_run_passes_it_falsely_or_wears_the_server() {
         ];
         let (kind, message) = (random.choice(kinds).unwrap(), random.u64(1..=messages));
         let fault = match kind {
-            "send-error" | "corrupt" | "remove" | "link-down" => format!("{kind}={message}:len={length}"),
+            "send-error" | "corrupt" | "remove" | "link-down" => {
+                format!("{kind}={message}:len={length}")
+            }
             "fail-call" | "remove-at-call" => format!("{kind}={}", random.u32(1..60)),
             "drop" => format!("drop={message}"),
             _ => String::new(),
         };
         let _ = std::fs::remove_file(world.path("t.csv"));
         let client = world.client(&server, &flags).nic("FAULT", &fault).spawn();
-        if let Some(signal) =
-            [("kill", Signal::SIGKILL), ("interrupt", Signal::SIGINT)].iter().find(|(name, _)| *name == kind)
+        if let Some(signal) = [("kill", Signal::SIGKILL), ("interrupt", Signal::SIGINT)]
+            .iter()
+            .find(|(name, _)| *name == kind)
         {
             std::thread::sleep(Duration::from_micros(random.u64(0..30_000)));
             client.signal(signal.1);
@@ -109,14 +141,22 @@ fn no_fault_hangs_a_run_passes_it_falsely_or_wears_the_server() {
                     (&"complete".into(), &messages.into()),
                     "{context}"
                 );
-                let lost: u64 =
-                    trace.json["streams"].as_array().unwrap().iter().filter_map(|stream| stream["lost"].as_u64()).sum();
+                let lost: u64 = trace.json["streams"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .filter_map(|stream| stream["lost"].as_u64())
+                    .sum();
                 assert!(lost <= u64::from(is_ud && kind == "drop"), "{context}");
             }
             ("none" | "drop", _) => panic!("{context}"),
             ("kill" | "interrupt", None) => {}
-            ("interrupt", Some(130)) => assert_eq!(world.trace().json["status"], "interrupted", "{context}"),
-            (_, Some(1)) if !fault.is_empty() => assert_eq!(world.trace().json["status"], "failed", "{context}"),
+            ("interrupt", Some(130)) => {
+                assert_eq!(world.trace().json["status"], "interrupted", "{context}")
+            }
+            (_, Some(1)) if !fault.is_empty() => {
+                assert_eq!(world.trace().json["status"], "failed", "{context}")
+            }
             (_, status) => panic!("status {status:?} in {context}"),
         }
         *outcomes.entry(finished.status).or_insert(0) += 1;
@@ -125,7 +165,9 @@ fn no_fault_hangs_a_run_passes_it_falsely_or_wears_the_server() {
         }
     }
     let (early, late) = (early.unwrap(), server.process.settled_usage());
-    println!("{runs} runs by exit status: {outcomes:?}\nthe server after a third: {early:?}\nand after all: {late:?}");
+    println!(
+        "{runs} runs by exit status: {outcomes:?}\nthe server after a third: {early:?}\nand after all: {late:?}"
+    );
     late.assert_grew_less_than(8192, &early);
     assert!(!server.process.has_ended() && !server.process.stderr().contains("panicked"));
     server.process.signal(Signal::SIGTERM);

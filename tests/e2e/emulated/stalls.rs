@@ -7,7 +7,10 @@ use serde_json::Value;
 use crate::support::{Bed, Command, Finished, Server, World, in_each_case, number, stretched};
 
 /// Runs `command` for a second, with the server frozen from early in the run until the client has given up catching up.
-fn with_the_server_frozen_to_the_end(server: &mut Server, command: impl FnOnce(&Server) -> Command) -> Finished {
+fn with_the_server_frozen_to_the_end(
+    server: &mut Server,
+    command: impl FnOnce(&Server) -> Command,
+) -> Finished {
     // The delay keeps an unpaced run to some thousands of rows.
     let mut client = command(server).nic("DELAY_NS", "500000").spawn();
     client.wait_until_polling();
@@ -28,7 +31,10 @@ fn timed(flags: &str) -> String {
 fn assert_covers_the_duration(figures: &Value, plan: &Value) {
     let [window, messages, rate] =
         ["window_ns", "messages", "messages_per_second"].map(|key| figures[key].as_f64().unwrap());
-    assert!(window >= plan["duration_ns"].as_f64().unwrap(), "{window} for {plan}");
+    assert!(
+        window >= plan["duration_ns"].as_f64().unwrap(),
+        "{window} for {plan}"
+    );
     assert!((rate - messages * 1e9 / window).abs() < 1e-6);
 }
 
@@ -47,8 +53,10 @@ fn a_timed_runs_window_covers_a_stall_at_its_end() {
     ];
     in_each_case(Bed::Emulator, &cases, |flags| {
         let world = World::emulated();
-        with_the_server_frozen_to_the_end(&mut world.serve(""), |server| world.client(server, &timed(flags)))
-            .succeeds();
+        with_the_server_frozen_to_the_end(&mut world.serve(""), |server| {
+            world.client(server, &timed(flags))
+        })
+        .succeeds();
         let trace = world.trace();
         for stream in trace.json["streams"].as_array().unwrap() {
             assert_covers_the_duration(stream, &trace.json["plan"]);
@@ -57,57 +65,93 @@ fn a_timed_runs_window_covers_a_stall_at_its_end() {
                 assert_covers_the_duration(connection, &trace.json["plan"]);
             }
         }
-        world.cqtrace("report t.csv --json again.json").run().succeeds();
-        assert_eq!(world.json_file("again.json")["streams"], trace.json["streams"], "{flags}");
+        world
+            .cqtrace("report t.csv --json again.json")
+            .run()
+            .succeeds();
+        assert_eq!(
+            world.json_file("again.json")["streams"],
+            trace.json["streams"],
+            "{flags}"
+        );
 
         let sent = trace.summary("client", "tx");
-        let too_much = 1.1 * sent["messages"].as_f64().unwrap() / stretched(Duration::from_secs(1)).as_secs_f64();
-        world.cqtrace(&format!("report t.csv --require client.tx.messages_per_second>{too_much}")).run().exits(3);
+        let too_much = 1.1 * sent["messages"].as_f64().unwrap()
+            / stretched(Duration::from_secs(1)).as_secs_f64();
+        world
+            .cqtrace(&format!(
+                "report t.csv --require client.tx.messages_per_second>{too_much}"
+            ))
+            .run()
+            .exits(3);
         if sent["latency_ns"]["count"].as_u64() > Some(2000) && !flags.contains("sample") {
-            assert_eq!(sent["worst_interval"]["messages_per_second"], 0.0, "{flags}");
+            assert_eq!(
+                sent["worst_interval"]["messages_per_second"], 0.0,
+                "{flags}"
+            );
         }
     });
 }
 
 #[test]
 fn what_a_paced_run_never_sent_is_counted_and_meets_no_threshold_that_it_could_change() {
-    in_each_case(Bed::Emulator, &["stream", "exchange", "pingpong"], |pattern| {
-        let world = World::emulated();
-        let flags = timed(&format!("--pattern {pattern} --rate 500 --require client.tx.messages_per_second>475"));
-        with_the_server_frozen_to_the_end(&mut world.serve(""), |server| world.client(server, &flags))
+    in_each_case(
+        Bed::Emulator,
+        &["stream", "exchange", "pingpong"],
+        |pattern| {
+            let world = World::emulated();
+            let flags = timed(&format!(
+                "--pattern {pattern} --rate 500 --require client.tx.messages_per_second>475"
+            ));
+            with_the_server_frozen_to_the_end(&mut world.serve(""), |server| {
+                world.client(server, &flags)
+            })
             .exits(3)
             .prints(&["unsent", "stalled"]);
-        let trace = world.trace();
-        let due = 500 * stretched(Duration::from_secs(1)).as_secs() as usize;
-        let sent = trace.summary("client", "tx");
-        assert_eq!(sent["unsent"], due - trace.stream("client", "tx").len());
-        assert_eq!(sent["rate"]["achieved"], sent["messages_per_second"]);
-        for (threshold, status) in [
-            ("client.tx.p99<1000s", 1),
-            ("server.rx.max<1000s", 1),
-            ("client.tx.messages<1M", 1),
-            ("unsent==0", 3),
-            ("client.tx.min<1000s", 0),
-            ("client.tx.messages>0", 0),
-            ("lost==0", 0),
-        ] {
-            for file in ["t.csv", "t.csv.json"] {
-                world.cqtrace(&format!("report {file} --require {threshold}")).run().exits(status);
+            let trace = world.trace();
+            let due = 500 * stretched(Duration::from_secs(1)).as_secs() as usize;
+            let sent = trace.summary("client", "tx");
+            assert_eq!(sent["unsent"], due - trace.stream("client", "tx").len());
+            assert_eq!(sent["rate"]["achieved"], sent["messages_per_second"]);
+            for (threshold, status) in [
+                ("client.tx.p99<1000s", 1),
+                ("server.rx.max<1000s", 1),
+                ("client.tx.messages<1M", 1),
+                ("unsent==0", 3),
+                ("client.tx.min<1000s", 0),
+                ("client.tx.messages>0", 0),
+                ("lost==0", 0),
+            ] {
+                for file in ["t.csv", "t.csv.json"] {
+                    world
+                        .cqtrace(&format!("report {file} --require {threshold}"))
+                        .run()
+                        .exits(status);
+                }
             }
-        }
-        world.cqtrace("compare t.csv t.csv --require client.tx.p99<+10%").run().exits(1).says(&["never sent"]);
-    });
+            world
+                .cqtrace("compare t.csv t.csv --require client.tx.p99<+10%")
+                .run()
+                .exits(1)
+                .says(&["never sent"]);
+        },
+    );
 }
 
 #[test]
 fn a_sweep_sees_the_same_stall() {
     let world = World::emulated();
-    let flags = timed("--pattern stream --rate 500 --out s --require client.tx.messages_per_second>475");
-    let sweep = |server: &Server| world.cqtrace(&format!("sweep 127.0.0.1 -p {} {flags}", server.port));
+    let flags =
+        timed("--pattern stream --rate 500 --out s --require client.tx.messages_per_second>475");
+    let sweep =
+        |server: &Server| world.cqtrace(&format!("sweep 127.0.0.1 -p {} {flags}", server.port));
     with_the_server_frozen_to_the_end(&mut world.serve(""), sweep).exits(3);
     let row = &world.sheet("s/summary.csv")[0];
     let seconds = stretched(Duration::from_secs(1)).as_secs_f64();
-    assert_eq!(number(row, "client_tx_messages") + number(row, "client_tx_unsent"), 500.0 * seconds);
+    assert_eq!(
+        number(row, "client_tx_messages") + number(row, "client_tx_unsent"),
+        500.0 * seconds
+    );
     assert!(number(row, "messages_per_second") <= number(row, "client_tx_messages") / seconds);
 }
 
@@ -115,8 +159,14 @@ fn a_sweep_sees_the_same_stall() {
 fn a_sender_that_is_already_behind_stalls_when_it_stalls_and_not_when_it_was_due() {
     let world = World::emulated();
     let server = world.serve("");
-    let client = world.client(&server, "--pattern stream -S 777 --rate 1M -C 2000 --depth 4 --wait event");
-    let client = client.nic("DELAY_NS", "500000").nic("FAULT", "signal=1001:len=777:number=19").spawn();
+    let client = world.client(
+        &server,
+        "--pattern stream -S 777 --rate 1M -C 2000 --depth 4 --wait event",
+    );
+    let client = client
+        .nic("DELAY_NS", "500000")
+        .nic("FAULT", "signal=1001:len=777:number=19")
+        .spawn();
     client.wait_until_stopped();
     client.pause(stretched(Duration::from_secs(1)));
     let finished = client.finish().succeeds();
@@ -127,7 +177,10 @@ fn a_sender_that_is_already_behind_stalls_when_it_stalls_and_not_when_it_was_due
     let last_post_before = trace.stream("client", "tx")[seq - 1].int("posted_ns");
     let start_ns = stall["start_ns"].as_i64().unwrap();
     // The next message was due 1 us later.
-    assert!((start_ns - last_post_before - 1000).abs() <= 2 && seq >= 1000, "{stall} {last_post_before}");
+    assert!(
+        (start_ns - last_post_before - 1000).abs() <= 2 && seq >= 1000,
+        "{stall} {last_post_before}"
+    );
     let shown = if start_ns < 1_000_000_000 {
         format!("{:.3} ms", start_ns as f64 / 1e6)
     } else {

@@ -13,13 +13,19 @@ use crate::support::{Finished, Process, Server, World, eventually, stretched};
 fn stop(process: Process) -> Finished {
     process.signal(Signal::SIGTERM);
     let finished = process.finish();
-    assert!(finished.waited < stretched(Duration::from_secs(12)), "{:?}", finished.waited);
+    assert!(
+        finished.waited < stretched(Duration::from_secs(12)),
+        "{:?}",
+        finished.waited
+    );
     finished
 }
 
 fn start_patient_run(world: &World) -> (Server, Process) {
     let mut server = world.serve("");
-    let mut client = world.client(&server, &format!("{LONG_RUN} --wait event --timeout 1h")).spawn();
+    let mut client = world
+        .client(&server, &format!("{LONG_RUN} --wait event --timeout 1h"))
+        .spawn();
     client.wait_until_polling();
     server.process.wait_until_polling();
     (server, client)
@@ -32,7 +38,9 @@ fn two_signals_at_once_as_timeout_sends_them_are_one_request() {
     client.signal(Signal::SIGSTOP);
     client.wait_until_stopped();
     // Two of one kind would merge while it is stopped.
-    [Signal::SIGINT, Signal::SIGTERM, Signal::SIGCONT].into_iter().for_each(|signal| client.signal(signal));
+    [Signal::SIGINT, Signal::SIGTERM, Signal::SIGCONT]
+        .into_iter()
+        .for_each(|signal| client.signal(signal));
     client.finish().exits(130);
     assert_eq!(world.trace().json["status"], "interrupted");
 }
@@ -40,7 +48,8 @@ fn two_signals_at_once_as_timeout_sends_them_are_one_request() {
 #[test]
 fn a_long_timeout_does_not_keep_a_stopped_end_waiting_for_a_frozen_one() {
     let worlds = [World::emulated(), World::emulated()];
-    let [(server, frozen_client), (frozen_server, client)] = worlds.each_ref().map(start_patient_run);
+    let [(server, frozen_client), (frozen_server, client)] =
+        worlds.each_ref().map(start_patient_run);
     frozen_client.signal(Signal::SIGSTOP);
     frozen_server.process.signal(Signal::SIGSTOP);
     std::thread::scope(|scope| {
@@ -54,8 +63,10 @@ fn a_long_timeout_does_not_keep_a_stopped_end_waiting_for_a_frozen_one() {
 /// A run whose rows are too many for the pipe, once it has begun to write them.
 fn start_export_into_pipe(world: &World) -> (Process, std::fs::File) {
     let mut pipe = world.pipe("pipe");
-    let run =
-        world.command("sh -c").arg("exec $CQTRACE run --loopback --wait event --print --csv t.csv > pipe").spawn();
+    let run = world
+        .command("sh -c")
+        .arg("exec $CQTRACE run --loopback --wait event --print --csv t.csv > pipe")
+        .spawn();
     eventually("the export", || pipe.read(&mut [0]).ok());
     (run, pipe)
 }
@@ -71,9 +82,17 @@ fn a_signal_during_the_export_lets_it_finish_and_shows_in_the_status() {
         pipe.read_to_end(&mut printed).unwrap_err();
         has_ended.then_some(())
     });
-    run.finish().exits(130).says(&["while exporting: interrupted"]);
+    run.finish()
+        .exits(130)
+        .says(&["while exporting: interrupted"]);
     let trace = world.trace();
-    assert_eq!((String::from_utf8(printed).unwrap().lines().count(), trace.rows.len()), (4001, 4000));
+    assert_eq!(
+        (
+            String::from_utf8(printed).unwrap().lines().count(),
+            trace.rows.len()
+        ),
+        (4001, 4000)
+    );
     assert_eq!(trace.json["status"], "interrupted");
 }
 
@@ -81,7 +100,9 @@ fn a_signal_during_the_export_lets_it_finish_and_shows_in_the_status() {
 fn a_reader_that_has_stalled_costs_only_its_own_export() {
     let world = World::emulated();
     let (run, _unread) = start_export_into_pipe(&world);
-    stop(run).exits(130).says(&["cannot write standard output: its reader has stalled"]);
+    stop(run)
+        .exits(130)
+        .says(&["cannot write standard output: its reader has stalled"]);
     assert_eq!(world.trace().rows.len(), 4000);
 }
 
@@ -90,8 +111,12 @@ fn a_signal_ends_the_wait_for_a_pipes_reader() {
     let world = World::emulated();
     drop(world.pipe("pipe"));
     let run = world.cqtrace("run --loopback --csv pipe").spawn();
-    eventually("it to heed signals", || run.threads().contains(&"signals".to_owned()).then_some(()));
-    stop(run).exits(130).says(&["cannot write pipe: interrupted"]);
+    eventually("it to heed signals", || {
+        run.threads().contains(&"signals".to_owned()).then_some(())
+    });
+    stop(run)
+        .exits(130)
+        .says(&["cannot write pipe: interrupted"]);
 }
 
 #[test]
@@ -99,9 +124,15 @@ fn a_log_that_nobody_reads_holds_up_no_client_and_no_signal() {
     let world = World::emulated();
     let mut log = world.pipe("log");
     while log.write(&[0; 4096]).is_ok() {}
-    let server = world.command("sh -c").arg("exec $CQTRACE serve 2> log").spawn();
+    let server = world
+        .command("sh -c")
+        .arg("exec $CQTRACE serve 2> log")
+        .spawn();
     for _ in 0..3 {
-        world.cqtrace("run 127.0.0.1 -C 1 --wait event --timeout 60s").run().succeeds();
+        world
+            .cqtrace("run 127.0.0.1 -C 1 --wait event --timeout 60s")
+            .run()
+            .succeeds();
     }
     server.settled_usage();
     stop(server).succeeds();

@@ -6,10 +6,16 @@ use crate::support::{Trace, World};
 fn with_a_tag_for_every_credit_all_messages_are_expected() {
     let world = World::emulated();
     // Longer than the MTU, so that each match completes twice.
-    let trace = world.run(&world.serve(""), "--op tagged -c 2 -C 500 -S 10k --verify --wc-fields=tag");
+    let trace = world.run(
+        &world.serve(""),
+        "--op tagged -c 2 -C 500 -S 10k --verify --wc-fields=tag",
+    );
     trace.assert_complete(Trace::BOTH_WAYS, 2, 500);
     for row in trace.stream("server", "rx") {
-        assert_eq!((row.int("expected"), row.int("wc_tag")), (1, row.int("connection") << 48 | row.int("seq")));
+        assert_eq!(
+            (row.int("expected"), row.int("wc_tag")),
+            (1, row.int("connection") << 48 | row.int("seq"))
+        );
     }
     assert_eq!(trace.summary("server", "rx")["unexpected"], 0);
 }
@@ -18,7 +24,10 @@ fn with_a_tag_for_every_credit_all_messages_are_expected() {
 fn unexpected_messages_are_counted_and_timed_apart_and_matching_resumes() {
     let world = World::emulated();
     let server = world.serve("");
-    let trace = world.run(&server, "--op tagged --pattern stream -C 300 --tags 0 --verify");
+    let trace = world.run(
+        &server,
+        "--op tagged --pattern stream -C 300 --tags 0 --verify",
+    );
     let stream = trace.summary("server", "rx");
     assert!(
         stream["unexpected"] == 300
@@ -30,7 +39,11 @@ fn unexpected_messages_are_counted_and_timed_apart_and_matching_resumes() {
     let trace = world
         .run(&server, "--op tagged --pattern stream -C 640 --tags 2 --post-list 32 --depth 32 --rx-depth 32 --verify");
     trace.assert_complete(Trace::ONE_WAY, 1, 640);
-    let expected = trace.stream("server", "rx").iter().filter(|row| row.int("expected") == 1).count();
+    let expected = trace
+        .stream("server", "rx")
+        .iter()
+        .filter(|row| row.int("expected") == 1)
+        .count();
     assert!((3..640).contains(&expected), "{expected}");
     assert_eq!(trace.summary("server", "rx")["unexpected"], 640 - expected);
 }

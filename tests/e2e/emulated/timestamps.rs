@@ -6,22 +6,47 @@ use std::time::Duration;
 use crate::support::{Command, Row, Server, Trace, World, eventually, stretched};
 
 /// Runs with the same settings at both ends.
-fn run_on(world: &World, arguments: &str, set: impl Fn(Command) -> Command) -> crate::support::Finished {
+fn run_on(
+    world: &World,
+    arguments: &str,
+    set: impl Fn(Command) -> Command,
+) -> crate::support::Finished {
     let server = Server::start(set(world.server("")).nic("TRUTH", "server.truth"));
-    set(world.client(&server, arguments)).nic("TRUTH", "client.truth").run()
+    set(world.client(&server, arguments))
+        .nic("TRUTH", "client.truth")
+        .run()
 }
 
 /// For each row of a side with a NIC time, how far that is from the truth.
 fn errors_against_truth(world: &World, trace: &Trace, side: &str) -> Vec<i64> {
     let mut truth = csv::Reader::from_path(world.path(format!("{side}.truth"))).unwrap();
-    let by_stamp = truth.records().map(Result::unwrap).filter(|row| !row[7].is_empty());
-    let truth: HashMap<(String, i64), i64> =
-        by_stamp.map(|row| ((row[3].to_owned(), row[7].parse().unwrap()), row[6].parse().unwrap())).collect();
-    let zero = trace.json["clock"]["started_monotonic_ns"].as_i64().unwrap();
+    let by_stamp = truth
+        .records()
+        .map(Result::unwrap)
+        .filter(|row| !row[7].is_empty());
+    let truth: HashMap<(String, i64), i64> = by_stamp
+        .map(|row| {
+            (
+                (row[3].to_owned(), row[7].parse().unwrap()),
+                row[6].parse().unwrap(),
+            )
+        })
+        .collect();
+    let zero = trace.json["clock"]["started_monotonic_ns"]
+        .as_i64()
+        .unwrap();
     let error = |row: &Row| {
-        Some(zero + row.get("completed_ns")? - truth[&(row.text("direction").to_owned(), row.int("nic_ticks"))])
+        Some(
+            zero + row.get("completed_ns")?
+                - truth[&(row.text("direction").to_owned(), row.int("nic_ticks"))],
+        )
     };
-    trace.rows.iter().filter(|row| row.text("side") == side).filter_map(error).collect()
+    trace
+        .rows
+        .iter()
+        .filter(|row| row.text("side") == side)
+        .filter_map(error)
+        .collect()
 }
 
 /// Each error is within the bound that the summary states.
@@ -34,7 +59,11 @@ fn assert_within_stated_bound(trace: &Trace, side: &str, errors: &[i64]) {
         + tick_ns
         + 4.0 * end["polling"]["clock_read_ns"].as_f64().unwrap();
     let worst = errors.iter().map(|error| error.abs()).max().unwrap();
-    assert!(worst as f64 <= allowed, "an error of {worst} ns, against {}", end["nic_clock"]);
+    assert!(
+        worst as f64 <= allowed,
+        "an error of {worst} ns, against {}",
+        end["nic_clock"]
+    );
 }
 
 fn percentile_99(errors: &[i64]) -> i64 {
@@ -49,9 +78,14 @@ fn stamps_follow_drift_through_a_wrap() {
     let world = World::emulated();
     // 32 bits at 156.25 MHz, which wrap a second before the run would end if its set-up took no time.
     let length = stretched(Duration::from_millis(1500)).as_secs_f64();
-    let (start, rate) = ((1u64 << 32) - ((length - 1.0) * 156.25e6) as u64, 7500.0 / length);
+    let (start, rate) = (
+        (1u64 << 32) - ((length - 1.0) * 156.25e6) as u64,
+        7500.0 / length,
+    );
     world
-        .cqtrace(&format!("run --loopback --rate {rate} -C 7500 --timestamps nic --csv t.csv"))
+        .cqtrace(&format!(
+            "run --loopback --rate {rate} -C 7500 --timestamps nic --csv t.csv"
+        ))
         .nic("CLOCK_BITS", "32")
         .nic("CLOCK_DRIFT_PPM", "100")
         .nic("CLOCK_START", start.to_string())
@@ -60,8 +94,16 @@ fn stamps_follow_drift_through_a_wrap() {
         .succeeds();
     std::fs::copy(world.path("client.truth"), world.path("server.truth")).unwrap();
     let trace = world.trace();
-    let ticks: Vec<i64> = trace.stream("client", "tx").iter().map(|row| row.int("nic_ticks")).collect();
-    assert_eq!(ticks.windows(2).filter(|two| two[1] < two[0]).count(), 1, "the clock wraps once in the run");
+    let ticks: Vec<i64> = trace
+        .stream("client", "tx")
+        .iter()
+        .map(|row| row.int("nic_ticks"))
+        .collect();
+    assert_eq!(
+        ticks.windows(2).filter(|two| two[1] < two[0]).count(),
+        1,
+        "the clock wraps once in the run"
+    );
 
     let errors_of = |side| {
         let errors = errors_against_truth(&world, &trace, side);
@@ -69,20 +111,38 @@ fn stamps_follow_drift_through_a_wrap() {
         errors
     };
     let errors = ["client", "server"].map(errors_of).concat();
-    let (p99, worst) = (percentile_99(&errors), errors.iter().map(|error| error.abs()).max().unwrap());
+    let (p99, worst) = (
+        percentile_99(&errors),
+        errors.iter().map(|error| error.abs()).max().unwrap(),
+    );
     let within = errors.iter().filter(|error| error.abs() <= 200).count();
-    println!("rows {}, within 200 ns {within}, p99 error {p99} ns, worst {worst} ns", errors.len());
+    println!(
+        "rows {}, within 200 ns {within}, p99 error {p99} ns, worst {worst} ns",
+        errors.len()
+    );
     assert_eq!(errors.len(), 30_000);
     // The bound itself must be of use too. Ignoring the drift would give errors of 150,000.
     assert!(p99 <= 5000, "{p99}");
-    assert!((trace.json["client"]["nic_clock"]["measured_hz"].as_f64().unwrap() / 156.25e6 - 1.0001).abs() < 10e-6);
+    assert!(
+        (trace.json["client"]["nic_clock"]["measured_hz"]
+            .as_f64()
+            .unwrap()
+            / 156.25e6
+            - 1.0001)
+            .abs()
+            < 10e-6
+    );
 }
 
 #[test]
 fn the_true_one_way_delay_lies_within_the_bound_when_the_directions_differ() {
     let world = World::emulated();
     let server = Server::start(
-        world.server("").nic("DELAY_NS", "20000").nic("CLOCK_DRIFT_PPM", "-70").nic("TRUTH", "server.truth"),
+        world
+            .server("")
+            .nic("DELAY_NS", "20000")
+            .nic("CLOCK_DRIFT_PPM", "-70")
+            .nic("TRUTH", "server.truth"),
     );
     world
         .client(&server, "--pattern pingpong -C 200")
@@ -95,22 +155,44 @@ fn the_true_one_way_delay_lies_within_the_bound_when_the_directions_differ() {
     let trace = world.trace();
     // The server's clock is the client's, so all of its stamps' error is the probes'.
     let errors = errors_against_truth(&world, &trace, "server");
-    let bound = trace.summary("server", "rx")["clock_bound_ns"].as_i64().unwrap();
-    assert!(errors.len() == 400 && errors.iter().all(|error| error.abs() <= bound), "{errors:?} against {bound}");
+    let bound = trace.summary("server", "rx")["clock_bound_ns"]
+        .as_i64()
+        .unwrap();
+    assert!(
+        errors.len() == 400 && errors.iter().all(|error| error.abs() <= bound),
+        "{errors:?} against {bound}"
+    );
     for (side, delay) in [("server", 300_000), ("client", 20_000)] {
         // A message leaves a little after it is posted, so the quickest comes closest to the wire's delay.
-        let quickest = trace.stream(side, "rx").into_iter().min_by_key(|row| row.int("latency_ns")).unwrap();
-        assert!((quickest.int("latency_ns") - delay).abs() <= quickest.int("clock_bound_ns") + 5000, "{quickest:?}");
+        let quickest = trace
+            .stream(side, "rx")
+            .into_iter()
+            .min_by_key(|row| row.int("latency_ns"))
+            .unwrap();
+        assert!(
+            (quickest.int("latency_ns") - delay).abs() <= quickest.int("clock_bound_ns") + 5000,
+            "{quickest:?}"
+        );
     }
-    let round_trip = trace.summary("client", "tx")["latency_ns"]["min"].as_i64().unwrap();
-    assert!((319_000..340_000).contains(&round_trip), "an RC send completes on its ACK, not after {round_trip}");
+    let round_trip = trace.summary("client", "tx")["latency_ns"]["min"]
+        .as_i64()
+        .unwrap();
+    assert!(
+        (319_000..340_000).contains(&round_trip),
+        "an RC send completes on its ACK, not after {round_trip}"
+    );
 }
 
 #[test]
 fn a_stalled_receiver_shows_in_the_poll_delay_and_not_in_the_latency() {
     let world = World::emulated();
     let mut server = world.serve("");
-    let mut client = world.client(&server, "--pattern stream --rate 5000 -C 7500 --rx-depth 7500 --wait event").spawn();
+    let mut client = world
+        .client(
+            &server,
+            "--pattern stream --rate 5000 -C 7500 --rx-depth 7500 --wait event",
+        )
+        .spawn();
     client.wait_until_polling();
     server.process.wait_until_polling();
     std::thread::sleep(Duration::from_millis(200));
@@ -119,8 +201,17 @@ fn a_stalled_receiver_shows_in_the_poll_delay_and_not_in_the_latency() {
     client.finish().succeeds().prints(&["then NIC to poll"]);
     let trace = world.trace();
     let waited = |row: &&Row| row.int("polled_ns") - row.int("completed_ns") >= 5_000_000;
-    let stalled: Vec<&Row> = trace.stream("server", "rx").into_iter().filter(waited).collect();
-    assert!(stalled.iter().any(|row| row.int("latency_ns") < 1_000_000 + row.int("clock_bound_ns")), "{stalled:?}");
+    let stalled: Vec<&Row> = trace
+        .stream("server", "rx")
+        .into_iter()
+        .filter(waited)
+        .collect();
+    assert!(
+        stalled
+            .iter()
+            .any(|row| row.int("latency_ns") < 1_000_000 + row.int("clock_bound_ns")),
+        "{stalled:?}"
+    );
 }
 
 #[test]
@@ -137,23 +228,47 @@ fn every_profile_gives_right_numbers_or_says_why_not() {
         ("null-extended", "host", false, "no completion timestamps"),
     ] {
         let world = World::emulated();
-        run_on(&world, "-C 300 --rate 20k", |command| command.profile(profile)).succeeds().prints(&[reason]);
+        run_on(&world, "-C 300 --rate 20k", |command| {
+            command.profile(profile)
+        })
+        .succeeds()
+        .prints(&[reason]);
         let trace = world.trace();
         trace.assert_complete(Trace::BOTH_WAYS, 1, 300);
         assert_eq!(
-            [&trace.json["client"]["timestamp_source"], &trace.json["server"]["timestamp_source"]],
+            [
+                &trace.json["client"]["timestamp_source"],
+                &trace.json["server"]["timestamp_source"]
+            ],
             [source; 2],
             "{profile}"
         );
-        assert!(trace.rows.iter().all(|row| row.get("nic_ticks").is_some() == (source == "nic")), "{profile}");
+        assert!(
+            trace
+                .rows
+                .iter()
+                .all(|row| row.get("nic_ticks").is_some() == (source == "nic")),
+            "{profile}"
+        );
         if is_converted {
             let errors = errors_against_truth(&world, &trace, "client");
-            assert!(errors.len() >= 598 && errors.iter().all(|error| error.abs() <= 5000), "{profile}: {errors:?}");
+            assert!(
+                errors.len() >= 598 && errors.iter().all(|error| error.abs() <= 5000),
+                "{profile}: {errors:?}"
+            );
             assert_within_stated_bound(&trace, "client", &errors);
         } else {
-            assert!(trace.rows.iter().all(|row| row.get("completed_ns").is_none()), "{profile}");
+            assert!(
+                trace
+                    .rows
+                    .iter()
+                    .all(|row| row.get("completed_ns").is_none()),
+                "{profile}"
+            );
         }
-        let demanded = run_on(&world, "-C 300 --timestamps nic", |command| command.profile(profile));
+        let demanded = run_on(&world, "-C 300 --timestamps nic", |command| {
+            command.profile(profile)
+        });
         if source == "nic" {
             demanded.succeeds()
         } else {
@@ -166,23 +281,50 @@ fn every_profile_gives_right_numbers_or_says_why_not() {
 fn each_end_chooses_its_own_source() {
     let world = World::emulated();
     let trace = world.run(&Server::start(world.server("").profile("irdma")), "-C 10");
-    assert_eq!([&trace.json["client"]["timestamp_source"], &trace.json["server"]["timestamp_source"]], ["nic", "host"]);
-    assert!(trace.rows.iter().all(|row| row.get("completed_ns").is_some() == (row.text("side") == "client")));
+    assert_eq!(
+        [
+            &trace.json["client"]["timestamp_source"],
+            &trace.json["server"]["timestamp_source"]
+        ],
+        ["nic", "host"]
+    );
+    assert!(
+        trace
+            .rows
+            .iter()
+            .all(|row| row.get("completed_ns").is_some() == (row.text("side") == "client"))
+    );
 }
 
 #[test]
 fn an_unreadable_clock_gives_true_differences_across_a_wrap() {
     let world = World::emulated();
-    let wrapping =
-        |command: Command| command.profile("irdma-gen3").nic("CLOCK_BITS", "30").nic("CLOCK_START", "900000000");
-    run_on(&world, "--pattern stream --rate 200 -C 240 --wait event", wrapping).succeeds().prints(&["cannot be read"]);
+    let wrapping = |command: Command| {
+        command
+            .profile("irdma-gen3")
+            .nic("CLOCK_BITS", "30")
+            .nic("CLOCK_START", "900000000")
+    };
+    run_on(
+        &world,
+        "--pattern stream --rate 200 -C 240 --wait event",
+        wrapping,
+    )
+    .succeeds()
+    .prints(&["cannot be read"]);
     let trace = world.trace();
     let sends = trace.stream("client", "tx");
-    assert!(sends.windows(2).any(|two| two[1].int("nic_ticks") < two[0].int("nic_ticks")));
+    assert!(
+        sends
+            .windows(2)
+            .any(|two| two[1].int("nic_ticks") < two[0].int("nic_ticks"))
+    );
     for row in &sends {
         let since_first = row.int("nic_elapsed_ns") - sends[0].int("nic_elapsed_ns");
-        let (least, most) =
-            (row.int("posted_ns") - sends[0].int("polled_ns"), row.int("polled_ns") - sends[0].int("posted_ns"));
+        let (least, most) = (
+            row.int("posted_ns") - sends[0].int("polled_ns"),
+            row.int("polled_ns") - sends[0].int("posted_ns"),
+        );
         assert!((least..=most).contains(&since_first), "{row:?}");
     }
 }
@@ -192,17 +334,32 @@ fn mlx4s_early_stamps_are_left_out_and_slid_gives_way_to_timestamps() {
     let world = World::emulated();
     // One stamp in 65,536 is early, so one run in two thousand has none and cannot tell.
     eventually("an early stamp", || {
-        run_on(&world, "--pattern stream -C 250k --timestamps nic", |command| command.profile("mlx4")).succeeds();
+        run_on(
+            &world,
+            "--pattern stream -C 250k --timestamps nic",
+            |command| command.profile("mlx4"),
+        )
+        .succeeds();
         let trace = world.trace();
         for row in &trace.rows {
-            assert_eq!(row.get("completed_ns").is_none(), row.int("nic_ticks") % 65_536 == 0, "{row:?}");
+            assert_eq!(
+                row.get("completed_ns").is_none(),
+                row.int("nic_ticks") % 65_536 == 0,
+                "{row:?}"
+            );
         }
-        trace.rows.iter().any(|row| row.get("completed_ns").is_none()).then_some(())
+        trace
+            .rows
+            .iter()
+            .any(|row| row.get("completed_ns").is_none())
+            .then_some(())
     });
     for (source, has_slid) in [("nic", false), ("host", true)] {
-        run_on(&world, &format!("-C 2 --wc-fields=slid,qp-num --timestamps {source}"), |command| {
-            command.profile("mlx4")
-        })
+        run_on(
+            &world,
+            &format!("-C 2 --wc-fields=slid,qp-num --timestamps {source}"),
+            |command| command.profile("mlx4"),
+        )
         .succeeds();
         assert!(
             world
@@ -225,19 +382,33 @@ fn wall_clock_stamps_are_checked_against_the_hosts_time() {
         ("mlx5-realtime", -250_000_000, "host"),
     ] {
         let world = World::emulated();
-        let set = |command: Command| command.profile(profile).nic("WALLCLOCK_OFFSET_NS", lead.to_string());
+        let set = |command: Command| {
+            command
+                .profile(profile)
+                .nic("WALLCLOCK_OFFSET_NS", lead.to_string())
+        };
         run_on(&world, "-C 200 --rate 20k --timestamps wallclock", set).succeeds();
         let trace = world.trace();
         for side in ["client", "server"] {
-            assert_eq!(trace.json[side]["timestamp_source"], source, "{side} {profile} {lead}");
+            assert_eq!(
+                trace.json[side]["timestamp_source"], source,
+                "{side} {profile} {lead}"
+            );
         }
-        assert_eq!(trace.has_warning("timestamps-rejected"), source != "wallclock");
+        assert_eq!(
+            trace.has_warning("timestamps-rejected"),
+            source != "wallclock"
+        );
         if source == "wallclock" {
-            assert_eq!(trace.json["client"]["nic_clock"]["wallclock_offset_ns"], lead);
+            assert_eq!(
+                trace.json["client"]["nic_clock"]["wallclock_offset_ns"],
+                lead
+            );
         }
         let errors = errors_against_truth(&world, &trace, "client");
         assert!(
-            errors.len() == if source == "host" { 0 } else { 400 } && errors.iter().all(|error| error.abs() <= 5000),
+            errors.len() == if source == "host" { 0 } else { 400 }
+                && errors.iter().all(|error| error.abs() <= 5000),
             "{errors:?}"
         );
         if source != "host" {
@@ -251,7 +422,10 @@ fn a_busy_wall_clock_cq_is_retried_and_a_lost_completion_misnumbers_nothing() {
     let world = World::emulated();
     let run = |fault: &str| {
         let server = Server::start(world.server("").nic("FAULT", fault));
-        world.run(&server, "--pattern stream -C 100 --poll-batch 1 --timestamps wallclock --verify")
+        world.run(
+            &server,
+            "--pattern stream -C 100 --poll-batch 1 --timestamps wallclock --verify",
+        )
     };
     let retried = run("busy=10+20");
     retried.assert_complete(Trace::ONE_WAY, 1, 100);
@@ -259,18 +433,40 @@ fn a_busy_wall_clock_cq_is_retried_and_a_lost_completion_misnumbers_nothing() {
     // The first completion is the connection's hello.
     let lossy = run("busy-lose=12");
     assert_eq!(lossy.seqs("server", "rx", "incomplete"), [10]);
-    assert!(lossy.seqs("server", "rx", "ok").into_iter().eq((0..100).filter(|&seq| seq != 10)));
+    assert!(
+        lossy
+            .seqs("server", "rx", "ok")
+            .into_iter()
+            .eq((0..100).filter(|&seq| seq != 10))
+    );
 }
 
 #[test]
 fn synced_clocks_give_no_bound_and_see_through_a_lopsided_path() {
     let world = World::emulated();
     let server = world.serve("");
-    world.client(&server, "--pattern pingpong -C 100 --clocks-synced").nic("DELAY_NS", "300000").run().succeeds();
+    world
+        .client(&server, "--pattern pingpong -C 100 --clocks-synced")
+        .nic("DELAY_NS", "300000")
+        .run()
+        .succeeds();
     let trace = world.trace();
-    assert!(trace.json["clock"]["method"] == "synced" && trace.json["clock"]["offset_bound_ns"].is_null());
     assert!(
-        trace.rows.iter().all(|row| row.get("clock_bound_ns").is_none()) && !trace.has_warning("clocks-not-synced")
+        trace.json["clock"]["method"] == "synced"
+            && trace.json["clock"]["offset_bound_ns"].is_null()
     );
-    assert!((295_000..320_000).contains(&trace.summary("server", "rx")["latency_ns"]["min"].as_i64().unwrap()));
+    assert!(
+        trace
+            .rows
+            .iter()
+            .all(|row| row.get("clock_bound_ns").is_none())
+            && !trace.has_warning("clocks-not-synced")
+    );
+    assert!(
+        (295_000..320_000).contains(
+            &trace.summary("server", "rx")["latency_ns"]["min"]
+                .as_i64()
+                .unwrap()
+        )
+    );
 }

@@ -14,9 +14,15 @@ use crate::support::{Bed, Server, Trace, World, eventually, has_tool, seconds};
 #[test]
 fn the_client_may_start_first_and_once_ends_the_server() {
     let world = World::new();
-    let client = world.cqtrace(&format!("run {} -p 7480 -C 5 --timeout 60s --csv t.csv", world.bed.ipv6())).spawn();
+    let client = world
+        .cqtrace(&format!(
+            "run {} -p 7480 -C 5 --timeout 60s --csv t.csv",
+            world.bed.ipv6()
+        ))
+        .spawn();
     std::thread::sleep(
-        Duration::from_secs(if world.bed == Bed::Emulator { 0 } else { 1 }) + Duration::from_millis(300),
+        Duration::from_secs(if world.bed == Bed::Emulator { 0 } else { 1 })
+            + Duration::from_millis(300),
     );
     world.cqtrace("serve -p 7480 --once").run().succeeds();
     client.finish().succeeds();
@@ -33,19 +39,37 @@ fn a_device_can_be_chosen_by_name_at_both_ends() {
         Bed::Siw => "siw0",
     };
     let server = world.serve(&format!("-d {name}"));
-    assert_eq!(world.run(&server, &format!("-d {name}:1 -C 1")).json["client"]["device"], name);
-    world.client(&server, "-d mlx5_9").run().exits(1).says(&["no RDMA device called mlx5_9", name]);
+    assert_eq!(
+        world.run(&server, &format!("-d {name}:1 -C 1")).json["client"]["device"],
+        name
+    );
+    world
+        .client(&server, "-d mlx5_9")
+        .run()
+        .exits(1)
+        .says(&["no RDMA device called mlx5_9", name]);
 }
 
 #[test]
 fn an_absent_server_and_a_taken_port_are_explained() {
     let world = World::new();
-    let absent = world.cqtrace(&format!("run {} -p 7481 --timeout 300ms --csv t.csv", world.bed.ipv4())).run();
-    absent.exits(1).says(&["nobody is listening", "port 7481", "cqtrace serve"]);
+    let absent = world
+        .cqtrace(&format!(
+            "run {} -p 7481 --timeout 300ms --csv t.csv",
+            world.bed.ipv4()
+        ))
+        .run();
+    absent
+        .exits(1)
+        .says(&["nobody is listening", "port 7481", "cqtrace serve"]);
     assert_eq!(world.trace().json["status"], "failed");
     let server = world.serve("");
     for place in [String::new(), format!("-b {}", world.bed.ipv4())] {
-        world.cqtrace(&format!("serve -p {} {place}", server.port)).run().exits(1).says(&["is in use", "--port"]);
+        world
+            .cqtrace(&format!("serve -p {} {place}", server.port))
+            .run()
+            .exits(1)
+            .says(&["is in use", "--port"]);
     }
 }
 
@@ -54,33 +78,62 @@ fn a_server_frozen_before_the_run_is_given_up_on() {
     let world = World::new();
     let server = world.serve("");
     server.process.signal(Signal::SIGSTOP);
-    let finished =
-        world.client(&server, &format!("--timeout {}", seconds(1))).run().exits(1).says(&["did not answer", "frozen"]);
+    let finished = world
+        .client(&server, &format!("--timeout {}", seconds(1)))
+        .run()
+        .exits(1)
+        .says(&["did not answer", "frozen"]);
     assert!(finished.waited < reaction(), "{:?}", finished.waited);
     server.process.signal(Signal::SIGCONT);
-    world.run(&server, "-C 1").assert_complete(Trace::BOTH_WAYS, 1, 1);
+    world
+        .run(&server, "-C 1")
+        .assert_complete(Trace::BOTH_WAYS, 1, 1);
 }
 
 #[test]
 fn a_server_frozen_among_the_connections_is_given_up_on() {
     let world = World::new();
     // The emulator is too quick to be caught from outside.
-    let mut server = Server::start(world.server("").nic("FAULT", "signal-at-call=100:number=19"));
-    let client = world.client(&server, &format!("-c 200 -C 1 --timeout {}s", timeout().as_secs())).spawn();
+    let mut server = Server::start(
+        world
+            .server("")
+            .nic("FAULT", "signal-at-call=100:number=19"),
+    );
+    let client = world
+        .client(
+            &server,
+            &format!("-c 200 -C 1 --timeout {}s", timeout().as_secs()),
+        )
+        .spawn();
     if world.bed == Bed::Emulator {
         server.process.wait_for(" struck ");
     } else {
         let maps = format!("/proc/{}/maps", server.process.id());
         eventually("twenty queues", || {
-            (std::fs::read_to_string(&maps).unwrap().matches("uverbs").count() > 20).then_some(())
+            (std::fs::read_to_string(&maps)
+                .unwrap()
+                .matches("uverbs")
+                .count()
+                > 20)
+                .then_some(())
         });
         server.process.signal(Signal::SIGSTOP);
     }
-    let finished = client.finish().exits(1).says(&["while making the connections", "connection ", "was not made yet"]);
-    assert!(finished.waited < reaction() && world.trace().json["status"] == "failed", "{:?}", finished.waited);
+    let finished = client.finish().exits(1).says(&[
+        "while making the connections",
+        "connection ",
+        "was not made yet",
+    ]);
+    assert!(
+        finished.waited < reaction() && world.trace().json["status"] == "failed",
+        "{:?}",
+        finished.waited
+    );
     if world.bed != Bed::Emulator {
         server.process.signal(Signal::SIGCONT);
-        world.run(&server, "-C 1").assert_complete(Trace::BOTH_WAYS, 1, 1);
+        world
+            .run(&server, "-C 1")
+            .assert_complete(Trace::BOTH_WAYS, 1, 1);
     }
 }
 
@@ -88,9 +141,21 @@ fn a_server_frozen_among_the_connections_is_given_up_on() {
 fn a_plan_beyond_the_device_is_refused_with_what_fits() {
     let world = World::new();
     let server = world.serve("");
-    world.client(&server, "-c 1000 --depth 1M").run().exits(1).says(&["--depth 1048576 is beyond", "or less"]);
-    world.client(&server, "--inline 1024").run().exits(1).says(&["--inline 1024 is beyond", "or less"]);
-    world.client(&server, "--comp-vector 4000").run().exits(1).says(&["completion vectors"]);
+    world
+        .client(&server, "-c 1000 --depth 1M")
+        .run()
+        .exits(1)
+        .says(&["--depth 1048576 is beyond", "or less"]);
+    world
+        .client(&server, "--inline 1024")
+        .run()
+        .exits(1)
+        .says(&["--inline 1024 is beyond", "or less"]);
+    world
+        .client(&server, "--comp-vector 4000")
+        .run()
+        .exits(1)
+        .says(&["completion vectors"]);
 }
 
 #[test]
@@ -100,16 +165,40 @@ fn other_programs_are_named_as_such_at_either_end() {
     }
     let world = World::new();
     let (mut server, address) = (world.serve(""), world.bed.ipv4());
-    for client in [format!("ucmatose -s {address}"), format!("rping -c -C 1 -a {address}")] {
-        assert_ne!(world.command(&format!("{client} -p {}", server.port)).run().status, Some(0));
+    for client in [
+        format!("ucmatose -s {address}"),
+        format!("rping -c -C 1 -a {address}"),
+    ] {
+        assert_ne!(
+            world
+                .command(&format!("{client} -p {}", server.port))
+                .run()
+                .status,
+            Some(0)
+        );
     }
-    eventually("the log", || (server.process.stderr().matches("the client is not cqtrace").count() == 2).then_some(()));
+    eventually("the log", || {
+        (server
+            .process
+            .stderr()
+            .matches("the client is not cqtrace")
+            .count()
+            == 2)
+            .then_some(())
+    });
     world.run(&server, "-C 1");
     assert!(!server.process.has_ended());
 
-    for (listener, port) in [("ucmatose".to_owned(), 7482), (format!("rping -s -a {address}"), 7483)] {
+    for (listener, port) in [
+        ("ucmatose".to_owned(), 7482),
+        (format!("rping -s -a {address}"), 7483),
+    ] {
         let _listener = world.command(&format!("{listener} -p {port}")).spawn();
-        world.cqtrace(&format!("run {address} -p {port}")).run().exits(1).says(&["is not cqtrace", "cqtrace serve"]);
+        world
+            .cqtrace(&format!("run {address} -p {port}"))
+            .run()
+            .exits(1)
+            .says(&["is not cqtrace", "cqtrace serve"]);
     }
 }
 
@@ -132,12 +221,22 @@ fn speak_version_2(server: std::net::SocketAddr) {
     listener.listen_on(own).unwrap();
     let request = next_event(&channel);
     assert!(request.private_data.starts_with(b"CQTR\x01\x00"));
-    let CmEventKind::ConnectRequest(id) = request.kind else { panic!("not a request") };
+    let CmEventKind::ConnectRequest(id) = request.kind else {
+        panic!("not a request")
+    };
     id.reject(VERSION_2);
 
     let (mut dialer, mut link) = (Dialer::new(&channel, Duration::from_secs(5)), None);
-    let mut step =
-        dialer.start((), Route { service: Service::Rc, from: None, to: server, tos: None, ack_timeout: None });
+    let mut step = dialer.start(
+        (),
+        Route {
+            service: Service::Rc,
+            from: None,
+            to: server,
+            tos: None,
+            ack_timeout: None,
+        },
+    );
     loop {
         match step.unwrap() {
             Step::Wait => {}
@@ -150,11 +249,21 @@ fn speak_version_2(server: std::net::SocketAddr) {
                     label: 0,
                 };
                 let pd = Pd::new(&Device::of(&id).unwrap()).unwrap();
-                let qp = link.insert(cqtrace::engine::Link::new(&id, &pd, &settings).unwrap()).qp();
-                step = dialer.connect(qp, ConnectParams { private_data: VERSION_2, ..ConnectParams::default() });
+                let qp = link
+                    .insert(cqtrace::engine::Link::new(&id, &pd, &settings).unwrap())
+                    .qp();
+                step = dialer.connect(
+                    qp,
+                    ConnectParams {
+                        private_data: VERSION_2,
+                        ..ConnectParams::default()
+                    },
+                );
                 continue;
             }
-            Step::Refused((), event) => return assert!(event.private_data.starts_with(b"CQTR\x01\x00")),
+            Step::Refused((), event) => {
+                return assert!(event.private_data.starts_with(b"CQTR\x01\x00"));
+            }
             Step::Established(..) => panic!("version 2 was accepted"),
         }
         step = dialer.advance(next_event(&channel));
@@ -169,14 +278,20 @@ fn another_protocol_version_is_named_at_either_end() {
     }
     let world = World::new();
     let (mut server, address) = (world.serve(""), world.bed.ipv4());
-    let later =
-        world.command(&format!("{} another_protocol_version_is_named", std::env::current_exe().unwrap().display()));
-    let later = later.env("SERVER_FOR_VERSION_2", format!("{address}:{}", server.port)).spawn();
-    world.cqtrace(&format!("run {address} -p 7484 --timeout 60s")).run().exits(1).says(&[
-        "version 2",
-        "version 1",
-        "same release",
-    ]);
-    server.process.wait_for("the client speaks version 2 of cqtrace's protocol, and this end version 1");
+    let later = world.command(&format!(
+        "{} another_protocol_version_is_named",
+        std::env::current_exe().unwrap().display()
+    ));
+    let later = later
+        .env("SERVER_FOR_VERSION_2", format!("{address}:{}", server.port))
+        .spawn();
+    world
+        .cqtrace(&format!("run {address} -p 7484 --timeout 60s"))
+        .run()
+        .exits(1)
+        .says(&["version 2", "version 1", "same release"]);
+    server
+        .process
+        .wait_for("the client speaks version 2 of cqtrace's protocol, and this end version 1");
     later.finish().succeeds().prints(&["1 passed"]);
 }

@@ -8,35 +8,91 @@ use crate::support::{Bed, World};
 fn the_beds_device_is_described_as_it_is() {
     let world = World::new();
     let shown = world.cqtrace("devices --json d.json").run().succeeds();
-    let survey: Value = serde_json::from_slice(&std::fs::read(world.path("d.json")).unwrap()).unwrap();
+    let survey: Value =
+        serde_json::from_slice(&std::fs::read(world.path("d.json")).unwrap()).unwrap();
     let (name, link, offered): (_, _, &[&str]) = match world.bed {
         Bed::Emulator => (
             "emulated_mlx5",
             "InfiniBand",
-            &["extended_cq", "nic_timestamps", "ud", "srq", "xrc", "tag_matching", "atomics", "immediates"],
+            &[
+                "extended_cq",
+                "nic_timestamps",
+                "ud",
+                "srq",
+                "xrc",
+                "tag_matching",
+                "atomics",
+                "immediates",
+            ],
         ),
-        Bed::Rxe => ("rxe0", "RoCE", &["extended_cq", "ud", "srq", "atomics", "immediates"]),
+        Bed::Rxe => (
+            "rxe0",
+            "RoCE",
+            &["extended_cq", "ud", "srq", "atomics", "immediates"],
+        ),
         Bed::Siw => ("siw0", "iWARP", &["srq"]),
     };
     let (device, port) = (&survey["devices"][0], &survey["devices"][0]["ports"][0]);
-    assert_eq!(json!([device["name"], port["link"], port["state"]]), json!([name, link, "active"]));
+    assert_eq!(
+        json!([device["name"], port["link"], port["state"]]),
+        json!([name, link, "active"])
+    );
     for address in [world.bed.ipv4(), world.bed.ipv6()] {
-        assert!(port["addresses"].as_array().unwrap().contains(&json!(address)), "{port}");
+        assert!(
+            port["addresses"]
+                .as_array()
+                .unwrap()
+                .contains(&json!(address)),
+            "{port}"
+        );
     }
-    for feature in ["extended_cq", "nic_timestamps", "ud", "srq", "xrc", "tag_matching", "atomics", "immediates"] {
-        assert_eq!(device["features"][feature], offered.contains(&feature), "{feature}");
+    for feature in [
+        "extended_cq",
+        "nic_timestamps",
+        "ud",
+        "srq",
+        "xrc",
+        "tag_matching",
+        "atomics",
+        "immediates",
+    ] {
+        assert_eq!(
+            device["features"][feature],
+            offered.contains(&feature),
+            "{feature}"
+        );
     }
     assert_eq!(device["features"]["completion_fields"]["byte-len"], true);
-    assert_eq!(device["features"]["completion_fields"]["timestamp"], world.bed == Bed::Emulator);
-    shown.prints(&[&format!("{name}:1 active {link}"), world.bed.ipv4(), "software device"]);
+    assert_eq!(
+        device["features"]["completion_fields"]["timestamp"],
+        world.bed == Bed::Emulator
+    );
+    shown.prints(&[
+        &format!("{name}:1 active {link}"),
+        world.bed.ipv4(),
+        "software device",
+    ]);
 }
 
 #[test]
 fn a_low_locked_memory_limit_is_an_obstacle_with_its_remedy() {
     let world = World::new();
     // Root is exempt from the limit until it gives up this capability.
-    let is_root = std::os::unix::fs::MetadataExt::uid(&std::fs::metadata("/proc/self").unwrap()) == 0;
-    let give_up = if is_root { "setpriv --bounding-set -ipc_lock --inh-caps -ipc_lock" } else { "" };
-    let shown = world.command(&format!("{give_up} prlimit --memlock=65536 cqtrace devices")).run();
-    shown.prints(&["In a run's way", "the locked-memory limit is 64 KiB", "ulimit -l unlimited"]);
+    let is_root =
+        std::os::unix::fs::MetadataExt::uid(&std::fs::metadata("/proc/self").unwrap()) == 0;
+    let give_up = if is_root {
+        "setpriv --bounding-set -ipc_lock --inh-caps -ipc_lock"
+    } else {
+        ""
+    };
+    let shown = world
+        .command(&format!(
+            "{give_up} prlimit --memlock=65536 cqtrace devices"
+        ))
+        .run();
+    shown.prints(&[
+        "In a run's way",
+        "the locked-memory limit is 64 KiB",
+        "ulimit -l unlimited",
+    ]);
 }

@@ -5,27 +5,46 @@ use crate::support::{Bed, CQTRACE, Server, Trace, World, released_program};
 
 #[test]
 fn either_releases_client_runs_against_the_others_server() {
-    let Some(released) = released_program() else { return };
+    let Some(released) = released_program() else {
+        return;
+    };
     let world = World::new();
     let mut cases = vec![
         ("-c 4 -S 256 --verify", Trace::BOTH_WAYS, 4),
         ("--pattern pingpong --wait event", Trace::BOTH_WAYS, 1),
-        ("--pattern stream --op read --verify", &[("client", "tx")], 1),
+        (
+            "--pattern stream --op read --verify",
+            &[("client", "tx")],
+            1,
+        ),
     ];
     if world.bed != Bed::Siw {
-        cases.push(("--transport ud --rx-depth 4 --wait event", Trace::BOTH_WAYS, 1));
+        cases.push((
+            "--transport ud --rx-depth 4 --wait event",
+            Trace::BOTH_WAYS,
+            1,
+        ));
     }
     if world.bed == Bed::Emulator {
-        cases.push(("--transport xrc --pattern stream --wc-fields --signal-every 4", Trace::ONE_WAY, 1));
+        cases.push((
+            "--transport xrc --pattern stream --wc-fields --signal-every 4",
+            Trace::ONE_WAY,
+            1,
+        ));
         cases.push(("--op tagged --verify", Trace::BOTH_WAYS, 1));
     }
-    for (client, server, versions) in
-        [(CQTRACE, &*released, ["0.2.0", "0.1.0"]), (&released, CQTRACE, ["0.1.0", "0.2.0"])]
-    {
+    for (client, server, versions) in [
+        (CQTRACE, &*released, ["0.2.0", "0.1.0"]),
+        (&released, CQTRACE, ["0.1.0", "0.2.0"]),
+    ] {
         let server = Server::start(world.command(&format!("{server} serve -p 0")));
         let run = |flags: &str| {
             world
-                .command(&format!("{client} run {} -p {} --csv t.csv {flags}", world.bed.ipv4(), server.port))
+                .command(&format!(
+                    "{client} run {} -p {} --csv t.csv {flags}",
+                    world.bed.ipv4(),
+                    server.port
+                ))
                 .run()
                 .succeeds();
             world.trace()
@@ -34,7 +53,10 @@ fn either_releases_client_runs_against_the_others_server() {
             let trace = run(&format!("-C 100 {flags}"));
             trace.assert_complete(streams, connections, 100);
             assert_rows_agree(&trace);
-            assert_eq!(["client", "server"].map(|side| &trace.json[side]["versions"]["cqtrace"]), versions);
+            assert_eq!(
+                ["client", "server"].map(|side| &trace.json[side]["versions"]["cqtrace"]),
+                versions
+            );
         }
         run("--duration 200ms --rate 100 --wait event").assert_complete(Trace::BOTH_WAYS, 1, 20);
     }

@@ -17,7 +17,12 @@ pub fn reaction() -> Duration {
 }
 
 pub fn start_long_run(world: &World, server: &mut Server, mode: &str) -> Process {
-    let mut client = world.client(server, &format!("{LONG_RUN} --timeout {}s {mode}", timeout().as_secs())).spawn();
+    let mut client = world
+        .client(
+            server,
+            &format!("{LONG_RUN} --timeout {}s {mode}", timeout().as_secs()),
+        )
+        .spawn();
     client.wait_until_polling();
     server.process.wait_until_polling();
     std::thread::sleep(stretched(Duration::from_millis(500)));
@@ -35,8 +40,16 @@ fn a_killed_or_frozen_server_fails_the_run_and_the_clients_half_is_kept() {
             let mut server = world.serve("");
             let client = start_long_run(world, &mut server, mode);
             server.process.signal(signal);
-            let finished = client.finish().exits(1).says(&["while moving messages", "connection 0 had", " of 20000"]);
-            assert!(finished.waited < reaction(), "{mode}: {:?}", finished.waited);
+            let finished = client.finish().exits(1).says(&[
+                "while moving messages",
+                "connection 0 had",
+                " of 20000",
+            ]);
+            assert!(
+                finished.waited < reaction(),
+                "{mode}: {:?}",
+                finished.waited
+            );
             let trace = world.trace();
             assert!(trace.json["status"] == "failed" && trace.has_warning("no-peer-records"));
             assert!(
@@ -68,8 +81,13 @@ fn a_server_outlives_a_killed_or_frozen_client() {
                 "{mode}: {:?} {log}",
                 started.elapsed()
             );
-            assert!(!world.path("t.csv").exists(), "a run that never exported left a file");
-            world.run(&server, &format!("-C 5 {mode}")).assert_complete(Trace::BOTH_WAYS, 1, 5);
+            assert!(
+                !world.path("t.csv").exists(),
+                "a run that never exported left a file"
+            );
+            world
+                .run(&server, &format!("-C 5 {mode}"))
+                .assert_complete(Trace::BOTH_WAYS, 1, 5);
         });
     }
 }
@@ -79,13 +97,27 @@ fn an_interrupted_run_exports_both_ends_records() {
     in_every_mode(World::new, |world, mode| {
         let mut server = world.serve("");
         let client = start_long_run(world, &mut server, mode);
-        client.signal(if mode.contains("poll") { Signal::SIGINT } else { Signal::SIGTERM });
+        client.signal(if mode.contains("poll") {
+            Signal::SIGINT
+        } else {
+            Signal::SIGTERM
+        });
         client.finish().exits(130).says(&["interrupted"]);
         server.process.wait_for("interrupted");
         let trace = world.trace();
         assert_eq!(trace.json["status"], "interrupted");
-        assert!(Trace::BOTH_WAYS.iter().all(|(side, direction)| has_ok_rows(&trace, side, direction)));
-        assert!(trace.rows.iter().all(|row| row.text("status") != "lost" && row.get("posted_ns").is_some()), "{mode}");
+        assert!(
+            Trace::BOTH_WAYS
+                .iter()
+                .all(|(side, direction)| has_ok_rows(&trace, side, direction))
+        );
+        assert!(
+            trace
+                .rows
+                .iter()
+                .all(|row| row.text("status") != "lost" && row.get("posted_ns").is_some()),
+            "{mode}"
+        );
     });
 }
 
@@ -95,9 +127,14 @@ fn a_stopped_server_hands_over_its_records_first() {
     let mut server = world.serve("");
     let client = start_long_run(&world, &mut server, "--wait event");
     server.process.signal(Signal::SIGTERM);
-    client.finish().exits(1).says(&["the server", "was stopped"]);
+    client
+        .finish()
+        .exits(1)
+        .says(&["the server", "was stopped"]);
     server.process.finish().exits(130);
-    assert!(world.trace().json["status"] == "failed" && has_ok_rows(&world.trace(), "server", "rx"));
+    assert!(
+        world.trace().json["status"] == "failed" && has_ok_rows(&world.trace(), "server", "rx")
+    );
 }
 
 #[test]
@@ -105,24 +142,36 @@ fn a_second_interrupt_exits_at_once_and_leaves_the_earlier_file() {
     let world = World::new();
     let mut server = world.serve("");
     std::fs::write(world.path("t.csv"), "earlier").unwrap();
-    let mut client = world.client(&server, &format!("{LONG_RUN} --wait event --timeout 1h")).spawn();
+    let mut client = world
+        .client(&server, &format!("{LONG_RUN} --wait event --timeout 1h"))
+        .spawn();
     client.wait_until_polling();
     server.process.wait_until_polling();
     // The first interrupt now waits ten seconds for the server's records.
     server.process.signal(Signal::SIGSTOP);
     client.signal(Signal::SIGINT);
-    let is_heeded = || !client.threads().iter().any(|thread| thread == "poll" || thread == "signals");
+    let is_heeded = || {
+        !client
+            .threads()
+            .iter()
+            .any(|thread| thread == "poll" || thread == "signals")
+    };
     crate::support::eventually("the first to be heeded", || is_heeded().then_some(()));
     client.signal(Signal::SIGINT);
     client.finish().exits(130);
-    assert_eq!(std::fs::read_to_string(world.path("t.csv")).unwrap(), "earlier");
+    assert_eq!(
+        std::fs::read_to_string(world.path("t.csv")).unwrap(),
+        "earlier"
+    );
 }
 
 #[test]
 fn a_pause_of_the_sender_shows_in_the_scheduled_latency_and_is_named() {
     let world = World::new();
     let mut server = world.serve("");
-    let mut client = world.client(&server, "--pattern stream --rate 500 -C 1500 --wait event").spawn();
+    let mut client = world
+        .client(&server, "--pattern stream --rate 500 -C 1500 --wait event")
+        .spawn();
     client.wait_until_polling();
     server.process.wait_until_polling();
     std::thread::sleep(Duration::from_millis(300));
@@ -130,8 +179,18 @@ fn a_pause_of_the_sender_shows_in_the_scheduled_latency_and_is_named() {
     client.finish().succeeds().prints(&["stall"]);
     let trace = world.trace();
     let sends = trace.summary("client", "tx");
-    assert!(sends["scheduled_latency_ns"]["max"].as_i64().unwrap() >= 48_000_000, "{sends}");
+    assert!(
+        sends["scheduled_latency_ns"]["max"].as_i64().unwrap() >= 48_000_000,
+        "{sends}"
+    );
     // It delayed 25 messages, by from 50 ms down to nothing. So the 15th worst waited for 20 ms.
-    assert!(sends["scheduled_latency_ns"]["p99"].as_i64().unwrap() >= 18_000_000, "{sends}");
-    world.cqtrace("report t.csv").run().succeeds().prints(&["stall"]);
+    assert!(
+        sends["scheduled_latency_ns"]["p99"].as_i64().unwrap() >= 18_000_000,
+        "{sends}"
+    );
+    world
+        .cqtrace("report t.csv")
+        .run()
+        .succeeds()
+        .prints(&["stall"]);
 }

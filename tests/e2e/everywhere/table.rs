@@ -2,7 +2,16 @@
 
 use crate::support::{Bed, World};
 
-const OPS: [&str; 8] = ["send", "send-imm", "write", "write-imm", "read", "fetch-add", "cmp-swap", "tagged"];
+const OPS: [&str; 8] = [
+    "send",
+    "send-imm",
+    "write",
+    "write-imm",
+    "read",
+    "fetch-add",
+    "cmp-swap",
+    "tagged",
+];
 
 fn is_one_sided(op: &str) -> bool {
     matches!(op, "write" | "read" | "fetch-add" | "cmp-swap")
@@ -29,8 +38,9 @@ fn every_combination_passes_or_is_refused_with_its_reason() {
     let world = World::new();
     let server = world.serve("");
     for transport in ["rc", "ud", "xrc"] {
-        for (op, pattern) in
-            OPS.into_iter().flat_map(|op| ["exchange", "stream", "pingpong"].map(|pattern| (op, pattern)))
+        for (op, pattern) in OPS
+            .into_iter()
+            .flat_map(|op| ["exchange", "stream", "pingpong"].map(|pattern| (op, pattern)))
         {
             for wait in ["poll", "event"] {
                 // Far more messages than receives, so that credits and buffers go round several times.

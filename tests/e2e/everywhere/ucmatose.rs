@@ -14,40 +14,69 @@ fn world_with(tool: &str) -> Option<World> {
 
 /// On Soft-iWARP the original's first message can overtake its acceptance, so it is no server for data there.
 fn data_server(world: &World, flags: &str) -> Process {
-    let program = if world.bed == Bed::Siw { "cqtrace ucmatose" } else { "ucmatose" };
+    let program = if world.bed == Bed::Siw {
+        "cqtrace ucmatose"
+    } else {
+        "ucmatose"
+    };
     world.command(&format!("{program} {flags}")).spawn()
 }
 
 /// The tools that this bed can run.
 fn tools() -> &'static [&'static str] {
-    if Bed::current() == Bed::Siw { &["ucmatose"] } else { &["ucmatose", "udaddy"] }
+    if Bed::current() == Bed::Siw {
+        &["ucmatose"]
+    } else {
+        &["ucmatose", "udaddy"]
+    }
 }
 
 /// Ours says that it is starting only once it listens. The originals' clients do not wait for that.
 fn our_server(world: &World, tool: &str, flags: &str) -> Process {
-    let mut server = world.cqtrace(&format!("{tool} {flags} --csv t.csv")).spawn();
+    let mut server = world
+        .cqtrace(&format!("{tool} {flags} --csv t.csv"))
+        .spawn();
     server.wait_for("starting server");
     server
 }
 
 fn their_client(world: &World, tool: &str, flags: &str) -> Process {
-    world.command(&format!("{tool} -s {} {flags}", world.bed.ipv4())).spawn()
+    world
+        .command(&format!("{tool} -s {} {flags}", world.bed.ipv4()))
+        .spawn()
 }
 
 fn our_client(world: &World, tool: &str, flags: &str) -> Finished {
-    world.cqtrace(&format!("{tool} -s {} {flags} --csv t.csv", world.bed.ipv4())).run()
+    world
+        .cqtrace(&format!(
+            "{tool} -s {} {flags} --csv t.csv",
+            world.bed.ipv4()
+        ))
+        .run()
 }
 
 #[track_caller]
 fn fails(finished: Finished, parts: &[&str]) {
-    assert!(finished.exits(1).says(parts).stdout.ends_with("test complete\nreturn status 1\n"));
+    assert!(
+        finished
+            .exits(1)
+            .says(parts)
+            .stdout
+            .ends_with("test complete\nreturn status 1\n")
+    );
 }
 
 #[test]
 fn either_end_can_be_swapped_and_prints_what_the_original_does() {
     for &tool in tools() {
-        let Some(world) = world_with(tool) else { return };
-        let extra = if tool == "ucmatose" { "-m -p 7500 -t 0x20" } else { "-t 32" };
+        let Some(world) = world_with(tool) else {
+            return;
+        };
+        let extra = if tool == "ucmatose" {
+            "-m -p 7500 -t 0x20"
+        } else {
+            "-t 32"
+        };
         let (ipv4, ipv6) = (world.bed.ipv4(), world.bed.ipv6());
         for (address, flags, connections, count) in [
             (ipv4, "-c 3 -C 20 -S 300".to_owned(), 3, 20),
@@ -55,24 +84,47 @@ fn either_end_can_be_swapped_and_prints_what_the_original_does() {
             (ipv4, "-c 2 -S 0".to_owned(), 2, 0),
         ] {
             let server = our_server(&world, tool, &flags);
-            let their_client = world.command(&format!("{tool} -s {address} {flags}")).run().succeeds();
+            let their_client = world
+                .command(&format!("{tool} -s {address} {flags}"))
+                .run()
+                .succeeds();
             let our_server = server.finish().succeeds();
             world.trace().assert_complete(SERVER, connections, count);
             if world.bed == Bed::Siw && count > 0 {
                 continue;
             }
 
-            let server = world.command(&format!("{tool} -b {address} {flags}")).spawn();
-            let our_client = world.cqtrace(&format!("{tool} -s {address} {flags} --csv t.csv")).run().succeeds();
+            let server = world
+                .command(&format!("{tool} -b {address} {flags}"))
+                .spawn();
+            let our_client = world
+                .cqtrace(&format!("{tool} -s {address} {flags} --csv t.csv"))
+                .run()
+                .succeeds();
             let (their_server, trace) = (server.finish().succeeds(), world.trace());
             trace.assert_complete(CLIENT, connections, count);
             // Only the fit of a NIC's clock to the host's can put a completion before its post.
-            let bound = trace.json["client"]["nic_clock"]["bound_ns"].as_i64().unwrap_or(0);
-            assert!(trace.stream("client", "tx").iter().all(|row| row.int("latency_ns") > -bound));
-            assert!(trace.stream("client", "rx").iter().all(|row| row.get("latency_ns").is_none()));
+            let bound = trace.json["client"]["nic_clock"]["bound_ns"]
+                .as_i64()
+                .unwrap_or(0);
+            assert!(
+                trace
+                    .stream("client", "tx")
+                    .iter()
+                    .all(|row| row.int("latency_ns") > -bound)
+            );
+            assert!(
+                trace
+                    .stream("client", "rx")
+                    .iter()
+                    .all(|row| row.get("latency_ns").is_none())
+            );
             assert!(trace.json["server"].is_null());
 
-            assert_eq!((our_client.stdout, our_server.stdout), (their_client.stdout, their_server.stdout));
+            assert_eq!(
+                (our_client.stdout, our_server.stdout),
+                (their_client.stdout, their_server.stdout)
+            );
         }
     }
 }
@@ -80,12 +132,25 @@ fn either_end_can_be_swapped_and_prints_what_the_original_does() {
 #[test]
 fn sizes_that_differ_fail_where_the_originals_pass() {
     for &tool in tools() {
-        let Some(world) = world_with(tool) else { return };
+        let Some(world) = world_with(tool) else {
+            return;
+        };
         let is_rc = tool == "ucmatose";
         // The end that receives first is the one that can tell.
-        for (theirs, reason) in [(60, "has 60 bytes, not 100"), (200, "has 200 bytes, not 100")] {
-            let too_long = if world.bed == Bed::Rxe { "longer than its buffer" } else { "failed with LOC_LEN_ERR" };
-            let reason = if is_rc && theirs > 100 { too_long } else { reason };
+        for (theirs, reason) in [
+            (60, "has 60 bytes, not 100"),
+            (200, "has 200 bytes, not 100"),
+        ] {
+            let too_long = if world.bed == Bed::Rxe {
+                "longer than its buffer"
+            } else {
+                "failed with LOC_LEN_ERR"
+            };
+            let reason = if is_rc && theirs > 100 {
+                too_long
+            } else {
+                reason
+            };
             if is_rc {
                 let _server = data_server(&world, &format!("-S {theirs}"));
                 fails(our_client(&world, tool, ""), &[reason]);
@@ -96,30 +161,48 @@ fn sizes_that_differ_fail_where_the_originals_pass() {
             }
             let trace = world.trace();
             assert_eq!(trace.json["status"], "failed");
-            assert!(trace.rows.iter().all(|row| row.text("status") != "ok"), "{:?}", trace.rows);
+            assert!(
+                trace.rows.iter().all(|row| row.text("status") != "ok"),
+                "{:?}",
+                trace.rows
+            );
         }
     }
 }
 
 #[test]
 fn a_server_whose_messages_are_too_long_for_the_client_fails() {
-    let Some(world) = world_with("ucmatose") else { return };
+    let Some(world) = world_with("ucmatose") else {
+        return;
+    };
     let server = our_server(&world, "ucmatose", "-S 200");
     let _client = their_client(&world, "ucmatose", "-S 100");
     // iWARP has no acknowledgement to carry the reason back.
     fails(
         server.finish(),
-        if world.bed == Bed::Siw { &["error: while"] } else { &["the send on connection 0", "REM_"] },
+        if world.bed == Bed::Siw {
+            &["error: while"]
+        } else {
+            &["the send on connection 0", "REM_"]
+        },
     );
 }
 
 #[test]
 fn too_few_messages_end_at_the_deadline_where_the_originals_spin() {
     for &tool in tools() {
-        let Some(world) = world_with(tool) else { return };
-        let (flags, silence) =
-            (format!("-C 20 --timeout {}", seconds(2)), format!("nothing happened for {}", seconds(2)));
-        let reasons = [&silence, "had received 10 of 20 messages", "the same -c, -C and -S"];
+        let Some(world) = world_with(tool) else {
+            return;
+        };
+        let (flags, silence) = (
+            format!("-C 20 --timeout {}", seconds(2)),
+            format!("nothing happened for {}", seconds(2)),
+        );
+        let reasons = [
+            &silence,
+            "had received 10 of 20 messages",
+            "the same -c, -C and -S",
+        ];
         let side = if tool == "ucmatose" {
             // Ours, since it is sure to be listening before so short a deadline starts.
             let _server = {
@@ -135,21 +218,35 @@ fn too_few_messages_end_at_the_deadline_where_the_originals_spin() {
             fails(server.finish(), &reasons);
             "server"
         };
-        assert_eq!(world.trace().seqs(side, "rx", "ok"), (0..10).collect::<Vec<_>>());
+        assert_eq!(
+            world.trace().seqs(side, "rx", "ok"),
+            (0..10).collect::<Vec<_>>()
+        );
     }
 }
 
 #[test]
 fn too_many_messages_are_noticed() {
-    let Some(world) = world_with("ucmatose") else { return };
+    let Some(world) = world_with("ucmatose") else {
+        return;
+    };
     let _server = data_server(&world, "-C 11");
-    fails(our_client(&world, "ucmatose", "-C 10"), &["received more than the 10 messages expected", "the same -C"]);
+    fails(
+        our_client(&world, "ucmatose", "-C 10"),
+        &["received more than the 10 messages expected", "the same -C"],
+    );
 }
 
 #[test]
 fn connection_counts_that_differ_are_named() {
-    let Some(world) = world_with("ucmatose") else { return };
-    let server = our_server(&world, "ucmatose", &format!("-c 3 --timeout {}", seconds(2)));
+    let Some(world) = world_with("ucmatose") else {
+        return;
+    };
+    let server = our_server(
+        &world,
+        "ucmatose",
+        &format!("-c 3 --timeout {}", seconds(2)),
+    );
     let client = their_client(&world, "ucmatose", "-c 2");
     fails(server.finish(), &["only 2 of 3 connections were made"]);
     drop(client);
@@ -166,25 +263,48 @@ fn an_interrupted_end_exports_what_it_measured() {
         (our_server(&world, "ucmatose", ""), "server", 0)
     } else {
         // The server's giving up shows that the client has sent, and on UD the client never hears of it.
-        let server = world.cqtrace(&format!("udaddy -C 20 --timeout {}", seconds(2))).spawn();
-        let client = world.cqtrace(&format!("udaddy -s {} -C 10 --timeout 1h --csv t.csv", world.bed.ipv4())).spawn();
+        let server = world
+            .cqtrace(&format!("udaddy -C 20 --timeout {}", seconds(2)))
+            .spawn();
+        let client = world
+            .cqtrace(&format!(
+                "udaddy -s {} -C 10 --timeout 1h --csv t.csv",
+                world.bed.ipv4()
+            ))
+            .spawn();
         fails(server.finish(), &["had received 10 of 20 messages"]);
         (client, "client", 10)
     };
     end.signal(Signal::SIGINT);
-    end.finish().exits(130).says(&["interrupted"]).prints(&["return status 130"]);
+    end.finish()
+        .exits(130)
+        .says(&["interrupted"])
+        .prints(&["return status 130"]);
     let trace = world.trace();
-    assert_eq!((trace.json["status"].as_str(), trace.seqs(side, "tx", "ok").len()), (Some("interrupted"), sent));
+    assert_eq!(
+        (
+            trace.json["status"].as_str(),
+            trace.seqs(side, "tx", "ok").len()
+        ),
+        (Some("interrupted"), sent)
+    );
 }
 
 #[test]
 fn both_ends_say_so_when_one_speaks_cqtraces_own_protocol() {
     let world = World::new();
     let serve = world.serve("");
-    fails(our_client(&world, "ucmatose", &format!("-p {}", serve.port)), &["is `cqtrace serve`, not ucmatose"]);
+    fails(
+        our_client(&world, "ucmatose", &format!("-p {}", serve.port)),
+        &["is `cqtrace serve`, not ucmatose"],
+    );
 
     let server = our_server(&world, "ucmatose", "");
-    world.cqtrace(&format!("run {} -p 7471", world.bed.ipv4())).run().exits(1).says(&["has `cqtrace ucmatose`"]);
+    world
+        .cqtrace(&format!("run {} -p 7471", world.bed.ipv4()))
+        .run()
+        .exits(1)
+        .says(&["has `cqtrace ucmatose`"]);
     fails(server.finish(), &["the client is `cqtrace run`"]);
 }
 
@@ -192,7 +312,10 @@ fn both_ends_say_so_when_one_speaks_cqtraces_own_protocol() {
 fn a_client_waits_for_its_server_until_the_deadline() {
     let world = World::new();
     for &tool in tools() {
-        fails(our_client(&world, tool, "--timeout 1s"), &["nobody is listening"]);
+        fails(
+            our_client(&world, tool, "--timeout 1s"),
+            &["nobody is listening"],
+        );
     }
     if world.bed == Bed::Siw {
         fails(our_client(&world, "udaddy", ""), &["has no UD transport"]);

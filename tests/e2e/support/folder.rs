@@ -15,13 +15,19 @@ pub type Cells = HashMap<String, String>;
 
 #[track_caller]
 pub fn number(row: &Cells, column: &str) -> f64 {
-    row[column].parse().unwrap_or_else(|_| panic!("{column} is no number in {row:?}"))
+    row[column]
+        .parse()
+        .unwrap_or_else(|_| panic!("{column} is no number in {row:?}"))
 }
 
 impl World {
     #[track_caller]
     pub fn sheet(&self, name: &str) -> Vec<Cells> {
-        csv::Reader::from_path(self.path(name)).unwrap().into_deserialize().map(Result::unwrap).collect()
+        csv::Reader::from_path(self.path(name))
+            .unwrap()
+            .into_deserialize()
+            .map(Result::unwrap)
+            .collect()
     }
 
     #[track_caller]
@@ -32,12 +38,20 @@ impl World {
     /// A new named pipe, open for both reading and writing so that neither waits for the other.
     pub fn pipe(&self, name: &str) -> File {
         nix::unistd::mkfifo(&self.path(name), nix::sys::stat::Mode::S_IRWXU).unwrap();
-        File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(self.path(name)).unwrap()
+        File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(self.path(name))
+            .unwrap()
     }
 
     /// The page as Chromium reads it, if that is installed.
     pub fn browse(&self, name: &str) -> Option<String> {
-        let found = browser::BROWSERS.into_iter().find(|browser| on_path(browser));
-        is_available("Chromium", found.is_some()).then(|| browser::document(found.unwrap(), &self.path(name)))
+        let found = browser::BROWSERS
+            .into_iter()
+            .find(|browser| on_path(browser));
+        is_available("Chromium", found.is_some())
+            .then(|| browser::document(found.unwrap(), &self.path(name)))
     }
 }

@@ -34,17 +34,27 @@ impl Bed {
     }
 
     pub fn ipv4(self) -> &'static str {
-        if self == Self::Emulator { "127.0.0.1" } else { "192.0.2.1" }
+        if self == Self::Emulator {
+            "127.0.0.1"
+        } else {
+            "192.0.2.1"
+        }
     }
 
     pub fn ipv6(self) -> &'static str {
-        if self == Self::Emulator { "::1" } else { "2001:db8::1" }
+        if self == Self::Emulator {
+            "::1"
+        } else {
+            "2001:db8::1"
+        }
     }
 }
 
 /// Cargo builds it beside this test, since the emulator is a dev-dependency.
 pub fn emulator_library() -> PathBuf {
-    std::env::current_exe().unwrap().with_file_name("libemulated_nic.so")
+    std::env::current_exe()
+        .unwrap()
+        .with_file_name("libemulated_nic.so")
 }
 
 /// Asks again and again, for far longer than a loaded machine needs.
@@ -55,27 +65,40 @@ fn patiently<T>(mut found: impl FnMut() -> Option<T>) -> Option<T> {
         if value.is_some() || Instant::now() > deadline {
             return value;
         }
-        std::thread::sleep(Duration::from_millis(if Bed::current() == Bed::Emulator { 2 } else { 20 }));
+        std::thread::sleep(Duration::from_millis(if Bed::current() == Bed::Emulator {
+            2
+        } else {
+            20
+        }));
     }
 }
 
 #[track_caller]
 pub fn eventually<T>(what: &str, found: impl FnMut() -> Option<T>) -> T {
-    let Some(value) = patiently(found) else { panic!("gave up waiting for {what}") };
+    let Some(value) = patiently(found) else {
+        panic!("gave up waiting for {what}")
+    };
     value
 }
 
 pub fn on_path(program: &str) -> bool {
-    std::env::split_paths(&std::env::var_os("PATH").unwrap()).any(|folder| folder.join(program).exists())
+    std::env::split_paths(&std::env::var_os("PATH").unwrap())
+        .any(|folder| folder.join(program).exists())
 }
 
 /// A test that needs something from outside is skipped without it, unless `CQTRACE_REQUIRE_TOOLS=1`.
 pub fn is_available(what: &str, found: bool) -> bool {
     if !found {
-        assert!(std::env::var("CQTRACE_REQUIRE_TOOLS").as_deref() != Ok("1"), "this test needs {what}");
+        assert!(
+            std::env::var("CQTRACE_REQUIRE_TOOLS").as_deref() != Ok("1"),
+            "this test needs {what}"
+        );
         // Not `eprintln!`, which the test harness would hide.
-        std::io::Write::write_all(&mut std::io::stderr(), format!("skipped: a test needs {what}\n").as_bytes())
-            .unwrap();
+        std::io::Write::write_all(
+            &mut std::io::stderr(),
+            format!("skipped: a test needs {what}\n").as_bytes(),
+        )
+        .unwrap();
     }
     found
 }
@@ -98,7 +121,8 @@ pub fn modes(bed: Bed) -> Vec<String> {
         Bed::Rxe => &["rc", "ud"],
         Bed::Emulator => &["rc", "ud", "xrc"],
     };
-    let waits = |transport| ["poll", "event"].map(|wait| format!("--transport {transport} --wait {wait}"));
+    let waits =
+        |transport| ["poll", "event"].map(|wait| format!("--transport {transport} --wait {wait}"));
     transports.iter().flat_map(waits).collect()
 }
 
@@ -112,7 +136,9 @@ pub fn in_each_case<T: Sync>(bed: Bed, cases: &[T], test: impl Fn(&T) + Sync) {
     let next = AtomicUsize::new(0);
     std::thread::scope(|scope| {
         for _ in 0..threads {
-            scope.spawn(|| std::iter::from_fn(|| cases.get(next.fetch_add(1, Relaxed))).for_each(&test));
+            scope.spawn(|| {
+                std::iter::from_fn(|| cases.get(next.fetch_add(1, Relaxed))).for_each(&test)
+            });
         }
     });
 }
@@ -131,11 +157,17 @@ pub struct World {
 
 impl World {
     pub fn new() -> Self {
-        Self { bed: Bed::current(), folder: tempfile::tempdir().unwrap() }
+        Self {
+            bed: Bed::current(),
+            folder: tempfile::tempdir().unwrap(),
+        }
     }
 
     pub fn emulated() -> Self {
-        Self { bed: Bed::Emulator, ..Self::new() }
+        Self {
+            bed: Bed::Emulator,
+            ..Self::new()
+        }
     }
 
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -145,13 +177,16 @@ impl World {
     /// `line` is split at spaces, and the word `cqtrace` is the binary under test. So is `$CQTRACE` in a script.
     pub fn command(&self, line: &str) -> Command {
         let program = valgrind::program();
-        let words = line.split_whitespace().map(|word| if word == "cqtrace" { &program } else { word });
-        let command =
-            Command::new(words, self.folder.path()).env("TMPDIR", self.folder.path()).env("CQTRACE", &program);
+        let words = line
+            .split_whitespace()
+            .map(|word| if word == "cqtrace" { &program } else { word });
+        let command = Command::new(words, self.folder.path())
+            .env("TMPDIR", self.folder.path())
+            .env("CQTRACE", &program);
         match self.bed {
-            Bed::Emulator => {
-                command.env("LD_PRELOAD", emulator_library()).nic("FABRIC", self.folder.path().file_name().unwrap())
-            }
+            Bed::Emulator => command
+                .env("LD_PRELOAD", emulator_library())
+                .nic("FABRIC", self.folder.path().file_name().unwrap()),
             _ => command,
         }
     }
@@ -171,7 +206,11 @@ impl World {
 
     /// `cqtrace run` against the server, saving `t.csv` and `t.csv.json`.
     pub fn client(&self, server: &Server, arguments: &str) -> Command {
-        self.cqtrace(&format!("run {} -p {} --csv t.csv {arguments}", self.bed.ipv4(), server.port))
+        self.cqtrace(&format!(
+            "run {} -p {} --csv t.csv {arguments}",
+            self.bed.ipv4(),
+            server.port
+        ))
     }
 
     /// The trace of a run that must succeed.
@@ -199,8 +238,11 @@ impl Server {
         let mut process = command.spawn();
         process.ends_gently = is_under_valgrind();
         let log = process.wait_for("listening on port ");
-        let port =
-            log.split("listening on port ").nth(1).and_then(|rest| rest.split(':').next()?.parse().ok()).unwrap();
+        let port = log
+            .split("listening on port ")
+            .nth(1)
+            .and_then(|rest| rest.split(':').next()?.parse().ok())
+            .unwrap();
         Self { process, port }
     }
 }

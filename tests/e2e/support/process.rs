@@ -46,10 +46,22 @@ impl Command {
         let line = self
             .0
             .get_args()
-            .fold(self.0.get_program().display().to_string(), |line, word| format!("{line} {}", word.display()));
-        let child = self.0.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap()).spawn();
+            .fold(self.0.get_program().display().to_string(), |line, word| {
+                format!("{line} {}", word.display())
+            });
+        let child = self
+            .0
+            .stdout(stdout.reopen().unwrap())
+            .stderr(stderr.reopen().unwrap())
+            .spawn();
         let child = child.unwrap_or_else(|error| panic!("cannot run {line}: {error}"));
-        Process { child, line, stdout, stderr, ends_gently: false }
+        Process {
+            child,
+            line,
+            stdout,
+            stderr,
+            ends_gently: false,
+        }
     }
 
     #[track_caller]
@@ -71,8 +83,14 @@ impl Usage {
     /// Under valgrind the memory is mostly its own, such as the freed blocks that it holds back, and it finds leaks itself.
     #[track_caller]
     pub fn assert_grew_less_than(&self, kib: u64, early: &Self) {
-        assert_eq!((self.descriptors, self.threads), (early.descriptors, early.threads));
-        assert!(self.resident_kib < early.resident_kib + kib || is_under_valgrind(), "{early:?} {self:?}");
+        assert_eq!(
+            (self.descriptors, self.threads),
+            (early.descriptors, early.threads)
+        );
+        assert!(
+            self.resident_kib < early.resident_kib + kib || is_under_valgrind(),
+            "{early:?} {self:?}"
+        );
     }
 }
 
@@ -112,24 +130,40 @@ impl Process {
     }
 
     fn is_stopped(&self) -> bool {
-        self.of_each_thread("status").iter().all(|status| status.contains("T (stopped)"))
+        self.of_each_thread("status")
+            .iter()
+            .all(|status| status.contains("T (stopped)"))
     }
 
     fn of_each_thread(&self, file: &str) -> Vec<String> {
-        let tasks = std::fs::read_dir(format!("/proc/{}/task", self.id())).into_iter().flatten().flatten();
-        tasks.filter_map(|task| std::fs::read_to_string(task.path().join(file)).ok()).collect()
+        let tasks = std::fs::read_dir(format!("/proc/{}/task", self.id()))
+            .into_iter()
+            .flatten()
+            .flatten();
+        tasks
+            .filter_map(|task| std::fs::read_to_string(task.path().join(file)).ok())
+            .collect()
     }
 
     pub fn usage(&self) -> Usage {
         let statuses = self.of_each_thread("status");
         let number = |status: &String, key: &str| -> u64 {
-            status.split(key).nth(1).and_then(|rest| rest.split_whitespace().next()?.parse().ok()).unwrap_or(0)
+            status
+                .split(key)
+                .nth(1)
+                .and_then(|rest| rest.split_whitespace().next()?.parse().ok())
+                .unwrap_or(0)
         };
         Usage {
             threads: statuses.len(),
-            descriptors: std::fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count(),
+            descriptors: std::fs::read_dir(format!("/proc/{}/fd", self.id()))
+                .unwrap()
+                .count(),
             resident_kib: number(&statuses[0], "VmRSS:"),
-            context_switches: statuses.iter().map(|status| number(status, "voluntary_ctxt_switches:")).sum(),
+            context_switches: statuses
+                .iter()
+                .map(|status| number(status, "voluntary_ctxt_switches:"))
+                .sum(),
         }
     }
 
@@ -138,8 +172,13 @@ impl Process {
         eventually("the server to settle", || {
             let before = self.usage();
             std::thread::sleep(Duration::from_millis(200));
-            let is_asleep = self.of_each_thread("status").iter().all(|status| status.contains("S (sleeping)"));
-            Some(self.usage()).filter(|now| *now == before && is_asleep && !self.threads().contains(&"run".to_owned()))
+            let is_asleep = self
+                .of_each_thread("status")
+                .iter()
+                .all(|status| status.contains("S (sleeping)"));
+            Some(self.usage()).filter(|now| {
+                *now == before && is_asleep && !self.threads().contains(&"run".to_owned())
+            })
         })
     }
 
@@ -154,34 +193,55 @@ impl Process {
     /// All that it has printed, once that includes `wanted`.
     #[track_caller]
     pub fn wait_for(&mut self, wanted: &str) -> String {
-        let has_it =
-            |process: &Self| Some(text(&process.stdout) + &process.stderr()).filter(|all| all.contains(wanted));
+        let has_it = |process: &Self| {
+            Some(text(&process.stdout) + &process.stderr()).filter(|all| all.contains(wanted))
+        };
         eventually(&format!("`{wanted}` from {}", self.line), || {
             self.has_ended().then_some(()).or(has_it(self).map(drop))
         });
-        has_it(self).unwrap_or_else(|| panic!("{} ended without `{wanted}`:\n{}", self.line, self.stderr()))
+        has_it(self)
+            .unwrap_or_else(|| panic!("{} ended without `{wanted}`:\n{}", self.line, self.stderr()))
     }
 
     /// The names of its threads.
     pub fn threads(&self) -> Vec<String> {
-        self.of_each_thread("comm").iter().map(|name| name.trim().to_owned()).collect()
+        self.of_each_thread("comm")
+            .iter()
+            .map(|name| name.trim().to_owned())
+            .collect()
     }
 
     /// Waits until it is a cqtrace that is moving messages.
     #[track_caller]
     pub fn wait_until_polling(&mut self) {
         eventually("polling to start", || {
-            assert!(!self.has_ended(), "{} ended early:\n{}", self.line, self.stderr());
-            self.threads().iter().any(|name| name == "poll").then_some(())
+            assert!(
+                !self.has_ended(),
+                "{} ended early:\n{}",
+                self.line,
+                self.stderr()
+            );
+            self.threads()
+                .iter()
+                .any(|name| name == "poll")
+                .then_some(())
         });
     }
 
     #[track_caller]
     pub fn finish(mut self) -> Finished {
         let started = Instant::now();
-        let status = eventually(&format!("{} to end", self.line), || self.child.try_wait().unwrap());
+        let status = eventually(&format!("{} to end", self.line), || {
+            self.child.try_wait().unwrap()
+        });
         let (stdout, stderr) = (text(&self.stdout), self.stderr());
-        Finished { line: self.line.clone(), status: status.code(), stdout, stderr, waited: started.elapsed() }
+        Finished {
+            line: self.line.clone(),
+            status: status.code(),
+            stdout,
+            stderr,
+            waited: started.elapsed(),
+        }
     }
 }
 
@@ -190,7 +250,9 @@ impl Drop for Process {
         if std::thread::panicking() {
             eprintln!("--- {}\n{}", self.line, self.stderr());
         } else if self.ends_gently && !self.has_ended() {
-            [Signal::SIGTERM, Signal::SIGCONT].into_iter().for_each(|signal| self.signal(signal));
+            [Signal::SIGTERM, Signal::SIGCONT]
+                .into_iter()
+                .for_each(|signal| self.signal(signal));
             // Thawed, it may stop itself again.
             patiently(|| (self.has_ended() || self.is_stopped()).then_some(()));
         }
@@ -211,7 +273,14 @@ pub struct Finished {
 impl Finished {
     #[track_caller]
     pub fn exits(self, status: i32) -> Self {
-        assert_eq!(self.status, Some(status), "{}\n{}\n{}", self.line, self.stdout, self.stderr);
+        assert_eq!(
+            self.status,
+            Some(status),
+            "{}\n{}\n{}",
+            self.line,
+            self.stdout,
+            self.stderr
+        );
         self
     }
 
@@ -224,7 +293,12 @@ impl Finished {
     #[track_caller]
     pub fn says(self, parts: &[&str]) -> Self {
         for part in parts {
-            assert!(self.stderr.contains(part), "{} did not say `{part}`:\n{}", self.line, self.stderr);
+            assert!(
+                self.stderr.contains(part),
+                "{} did not say `{part}`:\n{}",
+                self.line,
+                self.stderr
+            );
         }
         self
     }
@@ -234,7 +308,12 @@ impl Finished {
     pub fn prints(self, parts: &[&str]) -> Self {
         let unwrapped = self.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
         for part in parts {
-            assert!(unwrapped.contains(part), "{} did not print `{part}`:\n{}", self.line, self.stdout);
+            assert!(
+                unwrapped.contains(part),
+                "{} did not print `{part}`:\n{}",
+                self.line,
+                self.stdout
+            );
         }
         self
     }

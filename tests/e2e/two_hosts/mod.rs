@@ -15,7 +15,11 @@ const HOUR_NS: i64 = 3_600_000_000_000;
 
 /// What it prints goes to `/lab/NAME.job.out`.
 fn start_on_first_host(name: impl std::fmt::Display, script: &str) {
-    assert_eq!(std::env::var("LAB_HOST").as_deref(), Ok("2"), "this test is for the second host of `lab pair`");
+    assert_eq!(
+        std::env::var("LAB_HOST").as_deref(),
+        Ok("2"),
+        "this test is for the second host of `lab pair`"
+    );
     std::fs::write(format!("/lab/{name}.new"), script).unwrap();
     std::fs::rename(format!("/lab/{name}.new"), format!("/lab/{name}.job")).unwrap();
 }
@@ -36,12 +40,17 @@ impl Remote {
     #[track_caller]
     fn wait_for(&self, wanted: &str) {
         eventually(wanted, || {
-            std::fs::read_to_string(format!("/lab/{}.job.out", self.port)).ok().filter(|log| log.contains(wanted))
+            std::fs::read_to_string(format!("/lab/{}.job.out", self.port))
+                .ok()
+                .filter(|log| log.contains(wanted))
         });
     }
 
     fn client(&self, world: &World, arguments: &str) -> Command {
-        world.cqtrace(&format!("run 192.0.2.1 -p {} --csv t.csv {arguments}", self.port))
+        world.cqtrace(&format!(
+            "run 192.0.2.1 -p {} --csv t.csv {arguments}",
+            self.port
+        ))
     }
 
     #[track_caller]
@@ -56,7 +65,10 @@ struct Netem<'a>(&'a World);
 
 impl<'a> Netem<'a> {
     fn add(world: &'a World, settings: &str) -> Self {
-        world.command(&format!("tc qdisc add dev eth0 root netem {settings}")).run().succeeds();
+        world
+            .command(&format!("tc qdisc add dev eth0 root netem {settings}"))
+            .run()
+            .succeeds();
         Self(world)
     }
 }
@@ -69,7 +81,9 @@ impl<'a> Netem<'a> {
             "0 ".repeat(16)
         );
         for selector in selectors {
-            script += &format!("; tc filter add dev eth0 parent 1: protocol ip prio 1 u32 match {selector} flowid 1:2");
+            script += &format!(
+                "; tc filter add dev eth0 parent 1: protocol ip prio 1 u32 match {selector} flowid 1:2"
+            );
         }
         world.command("sh -ec").arg(script).run().succeeds();
         Self(world)
@@ -100,7 +114,10 @@ fn the_main_job_runs_between_two_hosts() {
     let trace = Remote::serve(7500, "").run(&world, "-c 4 -C 1000 -S 256 --verify");
     trace.assert_complete(Trace::BOTH_WAYS, 4, 1000);
     crate::everywhere::main_job::assert_rows_agree(&trace);
-    assert_eq!([&trace.json["client"]["host"], &trace.json["server"]["host"]], ["lab2", "lab1"]);
+    assert_eq!(
+        [&trace.json["client"]["host"], &trace.json["server"]["host"]],
+        ["lab2", "lab1"]
+    );
     assert!(!trace.has_warning("shared-core"));
 }
 
@@ -109,10 +126,15 @@ fn the_main_job_runs_between_two_hosts() {
 fn a_clock_moved_by_an_hour_is_found() {
     let world = World::new();
     // The hosts booted at different moments, so a server with its clock unmoved says what to add the hour to.
-    let servers = [Remote::serve(7501, ""), Remote::serve(7502, "unshare --time --monotonic 3600 --fork")];
-    let [unmoved, moved] = servers.map(|server| server.run(&world, "--pattern pingpong -C 50 --wait event"));
+    let servers = [
+        Remote::serve(7501, ""),
+        Remote::serve(7502, "unshare --time --monotonic 3600 --fork"),
+    ];
+    let [unmoved, moved] =
+        servers.map(|server| server.run(&world, "--pattern pingpong -C 50 --wait event"));
     let clock = |trace: &Trace, key: &str| trace.json["clock"][key].as_i64().unwrap();
-    let drift_between = (clock(&moved, "started_monotonic_ns") - clock(&unmoved, "started_monotonic_ns")) / 2000;
+    let drift_between =
+        (clock(&moved, "started_monotonic_ns") - clock(&unmoved, "started_monotonic_ns")) / 2000;
     let error = clock(&moved, "offset_ns") - clock(&unmoved, "offset_ns") - HOUR_NS;
     let bound = clock(&moved, "offset_bound_ns") + clock(&unmoved, "offset_bound_ns");
     println!("the hour was found to within {error} ns, with a bound of {bound} ns");
@@ -125,7 +147,9 @@ fn a_clock_moved_by_an_hour_is_found() {
 fn delay_added_to_one_direction_shows_in_that_direction_alone() {
     let world = World::new();
     let server = Remote::serve(7503, "");
-    let mut client = server.client(&world, "--pattern pingpong --wait event --rate 25 -C 150").spawn();
+    let mut client = server
+        .client(&world, "--pattern pingpong --wait event --rate 25 -C 150")
+        .spawn();
     client.wait_until_polling();
     std::thread::sleep(Duration::from_millis(2200));
     let _slow = Netem::add(&world, "delay 20ms");
@@ -136,7 +160,9 @@ fn delay_added_to_one_direction_shows_in_that_direction_alone() {
         median_latency(&rows[120..]) - median_latency(&rows[..40])
     };
     let (towards_server, towards_client) = (rise("server"), rise("client"));
-    println!("one way rose by {towards_server} ns towards the server and by {towards_client} ns towards the client");
+    println!(
+        "one way rose by {towards_server} ns towards the server and by {towards_client} ns towards the client"
+    );
     assert!((16_000_000..25_000_000).contains(&towards_server) && towards_client.abs() < 4_000_000);
 }
 
@@ -158,19 +184,31 @@ fn loss_is_reported_as_lost_datagrams_or_as_counters() {
     let world = World::new();
     let server = Remote::serve(7505, "");
     if world.bed == Bed::Siw {
-        return drop(server.client(&world, "--transport ud").run().exits(1).says(&["no UD transport"]));
+        return drop(
+            server
+                .client(&world, "--transport ud")
+                .run()
+                .exits(1)
+                .says(&["no UD transport"]),
+        );
     }
     // A lost connection request is repeated only after seconds.
     let patient = "--pattern stream --wait event --timeout 60s";
     let _lossy = Netem::add(&world, "loss 2%");
-    let trace = server.run(&world, &format!("{patient} --transport ud -C 3000 --depth 8"));
+    let trace = server.run(
+        &world,
+        &format!("{patient} --transport ud -C 3000 --depth 8"),
+    );
     let lost = trace.seqs("server", "rx", "lost").len();
     println!("{lost} of 3000 datagrams were lost");
     // 60 are expected, and these limits are five deviations away.
     assert!((22..=98).contains(&lost) && trace.summary("server", "rx")["messages"] == 3000 - lost);
 
     server
-        .client(&world, &format!("{patient} --ack-timeout 14 -C 800 --depth 8"))
+        .client(
+            &world,
+            &format!("{patient} --ack-timeout 14 -C 800 --depth 8"),
+        )
         .run()
         .succeeds()
         .prints(&["Counters", "out_of_seq_request"]);
@@ -183,34 +221,59 @@ fn a_slow_path_that_keeps_moving_never_times_out() {
     let world = World::new();
     let server = Remote::serve(7506, "");
     let _slow = Netem::add(&world, "delay 150ms");
-    let trace =
-        server.run(&world, &format!("--pattern pingpong --wait event -C 25 --timeout {}s", timeout().as_secs()));
-    assert!(trace.summary("client", "rx")["window_ns"].as_u64().unwrap() > timeout().as_nanos() as u64);
+    let trace = server.run(
+        &world,
+        &format!(
+            "--pattern pingpong --wait event -C 25 --timeout {}s",
+            timeout().as_secs()
+        ),
+    );
+    assert!(
+        trace.summary("client", "rx")["window_ns"].as_u64().unwrap() > timeout().as_nanos() as u64
+    );
 }
 
 #[test]
 #[ignore = "needs two lab hosts"]
 fn a_cut_cable_fails_both_ends_in_time_and_the_server_goes_on() {
     let world = World::new();
-    let transports: &[&str] = if world.bed == Bed::Rxe { &["rc", "ud"] } else { &["rc"] };
-    for (port, (transport, wait)) in
-        (7510..).zip(transports.iter().flat_map(|transport| [(transport, "poll"), (transport, "event")]))
-    {
+    let transports: &[&str] = if world.bed == Bed::Rxe {
+        &["rc", "ud"]
+    } else {
+        &["rc"]
+    };
+    for (port, (transport, wait)) in (7510..).zip(
+        transports
+            .iter()
+            .flat_map(|transport| [(transport, "poll"), (transport, "event")]),
+    ) {
         let server = Remote::serve(port, "");
         let mut client = server
             .client(
                 &world,
-                &format!("{LONG_RUN} --transport {transport} --wait {wait} --timeout {}s", timeout().as_secs()),
+                &format!(
+                    "{LONG_RUN} --transport {transport} --wait {wait} --timeout {}s",
+                    timeout().as_secs()
+                ),
             )
             .spawn();
         client.wait_until_polling();
         std::thread::sleep(Duration::from_millis(300));
         let cut = Netem::add(&world, "loss 100%");
-        let finished = client.finish().exits(1).says(&["while moving messages", "connection 0 had"]);
-        assert!(finished.waited < reaction() && world.trace().json["status"] == "failed", "{:?}", finished.waited);
+        let finished = client
+            .finish()
+            .exits(1)
+            .says(&["while moving messages", "connection 0 had"]);
+        assert!(
+            finished.waited < reaction() && world.trace().json["status"] == "failed",
+            "{:?}",
+            finished.waited
+        );
         server.wait_for("failed: while moving messages");
         drop(cut);
-        server.run(&world, "-C 5").assert_complete(Trace::BOTH_WAYS, 1, 5);
+        server
+            .run(&world, "-C 5")
+            .assert_complete(Trace::BOTH_WAYS, 1, 5);
     }
 }
 
@@ -230,16 +293,32 @@ fn an_interrupt_brings_the_other_hosts_records() {
 #[ignore = "needs two lab hosts"]
 fn a_mesh_meets_on_a_shared_file_system_and_keeps_to_its_subnet() {
     let world = World::new();
-    for (name, subnet, prefix) in [("global", "2001:db8::/64", "2001:db8::"), ("local", "fe80::/64", "fe80::")] {
-        let mesh = format!("mesh --ranks 2 --subnet {subnet} --pattern pingpong -C 20 --wait event --out /lab/{name}");
+    for (name, subnet, prefix) in [
+        ("global", "2001:db8::/64", "2001:db8::"),
+        ("local", "fe80::/64", "fe80::"),
+    ] {
+        let mesh = format!(
+            "mesh --ranks 2 --subnet {subnet} --pattern pingpong -C 20 --wait event --out /lab/{name}"
+        );
         start_on_first_host(name, &format!("{CQTRACE} {mesh} --rank 1"));
-        world.cqtrace(&format!("{mesh} --rank 0 --require messages==20")).run().succeeds();
+        world
+            .cqtrace(&format!("{mesh} --rank 0 --require messages==20"))
+            .run()
+            .succeeds();
         let rows = world.sheet(&format!("/lab/{name}/summary.csv"));
-        let pairs: Vec<_> = rows.iter().map(|row| [&*row["from_host"], &row["to_host"], &row["status"]]).collect();
-        assert_eq!(pairs, [["lab2", "lab1", "complete"], ["lab1", "lab2", "complete"]]);
+        let pairs: Vec<_> = rows
+            .iter()
+            .map(|row| [&*row["from_host"], &row["to_host"], &row["status"]])
+            .collect();
+        assert_eq!(
+            pairs,
+            [["lab2", "lab1", "complete"], ["lab1", "lab2", "complete"]]
+        );
         let run = &world.json_file(&format!("/lab/{name}/ranks/0.jsonl"))["summary"];
         assert!(
-            ["client", "server"].iter().all(|end| run[end]["address"].as_str().unwrap().starts_with(prefix)),
+            ["client", "server"]
+                .iter()
+                .all(|end| run[end]["address"].as_str().unwrap().starts_with(prefix)),
             "{run}"
         );
     }
@@ -250,7 +329,11 @@ fn a_mesh_meets_on_a_shared_file_system_and_keeps_to_its_subnet() {
 fn a_run_whose_data_connections_alone_are_cut_ends_at_its_timeout() {
     let world = World::new();
     let server = Remote::serve(7520, "");
-    let mut cases = vec![(1, "--pattern stream"), (3, "--pattern stream --rate 100"), (3, "--pattern pingpong")];
+    let mut cases = vec![
+        (1, "--pattern stream"),
+        (3, "--pattern stream --rate 100"),
+        (3, "--pattern pingpong"),
+    ];
     if world.bed == Bed::Rxe {
         cases.extend([
             (3, "--pattern exchange"),
@@ -259,19 +342,33 @@ fn a_run_whose_data_connections_alone_are_cut_ends_at_its_timeout() {
         ]);
     }
     // Soft-iWARP does not apply the ToS, so its data is found by MPA's length field: the payload and an 18-byte header.
-    let data = if world.bed == Bed::Rxe { "ip tos 0x20 0xfc" } else { "u16 530 0xffff at 52" };
+    let data = if world.bed == Bed::Rxe {
+        "ip tos 0x20 0xfc"
+    } else {
+        "u16 530 0xffff at 52"
+    };
     // The clocks are probed every 2 s, so the timeouts lie on both sides of that.
     for (seconds, flags) in cases {
         let _filter = Netem::only_for(&world, &[data.to_owned()], "loss 0%");
-        let flags = format!("{flags} --tos 32 -S 512 --duration 1h --depth 8 --wait event --timeout {seconds}s");
+        let flags = format!(
+            "{flags} --tos 32 -S 512 --duration 1h --depth 8 --wait event --timeout {seconds}s"
+        );
         let mut client = server.client(&world, &flags).spawn();
         client.wait_until_polling();
         std::thread::sleep(Duration::from_millis(300));
-        world.command("tc qdisc change dev eth0 parent 1:2 netem loss 100%").run().succeeds();
+        world
+            .command("tc qdisc change dev eth0 parent 1:2 netem loss 100%")
+            .run()
+            .succeeds();
         let finished = client.finish().exits(1).says(&["while moving messages"]);
-        assert!(finished.waited < Duration::from_secs(seconds) + reaction(), "{flags}: {:?}", finished.waited);
         assert!(
-            !finished.stderr.contains("MTU is the usual") && !world.trace().has_warning("no-peer-records"),
+            finished.waited < Duration::from_secs(seconds) + reaction(),
+            "{flags}: {:?}",
+            finished.waited
+        );
+        assert!(
+            !finished.stderr.contains("MTU is the usual")
+                && !world.trace().has_warning("no-peer-records"),
             "{flags}: {}",
             finished.stderr
         );
@@ -293,6 +390,9 @@ fn datagrams_that_are_slower_than_their_credits_are_not_lost_while_the_receiver_
     let server = Remote { port: 7521 };
     server.wait_for("listening");
     let _slow = Netem::only_for(&world, &[length_has(0x800)], "delay 60ms");
-    let trace = server.run(&world, "--pattern stream --transport ud -S 2100 -C 200 --rx-depth 8 --wait event");
+    let trace = server.run(
+        &world,
+        "--pattern stream --transport ud -S 2100 -C 200 --rx-depth 8 --wait event",
+    );
     trace.assert_complete(Trace::ONE_WAY, 1, 200);
 }

@@ -11,7 +11,10 @@ struct SmallMtu<'a> {
 
 impl<'a> SmallMtu<'a> {
     fn new(world: &'a World, is_on_server: bool) -> Self {
-        let small = Self { world, is_on_server };
+        let small = Self {
+            world,
+            is_on_server,
+        };
         small.set(1500);
         small
     }
@@ -24,7 +27,9 @@ impl<'a> SmallMtu<'a> {
         let name = format!("mtu-{}", fastrand::u32(..));
         start_on_first_host(&name, &format!("{command} && echo set"));
         eventually("the MTU", || {
-            std::fs::read_to_string(format!("/lab/{name}.job.out")).ok().filter(|said| said == "set\n")
+            std::fs::read_to_string(format!("/lab/{name}.job.out"))
+                .ok()
+                .filter(|said| said == "set\n")
         });
     }
 }
@@ -46,9 +51,13 @@ fn differing_mtus_run_what_fits_and_are_named_for_the_rest() {
         trace.assert_complete(Trace::BOTH_WAYS, 1, 1000);
         assert_eq!(trace.has_warning("mtu-mismatch"), world.bed == Bed::Rxe);
 
-        let (client_mtu, server_mtu, smaller) =
-            if is_on_server { (4096, 1024, "server") } else { (1024, 4096, "client") };
-        let both = format!("the client's RoCE MTU is {client_mtu} and the server's is {server_mtu}");
+        let (client_mtu, server_mtu, smaller) = if is_on_server {
+            (4096, 1024, "server")
+        } else {
+            (1024, 4096, "client")
+        };
+        let both =
+            format!("the client's RoCE MTU is {client_mtu} and the server's is {server_mtu}");
         let remedy = format!("`ip link set DEV mtu 4200` on the {smaller}");
         let large = server.client(&world, "-S 64k -C 5").run();
         // TCP agrees on the smaller size by itself.
@@ -58,7 +67,11 @@ fn differing_mtus_run_what_fits_and_are_named_for_the_rest() {
             large.succeeds();
         }
         if world.bed == Bed::Rxe {
-            server.client(&world, "--transport ud -S 2k").run().exits(1).says(&[&both, &remedy]);
+            server
+                .client(&world, "--transport ud -S 2k")
+                .run()
+                .exits(1)
+                .says(&[&both, &remedy]);
         }
     }
 }
@@ -68,9 +81,16 @@ fn differing_mtus_run_what_fits_and_are_named_for_the_rest() {
 fn a_path_that_drops_large_packets_is_named_and_loses_no_records() {
     let world = World::new();
     let server = Remote::serve(7531, "");
-    let _dropping = Netem::only_for(&world, &[0x800, 0x1000, 0x2000, 0x4000, 0x8000].map(length_has), "loss 100%");
-    let diagnosis =
-        ["small packets pass and large ones do not", "1 KiB gets through", "a switch's MTU is the usual cause"];
+    let _dropping = Netem::only_for(
+        &world,
+        &[0x800, 0x1000, 0x2000, 0x4000, 0x8000].map(length_has),
+        "loss 100%",
+    );
+    let diagnosis = [
+        "small packets pass and large ones do not",
+        "1 KiB gets through",
+        "a switch's MTU is the usual cause",
+    ];
     let mut cases = vec!["-S 64k", "-S 64k --op write --pattern stream"];
     if world.bed == Bed::Rxe {
         // The first ends in RETRY_EXC_ERR, before the timeout.
@@ -78,11 +98,18 @@ fn a_path_that_drops_large_packets_is_named_and_loses_no_records() {
     }
     for flags in cases {
         let finished = server
-            .client(&world, &format!("{flags} --depth 4 --wait event --timeout 2s"))
+            .client(
+                &world,
+                &format!("{flags} --depth 4 --wait event --timeout 2s"),
+            )
             .run()
             .exits(1)
             .says(&diagnosis);
-        assert!(!finished.stderr.contains("pause frames"), "{}", finished.stderr);
+        assert!(
+            !finished.stderr.contains("pause frames"),
+            "{}",
+            finished.stderr
+        );
     }
     let trace = server.run(&world, "--pattern pingpong -C 200 --wait event");
     trace.assert_complete(Trace::BOTH_WAYS, 1, 200);

@@ -29,7 +29,13 @@ pub struct Poller {
 impl Poller {
     pub fn with_room_for(completions: usize) -> Self {
         let (sent, doorbell_seen) = (Sent::with_room_for(completions), AtomicU32::new(0));
-        Self { sent, turn: 0, trickling: false, impatient: false, doorbell_seen }
+        Self {
+            sent,
+            turn: 0,
+            trickling: false,
+            impatient: false,
+            doorbell_seen,
+        }
     }
 }
 
@@ -46,9 +52,24 @@ pub struct Success {
 impl Success {
     #[inline(always)]
     pub fn to_c(&self) -> ibv_wc {
-        let Self { wr_id, qp_num, opcode, byte_len, imm, flags } = *self;
+        let Self {
+            wr_id,
+            qp_num,
+            opcode,
+            byte_len,
+            imm,
+            flags,
+        } = *self;
         let imm = ibv_wc__bindgen_ty_1 { imm_data: imm };
-        ibv_wc { wr_id, qp_num, opcode, byte_len, __bindgen_anon_1: imm, wc_flags: flags, ..Default::default() }
+        ibv_wc {
+            wr_id,
+            qp_num,
+            opcode,
+            byte_len,
+            __bindgen_anon_1: imm,
+            wc_flags: flags,
+            ..Default::default()
+        }
     }
 
     /// For a loop to copy. It is hidden from the compiler, which would write its fields one by one.

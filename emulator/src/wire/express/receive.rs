@@ -30,13 +30,25 @@ fn receiver_of(record: Record) -> Option<Qp> {
     qp.filter(|qp| qp.raw.qp_num == record.qp_num() && !qp.flushed)
 }
 
-pub extern "C" fn post_recv(mut qp: Qp, first: &ibv_recv_wr, bad: *mut *const ibv_recv_wr) -> c_int {
+pub extern "C" fn post_recv(
+    mut qp: Qp,
+    first: &ibv_recv_wr,
+    bad: *mut *const ibv_recv_wr,
+) -> c_int {
     if !qp.express.eligible || qp.has_failed() {
         return post::post_recv(qp, first, bad);
     }
     let (mut posted, mut left) = (qp.posted, Some(first));
-    let room = qp.reaped.wrapping_add(qp.cap.max_recv_wr).wrapping_sub(posted);
-    let mut places = qp.endpoint.ring().simple_from(posted).iter().take(room as usize);
+    let room = qp
+        .reaped
+        .wrapping_add(qp.cap.max_recv_wr)
+        .wrapping_sub(posted);
+    let mut places = qp
+        .endpoint
+        .ring()
+        .simple_from(posted)
+        .iter()
+        .take(room as usize);
     while let Some(wr) = left.filter(|wr| wr.num_sge == 1)
         && let Some([wr_id, address, rest]) = places.next()
     {
@@ -49,14 +61,25 @@ pub extern "C" fn post_recv(mut qp: Qp, first: &ibv_recv_wr, bad: *mut *const ib
     let has_moved = posted != std::mem::replace(&mut qp.posted, posted);
     qp.endpoint.posted.0.store(posted, Release);
     // It may only have reached the ring's end.
-    left.map_or(0, |wr| if has_moved { post_recv(qp, wr, bad) } else { post::post_recv(qp, wr, bad) })
+    left.map_or(0, |wr| {
+        if has_moved {
+            post_recv(qp, wr, bad)
+        } else {
+            post::post_recv(qp, wr, bad)
+        }
+    })
 }
 
 /// Turns to a lane that has something to read, if the current one has been read as far as the last look.
 /// Says whether there is one.
 #[inline]
 pub fn look_around(mut cq: Cq) -> bool {
-    if cq.inbox.lanes.get(cq.express.turn).is_some_and(Lane::has_next) {
+    if cq
+        .inbox
+        .lanes
+        .get(cq.express.turn)
+        .is_some_and(Lane::has_next)
+    {
         return true;
     }
     // A stream that has just been caught up with. Looking again at once would take the cache line from under the
@@ -65,13 +88,17 @@ pub fn look_around(mut cq: Cq) -> bool {
         hold_off(40);
     }
     for _ in 0..cq.inbox.lanes.len() {
-        cq.express.turn = if cq.express.turn + 1 < cq.inbox.lanes.len() { cq.express.turn + 1 } else { 0 };
+        cq.express.turn = if cq.express.turn + 1 < cq.inbox.lanes.len() {
+            cq.express.turn + 1
+        } else {
+            0
+        };
         let lane = &cq.inbox.lanes[cq.express.turn];
         let waiting = lane.look();
         if let Some((first, _)) = lane.peek() {
             // A short queue would run dry during the pause.
-            cq.express.trickling =
-                cq.raw.cqe >= 128 && (first.size() + 1..64 * first.size().min(16)).contains(&waiting);
+            cq.express.trickling = cq.raw.cqe >= 128
+                && (first.size() + 1..64 * first.size().min(16)).contains(&waiting);
             return true;
         }
     }
@@ -81,15 +108,24 @@ pub fn look_around(mut cq: Cq) -> bool {
 /// Takes the next receives, as long as they are one QP's, equally long, on the shelf, and fit. Says how many.
 #[inline(always)]
 pub fn receive_repeats(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
-    let Some(lane) = cq.inbox.lanes.get(cq.express.turn) else { return 0 };
-    let Some((first, _)) = lane.peek_shelved() else { return 0 };
-    let Some(mut qp) = receiver_of(first) else { return 0 };
+    let Some(lane) = cq.inbox.lanes.get(cq.express.turn) else {
+        return 0;
+    };
+    let Some((first, _)) = lane.peek_shelved() else {
+        return 0;
+    };
+    let Some(mut qp) = receiver_of(first) else {
+        return 0;
+    };
     let receives = qp.endpoint.ring().simple_from(qp.arrived);
     let count = match first.len() {
         ..=64 => fill::<true>(first, lane.unread(), receives, into),
         _ => fill::<false>(first, lane.unread(), receives, into),
     };
-    (qp.arrived, qp.reaped) = (qp.arrived.wrapping_add(count as u32), qp.reaped.wrapping_add(count as u32));
+    (qp.arrived, qp.reaped) = (
+        qp.arrived.wrapping_add(count as u32),
+        qp.reaped.wrapping_add(count as u32),
+    );
     lane.skip(count as u64 * first.size());
     count
 }
@@ -108,7 +144,9 @@ fn fill<const SHORT: bool>(
     for at in 0..count {
         let [wr_id, address, rest] = &receives[at];
         let span = load_span(address, rest);
-        let Some(payload) = unread.payload_if_like(first, unread.words[at]).filter(|_| len as u32 <= span.length)
+        let Some(payload) = unread
+            .payload_if_like(first, unread.words[at])
+            .filter(|_| len as u32 <= span.length)
         else {
             return at;
         };
@@ -126,8 +164,16 @@ fn fill<const SHORT: bool>(
 
 #[inline(always)]
 fn success(wr_id: u64, record: Record) -> Success {
-    let (qp_num, byte_len, imm, flags) = (record.qp_num(), record.len(), record.imm(), record.flags());
-    Success { wr_id, qp_num, opcode: IBV_WC_RECV, byte_len, imm, flags }
+    let (qp_num, byte_len, imm, flags) =
+        (record.qp_num(), record.len(), record.imm(), record.flags());
+    Success {
+        wr_id,
+        qp_num,
+        opcode: IBV_WC_RECV,
+        byte_len,
+        imm,
+        flags,
+    }
 }
 
 #[inline(always)]
@@ -137,7 +183,10 @@ pub fn next_receive(cq: Cq) -> Option<Success> {
     let success = receive(lane, record, payload);
     if success.is_none() {
         // Leave it to the next poll, under the lock.
-        cq.express.doorbell_seen.store(cq.inbox.shared.doorbell.load(Relaxed).wrapping_sub(1), Relaxed);
+        cq.express.doorbell_seen.store(
+            cq.inbox.shared.doorbell.load(Relaxed).wrapping_sub(1),
+            Relaxed,
+        );
     }
     success
 }
@@ -161,12 +210,28 @@ fn receive(lane: &Lane, record: Record, payload: &[u8]) -> Option<Success> {
 pub fn unpack(qp: Qp, record: &Record, payload: &[u8]) -> Completion {
     let receive = qp.endpoint.receive(qp.arrived);
     let parts = receive.scatter(payload);
-    let status = if parts.is_some() { IBV_WC_SUCCESS } else { IBV_WC_LOC_LEN_ERR };
+    let status = if parts.is_some() {
+        IBV_WC_SUCCESS
+    } else {
+        IBV_WC_LOC_LEN_ERR
+    };
     for (span, part) in parts.into_iter().flatten() {
         // SAFETY: the program says that this is its buffer.
         unsafe { copy(part.as_ptr(), span.addr as *mut u8, part.len()) };
     }
-    let (qp_num, byte_len, imm, flags) = (record.qp_num(), record.len(), record.imm(), record.flags());
+    let (qp_num, byte_len, imm, flags) =
+        (record.qp_num(), record.len(), record.imm(), record.flags());
     let (wr_id, opcode, frees) = (receive.wr_id, IBV_WC_RECV, FREES_RECEIVE);
-    Completion { wr_id, status, opcode, qp_num, byte_len, imm, flags, frees, queue: qp_num, ..Completion::default() }
+    Completion {
+        wr_id,
+        status,
+        opcode,
+        qp_num,
+        byte_len,
+        imm,
+        flags,
+        frees,
+        queue: qp_num,
+        ..Completion::default()
+    }
 }

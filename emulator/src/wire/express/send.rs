@@ -35,7 +35,16 @@ pub struct Sender {
 impl Sender {
     pub fn new(own_qp: u32, eligible: bool, signal_all: bool) -> Self {
         let forced_flags = if signal_all { IBV_SEND_SIGNALED } else { 0 };
-        Self { lane: std::ptr::null(), taken: 0, posted: 0, own_qp, remote_qp: 0, forced_flags, eligible, route: None }
+        Self {
+            lane: std::ptr::null(),
+            taken: 0,
+            posted: 0,
+            own_qp,
+            remote_qp: 0,
+            forced_flags,
+            eligible,
+            route: None,
+        }
     }
 }
 
@@ -59,7 +68,12 @@ fn open_lane<'a>(qp: Qp) -> Option<&'a Lane> {
 
 /// Sends a payload of one of these lengths that is on the lane's shelf already, if nothing is in its way. Says whether it did.
 #[inline(always)]
-fn repeat(mut qp: Qp, lane: &Lane, wr: &ibv_send_wr, lengths: std::ops::RangeInclusive<u32>) -> bool {
+fn repeat(
+    mut qp: Qp,
+    lane: &Lane,
+    wr: &ibv_send_wr,
+    lengths: std::ops::RangeInclusive<u32>,
+) -> bool {
     let taken = qp.express.taken;
     if wr.num_sge != 1 || wr.opcode != IBV_WR_SEND || taken == qp.express.posted {
         return false;
@@ -80,13 +94,17 @@ fn complete_if_signalled(qp: Qp, wr: &ibv_send_wr) {
     if (wr.send_flags | qp.express.forced_flags) & IBV_SEND_SIGNALED != 0 {
         // SAFETY: only a QP with a send CQ gets a lane.
         let mut cq = unsafe { qp.send_cq.unwrap_unchecked() };
-        cq.express.sent.add(wr.wr_id, qp.express.own_qp, IBV_WC_SEND);
+        cq.express
+            .sent
+            .add(wr.wr_id, qp.express.own_qp, IBV_WC_SEND);
     }
 }
 
 #[inline(never)]
 extern "C" fn post_repeats(qp: Qp, mut wr: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
-    let Some(lane) = open_lane(qp) else { return post::post_send(qp, wr, bad) };
+    let Some(lane) = open_lane(qp) else {
+        return post::post_send(qp, wr, bad);
+    };
     while repeat(qp, lane, wr, SHORT) || repeat(qp, lane, wr, SHELVED) {
         complete_if_signalled(qp, wr);
         // SAFETY: the list is the program's.
@@ -100,8 +118,14 @@ extern "C" fn post_repeats(qp: Qp, mut wr: &ibv_send_wr, bad: *mut *const ibv_se
 }
 
 #[inline(never)]
-extern "C" fn post_small_sends(mut qp: Qp, mut wr: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
-    let Some(lane) = open_lane(qp) else { return post::post_send(qp, wr, bad) };
+extern "C" fn post_small_sends(
+    mut qp: Qp,
+    mut wr: &ibv_send_wr,
+    bad: *mut *const ibv_send_wr,
+) -> c_int {
+    let Some(lane) = open_lane(qp) else {
+        return post::post_send(qp, wr, bad);
+    };
     loop {
         let span = match wr.num_sge {
             // SAFETY: the list has one entry.
@@ -123,7 +147,12 @@ extern "C" fn post_small_sends(mut qp: Qp, mut wr: &ibv_send_wr, bad: *mut *cons
         qp.express.taken = qp.express.taken.wrapping_add(1);
         complete_if_signalled(qp, wr);
         // SAFETY: it fits, and the program says that this is its buffer.
-        unsafe { lane.write(Record::new(qp.express.remote_qp, span.length, imm), span.addr as *const u8) };
+        unsafe {
+            lane.write(
+                Record::new(qp.express.remote_qp, span.length, imm),
+                span.addr as *const u8,
+            )
+        };
         // SAFETY: the list is the program's.
         let Some(next) = (unsafe { wr.next.as_ref() }) else {
             lane.publish();
@@ -139,14 +168,24 @@ extern "C" fn post_small_sends(mut qp: Qp, mut wr: &ibv_send_wr, bad: *mut *cons
 #[inline(never)]
 extern "C" fn wait_and_post(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
     // SAFETY: `post_send` has seen that the list has this entry.
-    let len = if wr.num_sge == 1 { unsafe { (*wr.sg_list).length } } else { 0 };
+    let len = if wr.num_sge == 1 {
+        unsafe { (*wr.sg_list).length }
+    } else {
+        0
+    };
     let ready = len <= MAX_CARRIED && wait_for_room(qp, len).is_ok();
-    if ready { post_send(qp, wr, bad) } else { post::post_send(qp, wr, bad) }
+    if ready {
+        post_send(qp, wr, bad)
+    } else {
+        post::post_send(qp, wr, bad)
+    }
 }
 
 /// Looks at the peer's counters, for some microseconds if need be: that costs less than queueing the send.
 fn wait_for_room(mut qp: Qp, len: u32) -> Attempt {
-    let (Some(route), Some(mut cq)) = (qp.express.route.clone(), qp.send_cq) else { return Err(Setback::Busy) };
+    let (Some(route), Some(mut cq)) = (qp.express.route.clone(), qp.send_cq) else {
+        return Err(Setback::Busy);
+    };
     let mut setback = Setback::Busy;
     for _ in 0..if cq.express.impatient { 1 } else { 50 } {
         if qp.express.taken == qp.express.posted {
@@ -156,8 +195,15 @@ fn wait_for_room(mut qp: Qp, len: u32) -> Attempt {
             qp.express.posted = qp.express.taken;
             return Err(Setback::NoAnswer);
         }
-        let lane_has_room = route.outlet.as_ref().is_some_and(|outlet| outlet.lane.has_room(record_len(len)));
-        setback = if qp.express.taken == qp.express.posted { Setback::NoReceive } else { Setback::Busy };
+        let lane_has_room = route
+            .outlet
+            .as_ref()
+            .is_some_and(|outlet| outlet.lane.has_room(record_len(len)));
+        setback = if qp.express.taken == qp.express.posted {
+            Setback::NoReceive
+        } else {
+            Setback::Busy
+        };
         if setback == Setback::Busy && lane_has_room {
             cq.express.impatient = false;
             return Ok(());
@@ -200,7 +246,12 @@ pub fn suspend(mut qp: Qp) {
 }
 
 pub fn reopen(mut qp: Qp) {
-    if let Some(outlet) = qp.express.route.as_ref().and_then(|route| route.outlet.as_ref()) {
+    if let Some(outlet) = qp
+        .express
+        .route
+        .as_ref()
+        .and_then(|route| route.outlet.as_ref())
+    {
         qp.express.lane = &raw const outlet.lane;
     }
 }

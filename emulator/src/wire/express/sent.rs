@@ -15,8 +15,19 @@ struct Entry {
 impl Entry {
     #[inline(always)]
     fn success(self) -> Success {
-        let Self { wr_id, qp_num, opcode } = self;
-        Success { wr_id, qp_num, opcode, byte_len: 0, imm: 0, flags: 0 }
+        let Self {
+            wr_id,
+            qp_num,
+            opcode,
+        } = self;
+        Success {
+            wr_id,
+            qp_num,
+            opcode,
+            byte_len: 0,
+            imm: 0,
+            flags: 0,
+        }
     }
 }
 
@@ -31,7 +42,12 @@ pub struct Sent {
 impl Sent {
     pub fn with_room_for(completions: usize) -> Self {
         let room = completions.next_power_of_two();
-        Self { ring: vec![Entry::default(); room].into(), mask: room - 1, added: 0, polled: 0 }
+        Self {
+            ring: vec![Entry::default(); room].into(),
+            mask: room - 1,
+            added: 0,
+            polled: 0,
+        }
     }
 
     /// An overrun is found by the next poll.
@@ -39,7 +55,11 @@ impl Sent {
     pub fn add(&mut self, wr_id: u64, qp_num: u32, opcode: ibv_wc_opcode) {
         let place = self.added & self.mask;
         self.added += 1;
-        let entry = Entry { wr_id, qp_num, opcode };
+        let entry = Entry {
+            wr_id,
+            qp_num,
+            opcode,
+        };
         // SAFETY: the length is a power of two, and one more than the mask.
         unsafe { *self.ring.get_unchecked_mut(place) = entry };
     }
@@ -63,7 +83,11 @@ impl Sent {
 
     #[inline(always)]
     pub fn take_one(&mut self) -> Option<Success> {
-        if self.is_empty() { None } else { self.take(1).first().map(|entry| entry.success()) }
+        if self.is_empty() {
+            None
+        } else {
+            self.take(1).first().map(|entry| entry.success())
+        }
     }
 
     #[inline(never)]

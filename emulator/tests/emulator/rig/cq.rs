@@ -10,21 +10,43 @@ pub struct Cq(pub *mut ibv_cq);
 
 impl Cq {
     pub fn new(context: *mut ibv_context, plan: Plan) -> Result<Self, i32> {
-        let channel = if plan.channel { c!(ibv_create_comp_channel(context)) } else { null_mut() };
+        let channel = if plan.channel {
+            c!(ibv_create_comp_channel(context))
+        } else {
+            null_mut()
+        };
         let cq = match plan.fields {
-            None => c!(ibv_create_cq(context, plan.cqe as i32, null_mut(), channel, 0)),
+            None => c!(ibv_create_cq(
+                context,
+                plan.cqe as i32,
+                null_mut(),
+                channel,
+                0
+            )),
             Some(fields) => {
-                let mut attr =
-                    ibv_cq_init_attr_ex { cqe: plan.cqe, channel, wc_flags: fields.into(), ..Default::default() };
-                unsafe { extended(context).create_cq_ex.ok_or(libc::EOPNOTSUPP)?(context, &mut attr).cast() }
+                let mut attr = ibv_cq_init_attr_ex {
+                    cqe: plan.cqe,
+                    channel,
+                    wc_flags: fields.into(),
+                    ..Default::default()
+                };
+                unsafe {
+                    extended(context).create_cq_ex.ok_or(libc::EOPNOTSUPP)?(context, &mut attr)
+                        .cast()
+                }
             }
         };
-        if cq.is_null() { Err(errno()) } else { Ok(Self(cq)) }
+        if cq.is_null() {
+            Err(errno())
+        } else {
+            Ok(Self(cq))
+        }
     }
 
     pub fn poll(self) -> Option<ibv_wc> {
         let mut wc = ibv_wc::default();
-        (unsafe { (*(*self.0).context).ops.poll_cq.unwrap()(self.0, 1, &mut wc) } == 1).then_some(wc)
+        (unsafe { (*(*self.0).context).ops.poll_cq.unwrap()(self.0, 1, &mut wc) } == 1)
+            .then_some(wc)
     }
 
     pub fn next(self) -> ibv_wc {
@@ -38,7 +60,10 @@ impl Cq {
     }
 
     pub fn arm(self) {
-        assert_eq!(unsafe { (*(*self.0).context).ops.req_notify_cq.unwrap()(self.0, 0) }, 0);
+        assert_eq!(
+            unsafe { (*(*self.0).context).ops.req_notify_cq.unwrap()(self.0, 0) },
+            0
+        );
     }
 
     pub fn channel_fd(self) -> i32 {
@@ -46,7 +71,14 @@ impl Cq {
     }
 
     pub fn get_event(self) {
-        assert_eq!(c!(ibv_get_cq_event((*self.0).channel, &mut null_mut(), &mut null_mut())), 0);
+        assert_eq!(
+            c!(ibv_get_cq_event(
+                (*self.0).channel,
+                &mut null_mut(),
+                &mut null_mut()
+            )),
+            0
+        );
     }
 
     pub fn ex(self) -> ibv_cq_ex {

@@ -22,23 +22,60 @@ impl End {
         let context = id.raw().verbs;
         let pd = c!(ibv_alloc_pd(context));
         let [sends, receives] = [(); 2].map(|()| Cq::new(context, plan).unwrap());
-        let attr = ibv_srq_attr { max_wr: plan.depth, max_sge: 1, srq_limit: 0 };
+        let attr = ibv_srq_attr {
+            max_wr: plan.depth,
+            max_sge: 1,
+            srq_limit: 0,
+        };
         let srq = match plan.receives {
             Receives::Own => null_mut(),
-            Receives::Shared => c!(ibv_create_srq(pd, &mut ibv_srq_init_attr { attr, ..Default::default() })),
+            Receives::Shared => c!(ibv_create_srq(
+                pd,
+                &mut ibv_srq_init_attr {
+                    attr,
+                    ..Default::default()
+                }
+            )),
             Receives::Tagged => {
-                let comp_mask =
-                    IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_CQ | IBV_SRQ_INIT_ATTR_TM;
-                let (srq_type, cq, tm_cap) = (IBV_SRQT_TM, receives.0, ibv_tm_cap { max_num_tags: 2, max_ops: 8 });
-                let mut attr = ibv_srq_init_attr_ex { attr, comp_mask, srq_type, pd, cq, tm_cap, ..Default::default() };
+                let comp_mask = IBV_SRQ_INIT_ATTR_TYPE
+                    | IBV_SRQ_INIT_ATTR_PD
+                    | IBV_SRQ_INIT_ATTR_CQ
+                    | IBV_SRQ_INIT_ATTR_TM;
+                let (srq_type, cq, tm_cap) = (
+                    IBV_SRQT_TM,
+                    receives.0,
+                    ibv_tm_cap {
+                        max_num_tags: 2,
+                        max_ops: 8,
+                    },
+                );
+                let mut attr = ibv_srq_init_attr_ex {
+                    attr,
+                    comp_mask,
+                    srq_type,
+                    pd,
+                    cq,
+                    tm_cap,
+                    ..Default::default()
+                };
                 unsafe { extended(context).create_srq_ex.unwrap()(context, &mut attr) }
             }
         };
-        let access =
-            IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+        let access = IBV_ACCESS_LOCAL_WRITE
+            | IBV_ACCESS_REMOTE_WRITE
+            | IBV_ACCESS_REMOTE_READ
+            | IBV_ACCESS_REMOTE_ATOMIC;
         let buffer = vec![0u64; BUFFER_BYTES / 8].leak().as_mut_ptr().cast();
         let mr = c!(ibv_reg_mr(pd, buffer, BUFFER_BYTES, access as i32));
-        Self { id, pd, sends, receives, srq, mr, towards: None }
+        Self {
+            id,
+            pd,
+            sends,
+            receives,
+            srq,
+            mr,
+            towards: None,
+        }
     }
 
     /// These resources, with a new QP on `id`.
@@ -52,8 +89,19 @@ impl End {
             max_inline_data: 64,
         };
         let (send_cq, recv_cq, srq) = (self.sends.0, self.receives.0, self.srq);
-        let mut attr = ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, ..Default::default() };
-        if c!(rdma_create_qp(id.0, self.pd, &mut attr)) == 0 { Ok(Self { id, ..self }) } else { Err(errno()) }
+        let mut attr = ibv_qp_init_attr {
+            send_cq,
+            recv_cq,
+            srq,
+            cap,
+            qp_type,
+            ..Default::default()
+        };
+        if c!(rdma_create_qp(id.0, self.pd, &mut attr)) == 0 {
+            Ok(Self { id, ..self })
+        } else {
+            Err(errno())
+        }
     }
 
     pub fn new(id: Id, plan: Plan) -> Self {
@@ -82,7 +130,13 @@ impl End {
     }
 
     pub fn span(self, offset: usize, len: usize) -> ibv_sge {
-        unsafe { ibv_sge { addr: (*self.mr).addr as u64 + offset as u64, length: len as u32, lkey: (*self.mr).lkey } }
+        unsafe {
+            ibv_sge {
+                addr: (*self.mr).addr as u64 + offset as u64,
+                length: len as u32,
+                lkey: (*self.mr).lkey,
+            }
+        }
     }
 
     pub fn store(self, offset: usize, bytes: &[u8]) {
@@ -95,8 +149,15 @@ impl End {
 
     pub fn post_receive(self, wr_id: u64, spans: &[ibv_sge]) -> i32 {
         let (sg_list, num_sge) = (spans.as_ptr().cast_mut(), spans.len() as i32);
-        let (mut wr, ops) =
-            (ibv_recv_wr { wr_id, next: null_mut(), sg_list, num_sge }, unsafe { (*self.id.raw().verbs).ops });
+        let (mut wr, ops) = (
+            ibv_recv_wr {
+                wr_id,
+                next: null_mut(),
+                sg_list,
+                num_sge,
+            },
+            unsafe { (*self.id.raw().verbs).ops },
+        );
         match self.srq.is_null() {
             true => unsafe { ops.post_recv.unwrap()(self.id.raw().qp, &mut wr, &mut null_mut()) },
             false => unsafe { ops.post_srq_recv.unwrap()(self.srq, &mut wr, &mut null_mut()) },
@@ -105,36 +166,65 @@ impl End {
 
     /// Posts `count` receives. Number N lands at offset N x `len`.
     pub fn expect_messages(self, count: usize, len: usize) {
-        (0..count).for_each(|index| assert_eq!(self.post_receive(index as u64, &[self.span(index * len, len)]), 0));
+        (0..count).for_each(|index| {
+            assert_eq!(
+                self.post_receive(index as u64, &[self.span(index * len, len)]),
+                0
+            )
+        });
     }
 
     /// Posts a signalled send, or what `adjust` makes of it.
     pub fn post(self, wr_id: u64, spans: &[ibv_sge], adjust: impl FnOnce(&mut ibv_send_wr)) -> i32 {
         let (sg_list, num_sge) = (spans.as_ptr().cast_mut(), spans.len() as i32);
         let (opcode, send_flags) = (IBV_WR_SEND, IBV_SEND_SIGNALED);
-        let mut wr = ibv_send_wr { wr_id, sg_list, num_sge, opcode, send_flags, ..Default::default() };
+        let mut wr = ibv_send_wr {
+            wr_id,
+            sg_list,
+            num_sge,
+            opcode,
+            send_flags,
+            ..Default::default()
+        };
         if let Some((ah, remote_qpn)) = self.towards {
-            (wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey) = (ah, remote_qpn, RDMA_UDP_QKEY);
+            (wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey) =
+                (ah, remote_qpn, RDMA_UDP_QKEY);
         }
         adjust(&mut wr);
-        unsafe { (*self.id.raw().verbs).ops.post_send.unwrap()(self.id.raw().qp, &mut wr, &mut null_mut()) }
+        unsafe {
+            (*self.id.raw().verbs).ops.post_send.unwrap()(
+                self.id.raw().qp,
+                &mut wr,
+                &mut null_mut(),
+            )
+        }
     }
 
     /// Sends from a place of its own, since a send may wait.
     pub fn send(self, wr_id: u64, bytes: &[u8]) {
         let offset = BUFFER_BYTES / 2 + wr_id as usize % 64 * 256;
         self.store(offset, bytes);
-        assert_eq!(self.post(wr_id, &[self.span(offset, bytes.len())], |_| ()), 0);
+        assert_eq!(
+            self.post(wr_id, &[self.span(offset, bytes.len())], |_| ()),
+            0
+        );
     }
 
     pub fn destroy(self) {
         let channel = self.id.raw().channel;
         c!(rdma_destroy_qp(self.id.0));
         assert_eq!(
-            [c!(ibv_dereg_mr(self.mr)), c!(ibv_destroy_cq(self.sends.0)), c!(ibv_destroy_cq(self.receives.0))],
+            [
+                c!(ibv_dereg_mr(self.mr)),
+                c!(ibv_destroy_cq(self.sends.0)),
+                c!(ibv_destroy_cq(self.receives.0))
+            ],
             [0; 3]
         );
-        assert_eq!([c!(ibv_dealloc_pd(self.pd)), c!(rdma_destroy_id(self.id.0))], [0; 2]);
+        assert_eq!(
+            [c!(ibv_dealloc_pd(self.pd)), c!(rdma_destroy_id(self.id.0))],
+            [0; 2]
+        );
         c!(rdma_destroy_event_channel(channel));
     }
 }
@@ -142,9 +232,19 @@ impl End {
 /// A client and a server in this process. The listener is gone afterwards.
 pub fn pair(plan: Plan) -> (End, End) {
     let listener = Id::listening(plan);
-    let client = End::dialling(Plan { receives: Receives::Own, ..plan });
+    let client = End::dialling(Plan {
+        receives: Receives::Own,
+        ..plan
+    });
     let server = End::accepting(listener, plan);
-    let ends = (client.established(), if plan.datagrams { server } else { server.established() });
+    let ends = (
+        client.established(),
+        if plan.datagrams {
+            server
+        } else {
+            server.established()
+        },
+    );
     let channel = listener.raw().channel;
     c!(rdma_destroy_id(listener.0));
     c!(rdma_destroy_event_channel(channel));

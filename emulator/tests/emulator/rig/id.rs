@@ -19,10 +19,12 @@ fn socket_address(ip: &str, port: u16) -> rdma_addr__bindgen_ty_1 {
     all.src_sin.sin_port = port.to_be();
     match ip.parse().unwrap() {
         IpAddr::V4(ip) => {
-            (all.src_sin.sin_family, all.src_sin.sin_addr.s_addr) = (libc::AF_INET as _, ip.to_bits().to_be())
+            (all.src_sin.sin_family, all.src_sin.sin_addr.s_addr) =
+                (libc::AF_INET as _, ip.to_bits().to_be())
         }
         IpAddr::V6(ip) => {
-            (all.src_sin6.sin6_family, all.src_sin6.sin6_addr.s6_addr) = (libc::AF_INET6 as _, ip.octets())
+            (all.src_sin6.sin6_family, all.src_sin6.sin6_addr.s6_addr) =
+                (libc::AF_INET6 as _, ip.octets())
         }
     }
     all
@@ -30,7 +32,14 @@ fn socket_address(ip: &str, port: u16) -> rdma_addr__bindgen_ty_1 {
 
 impl Id {
     pub fn on(channel: *mut rdma_event_channel, plan: Plan) -> Self {
-        let (mut id, ps) = (null_mut(), if plan.datagrams { RDMA_PS_UDP } else { RDMA_PS_TCP });
+        let (mut id, ps) = (
+            null_mut(),
+            if plan.datagrams {
+                RDMA_PS_UDP
+            } else {
+                RDMA_PS_TCP
+            },
+        );
         assert_eq!(c!(rdma_create_id(channel, &mut id, null_mut(), ps)), 0);
         Self(id)
     }
@@ -46,7 +55,11 @@ impl Id {
     pub fn bind(self, address: &str) -> Result<(), i32> {
         let address: SocketAddr = address.parse().unwrap();
         let mut address = socket_address(&address.ip().to_string(), address.port());
-        if c!(rdma_bind_addr(self.0, (&raw mut address).cast())) == 0 { Ok(()) } else { Err(errno()) }
+        if c!(rdma_bind_addr(self.0, (&raw mut address).cast())) == 0 {
+            Ok(())
+        } else {
+            Err(errno())
+        }
     }
 
     pub fn listening(plan: Plan) -> Self {
@@ -58,7 +71,15 @@ impl Id {
 
     pub fn resolve_address(self, ip: &str) {
         let mut address = socket_address(ip, PORT);
-        assert_eq!(c!(rdma_resolve_addr(self.0, null_mut(), (&raw mut address).cast(), 1000)), 0);
+        assert_eq!(
+            c!(rdma_resolve_addr(
+                self.0,
+                null_mut(),
+                (&raw mut address).cast(),
+                1000
+            )),
+            0
+        );
     }
 
     pub fn resolve(self, plan: Plan) -> Self {
@@ -83,7 +104,8 @@ impl Id {
         let mut event = null_mut();
         assert_eq!(c!(rdma_get_cm_event(self.raw().channel, &mut event)), 0);
         let (raw, param) = unsafe { (*event, (*event).param.conn) };
-        let private = (0..param.private_data_len.into()).map(|at| unsafe { *param.private_data.cast::<u8>().add(at) });
+        let private = (0..param.private_data_len.into())
+            .map(|at| unsafe { *param.private_data.cast::<u8>().add(at) });
         let private = private.collect();
         c!(rdma_ack_cm_event(event));
         assert_eq!(raw.event, kind);
@@ -93,7 +115,10 @@ impl Id {
     /// The id of the next request, on a channel of its own.
     pub fn next_request(self) -> Self {
         let id = Self(self.expect(RDMA_CM_EVENT_CONNECT_REQUEST).raw.id);
-        assert_eq!(c!(rdma_migrate_id(id.0, API.rdma_create_event_channel())), 0);
+        assert_eq!(
+            c!(rdma_migrate_id(id.0, API.rdma_create_event_channel())),
+            0
+        );
         id
     }
 }

@@ -16,8 +16,9 @@ pub use self::id::Id;
 use crate::sys::*;
 
 /// Loading fails unless every function that cqtrace calls is exported.
-pub static API: LazyLock<Functions> =
-    LazyLock::new(|| unsafe { Functions::from_library(libloading::os::unix::Library::this()).unwrap() });
+pub static API: LazyLock<Functions> = LazyLock::new(|| unsafe {
+    Functions::from_library(libloading::os::unix::Library::this()).unwrap()
+});
 
 /// Calls C on a test's own objects.
 macro_rules! c {
@@ -39,7 +40,10 @@ pub fn errno() -> i32 {
 }
 
 pub fn read_clock(clock: libc::clockid_t) -> u64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
     unsafe { libc::clock_gettime(clock, &mut time) };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
@@ -49,7 +53,17 @@ pub fn now() -> u64 {
 }
 
 pub fn is_readable(fd: i32, wait_ms: i32) -> bool {
-    unsafe { libc::poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, wait_ms) == 1 }
+    unsafe {
+        libc::poll(
+            &mut libc::pollfd {
+                fd,
+                events: libc::POLLIN,
+                revents: 0,
+            },
+            1,
+            wait_ms,
+        ) == 1
+    }
 }
 
 pub fn extended(context: *mut ibv_context) -> &'static verbs_context {
@@ -89,5 +103,11 @@ pub const RC: Plan = Plan {
     receives: Receives::Own,
     receive_spans: 2,
 };
-pub const UD: Plan = Plan { datagrams: true, ..RC };
-pub const STAMPED: Plan = Plan { fields: Some(TIMESTAMP), ..RC };
+pub const UD: Plan = Plan {
+    datagrams: true,
+    ..RC
+};
+pub const STAMPED: Plan = Plan {
+    fields: Some(TIMESTAMP),
+    ..RC
+};
