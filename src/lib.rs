@@ -3,23 +3,28 @@
 //!
 //! `docs/code-structure.md` says what each module does and which it may use.
 
-pub mod cli;
-pub mod clock;
-pub mod compat;
-pub mod engine;
-pub mod error;
-pub mod interrupt;
-pub mod mesh;
-pub mod os;
-pub mod output;
-pub mod peer;
-pub mod plan;
-pub mod rdma;
-pub mod stats;
-pub mod sweep;
-pub mod sys;
-pub mod trace;
-pub mod units;
+mod choice;
+mod cli;
+mod clock;
+mod compat;
+mod connect;
+mod engine;
+mod error;
+pub mod internals;
+mod mesh;
+mod os;
+mod output;
+mod peer;
+mod plan;
+mod rdma;
+mod splitmix;
+mod stats;
+mod sweep;
+mod sys;
+mod trace;
+mod units;
+
+pub use self::cli::main;
 
 /// Property tests try the same inputs every time, so that a failure can be repeated.
 #[cfg(test)]

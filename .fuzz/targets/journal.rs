@@ -2,8 +2,8 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Some(trace) = cqtrace::trace::join_untrusted(bytes) {
-        let _ = cqtrace::stats::summarise(&trace.facts, &trace)
-            .map(|summary| cqtrace::output::summary_text(&summary));
+    if let Some(trace) = cqtrace::internals::join_untrusted(bytes) {
+        let _ = cqtrace::internals::summarise(&trace.facts, &trace)
+            .map(|summary| cqtrace::internals::summary_text(&summary));
     }
 });

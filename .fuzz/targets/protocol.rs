@@ -2,5 +2,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    cqtrace::peer::protocol::decode_untrusted(bytes);
+    cqtrace::internals::decode_untrusted(bytes);
 });

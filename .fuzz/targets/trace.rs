@@ -2,5 +2,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let _ = cqtrace::output::report_on_bytes(bytes);
+    let _ = cqtrace::internals::report_on_bytes(bytes);
 });

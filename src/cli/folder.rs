@@ -10,17 +10,17 @@ use crate::stats::Threshold;
 use crate::{mesh, sweep};
 
 pub enum Folder {
-    Sweep(sweep::Results),
-    Mesh(mesh::Results),
+    Sweep(sweep::SweepResults),
+    Mesh(mesh::MeshResults),
 }
 
 impl Folder {
     pub fn open(path: &Path) -> Result<Self> {
         if path.join(SWEEP_JSON).exists() {
-            return sweep::Results::load(path).map(Self::Sweep);
+            return sweep::SweepResults::load(path).map(Self::Sweep);
         }
         if path.join(MESH_JSON).exists() {
-            return mesh::Results::load(path).map(Self::Mesh);
+            return mesh::MeshResults::load(path).map(Self::Mesh);
         }
         Err(Error::failed(format!(
             "{} is a folder with no {SWEEP_JSON} or {MESH_JSON}",

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
 
+use crate::connect::LocalChoice;
 use crate::engine::Core;
 use crate::error::Result;
-use crate::interrupt::Interrupt;
-use crate::peer::{Client, Destination, HostSettings, LocalChoice};
+use crate::os::Interrupt;
+use crate::peer::{Client, Destination, HostSettings};
 use crate::plan::DEFAULT_PORT;
 use crate::rdma::{DeviceName, parse_cpu_list};
 use crate::trace::SpoolDir;

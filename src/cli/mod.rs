@@ -1,26 +1,24 @@
 //! The command line: one file for each command.
 
-mod compare;
-mod completions;
-mod devices;
-pub mod export;
+mod arguments;
+mod commands;
+mod export;
 mod folder;
 mod hints;
 mod host;
 mod lists;
-mod mesh;
-mod report;
-mod run;
-mod serve;
-mod sweep;
-mod ucmatose;
-mod udaddy;
 mod workload;
+
+use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use self::commands::{
+    compare, completions, devices, mesh, report, run, serve, sweep, ucmatose, udaddy,
+};
 use crate::error::Result;
-use crate::rdma::os_failure;
+use crate::os::os_failure;
+use crate::output::print_error;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -65,11 +63,22 @@ enum Command {
     ManPages(completions::ManPagesArgs),
 }
 
-pub fn run() -> Result<()> {
+/// The whole program. This is the only place that turns an error into an exit status.
+pub fn main() -> ExitCode {
+    let Err(error) = run() else {
+        return ExitCode::SUCCESS;
+    };
+    if !error.is_shown() {
+        print_error(&error);
+    }
+    ExitCode::from(error.exit_status())
+}
+
+fn run() -> Result<()> {
     // A write past `ulimit -f` then fails with a reason, instead of ending the process without one.
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default())
         .map_err(|error| os_failure("handle signals", &error))?;
-    match ucmatose::parse_arguments::<Cli>()?.command {
+    match arguments::parse::<Cli>()?.command {
         Command::Serve(args) => args.run(),
         Command::Run(args) => args.run(),
         Command::Sweep(args) => args.run(),

@@ -54,8 +54,8 @@ pub struct Fit {
 }
 
 impl Fit {
-    /// `most_drift` is how far the clocks' rates can differ, such as 500e-6. Needs at least one bracket.
-    pub fn through(brackets: &[Bracket], most_drift: f64) -> Option<Self> {
+    /// `max_drift` is how far the clocks' rates can differ, such as 500e-6. Needs at least one bracket.
+    pub fn through(brackets: &[Bracket], max_drift: f64) -> Option<Self> {
         let mut brackets: Vec<Bracket> = brackets
             .iter()
             .copied()
@@ -84,14 +84,14 @@ impl Fit {
             .iter()
             .map(knot)
             .partition(|knot| knot.bound <= widest_good);
-        if let Some(tightened) = tighten(&good, most_drift) {
+        if let Some(tightened) = tighten(&good, max_drift) {
             good = tightened;
         }
-        let mut fit = Self::from_knots(base, good, most_drift);
+        let mut fit = Self::from_knots(base, good, max_drift);
 
         // Where a wide bracket shows the fit to be wrong, move the fit just as far as it must go.
         let all: Vec<Knot> = brackets.iter().map(knot).collect();
-        let mut contradicted = tighten(&all, most_drift).is_none();
+        let mut contradicted = tighten(&all, max_drift).is_none();
         let mut correct = |wide: &Knot| {
             let (offset, bound) = fit.offset_at(wide.at);
             let nearest = offset.clamp(wide.offset - wide.bound, wide.offset + wide.bound);
@@ -112,7 +112,7 @@ impl Fit {
         if !corrections.is_empty() {
             fit.knots.extend(corrections);
             fit.knots.sort_by_key(|knot| knot.at);
-            fit = Self::from_knots(base, fit.knots, most_drift);
+            fit = Self::from_knots(base, fit.knots, max_drift);
         }
         Some(Self {
             contradicted,
@@ -122,8 +122,8 @@ impl Fit {
 
     /// As [`Fit::through`], but if the brackets contradict each other, every bound covers all the offsets that they show.
     /// A clock has then jumped, and nothing says when.
-    pub fn allowing_for_jumps(brackets: &[Bracket], most_drift: f64) -> Option<Self> {
-        let fit = Self::through(brackets, most_drift)?;
+    pub fn allowing_for_jumps(brackets: &[Bracket], max_drift: f64) -> Option<Self> {
+        let fit = Self::through(brackets, max_drift)?;
         if !fit.contradicted {
             return Some(fit);
         }
@@ -143,26 +143,26 @@ impl Fit {
             .map(|two| two[1].after.abs_diff(two[0].before))
             .max()
             .unwrap_or(0);
-        let jump_bound = highest - lowest + longest_gap as f64 * most_drift;
+        let jump_bound = highest - lowest + longest_gap as f64 * max_drift;
         // The measured slope has the jump in it, so it says nothing about the drift.
         Some(Self {
             jump_bound,
             slope: 0.0,
-            slope_bound: most_drift,
+            slope_bound: max_drift,
             ..fit
         })
     }
 
-    fn from_knots(base: i64, knots: Vec<Knot>, most_drift: f64) -> Self {
+    fn from_knots(base: i64, knots: Vec<Knot>, max_drift: f64) -> Self {
         let (first, last) = (knots[0], knots[knots.len() - 1]);
         let span = last.at.wrapping_sub(first.at) as f64;
-        let (mut least, mut most) = (-most_drift, most_drift);
+        let (mut least, mut most) = (-max_drift, max_drift);
         if span > 0.0 {
             let (measured, error) = (
                 (last.offset - first.offset) / span,
                 (first.bound + last.bound) / span,
             );
-            (least, most) = match measured.abs() - error <= most_drift {
+            (least, most) = match measured.abs() - error <= max_drift {
                 true => (least.max(measured - error), most.min(measured + error)),
                 false => (measured - error, measured + error),
             };
@@ -273,7 +273,7 @@ impl Fit {
 
 /// Narrows each knot to what its neighbours allow. Without this, the noise of two brackets close in time
 /// would pass for a large drift and stretch every interval between them. `None` if the drift is larger.
-fn tighten(knots: &[Knot], most_drift: f64) -> Option<Vec<Knot>> {
+fn tighten(knots: &[Knot], max_drift: f64) -> Option<Vec<Knot>> {
     let mut ranges: Vec<(f64, f64)> = knots
         .iter()
         .map(|knot| (knot.offset - knot.bound, knot.offset + knot.bound))
@@ -283,7 +283,7 @@ fn tighten(knots: &[Knot], most_drift: f64) -> Option<Vec<Knot>> {
         .clone()
         .chain(forwards.rev().map(|(earlier, later)| (later, earlier)))
     {
-        let reach = knots[to].at.abs_diff(knots[from].at) as f64 * most_drift;
+        let reach = knots[to].at.abs_diff(knots[from].at) as f64 * max_drift;
         ranges[to] = (
             ranges[to].0.max(ranges[from].0 - reach),
             ranges[to].1.min(ranges[from].1 + reach),

@@ -185,8 +185,8 @@ impl HostClock {
 
     /// The scale from `start` until now. It waits if that is too short to give the rate to about 10 ppm.
     pub fn scale_since(self, start: Anchor) -> HostScale {
-        const SHORTEST_NS: i64 = 2_000_000;
-        let missing = SHORTEST_NS - (monotonic_raw() as i64 - start.ns);
+        const MIN_SPAN_NS: i64 = 2_000_000;
+        let missing = MIN_SPAN_NS - (monotonic_raw() as i64 - start.ns);
         if self.has_counter && missing > 0 {
             std::thread::sleep(Duration::from_nanos(missing as u64));
         }

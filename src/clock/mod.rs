@@ -7,5 +7,5 @@ mod readings;
 
 pub use self::fit::{Bracket, Fit, Located};
 pub use self::host::{Anchor, HostClock, HostScale, Ticks, unix_now_ns};
-pub use self::nic::{NicCounter, NicFit, NicTicks, Stopwatch};
+pub use self::nic::{ElapsedCounter, NicCounter, NicFit, NicTicks};
 pub use self::readings::{Reading, Readings};

@@ -16,7 +16,7 @@ pub struct NicCounter {
 }
 
 /// How far the advertised rate can be from the true one.
-const MOST_DRIFT: f64 = 0.01;
+const MAX_DRIFT: f64 = 0.01;
 
 impl NicCounter {
     fn ticks_per_ns(&self) -> f64 {
@@ -82,7 +82,7 @@ impl NicFit {
             }
             reading.bracket(scale, counter.nominal_ns(count))
         });
-        let to_host = Fit::through(&brackets.collect::<Vec<_>>(), MOST_DRIFT)?;
+        let to_host = Fit::through(&brackets.collect::<Vec<_>>(), MAX_DRIFT)?;
         Some(Self {
             counter,
             first: first.value,
@@ -124,14 +124,14 @@ impl NicFit {
 
 /// For a counter that cannot be read: the time since one stamp, at the advertised rate.
 #[derive(Clone, Copy, Debug)]
-pub struct Stopwatch {
+pub struct ElapsedCounter {
     counter: NicCounter,
     first: u64,
     count: i64,
     counted_at_ns: i64,
 }
 
-impl Stopwatch {
+impl ElapsedCounter {
     pub fn new(counter: NicCounter, first: NicTicks, polled_ns: i64) -> Self {
         Self {
             counter,
@@ -267,7 +267,7 @@ mod tests {
             clock in clocks(),
             steps in prop::collection::vec((0..60 * SECOND, 0..SECOND), 1..200),
         ) {
-            let mut stopwatch = Stopwatch::new(clock.counter, NicTicks(clock.at(0)), 0);
+            let mut stopwatch = ElapsedCounter::new(clock.counter, NicTicks(clock.at(0)), 0);
             let mut now = 0;
             for (gap, poll_delay) in steps {
                 now += gap;

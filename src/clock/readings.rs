@@ -50,14 +50,14 @@ pub struct Readings {
 }
 
 impl Readings {
-    const MOST: usize = 8192;
+    const MAX_READINGS: usize = 8192;
 
     pub fn push(&mut self, reading: Reading) {
         // The newest stands in the last place until a later one arrives, and stays only if it was due.
         if self.offered > 0 && !(self.offered - 1).is_multiple_of(1 << self.halvings) {
             self.kept.pop();
         }
-        if self.kept.len() == Self::MOST {
+        if self.kept.len() == Self::MAX_READINGS {
             self.kept = self.kept.iter().copied().step_by(2).collect();
             self.halvings += 1;
         }

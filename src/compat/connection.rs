@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use super::bench::Bench;
-use super::{POLL_BATCH, Test, Tool};
+use super::context::CompatContext;
+use super::{CompatPlan, POLL_BATCH, Tool};
 use crate::clock::HostClock;
 use crate::engine::{Fault, RecordedStream};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, GRH_BYTES};
 use crate::rdma::{
-    Access, AddressHandle, Buffer, CmId, Completion, Completions, Cq, CqSettings, DatagramPeer, Qp,
-    QpSettings, ReceiveList, SendKind, SendList, WcStatus,
+    Access, AddressHandle, CmId, Completion, Completions, Cq, CqSettings, DatagramPeer,
+    MemoryRegion, Qp, QpSettings, RecvWrChain, SendKind, SendWrChain,
 };
-use crate::trace::{Journal, Poll, Tally};
+use crate::trace::WcStatus;
+use crate::trace::{Journal, Poll, StreamCounts};
 
 /// What polling any connection needs, and the gravest fault that it has met.
 pub struct Poller {
@@ -51,18 +52,18 @@ impl Poller {
 }
 
 /// One direction. A request's id is its message's number.
-struct Stream {
+struct RecordedCq {
     cq: Cq,
     journal: Journal,
-    tally: Tally,
+    tally: StreamCounts,
 }
 
-pub struct Connection {
+pub struct CompatConnection {
     number: u32,
-    sends: SendList,
-    inbox: Arc<Buffer>,
-    tx: Stream,
-    rx: Stream,
+    sends: SendWrChain,
+    inbox: Arc<MemoryRegion>,
+    tx: RecordedCq,
+    rx: RecordedCq,
     posted: u64,
     /// Tells udaddy's server where to reply.
     last_received: Option<Completion>,
@@ -72,22 +73,27 @@ pub struct Connection {
     pub peer_has_left: bool,
 }
 
-impl Connection {
+impl CompatConnection {
     /// With its receives posted, ready to connect or accept.
-    pub fn new(test: &Test, bench: &mut Bench, number: u32, id: &Arc<CmId>) -> Result<Self> {
-        let (sends, receives) = (test.count() as u32, bench.receives);
-        let (tx_read, rx_read) = (bench.capture.tx_read, bench.capture.rx_read);
-        let mut stream = |direction, read, size| -> Result<Stream> {
+    pub fn new(
+        test: &CompatPlan,
+        context: &mut CompatContext,
+        number: u32,
+        id: &Arc<CmId>,
+    ) -> Result<Self> {
+        let (sends, receives) = (test.count() as u32, context.receives);
+        let (tx_read, rx_read) = (context.capture.tx_read, context.capture.rx_read);
+        let mut stream = |direction, read, size| -> Result<RecordedCq> {
             let settings = CqSettings {
                 read,
                 size,
-                ..CqSettings::small(bench.capture.format)
+                ..CqSettings::small(context.capture.format)
             };
-            let cq = Cq::new(bench.pd.device(), &settings)?;
-            Ok(Stream {
+            let cq = Cq::new(context.pd.device(), &settings)?;
+            Ok(RecordedCq {
                 cq,
-                journal: bench.journal(test, direction)?,
-                tally: Tally::default(),
+                journal: context.journal(test, direction)?,
+                tally: StreamCounts::default(),
             })
         };
         let tx = stream(Direction::Tx, tx_read, sends)?;
@@ -100,20 +106,20 @@ impl Connection {
             inline: 0,
             srq: None,
         };
-        let qp = Qp::new(id, &bench.pd, &settings)?;
+        let qp = Qp::new(id, &context.pd, &settings)?;
 
         let (inbox, mut ids) = (
-            Buffer::new(&bench.pd, bench.receive_bytes.into(), Access::Nothing)?,
+            MemoryRegion::new(&context.pd, context.receive_bytes.into(), Access::Nothing)?,
             0..,
         );
-        ReceiveList::for_qp(&qp, &inbox, 0, bench.receive_bytes)
+        RecvWrChain::for_qp(&qp, &inbox, 0, context.receive_bytes)
             .post(receives, || (ids.next().unwrap_or(0), None))?;
         let kind = if test.tool == Tool::Udaddy {
             SendKind::SendWithImmediate
         } else {
             SendKind::Send
         };
-        let mut sends = SendList::new(&qp, kind, 1, &bench.payload, 0, test.plan.size)?;
+        let mut sends = SendWrChain::new(&qp, kind, 1, &context.payload, 0, test.plan.size)?;
         if test.tool == Tool::Udaddy {
             sends.set_immediate(0, qp.number());
         }
@@ -151,8 +157,8 @@ impl Connection {
         }
     }
 
-    pub fn aim_at(&mut self, bench: &Bench, peer: &DatagramPeer) -> Result<()> {
-        AddressHandle::new(&bench.pd, peer).map(|to| self.sends.set_destination(to))
+    pub fn aim_at(&mut self, context: &CompatContext, peer: &DatagramPeer) -> Result<()> {
+        AddressHandle::new(&context.pd, peer).map(|to| self.sends.set_destination(to))
     }
 
     /// udaddy's datagrams carry their sender's queue pair in the immediate data.
@@ -184,7 +190,7 @@ impl Connection {
     }
 
     /// Polls each queue once, and says whether anything had completed.
-    pub fn poll(&mut self, test: &Test, poller: &mut Poller) -> Result<bool> {
+    pub fn poll(&mut self, test: &CompatPlan, poller: &mut Poller) -> Result<bool> {
         Ok(
             (self.tx.tally.messages < self.posted && self.poll_sends(poller)?)
                 | self.poll_receives(test, poller)?,
@@ -192,7 +198,7 @@ impl Connection {
     }
 
     fn poll_sends(&mut self, poller: &mut Poller) -> Result<bool> {
-        let Stream { cq, journal, tally } = &mut self.tx;
+        let RecordedCq { cq, journal, tally } = &mut self.tx;
         let Some((poll, fault)) = poller.poll(cq)? else {
             return Ok(false);
         };
@@ -211,8 +217,8 @@ impl Connection {
         Ok(true)
     }
 
-    fn poll_receives(&mut self, test: &Test, poller: &mut Poller) -> Result<bool> {
-        let (Stream { cq, journal, tally }, number) = (&mut self.rx, self.number);
+    fn poll_receives(&mut self, test: &CompatPlan, poller: &mut Poller) -> Result<bool> {
+        let (RecordedCq { cq, journal, tally }, number) = (&mut self.rx, self.number);
         let Some((poll, fault)) = poller.poll(cq)? else {
             return Ok(false);
         };
@@ -266,7 +272,7 @@ impl Connection {
     pub fn into_streams(mut self) -> [RecordedStream; 2] {
         self.tx.tally.errors = self.posted - self.tx.tally.messages;
         [(Direction::Tx, self.tx), (Direction::Rx, self.rx)].map(
-            |(direction, Stream { journal, tally, .. })| RecordedStream {
+            |(direction, RecordedCq { journal, tally, .. })| RecordedStream {
                 connection: self.number,
                 direction,
                 tally,

@@ -3,15 +3,15 @@
 //! Their protocols have no plan, credits or headers: each end is told the numbers by its own flags,
 //! posts all of its receives before connecting, and sends all of its messages at once.
 
-mod bench;
+mod cm_connections;
 mod connection;
-mod script;
-mod switchboard;
+mod context;
+mod run;
 mod vendor;
 
 use std::net::SocketAddr;
 
-pub use self::script::run;
+pub use self::run::run;
 pub use self::vendor::VendorLines;
 use crate::plan::{Plan, Side};
 
@@ -52,7 +52,7 @@ impl Tool {
 
 /// What one end is to do.
 #[derive(Clone, Debug)]
-pub struct Test {
+pub struct CompatPlan {
     pub tool: Tool,
     pub plan: Plan,
     /// Makes this end the client.
@@ -65,7 +65,7 @@ pub struct Test {
     pub migrate: bool,
 }
 
-impl Test {
+impl CompatPlan {
     fn side(&self) -> Side {
         if self.server.is_some() {
             Side::Client

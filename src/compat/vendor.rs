@@ -17,7 +17,7 @@ pub struct VendorLines {
     zero_ns: i64,
 }
 
-enum Event {
+enum VendorEvent {
     Post,
     Completion {
         connection: u32,
@@ -37,7 +37,7 @@ impl VendorLines {
     pub fn print(&self, rows: &impl Rows) -> Result<()> {
         let mut events = Vec::new();
         rows.for_each_row(|row| {
-            events.extend(row.posted_ns.map(|ns| (ns, Event::Post)));
+            events.extend(row.posted_ns.map(|ns| (ns, VendorEvent::Post)));
             if let (Some(ns), Some(batch), Some(stamp)) = (row.polled_ns, row.batch, row.nic_ticks)
             {
                 let &Row {
@@ -48,7 +48,7 @@ impl VendorLines {
                 } = row;
                 events.push((
                     ns,
-                    Event::Completion {
+                    VendorEvent::Completion {
                         connection,
                         direction,
                         seq,
@@ -65,8 +65,8 @@ impl VendorLines {
         for (ns, event) in events {
             let now = self.fit.ticks_at(self.zero_ns + ns).0;
             let line = match event {
-                Event::Post => format!("Event: Post send was called in {now}\n"),
-                Event::Completion {
+                VendorEvent::Post => format!("Event: Post send was called in {now}\n"),
+                VendorEvent::Completion {
                     connection,
                     direction,
                     seq,

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::message::{MessageId, Naming};
+use super::message::{MessageId, Numbering};
 use super::payload::Payload;
 use crate::error::Result;
 use crate::plan::{GRH_BYTES, Op, Plan, Side, Transport};
-use crate::rdma::{Access, Buffer, Pd};
+use crate::rdma::{Access, MemoryRegion, Pd};
 
 const CACHE_LINE: u64 = 64;
 /// Connections whose payloads nobody reads share buffers beyond this, to spare the locked-memory limit.
@@ -25,7 +25,7 @@ impl Slots {
     fn new(plan: &Plan, connections: usize, size: u32, in_flight: u32) -> Self {
         let stride = u64::from(size).next_multiple_of(CACHE_LINE);
         let is_distinct = plan.has_buffer_per_message();
-        let most_groups = if is_distinct || plan.op.is_atomic() {
+        let max_groups = if is_distinct || plan.op.is_atomic() {
             u64::MAX
         } else {
             UNSHARED_BYTES / stride.max(1)
@@ -34,7 +34,7 @@ impl Slots {
             size,
             stride,
             per_connection: if is_distinct { in_flight.into() } else { 1 },
-            groups: most_groups.min(connections as u64).max(1),
+            groups: max_groups.min(connections as u64).max(1),
         }
     }
 
@@ -87,9 +87,9 @@ impl Slots {
 
 #[derive(Clone)]
 pub struct Buffers {
-    pub source: Arc<Buffer>,
+    pub source: Arc<MemoryRegion>,
     pub source_slots: Slots,
-    pub sink: Arc<Buffer>,
+    pub sink: Arc<MemoryRegion>,
     pub sink_slots: Slots,
 }
 
@@ -107,7 +107,7 @@ impl Buffers {
         pd: &Arc<Pd>,
         plan: &Plan,
         side: Side,
-        naming: Naming,
+        numbering: Numbering,
         connections: usize,
         tick: &mut impl FnMut() -> Result<()>,
     ) -> Result<Self> {
@@ -125,12 +125,12 @@ impl Buffers {
             Op::FetchAdd | Op::CmpSwap => Access::Atomic,
             Op::Send | Op::SendImm | Op::Tagged => Access::Nothing,
         };
-        let source = Buffer::ticking(pd, source_bytes, source_access, tick)?;
-        let sink = Buffer::ticking(pd, sink_bytes, sink_access, tick)?;
+        let source = MemoryRegion::ticking(pd, source_bytes, source_access, tick)?;
+        let sink = MemoryRegion::ticking(pd, sink_bytes, sink_access, tick)?;
         let sink_slots = Slots::sink(plan, connections);
         if plan.verify && sink_access == Access::Read {
             for index in 0..connections {
-                Payload::new(side, naming.connection(index), 0, plan.size)
+                Payload::new(side, numbering.connection(index), 0, plan.size)
                     .write(&sink, sink_slots.first_offset(index));
                 tick()?;
             }

@@ -3,19 +3,19 @@
 use crate::clock::NicCounter;
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Op, Plan, Timestamps, Transport, WcField};
-use crate::rdma::{CqFormat, Fields, Pd};
-use crate::trace::Layout;
+use crate::rdma::{CqFormat, CqeFields, Pd};
+use crate::trace::JournalLayout;
 
 /// A counter that wraps faster than this could wrap while a completion waits to be polled.
-const SHORTEST_PERIOD_NS: f64 = 10e6;
+const MIN_PERIOD_NS: f64 = 10e6;
 
 #[derive(Clone)]
 pub struct Capture {
     pub format: CqFormat,
-    pub tx_read: Fields,
-    pub rx_read: Fields,
-    pub tx_layout: Layout,
-    pub rx_layout: Layout,
+    pub tx_read: CqeFields,
+    pub rx_read: CqeFields,
+    pub tx_layout: JournalLayout,
+    pub rx_layout: JournalLayout,
     pub counter: Option<NicCounter>,
     /// Never `auto`. The stamps themselves are examined after the run, which can still overrule this.
     pub source: Timestamps,
@@ -23,21 +23,21 @@ pub struct Capture {
 }
 
 /// What must be read to have a field.
-fn fields_for(field: WcField) -> Fields {
+fn fields_for(field: WcField) -> CqeFields {
     match field {
-        WcField::Opcode => Fields::OPCODE,
-        WcField::Flags => Fields::FLAGS,
-        WcField::Imm => Fields::IMM | Fields::FLAGS,
-        WcField::QpNum => Fields::QP_NUM,
-        WcField::SrcQp => Fields::SRC_QP,
-        WcField::Slid => Fields::SLID,
-        WcField::Sl => Fields::SL,
-        WcField::DlidPathBits => Fields::DLID_PATH_BITS,
-        WcField::PkeyIndex => Fields::PKEY_INDEX,
-        WcField::Cvlan => Fields::CVLAN,
-        WcField::FlowTag => Fields::FLOW_TAG,
-        WcField::Tag => Fields::TM_INFO,
-        WcField::VendorErr => Fields::NONE,
+        WcField::Opcode => CqeFields::OPCODE,
+        WcField::Flags => CqeFields::FLAGS,
+        WcField::Imm => CqeFields::IMM | CqeFields::FLAGS,
+        WcField::QpNum => CqeFields::QP_NUM,
+        WcField::SrcQp => CqeFields::SRC_QP,
+        WcField::Slid => CqeFields::SLID,
+        WcField::Sl => CqeFields::SL,
+        WcField::DlidPathBits => CqeFields::DLID_PATH_BITS,
+        WcField::PkeyIndex => CqeFields::PKEY_INDEX,
+        WcField::Cvlan => CqeFields::CVLAN,
+        WcField::FlowTag => CqeFields::FLOW_TAG,
+        WcField::Tag => CqeFields::TM_INFO,
+        WcField::VendorErr => CqeFields::NONE,
     }
 }
 
@@ -57,20 +57,20 @@ fn is_valid(field: WcField, direction: Direction, plan: &Plan) -> bool {
 }
 
 /// What the loop needs of every receive.
-fn needed_to_receive(plan: &Plan) -> Fields {
-    let when = |needed: bool, fields| if needed { fields } else { Fields::NONE };
-    Fields::BYTE_LEN
-        | when(plan.srq, Fields::QP_NUM)
-        | when(plan.has_immediate(), Fields::IMM | Fields::FLAGS)
+fn needed_to_receive(plan: &Plan) -> CqeFields {
+    let when = |needed: bool, fields| if needed { fields } else { CqeFields::NONE };
+    CqeFields::BYTE_LEN
+        | when(plan.srq, CqeFields::QP_NUM)
+        | when(plan.has_immediate(), CqeFields::IMM | CqeFields::FLAGS)
         | when(
             plan.op == Op::Tagged,
-            Fields::TM_INFO | Fields::OPCODE | Fields::FLAGS,
+            CqeFields::TM_INFO | CqeFields::OPCODE | CqeFields::FLAGS,
         )
 }
 
 impl Capture {
     /// Decides by trying the device. `also` are fields that the caller must have in every receive.
-    pub fn choose(pd: &Pd, plan: &Plan, also: Fields) -> Result<Self> {
+    pub fn choose(pd: &Pd, plan: &Plan, also: CqeFields) -> Result<Self> {
         let needed = needed_to_receive(plan) | also;
         let (name, mut format) = (
             pd.device().name(),
@@ -82,7 +82,7 @@ impl Capture {
                     .help("use --op send"),
             );
         }
-        let (mut stamps, mut counter) = (Fields::NONE, None);
+        let (mut stamps, mut counter) = (CqeFields::NONE, None);
         let (source, reason) = match plan.timestamps {
             asked @ (Timestamps::Host | Timestamps::Off) => (asked, "asked for".to_owned()),
             asked => match stamped_format(pd, format, asked == Timestamps::Wallclock) {
@@ -124,14 +124,14 @@ impl Capture {
             let is_offered = |&field: &WcField| {
                 is_valid(field, direction, plan) && format.fields.contains(fields_for(field))
             };
-            Layout {
-                ticks: stamps.contains(Fields::TIMESTAMP),
-                wallclock: stamps.contains(Fields::WALLCLOCK),
+            JournalLayout {
+                ticks: stamps.contains(CqeFields::TIMESTAMP),
+                wallclock: stamps.contains(CqeFields::WALLCLOCK),
                 matched: direction == Direction::Rx && plan.op == Op::Tagged,
                 fields: plan.wc_fields.iter().copied().filter(is_offered).collect(),
             }
         };
-        let read = |layout: &Layout| {
+        let read = |layout: &JournalLayout| {
             layout
                 .fields
                 .iter()
@@ -151,7 +151,7 @@ impl Capture {
         })
     }
 
-    pub fn layout(&self, direction: Direction) -> &Layout {
+    pub fn layout(&self, direction: Direction) -> &JournalLayout {
         match direction {
             Direction::Tx => &self.tx_layout,
             Direction::Rx => &self.rx_layout,
@@ -164,7 +164,7 @@ fn stamped_format(
     pd: &Pd,
     format: CqFormat,
     wallclock: bool,
-) -> Result<(CqFormat, Fields, NicCounter), &'static str> {
+) -> Result<(CqFormat, CqeFields, NicCounter), &'static str> {
     let counter = NicCounter {
         mask: pd.device().timestamp_mask(),
         khz: pd.device().clock_khz(),
@@ -176,14 +176,17 @@ fn stamped_format(
         return Err("has no completion timestamps");
     }
     // irdma advertises a mask and accepts the flags, then returns a round-trip time.
-    if counter.khz == 0 || counter.period_ns() < SHORTEST_PERIOD_NS {
+    if counter.khz == 0 || counter.period_ns() < MIN_PERIOD_NS {
         return Err("has no clock behind its completion timestamps");
     }
     // With both flags the counter can check the wall clock. mlx5's real-time mode takes only the one.
-    let choices: &[Fields] = if wallclock {
-        &[Fields::TIMESTAMP | Fields::WALLCLOCK, Fields::WALLCLOCK]
+    let choices: &[CqeFields] = if wallclock {
+        &[
+            CqeFields::TIMESTAMP | CqeFields::WALLCLOCK,
+            CqeFields::WALLCLOCK,
+        ]
     } else {
-        &[Fields::TIMESTAMP]
+        &[CqeFields::TIMESTAMP]
     };
     let accepted = choices
         .iter()

@@ -90,15 +90,15 @@ impl Core {
     }
 
     /// Moves the calling thread here until the result is dropped.
-    pub fn visit(&self) -> Result<Visit> {
-        let visit = Visit(sched_getaffinity(THIS_THREAD).ok());
+    pub fn visit(&self) -> Result<AffinityGuard> {
+        let visit = AffinityGuard(sched_getaffinity(THIS_THREAD).ok());
         self.settle().map(|()| visit)
     }
 }
 
-pub struct Visit(Option<CpuSet>);
+pub struct AffinityGuard(Option<CpuSet>);
 
-impl Drop for Visit {
+impl Drop for AffinityGuard {
     fn drop(&mut self) {
         // It was allowed a moment ago. If it no longer is, staying here does no harm.
         let _ = self.0.map(|home| sched_setaffinity(THIS_THREAD, &home));

@@ -5,7 +5,8 @@ use std::fmt::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use crate::rdma::{Completion, WcStatus};
+use crate::rdma::Completion;
+use crate::trace::WcStatus;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

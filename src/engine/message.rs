@@ -31,13 +31,13 @@ impl MessageId {
 
 /// Turns a thread's ids into what the user knows a message by.
 #[derive(Clone, Copy)]
-pub struct Naming {
+pub struct Numbering {
     pub thread: u32,
     pub threads: u32,
     pub warmup: u64,
 }
 
-impl Naming {
+impl Numbering {
     pub fn connection(self, index: usize) -> u32 {
         index as u32 * self.threads + self.thread
     }
@@ -56,7 +56,7 @@ impl Naming {
 
 /// Successful completions of consecutive messages, or one that failed.
 #[derive(Clone, Copy)]
-pub struct Run {
+pub struct CompletionSpan {
     pub first: MessageId,
     /// Its place in the poll.
     pub place: usize,
@@ -65,13 +65,13 @@ pub struct Run {
 }
 
 /// A poll's completions, as runs.
-pub struct Runs<'a> {
+pub struct CompletionSpans<'a> {
     completions: &'a [Completion],
     is_one_run: bool,
     place: usize,
 }
 
-impl<'a> Runs<'a> {
+impl<'a> CompletionSpans<'a> {
     #[inline(always)]
     pub fn of(found: &'a Completions) -> Self {
         Self {
@@ -82,11 +82,11 @@ impl<'a> Runs<'a> {
     }
 }
 
-impl Iterator for Runs<'_> {
-    type Item = Run;
+impl Iterator for CompletionSpans<'_> {
+    type Item = CompletionSpan;
 
     #[inline(always)]
-    fn next(&mut self) -> Option<Run> {
+    fn next(&mut self) -> Option<CompletionSpan> {
         let (place, rest) = (self.place, self.completions.get(self.place..)?);
         let first = rest.first()?;
         let follows = |(completion, step): &(&Completion, u64)| {
@@ -98,7 +98,7 @@ impl Iterator for Runs<'_> {
             rest.iter().zip(0..).take_while(follows).count().max(1)
         };
         self.place += count;
-        Some(Run {
+        Some(CompletionSpan {
             first: MessageId::unpack(first.id()),
             place,
             count,

@@ -2,34 +2,33 @@
 
 mod buffers;
 mod capture;
-mod compose;
+mod channel;
 mod cores;
-mod crew;
+mod credits;
 mod fault;
-mod intake;
-mod lane;
-mod link;
+mod loop_clock;
 mod message;
-mod meter;
 mod missing;
-mod notices;
-mod outbound;
+mod pool;
+mod recv_mode;
+mod setup;
+mod wr_builder;
+
 mod pacing;
 mod payload;
 mod queues;
 mod receiver;
 mod records;
 mod sender;
-mod wake;
+
 mod worker;
 mod worklist;
 
 pub use self::capture::Capture;
+pub use self::channel::{ChannelSettings, MessageChannel};
 pub use self::cores::Core;
-pub use self::crew::{Crew, Outcome, Progress};
+pub use self::credits::max_message_bytes as max_credit_message_bytes;
 pub use self::fault::{Certainty, Fault};
-pub use self::lane::{Bench, Lane, Role};
-pub use self::link::{Link, LinkSettings};
-pub use self::notices::max_message_bytes as max_credit_message_bytes;
+pub use self::pool::{Progress, WorkerPool};
 pub use self::records::{ClockLog, Footprint, RecordedStream};
-pub use self::wake::{Bell, wait_for_input};
+pub use self::setup::{Role, RunContext, WorkerSetup};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::clock::Ticks;
 use crate::plan::{Arrivals, Plan, Side};
-use crate::trace::mix;
+use crate::splitmix::mix;
 
 /// How long after its duration a paced run may still send what was due, so that a stall at its end is seen too.
 pub const CATCH_UP: Duration = Duration::from_secs(1);

@@ -2,8 +2,8 @@
 
 use crate::error::{Error, Result};
 use crate::plan::Side;
-use crate::rdma::Buffer;
-use crate::trace::mix;
+use crate::rdma::MemoryRegion;
+use crate::splitmix::mix;
 
 const BLOCK: usize = 512;
 
@@ -48,7 +48,7 @@ impl Payload {
         })
     }
 
-    pub fn write(self, buffer: &Buffer, offset: usize) {
+    pub fn write(self, buffer: &MemoryRegion, offset: usize) {
         let copy = |start, block: &[u8]| {
             buffer.write(offset + start, block);
             Ok(())
@@ -56,7 +56,7 @@ impl Payload {
         self.for_each_block(copy).expect("copying cannot fail");
     }
 
-    pub fn check(self, buffer: &Buffer, offset: usize) -> Result<()> {
+    pub fn check(self, buffer: &MemoryRegion, offset: usize) -> Result<()> {
         let mut found = [0; BLOCK];
         self.for_each_block(|start, expected| {
             let found = &mut found[..expected.len()];

@@ -4,8 +4,9 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Capture, wait_for_input};
+use super::Capture;
 use crate::error::Result;
+use crate::os::wait_for_input;
 use crate::plan::{CqSharing, Plan, Side};
 use crate::rdma::{CompChannel, Cq, CqSettings, Device};
 
@@ -89,11 +90,11 @@ impl Queues {
         all.try_fold(false, |any, cq| Ok(cq.arm()? | any))
     }
 
-    pub fn sleep(&mut self, link: &mut Cq, patience: Duration) -> Result<()> {
+    pub fn sleep(&mut self, link: &mut Cq, timeout: Duration) -> Result<()> {
         let Some(channel) = &self.channel else {
             return Ok(());
         };
-        wait_for_input([channel.as_fd()], patience)?;
+        wait_for_input([channel.as_fd()], timeout)?;
         while let Some(label) = channel.next_fired()? {
             match self.pairs.get_mut(label / 2) {
                 Some(pair) if label % 2 == 0 => pair.send.fired(),

@@ -3,28 +3,29 @@
 use std::time::Duration;
 
 use super::Fault;
-use super::intake::{Intake, Intook};
-use super::message::{MessageId, Naming, Runs};
-use super::meter::Meter;
+use super::credits::{CreditOutbox, NoticeKind};
+use super::loop_clock::LoopClock;
+use super::message::{CompletionSpans, MessageId, Numbering};
 use super::missing::MissingDatagrams;
-use super::notices::{Kind, Outbox};
+use super::recv_mode::{RecvMode, RecvState};
 use super::worklist::Worklist;
 use crate::clock::Ticks;
 use crate::error::Result;
 use crate::plan::{Plan, Transport};
-use crate::rdma::{Completion, Completions, WcStatus};
-use crate::trace::{Journal, Tally};
+use crate::rdma::{Completion, Completions};
+use crate::trace::WcStatus;
+use crate::trace::{Journal, StreamCounts};
 
 /// How long after the last arrival a missing datagram is lost.
 const GRACE: Duration = Duration::from_millis(250);
 
 /// One connection's receiving state.
-pub struct Inbound {
+pub struct RecvConnection {
     /// Absent if the messages have no `rx` rows.
     pub journal: Option<Journal>,
     /// Follows the highest number seen.
     pub next: u64,
-    pub tally: Tally,
+    pub tally: StreamCounts,
     granted: u64,
     /// Where the sender says that its messages ended.
     total: Option<u64>,
@@ -36,12 +37,12 @@ pub struct Inbound {
     is_done: bool,
 }
 
-impl Inbound {
+impl RecvConnection {
     pub fn new(plan: &Plan, journal: Option<Journal>) -> Self {
         Self {
             journal,
             next: 0,
-            tally: Tally::default(),
+            tally: StreamCounts::default(),
             granted: plan.rx_depth.into(),
             total: None,
             missing: MissingDatagrams::default(),
@@ -51,8 +52,8 @@ impl Inbound {
         }
     }
 
-    pub fn final_tally(&self, warmup: u64) -> Tally {
-        let Tally {
+    pub fn final_tally(&self, warmup: u64) -> StreamCounts {
+        let StreamCounts {
             messages: arrivals,
             duplicates,
             ..
@@ -62,7 +63,7 @@ impl Inbound {
             .filter(|_| self.is_done)
             .unwrap_or(self.next)
             .saturating_sub(warmup);
-        Tally {
+        StreamCounts {
             messages: arrivals - duplicates,
             settled_below,
             ..self.tally
@@ -71,13 +72,13 @@ impl Inbound {
 }
 
 pub struct Receiver<I> {
-    pub connections: Vec<Inbound>,
-    pub intake: I,
+    pub connections: Vec<RecvConnection>,
+    pub recv_mode: I,
     /// Those that have used up receives.
     touched: Worklist,
     /// Those whose sender has sent a notice that is not yet dealt with.
     noticed: Worklist,
-    naming: Naming,
+    numbering: Numbering,
     rx_depth: u64,
     /// Credits are granted in batches of this many, up to the run's planned end.
     grant_batch: u64,
@@ -96,13 +97,13 @@ pub struct Receiver<I> {
     pub arrived: u64,
 }
 
-impl<I: Intake> Receiver<I> {
+impl<I: RecvMode> Receiver<I> {
     pub fn new(
         plan: &Plan,
-        naming: Naming,
-        connections: Vec<Inbound>,
-        intake: I,
-        meter: &Meter,
+        numbering: Numbering,
+        connections: Vec<RecvConnection>,
+        recv_mode: I,
+        meter: &LoopClock,
     ) -> Self {
         let count = connections.len();
         // Batches and missing datagrams together withhold at most this, or a sender could wait for a full post list's credits.
@@ -110,10 +111,10 @@ impl<I: Intake> Receiver<I> {
         let grant_batch = u64::from(plan.rx_depth / 4).clamp(1, spare_credits + 1);
         Self {
             connections,
-            intake,
+            recv_mode,
             touched: Worklist::new(count),
             noticed: Worklist::new(count),
-            naming,
+            numbering,
             rx_depth: plan.rx_depth.into(),
             grant_batch,
             post_list: plan.post_list.into(),
@@ -146,7 +147,7 @@ impl<I: Intake> Receiver<I> {
     /// Gives each completion its message's id and checks it, and takes out those that are no messages.
     #[inline(always)]
     pub fn identify(&mut self, found: &mut Completions, fault: &mut Option<Fault>) {
-        if !self.intake.are_ordinary(found, self.connections.len()) {
+        if !self.recv_mode.are_ordinary(found, self.connections.len()) {
             self.identify_each(found, fault);
         }
     }
@@ -154,18 +155,18 @@ impl<I: Intake> Receiver<I> {
     #[inline(never)]
     fn identify_each(&mut self, found: &mut Completions, fault: &mut Option<Fault>) {
         let Self {
-            intake,
+            recv_mode,
             connections,
             touched,
-            naming,
+            numbering,
             ..
         } = self;
         found.retain(|completion, extras| {
             let id = if completion.succeeded() {
-                intake.identify(
+                recv_mode.identify(
                     completion,
                     extras,
-                    &mut Intook {
+                    &mut RecvState {
                         connections,
                         touched,
                         fault,
@@ -174,8 +175,8 @@ impl<I: Intake> Receiver<I> {
             } else {
                 failed_message(
                     completion,
-                    intake.blame(completion, connections),
-                    *naming,
+                    recv_mode.blame(completion, connections),
+                    *numbering,
                     fault,
                 )
             };
@@ -185,8 +186,8 @@ impl<I: Intake> Receiver<I> {
 
     /// Records a poll that [`Receiver::identify`] has been through.
     #[inline(always)]
-    pub fn record(&mut self, found: &mut Completions, meter: &mut Meter) {
-        let warmup = self.naming.warmup;
+    pub fn record(&mut self, found: &mut Completions, meter: &mut LoopClock) {
+        let warmup = self.numbering.warmup;
         (self.arrived, self.last_news) = (self.arrived + found.entries().len() as u64, meter.now);
         if warmup > 0 {
             found.retain(|completion, _| {
@@ -196,7 +197,7 @@ impl<I: Intake> Receiver<I> {
             });
         }
         let poll = meter.last_poll(found);
-        for run in Runs::of(found) {
+        for run in CompletionSpans::of(found) {
             let connection = self.advance(run.first.index, run.first.number + run.count as u64);
             let Some(journal) = &mut connection.journal else {
                 continue;
@@ -213,7 +214,7 @@ impl<I: Intake> Receiver<I> {
     }
 
     #[inline(always)]
-    fn advance(&mut self, index: usize, next: u64) -> &mut Inbound {
+    fn advance(&mut self, index: usize, next: u64) -> &mut RecvConnection {
         self.touched.add(index);
         let connection = &mut self.connections[index];
         connection.next = connection.next.max(next);
@@ -222,10 +223,10 @@ impl<I: Intake> Receiver<I> {
 
     /// Replaces the receives that were used, and grants the sender as many more.
     #[inline(always)]
-    pub fn refill(&mut self, outbox: &mut Outbox) -> Result<()> {
+    pub fn refill(&mut self, outbox: &mut CreditOutbox) -> Result<()> {
         while let Some(index) = self.touched.take() {
             let connection = &mut self.connections[index];
-            self.intake.refill(index, connection.next)?;
+            self.recv_mode.refill(index, connection.next)?;
             let mut below = connection.next + self.rx_depth;
             if self.can_lose {
                 let (next, now) = (connection.next, self.last_news);
@@ -239,17 +240,17 @@ impl<I: Intake> Receiver<I> {
                 && below >= connection.granted + self.grant_batch
             {
                 connection.granted = below;
-                outbox.add(Kind::Grant, index, below);
+                outbox.add(NoticeKind::Grant, index, below);
             }
         }
         Ok(())
     }
 
-    pub fn take_notice(&mut self, kind: Kind, index: usize, number: u64, now: Ticks) {
+    pub fn take_notice(&mut self, kind: NoticeKind, index: usize, number: u64, now: Ticks) {
         let Some(connection) = self.connections.get_mut(index) else {
             return;
         };
-        if kind == Kind::Finished {
+        if kind == NoticeKind::Finished {
             self.still_sending -= usize::from(connection.total.is_none());
             connection.total = Some(number);
             connection.starved_at = None;
@@ -303,12 +304,13 @@ impl<I: Intake> Receiver<I> {
             return;
         };
         connection.is_done = if self.can_lose {
-            let Tally {
+            let StreamCounts {
                 messages,
                 duplicates,
                 ..
             } = connection.tally;
-            let has_all = duplicates == 0 && messages == total.saturating_sub(self.naming.warmup);
+            let has_all =
+                duplicates == 0 && messages == total.saturating_sub(self.numbering.warmup);
             has_all || drained_at >= self.last_news.plus(self.grace)
         } else {
             !self.gets_completions || connection.next >= total
@@ -332,12 +334,12 @@ impl<I: Intake> Receiver<I> {
 fn failed_message(
     completion: &Completion,
     blamed: Option<MessageId>,
-    naming: Naming,
+    numbering: Numbering,
     fault: &mut Option<Fault>,
 ) -> Option<MessageId> {
     let what = blamed.map_or_else(
         || "receiving".to_owned(),
-        |id| format!("receiving on {}", naming.message(id)),
+        |id| format!("receiving on {}", numbering.message(id)),
     );
     Fault::of_completion(completion, what).offer_to(fault);
     // A flushed receive was only waiting, so there was no message.

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::buffers::Buffers;
-use super::{Capture, Link, notices};
+use super::{Capture, MessageChannel, credits};
 use crate::clock::{Anchor, HostClock, HostScale, Reading, Readings, Ticks, unix_now_ns};
 use crate::plan::{Direction, Plan, Side, Timestamps};
 use crate::rdma::Device;
-use crate::trace::{Journal, Manifest, Recording, Store, StreamEntry, Tally};
+use crate::trace::{Journal, RecordStore, Recording, RecordingManifest, StreamCounts, StreamEntry};
 
 /// What a plan will take at one end, in bytes, worked out before any of it is allocated.
 #[derive(Clone, Copy, Debug)]
@@ -24,11 +24,11 @@ pub struct Footprint {
 
 impl Footprint {
     pub fn of(plan: &Plan, side: Side, capture: &Capture) -> Self {
-        let lane = |thread| {
+        let worker = |thread| {
             let (source, sink) = Buffers::sizes(plan, side, plan.connections_of(thread).count());
             source
                 .saturating_add(sink)
-                .saturating_add(Link::locked_bytes(notices::MESSAGE_BYTES))
+                .saturating_add(MessageChannel::locked_bytes(credits::MESSAGE_BYTES))
         };
         let (connections, words) = (u64::from(plan.connections), |each: u32| u64::from(each));
         let sends = if plan.sends(side) {
@@ -57,7 +57,7 @@ impl Footprint {
                 .saturating_mul(8 * connections)
         };
         Self {
-            buffers: (0..plan.threads).map(lane).fold(0, u64::saturating_add),
+            buffers: (0..plan.threads).map(worker).fold(0, u64::saturating_add),
             queues: connections * (sends + receives),
             records: plan.max_count().map(record_bytes),
             records_per_second: plan.rate.map(|rate| record_bytes(rate.ceil() as u64)),
@@ -69,7 +69,7 @@ impl Footprint {
 pub struct RecordedStream {
     pub connection: u32,
     pub direction: Direction,
-    pub tally: Tally,
+    pub tally: StreamCounts,
     pub journal: Journal,
 }
 
@@ -124,7 +124,7 @@ impl ClockLog {
         side: Side,
         threads: u32,
         capture: &Capture,
-        store: Store,
+        store: RecordStore,
         mut streams: Vec<RecordedStream>,
     ) -> (Recording, u64) {
         let ended = self.clock.read_ordered();
@@ -149,7 +149,7 @@ impl ClockLog {
             )
         };
         let (streams, journals) = streams.into_iter().map(collect).unzip();
-        let manifest = Manifest {
+        let manifest = RecordingManifest {
             side,
             scale: self.clock.scale_since(self.anchor),
             started: self.started,

@@ -4,15 +4,15 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::crew::{Progress, Signals};
-use super::intake::Intake;
+use super::credits::{self, CreditOutbox, NoticeKind};
+use super::loop_clock::LoopClock;
 use super::message::MessageId;
-use super::meter::Meter;
-use super::notices::{self, Kind, Outbox};
+use super::pool::{Progress, WorkerSignals};
 use super::queues::Queues;
 use super::receiver::Receiver;
+use super::recv_mode::RecvMode;
 use super::sender::Sender;
-use super::{Fault, Link};
+use super::{Fault, MessageChannel};
 use crate::clock::Ticks;
 use crate::error::Result;
 use crate::plan::{Plan, Transport};
@@ -23,8 +23,8 @@ const CHORES: Duration = Duration::from_micros(100);
 /// Reading the clock would lengthen every empty poll by half, so only one in this many does.
 const IDLE_POLLS_PER_READING: usize = 16;
 /// How many turns in a row may go to receiving alone, so that an end which stays behind still sends.
-const MOST_BURSTS_PUT_OFF: u32 = 3;
-const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+const MAX_BURSTS_PUT_OFF: u32 = 3;
+const MAX_SLEEP: Duration = Duration::from_millis(50);
 /// How often UD connections are searched for one that waits on something lost.
 const LOSS_CHECK: Duration = Duration::from_millis(2);
 /// How long a UD request waits for its reply before the next one goes.
@@ -37,9 +37,9 @@ pub struct Worker<I> {
     pub sender: Sender,
     pub receiver: Receiver<I>,
     pub queues: Queues,
-    pub meter: Meter,
-    link: Link,
-    outbox: Outbox,
+    pub meter: LoopClock,
+    link: MessageChannel,
+    outbox: CreditOutbox,
     found: Completions,
     fault: Option<Fault>,
     connections: usize,
@@ -61,14 +61,14 @@ pub struct Worker<I> {
     waits: u64,
 }
 
-impl<I: Intake> Worker<I> {
+impl<I: RecvMode> Worker<I> {
     pub fn new(
         plan: &Plan,
         sender: Sender,
         receiver: Receiver<I>,
         queues: Queues,
-        link: Link,
-        meter: Meter,
+        link: MessageChannel,
+        meter: LoopClock,
     ) -> Self {
         let connections = sender.connections.len().max(receiver.connections.len());
         Self {
@@ -79,7 +79,7 @@ impl<I: Intake> Worker<I> {
             receiver,
             queues,
             link,
-            outbox: Outbox::new(connections),
+            outbox: CreditOutbox::new(connections),
             found: Completions::with_room(plan.poll_batch as usize),
             fault: None,
             connections,
@@ -89,7 +89,7 @@ impl<I: Intake> Worker<I> {
             quiet_turns: 0,
             quiet_since: meter.now,
             // The first burst is never put off, or an end that starts second would start later still.
-            bursts_put_off: MOST_BURSTS_PUT_OFF,
+            bursts_put_off: MAX_BURSTS_PUT_OFF,
             next_chores: meter.now,
             next_loss_check: (plan.transport == Transport::Ud).then_some(meter.now),
             waits: 0,
@@ -103,13 +103,13 @@ impl<I: Intake> Worker<I> {
         } else {
             0
         };
-        (0..connections).try_for_each(|index| self.receiver.intake.refill(index, 0))
+        (0..connections).try_for_each(|index| self.receiver.recv_mode.refill(index, 0))
     }
 
     /// Runs until both ends have finished, something fails, or it is told to stop.
-    pub fn run(&mut self, signals: &Signals, thread: usize) -> Option<Fault> {
+    pub fn run(&mut self, signals: &WorkerSignals, thread: usize) -> Option<Fault> {
         self.meter.resume();
-        self.outbox.add(Kind::Begin, 0, 0);
+        self.outbox.add(NoticeKind::Begin, 0, 0);
         let ended = self.poll_until_done(signals, thread);
         if ended.map_err(|fault| fault.offer_to(&mut self.fault)) != Ok(true) {
             signals.stop.store(true, Relaxed);
@@ -121,7 +121,7 @@ impl<I: Intake> Worker<I> {
 
     /// Says whether it ran to the end.
     #[inline(never)]
-    fn poll_until_done(&mut self, signals: &Signals, thread: usize) -> Result<bool, Fault> {
+    fn poll_until_done(&mut self, signals: &WorkerSignals, thread: usize) -> Result<bool, Fault> {
         let sleeps = self.queues.channel.is_some();
         loop {
             // An end that waits for nothing but an arrival sees it sooner if it skips the rest of its turn a few times.
@@ -210,7 +210,7 @@ impl<I: Intake> Worker<I> {
     #[inline(always)]
     fn is_catching_up(&mut self, received: bool) -> bool {
         let is_behind = received && self.found.is_full() && !self.sender.takes_turns();
-        self.bursts_put_off = if is_behind && self.bursts_put_off < MOST_BURSTS_PUT_OFF {
+        self.bursts_put_off = if is_behind && self.bursts_put_off < MAX_BURSTS_PUT_OFF {
             self.bursts_put_off + 1
         } else {
             0
@@ -241,17 +241,17 @@ impl<I: Intake> Worker<I> {
         } = self;
         let mut busy = self.link.poll(|message| {
             meter.refresh();
-            for notice in notices::decode(message, self.connections) {
-                let notices::Notice {
+            for notice in credits::decode(message, self.connections) {
+                let credits::CreditNotice {
                     kind,
                     index,
                     number,
                 } = notice?;
                 match kind {
-                    Kind::Begin if !std::mem::replace(has_begun, true) => sender.begin(),
-                    Kind::Begin => {}
-                    Kind::Grant => sender.grant(index, number, meter.now),
-                    Kind::Position | Kind::Finished => {
+                    NoticeKind::Begin if !std::mem::replace(has_begun, true) => sender.begin(),
+                    NoticeKind::Begin => {}
+                    NoticeKind::Grant => sender.grant(index, number, meter.now),
+                    NoticeKind::Position | NoticeKind::Finished => {
                         receiver.take_notice(kind, index, number, meter.now);
                         *quiet_turns = 0;
                     }
@@ -277,7 +277,7 @@ impl<I: Intake> Worker<I> {
 
     /// Says whether there is now something to do.
     #[cold]
-    fn do_chores(&mut self, signals: &Signals, thread: usize) -> bool {
+    fn do_chores(&mut self, signals: &WorkerSignals, thread: usize) -> bool {
         let now = self.meter.now;
         self.next_chores = now.plus(self.meter.ticks(CHORES));
         self.sender.close_if_over(now, self.receiver.is_done());
@@ -296,7 +296,7 @@ impl<I: Intake> Worker<I> {
         self.sender.has_ready() || (!self.outbox.is_empty() && self.link.can_send())
     }
 
-    fn publish(&self, signals: &Signals, thread: usize) {
+    fn publish(&self, signals: &WorkerSignals, thread: usize) {
         signals.progress[thread].publish(Progress {
             sent: self.sender.completed,
             received: self.receiver.arrived,
@@ -319,10 +319,10 @@ impl<I: Intake> Worker<I> {
             .into_iter()
             .chain(self.next_loss_check.filter(|_| is_at_risk))
             .min();
-        let patience = wake_at.map_or(LONGEST_SLEEP, |moment| {
-            self.meter.time_until(moment).min(LONGEST_SLEEP)
+        let timeout = wake_at.map_or(MAX_SLEEP, |moment| {
+            self.meter.time_until(moment).min(MAX_SLEEP)
         });
-        self.queues.sleep(self.link.cq(), patience)?;
+        self.queues.sleep(self.link.cq(), timeout)?;
         self.meter.resume();
         Ok(())
     }

@@ -1,16 +1,16 @@
 //! Many hosts, started by a launcher, which meet in a shared folder. See `docs/clusters.md`.
 
-mod board;
 mod launcher;
-mod part;
-mod presence;
+mod liveness;
 mod rank;
+mod rank_run;
 mod report;
 mod results;
 mod schedule;
+mod shared_dir;
 mod standouts;
 
 pub use self::launcher::Launch;
-pub use self::rank::{Interface, Rank};
-pub use self::results::Results;
-pub use self::schedule::{Layout, Topology};
+pub use self::rank::{InterfaceChoice, Rank};
+pub use self::results::MeshResults;
+pub use self::schedule::{Schedule, Topology};

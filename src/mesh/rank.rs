@@ -5,30 +5,32 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::board::{Board, Manifest, Member};
-use super::part::{Part, REPORTED};
-use super::presence::Presence;
-use super::{Launch, Layout, Results};
+use super::liveness::Liveness;
+use super::rank_run::{REPORTED, RankRun};
+use super::shared_dir::{Member, MeshManifest, SharedDir};
+use super::{Launch, MeshResults, Schedule};
+use crate::connect::LocalChoice;
 use crate::error::{Error, ErrorKind, Result};
-use crate::interrupt::Interrupt;
+use crate::os::Interrupt;
+use crate::os::spawn_scoped;
 use crate::output::folder::{REPORT_HTML, SUMMARY_CSV};
 use crate::output::{ExportPaths, print_error};
-use crate::peer::{HostSettings, Limits, LocalChoice, Server, ServerSettings, host_name};
+use crate::peer::{HostSettings, Limits, Server, ServerSettings, host_name};
 use crate::plan::Request;
-use crate::rdma::{LocalAddress, no_rdma_address, os_failure};
+use crate::rdma::{LocalAddress, no_rdma_address};
 use crate::stats::Threshold;
 
 /// `--device`, `--bind` and `--subnet`.
-pub struct Interface {
+pub struct InterfaceChoice {
     pub local: LocalChoice,
     pub subnet: Option<IpNet>,
 }
 
-impl Interface {
-    fn choose(&self, patience: Duration) -> Result<LocalAddress> {
+impl InterfaceChoice {
+    fn choose(&self, timeout: Duration) -> Result<LocalAddress> {
         let (usable, named) = (
             LocalAddress::usable(self.local.device.as_ref())?,
-            self.local.addresses(patience)?,
+            self.local.addresses(timeout)?,
         );
         let chosen = usable.into_iter().find(|local| {
             let address = local.address.ip();
@@ -45,10 +47,10 @@ impl Interface {
 
 pub struct Rank {
     pub launch: Launch,
-    pub layout: Layout,
+    pub layout: Schedule,
     pub folder: PathBuf,
     pub request: Request,
-    pub interface: Interface,
+    pub interface: InterfaceChoice,
     /// A failure here is one host's, and must not stop the others.
     pub host: Result<HostSettings>,
     pub thresholds: Vec<Threshold>,
@@ -57,7 +59,7 @@ pub struct Rank {
 }
 
 impl Rank {
-    fn manifest(&self) -> Manifest {
+    fn manifest(&self) -> MeshManifest {
         let Request {
             plan,
             depth,
@@ -74,7 +76,7 @@ impl Rank {
         ] {
             workload[key] = (*asked).into();
         }
-        Manifest::new(self.launch.job.clone(), self.layout, workload)
+        MeshManifest::new(self.launch.job.clone(), self.layout, workload)
     }
 
     fn listen(&self) -> Result<(Server, LocalAddress, HostSettings)> {
@@ -97,19 +99,19 @@ impl Rank {
     }
 
     /// Takes this rank's place in the folder, unless that is another job's. Says whether the flags agree.
-    fn join(&self, board: &Board, presence: &Presence) -> Result<bool> {
+    fn join(&self, shared_dir: &SharedDir, liveness: &Liveness) -> Result<bool> {
         let (ours, rank) = (self.manifest(), self.launch.rank);
-        let (is_first, theirs) = (board.found(&ours)?, board.manifest()?);
+        let (is_first, theirs) = (shared_dir.found(&ours)?, shared_dir.manifest()?);
         let may_be_ours = (&theirs.job, theirs.layout.ranks) == (&ours.job, ours.layout.ranks)
-            && board.state(rank)?.is_none();
+            && shared_dir.state(rank)?.is_none();
         if may_be_ours {
-            presence.check_not_gone()?;
+            liveness.check_not_gone()?;
         }
         // Without an id, only a heartbeat tells this job's files from those of one that was killed.
         let is_vouched_for = is_first || !ours.job.is_empty();
         if may_be_ours
-            && (is_vouched_for || presence.sees_life(self.layout.ranks)?)
-            && board.claim(rank)?
+            && (is_vouched_for || liveness.sees_life(self.layout.ranks)?)
+            && shared_dir.claim(rank)?
         {
             return Ok(theirs == ours);
         }
@@ -121,37 +123,35 @@ impl Rank {
     }
 
     pub fn run(&self) -> Result<()> {
-        let (board, rank) = (
-            Board {
+        let (shared_dir, rank) = (
+            SharedDir {
                 folder: self.folder.clone(),
             },
             self.launch.rank,
         );
-        let presence = Presence::new(
-            &board,
+        let liveness = Liveness::new(
+            &shared_dir,
             rank,
             &self.interrupt,
             self.request.plan.timeout(),
             self.start_timeout,
         );
         let (listening, stop) = (self.listen(), Interrupt::manual()?);
-        let listening = match self.join(&board, &presence)? {
+        let listening = match self.join(&shared_dir, &liveness)? {
             true => listening,
             false => Err(
                 Error::usage("its flags or its version differ from those in mesh.json")
                     .help("give every rank the same"),
             ),
         };
-        let no_thread = |error| os_failure("start a thread", &error);
+
         std::thread::scope(|scope| {
             let _stopping = Stopping(&stop);
             // Even a rank that sits out beats, since those that come later join only a job that lives.
-            std::thread::Builder::new()
-                .spawn_scoped(scope, || presence.beat_until(&stop))
-                .map_err(no_thread)?;
+            spawn_scoped(scope, "heartbeat", || liveness.beat_until(&stop))?;
             let (server, local, host) = match listening {
                 Ok(listening) => listening,
-                Err(error) => return self.sit_out(&board, &presence, error),
+                Err(error) => return self.sit_out(&shared_dir, &liveness, error),
             };
             let member = Member {
                 host: host_name(),
@@ -160,34 +160,32 @@ impl Rank {
                 port: server.port(),
             };
             // Whatever goes wrong in a run that it serves reaches that run's client.
-            std::thread::Builder::new()
-                .spawn_scoped(scope, || drop(server.serve(&stop, &|_| ())))
-                .map_err(no_thread)?;
-            let part = Part {
+            spawn_scoped(scope, "listen", || drop(server.serve(&stop, &|_| ())))?;
+            let part = RankRun {
                 rank: self,
-                board: &board,
-                presence: &presence,
+                shared_dir: &shared_dir,
+                liveness: &liveness,
                 local,
                 host,
             };
-            let outcome = board
+            let outcome = shared_dir
                 .announce(rank, &member)
                 .and_then(|()| part.measure())
                 .and_then(|()| part.conclude());
-            outcome.unwrap_or_else(|error| self.leave(&board, error))
+            outcome.unwrap_or_else(|error| self.leave(&shared_dir, error))
         })
     }
 
     /// Launchers end a whole job when one rank fails, so this one fails only once the others are done.
-    fn sit_out(&self, board: &Board, presence: &Presence, error: Error) -> Result<()> {
-        board.declare_gone(
+    fn sit_out(&self, shared_dir: &SharedDir, liveness: &Liveness, error: Error) -> Result<()> {
+        shared_dir.declare_gone(
             self.launch.rank,
             &format!("could not start on {}: {error}", host_name()),
         )?;
         let error = error.within(format_args!("rank {} on {}", self.launch.rank, host_name()));
         print_error(&error);
         for other in 0..self.layout.ranks {
-            if presence.wait_for(other, REPORTED)? {
+            if liveness.wait_for(other, REPORTED)? {
                 break;
             }
         }
@@ -195,15 +193,15 @@ impl Rank {
     }
 
     /// Says why this rank stops early. The last to go reports what there is.
-    fn leave(&self, board: &Board, error: Error) -> Result<()> {
+    fn leave(&self, shared_dir: &SharedDir, error: Error) -> Result<()> {
         let is_interrupted = error.kind() == ErrorKind::Interrupted;
         let reason = if is_interrupted {
-            Results::INTERRUPTED.to_owned()
+            MeshResults::INTERRUPTED.to_owned()
         } else {
             format!("stopped: {error}")
         };
-        let is_gone = |rank| board.gone(rank).is_ok_and(|reason| reason.is_some());
-        if board.declare_gone(self.launch.rank, &reason).is_ok()
+        let is_gone = |rank| shared_dir.gone(rank).is_ok_and(|reason| reason.is_some());
+        if shared_dir.declare_gone(self.launch.rank, &reason).is_ok()
             && (0..self.layout.ranks).all(is_gone)
         {
             self.report().err().inspect(print_error);
@@ -216,7 +214,7 @@ impl Rank {
             Some(self.folder.join(SUMMARY_CSV)),
             Some(self.folder.join(REPORT_HTML)),
         );
-        Results::load(&self.folder)?
+        MeshResults::load(&self.folder)?
             .present(
                 &ExportPaths {
                     csv,

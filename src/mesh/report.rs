@@ -2,22 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::standouts::{Costs, Standout};
-use super::{Results, Topology};
+use super::standouts::{Costs, MeshStandout};
+use super::{MeshResults, Topology};
 use crate::error::Result;
 use crate::output::html::{Page, heat_chart};
-use crate::output::overview::{self, Concerns, listed};
-use crate::output::{ExportPaths, HeatMap, OutputFile, Sheet, Tile};
+use crate::output::overview::{self, WarningSummary, listed};
+use crate::output::{ExportPaths, HeatMap, OutputFile, SummaryCsv, Tile};
 use crate::plan::{Pattern, Transport};
 use crate::stats::{
-    Aggregate, Brief, Lead, Outcome, Score, Summary, Threshold, Unit, sources_name,
+    Aggregate, HeadlineLatency, KeyFigures, Outcome, Score, Summary, Threshold, Unit, sources_name,
 };
 
 /// How much worse than typical stands out.
 const SLOW_LATENCY: f64 = 1.5;
 const SLOW_RATE: f64 = 1.25;
 /// In a shorter run, one preemption moves the throughput by more than that.
-const LEAST_WINDOW_NS: i64 = 100_000_000;
+const MIN_WINDOW_NS: i64 = 100_000_000;
 
 const PAIR_COLUMNS: [&str; 7] = [
     "from",
@@ -39,20 +39,20 @@ const LAST_COLUMNS: [&str; 6] = [
 
 /// What is kept of all the pairs.
 #[derive(Default)]
-struct Digest {
+struct MeshSummary {
     /// Row by row, from each sender.
-    briefs: Vec<Option<Brief>>,
+    briefs: Vec<Option<KeyFigures>>,
     first: Option<Summary>,
     score: Score,
-    concerns: Concerns,
+    concerns: WarningSummary,
     /// Each reason, with the first pair that has it and how many do.
     reasons: BTreeMap<String, ((usize, usize), u64)>,
     /// The most runs that a server had at the same time.
-    most_at_once: u32,
+    max_at_once: u32,
 }
 
 /// One figure of every pair.
-struct Figure {
+struct MeshFigure {
     name: String,
     unit: Unit,
     costs: Costs,
@@ -60,7 +60,7 @@ struct Figure {
     factor: Option<f64>,
 }
 
-impl Figure {
+impl MeshFigure {
     fn show(&self, cost: f64) -> String {
         self.unit.format(if self.unit == Unit::Nanoseconds {
             cost
@@ -70,33 +70,33 @@ impl Figure {
     }
 }
 
-impl Results {
+impl MeshResults {
     fn row(
         &self,
         (from, to): (usize, usize),
         outcome: &Outcome,
-        brief: Option<&Brief>,
+        brief: Option<&KeyFigures>,
         verdict: &str,
     ) -> Vec<String> {
         let mut row = vec![from.to_string(), to.to_string()];
         for member in [&self.members[from], &self.members[to]].map(Option::as_ref) {
             row.extend([
-                Sheet::cell(member.map(|member| &member.host)),
-                Sheet::cell(member.map(|member| &member.device)),
+                SummaryCsv::cell(member.map(|member| &member.host)),
+                SummaryCsv::cell(member.map(|member| &member.device)),
             ]);
         }
         row.push(outcome.ending.to_string());
-        row.extend(Sheet::brief(brief));
+        row.extend(SummaryCsv::brief(brief));
         let one_way = |aggregate| {
             outcome
                 .complete()
-                .and_then(|summary| Lead::ONE_WAY.statistic(aggregate).read(summary))
+                .and_then(|summary| HeadlineLatency::ONE_WAY.statistic(aggregate).read(summary))
         };
         row.extend(
             [Aggregate::P50, Aggregate::P99]
-                .map(|aggregate| Sheet::cell(one_way(aggregate).map(|(time, _)| time))),
+                .map(|aggregate| SummaryCsv::cell(one_way(aggregate).map(|(time, _)| time))),
         );
-        row.push(Sheet::cell(
+        row.push(SummaryCsv::cell(
             one_way(Aggregate::P50).and_then(|(_, bound)| bound),
         ));
         let facts = outcome
@@ -105,25 +105,27 @@ impl Results {
             .and_then(|summary| summary.facts.as_ref());
         row.extend([
             verdict.to_owned(),
-            Sheet::cell(outcome.reason.as_ref()),
-            Sheet::cell(facts.map(|facts| facts.started_unix_ns)),
+            SummaryCsv::cell(outcome.reason.as_ref()),
+            SummaryCsv::cell(facts.map(|facts| facts.started_unix_ns)),
         ]);
         row
     }
 
-    fn digest(&self, mut csv: Option<Sheet>, thresholds: &[Threshold]) -> Result<Digest> {
+    fn digest(&self, mut csv: Option<SummaryCsv>, thresholds: &[Threshold]) -> Result<MeshSummary> {
         let ranks = self.layout.ranks;
-        let mut digest = Digest {
+        let mut digest = MeshSummary {
             briefs: vec![None; ranks * ranks],
-            ..Digest::default()
+            ..MeshSummary::default()
         };
         csv.as_mut().map_or(Ok(()), |csv| {
-            csv.push([&PAIR_COLUMNS[..], &Sheet::BRIEF, &LAST_COLUMNS].concat())
+            csv.push([&PAIR_COLUMNS[..], &SummaryCsv::BRIEF, &LAST_COLUMNS].concat())
         })?;
         for from in 0..ranks {
             for (to, outcome) in self.sent_by(from)? {
                 // A slow link widens the clock bound as much as the one-way time, so only times on one clock are ranked.
-                let brief = outcome.complete().map(|summary| Brief::of(summary, false));
+                let brief = outcome
+                    .complete()
+                    .map(|summary| KeyFigures::of(summary, false));
                 let verdict = digest
                     .score
                     .add(&format!("{from} → {to}"), &outcome, thresholds);
@@ -143,8 +145,8 @@ impl Results {
                     .facts
                     .as_ref()
                     .and_then(|facts| facts.server.as_ref());
-                digest.most_at_once = digest
-                    .most_at_once
+                digest.max_at_once = digest
+                    .max_at_once
                     .max(server.map_or(0, |server| server.other_clients.saturating_add(1)));
                 digest.concerns.add(summary);
                 digest.first.get_or_insert_with(|| summary.clone());
@@ -153,12 +155,12 @@ impl Results {
         if self.layout.topology == Topology::Incast {
             digest.concerns.forget("other-clients");
         }
-        csv.map_or(Ok(()), Sheet::commit).map(|()| digest)
+        csv.map_or(Ok(()), SummaryCsv::commit).map(|()| digest)
     }
 
-    fn figures(&self, digest: &Digest) -> Vec<Figure> {
+    fn figures(&self, digest: &MeshSummary) -> Vec<MeshFigure> {
         let briefs = || digest.briefs.iter().flatten();
-        let costs = |of: &dyn Fn(&Brief) -> Option<f64>| Costs {
+        let costs = |of: &dyn Fn(&KeyFigures) -> Option<f64>| Costs {
             ranks: self.layout.ranks,
             cells: digest
                 .briefs
@@ -167,7 +169,7 @@ impl Results {
                 .collect(),
         };
         let lead = briefs().find_map(|brief| Some(brief.times?.lead));
-        let latency = lead.map(|lead| Figure {
+        let latency = lead.map(|lead| MeshFigure {
             name: format!("median {}", lead.name()),
             unit: Unit::Nanoseconds,
             costs: costs(&|brief| {
@@ -181,12 +183,12 @@ impl Results {
         let plan = digest.first.as_ref().and_then(Summary::plan);
         let has_payload = plan.is_some_and(|plan| plan.size > 0);
         let long_runs = briefs()
-            .filter(|brief| brief.window_ns >= Some(LEAST_WINDOW_NS))
+            .filter(|brief| brief.window_ns >= Some(MIN_WINDOW_NS))
             .count();
         // In ping-pong it would only repeat the round trip.
         let throughput = plan
             .filter(|plan| plan.pattern != Pattern::Pingpong || lead.is_none())
-            .map(|_| Figure {
+            .map(|_| MeshFigure {
                 name: "throughput".to_owned(),
                 unit: if has_payload {
                     Unit::BitsPerSecond
@@ -210,17 +212,17 @@ impl Results {
             .collect()
     }
 
-    fn standouts(&self, figure: &Figure) -> Vec<String> {
+    fn standouts(&self, figure: &MeshFigure) -> Vec<String> {
         let (Some(factor), Some(typical)) = (figure.factor, figure.costs.typical()) else {
             return Vec::new();
         };
         let describe = |standout| {
             let (who, how) = match standout {
-                Standout::Link { from, to, cost } => (
+                MeshStandout::Link { from, to, cost } => (
                     format!("{} → {}", self.name(from), self.name(to)),
                     figure.show(cost),
                 ),
-                Standout::Rank(rank, costs) => {
+                MeshStandout::Rank(rank, costs) => {
                     let roles = costs.into_iter().zip(["from", "to"]);
                     let roles = roles.filter_map(|(cost, role)| {
                         Some(format!("{} {role} it", figure.show(cost?)))
@@ -242,7 +244,7 @@ impl Results {
             .collect()
     }
 
-    fn heat_map(&self, figure: &Figure) -> HeatMap {
+    fn heat_map(&self, figure: &MeshFigure) -> HeatMap {
         let (ranks, typical) = (
             self.layout.ranks,
             figure.costs.typical().unwrap_or(f64::NAN),
@@ -256,14 +258,14 @@ impl Results {
         let hosts = self
             .members
             .iter()
-            .map(|member| Sheet::cell(member.as_ref().map(|member| &member.host)));
+            .map(|member| SummaryCsv::cell(member.as_ref().map(|member| &member.host)));
         HeatMap::new(title, hosts.collect(), typical, tile, |cost| {
             figure.show(cost)
         })
     }
 
     /// What a reader must know before trusting the maps.
-    fn caveats(&self, digest: &Digest, figures: &[Figure]) -> Vec<String> {
+    fn caveats(&self, digest: &MeshSummary, figures: &[MeshFigure]) -> Vec<String> {
         let briefs = || digest.briefs.iter().flatten();
         let sources: BTreeSet<String> = briefs().map(|brief| sources_name(brief.sources)).collect();
         let plan = digest.first.as_ref().and_then(Summary::plan);
@@ -287,17 +289,21 @@ impl Results {
                 .iter()
                 .any(|figure| figure.factor.is_none())
                 .then(|| "the runs are too short to judge throughput: use --duration 1s".to_owned()),
-            (self.layout.topology == Topology::Incast && (digest.most_at_once as usize) < senders).then(|| {
+            (self.layout.topology == Topology::Incast && (digest.max_at_once as usize) < senders).then(|| {
                 format!(
                     "at most {} of the {senders} senders ran at the same time: use a longer --duration",
-                    digest.most_at_once
+                    digest.max_at_once
                 )
             }),
         ];
         caveats.into_iter().flatten().collect()
     }
 
-    fn findings(&self, digest: &Digest, figures: &[Figure]) -> Vec<(&'static str, String)> {
+    fn findings(
+        &self,
+        digest: &MeshSummary,
+        figures: &[MeshFigure],
+    ) -> Vec<(&'static str, String)> {
         let ranks = self.layout.ranks;
         let is_cut_off = |&rank: &usize| {
             let has_result = |other: usize| {
@@ -340,7 +346,7 @@ impl Results {
     /// Saves the CSV and the page where asked, prints the maps, and says how the runs fared.
     pub fn present(&self, paths: &ExportPaths, thresholds: &[Threshold]) -> Result<Score> {
         let digest = self.digest(
-            paths.csv.as_deref().map(Sheet::create).transpose()?,
+            paths.csv.as_deref().map(SummaryCsv::create).transpose()?,
             thresholds,
         )?;
         let title = match self.layout.topology {

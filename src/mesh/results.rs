@@ -3,36 +3,36 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use super::Layout;
-use super::board::{Board, Entry, Member};
+use super::Schedule;
+use super::shared_dir::{Member, RunEntry, SharedDir};
 use crate::error::Result;
 use crate::output::folder::damaged;
 use crate::stats::{Ending, Outcome};
 
-pub struct Results {
-    board: Board,
-    pub layout: Layout,
+pub struct MeshResults {
+    shared_dir: SharedDir,
+    pub layout: Schedule,
     pub(super) members: Vec<Option<Member>>,
     /// Why each rank is gone, if it is.
     pub(super) gone: Vec<Option<String>>,
 }
 
-impl Results {
+impl MeshResults {
     pub(super) const INTERRUPTED: &str = "was interrupted";
 
     pub fn load(folder: &Path) -> Result<Self> {
-        let board = Board {
+        let shared_dir = SharedDir {
             folder: folder.to_owned(),
         };
-        let layout = board.manifest()?.layout;
+        let layout = shared_dir.manifest()?.layout;
         let members = (0..layout.ranks)
-            .map(|rank| board.member(rank))
+            .map(|rank| shared_dir.member(rank))
             .collect::<Result<_>>()?;
         let gone = (0..layout.ranks)
-            .map(|rank| board.gone(rank))
+            .map(|rank| shared_dir.gone(rank))
             .collect::<Result<_>>()?;
         Ok(Self {
-            board,
+            shared_dir,
             layout,
             members,
             gone,
@@ -90,7 +90,7 @@ impl Results {
     /// Each rank that this one was to send to, and what came of it.
     pub fn sent_by(&self, from: usize) -> Result<Vec<(usize, Outcome)>> {
         let (text, mut found) = (
-            self.board.read(from, "jsonl")?.unwrap_or_default(),
+            self.shared_dir.read(from, "jsonl")?.unwrap_or_default(),
             HashMap::new(),
         );
         for (line, number) in text
@@ -100,11 +100,11 @@ impl Results {
         {
             let wrong = |cause: &dyn ToString| {
                 damaged(
-                    &self.board.path(from, "jsonl"),
+                    &self.shared_dir.path(from, "jsonl"),
                     format!("line {number}: {}", cause.to_string()),
                 )
             };
-            let Entry { to, mut summary } = match serde_json::from_str(line) {
+            let RunEntry { to, mut summary } = match serde_json::from_str(line) {
                 Ok(entry) => entry,
                 // The rank was killed while it wrote.
                 Err(cause) if cause.is_eof() && !line.ends_with('\n') => break,

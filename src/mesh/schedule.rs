@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::choice::choice;
 use crate::error::{Error, Result};
-use crate::plan::choice;
 
 /// The rank that reports holds a few figures for every pair in memory.
-const MOST_RANKS: usize = 2048;
+const MAX_RANKS: usize = 2048;
 
 choice! {
     Topology {
@@ -18,18 +18,18 @@ choice! {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Layout {
+pub struct Schedule {
     pub ranks: usize,
     pub topology: Topology,
     /// Of an incast.
     pub target: usize,
 }
 
-impl Layout {
+impl Schedule {
     pub fn check(&self) -> Result<()> {
-        if !(2..=MOST_RANKS).contains(&self.ranks) {
+        if !(2..=MAX_RANKS).contains(&self.ranks) {
             return Err(Error::usage(format!(
-                "a mesh has from 2 to {MOST_RANKS} ranks, not {}",
+                "a mesh has from 2 to {MAX_RANKS} ranks, not {}",
                 self.ranks
             ))
             .help("start one for each host or NIC, as in `srun -N 8 --ntasks-per-node 1`"));
@@ -70,7 +70,7 @@ mod tests {
     #[test]
     fn everyone_meets_everyone_once_and_both_agree_on_the_round() {
         for ranks in 2..40 {
-            let layout = Layout {
+            let layout = Schedule {
                 ranks,
                 topology: Topology::Pairs,
                 target: 0,

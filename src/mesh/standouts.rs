@@ -11,7 +11,7 @@ pub struct Costs {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Standout {
+pub enum MeshStandout {
     /// With its median as a client, and as a server, where that stands out.
     Rank(usize, [Option<f64>; 2]),
     Link {
@@ -57,7 +57,7 @@ impl Costs {
 
     /// Those that are worse than typical by more than `factor`: ranks first, then the worst links
     /// that no rank explains.
-    pub fn standouts(&self, factor: f64) -> Vec<Standout> {
+    pub fn standouts(&self, factor: f64) -> Vec<MeshStandout> {
         let bad = self.medians().map(|medians| {
             let limit = limit(
                 &medians.iter().flatten().copied().collect::<Vec<_>>(),
@@ -69,9 +69,9 @@ impl Costs {
                 .collect::<Vec<_>>()
         });
         let ranks = (0..self.ranks).map(|rank| (rank, [bad[0][rank], bad[1][rank]]));
-        let mut found: Vec<Standout> = ranks
+        let mut found: Vec<MeshStandout> = ranks
             .filter(|(_, costs)| *costs != [None; 2])
-            .map(|(rank, costs)| Standout::Rank(rank, costs))
+            .map(|(rank, costs)| MeshStandout::Rank(rank, costs))
             .collect();
 
         let links = self
@@ -88,7 +88,7 @@ impl Costs {
         found.extend(
             links
                 .into_iter()
-                .map(|(from, to, cost)| Standout::Link { from, to, cost }),
+                .map(|(from, to, cost)| MeshStandout::Link { from, to, cost }),
         );
         found
     }
@@ -98,7 +98,7 @@ impl Costs {
 mod tests {
     use super::*;
 
-    fn standouts(ranks: usize, cost: impl Fn(usize, usize) -> f64) -> Vec<Standout> {
+    fn standouts(ranks: usize, cost: impl Fn(usize, usize) -> f64) -> Vec<MeshStandout> {
         let cells = (0..ranks * ranks)
             .map(|at| (at / ranks != at % ranks).then(|| cost(at / ranks, at % ranks)));
         Costs {
@@ -115,7 +115,11 @@ mod tests {
                 ranks,
                 |from, to| if from == 2 || to == 2 { 30.0 } else { 10.0 },
             );
-            assert_eq!(found, [Standout::Rank(2, [Some(30.0); 2])], "{ranks} ranks");
+            assert_eq!(
+                found,
+                [MeshStandout::Rank(2, [Some(30.0); 2])],
+                "{ranks} ranks"
+            );
         }
     }
 
@@ -129,8 +133,8 @@ mod tests {
         assert_eq!(
             found,
             [
-                Standout::Rank(6, [None, Some(20.0)]),
-                Standout::Link {
+                MeshStandout::Rank(6, [None, Some(20.0)]),
+                MeshStandout::Link {
                     from: 1,
                     to: 4,
                     cost: 40.0

@@ -16,19 +16,19 @@ const RESERVED_BYTES: u64 = 16 << 20;
 const NO_LIMIT: u64 = 1 << 62;
 
 /// The file names of one version of the memory controller.
-struct Interface {
+struct CgroupFiles {
     limit: &'static str,
     usage: &'static str,
     /// The keys in `memory.stat` of what the kernel frees before it kills anything.
     reclaimable: &'static [&'static str],
 }
 
-const V1: Interface = Interface {
+const V1: CgroupFiles = CgroupFiles {
     limit: "memory.limit_in_bytes",
     usage: "memory.usage_in_bytes",
     reclaimable: &["total_active_file", "total_inactive_file"],
 };
-const V2: Interface = Interface {
+const V2: CgroupFiles = CgroupFiles {
     limit: "memory.max",
     usage: "memory.current",
     reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
@@ -51,7 +51,7 @@ impl MemoryCgroup {
         let memberships = process.cgroups().ok()?.0;
         let mut found = Vec::new();
         for mount in process.mountinfo().ok()? {
-            let (interface, membership) = match mount.fs_type.as_str() {
+            let (files, membership) = match mount.fs_type.as_str() {
                 "cgroup2" => (&V2, memberships.iter().find(|cgroup| cgroup.hierarchy == 0)),
                 "cgroup" if mount.super_options.contains_key("memory") => (
                     &V1,
@@ -65,22 +65,21 @@ impl MemoryCgroup {
             let below_mount = membership
                 .and_then(|cgroup| Path::new(&cgroup.pathname).strip_prefix(&mount.root).ok());
             found.extend(
-                below_mount
-                    .and_then(|path| Self::tightest_from(&mount.mount_point, path, interface)),
+                below_mount.and_then(|path| Self::tightest_from(&mount.mount_point, path, files)),
             );
         }
         found.into_iter().min_by_key(|cgroup| cgroup.available)
     }
 
-    fn tightest_from(mount_point: &Path, path: &Path, interface: &Interface) -> Option<Self> {
+    fn tightest_from(mount_point: &Path, path: &Path, files: &CgroupFiles) -> Option<Self> {
         let limited = path
             .ancestors()
-            .filter_map(|ancestor| Self::read(mount_point.join(ancestor), interface));
+            .filter_map(|ancestor| Self::read(mount_point.join(ancestor), files));
         limited.min_by_key(|cgroup| cgroup.available)
     }
 
     /// `None` if the cgroup in this folder has no limit.
-    fn read(folder: PathBuf, interface: &Interface) -> Option<Self> {
+    fn read(folder: PathBuf, files: &CgroupFiles) -> Option<Self> {
         let number = |file: &str| {
             fs::read_to_string(folder.join(file))
                 .ok()?
@@ -88,21 +87,19 @@ impl MemoryCgroup {
                 .parse::<u64>()
                 .ok()
         };
-        let limit = number(interface.limit).filter(|&limit| limit < NO_LIMIT)?;
+        let limit = number(files.limit).filter(|&limit| limit < NO_LIMIT)?;
         let statistics = fs::read_to_string(folder.join("memory.stat")).unwrap_or_default();
         let reclaimable: u64 = statistics
             .lines()
             .filter_map(|line| line.split_once(' '))
-            .filter(|(key, _)| interface.reclaimable.contains(key))
+            .filter(|(key, _)| files.reclaimable.contains(key))
             .filter_map(|(_, bytes)| bytes.parse::<u64>().ok())
             .sum();
-        let used = number(interface.usage)
-            .unwrap_or(0)
-            .saturating_sub(reclaimable);
+        let used = number(files.usage).unwrap_or(0).saturating_sub(reclaimable);
         let available = limit.saturating_sub(used + RESERVED_BYTES);
         Some(Self {
             folder,
-            limit_file: interface.limit,
+            limit_file: files.limit,
             limit,
             available,
         })
@@ -149,18 +146,14 @@ mod tests {
 
     fn make_cgroup(
         folder: &Path,
-        interface: &Interface,
+        files: &CgroupFiles,
         limit: &str,
         used_mib: u64,
         statistics: &str,
     ) {
         fs::create_dir_all(folder).unwrap();
-        fs::write(folder.join(interface.limit), format!("{limit}\n")).unwrap();
-        fs::write(
-            folder.join(interface.usage),
-            format!("{}\n", used_mib * MIB),
-        )
-        .unwrap();
+        fs::write(folder.join(files.limit), format!("{limit}\n")).unwrap();
+        fs::write(folder.join(files.usage), format!("{}\n", used_mib * MIB)).unwrap();
         fs::write(folder.join("memory.stat"), statistics).unwrap();
     }
 

@@ -1,7 +1,14 @@
 //! What cqtrace asks of Linux, apart from RDMA.
 
 mod cgroup;
+mod failure;
+mod interrupt;
+mod notifier;
 mod signal;
+mod thread;
 
 pub use self::cgroup::MemoryCgroup;
-pub use self::signal::is_signal_ignored;
+pub use self::failure::os_failure;
+pub use self::interrupt::{Interrupt, STOP_TIMEOUT, check_signals};
+pub use self::notifier::{Notifier, wait_for_input};
+pub use self::thread::{spawn, spawn_scoped};

@@ -1,12 +1,12 @@
 //! A comparison, as a table and a CSV.
 
 use super::overview::{listed, notes_text, show};
-use super::{ExportPaths, Sheet, Table};
+use super::{ExportPaths, SummaryCsv, Table};
 use crate::error::Result;
 use crate::stats::{Aggregate, Change, Comparer, Measure, Quantity, Significance, Total};
 use crate::units::format_nanos;
 
-const MOST_ROWS: usize = 5000;
+const MAX_ROWS: usize = 5000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
@@ -39,13 +39,13 @@ pub struct ChangeReport {
     detail: Detail,
     table: Table,
     unshown: u64,
-    csv: Option<Sheet>,
+    csv: Option<SummaryCsv>,
     paths: ExportPaths,
 }
 
 impl ChangeReport {
     pub fn open(detail: Detail, paths: ExportPaths) -> Result<Self> {
-        let mut csv = paths.csv.as_deref().map(Sheet::create).transpose()?;
+        let mut csv = paths.csv.as_deref().map(SummaryCsv::create).transpose()?;
         let header = "point,statistic,old,old_min,old_max,old_runs,new,new_min,new_max,new_runs,change_percent,\
                       clock_bound_ns,verdict";
         csv.as_mut()
@@ -90,14 +90,14 @@ impl ChangeReport {
                 csv.push(
                     names
                         .into_iter()
-                        .chain(figures.map(Sheet::cell))
+                        .chain(figures.map(SummaryCsv::cell))
                         .chain([change.significance().to_string()]),
                 )?;
             }
             if !self.detail.shows(change) {
                 continue;
             }
-            if self.table.rows.len() == MOST_ROWS {
+            if self.table.rows.len() == MAX_ROWS {
                 self.unshown += 1;
                 continue;
             }
@@ -111,7 +111,7 @@ impl ChangeReport {
                 unit.format(change.new.median),
                 change.new.percent_text(),
                 percent.map_or_else(|| "from 0".to_owned(), |percent| format!("{percent:+.1}%")),
-                Sheet::cell(bound.map(|bound| format!("±{}", format_nanos(bound)))),
+                SummaryCsv::cell(bound.map(|bound| format!("±{}", format_nanos(bound)))),
                 change.significance().to_string(),
             ]);
         }
@@ -144,7 +144,7 @@ impl ChangeReport {
         } else {
             self.table.without_empty_columns().to_text()
         };
-        self.csv.map_or(Ok(()), Sheet::commit)?;
+        self.csv.map_or(Ok(()), SummaryCsv::commit)?;
         show(&self.paths, &[table, notes_text(&notes)])
     }
 }

@@ -93,14 +93,14 @@ pub fn print_warning(warning: &Warning) {
 }
 
 /// A progress bar on standard error, if that is a terminal. It draws only when it is updated.
-pub struct Progress {
+pub struct ProgressDisplay {
     bar: Option<ProgressBar>,
     /// The phase, and whether it has a total.
     showing: Option<(String, bool)>,
     drawn: Instant,
 }
 
-impl Progress {
+impl ProgressDisplay {
     const REDRAW: Duration = Duration::from_millis(80);
 
     pub fn new() -> Self {
@@ -147,13 +147,13 @@ impl Progress {
     }
 }
 
-impl Default for Progress {
+impl Default for ProgressDisplay {
     fn default() -> Self {
         Self::new()
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressDisplay {
     fn drop(&mut self) {
         if let Some(bar) = &self.bar {
             bar.finish_and_clear();

@@ -4,13 +4,13 @@
 //! the text of all but its last four digits, and those come from a table.
 
 use crate::plan::{Direction, Side};
-use crate::trace::{ExtraColumns, Row, Sequel, Status};
+use crate::trace::{ExtraColumns, Row, Status};
 
 /// More than every column at its widest.
 const LINE_ROOM: usize = 1024;
 /// More than a comma, a sign and any number.
 const CELL_ROOM: usize = 24;
-const MOST_COLUMNS: usize = 32;
+const MAX_COLUMNS: usize = 32;
 
 static FOUR_DIGITS: [[u8; 4]; 10_000] = {
     let (mut table, mut at) = ([[b'0'; 4]; 10_000], 0);
@@ -44,14 +44,14 @@ impl Stem {
     }
 }
 
-struct Line<'a> {
+struct LineBuffer<'a> {
     room: &'a mut [u8; LINE_ROOM + CELL_ROOM],
     length: usize,
-    stems: &'a mut [Stem; MOST_COLUMNS],
+    stems: &'a mut [Stem; MAX_COLUMNS],
     column: usize,
 }
 
-impl Line<'_> {
+impl LineBuffer<'_> {
     /// Writes all of `bytes` and keeps `count`, since a copy of fixed length is the cheaper.
     #[inline(always)]
     fn push_first(&mut self, count: usize, bytes: &[u8]) {
@@ -76,7 +76,7 @@ impl Line<'_> {
             let cell = u64::from(u32::from_le_bytes(digits) >> (8 * zeros)) << 8 | u64::from(b',');
             return self.push_first(5 - zeros as usize, &cell.to_le_bytes());
         }
-        let stem = &mut self.stems[self.column % MOST_COLUMNS];
+        let stem = &mut self.stems[self.column % MAX_COLUMNS];
         if number < stem.base || number - stem.base >= 10_000 {
             *stem = Stem::of(number);
         }
@@ -152,22 +152,22 @@ impl Line<'_> {
 
 pub(super) struct CsvLines {
     text: Vec<u8>,
-    stems: [Stem; MOST_COLUMNS],
+    stems: [Stem; MAX_COLUMNS],
 }
 
 impl Default for CsvLines {
     fn default() -> Self {
         Self {
             text: Vec::new(),
-            stems: [Stem::of(10_000); MOST_COLUMNS],
+            stems: [Stem::of(10_000); MAX_COLUMNS],
         }
     }
 }
 
 impl CsvLines {
-    pub fn of(&mut self, row: &Row, sequels: &[Sequel], extras: &ExtraColumns) -> &[u8] {
+    pub fn of(&mut self, row: &Row, extras: &ExtraColumns) -> &[u8] {
         let mut length = 0;
-        row.with_sequels(sequels, |row| length += self.write_at(length, row, extras));
+        length += self.write_at(length, row, extras);
         &self.text[..length]
     }
 
@@ -179,7 +179,7 @@ impl CsvLines {
         let room = self.text[start..]
             .first_chunk_mut()
             .expect("it has just been given room");
-        Line {
+        LineBuffer {
             room,
             length: 0,
             stems: &mut self.stems,
@@ -207,7 +207,7 @@ mod tests {
                 .chain(neighbours)
                 .chain([u64::MAX.into(), 10_000, i64::MIN.into()])
         {
-            let mut line = Line {
+            let mut line = LineBuffer {
                 room: &mut [0; LINE_ROOM + CELL_ROOM],
                 length: 0,
                 stems: &mut stems,

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::Table;
 use super::console::{BOLD, CYAN, YELLOW, plain};
-use super::digest::count;
-use crate::peer::survey::{ClockSurvey, DeviceLimits, DeviceSurvey, Features, Survey};
+use super::summary_tables::count;
 use crate::stats::Unit;
+use crate::trace::survey::{ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, Survey};
 use crate::units::format_size;
 
 fn yes_no(offered: bool) -> String {
@@ -112,7 +112,7 @@ fn limits(limits: &DeviceLimits) -> [(&'static str, String); 2] {
     ]
 }
 
-fn features(features: &Features, tags: u32) -> Vec<(&'static str, String)> {
+fn features(features: &DeviceFeatures, tags: u32) -> Vec<(&'static str, String)> {
     let stamps = if features.nic_timestamps {
         "yes".to_owned()
     } else {

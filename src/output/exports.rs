@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use super::console::print_aside;
-use super::file::{Place, write_error};
+use super::file::{OutputTarget, write_error};
 use super::row_text::{RowFormat, RowWriter};
-use super::{OutputFile, Progress, html, print, print_warning, summary_text};
+use super::{OutputFile, ProgressDisplay, html, print, print_warning, summary_text};
 use crate::error::{Error, ErrorKind, Result};
-use crate::interrupt::check_signals;
+use crate::os::check_signals;
 use crate::plan::Pattern;
 use crate::stats::{Analysis, Coverage, Summary, Threshold};
-use crate::trace::{ExtraColumns, Facts, Rows, RunStatus, Warning};
+use crate::trace::{ExtraColumns, Rows, RunInfo, RunStatus, Warning};
 
 /// Where to write what. `-` is standard output.
 #[derive(Clone, Debug, Default)]
@@ -24,7 +24,7 @@ pub struct ExportPaths {
 
 /// What is known about some rows, besides the rows.
 pub struct Source<'a> {
-    pub facts: Option<&'a Facts>,
+    pub facts: Option<&'a RunInfo>,
     pub coverage: Coverage,
     pub extras: ExtraColumns,
     pub notices: Vec<Warning>,
@@ -39,8 +39,8 @@ pub fn companion_of(trace: &Path) -> PathBuf {
     )
 }
 
-fn place_of(path: &Path) -> Result<Place> {
-    Place::of(path).map_err(|cause| write_error(&path.display().to_string(), &cause))
+fn place_of(path: &Path) -> Result<OutputTarget> {
+    OutputTarget::of(path).map_err(|cause| write_error(&path.display().to_string(), &cause))
 }
 
 impl ExportPaths {
@@ -48,7 +48,7 @@ impl ExportPaths {
         let Some(csv) = &self.csv else {
             return Ok(None);
         };
-        Ok(matches!(place_of(csv)?, Place::Regular(_)).then(|| companion_of(csv)))
+        Ok(matches!(place_of(csv)?, OutputTarget::Regular(_)).then(|| companion_of(csv)))
     }
 
     /// `--json`, unless it names the companion, which has the same contents.
@@ -59,7 +59,7 @@ impl ExportPaths {
         }
     }
 
-    fn places(&self) -> Result<Vec<(&'static str, Place)>> {
+    fn places(&self) -> Result<Vec<(&'static str, OutputTarget)>> {
         let paths = [
             ("--print", self.print.then(|| "-".into())),
             ("--csv", self.csv.clone()),
@@ -75,7 +75,7 @@ impl ExportPaths {
 
     /// Refuses to write over a file that is being read.
     pub fn spare(&self, input: &Path) -> Result<()> {
-        let Ok(input_place @ Place::Regular(_)) = Place::of(input) else {
+        let Ok(input_place @ OutputTarget::Regular(_)) = OutputTarget::of(input) else {
             return Ok(());
         };
         match self
@@ -93,15 +93,15 @@ impl ExportPaths {
     }
 }
 
-fn check_distinct(places: &[(&str, Place)]) -> Result<()> {
+fn check_distinct(places: &[(&str, OutputTarget)]) -> Result<()> {
     for (at, (flag, place)) in places.iter().enumerate() {
         let Some((other, _)) = places[..at].iter().find(|(_, earlier)| earlier == place) else {
             continue;
         };
         let name = match place {
-            Place::Stdout => "standard output".into(),
-            Place::Stream(path) if path == Path::new("/dev/null") => continue,
-            Place::Stream(path) | Place::Regular(path) => path.to_string_lossy(),
+            OutputTarget::Stdout => "standard output".into(),
+            OutputTarget::Stream(path) if path == Path::new("/dev/null") => continue,
+            OutputTarget::Stream(path) | OutputTarget::Regular(path) => path.to_string_lossy(),
         };
         return Err(
             Error::usage(format!("{other} and {flag} would both write to {name}"))
@@ -136,7 +136,9 @@ impl Exports {
             json: create(paths.own_json()?.as_deref())?,
             html: create(paths.html.as_deref())?,
             thresholds,
-            stdout_is_taken: places.iter().any(|(_, place)| *place == Place::Stdout),
+            stdout_is_taken: places
+                .iter()
+                .any(|(_, place)| *place == OutputTarget::Stdout),
             shows_summary: false,
             heeds_signals: false,
         })
@@ -167,7 +169,7 @@ impl Exports {
 
     /// Writes every export of a run. A failed export or a missed threshold is an error, but only
     /// after all the rest is done.
-    pub fn finish(self, facts: &Facts, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
+    pub fn finish(self, facts: &RunInfo, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
         let (summary, outcome) = self.finish_with_summary(facts, rows);
         outcome.map(|()| summary)
     }
@@ -175,7 +177,7 @@ impl Exports {
     /// As `finish`, for a caller that needs the summary whatever went wrong.
     pub fn finish_with_summary(
         self,
-        facts: &Facts,
+        facts: &RunInfo,
         rows: &(impl Rows + ?Sized),
     ) -> (Summary, Result<()>) {
         let (coverage, extras) = (Coverage::of_run(&facts.plan), ExtraColumns::of_run(facts));
@@ -212,21 +214,20 @@ impl Exports {
             Analysis::new(source.facts, source.coverage).for_charts(self.html.is_some());
         // A bar would get in the way of rows on the terminal.
         let (mut progress, mut done) = (
-            (self.shows_summary && !self.stdout_is_taken).then(Progress::new),
+            (self.shows_summary && !self.stdout_is_taken).then(ProgressDisplay::new),
             0u64,
         );
-        let streamed = rows.for_each_group(|row, sequels| {
-            let count = 1 + sequels.len() as u64;
-            done += count;
-            if let Some(progress) = progress.as_mut().filter(|_| done % (1 << 20) < count) {
+        let streamed = rows.for_each_row(|row| {
+            done += 1;
+            if let Some(progress) = progress.as_mut().filter(|_| done.is_multiple_of(1 << 20)) {
                 progress.update("Summarising rows", done, None);
             }
-            analysis.add(row, sequels);
+            analysis.add(row);
             if let Some(csv) = &mut csv {
-                csv.write(row, sequels);
+                csv.write(row);
             }
             if let Some(lines) = &mut lines {
-                lines.write(row, sequels);
+                lines.write(row);
             }
             Ok(())
         });

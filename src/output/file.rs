@@ -16,7 +16,7 @@ use super::stream;
 use crate::error::{Error, ErrorKind, Result};
 
 const HURRY_BYTES: usize = 32 << 20;
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 
 pub(super) fn write_error(name: &str, cause: &io::Error) -> Error {
     let error = Error::failed(format!("cannot write {name}: {cause}"));
@@ -37,7 +37,7 @@ pub(super) fn write_error(name: &str, cause: &io::Error) -> Error {
 
 /// Where a path leads.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum OutputTarget {
     Stdout,
     /// A pipe, a device or an inherited descriptor, which can only be written as it is.
     Stream(PathBuf),
@@ -53,7 +53,7 @@ fn is_stdout(file: &Metadata) -> bool {
     stdout.is_ok_and(|stdout| (stdout.dev(), stdout.ino()) == (file.dev(), file.ino()))
 }
 
-impl Place {
+impl OutputTarget {
     pub fn of(path: &Path) -> io::Result<Self> {
         let existing = fs::metadata(path).ok();
         let shares_stdout = existing
@@ -69,7 +69,7 @@ impl Place {
         }
         // `canonicalize` alone would not follow a link to a file that does not exist yet.
         let mut path = std::path::absolute(path)?;
-        for _ in 0..MOST_LINKS {
+        for _ in 0..MAX_LINKS {
             let (folder, name) = path
                 .parent()
                 .zip(path.file_name())
@@ -134,11 +134,11 @@ fn create_beside(target: &Path) -> io::Result<(File, Option<TempPath>)> {
     Ok((file, name))
 }
 
-fn open(place: &Place) -> io::Result<(File, Option<TempPath>)> {
+fn open(place: &OutputTarget) -> io::Result<(File, Option<TempPath>)> {
     match place {
-        Place::Stdout => Ok((stream::stdout()?, None)),
-        Place::Stream(path) => Ok((stream::open(path)?, None)),
-        Place::Regular(target) => create_beside(target),
+        OutputTarget::Stdout => Ok((stream::stdout()?, None)),
+        OutputTarget::Stream(path) => Ok((stream::open(path)?, None)),
+        OutputTarget::Regular(target) => create_beside(target),
     }
 }
 
@@ -146,7 +146,7 @@ fn open(place: &Place) -> io::Result<(File, Option<TempPath>)> {
 /// nothing has changed. `-` is standard output, and a name that ends in `.gz` is compressed.
 pub struct OutputFile {
     name: String,
-    place: Place,
+    place: OutputTarget,
     file: Option<File>,
     temporary: Option<TempPath>,
     /// Compresses into memory, from where each write moves it on.
@@ -164,7 +164,7 @@ impl OutputFile {
         } else {
             path.display().to_string()
         };
-        let place = Place::of(path).map_err(|cause| write_error(&name, &cause))?;
+        let place = OutputTarget::of(path).map_err(|cause| write_error(&name, &cause))?;
         let (file, temporary) = open(&place).map_err(|cause| write_error(&name, &cause))?;
         // A file with a name would outlive a kill during the run, so it is made again when it is needed.
         let file = temporary.is_none().then_some(file);
@@ -199,7 +199,8 @@ impl OutputFile {
     fn write_out(&mut self, bytes: &[u8]) -> io::Result<()> {
         match stream::write_all(self.file()?, bytes) {
             Err(cause)
-                if cause.kind() == io::ErrorKind::BrokenPipe && self.place == Place::Stdout =>
+                if cause.kind() == io::ErrorKind::BrokenPipe
+                    && self.place == OutputTarget::Stdout =>
             {
                 self.is_unread = true
             }
@@ -253,7 +254,7 @@ impl OutputFile {
             self.write_out(&gzip.finish()?)?;
         }
         match self.place {
-            Place::Regular(_) => self.file()?.sync_data(),
+            OutputTarget::Regular(_) => self.file()?.sync_data(),
             _ => Ok(()),
         }
     }
@@ -265,7 +266,7 @@ impl OutputFile {
     }
 
     fn replace(&mut self) -> io::Result<()> {
-        let Place::Regular(target) = self.place.clone() else {
+        let OutputTarget::Regular(target) = self.place.clone() else {
             return Ok(());
         };
         let descriptor = descriptor_path(self.file()?);

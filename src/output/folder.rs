@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::file::write_error;
 use crate::error::{Error, Result};
-use crate::trace::read::Input;
+use crate::trace::read::InputFile;
 
 pub const SUMMARY_CSV: &str = "summary.csv";
 pub const REPORT_HTML: &str = "report.html";
@@ -56,7 +56,7 @@ pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
-    Input::open(path)
+    InputFile::open(path)
         .and_then(|mut input| input.whole_text())
         .map_err(|error| error.within(path.display()))
 }
@@ -64,11 +64,11 @@ pub fn read_text(path: &Path) -> Result<String> {
 /// Reads a JSON whose `format` must be this one.
 pub fn read_manifest<T: DeserializeOwned>(path: &Path, format: u32) -> Result<T> {
     #[derive(Deserialize)]
-    struct Envelope {
+    struct FormatHeader {
         format: u32,
     }
     let text = read_text(path)?;
-    let found = serde_json::from_str::<Envelope>(&text)
+    let found = serde_json::from_str::<FormatHeader>(&text)
         .map_err(|cause| damaged(path, cause))?
         .format;
     if found != format {

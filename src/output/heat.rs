@@ -5,9 +5,9 @@ use anstyle::Style;
 use super::console::{BOLD, RED, YELLOW, plain};
 
 /// With more ranks, a cell stands for a block of pairs and shows the worst of them.
-const MOST_BLOCKS: usize = 40;
+const MAX_BLOCKS: usize = 40;
 /// With up to this many, each cell has room for its value.
-pub(super) const MOST_WITH_VALUES: usize = 8;
+pub(super) const MAX_WITH_VALUES: usize = 8;
 /// A cell's level is how many of these its ratio to the typical cost reaches.
 pub(super) const LEVELS: [f64; 4] = [1.1, 1.25, 1.5, 2.0];
 const SHADES: [char; 5] = ['·', '░', '▒', '▓', '█'];
@@ -47,7 +47,7 @@ impl HeatMap {
         tile: impl Fn(usize, usize) -> Tile,
         show: impl Fn(f64) -> String,
     ) -> Self {
-        let (ranks, block) = (hosts.len(), hosts.len().div_ceil(MOST_BLOCKS));
+        let (ranks, block) = (hosts.len(), hosts.len().div_ceil(MAX_BLOCKS));
         let span = |first: usize| first..ranks.min(first + block);
         let cell = |top: usize, left: usize| {
             let tiles = span(top)
@@ -107,7 +107,7 @@ impl HeatMap {
 
     /// Styled text, for `output::print`. The shades say the same without colour.
     pub fn to_text(&self) -> String {
-        let has_values = self.rows.len() <= MOST_WITH_VALUES;
+        let has_values = self.rows.len() <= MAX_WITH_VALUES;
         let (width, labelled_every) = if has_values { (12, 1) } else { (2, 4) };
         let labels: Vec<String> = (0..self.rows.len())
             .map(|row| self.row_label(row))

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use super::log;
 use crate::error::Result;
-use crate::rdma::os_failure;
+use crate::os::spawn;
 
-const MOST_WAITING: usize = 1024;
+const MAX_WAITING: usize = 1024;
 
 pub struct Logger {
     lines: SyncSender<String>,
@@ -25,7 +25,7 @@ impl Logger {
 
     fn writing_with(write: impl Fn(&str) + Send + 'static) -> Result<Self> {
         let ((lines, waiting), (is_writing, writing)) =
-            (mpsc::sync_channel::<String>(MOST_WAITING), mpsc::channel());
+            (mpsc::sync_channel::<String>(MAX_WAITING), mpsc::channel());
         let dropped = Arc::new(AtomicU64::new(0));
         let unreported = dropped.clone();
         let write_each = move || {
@@ -39,10 +39,7 @@ impl Logger {
                 }
             }
         };
-        let thread = std::thread::Builder::new()
-            .name("log".to_owned())
-            .spawn(write_each);
-        thread.map_err(|error| os_failure("start a thread", &error))?;
+        spawn("log", write_each)?;
         Ok(Self {
             lines,
             dropped,
@@ -56,9 +53,9 @@ impl Logger {
     }
 
     /// Says whether all was written in time.
-    pub fn finish(self, patience: Duration) -> bool {
+    pub fn finish(self, timeout: Duration) -> bool {
         drop(self.lines);
-        self.writing.recv_timeout(patience) == Err(RecvTimeoutError::Disconnected)
+        self.writing.recv_timeout(timeout) == Err(RecvTimeoutError::Disconnected)
     }
 }
 

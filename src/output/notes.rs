@@ -1,9 +1,9 @@
 //! What a summary says in words: what ran where, and what to know before trusting the figures.
 
-use super::digest::{count, counted, is_under_load, moment, time};
+use super::summary_tables::{count, counted, is_under_load, moment, time};
 use crate::plan::{Direction, Pattern, Plan, Side, Timestamps, Wait};
 use crate::stats::{Coverage, Stall, Stream, Summary, Unit};
-use crate::trace::{ClockMethod, End, Facts, Polling};
+use crate::trace::{ClockMethod, HostInfo, PollingCost, RunInfo};
 use crate::units::{format_nanos, format_size};
 
 /// A label and a sentence.
@@ -21,7 +21,7 @@ fn joined(parts: impl IntoIterator<Item = Option<String>>, separator: &str) -> O
 }
 
 /// Says it once if it is the same at both ends.
-fn at_each_end(facts: &Facts, describe: impl Fn(&End) -> Option<String>) -> Option<String> {
+fn at_each_end(facts: &RunInfo, describe: impl Fn(&HostInfo) -> Option<String>) -> Option<String> {
     match [Side::Client, Side::Server].map(|side| facts.end(side).and_then(&describe)) {
         [Some(client), Some(server)] if client == server => Some(format!("both ends: {client}")),
         [client, server] => joined(
@@ -34,12 +34,12 @@ fn at_each_end(facts: &Facts, describe: impl Fn(&End) -> Option<String>) -> Opti
     }
 }
 
-fn device(end: &End) -> String {
+fn device(end: &HostInfo) -> String {
     let speed = end
         .link_bits_per_second
         .map(|bits| format!(" {}", Unit::BitsPerSecond.format(bits as f64)));
     let label = if end.software { " (emulated)" } else { "" };
-    let End {
+    let HostInfo {
         host,
         address,
         device,
@@ -54,7 +54,7 @@ fn device(end: &End) -> String {
     )
 }
 
-fn timestamps(end: &End) -> Option<String> {
+fn timestamps(end: &HostInfo) -> Option<String> {
     let source = end.timestamp_source?;
     let reason = if end.timestamp_reason.is_empty() {
         String::new()
@@ -73,7 +73,7 @@ fn timestamps(end: &End) -> Option<String> {
     ))
 }
 
-fn nic_bound(facts: &Facts) -> Option<String> {
+fn nic_bound(facts: &RunInfo) -> Option<String> {
     let bounds = Side::ALL
         .iter()
         .filter_map(|&side| facts.end(side)?.nic_clock.as_ref()?.bound_ns);
@@ -248,7 +248,7 @@ fn standout(summary: &Summary) -> Option<String> {
     ))
 }
 
-fn counters(end: &End) -> Option<String> {
+fn counters(end: &HostInfo) -> Option<String> {
     joined(
         end.counters
             .iter()
@@ -257,7 +257,7 @@ fn counters(end: &End) -> Option<String> {
     )
 }
 
-fn sharing(facts: &Facts) -> Option<String> {
+fn sharing(facts: &RunInfo) -> Option<String> {
     let others = [&facts.client, &facts.server]
         .into_iter()
         .flatten()
@@ -379,7 +379,7 @@ fn clocks(summary: &Summary) -> Option<String> {
     )
 }
 
-fn set_up(facts: &Facts) -> Option<String> {
+fn set_up(facts: &RunInfo) -> Option<String> {
     let setup = &facts.setup;
     let phases = [
         ("address", setup.resolve_addr_ns),
@@ -397,7 +397,7 @@ fn set_up(facts: &Facts) -> Option<String> {
     Some(format!("{}{phases}", format_nanos(setup.total_ns? as f64)))
 }
 
-fn polling(polling: &Polling, plan: &Plan) -> Option<String> {
+fn polling(polling: &PollingCost, plan: &Plan) -> Option<String> {
     let nanos = |nanos: u64| format_nanos(nanos as f64);
     let spool = format!(
         "spooled {} and waited {}",

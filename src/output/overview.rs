@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use super::console::{BOLD, print_aside};
-pub use super::digest::{is_under_load, title as workload_title};
-use super::file::Place;
+use super::file::OutputTarget;
 use super::html::Page;
+pub use super::summary_tables::{is_under_load, title as workload_title};
 pub use super::terminal::notes_text;
 use super::{ExportPaths, plain, print, print_warning};
 use crate::error::Result;
@@ -14,12 +14,12 @@ use crate::plan::Side;
 use crate::stats::Summary;
 use crate::trace::Warning;
 
-const MOST_LISTED: usize = 12;
+const MAX_LISTED: usize = 12;
 
 /// The first few, and how many more there are.
 pub fn abridged(items: impl IntoIterator<Item = String>) -> Vec<String> {
     let mut items = items.into_iter();
-    let mut listed: Vec<String> = items.by_ref().take(MOST_LISTED).collect();
+    let mut listed: Vec<String> = items.by_ref().take(MAX_LISTED).collect();
     listed.extend(
         Some(items.count())
             .filter(|&more| more > 0)
@@ -46,13 +46,13 @@ pub fn heading_text(title: &str, notes: &[(&'static str, String)]) -> String {
 
 /// The warnings of many runs, each kind once, and the counters that moved in any.
 #[derive(Default)]
-pub struct Concerns {
+pub struct WarningSummary {
     runs: u64,
     warnings: BTreeMap<String, (Warning, u64)>,
     counters: BTreeSet<String>,
 }
 
-impl Concerns {
+impl WarningSummary {
     pub fn add(&mut self, summary: &Summary) {
         self.runs += 1;
         let kinds: BTreeMap<&str, &Warning> = summary
@@ -118,7 +118,8 @@ pub fn show(exports: &ExportPaths, sections: &[String]) -> Result<()> {
         .cloned()
         .collect::<Vec<_>>()
         .join("\n");
-    let is_stdout = |path: &PathBuf| Place::of(path).is_ok_and(|place| place == Place::Stdout);
+    let is_stdout =
+        |path: &PathBuf| OutputTarget::of(path).is_ok_and(|place| place == OutputTarget::Stdout);
     if [&exports.csv, &exports.html]
         .into_iter()
         .flatten()

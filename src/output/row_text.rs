@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use super::OutputFile;
 use super::csv_line::CsvLines;
 use crate::error::{Error, Result};
-use crate::trace::{ExtraColumns, Row, Sequel};
+use crate::trace::{ExtraColumns, Row};
 
 const CHUNK_BYTES: usize = 1 << 18;
 const QUEUED_CHUNKS: usize = 8;
@@ -61,17 +61,15 @@ impl<'a> RowWriter<'a> {
     }
 
     #[inline(never)]
-    pub fn write(&mut self, row: &Row, sequels: &[Sequel]) {
+    pub fn write(&mut self, row: &Row) {
         if self.chunks.is_none() {
             return;
         }
         match self.format {
-            RowFormat::Csv => self
-                .text
-                .extend_from_slice(self.csv.of(row, sequels, self.extras)),
-            RowFormat::Aligned { scheduled, rtt } => row.with_sequels(sequels, |row| {
+            RowFormat::Csv => self.text.extend_from_slice(self.csv.of(row, self.extras)),
+            RowFormat::Aligned { scheduled, rtt } => {
                 aligned_line(&mut self.text, row, scheduled, rtt, self.extras)
-            }),
+            }
         }
         if self.text.len() >= CHUNK_BYTES {
             self.hand_over();

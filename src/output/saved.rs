@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Exports, Progress, Source, companion_of, html, summary_text};
+use super::{Exports, ProgressDisplay, Source, companion_of, html, summary_text};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Side};
 use crate::stats::{Analysis, Coverage, Distribution, Summary, Unit};
-use crate::trace::read::{Checksum, Input, SavedTrace};
+use crate::trace::read::{Checksum, InputFile, SavedTrace};
 use crate::trace::{Column, RunStatus, Warning};
 
 /// Where to find the summary that was saved with a trace.
@@ -60,14 +60,14 @@ fn name_of(path: &Path) -> String {
 
 /// Reads a file that `--json` wrote.
 pub fn load_summary(path: &Path) -> Result<Summary> {
-    let text = Input::open(path).and_then(|mut input| input.whole_text());
+    let text = InputFile::open(path).and_then(|mut input| input.whole_text());
     text.and_then(|text| Summary::from_json(&text))
         .map_err(|error| error.within(name_of(path)))
 }
 
 impl Saved {
     pub fn open(path: &Path, companion: Companion<'_>) -> Result<Self> {
-        let mut saved = Input::open(path)
+        let mut saved = InputFile::open(path)
             .and_then(Self::read)
             .map_err(|error| error.within(name_of(path)))?;
         if let Self::Trace {
@@ -102,13 +102,13 @@ impl Saved {
         Ok(saved)
     }
 
-    fn read(mut input: Input) -> Result<Self> {
+    fn read(mut input: InputFile) -> Result<Self> {
         if input.is_json()? {
             return Ok(Self::Summary(Box::new(Summary::from_json(
                 &input.whole_text()?,
             )?)));
         }
-        let mut progress = Progress::new();
+        let mut progress = ProgressDisplay::new();
         let trace = Box::new(SavedTrace::open(input, |rows| {
             progress.update("Checking rows", rows, None)
         })?);
@@ -238,7 +238,7 @@ fn missing_rows(trace: &SavedTrace, summary: &Summary) -> Result<u64, String> {
 /// All that `report` does with a file's contents, short of writing: the entry point for fuzzing.
 /// Returns the terminal's text and the page.
 pub fn report_on_bytes(bytes: &[u8]) -> Result<(String, String)> {
-    let summary = match Saved::read(Input::from_bytes(bytes.to_vec()))? {
+    let summary = match Saved::read(InputFile::from_bytes(bytes.to_vec()))? {
         Saved::Summary(summary) => *summary,
         Saved::Trace {
             trace, coverage, ..

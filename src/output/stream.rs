@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-use crate::interrupt::{PATIENCE_WHEN_STOPPING, check_signals};
+use crate::os::{STOP_TIMEOUT, check_signals};
 
 /// How long a named pipe may go without a reader.
 const READER_WAIT: Duration = Duration::from_secs(10);
@@ -66,7 +66,7 @@ pub(super) fn write_all(file: &mut File, mut bytes: &[u8]) -> io::Result<()> {
             {
                 return Err(cause);
             }
-            Err(_) if check_signals().is_err() && moved.elapsed() > PATIENCE_WHEN_STOPPING => {
+            Err(_) if check_signals().is_err() && moved.elapsed() > STOP_TIMEOUT => {
                 return Err(io::Error::new(
                     ErrorKind::WouldBlock,
                     "its reader has stalled",

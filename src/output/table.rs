@@ -3,7 +3,7 @@
 use super::console::{BOLD, plain};
 
 /// A longer cell shifts only its own line.
-const MOST_PADDED: usize = 100;
+const MAX_PADDED: usize = 100;
 
 #[derive(Clone, Debug, Default)]
 pub struct Table {
@@ -67,7 +67,7 @@ impl Table {
                 .zip(&widths)
                 .enumerate()
                 .map(|(column, (cell, &width))| {
-                    let width = width.min(MOST_PADDED);
+                    let width = width.min(MAX_PADDED);
                     if column < self.word_columns {
                         format!("{cell:<width$}")
                     } else {

@@ -1,8 +1,8 @@
 //! The summary on one screen.
 
 use super::console::{BOLD, CYAN, RED, plain};
-use super::digest::{self, time};
 use super::notes::{self, Note};
+use super::summary_tables::{self, time};
 use crate::stats::{Bins, Stream, Summary};
 
 const WIDTH: usize = 104;
@@ -43,14 +43,14 @@ fn histogram(summary: &Summary, stream: &Stream, bins: &Bins) -> Option<String> 
     let eighths =
         |count: u64| (count as f64 / tallest as f64 * (8 * HISTOGRAM_LINES) as f64).ceil() as u64;
     let bound = if stream.is_one_way() {
-        digest::bound(summary, stream)
+        summary_tables::bound(summary, stream)
     } else {
         String::new()
     };
     let mut text = String::new();
     for (line, caption) in (0..HISTOGRAM_LINES)
         .rev()
-        .zip([digest::headline_name(stream), bound])
+        .zip([summary_tables::headline_name(stream), bound])
     {
         let block = |&count: &u64| BLOCKS[eighths(count).saturating_sub(8 * line).min(8) as usize];
         let bars: String = bins
@@ -72,12 +72,12 @@ fn histogram(summary: &Summary, stream: &Stream, bins: &Bins) -> Option<String> 
 
 /// Styled text, for `output::print`.
 pub fn summary_text(summary: &Summary) -> String {
-    let alarm = digest::alarm(summary)
+    let alarm = summary_tables::alarm(summary)
         .map(|alarm| format!("{RED}{}{RED:#}\n", wrapped(&alarm, 0)))
         .unwrap_or_default();
     let heading = format!(
         "{BOLD}{}{BOLD:#}\n{alarm}{}",
-        digest::title(summary),
+        summary_tables::title(summary),
         notes_text(&notes::setting(summary))
     );
     let leading = summary.leading_streams();
@@ -93,12 +93,12 @@ pub fn summary_text(summary: &Summary) -> String {
         .and_then(|stream| histogram(summary, stream, stream.histogram.as_ref()?));
     let sections = [
         heading,
-        table(digest::throughput(summary)),
-        table(digest::latency(summary, false)),
+        table(summary_tables::throughput(summary)),
+        table(summary_tables::latency(summary, false)),
         bars.unwrap_or_default(),
-        table(digest::slowest(
+        table(summary_tables::slowest(
             summary,
-            &digest::rival_streams(summary),
+            &summary_tables::rival_streams(summary),
             SLOWEST_SHOWN,
         )),
         notes_text(&[notes::findings(summary), notes::method(summary)].concat()),

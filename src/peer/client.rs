@@ -5,24 +5,27 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::control::Control;
+use super::control_connector::ControlConnector;
+use super::data_connector::{DataConnector, exchange_first_messages};
 use super::describe::{HostSettings, boot_id, describe, host_name};
 use super::fetch_space::FetchSpace;
 use super::limits::{Ledger, Limits};
 use super::mtu::MtuMismatch;
 use super::path_check::{LargePacketLoss, PathCheck};
 use super::probe::Burst;
-use super::protocol::{Features, Message, Report};
-use super::reach::{LocalChoice, Reach, routes};
+use super::protocol::{ClientFeatures, Message, Report};
 use super::session::{Measured, Session, how_far};
-use super::wiring::{Wiring, greet};
 use super::{Server, ServerSettings, transfer};
 use crate::clock::{Anchor, HostClock, Readings, unix_now_ns};
+use crate::connect::LocalChoice;
+use crate::connect::routes;
 use crate::engine::{Certainty, Fault, Progress};
 use crate::error::{Error, ErrorKind, Result};
-use crate::interrupt::Interrupt;
+use crate::os::Interrupt;
+use crate::os::spawn_scoped;
 use crate::plan::{Direction, Plan, PlanSupport, Request, Side, Wait};
-use crate::rdma::{LocalAddress, Pd, lookup_host, os_failure};
-use crate::trace::{Concern, Facts, PeerLink, Recording, Trace};
+use crate::rdma::{LocalAddress, Pd, lookup_host};
+use crate::trace::{PeerLink, Recording, RunInfo, Trace, WarningKind};
 
 /// How often a long run's clocks are probed.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
@@ -62,7 +65,7 @@ pub struct Client {
 impl Client {
     /// Fails only for flags that cannot work. Any other failure is in the trace, beside what was measured.
     pub fn run(&self, request: &Request, observer: &mut impl Observer) -> Result<Trace> {
-        let trace = Trace::new(Facts::new(request.fit(&[])?, unix_now_ns()));
+        let trace = Trace::new(RunInfo::new(request.fit(&[])?, unix_now_ns()));
         let (run, anchor) = (fastrand::u64(..), HostClock::get().anchor());
         let mut attempt = Attempt {
             client: self,
@@ -109,9 +112,7 @@ impl Client {
         address.set_port(server.port());
         std::thread::scope(|scope| {
             // Whatever goes wrong at that end reaches this one through the protocol.
-            let serving = std::thread::Builder::new()
-                .spawn_scoped(scope, || drop(server.serve(&stop, &|_| ())));
-            serving.map_err(|error| os_failure("start the server's thread", &error))?;
+            spawn_scoped(scope, "listen", || drop(server.serve(&stop, &|_| ())))?;
             let outcome = run(address);
             stop.raise();
             outcome
@@ -152,7 +153,7 @@ impl<O: Observer> Attempt<'_, O> {
         let (timeout, interrupt) = (self.request.plan.timeout(), &self.client.interrupt);
         let routes = routes(server, &self.client.local.addresses(timeout)?)?;
         let waiting = || self.observer.progress("waiting for the server", 0, None);
-        let (mut control, pd) = Reach {
+        let (mut control, pd) = ControlConnector {
             run: self.run,
             timeout,
             interrupt,
@@ -172,7 +173,7 @@ impl<O: Observer> Attempt<'_, O> {
     fn agree_on_plan(&mut self, control: &mut Control, pd: &Arc<Pd>) -> Result<Plan, Fault> {
         self.enter("agreeing on the plan");
         let is_remote = matches!(self.client.destination, Destination::Host { .. });
-        let features = Features {
+        let features = ClientFeatures {
             path_check: is_remote && pd.device().max_outstanding_reads() > 0,
             spooled_frames: true,
         };
@@ -257,19 +258,20 @@ impl<O: Observer> Attempt<'_, O> {
             .transpose()?;
 
         self.enter("making the connections");
-        let mut wiring = Wiring::new(control, &session, self.run)?;
-        control.send(&Message::Prepared(wiring.announce(&session)))?;
+        let mut data_connector = DataConnector::new(control, &session, self.run)?;
+        control.send(&Message::Prepared(data_connector.announce(&session)))?;
         let made = |made, total| self.observer.progress(self.phase, made, Some(total));
-        self.trace.facts.setup = wiring.connect(control, &mut session, &prepared, None, made)?;
-        wiring.answer_repeats_until(control, &mut session, |control| {
+        self.trace.facts.setup =
+            data_connector.connect(control, &mut session, &prepared, None, made)?;
+        data_connector.answer_repeats_until(control, &mut session, |control| {
             control.has_received(&Message::Connected)
         })?;
-        greet(control, &mut session)?;
+        exchange_first_messages(control, &mut session)?;
 
         self.enter("probing the clocks");
         self.probe(control, &Burst::IDLE)?;
         while !self.observer.may_start() {
-            control.pulse.moved();
+            control.watchdog.note_progress();
             control.pump()?;
             control.wait(None, Duration::from_millis(1))?;
         }
@@ -353,7 +355,7 @@ impl<O: Observer> Attempt<'_, O> {
                     lost.error = mtus.records_error();
                 }
                 lost.is_undelivered |= self.large_packet_loss.is_some();
-                concerns.push(Concern::NoPeerRecords {
+                concerns.push(WarningKind::NoPeerRecords {
                     reason: lost.error.message().to_owned(),
                 });
                 self.phase = if had_failed {
@@ -498,7 +500,7 @@ fn fraction_done(plan: &Plan, progress: Progress, elapsed: Duration) -> (u64, u6
 }
 
 /// What takes both ends' facts to see.
-fn joint_concerns(facts: &Facts, same_host: bool) -> Vec<Concern> {
+fn joint_concerns(facts: &RunInfo, same_host: bool) -> Vec<WarningKind> {
     let ends = || Side::ALL.iter().filter_map(|&side| facts.end(side));
     let mut software: Vec<&str> = ends()
         .filter(|end| end.software)
@@ -525,10 +527,10 @@ fn joint_concerns(facts: &Facts, same_host: bool) -> Vec<Concern> {
         .find(|two| two[0] == two[1])
         .filter(|_| facts.plan.wait == Wait::Poll);
     let concerns = [
-        (!software.is_empty()).then(|| Concern::SoftwareDevice {
+        (!software.is_empty()).then(|| WarningKind::SoftwareDevice {
             devices: software.join(" and "),
         }),
-        shared.map(|two| Concern::SharedCore { cpu: two[0].0 }),
+        shared.map(|two| WarningKind::SharedCore { cpu: two[0].0 }),
     ];
     concerns.into_iter().flatten().collect()
 }

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::protocol::{self, BODY_BYTES, Decoder, Frame, FrameSizes, Message, kind};
-use super::pulse::Pulse;
+use super::watchdog::Watchdog;
 use crate::clock::{HostClock, Ticks};
-use crate::engine::{Certainty, Fault, Link, LinkSettings, wait_for_input};
+use crate::engine::{Certainty, ChannelSettings, Fault, MessageChannel};
 use crate::error::{Error, ErrorKind, Result};
-use crate::interrupt::{Interrupt, PATIENCE_WHEN_STOPPING};
+use crate::os::wait_for_input;
+use crate::os::{Interrupt, STOP_TIMEOUT};
 use crate::plan::Side;
 use crate::rdma::{CmEvent, CmEventKind, CmId, CompChannel, EventChannel, Pd, Qp, device_removed};
 use crate::units::format_duration;
@@ -22,12 +23,12 @@ const POLL_FOR_PROBES: Duration = Duration::from_millis(2);
 
 pub struct Control {
     side: Side,
-    link: Link,
+    link: MessageChannel,
     completions: Arc<CompChannel>,
     pub events: Arc<EventChannel>,
     /// The other host's name, for errors.
     pub peer_host: String,
-    pub pulse: Pulse,
+    pub watchdog: Watchdog,
     pub frame_sizes: FrameSizes,
     /// What the server last said that it has spooled.
     pub peer_spooled_bytes: u64,
@@ -50,7 +51,7 @@ pub struct Control {
 }
 
 impl Control {
-    pub const LOCKED_BYTES: u64 = Link::locked_bytes(1 + BODY_BYTES);
+    pub const LOCKED_BYTES: u64 = MessageChannel::locked_bytes(1 + BODY_BYTES);
 
     /// Gives the id its queue pair, ready to connect or accept.
     pub fn new(
@@ -62,7 +63,7 @@ impl Control {
     ) -> Result<Self> {
         let completions = CompChannel::new(pd.device())?;
         let is_infiniband = pd.device().port(id.port())?.is_infiniband();
-        let settings = LinkSettings {
+        let settings = ChannelSettings {
             name: "the control connection",
             message_bytes: 1 + BODY_BYTES,
             dialled: side == Side::Client,
@@ -71,13 +72,13 @@ impl Control {
         };
         Ok(Self {
             side,
-            link: Link::new(id, pd, &settings)?,
+            link: MessageChannel::new(id, pd, &settings)?,
             completions,
             events: events.clone(),
             peer_host: id
                 .peer_address()
                 .map_or_else(String::new, |address| address.ip().to_string()),
-            pulse: Pulse::new(timeout),
+            watchdog: Watchdog::new(timeout),
             frame_sizes: if is_infiniband {
                 FrameSizes::LARGEST
             } else {
@@ -88,9 +89,9 @@ impl Control {
             is_winding_up: false,
             deadline: None,
             decoder: Decoder::new(if side == Side::Server {
-                protocol::MOST_FROM_CLIENT
+                protocol::MAX_FROM_CLIENT
             } else {
-                protocol::MOST_FROM_SERVER
+                protocol::MAX_FROM_SERVER
             }),
             inbox: VecDeque::new(),
             cm_events: Some(VecDeque::new()),
@@ -129,7 +130,7 @@ impl Control {
                 None => {}
                 Some(Frame::Probe { more }) => probed_at = Some((arrived, more)),
                 Some(Frame::Echo(ticks)) => self.echo = Some((ticks, arrived)),
-                Some(Frame::Heartbeat(progress)) => self.pulse.take_heartbeat(progress),
+                Some(Frame::Heartbeat(progress)) => self.watchdog.take_heartbeat(progress),
                 Some(Frame::Spooled(bytes)) => self.peer_spooled_bytes = bytes,
                 Some(Frame::Message(Message::Failed(fault))) => {
                     fault.offer_to(&mut self.peer_fault)
@@ -139,7 +140,7 @@ impl Control {
                 }
                 Some(frame) => {
                     self.inbox.push_back(frame);
-                    self.pulse.peer_moved();
+                    self.watchdog.note_peer_progress();
                 }
             }
             Ok(())
@@ -155,7 +156,7 @@ impl Control {
                 };
         }
         if heard {
-            self.pulse.heard();
+            self.watchdog.heard();
         }
         Ok(any)
     }
@@ -217,22 +218,22 @@ impl Control {
         })?;
         self.poll_events()?;
         if let Some((deadline, error)) = &self.deadline
-            && deadline.elapsed().min(self.pulse.idle_here()) > self.pulse.timeout
+            && deadline.elapsed().min(self.watchdog.idle_here()) > self.watchdog.timeout
         {
             return Err(error.clone().into());
         }
-        if self.pulse.has_gone_silent() {
+        if self.watchdog.has_gone_silent() {
             let silent = Error::failed(format!(
                 "{} has been silent for {}",
                 self.peer(),
-                format_duration(self.pulse.timeout)
+                format_duration(self.watchdog.timeout)
             ));
             return Err(Fault::symptom(silent.help(
                 "it is frozen or the link is down; if it is only slow, raise --timeout",
             )));
         }
         if self.link.can_send()
-            && let Some(progress) = self.pulse.next_heartbeat()
+            && let Some(progress) = self.watchdog.next_heartbeat()
         {
             self.link
                 .send(&[&[kind::HEARTBEAT], &progress.to_le_bytes()])?;
@@ -246,7 +247,7 @@ impl Control {
             self.broken = self.keep_alive().err();
         }
         if let Some(Err(stop)) = self.interrupt.as_ref().map(Interrupt::check) {
-            self.pulse.timeout = self.pulse.timeout.min(PATIENCE_WHEN_STOPPING);
+            self.watchdog.timeout = self.watchdog.timeout.min(STOP_TIMEOUT);
             if !self.is_winding_up {
                 return Err(stop.into());
             }
@@ -266,10 +267,10 @@ impl Control {
         {
             return Err(error.clone().into());
         }
-        if self.pulse.has_just_stalled() {
+        if self.watchdog.has_just_stalled() {
             let stalled = Error::failed(format!(
                 "neither end has made progress for {}",
-                format_duration(self.pulse.timeout)
+                format_duration(self.watchdog.timeout)
             ));
             return Err(Fault::undelivered(stalled.help(
                 "look for packet loss and pause frames; if it is only slow, raise --timeout",
@@ -303,11 +304,11 @@ impl Control {
     /// The loops have ended. Neither Ctrl-C nor a failed run keeps their records from being handed over.
     pub fn start_winding_up(&mut self) {
         self.is_winding_up = true;
-        self.pulse.moved();
+        self.watchdog.note_progress();
     }
 
-    /// Sleeps until there may be something for [`Control::pump`], `also` is readable, or `patience` is up.
-    pub fn wait(&mut self, also: Option<BorrowedFd>, patience: Duration) -> Result<(), Fault> {
+    /// Sleeps until there may be something for [`Control::pump`], `also` is readable, or `timeout` is up.
+    pub fn wait(&mut self, also: Option<BorrowedFd>, timeout: Duration) -> Result<(), Fault> {
         if let Some(fault) = &self.broken {
             return Err(fault.clone());
         }
@@ -323,7 +324,7 @@ impl Control {
             {
                 return Ok(());
             }
-            if self.pulse.silence().min(started.elapsed()) > Duration::from_micros(50) {
+            if self.watchdog.silence().min(started.elapsed()) > Duration::from_micros(50) {
                 // Both ends may be on one core.
                 std::thread::yield_now();
             }
@@ -335,10 +336,10 @@ impl Control {
                 .as_ref()
                 .filter(|_| !self.is_winding_up)
                 .map_or(events, Interrupt::as_fd);
-            let patience = patience.min(TICK).min(self.pulse.heartbeat_interval());
+            let timeout = timeout.min(TICK).min(self.watchdog.heartbeat_interval());
             wait_for_input(
                 [events, completions, interrupt, also.unwrap_or(events)],
-                patience,
+                timeout,
             )?;
             while self.completions.next_fired()?.is_some() {
                 self.link.cq().fired();
@@ -388,7 +389,7 @@ impl Control {
     pub fn send(&mut self, message: &Message) -> Result<(), Fault> {
         for (kind, body) in protocol::frames(message, self.frame_sizes) {
             self.send_frame(kind, &body)?;
-            self.pulse.moved();
+            self.watchdog.note_progress();
         }
         Ok(())
     }
@@ -441,12 +442,12 @@ impl Control {
 
     /// Waits a little for the other end to go, or to report a failure, which is then returned.
     pub fn await_last_word(&mut self) -> Option<Fault> {
-        const PATIENCE: Duration = Duration::from_secs(1);
+        const TIMEOUT: Duration = Duration::from_secs(1);
         let started = Instant::now();
         self.interrupt = None;
-        while self.peer_fault.is_none() && !self.is_broken() && started.elapsed() < PATIENCE {
+        while self.peer_fault.is_none() && !self.is_broken() && started.elapsed() < TIMEOUT {
             self.broken = self
-                .wait(None, PATIENCE)
+                .wait(None, TIMEOUT)
                 .and_then(|()| self.keep_alive())
                 .err();
         }

@@ -4,7 +4,7 @@ use crate::clock::HostClock;
 use crate::error::Result;
 use crate::plan::Side;
 use crate::rdma::{CmId, Device, libibverbs_version};
-use crate::trace::{Concern, End, Polling, SpoolDir, Versions};
+use crate::trace::{HostInfo, PollingCost, SpoolDir, Versions, WarningKind};
 
 /// What each host chooses for itself, whatever the plan.
 #[derive(Clone, Debug)]
@@ -29,9 +29,9 @@ pub fn boot_id() -> String {
 }
 
 /// What is known of an end once `id` has found its device.
-pub fn describe(device: &Device, id: &CmId) -> Result<End> {
+pub fn describe(device: &Device, id: &CmId) -> Result<HostInfo> {
     let port = device.port(id.port())?;
-    Ok(End {
+    Ok(HostInfo {
         host: host_name(),
         versions: Versions {
             cqtrace: env!("CARGO_PKG_VERSION").to_owned(),
@@ -53,37 +53,38 @@ pub fn describe(device: &Device, id: &CmId) -> Result<End> {
         software: device.is_software(),
         numa_node: device.numa_node(),
         host_clock: HostClock::get().name().to_owned(),
-        ..End::default()
+        ..HostInfo::default()
     })
 }
 
 /// `nearby` are the cores on the NIC's NUMA node, if it has one.
 pub fn polling_concerns(
     side: Side,
-    polling: &Polling,
+    polling: &PollingCost,
     nearby: Option<(u32, Vec<usize>)>,
-) -> Vec<Concern> {
+) -> Vec<WarningKind> {
     // Shorter pauses are timer ticks and interrupts, which no setting of ours removes.
     const NOTICEABLE_NS: u64 = 100_000;
-    let &Polling {
+    let &PollingCost {
         preemptions: times,
         longest_poll_gap_ns: longest_gap_ns,
         spool_wait_ns,
         ..
     } = polling;
-    let preempted = (times > 0 && longest_gap_ns >= NOTICEABLE_NS).then_some(Concern::Preempted {
-        side,
-        times,
-        longest_gap_ns,
-    });
+    let preempted =
+        (times > 0 && longest_gap_ns >= NOTICEABLE_NS).then_some(WarningKind::Preempted {
+            side,
+            times,
+            longest_gap_ns,
+        });
     let far = nearby.and_then(|(node, nearby)| {
         polling
             .cpus
             .iter()
             .find(|cpu| !nearby.contains(cpu))
-            .map(|&cpu| Concern::FarCore { side, cpu, node })
+            .map(|&cpu| WarningKind::FarCore { side, cpu, node })
     });
-    let waited = (spool_wait_ns > 0).then_some(Concern::SpoolWaited {
+    let waited = (spool_wait_ns > 0).then_some(WarningKind::SpoolWaited {
         side,
         ns: spool_wait_ns,
     });
@@ -97,17 +98,17 @@ mod tests {
     #[test]
     fn a_far_core_and_a_long_preemption_are_concerns_and_a_timer_tick_is_not() {
         let (side, nearby) = (Side::Server, Some((1, vec![8, 9])));
-        let calm = Polling {
+        let calm = PollingCost {
             cpus: vec![9],
             preemptions: 3,
             longest_poll_gap_ns: 20_000,
-            ..Polling::default()
+            ..PollingCost::default()
         };
         assert_eq!(polling_concerns(side, &calm, nearby.clone()), []);
         assert_eq!(
             polling_concerns(
                 side,
-                &Polling {
+                &PollingCost {
                     cpus: vec![9, 2],
                     longest_poll_gap_ns: 4_000_000,
                     ..calm
@@ -115,12 +116,12 @@ mod tests {
                 nearby
             ),
             [
-                Concern::Preempted {
+                WarningKind::Preempted {
                     side,
                     times: 3,
                     longest_gap_ns: 4_000_000
                 },
-                Concern::FarCore {
+                WarningKind::FarCore {
                     side,
                     cpu: 2,
                     node: 1

@@ -6,7 +6,7 @@ use crate::engine::Progress;
 use crate::error::Result;
 use crate::os::MemoryCgroup;
 use crate::plan::{Direction, Plan, Side};
-use crate::trace::{Layout, MOST_IN_MEMORY, SpoolDir, SpoolFile, Stored};
+use crate::trace::{JournalLayout, MAX_IN_MEMORY, SpoolDir, SpoolFile, Stored};
 
 /// What a server may have recorded beyond what it says that it has spooled: its pool, and what came since it said so.
 const MAX_UNREPORTED_BYTES: u64 = 128 << 20;
@@ -15,14 +15,14 @@ const DISK_MARGIN_BYTES: u64 = 4 << 20;
 
 /// The most of the server's records that go into memory when the spool has no room for them.
 fn max_overflow_bytes() -> u64 {
-    MOST_IN_MEMORY.min(MemoryCgroup::available_bytes() / 2)
+    MAX_IN_MEMORY.min(MemoryCgroup::available_bytes() / 2)
 }
 
 /// The most that the server's records can take after this end's progress.
 fn max_server_bytes(plan: &Plan, progress: Progress) -> u64 {
     let in_flight = u64::from(plan.connections) * u64::from(plan.depth.max(plan.rx_depth));
     let bytes = |direction, messages: u64| {
-        let words = Layout::largest(plan).journal_words(
+        let words = JournalLayout::largest(plan).journal_words(
             plan,
             Side::Server,
             direction,
@@ -57,7 +57,7 @@ impl FetchSpace {
         let max_overflow = max_overflow_bytes();
         let (memory_bytes, own_spooled) = match own {
             OwnRecords::InMemory { bytes } => {
-                (MOST_IN_MEMORY.saturating_sub(bytes).min(max_overflow), 0)
+                (MAX_IN_MEMORY.saturating_sub(bytes).min(max_overflow), 0)
             }
             OwnRecords::Spooled { max_bytes } => (0, max_bytes.unwrap_or(0)),
         };

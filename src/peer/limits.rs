@@ -70,7 +70,7 @@ impl Limits {
 
 /// What one run needs.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Needs {
+pub struct ResourceNeeds {
     pub connections: u64,
     pub memory: u64,
     pub spool: u64,
@@ -87,7 +87,7 @@ pub struct MemoryShare {
 
 /// The most other clients at once while a run was measuring.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Company {
+pub struct OtherClients {
     pub measuring: u32,
     /// With those that were setting up or fetching their records, which takes the link and the cores too.
     pub connected: u32,
@@ -97,11 +97,11 @@ type Accounts = HashMap<u64, Account>;
 
 #[derive(Default)]
 struct Account {
-    needs: Needs,
+    needs: ResourceNeeds,
     /// Whether its memory has been allocated, and so shows in the cgroup's usage.
     has_allocated: bool,
     is_measuring: bool,
-    company: Company,
+    others: OtherClients,
 }
 
 #[derive(Clone)]
@@ -111,7 +111,7 @@ pub struct Ledger {
 }
 
 /// A run's place in the ledger, given up when dropped.
-pub struct Ticket {
+pub struct Reservation {
     pub ledger: Ledger,
     run: u64,
 }
@@ -130,7 +130,7 @@ impl Ledger {
             .unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
-    pub fn admit(&self, run: u64) -> Result<Ticket> {
+    pub fn admit(&self, run: u64) -> Result<Reservation> {
         let mut accounts = self.accounts();
         if accounts.len() as u64 >= self.limits.clients {
             return Err(Error::unsupported(format!(
@@ -143,15 +143,15 @@ impl Ledger {
             return Err(Error::failed("another run has the same id").help("run again"));
         }
         accounts.insert(run, Account::default());
-        count_company(&mut accounts);
-        Ok(Ticket {
+        count_other_clients(&mut accounts);
+        Ok(Reservation {
             ledger: self.clone(),
             run,
         })
     }
 }
 
-impl Ticket {
+impl Reservation {
     /// The tightest cgroup, less what other runs have reserved and have yet to allocate.
     fn cgroup(&self, accounts: &Accounts) -> Option<MemoryCgroup> {
         let pending = accounts
@@ -183,7 +183,7 @@ impl Ticket {
     }
 
     /// Takes all that the plan needs, or nothing.
-    pub fn reserve(&self, plan: &Plan, needs: Needs) -> Result<()> {
+    pub fn reserve(&self, plan: &Plan, needs: ResourceNeeds) -> Result<()> {
         let (limits, mut accounts) = (&self.ledger.limits, self.ledger.accounts());
         let paced_seconds = plan
             .count
@@ -194,20 +194,23 @@ impl Ticket {
         {
             return Err(limits.out_of_time());
         }
-        let check =
-            |of: fn(&Needs) -> u64, limit: u64, show: fn(u64) -> String, what: &str, less: &str| {
-                let taken = taken_by_others(&accounts, self.run, of);
-                if of(&needs) <= limit.saturating_sub(taken) {
-                    return Ok(());
-                }
-                let by_others = others_share(taken, show);
-                let shortage = format!(
-                    "the plan needs {} {what}, and the limit is {}{by_others}",
-                    show(of(&needs)),
-                    show(limit)
-                );
-                Err(Error::unsupported(shortage).help(less))
-            };
+        let check = |of: fn(&ResourceNeeds) -> u64,
+                     limit: u64,
+                     show: fn(u64) -> String,
+                     what: &str,
+                     less: &str| {
+            let taken = taken_by_others(&accounts, self.run, of);
+            if of(&needs) <= limit.saturating_sub(taken) {
+                return Ok(());
+            }
+            let by_others = others_share(taken, show);
+            let shortage = format!(
+                "the plan needs {} {what}, and the limit is {}{by_others}",
+                show(of(&needs)),
+                show(limit)
+            );
+            Err(Error::unsupported(shortage).help(less))
+        };
         let fewer = "use fewer --connections, or raise --max-connections on `cqtrace serve`";
         check(
             |needs| needs.connections,
@@ -262,19 +265,19 @@ impl Ticket {
         })
     }
 
-    pub fn set_measuring(&self, is_measuring: bool) -> Company {
+    pub fn set_measuring(&self, is_measuring: bool) -> OtherClients {
         let mut accounts = self.ledger.accounts();
         let account = accounts
             .get_mut(&self.run)
             .expect("a ticket has its account");
         account.is_measuring = is_measuring;
         account.has_allocated = true;
-        count_company(&mut accounts);
-        accounts[&self.run].company
+        count_other_clients(&mut accounts);
+        accounts[&self.run].others
     }
 }
 
-fn taken_by_others(accounts: &Accounts, own: u64, of: fn(&Needs) -> u64) -> u64 {
+fn taken_by_others(accounts: &Accounts, own: u64, of: fn(&ResourceNeeds) -> u64) -> u64 {
     accounts
         .iter()
         .filter(|&(&run, _)| run != own)
@@ -290,7 +293,7 @@ fn others_share(taken: u64, show: fn(u64) -> String) -> String {
     }
 }
 
-fn count_company(accounts: &mut Accounts) {
+fn count_other_clients(accounts: &mut Accounts) {
     let (connected, measuring) = (
         accounts.len(),
         accounts
@@ -298,13 +301,13 @@ fn count_company(accounts: &mut Accounts) {
             .filter(|account| account.is_measuring)
             .count(),
     );
-    for Account { company, .. } in accounts.values_mut().filter(|account| account.is_measuring) {
-        company.connected = company.connected.max(connected as u32 - 1);
-        company.measuring = company.measuring.max(measuring as u32 - 1);
+    for Account { others, .. } in accounts.values_mut().filter(|account| account.is_measuring) {
+        others.connected = others.connected.max(connected as u32 - 1);
+        others.measuring = others.measuring.max(measuring as u32 - 1);
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.ledger.accounts().remove(&self.run);
     }
@@ -321,12 +324,12 @@ mod tests {
             connections: 10,
             ..Limits::default()
         });
-        let reserve = |ticket: &Ticket, connections| {
-            ticket.reserve(
+        let reserve = |reservation: &Reservation, connections| {
+            reservation.reserve(
                 &Plan::default(),
-                Needs {
+                ResourceNeeds {
                     connections,
-                    ..Needs::default()
+                    ..ResourceNeeds::default()
                 },
             )
         };
@@ -360,9 +363,9 @@ mod tests {
                 .unwrap()
                 .reserve(
                     &Plan::default(),
-                    Needs {
+                    ResourceNeeds {
                         spool: 1,
-                        ..Needs::default()
+                        ..ResourceNeeds::default()
                     }
                 )
                 .is_err()
@@ -376,11 +379,11 @@ mod tests {
         let ledger = Ledger::new(Limits::default());
         drop(ledger.admit(1));
         let run = ledger.admit(2).unwrap();
-        assert_eq!(run.set_measuring(true), Company::default());
+        assert_eq!(run.set_measuring(true), OtherClients::default());
         drop(ledger.admit(3));
         assert_eq!(
             run.set_measuring(false),
-            Company {
+            OtherClients {
                 measuring: 0,
                 connected: 1
             }

@@ -6,7 +6,7 @@
 use crate::engine::max_credit_message_bytes;
 use crate::error::{Error, Result};
 use crate::plan::{Plan, Side, Transport};
-use crate::trace::Concern;
+use crate::trace::WarningKind;
 
 /// Both ends' MTUs, which are not the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ impl MtuMismatch {
     /// Refuses a plan that would make a connection send a packet above the smaller MTU.
     pub fn check(self, plan: &Plan) -> Result<()> {
         let smaller = self.client.min(self.server);
-        let server_dials = plan.is_one_way() && plan.sends(Side::Server);
+        let server_dials = plan.has_unidirectional_qps() && plan.sends(Side::Server);
         let has_messages = plan.count != Some(0) || plan.warmup > 0;
         // A datagram must fit both ports, whoever dials.
         let uses_larger_mtu =
@@ -71,8 +71,8 @@ impl MtuMismatch {
         ))
     }
 
-    pub fn concern(self) -> Concern {
-        Concern::MtuMismatch {
+    pub fn concern(self) -> WarningKind {
+        WarningKind::MtuMismatch {
             client: self.client,
             server: self.server,
         }

@@ -11,10 +11,10 @@ use crate::engine::Fault;
 use crate::error::{Error, Result};
 use crate::plan::Plan;
 use crate::rdma::{
-    Access, Buffer, CmId, Completions, Cq, CqFormat, CqSettings, Pd, Qp, QpSettings, RemoteBuffer,
-    SendKind, SendList,
+    Access, CmId, Completions, Cq, CqFormat, CqSettings, MemoryRegion, Pd, Qp, QpSettings,
+    RemoteMr, SendKind, SendWrChain,
 };
-use crate::trace::Concern;
+use crate::trace::WarningKind;
 use crate::units::format_size;
 
 /// From InfiniBand's smallest MTU to more than a jumbo frame.
@@ -33,8 +33,8 @@ pub struct LargePacketLoss {
 }
 
 impl LargePacketLoss {
-    pub fn concern(self) -> Concern {
-        Concern::LargePacketsDropped {
+    pub fn concern(self) -> WarningKind {
+        WarningKind::LargePacketsDropped {
             passed: self.passed,
             dropped: self.dropped,
         }
@@ -52,7 +52,7 @@ impl LargePacketLoss {
             "small packets pass and large ones do not: {passed} gets through, and {dropped} does not"
         ))
         .noting(symptom)
-        .help(Concern::LARGE_PACKETS_REMEDY)
+        .help(WarningKind::LARGE_PACKETS_REMEDY)
     }
 }
 
@@ -60,10 +60,10 @@ pub struct PathCheck {
     /// Once it is connected. It comes first so that it is destroyed before the buffer that it may be writing to.
     qp: Option<Arc<Qp>>,
     cq: Cq,
-    buffer: Arc<Buffer>,
+    buffer: Arc<MemoryRegion>,
     pd: Arc<Pd>,
     /// The server's buffer.
-    pub target: RemoteBuffer,
+    pub target: RemoteMr,
 }
 
 impl PathCheck {
@@ -72,7 +72,7 @@ impl PathCheck {
         Ok(pd.device().max_outstanding_reads() > 0 && !pd.device().port(port)?.is_infiniband())
     }
 
-    pub fn new(pd: &Arc<Pd>, target: RemoteBuffer) -> Result<Self> {
+    pub fn new(pd: &Arc<Pd>, target: RemoteMr) -> Result<Self> {
         let cq = Cq::new(
             pd.device(),
             &CqSettings {
@@ -80,7 +80,7 @@ impl PathCheck {
                 ..CqSettings::small(CqFormat::PLAIN)
             },
         )?;
-        let buffer = Buffer::new(pd, SIZES[SIZES.len() - 1].into(), Access::ReadWrite)?;
+        let buffer = MemoryRegion::new(pd, SIZES[SIZES.len() - 1].into(), Access::ReadWrite)?;
         Ok(Self {
             qp: None,
             cq,
@@ -90,7 +90,7 @@ impl PathCheck {
         })
     }
 
-    pub fn remote(&self) -> RemoteBuffer {
+    pub fn remote(&self) -> RemoteMr {
         self.buffer.remote()
     }
 
@@ -135,7 +135,7 @@ impl PathCheck {
             passed = Some(size);
             timeout = MIN_TIMEOUT
                 .max(MAX_SLOWDOWN * time)
-                .min(MIN_TIMEOUT.max(control.pulse.timeout));
+                .min(MIN_TIMEOUT.max(control.watchdog.timeout));
         }
         Ok(None)
     }
@@ -150,7 +150,7 @@ impl PathCheck {
         let qp = self.qp.as_ref().expect("it was connected with the others");
         let started = Instant::now();
         for kind in [SendKind::Write, SendKind::Read] {
-            let mut list = SendList::new(qp, kind, 1, &self.buffer, 0, size)?;
+            let mut list = SendWrChain::new(qp, kind, 1, &self.buffer, 0, size)?;
             list.set_target(0, self.target, 0);
             if list.post(0, 1, || ()).is_err() {
                 return Ok(None);
@@ -174,7 +174,7 @@ impl PathCheck {
             if outstanding == 0 || is_last_poll {
                 return Ok((outstanding == 0).then(|| started.elapsed()));
             }
-            control.pulse.moved();
+            control.watchdog.note_progress();
             control.pump()?;
             control.wait(None, Duration::from_micros(200))?;
         }

@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::Fault;
 use crate::error::{Error, Result};
+use crate::plan::DeviceCaps;
 use crate::plan::{Plan, PlanSupport};
-use crate::rdma::{Abilities, RemoteBuffer};
-use crate::trace::{End, Manifest, Warning};
+use crate::rdma::RemoteMr;
+use crate::trace::{HostInfo, RecordingManifest, Warning};
 
 /// The link's header and the frame's kind, rounded up to a word.
 const FRAME_OVERHEAD: usize = 8;
@@ -18,8 +19,8 @@ const MIN_MTU: usize = 256;
 /// The most in a frame, after its kind.
 pub const BODY_BYTES: usize = 16 * 1024 - FRAME_OVERHEAD;
 /// A client says little. A server's report grows with the connections.
-pub const MOST_FROM_CLIENT: usize = 1 << 20;
-pub const MOST_FROM_SERVER: usize = 64 << 20;
+pub const MAX_FROM_CLIENT: usize = 1 << 20;
+pub const MAX_FROM_SERVER: usize = 64 << 20;
 
 /// In the order in which a run uses them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,11 +31,11 @@ pub enum Message {
         host: String,
         timeout_ns: u64,
         #[serde(default)]
-        features: Features,
+        features: ClientFeatures,
     },
     Welcome {
-        end: Box<End>,
-        abilities: Abilities,
+        end: Box<HostInfo>,
+        abilities: DeviceCaps,
         /// Release 0.1.0 does not send this.
         #[serde(default)]
         supports: Option<PlanSupport>,
@@ -74,7 +75,7 @@ impl Message {
 /// What a client can do beyond release 0.1.0. A server uses only what the client names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Features {
+pub struct ClientFeatures {
     /// It will dial a connection for checking the path, if the server offers one.
     pub path_check: bool,
     /// It reads [`Frame::Spooled`].
@@ -85,23 +86,23 @@ pub struct Features {
 #[serde(default)]
 pub struct Prepared {
     /// Each thread's buffer for writes, reads and atomics.
-    pub sinks: Vec<RemoteBuffer>,
+    pub sinks: Vec<RemoteMr>,
     /// Where this end listens for one-way connections.
     pub port: Option<u16>,
     /// The most that its records can take, if that is known.
     pub record_bytes: Option<u64>,
     /// From a server that expects a connection for checking the path: the buffer to write and read.
-    pub path_check: Option<RemoteBuffer>,
+    pub path_check: Option<RemoteMr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
-    pub end: End,
+    pub end: HostInfo,
     /// Tells whether both ends are on one host.
     pub boot_id: String,
     pub warnings: Vec<Warning>,
     pub fault: Option<Fault>,
-    pub manifest: Manifest,
+    pub manifest: RecordingManifest,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -232,14 +233,14 @@ impl Decoder {
 /// Frames are separated by 0xff. Says how many were accepted.
 pub fn decode_untrusted(bytes: &[u8]) -> usize {
     let _ = (
-        super::Greeting::decode(bytes),
-        super::greeting::decode_rejection(bytes),
+        crate::connect::PrivateData::decode(bytes),
+        crate::connect::decode_rejection(bytes),
     );
-    let mut decoder = Decoder::new(MOST_FROM_CLIENT);
+    let mut decoder = Decoder::new(MAX_FROM_CLIENT);
     let is_accepted = |frame: &&[u8]| match decoder.decode(frame) {
         Ok(Some(Frame::Message(Message::Plan(plan)))) => plan
             .check()
-            .map(|()| plan.check_device(&Abilities::default()))
+            .map(|()| plan.check_device(&DeviceCaps::default()))
             .is_ok(),
         decoded => decoded.is_ok(),
     };
@@ -268,7 +269,7 @@ mod tests {
         let message = Message::Hello {
             host: "x".repeat(40_000),
             timeout_ns: 1,
-            features: Features::default(),
+            features: ClientFeatures::default(),
         };
         assert_eq!(
             decode_all(&message, 50_000),
@@ -293,7 +294,7 @@ mod tests {
         let hello = Message::Hello {
             host: "a".to_owned(),
             timeout_ns: 5,
-            features: Features::default(),
+            features: ClientFeatures::default(),
         };
         assert_eq!(
             decode(r#"{"hello":{"host":"a","timeout_ns":5}}"#),

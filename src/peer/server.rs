@@ -9,16 +9,18 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
+use super::data_connector::ForwardedRequests;
 use super::describe::HostSettings;
-use super::greeting::{Greeting, Purpose, encode_rejection};
-use super::guest::Guest;
 use super::limits::{Ledger, Limits};
-use super::wiring::Referrals;
-use crate::engine::{Bell, wait_for_input};
+use super::server_run::ServerRun;
+use crate::connect::{PrivateData, Purpose, encode_rejection};
 use crate::error::{Error, ErrorKind, Result};
-use crate::interrupt::Interrupt;
+use crate::os::Interrupt;
+use crate::os::Notifier;
+use crate::os::spawn_scoped;
+use crate::os::wait_for_input;
 use crate::plan::Plan;
-use crate::rdma::{CmEvent, CmEventKind, CmId, EventChannel, Service, os_failure};
+use crate::rdma::{CmEvent, CmEventKind, CmId, EventChannel, Service};
 
 /// How often to try for an address whose device has gone.
 const RELISTEN: Duration = Duration::from_millis(250);
@@ -71,26 +73,26 @@ impl Served {
 }
 
 /// The listener's hold on a run.
-struct Hosted<'scope> {
+struct ActiveRun<'scope> {
     address: Option<IpAddr>,
     device: usize,
     events: Arc<EventChannel>,
-    requests: mpsc::Sender<(CmId, Greeting)>,
-    bell: Bell,
+    requests: mpsc::Sender<(CmId, PrivateData)>,
+    notifier: Notifier,
     thread: ScopedJoinHandle<'scope, Served>,
 }
 
 /// Tells the listener that a run's thread has ended, even by a panic.
-struct Leaving {
+struct ExitGuard {
     run: u64,
     left: mpsc::Sender<u64>,
-    bell: Bell,
+    notifier: Notifier,
 }
 
-impl Drop for Leaving {
+impl Drop for ExitGuard {
     fn drop(&mut self) {
         if self.left.send(self.run).is_ok() {
-            self.bell.ring();
+            self.notifier.notify();
         }
     }
 }
@@ -106,7 +108,7 @@ pub struct Server {
     /// Watchers of removed devices that runs are still leaving.
     removed: Vec<CmId>,
     ledger: Ledger,
-    someone_left: Bell,
+    someone_left: Notifier,
 }
 
 fn listen(events: &Arc<EventChannel>, address: SocketAddr) -> Result<CmId> {
@@ -147,7 +149,7 @@ impl Server {
             removed: Vec::new(),
             ledger: Ledger::new(settings.limits),
             settings,
-            someone_left: Bell::new()?,
+            someone_left: Notifier::new()?,
         })
     }
 
@@ -172,10 +174,10 @@ impl Server {
     pub fn serve(mut self, stop: &Interrupt, log: &dyn Fn(&Served)) -> Result<()> {
         let (leave, left) = mpsc::channel();
         std::thread::scope(|scope| {
-            let (mut hosted, mut outcome) = (HashMap::<u64, Hosted>::new(), None);
+            let (mut active, mut outcome) = (HashMap::<u64, ActiveRun>::new(), None);
             loop {
-                self.someone_left.silence();
-                for run in left.try_iter().filter_map(|run| hosted.remove(&run)) {
+                self.someone_left.clear();
+                for run in left.try_iter().filter_map(|run| active.remove(&run)) {
                     let served = run.thread.join().unwrap_or_else(|_| panicked(run.address));
                     log(&served);
                     if self.settings.once || stop.is_raised() {
@@ -192,20 +194,20 @@ impl Server {
                     }
                 }
                 let is_closing = stop.is_raised() || outcome.is_some();
-                if is_closing && hosted.is_empty() {
+                if is_closing && active.is_empty() {
                     return outcome.unwrap_or(Ok(()));
                 }
                 while let Some(event) = self.events.next_event().inspect_err(|_| stop.raise())? {
-                    let is_full = is_closing || (self.settings.once && !hosted.is_empty());
+                    let is_full = is_closing || (self.settings.once && !active.is_empty());
                     let admit = |server: &mut Self, id, run| {
                         server.admit(scope, id, run, stop, &leave, is_full)
                     };
-                    self.take_event(event, &mut hosted, admit)
+                    self.take_event(event, &mut active, admit)
                         .iter()
                         .for_each(log);
                 }
                 let is_unused = |watcher: &mut CmId| {
-                    hosted
+                    active
                         .values()
                         .all(|run| run.device != watcher.device_key())
                 };
@@ -215,7 +217,7 @@ impl Server {
                 for (address, id) in self.listeners.iter_mut().filter(|(_, id)| id.is_none()) {
                     *id = listen(&self.events, *address).ok();
                 }
-                let patience = if self.listeners.iter().all(|(_, id)| id.is_some()) {
+                let timeout = if self.listeners.iter().all(|(_, id)| id.is_some()) {
                     Duration::from_secs(3600)
                 } else {
                     RELISTEN
@@ -227,7 +229,7 @@ impl Server {
                         someone_left,
                         if is_closing { events } else { stop.as_fd() },
                     ],
-                    patience,
+                    timeout,
                 )?;
             }
         })
@@ -237,8 +239,8 @@ impl Server {
     fn take_event<'scope>(
         &mut self,
         event: CmEvent,
-        hosted: &mut HashMap<u64, Hosted<'scope>>,
-        admit: impl FnOnce(&mut Self, CmId, u64) -> Result<Hosted<'scope>, (Option<CmId>, Error)>,
+        active: &mut HashMap<u64, ActiveRun<'scope>>,
+        admit: impl FnOnce(&mut Self, CmId, u64) -> Result<ActiveRun<'scope>, (Option<CmId>, Error)>,
     ) -> Option<Served> {
         let CmEventKind::ConnectRequest(mut id) = event.kind else {
             if matches!(event.kind, CmEventKind::DeviceRemoved) {
@@ -260,7 +262,7 @@ impl Server {
                     .iter()
                     .any(|range| range.contains(&address))
             });
-        let (id, error) = match Greeting::decode(&event.private_data) {
+        let (id, error) = match PrivateData::decode(&event.private_data) {
             _ if !is_allowed => (
                 Some(id),
                 Error::failed("this address is not among the server's --allow")
@@ -270,23 +272,23 @@ impl Server {
                 Some(id),
                 stranger.error("the client", "for ucmatose, use `cqtrace ucmatose`"),
             ),
-            Ok(Greeting {
+            Ok(PrivateData {
                 purpose: Purpose::Control,
                 run,
                 ..
-            }) if !hosted.contains_key(&run) => match admit(self, id, run) {
-                Ok(admitted) => return hosted.insert(run, admitted).and(None),
+            }) if !active.contains_key(&run) => match admit(self, id, run) {
+                Ok(admitted) => return active.insert(run, admitted).and(None),
                 Err(refused) => refused,
             },
             Ok(greeting) => {
                 // Its run shows its own errors, so this is not logged.
-                match hosted
+                match active
                     .get(&greeting.run)
                     .filter(|run| run.address == served.address)
                     .map(|run| (id.migrate(&run.events), run))
                 {
                     Some((Ok(()), run)) if run.requests.send((id, greeting)).is_ok() => {
-                        run.bell.ring()
+                        run.notifier.notify()
                     }
                     _ => {}
                 }
@@ -309,7 +311,7 @@ impl Server {
         stop: &Interrupt,
         leave: &mpsc::Sender<u64>,
         is_full: bool,
-    ) -> Result<Hosted<'scope>, (Option<CmId>, Error)> {
+    ) -> Result<ActiveRun<'scope>, (Option<CmId>, Error)> {
         let mut prepare = || {
             if is_full {
                 return Err(Error::failed(
@@ -317,11 +319,15 @@ impl Server {
                 )
                 .help("start another"));
             }
-            let (ticket, events, bell) =
-                (self.ledger.admit(run)?, EventChannel::new()?, Bell::new()?);
-            id.migrate(&events).map(|()| (ticket, events, bell))
+            let (reservation, events, notifier) = (
+                self.ledger.admit(run)?,
+                EventChannel::new()?,
+                Notifier::new()?,
+            );
+            id.migrate(&events)
+                .map(|()| (reservation, events, notifier))
         };
-        let (ticket, events, bell) = match prepare() {
+        let (reservation, events, notifier) = match prepare() {
             Ok(prepared) => prepared,
             Err(error) => return Err((Some(id), error)),
         };
@@ -330,38 +336,36 @@ impl Server {
             .for_each(|address| self.watch_device_at(address));
         let (address, device, (requests, referred)) =
             (Served::new(&id).address, id.device_key(), mpsc::channel());
-        let referrals = Referrals {
+        let forwarded = ForwardedRequests {
             requests: referred,
-            bell: bell.clone(),
+            notifier: notifier.clone(),
         };
-        let guest = Guest {
+        let server_run = ServerRun {
             id: Arc::new(id),
             events: events.clone(),
             run,
-            ticket,
-            referrals,
+            reservation,
+            forwarded,
             host: self.settings.host.clone(),
             stop: stop.clone(),
         };
-        let leaving = Leaving {
+        let leaving = ExitGuard {
             run,
             left: leave.clone(),
-            bell: self.someone_left.clone(),
+            notifier: self.someone_left.clone(),
         };
         let serve = move || {
             let _leaving = leaving;
-            guest.serve()
+            server_run.serve()
         };
-        let thread = std::thread::Builder::new()
-            .name("run".to_owned())
-            .spawn_scoped(scope, serve);
-        Ok(Hosted {
+        let thread = spawn_scoped(scope, "run", serve).map_err(|error| (None, error))?;
+        Ok(ActiveRun {
             address,
             device,
             events,
             requests,
-            bell,
-            thread: thread.map_err(|error| (None, os_failure("start a thread", &error)))?,
+            notifier,
+            thread,
         })
     }
 }

@@ -8,37 +8,39 @@ use super::arrivals::ArrivalWatchdog;
 use super::control::Control;
 use super::describe::{HostSettings, polling_concerns};
 use super::fetch_space::OwnRecords;
-use super::limits::{Needs, Ticket};
+use super::limits::{Reservation, ResourceNeeds};
 use super::path_check::PathCheck;
 use super::storage::Storage;
 use crate::clock::{Anchor, HostClock};
-use crate::engine::{Bench, Capture, ClockLog, Core, Crew, Fault, Footprint, Lane, Progress};
+use crate::engine::{
+    Capture, ClockLog, Core, Fault, Footprint, Progress, RunContext, WorkerPool, WorkerSetup,
+};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Plan, Side, Transport};
-use crate::rdma::{Fields, Pd, Xrcd, locked_memory_limit};
-use crate::trace::{Concern, End, Recording, Store};
+use crate::rdma::{CqeFields, Pd, Xrcd, locked_memory_limit};
+use crate::trace::{HostInfo, RecordStore, Recording, WarningKind};
 use crate::units::format_size;
 
 const CLOCK_SAMPLES: Duration = Duration::from_millis(100);
 
 /// An end that has allocated all that its plan needs.
 pub struct Session {
-    pub bench: Arc<Bench>,
-    pub lanes: Vec<Lane>,
+    pub context: Arc<RunContext>,
+    pub workers: Vec<WorkerSetup>,
     /// The most that a counted run's records take.
     pub max_record_bytes: Option<u64>,
     /// Present if both ends have agreed to one.
     pub path_check: Option<PathCheck>,
     storage: Storage,
-    store: Store,
-    concerns: Vec<Concern>,
+    store: RecordStore,
+    concerns: Vec<WarningKind>,
 }
 
 /// An end whose loops have run.
 pub struct Measured {
     pub recording: Recording,
     pub started_unix_ns: i64,
-    pub concerns: Vec<Concern>,
+    pub concerns: Vec<WarningKind>,
     pub fault: Option<Fault>,
     pub path_check: Option<PathCheck>,
     /// To be kept until the other end has finished too.
@@ -60,27 +62,27 @@ fn check_locked_memory(buffers: u64) -> Result<()> {
 
 /// Chooses where the records go, and reserves all that the run needs. Also gives the spool's bytes among that.
 fn reserve(
-    ticket: &Ticket,
+    reservation: &Reservation,
     plan: &Plan,
     footprint: &Footprint,
     max_record_bytes: Option<u64>,
 ) -> Result<(Storage, u64)> {
-    let mut storage = Storage::choose(plan, footprint, ticket.memory_share());
+    let mut storage = Storage::choose(plan, footprint, reservation.memory_share());
     loop {
         // A timed run may not keep up with its --rate, so it takes spool as it goes, and fails when there is none.
         let spool = match storage {
             Storage::InMemory { .. } => 0,
             Storage::Spooled(pool) => {
-                max_record_bytes.unwrap_or(pool.bytes().min(ticket.ledger.limits.spool))
+                max_record_bytes.unwrap_or(pool.bytes().min(reservation.ledger.limits.spool))
             }
         };
         let memory = footprint
             .buffers
             .saturating_add(footprint.queues)
             .saturating_add(storage.memory_bytes());
-        let Err(refusal) = ticket.reserve(
+        let Err(refusal) = reservation.reserve(
             plan,
-            Needs {
+            ResourceNeeds {
                 connections: plan.connections.into(),
                 memory,
                 spool,
@@ -89,7 +91,7 @@ fn reserve(
             return Ok((storage, spool));
         };
         // Another client may have taken the memory since the choice was made.
-        let smaller = Storage::choose(plan, footprint, ticket.memory_share());
+        let smaller = Storage::choose(plan, footprint, reservation.memory_share());
         if smaller.memory_bytes() >= storage.memory_bytes() {
             return Err(refusal);
         }
@@ -105,21 +107,21 @@ impl Session {
         plan: Plan,
         pd: &Arc<Pd>,
         host: &HostSettings,
-        ticket: &Ticket,
-        end: &mut End,
+        reservation: &Reservation,
+        end: &mut HostInfo,
     ) -> Result<Self, Fault> {
-        let capture = Capture::choose(pd, &plan, Fields::NONE)?;
+        let capture = Capture::choose(pd, &plan, CqeFields::NONE)?;
         (end.extended_cq, end.timestamp_source) = (capture.format.extended, Some(capture.source));
         end.timestamp_reason.clone_from(&capture.reason);
 
         let footprint = Footprint::of(&plan, side, &capture);
         let max_record_bytes = footprint.records.filter(|_| plan.count.is_some());
-        let (storage, to_spool) = reserve(ticket, &plan, &footprint, max_record_bytes)?;
+        let (storage, to_spool) = reserve(reservation, &plan, &footprint, max_record_bytes)?;
         check_locked_memory(footprint.buffers)?;
 
         let mut fault = None;
         let mut tick = || {
-            control.pulse.moved();
+            control.watchdog.note_progress();
             control
                 .pump()
                 .map_err(|stopped| fault.insert(stopped).error.clone())
@@ -128,7 +130,7 @@ impl Session {
         let xrcd = (plan.transport == Transport::Xrc)
             .then(|| Xrcd::open(pd.device()))
             .transpose()?;
-        let bench = Arc::new(Bench {
+        let context = Arc::new(RunContext {
             plan,
             side,
             pd: pd.clone(),
@@ -136,32 +138,37 @@ impl Session {
             xrcd,
         });
         let mut allocate = || {
-            let mut store = Store::in_memory();
+            let mut store = RecordStore::in_memory();
             if let Storage::Spooled(pool) = storage {
-                let file = host.spool.create_within(to_spool, ticket.spool_quota())?;
-                store = Store::spooling(file, pool, &mut tick)?;
+                let file = host
+                    .spool
+                    .create_within(to_spool, reservation.spool_quota())?;
+                store = RecordStore::spooling(file, pool, &mut tick)?;
                 let folder = host.spool.path().display().to_string();
                 concerns.extend(
                     host.spool
                         .is_in_memory()
-                        .then_some(Concern::SpoolInMemory { side, folder }),
+                        .then_some(WarningKind::SpoolInMemory { side, folder }),
                 );
             }
             let nearby = pd.device().nearby_cpus();
-            let lane = |thread: u32| {
+            let worker = |thread: u32| {
                 let core = Core::choose(thread as usize, &host.cpus, nearby.as_deref());
-                tick().and_then(|()| Lane::new(&bench, thread, core, &mut store, &mut tick))
+                tick()
+                    .and_then(|()| WorkerSetup::new(&context, thread, core, &mut store, &mut tick))
             };
             Ok((
-                (0..bench.plan.threads).map(lane).collect::<Result<_>>()?,
+                (0..context.plan.threads)
+                    .map(worker)
+                    .collect::<Result<_>>()?,
                 store,
             ))
         };
-        let (lanes, store) =
+        let (workers, store) =
             allocate().map_err(|error: Error| fault.unwrap_or_else(|| error.into()))?;
         Ok(Self {
-            bench,
-            lanes,
+            context,
+            workers,
             max_record_bytes,
             path_check: None,
             storage,
@@ -186,50 +193,50 @@ impl Session {
         self,
         control: &mut Control,
         anchor: Anchor,
-        end: &mut End,
+        end: &mut HostInfo,
         mut watch: impl FnMut(&mut Control, Progress, u64) -> Result<(), Fault>,
     ) -> Result<Measured, Fault> {
         let Self {
-            bench,
-            lanes,
+            context,
+            workers,
             store,
             mut concerns,
             path_check,
             ..
         } = self;
         let (
-            Bench {
+            RunContext {
                 plan,
                 side,
                 capture,
                 ..
             },
             device,
-        ) = (&*bench, bench.pd.device());
+        ) = (&*context, context.pd.device());
         let (mut clocks, counters) = (
             ClockLog::new(anchor, plan, device, capture),
             device.counters(end.port),
         );
         let read_cost = HostClock::get().read_cost();
         let (scale, started_unix_ns) = clocks.start();
-        let mut crew = Crew::start(lanes, scale)?;
+        let mut pool = WorkerPool::start(workers, scale)?;
 
         let (mut seen, mut sampled) = (Progress::default(), Instant::now());
         let mut arrivals = ArrivalWatchdog::new(plan, Instant::now());
         let mut supervise = || -> Result<(), Fault> {
-            while !crew.has_finished() {
-                let progress = crew.progress();
+            while !pool.has_finished() {
+                let progress = pool.progress();
                 if progress != seen {
-                    control.pulse.moved();
+                    control.watchdog.note_progress();
                 }
                 // Heartbeats can queue behind data, which then shows just as well that the sender lives.
                 if std::mem::replace(&mut seen, progress).received != progress.received {
-                    control.pulse.heard();
+                    control.watchdog.heard();
                 }
                 control.pump()?;
                 store.failure().map_or(Ok(()), Err)?;
                 // If the other end has gone silent too, that is the better explanation, and `pump` is about to give it.
-                if control.pulse.silence() < plan.timeout() / 2 {
+                if control.watchdog.silence() < plan.timeout() / 2 {
                     arrivals.check(progress, Instant::now())?;
                 }
                 if sampled.elapsed() >= CLOCK_SAMPLES {
@@ -237,14 +244,14 @@ impl Session {
                     clocks.sample();
                     watch(control, progress, store.spooled_bytes())?;
                 }
-                control.wait(Some(crew.as_fd()), CLOCK_SAMPLES)?;
+                control.wait(Some(pool.as_fd()), CLOCK_SAMPLES)?;
             }
             Ok(())
         };
         let stopped = supervise().err();
         // Both ends stop at once, so that each records what the other had in flight.
         stopped.iter().for_each(|fault| control.report(fault));
-        let mut outcome = crew.finish();
+        let mut outcome = pool.finish();
         let mut fault = stopped;
         if let Some(own) = outcome.fault.take().filter(|own| {
             fault
@@ -255,7 +262,7 @@ impl Session {
             fault = Some(own);
         }
         let mut fault = fault.map(|fault| control.explain(fault));
-        control.pulse.moved();
+        control.watchdog.note_progress();
 
         let mut polling = outcome.polling;
         (polling.clock_read_ns, polling.spool_wait_ns) =
@@ -269,12 +276,12 @@ impl Session {
             &polling,
             device.numa_node().zip(device.nearby_cpus()),
         ));
-        concerns.extend((outcome.busy_polls > 0).then_some(Concern::BusyPolls {
+        concerns.extend((outcome.busy_polls > 0).then_some(WarningKind::BusyPolls {
             side: *side,
             polls: outcome.busy_polls,
         }));
         concerns.extend(
-            (outcome.stale_datagrams > 0).then_some(Concern::StaleDatagrams {
+            (outcome.stale_datagrams > 0).then_some(WarningKind::StaleDatagrams {
                 side: *side,
                 count: outcome.stale_datagrams,
             }),
@@ -283,7 +290,7 @@ impl Session {
             .send_tallies()
             .filter_map(|tally| tally.unsent)
             .sum();
-        concerns.extend((unsent > 0).then_some(Concern::ScheduleCutShort {
+        concerns.extend((unsent > 0).then_some(WarningKind::ScheduleCutShort {
             side: *side,
             unsent,
         }));

@@ -3,7 +3,7 @@
 use super::limits::MemoryShare;
 use crate::engine::Footprint;
 use crate::plan::Plan;
-use crate::trace::{MOST_IN_MEMORY, PoolShape};
+use crate::trace::{MAX_IN_MEMORY, PoolShape};
 
 const MAX_POOL_BYTES: u64 = 64 << 20;
 const MIN_POOL_BYTES: u64 = 512 << 10;
@@ -42,7 +42,7 @@ impl Storage {
         let max_in_memory = if plan.count.is_none() || gives_way {
             0
         } else {
-            MOST_IN_MEMORY.min(spare)
+            MAX_IN_MEMORY.min(spare)
         };
         match footprint.records {
             Some(bytes) if bytes <= max_in_memory.max(pool.bytes()) => Self::InMemory { bytes },

@@ -1,43 +1,44 @@
 //! What this host's devices can do, found by trying each thing, and what would get in a run's way.
-//! These types are the JSON of `cqtrace devices`, so keys are only ever added.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::unistd::{AccessFlags, access};
-use serde::Serialize;
 
 use super::describe::host_name;
 use crate::clock::{HostClock, NicCounter, NicFit, Reading};
 use crate::engine::Capture;
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::plan::DeviceCaps;
 use crate::plan::{Plan, Timestamps};
 use crate::rdma::{
-    Abilities, Access, Buffer, Cq, CqFormat, CqSettings, Device, Fields, LocalAddress, Pd, Srq,
+    Access, Cq, CqFormat, CqSettings, CqeFields, Device, LocalAddress, MemoryRegion, Pd, Srq,
     SrqKind, Xrcd, libibverbs_version, locked_memory_limit,
 };
 use crate::sys;
+use crate::trace::survey::{
+    ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, Obstacle, PortSurvey, Survey,
+};
 use crate::units::format_size;
 
 /// Below this, ordinary runs with large messages or many connections fail.
 const AMPLE_LOCKED_MEMORY: u64 = 1 << 30;
 const CLOCK_WATCH: Duration = Duration::from_millis(50);
 
-const FIELDS: [(&str, Fields); 13] = [
-    ("byte-len", Fields::BYTE_LEN),
-    ("imm", Fields::IMM),
-    ("qp-num", Fields::QP_NUM),
-    ("src-qp", Fields::SRC_QP),
-    ("slid", Fields::SLID),
-    ("sl", Fields::SL),
-    ("dlid-path-bits", Fields::DLID_PATH_BITS),
-    ("pkey-index", Fields::PKEY_INDEX),
-    ("cvlan", Fields::CVLAN),
-    ("flow-tag", Fields::FLOW_TAG),
-    ("tag", Fields::TM_INFO),
-    ("timestamp", Fields::TIMESTAMP),
-    ("wallclock", Fields::WALLCLOCK),
+const FIELDS: [(&str, CqeFields); 13] = [
+    ("byte-len", CqeFields::BYTE_LEN),
+    ("imm", CqeFields::IMM),
+    ("qp-num", CqeFields::QP_NUM),
+    ("src-qp", CqeFields::SRC_QP),
+    ("slid", CqeFields::SLID),
+    ("sl", CqeFields::SL),
+    ("dlid-path-bits", CqeFields::DLID_PATH_BITS),
+    ("pkey-index", CqeFields::PKEY_INDEX),
+    ("cvlan", CqeFields::CVLAN),
+    ("flow-tag", CqeFields::FLOW_TAG),
+    ("tag", CqeFields::TM_INFO),
+    ("timestamp", CqeFields::TIMESTAMP),
+    ("wallclock", CqeFields::WALLCLOCK),
 ];
 
 const CQ_FLAGS: [(&str, u32); 2] = [
@@ -45,154 +46,49 @@ const CQ_FLAGS: [(&str, u32); 2] = [
     ("ignore-overrun", sys::IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN),
 ];
 
-#[derive(Debug, Serialize)]
-pub struct Survey {
-    pub schema: u32,
-    pub host: String,
-    pub libibverbs: Option<String>,
-    /// Missing if there is no limit for this user.
-    pub locked_memory_limit: Option<u64>,
-    pub devices: Vec<DeviceSurvey>,
-    pub obstacles: Vec<Obstacle>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct DeviceSurvey {
-    pub name: String,
-    pub firmware: String,
-    pub software: bool,
-    pub numa_node: Option<u32>,
-    pub ports: Vec<PortSurvey>,
-    /// Missing if the device could not be tried, which an obstacle then explains.
-    pub limits: Option<DeviceLimits>,
-    pub features: Option<Features>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct PortSurvey {
-    pub port: u8,
-    pub state: &'static str,
-    pub link: &'static str,
-    pub bits_per_second: Option<u64>,
-    pub mtu: u32,
-    pub max_message: u32,
-    pub addresses: Vec<String>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct DeviceLimits {
-    pub max_qp: u32,
-    pub max_qp_wr: u32,
-    pub max_cqe: u32,
-    pub max_srq_wr: u32,
-    pub max_inline: u32,
-    pub max_outstanding_reads: u8,
-    pub max_tags: u32,
-    pub comp_vectors: u32,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Features {
-    pub extended_cq: bool,
-    /// Of the CQs that a run would use: extended ones if there are any.
-    pub completion_fields: BTreeMap<&'static str, bool>,
-    pub cq_flags: BTreeMap<&'static str, bool>,
-    pub nic_timestamps: bool,
-    pub wallclock_timestamps: bool,
-    /// Why `--timestamps auto` chooses what it does.
-    pub timestamp_reason: String,
-    pub clock: Option<ClockSurvey>,
-    pub ud: bool,
-    pub srq: bool,
-    pub xrc: bool,
-    pub tag_matching: bool,
-    pub atomics: bool,
-    pub immediates: bool,
-}
-
-#[derive(Debug, Serialize)]
-pub struct ClockSurvey {
-    pub advertised_hz: u64,
-    /// Missing if the clock cannot be read.
-    pub measured_hz: Option<f64>,
-    pub bits: u32,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Obstacle {
-    /// Stable, for scripts.
-    pub code: &'static str,
-    pub message: String,
-    pub remedy: String,
-}
-
-impl Obstacle {
-    fn of(code: &'static str, error: &Error) -> Self {
-        Self {
-            code,
-            message: error.message().to_owned(),
-            remedy: error.remedy().unwrap_or_default().to_owned(),
-        }
-    }
-}
-
-impl Survey {
-    /// Whatever fails becomes an obstacle.
-    pub fn take() -> Self {
-        let (mut devices, mut obstacles) = (Vec::new(), Vec::new());
-        match Device::open_all() {
-            Err(error) => obstacles.push(Obstacle::of("no-device", &error)),
-            Ok(opened) => {
-                let addresses = LocalAddress::all()
-                    .map_err(|error| obstacles.push(Obstacle::of("rdma-cm", &error)))
-                    .ok();
-                for (_, device) in opened {
-                    match device {
-                        Ok(device) => devices.push(survey_device(
-                            &device,
-                            addresses.as_deref(),
-                            &mut obstacles,
-                        )),
-                        Err(error) => obstacles.push(Obstacle::of("cannot-open", &error)),
+/// Whatever fails becomes an obstacle.
+pub fn survey_host() -> Survey {
+    let (mut devices, mut obstacles) = (Vec::new(), Vec::new());
+    match Device::open_all() {
+        Err(error) => obstacles.push(Obstacle::of("no-device", &error)),
+        Ok(opened) => {
+            let addresses = LocalAddress::all()
+                .map_err(|error| obstacles.push(Obstacle::of("rdma-cm", &error)))
+                .ok();
+            for (_, device) in opened {
+                match device {
+                    Ok(device) => {
+                        devices.push(survey_device(&device, addresses.as_deref(), &mut obstacles))
                     }
+                    Err(error) => obstacles.push(Obstacle::of("cannot-open", &error)),
                 }
             }
         }
-        // The libraries report a file that they may not open as one that does not exist.
-        let is_unopened =
-            |obstacle: &Obstacle| matches!(obstacle.code, "no-device" | "rdma-cm" | "cannot-open");
-        if obstacles.iter().any(is_unopened)
-            && let Some(denied) = denied_device_files()
-        {
-            obstacles.retain(|obstacle| !is_unopened(obstacle));
-            obstacles.push(denied);
-        }
-        let limit = locked_memory_limit();
-        obstacles.extend(limit.filter(|&limit| limit < AMPLE_LOCKED_MEMORY).map(|limit| Obstacle {
+    }
+    // The libraries report a file that they may not open as one that does not exist.
+    let is_unopened =
+        |obstacle: &Obstacle| matches!(obstacle.code, "no-device" | "rdma-cm" | "cannot-open");
+    if obstacles.iter().any(is_unopened)
+        && let Some(denied) = denied_device_files()
+    {
+        obstacles.retain(|obstacle| !is_unopened(obstacle));
+        obstacles.push(denied);
+    }
+    let limit = locked_memory_limit();
+    obstacles.extend(limit.filter(|&limit| limit < AMPLE_LOCKED_MEMORY).map(|limit| Obstacle {
             code: "locked-memory",
             message: format!("the locked-memory limit is {}, and a run's buffers and queues must fit in it", format_size(limit)),
             remedy: "raise it with `ulimit -l unlimited`, with `memlock` in /etc/security/limits.conf, or with a service's LimitMEMLOCK"
                 .to_owned(),
         }));
-        let libibverbs = libibverbs_version();
-        Self {
-            schema: 1,
-            host: host_name(),
-            libibverbs,
-            locked_memory_limit: limit,
-            devices,
-            obstacles,
-        }
-    }
-
-    /// Whether any run could start.
-    pub fn has_usable_port(&self) -> bool {
-        let mut ports = self
-            .devices
-            .iter()
-            .filter(|device| device.features.is_some())
-            .flat_map(|device| &device.ports);
-        ports.any(|port| port.state == "active" && !port.addresses.is_empty())
+    let libibverbs = libibverbs_version();
+    Survey {
+        schema: 1,
+        host: host_name(),
+        libibverbs,
+        locked_memory_limit: limit,
+        devices,
+        obstacles,
     }
 }
 
@@ -301,12 +197,12 @@ fn port_obstacle(device: &str, port: &PortSurvey, addresses_are_known: bool) -> 
     })
 }
 
-fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, Features)> {
+fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, DeviceFeatures)> {
     let pd = Pd::new(device)?;
     let abilities = pd.abilities(port)?;
     // If even this fails, a refusal of atomic access would say nothing about the device.
-    Buffer::new(&pd, 8, Access::Nothing)?;
-    let Abilities {
+    MemoryRegion::new(&pd, 8, Access::Nothing)?;
+    let DeviceCaps {
         max_qp,
         max_qp_wr,
         max_cqe,
@@ -328,7 +224,7 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, Features)
         comp_vectors,
     };
 
-    let extended_cq = pd.extended_format(Fields::NONE).is_some();
+    let extended_cq = pd.extended_format(CqeFields::NONE).is_some();
     let has = |field| {
         let format = if extended_cq {
             pd.extended_format(field)
@@ -344,7 +240,7 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, Features)
                 timestamps,
                 ..Plan::default()
             },
-            Fields::NONE,
+            CqeFields::NONE,
         )
     };
     let (automatic, wallclock) = (
@@ -375,7 +271,7 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, Features)
             },
         )
     };
-    let features = Features {
+    let features = DeviceFeatures {
         extended_cq,
         completion_fields: FIELDS
             .into_iter()
@@ -394,9 +290,9 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, Features)
         xrc: abilities.xrc && try_xrc().is_ok(),
         tag_matching: max_tags > 0
             && pd
-                .extended_format(Fields::TM_INFO)
+                .extended_format(CqeFields::TM_INFO)
                 .is_some_and(|format| try_tags(format).is_ok()),
-        atomics: abilities.atomics && Buffer::new(&pd, 8, Access::Atomic).is_ok(),
+        atomics: abilities.atomics && MemoryRegion::new(&pd, 8, Access::Atomic).is_ok(),
         immediates: abilities.send_immediate,
     };
     Ok((limits, features))

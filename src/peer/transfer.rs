@@ -6,7 +6,7 @@ use super::protocol::{Frame, kind, malformed};
 use crate::engine::Fault;
 use crate::error::Result;
 use crate::plan::{Plan, Side};
-use crate::trace::{Manifest, Recording, Stored};
+use crate::trace::{Recording, RecordingManifest, Stored};
 
 pub fn send_records(control: &mut Control, journals: &[Stored]) -> Result<(), Fault> {
     let body_bytes = control.frame_sizes.records;
@@ -17,14 +17,14 @@ pub fn send_records(control: &mut Control, journals: &[Stored]) -> Result<(), Fa
             body.clear();
             body.extend(words.iter().flat_map(|word| word.to_le_bytes()));
             control.send_frame(kind::RECORDS, &body)?;
-            control.pulse.moved();
+            control.watchdog.note_progress();
         }
     }
     Ok(())
 }
 
 /// The bytes that a manifest announces, if it is one for this plan.
-pub fn announced_bytes(manifest: &Manifest, plan: &Plan) -> Result<u64> {
+pub fn announced_bytes(manifest: &RecordingManifest, plan: &Plan) -> Result<u64> {
     manifest
         .check_streams(plan)
         .filter(|_| manifest.side == Side::Server)
@@ -34,7 +34,7 @@ pub fn announced_bytes(manifest: &Manifest, plan: &Plan) -> Result<u64> {
 /// `received` is told the bytes so far.
 pub fn receive_records(
     control: &mut Control,
-    manifest: Manifest,
+    manifest: RecordingManifest,
     mut sink: RecordSink,
     mut received: impl FnMut(u64),
 ) -> Result<Recording, Fault> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{ATOMIC_BYTES, CqSharing, Op, Pattern, Plan, Timestamps, Transport, WcField};
 use crate::error::{Error, Result};
-use crate::rdma::Abilities;
+use crate::plan::DeviceCaps;
 use crate::units::{format_duration, format_size};
 
 pub const MAX_CONNECTIONS: u32 = 16_384;
@@ -73,7 +73,7 @@ impl Plan {
         in_range("--size", self.size, 0, MAX_SIZE)?;
         in_range("--depth", self.depth, 1, MAX_DEPTH)?;
         in_range("--rx-depth", self.rx_depth, 1, 4 * MAX_DEPTH)?;
-        in_range("--inline", self.inline, 0, Abilities::MOST_INLINE)?;
+        in_range("--inline", self.inline, 0, DeviceCaps::MAX_INLINE)?;
         in_range("--post-list", self.post_list, 1, MAX_POST_LIST)?;
         in_range("--signal-every", self.signal_every, 1, MAX_DEPTH)?;
         in_range("--poll-batch", self.poll_batch, 1, MAX_POLL_BATCH)?;
@@ -98,12 +98,12 @@ impl Plan {
     }
 
     /// The least depth at which a full post list fits behind the unsignalled sends before it.
-    pub(super) fn least_depth(&self) -> u32 {
+    pub(super) fn min_depth(&self) -> u32 {
         self.signal_every - gcd(self.signal_every, self.post_list) + self.post_list
     }
 
     /// A ping-pong reply is posted before the receive that it answers is replaced.
-    pub(super) fn least_rx_depth(&self) -> u32 {
+    pub(super) fn min_rx_depth(&self) -> u32 {
         if self.pattern == Pattern::Pingpong {
             2
         } else {
@@ -176,25 +176,25 @@ impl Plan {
             "leave out --signal-every",
         )?;
         refuse_if(
-            self.depth < self.least_depth(),
+            self.depth < self.min_depth(),
             format!(
                 "--depth {} has no room for --post-list {} with --signal-every {}",
                 self.depth, self.post_list, self.signal_every
             ),
-            &format!("use --depth {} or more", self.least_depth()),
+            &format!("use --depth {} or more", self.min_depth()),
         )?;
         refuse_if(
-            self.consumes_receives() && self.rx_depth < self.least_rx_depth(),
+            self.consumes_receives() && self.rx_depth < self.min_rx_depth(),
             format!(
                 "--rx-depth {} is too few receives for this pattern and post list",
                 self.rx_depth
             ),
-            &format!("use --rx-depth {} or more", self.least_rx_depth()),
+            &format!("use --rx-depth {} or more", self.min_rx_depth()),
         )
     }
 
     /// What this device must be able to do.
-    pub fn check_device(&self, device: &Abilities) -> Result<()> {
+    pub fn check_device(&self, device: &DeviceCaps) -> Result<()> {
         let name = &device.name;
         let needs = |wanted: bool, offered: bool, feature: &str, nearest: &str| {
             require(!wanted || offered, || {
@@ -286,16 +286,16 @@ impl Plan {
             device.max_message.saturating_sub(header),
             largest,
         )?;
-        let queue_pairs_each = if self.is_one_way() && self.pattern != Pattern::Stream {
+        let queue_pairs_each = if self.has_unidirectional_qps() && self.pattern != Pattern::Stream {
             2
         } else {
             1
         };
-        let most_connections = device.max_qp.saturating_sub(self.threads + 1) / queue_pairs_each;
+        let max_connections = device.max_qp.saturating_sub(self.threads + 1) / queue_pairs_each;
         at_most(
             "--connections",
             self.connections,
-            most_connections,
+            max_connections,
             format!("which has {} QPs", device.max_qp),
         )?;
         let queues = format!(
@@ -314,14 +314,14 @@ impl Plan {
         at_most(
             "--depth",
             self.depth,
-            self.most_depth(device),
+            self.max_depth(device),
             queues.clone(),
         )?;
         if self.consumes_receives() {
             at_most(
                 "--rx-depth",
                 self.rx_depth,
-                self.most_rx_depth(device),
+                self.max_rx_depth(device),
                 queues,
             )?;
         }
@@ -357,7 +357,7 @@ impl Plan {
         self.srq || self.transport == Transport::Xrc || self.op == Op::Tagged
     }
 
-    pub(super) fn most_depth(&self, device: &Abilities) -> u32 {
+    pub(super) fn max_depth(&self, device: &DeviceCaps) -> u32 {
         let slots = device
             .max_qp_wr
             .min(device.max_cqe / self.connections_per_cq());
@@ -368,7 +368,7 @@ impl Plan {
         }
     }
 
-    pub(super) fn most_rx_depth(&self, device: &Abilities) -> u32 {
+    pub(super) fn max_rx_depth(&self, device: &DeviceCaps) -> u32 {
         let in_queue = match (self.srq, self.uses_shared_queues()) {
             (true, _) => device.max_srq_wr / self.connections_per_thread(),
             (false, true) => device.max_srq_wr,

@@ -2,7 +2,7 @@
 
 use super::{Op, Plan};
 use crate::error::Result;
-use crate::rdma::Abilities;
+use crate::plan::DeviceCaps;
 
 /// A plan, and the limits in it that the user chose. The others shrink to fit.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,7 +19,7 @@ const VERIFIED_BYTES: u64 = 256 << 20;
 
 impl Request {
     /// The plan for these devices. With none, it is what can be checked before connecting.
-    pub fn fit(&self, devices: &[&Abilities]) -> Result<Plan> {
+    pub fn fit(&self, devices: &[&DeviceCaps]) -> Result<Plan> {
         let defaults = Plan::default();
         let mut plan = Plan {
             depth: self.depth.unwrap_or(defaults.depth),
@@ -29,7 +29,7 @@ impl Request {
             ..self.plan.clone()
         };
         plan.check_ranges()?;
-        let within = |wanted: u32, limit: &dyn Fn(&Abilities) -> u32| {
+        let within = |wanted: u32, limit: &dyn Fn(&DeviceCaps) -> u32| {
             devices
                 .iter()
                 .map(|device| limit(device))
@@ -51,11 +51,11 @@ impl Request {
                 .depth
                 .min(messages)
                 .min(affordable.try_into().unwrap_or(u32::MAX));
-            plan.depth = within(wanted, &|device| plan.most_depth(device)).max(plan.least_depth());
+            plan.depth = within(wanted, &|device| plan.max_depth(device)).max(plan.min_depth());
         }
         if plan.op == Op::Tagged && self.tags.is_none() {
             let wanted = self.rx_depth.unwrap_or(4 * plan.depth).min(messages);
-            let room = |device: &Abilities| {
+            let room = |device: &DeviceCaps| {
                 (device.max_cqe / plan.connections_per_cq()).saturating_sub(1) / 4
             };
             plan.tags = Some(within(wanted, &|device| device.max_tags.min(room(device))));
@@ -68,7 +68,7 @@ impl Request {
                 .unwrap_or(u32::MAX);
             let wanted = (4 * plan.depth).min(messages).min(tags);
             plan.rx_depth =
-                within(wanted, &|device| plan.most_rx_depth(device)).max(plan.least_rx_depth());
+                within(wanted, &|device| plan.max_rx_depth(device)).max(plan.min_rx_depth());
         }
         if self.inline.is_none() {
             plan.inline = within(plan.inline, &|device| device.max_inline);
@@ -90,8 +90,8 @@ mod tests {
     use crate::plan::{Pattern, Transport};
 
     /// Soft-RoCE's limits.
-    fn device() -> Abilities {
-        Abilities {
+    fn device() -> DeviceCaps {
+        DeviceCaps {
             name: "dev0".to_owned(),
             max_qp: 1 << 20,
             max_qp_wr: 1 << 20,
@@ -103,7 +103,7 @@ mod tests {
             comp_vectors: 2,
             mtu: 4096,
             ud: true,
-            ..Abilities::default()
+            ..DeviceCaps::default()
         }
     }
 
@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn defaults_shrink_to_the_count_and_the_smaller_device() {
-        let small = Abilities {
+        let small = DeviceCaps {
             max_inline: 80,
             max_outstanding_reads: 16,
             ..device()

@@ -3,6 +3,7 @@
 
 mod check;
 mod choices;
+mod device_caps;
 mod fit;
 mod support;
 
@@ -11,10 +12,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::check::MAX_POST_LIST;
-pub(crate) use self::choices::choice;
+
 pub use self::choices::{
     Arrivals, CqSharing, Direction, Op, Pattern, Side, Timestamps, Transport, Wait, WcField,
 };
+pub use self::device_caps::DeviceCaps;
 pub use self::fit::Request;
 pub use self::support::PlanSupport;
 
@@ -189,7 +191,7 @@ impl Plan {
     }
 
     /// Whether a queue pair carries messages one way only, so that each sending end dials its own.
-    pub fn is_one_way(&self) -> bool {
+    pub fn has_unidirectional_qps(&self) -> bool {
         self.transport != Transport::Rc || self.op == Op::Tagged
     }
 

@@ -56,7 +56,7 @@ pub(super) fn to_c(address: SocketAddr) -> (libc::sockaddr_storage, libc::sockle
 }
 
 /// Every address of a host, which may be a name, IPv4, or IPv6 with a `%scope`.
-pub fn lookup_host(host: &str, port: u16, patience: Duration) -> Result<Vec<SocketAddr>> {
+pub fn lookup_host(host: &str, port: u16, timeout: Duration) -> Result<Vec<SocketAddr>> {
     let name = host
         .trim_start_matches('[')
         .trim_end_matches(']')
@@ -74,11 +74,11 @@ pub fn lookup_host(host: &str, port: u16, patience: Duration) -> Result<Vec<Sock
     let (answer, answered) = mpsc::channel();
     std::thread::Builder::new()
         .spawn(move || answer.send((name.as_str(), port).to_socket_addrs()))
-        .map_err(|error| super::os_failure("start a thread", &error))?;
-    let cause = match answered.recv_timeout(patience) {
+        .map_err(|error| super::rdma_failure("start a thread", &error))?;
+    let cause = match answered.recv_timeout(timeout) {
         Ok(Ok(addresses)) => return Ok(addresses.collect()),
         Ok(Err(error)) => error.to_string(),
-        Err(_) => format!("no answer in {}", format_duration(patience)),
+        Err(_) => format!("no answer in {}", format_duration(timeout)),
     };
     Err(Error::failed(format!("cannot look up {host}: {cause}"))
         .help("check the name, or give the address of its RDMA interface; a port goes in --port"))
@@ -124,7 +124,7 @@ impl LocalAddress {
     pub fn all() -> Result<Vec<Self>> {
         let channel = EventChannel::new()?;
         let interfaces = nix::ifaddrs::getifaddrs()
-            .map_err(|errno| super::os_failure("list this host's addresses", &errno.into()))?;
+            .map_err(|errno| super::rdma_failure("list this host's addresses", &errno.into()))?;
         let mut found = Vec::new();
         for interface in interfaces {
             let Some(address) = interface.address.as_ref().and_then(to_std) else {

@@ -11,14 +11,14 @@ use std::time::Duration;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
 use super::address::{no_rdma_address, scoped_like, to_c, to_std};
-use super::alarm::interrupt_after;
-use super::failure::{errno_result, os_failure};
+use super::failure::{errno_result, rdma_failure};
+use super::quirks::interrupt_after;
 use super::{CmEvent, CmEventKind, Device, EventChannel};
 use crate::error::{Error, Result};
 use crate::sys;
 
 fn attempt(status: c_int, action: &str) -> Result<()> {
-    errno_result(status).map_err(|error| os_failure(action, &error))
+    errno_result(status).map_err(|error| rdma_failure(action, &error))
 }
 
 /// The kind of queue pair that an id connects.
@@ -45,7 +45,7 @@ pub struct ConnectParams<'a> {
 
 impl ConnectParams<'_> {
     fn to_c(self) -> sys::rdma_conn_param {
-        const MOST_RETRIES: u8 = 7;
+        const MAX_RETRIES: u8 = 7;
         sys::rdma_conn_param {
             private_data: if self.private_data.is_empty() {
                 ptr::null()
@@ -59,8 +59,8 @@ impl ConnectParams<'_> {
                 .expect("private data has a one-byte length"),
             responder_resources: self.serves_reads,
             initiator_depth: self.issues_reads,
-            retry_count: MOST_RETRIES,
-            rnr_retry_count: MOST_RETRIES,
+            retry_count: MAX_RETRIES,
+            rnr_retry_count: MAX_RETRIES,
             qp_num: self.qp_num,
             ..Default::default()
         }
@@ -338,9 +338,9 @@ impl CmId {
                     Error::failed(format!("port {} is in use", address.port()))
                         .help("choose another with --port, or stop its owner: `rdma resource show cm_id` names it")
                 }
-                Some(libc::EACCES) => os_failure(format_args!("listen on {address}"), &error)
+                Some(libc::EACCES) => rdma_failure(format_args!("listen on {address}"), &error)
                     .help("ports below 1024 are for root: choose another with --port"),
-                _ => os_failure(format_args!("listen on {address}"), &error),
+                _ => rdma_failure(format_args!("listen on {address}"), &error),
             }
         };
         self.bind(address).map_err(explain)?;
@@ -365,7 +365,7 @@ impl CmId {
         &self,
         from: Option<SocketAddr>,
         to: SocketAddr,
-        patience: Duration,
+        timeout: Duration,
     ) -> io::Result<()> {
         let (mut from, (mut to, _)) = (from.map(to_c), to_c(to));
         let from = from
@@ -378,23 +378,23 @@ impl CmId {
                 self.raw(),
                 from,
                 (&raw mut to).cast(),
-                patience.as_millis() as c_int,
+                timeout.as_millis() as c_int,
             )
         })
     }
 
-    pub fn resolve_route(&self, patience: Duration) -> io::Result<()> {
+    pub fn resolve_route(&self, timeout: Duration) -> io::Result<()> {
         // SAFETY: the id is alive.
         errno_result(unsafe {
-            (self.channel.cm.rdma_resolve_route)(self.raw(), patience.as_millis() as c_int)
+            (self.channel.cm.rdma_resolve_route)(self.raw(), timeout.as_millis() as c_int)
         })
     }
 
     /// Soft-iWARP makes its TCP connection within the call, which would block for minutes if nothing
     /// answers. If that fails, the event that other devices would give is returned.
-    pub fn connect(&self, params: ConnectParams, patience: Duration) -> Result<Option<CmEvent>> {
+    pub fn connect(&self, params: ConnectParams, timeout: Duration) -> Result<Option<CmEvent>> {
         let _alarm =
-            interrupt_after(patience).map_err(|errno| os_failure("set a timer", &errno.into()))?;
+            interrupt_after(timeout).map_err(|errno| rdma_failure("set a timer", &errno.into()))?;
         // SAFETY: the private data outlives the call, which copies it.
         let connecting =
             errno_result(unsafe { (self.channel.cm.rdma_connect)(self.raw(), &mut params.to_c()) });
@@ -407,7 +407,7 @@ impl CmId {
                 (CmEventKind::Unreachable, errno)
             }
             Some(libc::EINTR) => (CmEventKind::Unreachable, libc::ETIMEDOUT),
-            _ => return Err(os_failure("connect", &error)),
+            _ => return Err(rdma_failure("connect", &error)),
         };
         Ok(Some(CmEvent {
             id: self.key(),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
-use super::failure::{errno_result, os_failure};
+use super::failure::{errno_result, rdma_failure};
 use super::{CmEvent, Device};
 use crate::error::Result;
 use crate::sys::{self, Functions};
@@ -15,7 +15,7 @@ use crate::sys::{self, Functions};
 pub(super) fn set_nonblocking(channel: impl AsFd) -> Result<()> {
     fcntl(channel, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
         .map(drop)
-        .map_err(|errno| os_failure("make a channel non-blocking", &errno.into()))
+        .map_err(|errno| rdma_failure("make a channel non-blocking", &errno.into()))
 }
 
 /// Never blocks: wait on its descriptor instead, with a deadline.
@@ -35,7 +35,7 @@ impl EventChannel {
         // SAFETY: no preconditions.
         let Some(raw) = NonNull::new(unsafe { (cm.rdma_create_event_channel)() }) else {
             let error = io::Error::last_os_error();
-            let failure = os_failure("open rdma_cm", &error);
+            let failure = rdma_failure("open rdma_cm", &error);
             if error.raw_os_error() == Some(libc::EMFILE) {
                 return Err(failure);
             }
@@ -70,7 +70,7 @@ impl EventChannel {
             {
                 Ok(None)
             }
-            Err(error) => Err(os_failure("read an rdma_cm event", &error)),
+            Err(error) => Err(rdma_failure("read an rdma_cm event", &error)),
             // SAFETY: the event is valid until it is acknowledged, and all that is kept of it is copied.
             Ok(()) => unsafe {
                 let copy = CmEvent::copy(&*event, self);

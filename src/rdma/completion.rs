@@ -2,14 +2,14 @@
 
 use std::ops::BitOr;
 
-use super::WcStatus;
 use crate::sys;
+use crate::trace::WcStatus;
 
 /// A set of completion fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Fields(u32);
+pub struct CqeFields(u32);
 
-impl Fields {
+impl CqeFields {
     pub const NONE: Self = Self(0);
     pub const BYTE_LEN: Self = Self(sys::IBV_WC_EX_WITH_BYTE_LEN);
     pub const IMM: Self = Self(sys::IBV_WC_EX_WITH_IMM);
@@ -51,7 +51,7 @@ impl Fields {
     }
 }
 
-impl BitOr for Fields {
+impl BitOr for CqeFields {
     type Output = Self;
 
     #[inline]
@@ -91,14 +91,14 @@ impl Completion {
         self.0.byte_len
     }
 
-    /// In host order, if the message had one. Needs [`Fields::FLAGS`] too.
+    /// In host order, if the message had one. Needs [`CqeFields::FLAGS`] too.
     pub fn immediate(&self) -> Option<u32> {
         // SAFETY: both members of the union are plain 32-bit numbers.
         (self.0.wc_flags & sys::IBV_WC_WITH_IMM != 0)
             .then(|| u32::from_be(unsafe { self.0.__bindgen_anon_1.imm_data }))
     }
 
-    /// Whether a tagged message landed in a tag's buffer. Needs [`Fields::FLAGS`].
+    /// Whether a tagged message landed in a tag's buffer. Needs [`CqeFields::FLAGS`].
     pub fn is_tag_match(&self) -> bool {
         self.0.wc_flags & sys::IBV_WC_TM_DATA_VALID != 0
     }
@@ -112,7 +112,7 @@ impl Completion {
 
 /// What only extended CQs have.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Extras {
+pub struct CqeExtras {
     pub ticks: u64,
     pub wallclock: u64,
     pub tag: u64,
@@ -123,7 +123,7 @@ pub struct Extras {
 /// What one poll returned.
 pub struct Completions {
     pub(super) entries: Box<[Completion]>,
-    pub(super) extras: Box<[Extras]>,
+    pub(super) extras: Box<[CqeExtras]>,
     pub(super) len: usize,
     /// See [`Completions::check_for_one_run`].
     pub(super) is_one_run: bool,
@@ -132,7 +132,7 @@ pub struct Completions {
 impl Completions {
     /// A poll that no device made.
     #[cfg(test)]
-    pub fn made_up(completions: &[(sys::ibv_wc, Extras)]) -> Self {
+    pub fn made_up(completions: &[(sys::ibv_wc, CqeExtras)]) -> Self {
         Self {
             entries: completions.iter().map(|&(wc, _)| Completion(wc)).collect(),
             extras: completions.iter().map(|&(_, extras)| extras).collect(),
@@ -146,7 +146,7 @@ impl Completions {
         assert!(batch > 0);
         Self {
             entries: vec![Completion::default(); batch].into(),
-            extras: vec![Extras::default(); batch].into(),
+            extras: vec![CqeExtras::default(); batch].into(),
             len: 0,
             is_one_run: false,
         }
@@ -182,13 +182,13 @@ impl Completions {
     }
 
     #[inline]
-    pub fn extras(&self) -> &[Extras] {
+    pub fn extras(&self) -> &[CqeExtras] {
         &self.extras[..self.len]
     }
 
     /// Keeps, in order, those for which `keep` says so. It may change them.
     #[inline]
-    pub fn retain(&mut self, mut keep: impl FnMut(&mut Completion, &mut Extras) -> bool) {
+    pub fn retain(&mut self, mut keep: impl FnMut(&mut Completion, &mut CqeExtras) -> bool) {
         let (entries, extras) = (&mut self.entries[..self.len], &mut self.extras[..self.len]);
         let mut kept = 0;
         for at in 0..entries.len() {

@@ -7,9 +7,9 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::cm_channel::set_nonblocking;
-use super::failure::{created, errno_result, lacks, os_failure, returned};
+use super::failure::{created, errno_result, lacks, rdma_failure, returned};
 use super::readers::{has_readers, read_batch, read_current, start_poll};
-use super::{Completions, Device, Fields};
+use super::{Completions, CqeFields, Device};
 use crate::error::Result;
 use crate::sys;
 use crate::sys::inline::extended_op;
@@ -53,7 +53,7 @@ impl CompChannel {
             {
                 Ok(None)
             }
-            Err(error) => Err(os_failure("read a completion event", &error)),
+            Err(error) => Err(rdma_failure("read a completion event", &error)),
         }
     }
 }
@@ -76,21 +76,21 @@ impl Drop for CompChannel {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CqFormat {
     pub extended: bool,
-    pub fields: Fields,
+    pub fields: CqeFields,
     pub(super) creation_flags: u32,
 }
 
 impl CqFormat {
     pub const PLAIN: Self = Self {
         extended: false,
-        fields: Fields::PLAIN,
+        fields: CqeFields::PLAIN,
         creation_flags: 0,
     };
 
-    pub fn extended(fields: Fields, single_threaded: bool) -> Self {
+    pub fn extended(fields: CqeFields, single_threaded: bool) -> Self {
         Self {
             extended: true,
-            fields: fields.without(Fields::PKEY_INDEX) | Fields::OPCODE | Fields::FLAGS,
+            fields: fields.without(CqeFields::PKEY_INDEX) | CqeFields::OPCODE | CqeFields::FLAGS,
             creation_flags: if single_threaded {
                 sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED
             } else {
@@ -104,7 +104,7 @@ impl CqFormat {
 pub struct CqSettings<'a> {
     pub format: CqFormat,
     /// The fields to copy from each completion, among the format's. Each costs a call.
-    pub read: Fields,
+    pub read: CqeFields,
     /// Room for every request that can be outstanding, since flushed ones complete too.
     pub size: u32,
     pub channel: Option<&'a Arc<CompChannel>>,
@@ -154,7 +154,7 @@ impl Drop for CqHandle {
 type PollCq = unsafe extern "C" fn(*mut sys::ibv_cq, c_int, *mut sys::ibv_wc) -> c_int;
 
 #[derive(Clone, Copy)]
-enum Polling {
+enum PollMethod {
     Plain(PollCq),
     Batches,
     /// In Soft-RoCE's provider before v59, a batch that `next_poll` ends corrupts the queue or its lock.
@@ -164,8 +164,8 @@ enum Polling {
 /// The right to poll a queue.
 pub struct Cq {
     raw: NonNull<sys::ibv_cq>,
-    polling: Polling,
-    read: Fields,
+    polling: PollMethod,
+    read: CqeFields,
     armed: bool,
     unacknowledged: u32,
     busy_polls: u64,
@@ -232,14 +232,14 @@ impl Cq {
             return Err(lacks("reader for a completion field that it accepts"));
         }
         let polling = match format.extended {
-            false => Polling::Plain(
+            false => PollMethod::Plain(
                 device
                     .ops()
                     .poll_cq
                     .ok_or_else(|| lacks("way to poll a CQ"))?,
             ),
-            true if device.may_be_rxe() => Polling::OneByOne,
-            true => Polling::Batches,
+            true if device.may_be_rxe() => PollMethod::OneByOne,
+            true => PollMethod::Batches,
         };
         assert!(
             format.fields.contains(settings.read),
@@ -265,15 +265,15 @@ impl Cq {
     pub fn poll(&mut self, found: &mut Completions) -> Result<bool> {
         (found.len, found.is_one_run) = (0, false);
         let status = match self.polling {
-            Polling::Plain(poll_cq) => {
+            PollMethod::Plain(poll_cq) => {
                 let (room, first) = (found.entries.len() as c_int, found.entries.as_mut_ptr());
                 // SAFETY: `Completion` is an `ibv_wc`, and there is room for as many as are asked for.
                 let count = unsafe { poll_cq(self.raw.as_ptr(), room, first.cast()) };
                 found.len = count.max(0) as usize;
                 if count < 0 { libc::EIO } else { 0 }
             }
-            Polling::Batches => self.poll_batch(found),
-            Polling::OneByOne => self.poll_one_by_one(found),
+            PollMethod::Batches => self.poll_batch(found),
+            PollMethod::OneByOne => self.poll_one_by_one(found),
         };
         match status {
             0 | libc::ENOENT => {}
@@ -292,9 +292,9 @@ impl Cq {
         unsafe {
             match (start_poll(cq), self.read) {
                 // The commonest sets of fields get a loop that does not test for each.
-                (0, Fields::NONE) => read_batch(cq, || Fields::NONE, found),
-                (0, Fields::BYTE_LEN) => read_batch(cq, || Fields::BYTE_LEN, found),
-                (0, Fields::TIMESTAMP) => read_batch(cq, || Fields::TIMESTAMP, found),
+                (0, CqeFields::NONE) => read_batch(cq, || CqeFields::NONE, found),
+                (0, CqeFields::BYTE_LEN) => read_batch(cq, || CqeFields::BYTE_LEN, found),
+                (0, CqeFields::TIMESTAMP) => read_batch(cq, || CqeFields::TIMESTAMP, found),
                 (0, read) => read_batch(cq, move || read, found),
                 (status, _) => status,
             }

@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 use crate::error::{Error, Result};
+use crate::os::os_failure;
 use crate::units::format_size;
 
 /// The bytes that this process may lock, unless it is exempt or has no limit.
@@ -36,7 +37,7 @@ pub fn device_removed(whose: impl Display) -> Error {
 
 /// "cannot `action`", with whatever limit or circumstance usually lies behind this error number.
 #[cold]
-pub fn os_failure(action: impl Display, error: &io::Error) -> Error {
+pub fn rdma_failure(action: impl Display, error: &io::Error) -> Error {
     let plain = Error::failed(format!("cannot {action}: {error}"));
     match (error.raw_os_error(), locked_memory_limit()) {
         (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Error::failed(format!(
@@ -47,13 +48,7 @@ pub fn os_failure(action: impl Display, error: &io::Error) -> Error {
         (Some(libc::ENOMEM), None) => {
             plain.help("free some memory, or lower --connections, --depth or --size")
         }
-        (Some(libc::EMFILE), _) => {
-            let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
-            Error::failed(format!(
-                "cannot {action}: a run needs about 32 open files, and the open-file limit is {limit}"
-            ))
-            .help("raise it with `ulimit -n 4096`")
-        }
+        (Some(libc::EMFILE), _) => os_failure(action, error),
         (Some(libc::EACCES | libc::EPERM), _) => {
             plain.help("check this user's access to /dev/infiniband/*")
         }
@@ -65,7 +60,7 @@ pub fn os_failure(action: impl Display, error: &io::Error) -> Error {
 
 /// For calls that return null and set errno.
 pub(super) fn created<T>(pointer: *mut T, action: impl Display) -> Result<NonNull<T>> {
-    NonNull::new(pointer).ok_or_else(|| os_failure(action, &io::Error::last_os_error()))
+    NonNull::new(pointer).ok_or_else(|| rdma_failure(action, &io::Error::last_os_error()))
 }
 
 /// For rdma_cm's calls, which return -1 and set errno.

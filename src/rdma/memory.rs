@@ -7,15 +7,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Device;
-use super::failure::{created, os_failure};
-use super::spacer::Spacer;
+use super::failure::{created, rdma_failure};
+use super::quirks::SiwMmapWorkaround;
 use crate::error::{Error, Result};
 use crate::sys;
 use crate::units::format_size;
 
 pub struct Pd {
     raw: NonNull<sys::ibv_pd>,
-    _spacer: Option<Spacer>,
+    _spacer: Option<SiwMmapWorkaround>,
     device: Arc<Device>,
 }
 
@@ -26,7 +26,7 @@ unsafe impl Sync for Pd {}
 
 impl Pd {
     pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
-        let spacer = Spacer::new(device)?;
+        let spacer = SiwMmapWorkaround::new(device)?;
         // SAFETY: the context is open.
         let raw = created(
             unsafe { (device.verbs.ibv_alloc_pd)(device.context()) },
@@ -67,7 +67,7 @@ pub enum Access {
 
 /// How the other end names a buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RemoteBuffer {
+pub struct RemoteMr {
     pub address: u64,
     pub key: u32,
 }
@@ -114,18 +114,18 @@ impl Drop for Pages {
 }
 
 /// Registered memory. The NIC may write it at any time, so it is only ever copied, never borrowed.
-pub struct Buffer {
+pub struct MemoryRegion {
     region: NonNull<sys::ibv_mr>,
     pages: Pages,
     pd: Arc<Pd>,
 }
 
 // SAFETY: the registration never changes, and the bytes are reached only by copying.
-unsafe impl Send for Buffer {}
+unsafe impl Send for MemoryRegion {}
 // SAFETY: as above.
-unsafe impl Sync for Buffer {}
+unsafe impl Sync for MemoryRegion {}
 
-impl Buffer {
+impl MemoryRegion {
     pub fn new(pd: &Arc<Pd>, bytes: u64, remote: Access) -> Result<Arc<Self>> {
         Self::ticking(pd, bytes, remote, &mut || Ok(()))
     }
@@ -153,7 +153,7 @@ impl Buffer {
         };
         let region = NonNull::new(region).ok_or_else(|| {
             let error = io::Error::last_os_error();
-            os_failure(
+            rdma_failure(
                 format_args!("register {} of buffers", format_size(bytes)),
                 &error,
             )
@@ -176,7 +176,7 @@ impl Buffer {
     }
 
     #[inline]
-    pub(super) fn segment(&self, offset: usize, length: u32) -> sys::ibv_sge {
+    pub(super) fn sge(&self, offset: usize, length: u32) -> sys::ibv_sge {
         // SAFETY: the region is registered.
         let lkey = unsafe { self.region.as_ref().lkey };
         sys::ibv_sge {
@@ -186,9 +186,9 @@ impl Buffer {
         }
     }
 
-    pub fn remote(&self) -> RemoteBuffer {
+    pub fn remote(&self) -> RemoteMr {
         // SAFETY: the region is registered.
-        RemoteBuffer {
+        RemoteMr {
             address: self.span(0, 0).addr() as u64,
             key: unsafe { self.region.as_ref().rkey },
         }
@@ -221,7 +221,7 @@ impl Buffer {
     }
 }
 
-impl Drop for Buffer {
+impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: the region is registered. After this the NIC cannot reach the pages, which go next.
         unsafe { (self.pd.device.verbs.ibv_dereg_mr)(self.region.as_ptr()) };

@@ -2,10 +2,8 @@
 //! dropping them in any order destroys them in the order that the libraries require.
 #![allow(unsafe_code)]
 
-mod abandon;
-mod abilities;
 mod address;
-mod alarm;
+
 mod cm;
 mod cm_channel;
 mod cm_event;
@@ -16,26 +14,26 @@ mod failure;
 mod memory;
 mod probe;
 mod qp;
+mod quirks;
 mod readers;
 mod receive;
 mod send;
-mod spacer;
-mod status;
+
 mod sysfs;
 
-pub use self::abandon::abandon_requests;
-pub use self::abilities::Abilities;
+pub use self::quirks::abandon_requests;
+
 pub use self::address::{DeviceName, LocalAddress, lookup_host, no_rdma_address};
 pub use self::cm::{CmId, ConnectParams, IdKey, Service};
 pub use self::cm_channel::EventChannel;
 pub use self::cm_event::{CmEvent, CmEventKind, DatagramPeer};
-pub use self::completion::{Completion, Completions, Extras, Fields};
+pub use self::completion::{Completion, Completions, CqeExtras, CqeFields};
 pub use self::cq::{CompChannel, Cq, CqFormat, CqSettings};
-pub use self::device::{Device, PortInfo};
-pub use self::failure::{device_removed, locked_memory_limit, os_failure};
-pub use self::memory::{Access, Buffer, Pd, RemoteBuffer};
+pub use self::device::Device;
+pub use self::failure::{device_removed, locked_memory_limit, rdma_failure};
+pub use self::memory::{Access, MemoryRegion, Pd, RemoteMr};
 pub use self::qp::{AddressHandle, Qp, QpSettings, Srq, SrqKind, Xrcd};
-pub use self::receive::{NewTag, ReceiveList};
-pub use self::send::{SendKind, SendList};
-pub use self::status::WcStatus;
+pub use self::receive::{NewTag, RecvWrChain};
+pub use self::send::{SendKind, SendWrChain};
+
 pub use self::sysfs::{Counters, libibverbs_version, parse_cpu_list};

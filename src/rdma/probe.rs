@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Abilities, Cq, CqFormat, CqSettings, Device, Fields, Pd, Xrcd};
+use super::{Cq, CqFormat, CqSettings, CqeFields, Device, Pd, Xrcd};
 use crate::error::Result;
+use crate::plan::DeviceCaps;
 use crate::sys;
 
 impl Pd {
@@ -34,7 +35,7 @@ impl Pd {
         Ok(())
     }
 
-    pub fn abilities(&self, port: u8) -> Result<Abilities> {
+    pub fn abilities(&self, port: u8) -> Result<DeviceCaps> {
         let device = self.device();
         let (limits, tags, port) = (
             &device.attributes.orig_attr,
@@ -44,9 +45,9 @@ impl Pd {
         let cq = Cq::new(device, &CqSettings::small(CqFormat::PLAIN))?;
         // If even this fails, a refusal below would say nothing about the device.
         self.try_qp(&cq, sys::IBV_QPT_RC, 0)?;
-        let sizes: Vec<u32> = (1..=Abilities::MOST_INLINE).collect();
+        let sizes: Vec<u32> = (1..=DeviceCaps::MAX_INLINE).collect();
         let whole = |limit: i32| limit.max(0) as u32;
-        Ok(Abilities {
+        Ok(DeviceCaps {
             name: device.name(),
             iwarp: device.is_iwarp(),
             mtu: port.mtu,
@@ -84,7 +85,7 @@ impl Pd {
     }
 
     /// An extended format with exactly these fields, without its lock where the device allows.
-    pub fn extended_format(&self, fields: Fields) -> Option<CqFormat> {
+    pub fn extended_format(&self, fields: CqeFields) -> Option<CqFormat> {
         [true, false]
             .into_iter()
             .map(|single_threaded| CqFormat::extended(fields, single_threaded))
@@ -97,7 +98,7 @@ impl Device {
     pub fn accepts_cq_flag(self: &Arc<Self>, flag: u32) -> bool {
         let format = CqFormat {
             creation_flags: flag,
-            ..CqFormat::extended(Fields::NONE, false)
+            ..CqFormat::extended(CqeFields::NONE, false)
         };
         Cq::new(self, &CqSettings::small(format)).is_ok()
     }

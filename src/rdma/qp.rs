@@ -4,8 +4,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::cq::CqHandle;
-use super::failure::{created, errno_result, lacks, os_failure, returned};
-use super::{Buffer, CmId, Completion, Cq, DatagramPeer, Device, Pd};
+use super::failure::{created, errno_result, lacks, rdma_failure, returned};
+use super::{CmId, Completion, Cq, DatagramPeer, Device, MemoryRegion, Pd};
 use crate::error::{Error, Result};
 use crate::sys;
 use crate::sys::inline::extended_op;
@@ -221,7 +221,7 @@ impl Qp {
         let raw = unsafe {
             errno_result((id.channel.cm.rdma_create_qp_ex)(id.raw(), &mut wanted)).map_err(
                 |error| {
-                    os_failure(
+                    rdma_failure(
                         format_args!(
                             "create a QP for {} sends and {} receives",
                             settings.sends, settings.receives
@@ -325,7 +325,12 @@ impl AddressHandle {
 
     /// Back to queue pair `qp_num` on the host that sent a datagram, whose routing header starts `buffer`.
     /// The key is `qp`'s own.
-    pub fn for_reply(qp: &Qp, received: &Completion, buffer: &Buffer, qp_num: u32) -> Result<Self> {
+    pub fn for_reply(
+        qp: &Qp,
+        received: &Completion,
+        buffer: &MemoryRegion,
+        qp_num: u32,
+    ) -> Result<Self> {
         let (verbs, mut wc) = (qp.pd.device().verbs, *received.raw());
         let header = buffer.span(0, size_of::<sys::ibv_grh>()).cast();
         let attributes = qp.query(sys::IBV_QP_QKEY)?;

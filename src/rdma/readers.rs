@@ -2,28 +2,31 @@
 
 use std::ffi::c_int;
 
-use super::{Completions, Extras, Fields};
+use super::{Completions, CqeExtras, CqeFields};
 use crate::sys;
 
 /// The inline readers in verbs.h do not check for null, and a provider may accept a flag without one.
-pub(super) fn has_readers(cq: &sys::ibv_cq_ex, fields: Fields) -> bool {
+pub(super) fn has_readers(cq: &sys::ibv_cq_ex, fields: CqeFields) -> bool {
     let always = cq.start_poll.is_some() && cq.next_poll.is_some() && cq.end_poll.is_some();
     [
-        (Fields::NONE, always && cq.read_vendor_err.is_some()),
-        (Fields::OPCODE, cq.read_opcode.is_some()),
-        (Fields::FLAGS, cq.read_wc_flags.is_some()),
-        (Fields::BYTE_LEN, cq.read_byte_len.is_some()),
-        (Fields::IMM, cq.read_imm_data.is_some()),
-        (Fields::QP_NUM, cq.read_qp_num.is_some()),
-        (Fields::SRC_QP, cq.read_src_qp.is_some()),
-        (Fields::SLID, cq.read_slid.is_some()),
-        (Fields::SL, cq.read_sl.is_some()),
-        (Fields::DLID_PATH_BITS, cq.read_dlid_path_bits.is_some()),
-        (Fields::TIMESTAMP, cq.read_completion_ts.is_some()),
-        (Fields::WALLCLOCK, cq.read_completion_wallclock_ns.is_some()),
-        (Fields::CVLAN, cq.read_cvlan.is_some()),
-        (Fields::FLOW_TAG, cq.read_flow_tag.is_some()),
-        (Fields::TM_INFO, cq.read_tm_info.is_some()),
+        (CqeFields::NONE, always && cq.read_vendor_err.is_some()),
+        (CqeFields::OPCODE, cq.read_opcode.is_some()),
+        (CqeFields::FLAGS, cq.read_wc_flags.is_some()),
+        (CqeFields::BYTE_LEN, cq.read_byte_len.is_some()),
+        (CqeFields::IMM, cq.read_imm_data.is_some()),
+        (CqeFields::QP_NUM, cq.read_qp_num.is_some()),
+        (CqeFields::SRC_QP, cq.read_src_qp.is_some()),
+        (CqeFields::SLID, cq.read_slid.is_some()),
+        (CqeFields::SL, cq.read_sl.is_some()),
+        (CqeFields::DLID_PATH_BITS, cq.read_dlid_path_bits.is_some()),
+        (CqeFields::TIMESTAMP, cq.read_completion_ts.is_some()),
+        (
+            CqeFields::WALLCLOCK,
+            cq.read_completion_wallclock_ns.is_some(),
+        ),
+        (CqeFields::CVLAN, cq.read_cvlan.is_some()),
+        (CqeFields::FLOW_TAG, cq.read_flow_tag.is_some()),
+        (CqeFields::TM_INFO, cq.read_tm_info.is_some()),
     ]
     .into_iter()
     .all(|(field, present)| present || !fields.contains(field))
@@ -44,7 +47,7 @@ pub(super) unsafe fn start_poll(cq: *mut sys::ibv_cq_ex) -> c_int {
 #[inline(never)]
 pub(super) unsafe fn read_batch(
     cq: *mut sys::ibv_cq_ex,
-    wanted: impl Fn() -> Fields,
+    wanted: impl Fn() -> CqeFields,
     found: &mut Completions,
 ) -> c_int {
     let (places, mut status) = (found.entries.as_mut_ptr_range(), 0);
@@ -69,7 +72,7 @@ pub(super) unsafe fn read_batch(
 /// Copies one field, if it is among those wanted.
 macro_rules! read_field {
     ($cq:ident, $wanted:ident, $field:ident, $reader:ident => $place:expr) => {
-        if $wanted.contains(Fields::$field) {
+        if $wanted.contains(CqeFields::$field) {
             $place = (*$cq).$reader.unwrap_unchecked()($cq) as _;
         }
     };
@@ -80,9 +83,9 @@ macro_rules! read_field {
 #[inline(always)]
 pub(super) unsafe fn read_current(
     cq: *mut sys::ibv_cq_ex,
-    wanted: Fields,
+    wanted: CqeFields,
     wc: &mut sys::ibv_wc,
-    extras: &mut Extras,
+    extras: &mut CqeExtras,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
@@ -92,7 +95,7 @@ pub(super) unsafe fn read_current(
         }
         read_field!(cq, wanted, BYTE_LEN, read_byte_len => wc.byte_len);
         read_field!(cq, wanted, TIMESTAMP, read_completion_ts => extras.ticks);
-        if wanted.without(Fields::BYTE_LEN | Fields::TIMESTAMP) != Fields::NONE {
+        if wanted.without(CqeFields::BYTE_LEN | CqeFields::TIMESTAMP) != CqeFields::NONE {
             read_uncommon(cq, wanted, wc, extras);
         }
     }
@@ -103,7 +106,7 @@ pub(super) unsafe fn read_current(
 /// # Safety
 /// As for `read_current`.
 #[cold]
-unsafe fn read_failure(cq: *mut sys::ibv_cq_ex, wanted: Fields, wc: &mut sys::ibv_wc) {
+unsafe fn read_failure(cq: *mut sys::ibv_cq_ex, wanted: CqeFields, wc: &mut sys::ibv_wc) {
     // SAFETY: the caller's promise.
     unsafe {
         read_field!(cq, wanted, QP_NUM, read_qp_num => wc.qp_num);
@@ -116,9 +119,9 @@ unsafe fn read_failure(cq: *mut sys::ibv_cq_ex, wanted: Fields, wc: &mut sys::ib
 #[inline(never)]
 unsafe fn read_uncommon(
     cq: *mut sys::ibv_cq_ex,
-    wanted: Fields,
+    wanted: CqeFields,
     wc: &mut sys::ibv_wc,
-    extras: &mut Extras,
+    extras: &mut CqeExtras,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
@@ -133,7 +136,7 @@ unsafe fn read_uncommon(
         read_field!(cq, wanted, DLID_PATH_BITS, read_dlid_path_bits => wc.dlid_path_bits);
         read_field!(cq, wanted, CVLAN, read_cvlan => extras.cvlan);
         read_field!(cq, wanted, FLOW_TAG, read_flow_tag => extras.flow_tag);
-        if wanted.contains(Fields::TM_INFO) {
+        if wanted.contains(CqeFields::TM_INFO) {
             let mut matched = sys::ibv_wc_tm_info::default();
             (*cq).read_tm_info.unwrap_unchecked()(cq, &mut matched);
             extras.tag = matched.tag;

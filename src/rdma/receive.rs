@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::failure::{lacks, returned};
-use super::{Buffer, Qp, Srq};
+use super::{MemoryRegion, Qp, Srq};
 use crate::error::Result;
 use crate::sys;
 use crate::sys::inline::extended_op;
@@ -18,15 +18,15 @@ enum Queue {
 }
 
 /// A reusable chain of receives of one size, for one queue.
-pub struct ReceiveList {
+pub struct RecvWrChain {
     requests: Vec<sys::ibv_recv_wr>,
-    segments: Vec<sys::ibv_sge>,
+    sges: Vec<sys::ibv_sge>,
     queue: Queue,
-    buffer: Arc<Buffer>,
+    buffer: Arc<MemoryRegion>,
 }
 
 // SAFETY: the pointers lead into the list's own vectors.
-unsafe impl Send for ReceiveList {}
+unsafe impl Send for RecvWrChain {}
 
 /// A buffer that takes the next message whose tag, under the mask, equals this one.
 pub struct NewTag {
@@ -37,19 +37,19 @@ pub struct NewTag {
     pub mask: u64,
 }
 
-impl ReceiveList {
+impl RecvWrChain {
     /// Receives of `bytes`, all at `offset` until a post says otherwise.
-    pub fn for_qp(qp: &Arc<Qp>, buffer: &Arc<Buffer>, offset: usize, bytes: u32) -> Self {
+    pub fn for_qp(qp: &Arc<Qp>, buffer: &Arc<MemoryRegion>, offset: usize, bytes: u32) -> Self {
         Self::new(Queue::Own(qp.clone()), buffer, offset, bytes)
     }
 
-    pub fn for_srq(srq: &Arc<Srq>, buffer: &Arc<Buffer>, offset: usize, bytes: u32) -> Self {
+    pub fn for_srq(srq: &Arc<Srq>, buffer: &Arc<MemoryRegion>, offset: usize, bytes: u32) -> Self {
         Self::new(Queue::Shared(srq.clone()), buffer, offset, bytes)
     }
 
-    fn new(queue: Queue, buffer: &Arc<Buffer>, offset: usize, bytes: u32) -> Self {
+    fn new(queue: Queue, buffer: &Arc<MemoryRegion>, offset: usize, bytes: u32) -> Self {
         // Soft-iWARP refuses a receive without a segment, and some NICs take a length of 0 for 2 GiB.
-        let mut segments = vec![buffer.segment(offset, bytes.max(1)); CHAIN];
+        let mut sges = vec![buffer.sge(offset, bytes.max(1)); CHAIN];
         let mut requests = vec![sys::ibv_recv_wr::default(); CHAIN];
         for place in 0..CHAIN {
             let next = if place + 1 < CHAIN {
@@ -57,7 +57,7 @@ impl ReceiveList {
             } else {
                 ptr::null_mut()
             };
-            let sg_list = segments.as_mut_ptr().wrapping_add(place);
+            let sg_list = sges.as_mut_ptr().wrapping_add(place);
             requests[place] = sys::ibv_recv_wr {
                 wr_id: 0,
                 next,
@@ -67,7 +67,7 @@ impl ReceiveList {
         }
         Self {
             requests,
-            segments,
+            sges,
             queue,
             buffer: buffer.clone(),
         }
@@ -83,14 +83,14 @@ impl ReceiveList {
         let mut left = count as usize;
         while left > 0 {
             let first = CHAIN - left.min(CHAIN);
-            for (request, segment) in self.requests[first..]
+            for (request, sge) in self.requests[first..]
                 .iter_mut()
-                .zip(&mut self.segments[first..])
+                .zip(&mut self.sges[first..])
             {
                 let (id, offset) = next();
                 request.wr_id = id;
                 if let Some(offset) = offset {
-                    *segment = self.buffer.segment(offset, segment.length);
+                    *sge = self.buffer.sge(offset, sge.length);
                 }
             }
             let (chain, mut refused) = (&raw mut self.requests[first], ptr::null_mut());
@@ -131,7 +131,7 @@ impl ReceiveList {
             ..Default::default()
         };
         operation.tm.unexpected_cnt = unexpected;
-        let mut segment;
+        let mut sge;
         if let Some(NewTag {
             id,
             offset,
@@ -140,10 +140,10 @@ impl ReceiveList {
             mask,
         }) = new
         {
-            segment = self.buffer.segment(offset, bytes);
+            sge = self.buffer.sge(offset, bytes);
             operation.opcode = sys::IBV_WR_TAG_ADD;
             let add = &mut operation.tm.add;
-            (add.recv_wr_id, add.sg_list, add.num_sge) = (id, &raw mut segment, (bytes > 0).into());
+            (add.recv_wr_id, add.sg_list, add.num_sge) = (id, &raw mut sge, (bytes > 0).into());
             (add.tag, add.mask) = (tag, mask);
         }
         // SAFETY: the queue is alive, and the segment outlives the call and lies in the list's buffer.

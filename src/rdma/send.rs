@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::failure::{lacks, returned};
-use super::{AddressHandle, Buffer, Qp, RemoteBuffer};
+use super::{AddressHandle, MemoryRegion, Qp, RemoteMr};
 use crate::error::Result;
 use crate::sys;
 
@@ -28,28 +28,28 @@ type PostSend = unsafe extern "C" fn(
 ) -> c_int;
 
 /// A chain of requests for one queue pair. It runs backwards and ends at place 0, so that a post of any
-/// length can start inside it and it never needs cutting. The setters take a place from [`SendList::places`].
-pub struct SendList {
+/// length can start inside it and it never needs cutting. The setters take a place from [`SendWrChain::places`].
+pub struct SendWrChain {
     requests: Vec<sys::ibv_send_wr>,
     raw_qp: *mut sys::ibv_qp,
     post_send: PostSend,
-    segments: Vec<sys::ibv_sge>,
+    sges: Vec<sys::ibv_sge>,
     kind: SendKind,
     qp: Arc<Qp>,
-    buffer: Arc<Buffer>,
+    buffer: Arc<MemoryRegion>,
     destination: Option<AddressHandle>,
 }
 
 // SAFETY: the pointers lead into the list's own vectors and to objects that it holds.
-unsafe impl Send for SendList {}
+unsafe impl Send for SendWrChain {}
 
-impl SendList {
+impl SendWrChain {
     /// `length` signalled requests, each for the `bytes` at `offset`, inline if the queue pair allows.
     pub fn new(
         qp: &Arc<Qp>,
         kind: SendKind,
         length: u32,
-        buffer: &Arc<Buffer>,
+        buffer: &Arc<MemoryRegion>,
         offset: usize,
         bytes: u32,
     ) -> Result<Self> {
@@ -77,7 +77,7 @@ impl SendList {
                 .ops()
                 .post_send
                 .ok_or_else(|| lacks("way to post a send"))?,
-            segments: vec![sys::ibv_sge::default(); length as usize],
+            sges: vec![sys::ibv_sge::default(); length as usize],
             kind,
             qp: qp.clone(),
             buffer: buffer.clone(),
@@ -88,7 +88,7 @@ impl SendList {
                 .checked_sub(1)
                 .map(|next| list.requests.as_mut_ptr().wrapping_add(next));
             list.requests[place].next = next.unwrap_or(ptr::null_mut());
-            list.requests[place].sg_list = list.segments.as_mut_ptr().wrapping_add(place);
+            list.requests[place].sg_list = list.sges.as_mut_ptr().wrapping_add(place);
             list.set_payload(place, offset, bytes);
         }
         Ok(list)
@@ -109,7 +109,7 @@ impl SendList {
             self.kind,
             SendKind::Read | SendKind::FetchAndAdd | SendKind::CompareAndSwap
         );
-        self.segments[place] = self.buffer.segment(offset, bytes);
+        self.sges[place] = self.buffer.sge(offset, bytes);
         // Some NICs take a segment of length 0 for one of 2 GiB.
         self.requests[place].num_sge = c_int::from(bytes > 0);
         self.set_flag(
@@ -134,7 +134,7 @@ impl SendList {
     }
 
     /// For writes and reads.
-    pub fn set_target(&mut self, place: usize, target: RemoteBuffer, offset: usize) {
+    pub fn set_target(&mut self, place: usize, target: RemoteMr, offset: usize) {
         let remote_addr = target.address.wrapping_add(offset as u64);
         self.requests[place].wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
             remote_addr,
@@ -146,7 +146,7 @@ impl SendList {
     pub fn set_atomic(
         &mut self,
         place: usize,
-        target: RemoteBuffer,
+        target: RemoteMr,
         offset: usize,
         operand: u64,
         swap: u64,

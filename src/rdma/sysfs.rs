@@ -98,22 +98,26 @@ impl Device {
 
 /// Reads a list in the kernel's form, such as `0-3,8`.
 pub fn parse_cpu_list(text: &str) -> Result<Vec<usize>, String> {
-    const MOST: usize = libc::CPU_SETSIZE as usize;
+    const MAX_READINGS: usize = libc::CPU_SETSIZE as usize;
     let core = |number: &str| {
         number
             .trim()
             .parse::<usize>()
             .ok()
-            .filter(|&core| core < MOST)
+            .filter(|&core| core < MAX_READINGS)
     };
     let mut cores = Vec::new();
     for part in text.split(',') {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
         match (core(first), core(last)) {
-            (Some(first), Some(last)) if first <= last && cores.len() < MOST => {
+            (Some(first), Some(last)) if first <= last && cores.len() < MAX_READINGS => {
                 cores.extend(first..=last)
             }
-            _ => return Err(format!("expected cores below {MOST}, such as 2 or 0-3,8")),
+            _ => {
+                return Err(format!(
+                    "expected cores below {MAX_READINGS}, such as 2 or 0-3,8"
+                ));
+            }
         }
     }
     Ok(cores)

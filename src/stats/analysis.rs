@@ -1,26 +1,26 @@
 //! One pass over the rows. They come in the trace's order, so only one connection is open at a time.
 
-use super::findings::{LEAST_STALL_NS, Pacing, Slowest};
-use super::tally::{Tally, done_ns};
-use super::window::Window;
+use super::findings::{MIN_STALL_NS, Pacing, Slowest};
+use super::tally::{RowTally, done_ns};
+use super::window::TimeWindow;
 use super::{
-    Connection, Coverage, Figures, Interval, Measure, SCHEMA, SlowMessage, Standout, Stream,
-    Summary, Timeline,
+    ConnectionFigures, Coverage, Figures, Interval, Measure, SCHEMA, SlowMessage, Standout, Stream,
+    Summary, TimeSlices,
 };
 use crate::error::Result;
 use crate::plan::{Direction, Plan, Side, Timestamps};
-use crate::trace::{Facts, Row, Rows, Sequel, Status, StreamTotals};
+use crate::trace::{Row, Rows, RunInfo, Status, StreamTotals};
 
 /// The summary of a run, with nothing written anywhere.
-pub fn summarise(facts: &Facts, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
+pub fn summarise(facts: &RunInfo, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
     Analysis::new(Some(facts), Coverage::of_run(&facts.plan)).of_rows(rows)
 }
 
 #[derive(Default)]
 struct StreamState {
-    tally: Tally,
-    connections: Vec<Connection>,
-    timeline: Timeline,
+    tally: RowTally,
+    connections: Vec<ConnectionFigures>,
+    timeline: TimeSlices,
     slowest: Slowest,
     pacing: Pacing,
     /// Of its first connection.
@@ -28,13 +28,13 @@ struct StreamState {
 }
 
 pub struct Analysis<'a> {
-    facts: Option<&'a Facts>,
+    facts: Option<&'a RunInfo>,
     coverage: Coverage,
     for_charts: bool,
     streams: [StreamState; 4],
     /// The stream and connection of the last row.
     open: Option<(usize, u32)>,
-    tally: Tally,
+    tally: RowTally,
     first_seq: u64,
     last_seq: u64,
     /// The unsignalled messages, and their bytes, that the next completion vouches for.
@@ -47,10 +47,10 @@ fn stream_index(side: Side, direction: Direction) -> usize {
 
 /// Extends a stream's timeline over a stall before its first completion, and over the rest of a timed run after its last.
 fn show_stalls_at_the_ends(
-    timeline: &mut Timeline,
-    window: Window,
+    timeline: &mut TimeSlices,
+    window: TimeWindow,
     figures: &Figures,
-    timed: Option<Window>,
+    timed: Option<TimeWindow>,
 ) {
     let Some(first_done_ns) = timeline.first_ns() else {
         return;
@@ -58,7 +58,7 @@ fn show_stalls_at_the_ends(
     // Nothing can complete until one latency after the first post, and that wait is no stall.
     let usual_ns = figures.latency_ns.map_or(0, |latency| latency.p50.max(0));
     let expected_ns = window.start_ns.saturating_add(usual_ns);
-    if first_done_ns.saturating_sub(expected_ns) >= LEAST_STALL_NS {
+    if first_done_ns.saturating_sub(expected_ns) >= MIN_STALL_NS {
         timeline.stretch_to(expected_ns);
     }
     if let Some(timed) = timed {
@@ -67,7 +67,7 @@ fn show_stalls_at_the_ends(
 }
 
 impl<'a> Analysis<'a> {
-    pub fn new(facts: Option<&'a Facts>, coverage: Coverage) -> Self {
+    pub fn new(facts: Option<&'a RunInfo>, coverage: Coverage) -> Self {
         let (streams, tally) = Default::default();
         Self {
             facts,
@@ -89,75 +89,15 @@ impl<'a> Analysis<'a> {
     }
 
     pub fn of_rows(mut self, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
-        rows.for_each_group(|row, sequels| {
-            self.add(row, sequels);
+        rows.for_each_row(|row| {
+            self.add(row);
             Ok(())
         })?;
         Ok(self.finish())
     }
 
     #[inline(always)]
-    pub fn add(&mut self, row: &Row, sequels: &[Sequel]) {
-        let has_host_times =
-            row.posted_ns.is_some() && row.polled_ns.is_some() && row.latency_ns.is_some();
-        let has_more = row.completed_ns.is_some()
-            || row.scheduled_ns.is_some()
-            || row.rtt_ns.is_some()
-            || row.expected.is_some();
-        // The same either way, but the compiler does far less for rows whose shape it knows.
-        if matches!(row.status, Status::Ok) && has_host_times && !has_more {
-            self.add_inline(row);
-        } else {
-            self.add_any(row);
-        }
-        if !sequels.is_empty() {
-            self.add_sequels(row, sequels);
-        }
-    }
-
-    #[inline(never)]
-    fn add_sequels(&mut self, row: &Row, sequels: &[Sequel]) {
-        let (done, first) = done_ns(row)
-            .zip(SlowMessage::of(row))
-            .expect("only timed rows have sequels");
-        let (stream, count) = (
-            &mut self.streams[stream_index(row.side, row.direction)],
-            sequels.len() as u64,
-        );
-        self.last_seq += count;
-        self.tally.add_sequels(row, sequels);
-        let slice = stream.timeline.slice_at(done);
-        slice.messages += count;
-        slice.bytes += count * u64::from(row.bytes);
-        for (
-            &Sequel {
-                posted_ns,
-                latency_ns,
-                ..
-            },
-            seq,
-        ) in sequels.iter().zip(row.seq + 1..)
-        {
-            if self.for_charts {
-                slice.add_time(latency_ns, latency_ns, row.connection, seq);
-            }
-            stream.slowest.offer(SlowMessage {
-                seq,
-                posted_ns: Some(posted_ns),
-                total_ns: latency_ns,
-                transit_ns: latency_ns,
-                ..first
-            });
-        }
-    }
-
-    #[inline(never)]
-    fn add_any(&mut self, row: &Row) {
-        self.add_inline(row);
-    }
-
-    #[inline(always)]
-    fn add_inline(&mut self, row: &Row) {
+    pub fn add(&mut self, row: &Row) {
         let index = stream_index(row.side, row.direction);
         if self.open == Some((index, row.connection)) {
             self.tally.counts.has_gaps |= row.seq.wrapping_sub(self.last_seq) > 1;
@@ -211,7 +151,7 @@ impl<'a> Analysis<'a> {
     }
 
     /// The window that these rows give, if they are all the messages in it.
-    fn window_of_rows(&self, tally: &Tally) -> Option<Window> {
+    fn window_of_rows(&self, tally: &RowTally) -> Option<TimeWindow> {
         // A gap that the run itself left, as UD ping-pong does after a loss, hides no message.
         let has_all_rows =
             !self.is_sampled() && (self.coverage == Coverage::Whole || !tally.counts.has_gaps);
@@ -219,7 +159,7 @@ impl<'a> Analysis<'a> {
     }
 
     /// What these rows can tell by themselves, apart from the throughput.
-    fn figures(&self, tally: &Tally) -> Figures {
+    fn figures(&self, tally: &RowTally) -> Figures {
         if self.is_sampled() {
             tally.times()
         } else {
@@ -228,12 +168,12 @@ impl<'a> Analysis<'a> {
     }
 
     /// A connection's window is at least the duration. It does not take the stream's, since warm-ups end at different times.
-    fn connection_figures(&self, side: Side, direction: Direction, tally: &Tally) -> Figures {
+    fn connection_figures(&self, side: Side, direction: Direction, tally: &RowTally) -> Figures {
         let mut figures = self.figures(tally);
         if let Some(window) = self.window_of_rows(tally) {
             let is_timed = self
                 .totals(side, direction)
-                .and_then(Window::of_timed_run)
+                .and_then(TimeWindow::of_timed_run)
                 .is_some();
             let duration_ns = self
                 .facts
@@ -257,7 +197,7 @@ impl<'a> Analysis<'a> {
             );
             self.tally.counts.has_gaps |=
                 *self.streams[index].first_seq.get_or_insert(self.first_seq) != self.first_seq;
-            self.streams[index].connections.push(Connection {
+            self.streams[index].connections.push(ConnectionFigures {
                 connection,
                 figures,
             });
@@ -280,8 +220,8 @@ impl<'a> Analysis<'a> {
         &self,
         side: Side,
         direction: Direction,
-        tally: &Tally,
-    ) -> (Figures, Option<Window>) {
+        tally: &RowTally,
+    ) -> (Figures, Option<TimeWindow>) {
         let rows_can_tell = tally.counts.rows > 0
             && self.facts.is_none_or(|facts| {
                 facts.plan.sample == 1 && facts.plan.timestamps != Timestamps::Off
@@ -295,10 +235,10 @@ impl<'a> Analysis<'a> {
             _ if tally.counts.rows > 0 => (self.figures(tally), self.window_of_rows(tally)),
             _ => (Figures::default(), None),
         };
-        if let Some(timed) = totals.and_then(Window::of_timed_run) {
+        if let Some(timed) = totals.and_then(TimeWindow::of_timed_run) {
             window = window.map(|window| window.covering(timed));
         }
-        figures.set_window(window.map_or(0, Window::length_ns));
+        figures.set_window(window.map_or(0, TimeWindow::length_ns));
         if direction == Direction::Rx && !rows_can_tell && figures.window_ns.is_some() {
             // The window spans two clocks, even if no row has a time.
             figures.clock_bound_ns = figures
@@ -309,7 +249,7 @@ impl<'a> Analysis<'a> {
         (figures, window)
     }
 
-    fn figures_of_totals(&self, totals: &StreamTotals, tally: &Tally) -> Figures {
+    fn figures_of_totals(&self, totals: &StreamTotals, tally: &RowTally) -> Figures {
         Figures {
             messages: Some(totals.messages),
             bytes: self
@@ -323,9 +263,9 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    fn window_of_totals(&self, totals: &StreamTotals) -> Option<Window> {
+    fn window_of_totals(&self, totals: &StreamTotals) -> Option<TimeWindow> {
         if totals.messages == 0 {
-            return Some(Window::EMPTY);
+            return Some(TimeWindow::EMPTY);
         }
         let sender = if totals.direction == Direction::Tx {
             totals.side
@@ -335,7 +275,7 @@ impl<'a> Analysis<'a> {
         let start_ns = totals
             .first_posted_ns
             .or_else(|| self.totals(sender, Direction::Tx)?.first_posted_ns)?;
-        Some(Window {
+        Some(TimeWindow {
             start_ns,
             end_ns: totals.last_polled_ns?,
         })
@@ -350,7 +290,7 @@ impl<'a> Analysis<'a> {
                 &mut state.timeline,
                 window,
                 &figures,
-                totals.and_then(Window::of_timed_run),
+                totals.and_then(TimeWindow::of_timed_run),
             );
         }
         let plan = self.facts.map(|facts| &facts.plan);

@@ -5,11 +5,12 @@ use std::str::FromStr;
 
 use super::unsent::UnsentEffect;
 use super::{
-    Aggregate, Comparison, Lead, Outcome, Quantity, Score, Spread, Statistic, Summary, Threshold,
-    Total, delivered, plan_settings, sources_name, sources_of,
+    Aggregate, Comparison, HeadlineLatency, Outcome, Quantity, Score, Spread, Statistic, Summary,
+    Threshold, Total, delivered, plan_settings, sources_name, sources_of,
 };
+use crate::choice::choice;
 use crate::error::{Error, Result};
-use crate::plan::{Side, choice};
+use crate::plan::Side;
 use crate::units::format_nanos;
 
 choice! {
@@ -270,8 +271,8 @@ impl Comparer {
         let trust_one_way = !old_runs
             .iter()
             .chain(&new_runs)
-            .any(|run| Lead::doubts_one_way(run));
-        let times = Lead::of(first_new, trust_one_way)
+            .any(|run| HeadlineLatency::doubts_one_way(run));
+        let times = HeadlineLatency::of(first_new, trust_one_way)
             .map(|lead| [Aggregate::P50, Aggregate::P99].map(|at| lead.statistic(at)));
         let totals =
             [Total::MessagesPerSecond, Total::Lost].map(|total| delivered(first_new, total));

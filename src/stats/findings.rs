@@ -3,13 +3,13 @@
 use serde::{Deserialize, Serialize};
 
 use super::tally::{between, done_ns};
-use super::{Connection, Figures, Timeline};
+use super::{ConnectionFigures, Figures, TimeSlices};
 use crate::plan::Plan;
 use crate::trace::Row;
 
 const SLOWEST_KEPT: usize = 10;
-pub(super) const LEAST_STALL_NS: i64 = 1_000_000;
-const MOST_INTERVALS: u64 = 128;
+pub(super) const MIN_STALL_NS: i64 = 1_000_000;
+const MAX_INTERVALS: u64 = 128;
 
 /// One message, and where its time went. The parts that are known add up to the total.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -165,7 +165,7 @@ impl Pacing {
     }
 
     fn offer_stall(&mut self, ended_by: PacedPost, duration_ns: i64, in_flight: Option<u32>) {
-        if duration_ns >= LEAST_STALL_NS
+        if duration_ns >= MIN_STALL_NS
             && self
                 .stall
                 .as_ref()
@@ -211,11 +211,11 @@ pub struct Interval {
 
 impl Interval {
     /// Each row stands for `sample` messages.
-    pub(super) fn worst(timeline: &Timeline, sample: u64) -> Option<Self> {
+    pub(super) fn worst(timeline: &TimeSlices, sample: u64) -> Option<Self> {
         // In shorter intervals chance alone would make a bad one.
-        let least_rows = if sample > 1 { 1000 } else { 100 };
+        let min_rows = if sample > 1 { 1000 } else { 100 };
         let rows: u64 = timeline.slices().map(|(_, slice)| slice.messages).sum();
-        let coarse = timeline.at_most((rows / least_rows).min(MOST_INTERVALS) as usize);
+        let coarse = timeline.at_most((rows / min_rows).min(MAX_INTERVALS) as usize);
         let slices: Vec<_> = coarse.slices().collect();
         // The run covers only part of the first and the last.
         let whole = slices
@@ -243,8 +243,8 @@ pub struct Standout {
 }
 
 impl Standout {
-    pub(super) fn find(connections: &[Connection], one_way: bool) -> Option<Self> {
-        let time = |figures: &Figures, least_count| {
+    pub(super) fn find(connections: &[ConnectionFigures], one_way: bool) -> Option<Self> {
+        let time = |figures: &Figures, min_count| {
             // A ratio of times that are mostly the clocks' error means nothing.
             let floor = if one_way {
                 figures.clock_bound_ns.unwrap_or(0)
@@ -254,7 +254,7 @@ impl Standout {
             figures
                 .headline()
                 .copied()
-                .filter(|time| time.count >= least_count && time.p50 > floor)
+                .filter(|time| time.count >= min_count && time.p50 > floor)
         };
         let rate = |figures: &Figures| {
             figures
@@ -274,7 +274,7 @@ impl Standout {
 
     /// The connection furthest beyond `ratio` times the others' median, on whichever side of 1 that is.
     fn by(
-        connections: &[Connection],
+        connections: &[ConnectionFigures],
         name: &str,
         ratio: f64,
         read: impl Fn(&Figures) -> Option<f64>,

@@ -6,8 +6,9 @@ use serde_json::Value;
 
 use super::threshold::miss_error;
 use super::{Summary, Threshold, Verdict};
+use crate::choice::choice;
 use crate::error::{Error, ErrorKind, Result};
-use crate::plan::{Plan, choice};
+use crate::plan::Plan;
 use crate::trace::RunStatus;
 
 choice! {

@@ -6,7 +6,8 @@ use std::str::FromStr;
 use clap::ValueEnum;
 
 use super::{Distribution, Figures, Stream, Summary};
-use crate::plan::{Direction, Pattern, Side, choice};
+use crate::choice::choice;
+use crate::plan::{Direction, Pattern, Side};
 use crate::units::{format_nanos, parse_size};
 
 choice! {

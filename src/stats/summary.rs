@@ -2,10 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bins, Distribution, Interval, Pace, SlowMessage, Stall, Standout, Timeline, Verdict};
+use super::{
+    Bins, Distribution, Interval, Pace, SlowMessage, Stall, Standout, TimeSlices, Verdict,
+};
+use crate::choice::choice;
 use crate::error::{Error, Result};
-use crate::plan::{Direction, Plan, Side, choice};
-use crate::trace::{Facts, RunStatus, Warning};
+use crate::plan::{Direction, Plan, Side};
+use crate::trace::{RunInfo, RunStatus, Warning};
 
 pub const SCHEMA: u32 = 1;
 
@@ -37,7 +40,7 @@ pub struct Summary {
     pub schema: u32,
     /// Missing only for a trace that was read without its JSON.
     #[serde(flatten)]
-    pub facts: Option<Facts>,
+    pub facts: Option<RunInfo>,
     pub coverage: Coverage,
     /// What was found wanting in a saved trace.
     #[serde(default)]
@@ -80,7 +83,7 @@ impl Figures {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Connection {
+pub struct ConnectionFigures {
     pub connection: u32,
     #[serde(flatten)]
     pub figures: Figures,
@@ -103,10 +106,10 @@ pub struct Stream {
     pub slowest: Vec<SlowMessage>,
     /// Of the headline time.
     pub histogram: Option<Bins>,
-    pub connections: Vec<Connection>,
+    pub connections: Vec<ConnectionFigures>,
     /// For charts, and not saved.
     #[serde(skip)]
-    pub timeline: Timeline,
+    pub timeline: TimeSlices,
     /// For charts, and not saved: N, and the headline time that one message in N reaches.
     #[serde(skip)]
     pub tail: Vec<(f64, i64)>,
@@ -135,7 +138,7 @@ impl Stream {
 impl Summary {
     pub fn from_json(text: &str) -> Result<Self> {
         #[derive(Deserialize)]
-        struct Envelope {
+        struct SchemaHeader {
             schema: u32,
             status: Option<serde::de::IgnoredAny>,
             plan: Option<serde::de::IgnoredAny>,
@@ -145,7 +148,7 @@ impl Summary {
                 .help("use a file that --json or --csv wrote")
         };
         let text = text.trim_start_matches('\u{feff}');
-        let envelope: Envelope = serde_json::from_str(text).map_err(damaged)?;
+        let envelope: SchemaHeader = serde_json::from_str(text).map_err(damaged)?;
         if envelope.schema != SCHEMA {
             return Err(Error::failed(format!(
                 "it has schema {}, and this cqtrace reads {SCHEMA}",
@@ -155,7 +158,7 @@ impl Summary {
         }
         // Flattening would take damaged facts for absent ones.
         if envelope.status.is_some() || envelope.plan.is_some() {
-            serde_json::from_str::<Facts>(text).map_err(damaged)?;
+            serde_json::from_str::<RunInfo>(text).map_err(damaged)?;
         }
         let mut summary: Self = serde_json::from_str(text).map_err(damaged)?;
         summary.correct_timed_windows();

@@ -1,14 +1,14 @@
 //! Counts and distributions of a set of rows: one connection's, or a whole stream's.
 
-use super::findings::LEAST_STALL_NS;
+use super::findings::MIN_STALL_NS;
 use super::histogram::Histogram;
-use super::window::Window;
+use super::window::TimeWindow;
 use super::{Figures, Measure};
 use crate::plan::Direction;
-use crate::trace::{Row, Sequel, Status};
+use crate::trace::{Row, Status};
 
 #[derive(Clone, Copy)]
-pub(super) struct Counts {
+pub(super) struct RowCounts {
     pub rows: u64,
     pub messages: u64,
     bytes: u64,
@@ -26,7 +26,7 @@ pub(super) struct Counts {
     pub has_gaps: bool,
 }
 
-impl Default for Counts {
+impl Default for RowCounts {
     fn default() -> Self {
         Self {
             rows: 0,
@@ -47,8 +47,8 @@ impl Default for Counts {
 }
 
 #[derive(Default)]
-pub(super) struct Tally {
-    pub counts: Counts,
+pub(super) struct RowTally {
+    pub counts: RowCounts,
     histograms: [Histogram; Measure::ALL.len()],
     /// With NIC timestamps, latency is also the time from post to completion. It is recorded once, here.
     nic_latency: Histogram,
@@ -66,7 +66,7 @@ pub(super) fn between(from: Option<i64>, to: Option<i64>) -> Option<i64> {
     Some(to?.wrapping_sub(from?))
 }
 
-impl Tally {
+impl RowTally {
     #[inline(always)]
     pub fn add(&mut self, row: &Row) {
         let counts = &mut self.counts;
@@ -91,19 +91,6 @@ impl Tally {
         }
         if matches!(row.status, Status::Ok) {
             self.add_times(row);
-        }
-    }
-
-    /// After their row.
-    #[inline(always)]
-    pub fn add_sequels(&mut self, row: &Row, sequels: &[Sequel]) {
-        let (counts, count) = (&mut self.counts, sequels.len() as u64);
-        (counts.rows, counts.messages) = (counts.rows + count, counts.messages + count);
-        counts.bytes += count * u64::from(row.bytes);
-        for sequel in sequels {
-            counts.first_posted = counts.first_posted.min(sequel.posted_ns);
-            counts.clock_bound = counts.clock_bound.max(sequel.clock_bound_ns);
-            self.histograms[Measure::Latency as usize].record(sequel.latency_ns);
         }
     }
 
@@ -222,21 +209,21 @@ impl Tally {
 
     /// From the first post to the last completion, unless a message lacks a time that could have moved either.
     /// If the first post was held up by a stall, it starts when that was due.
-    pub fn window(&self) -> Option<Window> {
-        let Counts {
+    pub fn window(&self) -> Option<TimeWindow> {
+        let RowCounts {
             first_scheduled,
             first_posted,
             last_done,
             untimed,
             ..
         } = self.counts;
-        let started_late = first_posted.saturating_sub(first_scheduled) >= LEAST_STALL_NS;
+        let started_late = first_posted.saturating_sub(first_scheduled) >= MIN_STALL_NS;
         let start_ns = if started_late {
             first_scheduled
         } else {
             first_posted
         };
-        (untimed == 0).then_some(Window {
+        (untimed == 0).then_some(TimeWindow {
             start_ns,
             end_ns: last_done,
         })

@@ -6,12 +6,12 @@ use crate::trace::{RunStatus, StreamTotals};
 
 /// Part of the run's timeline. It is empty if it ends before it starts.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Window {
+pub(super) struct TimeWindow {
     pub start_ns: i64,
     pub end_ns: i64,
 }
 
-impl Window {
+impl TimeWindow {
     pub const EMPTY: Self = Self {
         start_ns: i64::MAX,
         end_ns: i64::MIN,

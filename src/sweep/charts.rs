@@ -8,11 +8,11 @@ use crate::units::format_nanos;
 
 /// As many as there are colours.
 const LINES_IN_A_CHART: usize = 8;
-const MOST_GROUPS: usize = 12;
+const MAX_GROUPS: usize = 12;
 
-type Figure = (&'static str, Unit, fn(&Medians) -> Option<Spread>);
+type SweepFigure = (&'static str, Unit, fn(&Medians) -> Option<Spread>);
 
-const FIGURES: [Figure; 4] = [
+const FIGURES: [SweepFigure; 4] = [
     ("Median latency", Unit::Nanoseconds, |at| at.p50),
     ("99th percentile", Unit::Nanoseconds, |at| at.p99),
     ("Message rate", Unit::MessagesPerSecond, |at| {
@@ -21,7 +21,7 @@ const FIGURES: [Figure; 4] = [
     ("Payload", Unit::BitsPerSecond, |at| at.bits_per_second),
 ];
 
-struct Line {
+struct ChartLine {
     name: String,
     /// Each point, after which of the bottom parameter's values it has.
     points: Vec<(usize, usize)>,
@@ -66,8 +66,8 @@ fn bottom_axis(parameter: &Parameter) -> (Axis, Vec<f64>) {
     (axis.with_ticks(ticks), places)
 }
 
-fn lines(grid: &Grid, bottom: &Parameter) -> Vec<Line> {
-    let mut lines: Vec<Line> = Vec::new();
+fn lines(grid: &Grid, bottom: &Parameter) -> Vec<ChartLine> {
+    let mut lines: Vec<ChartLine> = Vec::new();
     for point in 0..grid.points() {
         let (along, others): (Vec<_>, Vec<_>) = grid
             .varying_at(point)
@@ -84,7 +84,7 @@ fn lines(grid: &Grid, bottom: &Parameter) -> Vec<Line> {
         };
         match lines.iter_mut().rfind(|line| line.name == name) {
             Some(line) => line.points.push((along[0].1, point)),
-            None => lines.push(Line {
+            None => lines.push(ChartLine {
                 name,
                 points: vec![(along[0].1, point)],
             }),
@@ -94,9 +94,9 @@ fn lines(grid: &Grid, bottom: &Parameter) -> Vec<Line> {
 }
 
 fn chart(
-    (title, unit, of): Figure,
+    (title, unit, of): SweepFigure,
     bottom: &Parameter,
-    lines: &[Line],
+    lines: &[ChartLine],
     medians: &[Medians],
 ) -> Option<String> {
     let (axis, places) = bottom_axis(bottom);
@@ -169,7 +169,7 @@ pub fn draw(page: &mut Page, grid: &Grid, medians: &[Medians]) {
     let lines = lines(grid, bottom);
     let groups = lines.chunks(LINES_IN_A_CHART);
     let count = groups.len();
-    for (number, lines) in groups.enumerate().take(MOST_GROUPS) {
+    for (number, lines) in groups.enumerate().take(MAX_GROUPS) {
         let charts: Vec<String> = FIGURES
             .into_iter()
             .filter_map(|figure| chart(figure, bottom, lines, medians))
@@ -190,7 +190,7 @@ pub fn draw(page: &mut Page, grid: &Grid, medians: &[Medians]) {
             &charts,
         );
     }
-    if count > MOST_GROUPS {
+    if count > MAX_GROUPS {
         page.paragraph("The other lines are too many to draw. The table has every point.");
     }
 }

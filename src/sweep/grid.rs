@@ -6,7 +6,7 @@ use super::Scale;
 use crate::error::{Error, Result};
 
 /// Points times repeats. Every run's figures are held in memory, and each has a file.
-pub const MOST_RUNS: usize = 10_000;
+pub const MAX_RUNS: usize = 10_000;
 
 /// A flag that was given.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,12 +48,12 @@ impl Grid {
             .iter()
             .map(|parameter| parameter.values.len() as f64)
             .product();
-        if (1.0..=MOST_RUNS as f64).contains(&(points * self.repeats as f64)) {
+        if (1.0..=MAX_RUNS as f64).contains(&(points * self.repeats as f64)) {
             return Ok(());
         }
         let repeats = self.repeats;
         Err(Error::usage(format!(
-            "the sweep has {points} points × {repeats} repeats, and the limit is {MOST_RUNS} runs"
+            "the sweep has {points} points × {repeats} repeats, and the limit is {MAX_RUNS} runs"
         ))
         .help(
             "use fewer values or a larger step, as in 64..1M:x4, or split it into several sweeps",

@@ -8,7 +8,7 @@ mod store;
 mod summary_csv;
 mod values;
 
-pub use self::grid::{Grid, MOST_RUNS, Parameter};
-pub use self::report::{Results, dry_run_text};
+pub use self::grid::{Grid, MAX_RUNS, Parameter};
+pub use self::report::{SweepResults, dry_run_text};
 pub use self::runner::Sweep;
 pub use self::values::{Scale, expand, expand_every_way};

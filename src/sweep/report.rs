@@ -1,19 +1,20 @@
 //! A sweep's results: each point's medians, as a table, a CSV and a page.
 
-use super::store::Manifest;
+use super::store::SweepManifest;
 use super::{Grid, Parameter, charts, summary_csv};
 use crate::error::Result;
 use crate::output::html::Page;
-use crate::output::overview::{self, Concerns};
-use crate::output::{ExportPaths, OutputFile, Sheet, Table};
+use crate::output::overview::{self, WarningSummary};
+use crate::output::{ExportPaths, OutputFile, SummaryCsv, Table};
 use crate::plan::{Request, Side};
 use crate::stats::{
-    Brief, Ending, Lead, Outcome, Score, Spread, Summary, Threshold, Times, Unit, sources_name,
+    Ending, HeadlineLatency, KeyFigures, Outcome, Score, Spread, Summary, Threshold, Times, Unit,
+    sources_name,
 };
 use crate::units::format_nanos;
 
-pub struct Results {
-    pub(super) manifest: Manifest,
+pub struct SweepResults {
+    pub(super) manifest: SweepManifest,
     /// For each point, each repeat.
     pub points: Vec<Vec<Outcome>>,
 }
@@ -34,19 +35,19 @@ pub(super) struct Medians {
 
 impl Medians {
     fn of(repeats: &[Outcome], trust_one_way: bool) -> Self {
-        let briefs: Vec<Brief> = repeats
+        let briefs: Vec<KeyFigures> = repeats
             .iter()
-            .filter_map(|run| Some(Brief::of(run.complete()?, trust_one_way)))
+            .filter_map(|run| Some(KeyFigures::of(run.complete()?, trust_one_way)))
             .collect();
-        let kind = |brief: &Brief| (brief.sources, brief.times.map(|times| times.lead));
+        let kind = |brief: &KeyFigures| (brief.sources, brief.times.map(|times| times.lead));
         // Times of different events have no median.
         let is_alike = briefs.iter().all(|brief| kind(brief) == kind(&briefs[0]));
         let times = || briefs.iter().map(|brief| brief.times.filter(|_| is_alike));
         let time = |of: fn(Times) -> f64| Spread::of(times().map(|times| times.map(of)));
-        let total = |of: fn(&Brief) -> Option<f64>| Spread::of(briefs.iter().map(of));
+        let total = |of: fn(&KeyFigures) -> Option<f64>| Spread::of(briefs.iter().map(of));
         Self {
-            time: Sheet::cell(times().flatten().next().map(|times| times.lead.name())),
-            timestamps: Sheet::cell(briefs.first().map(|first| {
+            time: SummaryCsv::cell(times().flatten().next().map(|times| times.lead.name())),
+            timestamps: SummaryCsv::cell(briefs.first().map(|first| {
                 if is_alike {
                     sources_name(first.sources)
                 } else {
@@ -126,13 +127,13 @@ pub fn dry_run_text(grid: &Grid, requests: &[Request]) -> String {
     let mut table = point_table(grid, &["unsupported"]);
     table.word_columns += 1;
     for (point, request) in requests.iter().enumerate() {
-        table.push(point_cells(grid, point).chain([Sheet::cell(request.fit(&[]).err())]));
+        table.push(point_cells(grid, point).chain([SummaryCsv::cell(request.fit(&[]).err())]));
     }
     let heading = overview::heading_text(&title(grid), fixed(grid).as_slice());
     format!("{heading}\n{}", table.without_empty_columns().to_text())
 }
 
-impl Results {
+impl SweepResults {
     pub fn grid(&self) -> &Grid {
         &self.manifest.grid
     }
@@ -152,7 +153,7 @@ impl Results {
 
     /// One choice for all points, or a curve would jump from one kind of time to another.
     pub(super) fn trusts_one_way(&self) -> bool {
-        !self.complete().any(Lead::doubts_one_way)
+        !self.complete().any(HeadlineLatency::doubts_one_way)
     }
 
     pub fn score(&self, thresholds: &[Threshold]) -> Score {
@@ -223,10 +224,11 @@ impl Results {
         );
         for (point, at) in medians.iter().enumerate() {
             let median = |unit: Unit, spread: Option<Spread>| {
-                Sheet::cell(spread.map(|spread| unit.format(spread.median)))
+                SummaryCsv::cell(spread.map(|spread| unit.format(spread.median)))
             };
-            let spread =
-                |spread: Option<Spread>| Sheet::cell(spread.map(|spread| spread.percent_text()));
+            let spread = |spread: Option<Spread>| {
+                SummaryCsv::cell(spread.map(|spread| spread.percent_text()))
+            };
             table.push(
                 point_cells(self.grid(), point).chain([
                     if is_one_time {
@@ -244,15 +246,15 @@ impl Results {
                     spread(at.p50),
                     median(Unit::Nanoseconds, at.p99),
                     spread(at.p99),
-                    Sheet::cell(at.max.map(|max| format_nanos(max.most))),
-                    Sheet::cell(
+                    SummaryCsv::cell(at.max.map(|max| format_nanos(max.most))),
+                    SummaryCsv::cell(
                         at.clock_bound_ns
                             .map(|bound| format!("±{}", format_nanos(bound as f64))),
                     ),
                     median(Unit::MessagesPerSecond, at.messages_per_second),
                     spread(at.messages_per_second),
                     median(Unit::BitsPerSecond, at.bits_per_second),
-                    Sheet::cell(at.lost.map(|lost| Unit::Count.format(lost.most))),
+                    SummaryCsv::cell(at.lost.map(|lost| Unit::Count.format(lost.most))),
                 ]),
             );
         }
@@ -322,7 +324,7 @@ impl Results {
             .iter()
             .map(|repeats| Medians::of(repeats, trust_one_way))
             .collect();
-        let mut concerns = Concerns::default();
+        let mut concerns = WarningSummary::default();
         self.complete().for_each(|summary| concerns.add(summary));
         let (title, table, mut notes) = (
             title(self.grid()),

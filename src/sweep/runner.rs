@@ -3,20 +3,20 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::store::{Manifest, Setting, Store};
+use super::store::{Setting, SweepFolder, SweepManifest};
 use super::{Grid, summary_csv};
 use crate::clock::unix_now_ns;
 use crate::error::{Error, ErrorKind, Result};
 use crate::output::folder::{REPORT_HTML, SUMMARY_CSV};
-use crate::output::{ExportPaths, Exports, Progress, log};
+use crate::output::{ExportPaths, Exports, ProgressDisplay, log};
 use crate::peer::{Client, Destination, Observer, host_name};
 use crate::plan::Request;
 use crate::stats::{Coverage, Ending, Outcome, SCHEMA, Summary, Threshold};
-use crate::trace::{Facts, RunStatus};
+use crate::trace::{RunInfo, RunStatus};
 use crate::units::format_duration;
 
 /// After this many runs in a row without a server, the rest would only wait out their timeouts.
-const MOST_UNREACHED: u32 = 3;
+const MAX_UNREACHED: u32 = 3;
 
 pub struct Sweep {
     pub grid: Grid,
@@ -37,13 +37,13 @@ fn is_unreached(outcome: &Outcome) -> bool {
 }
 
 /// The whole sweep's bar, which each run keeps moving.
-struct Meter {
-    bar: Progress,
+struct SweepProgress {
+    bar: ProgressDisplay,
     done: u64,
     total: u64,
 }
 
-impl Observer for Meter {
+impl Observer for SweepProgress {
     fn progress(&mut self, _: &str, _: u64, _: Option<u64>) {
         self.bar.update("Sweeping", self.done, Some(self.total));
     }
@@ -71,7 +71,10 @@ impl Sweep {
 
     /// However it ends, the folder's CSV and page say what is done.
     pub fn run(&self, folder: &Path) -> Result<()> {
-        let mut store = Store::open(folder, Manifest::new(self.setting(), self.grid.clone()))?;
+        let mut store = SweepFolder::open(
+            folder,
+            SweepManifest::new(self.setting(), self.grid.clone()),
+        )?;
         let stopped = self.run_the_rest(&mut store);
         let (csv, html) = (
             Some(folder.join(SUMMARY_CSV)),
@@ -96,7 +99,7 @@ impl Sweep {
         }
     }
 
-    fn run_the_rest(&self, store: &mut Store) -> Result<()> {
+    fn run_the_rest(&self, store: &mut SweepFolder) -> Result<()> {
         let due: Vec<_> = self
             .grid
             .runs()
@@ -110,8 +113,8 @@ impl Sweep {
                 store.folder.display()
             ));
         }
-        let mut meter = Meter {
-            bar: Progress::new(),
+        let mut meter = SweepProgress {
+            bar: ProgressDisplay::new(),
             done: 0,
             total: due.len() as u64,
         };
@@ -122,7 +125,7 @@ impl Sweep {
                 .interrupt
                 .check()
                 .map_err(|error| error.help(resume))?;
-            if unreached == MOST_UNREACHED {
+            if unreached == MAX_UNREACHED {
                 return Err(Error::failed(format!(
                     "the sweep stopped: {unreached} runs in a row did not reach the server"
                 ))
@@ -167,13 +170,13 @@ impl Sweep {
     /// Also says whether the point is unsupported. It fails only for what would fail every point.
     fn measure(
         &self,
-        store: &mut Store,
+        store: &mut SweepFolder,
         run: (usize, usize),
-        meter: &mut Meter,
+        meter: &mut SweepProgress,
     ) -> Result<(Summary, bool)> {
         let request = &self.requests[run.0];
         if let Err(refusal) = request.fit(&[]) {
-            let mut facts = Facts::new(request.plan.clone(), unix_now_ns());
+            let mut facts = RunInfo::new(request.plan.clone(), unix_now_ns());
             facts.mark_failed(&refusal);
             let (notices, thresholds, streams) = Default::default();
             let (facts, coverage) = (Some(facts), Coverage::Whole);

@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 use serde::{Deserialize, Serialize};
 
-use super::{Grid, Results};
+use super::{Grid, SweepResults};
 use crate::error::{Error, Result};
 use crate::output::folder::{self, SWEEP_JSON};
 use crate::output::{OutputFile, log};
@@ -17,7 +17,7 @@ const FORMAT: u32 = 1;
 const RUNS: &str = "runs";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Manifest {
+pub struct SweepManifest {
     format: u32,
     /// Each run's JSON has it too, so that one from another sweep is noticed.
     id: String,
@@ -37,7 +37,7 @@ pub struct Setting {
     pub traces: bool,
 }
 
-impl Manifest {
+impl SweepManifest {
     pub fn new(setting: Setting, grid: Grid) -> Self {
         Self {
             format: FORMAT,
@@ -90,7 +90,7 @@ impl Manifest {
 
 /// The `sweep` key of a run's JSON.
 #[derive(Serialize, Deserialize)]
-struct Place {
+struct RunPosition {
     id: String,
     point: usize,
     repeat: usize,
@@ -117,8 +117,8 @@ fn outcome_of(summary: Summary, unsupported: bool) -> Outcome {
 
 fn read_run(folder: &Path, id: &str, run: (usize, usize)) -> Result<Outcome> {
     #[derive(Deserialize)]
-    struct Envelope {
-        sweep: Option<Place>,
+    struct SweepKey {
+        sweep: Option<RunPosition>,
     }
     let path = run_path(folder, run, "json");
     if path.try_exists().is_ok_and(|exists| !exists) {
@@ -127,7 +127,7 @@ fn read_run(folder: &Path, id: &str, run: (usize, usize)) -> Result<Outcome> {
     let text = folder::read_text(&path)?;
     let summary = Summary::from_json(&text).map_err(|error| error.within(path.display()));
     let summary = summary.and_then(|summary| match serde_json::from_str(&text) {
-        Ok(Envelope { sweep: Some(at) })
+        Ok(SweepKey { sweep: Some(at) })
             if at.id == id && (at.point, at.repeat) == run && summary.facts.is_some() =>
         {
             Ok(outcome_of(summary, at.unsupported))
@@ -142,11 +142,11 @@ fn read_run(folder: &Path, id: &str, run: (usize, usize)) -> Result<Outcome> {
     })
 }
 
-impl Results {
+impl SweepResults {
     /// Reads a sweep, finished or not, and changes nothing.
     pub fn load(folder: &Path) -> Result<Self> {
         let path = folder.join(SWEEP_JSON);
-        let manifest: Manifest = folder::read_manifest(&path, FORMAT)?;
+        let manifest: SweepManifest = folder::read_manifest(&path, FORMAT)?;
         manifest
             .grid
             .check()
@@ -166,9 +166,9 @@ impl Results {
 }
 
 /// A folder that only this process writes to.
-pub struct Store {
+pub struct SweepFolder {
     pub folder: PathBuf,
-    pub results: Results,
+    pub results: SweepResults,
     _lock: Option<Flock<File>>,
 }
 
@@ -196,13 +196,13 @@ fn lock(folder: &Path) -> Result<Option<Flock<File>>> {
     }
 }
 
-impl Store {
+impl SweepFolder {
     /// Starts this sweep in the folder, or takes it up where it stopped.
-    pub fn open(folder: &Path, manifest: Manifest) -> Result<Self> {
+    pub fn open(folder: &Path, manifest: SweepManifest) -> Result<Self> {
         folder::check_unused(folder, SWEEP_JSON)?;
         folder::create(folder)?;
         let (lock, path) = (lock(folder)?, folder.join(SWEEP_JSON));
-        let has_runs = |earlier: &Results| {
+        let has_runs = |earlier: &SweepResults| {
             earlier
                 .points
                 .iter()
@@ -211,7 +211,7 @@ impl Store {
         };
         let results = match path
             .exists()
-            .then(|| Results::load(folder))
+            .then(|| SweepResults::load(folder))
             .transpose()?
             .filter(has_runs)
         {
@@ -239,7 +239,7 @@ impl Store {
                 let mut file = OutputFile::create(&path)?;
                 file.append_json(&manifest)?;
                 file.commit()?;
-                Results {
+                SweepResults {
                     points: vec![
                         vec![Outcome::PENDING; manifest.grid.repeats];
                         manifest.grid.points()
@@ -267,19 +267,19 @@ impl Store {
         unsupported: bool,
     ) -> Result<&Outcome> {
         #[derive(Serialize)]
-        struct Saved<'a> {
+        struct SavedRun<'a> {
             #[serde(flatten)]
             summary: &'a Summary,
-            sweep: Place,
+            sweep: RunPosition,
         }
-        let sweep = Place {
+        let sweep = RunPosition {
             id: self.results.manifest.id.clone(),
             point: run.0,
             repeat: run.1,
             unsupported,
         };
         let mut file = OutputFile::create(&run_path(&self.folder, run, "json"))?;
-        file.append_json(&Saved {
+        file.append_json(&SavedRun {
             summary: &summary,
             sweep,
         })?;

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use super::Results;
+use super::SweepResults;
 use crate::error::Result;
-use crate::output::Sheet;
+use crate::output::SummaryCsv;
 use crate::plan::{Direction, Plan, Side};
 use crate::stats::{
-    Brief, Outcome, Quantity, Score, Statistic, Summary, Threshold, Total, plan_settings,
+    KeyFigures, Outcome, Quantity, Score, Statistic, Summary, Threshold, Total, plan_settings,
 };
 
 /// `server_rx_latency_p99_ns`.
@@ -24,7 +24,7 @@ fn clock_bound(summary: &Summary, side: Side) -> Option<i64> {
     summary.stream(side, Direction::Rx)?.figures.clock_bound_ns
 }
 
-pub fn save(results: &Results, thresholds: &[Threshold], path: &Path) -> Result<()> {
+pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Result<()> {
     let (grid, trust_one_way) = (&results.manifest.grid, results.trusts_one_way());
     let keys: Vec<String> = plan_settings(&Plan::default())
         .into_iter()
@@ -40,7 +40,11 @@ pub fn save(results: &Results, thresholds: &[Threshold], path: &Path) -> Result<
     statistics.sort_by_key(|statistic| statistic.quantity == Quantity::Total(Total::Unsent));
 
     let mut header = Vec::from(["point", "repeat", "status"].map(String::from));
-    header.extend(keys.iter().cloned().chain(Sheet::BRIEF.map(String::from)));
+    header.extend(
+        keys.iter()
+            .cloned()
+            .chain(SummaryCsv::BRIEF.map(String::from)),
+    );
     header.extend(["require", "error", "started_unix_ns"].map(String::from));
     header.extend(
         Side::ALL
@@ -48,7 +52,7 @@ pub fn save(results: &Results, thresholds: &[Threshold], path: &Path) -> Result<
             .map(|side| format!("{side}_rx_clock_bound_ns"))
             .chain(statistics.iter().map(column)),
     );
-    let mut sheet = Sheet::create(path)?;
+    let mut sheet = SummaryCsv::create(path)?;
     sheet.push(header)?;
 
     for (point, repeats) in results.points.iter().enumerate() {
@@ -60,9 +64,9 @@ pub fn save(results: &Results, thresholds: &[Threshold], path: &Path) -> Result<
                 outcome.ending.to_string(),
             ];
             row.extend(settings(results, point, outcome, &keys));
-            row.extend(Sheet::brief(
+            row.extend(SummaryCsv::brief(
                 summary
-                    .map(|summary| Brief::of(summary, trust_one_way))
+                    .map(|summary| KeyFigures::of(summary, trust_one_way))
                     .as_ref(),
             ));
             row.push(
@@ -70,19 +74,17 @@ pub fn save(results: &Results, thresholds: &[Threshold], path: &Path) -> Result<
                     .add(&grid.name(point), outcome, thresholds)
                     .to_owned(),
             );
-            row.push(Sheet::cell(outcome.reason.as_ref()));
+            row.push(SummaryCsv::cell(outcome.reason.as_ref()));
             let facts = outcome
                 .summary
                 .as_ref()
                 .and_then(|summary| summary.facts.as_ref());
-            row.push(Sheet::cell(facts.map(|facts| facts.started_unix_ns)));
-            row.extend(
-                Side::ALL.iter().map(|&side| {
-                    Sheet::cell(summary.and_then(|summary| clock_bound(summary, side)))
-                }),
-            );
+            row.push(SummaryCsv::cell(facts.map(|facts| facts.started_unix_ns)));
+            row.extend(Side::ALL.iter().map(|&side| {
+                SummaryCsv::cell(summary.and_then(|summary| clock_bound(summary, side)))
+            }));
             row.extend(statistics.iter().map(|statistic| {
-                Sheet::cell(summary.and_then(|summary| Some(statistic.read(summary)?.0)))
+                SummaryCsv::cell(summary.and_then(|summary| Some(statistic.read(summary)?.0)))
             }));
             sheet.push(row)?;
         }
@@ -91,7 +93,12 @@ pub fn save(results: &Results, thresholds: &[Threshold], path: &Path) -> Result<
 }
 
 /// The plan that ran. Without one, only the flags that were given are known.
-fn settings(results: &Results, point: usize, outcome: &Outcome, keys: &[String]) -> Vec<String> {
+fn settings(
+    results: &SweepResults,
+    point: usize,
+    outcome: &Outcome,
+    keys: &[String],
+) -> Vec<String> {
     match outcome.complete().and_then(Summary::plan) {
         Some(plan) => plan_settings(plan)
             .into_iter()

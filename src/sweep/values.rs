@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::MOST_RUNS;
+use super::MAX_RUNS;
 use crate::units::{
     format_duration, format_size, parse_count, parse_duration, parse_rate, parse_size,
 };
@@ -105,15 +105,15 @@ pub fn expand(text: &str, read: Reader) -> Result<Vec<u64>, String> {
         if !numbers.is_empty() && matches!(item.as_bytes(), [b'0', b'0'..=b'9', b'0'..=b'9', ..]) {
             return Err("a comma separates values, so write a thousand as 1000".to_owned());
         }
-        let room = MOST_RUNS + 1 - numbers.len();
+        let room = MAX_RUNS + 1 - numbers.len();
         numbers.extend(
             steps(item, read)
                 .map_err(|cause| format!("'{item}': {cause}"))?
                 .take(room),
         );
-        if numbers.len() > MOST_RUNS {
+        if numbers.len() > MAX_RUNS {
             return Err(format!(
-                "that is more than {MOST_RUNS} values, the most runs that a sweep may have"
+                "that is more than {MAX_RUNS} values, the most runs that a sweep may have"
             ));
         }
     }
@@ -193,7 +193,7 @@ mod tests {
             text in "([0-9]{1,20}[kMTs]?(\\.\\.[0-9.]{1,20}[kMTs]?(:[x+][0-9]{1,20})?)?,?){1,3}|[0-9.,:x+µ ]{0,16}|\\PC{0,12}"
         ) {
             for numbers in expand_every_way(&text).into_iter().flatten() {
-                prop_assert!((1..=MOST_RUNS).contains(&numbers.len()));
+                prop_assert!((1..=MAX_RUNS).contains(&numbers.len()));
                 prop_assert_eq!(std::collections::HashSet::<&u64>::from_iter(&numbers).len(), numbers.len());
             }
         }

@@ -1,7 +1,8 @@
 //! The CSV's columns, for its writer and its reader.
 
-use super::Facts;
-use crate::plan::{Op, WcField, choice};
+use super::RunInfo;
+use crate::choice::choice;
+use crate::plan::{Op, WcField};
 
 choice! {
     /// In the file's order. Those up to `rtt_ns` are always there.
@@ -38,7 +39,7 @@ pub struct ExtraColumns {
 }
 
 impl ExtraColumns {
-    pub fn of_run(facts: &Facts) -> Self {
+    pub fn of_run(facts: &RunInfo) -> Self {
         let mut nic_clocks = [&facts.client, &facts.server]
             .into_iter()
             .flatten()

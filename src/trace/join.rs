@@ -1,15 +1,15 @@
 //! Joins both ends' recordings into one trace.
 
+use super::clock_mapping::{ClockMapping, PeerLink};
 use super::rows::{EndView, StreamRows};
 use super::stamps::{self, Stamps};
-use super::timeline::{PeerLink, Timeline};
-use super::{Concern, Facts, Recording, Row, Rows, RunStatus, Sequel, StreamTotals, Tally};
+use super::{Recording, Row, Rows, RunInfo, RunStatus, StreamCounts, StreamTotals, WarningKind};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Side, Timestamps, Transport};
 
 /// A run's result: its facts, and rows that are made as they are read.
 pub struct Trace {
-    pub facts: Facts,
+    pub facts: RunInfo,
     /// Why the run is not complete.
     pub error: Option<Error>,
     ends: Vec<EndView>,
@@ -17,7 +17,7 @@ pub struct Trace {
 
 impl Trace {
     /// A trace without rows so far.
-    pub fn new(facts: Facts) -> Self {
+    pub fn new(facts: RunInfo) -> Self {
         Self {
             facts,
             error: None,
@@ -33,7 +33,7 @@ impl Trace {
         }
     }
 
-    pub fn warn(&mut self, concern: &Concern) {
+    pub fn warn(&mut self, concern: &WarningKind) {
         self.facts.warnings.push(concern.to_warning());
     }
 
@@ -41,7 +41,7 @@ impl Trace {
     pub fn join(&mut self, reference: Recording, other: Option<(Recording, PeerLink)>) {
         let mut concerns = Vec::new();
         if let Some((other, link)) = other {
-            match Timeline::of_other(&reference, &other, &link, self.facts.plan.clocks_synced, &mut concerns) {
+            match ClockMapping::of_other(&reference, &other, &link, self.facts.plan.clocks_synced, &mut concerns) {
                 Some((timeline, clock)) => {
                     self.facts.clock = clock;
                     self.add_end(other, timeline);
@@ -52,7 +52,7 @@ impl Trace {
                 ),
             }
         }
-        let timeline = Timeline::of_reference(&reference);
+        let timeline = ClockMapping::of_reference(&reference);
         self.facts.clock.started_monotonic_ns = Some(timeline.host_ns(reference.manifest.started));
         self.add_end(reference, timeline);
         self.ends.sort_by_key(|end| end.recording.manifest.side);
@@ -65,36 +65,36 @@ impl Trace {
         concerns.iter().for_each(|concern| self.warn(concern));
     }
 
-    fn add_end(&mut self, recording: Recording, timeline: Timeline) {
+    fn add_end(&mut self, recording: Recording, timeline: ClockMapping) {
         let side = recording.manifest.side;
-        let verdict = match stamps::examine(&recording) {
-            Ok(verdict) => verdict,
+        let assessment = match stamps::examine(&recording) {
+            Ok(assessment) => assessment,
             Err(error) => {
                 return self.fail(error.within(format_args!("reading the {side}'s records")));
             }
         };
         let mut stamps = Stamps::Unused;
-        if let Some(verdict) = verdict {
+        if let Some(assessment) = assessment {
             if let Some(end) = self.facts.end_mut(side) {
-                (end.timestamp_source, end.nic_clock) = (Some(verdict.source), verdict.clock);
-                end.timestamp_reason = verdict
+                (end.timestamp_source, end.nic_clock) = (Some(assessment.source), assessment.clock);
+                end.timestamp_reason = assessment
                     .fallback
                     .clone()
                     .unwrap_or(std::mem::take(&mut end.timestamp_reason));
             }
-            match verdict.fallback {
+            match assessment.fallback {
                 Some(reason) if self.facts.plan.timestamps == Timestamps::Nic => self.fail(
                     Error::unsupported(format!("on the {side}, {reason}"))
                         .help("use --timestamps host, or a newer rdma-core"),
                 ),
-                Some(reason) => self.warn(&Concern::StampsRejected {
+                Some(reason) => self.warn(&WarningKind::StampsRejected {
                     side,
                     reason,
-                    instead: verdict.source,
+                    instead: assessment.source,
                 }),
                 None => {}
             }
-            stamps = verdict.stamps;
+            stamps = assessment.stamps;
         }
         self.ends.push(EndView {
             recording,
@@ -154,7 +154,7 @@ impl Trace {
                 .iter()
                 .filter(|stream| stream.direction == direction)
         };
-        let sum = |count: &dyn Fn(u32, &Tally) -> u64| {
+        let sum = |count: &dyn Fn(u32, &StreamCounts) -> u64| {
             streams()
                 .map(|stream| count(stream.connection, &stream.tally))
                 .fold(0, u64::saturating_add)
@@ -162,7 +162,7 @@ impl Trace {
         let sent = |connection| Some(*sender?.recording.stream(connection, Direction::Tx)?.0);
         let can_lose = direction == Direction::Rx && self.facts.plan.transport == Transport::Ud;
         // A reply that was never sent, because its request was lost, is not lost itself.
-        let lost = |connection, tally: &Tally| {
+        let lost = |connection, tally: &StreamCounts| {
             tally
                 .settled_below
                 .min(sent(connection).map_or(u64::MAX, |sent| sent.messages))
@@ -193,18 +193,6 @@ impl Trace {
 
 impl Rows for Trace {
     fn for_each_row(&self, mut visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
-        self.for_each_group(|row, sequels| {
-            let mut outcome = Ok(());
-            row.with_sequels(sequels, |row| {
-                if outcome.is_ok() {
-                    outcome = visit(row)
-                }
-            });
-            outcome
-        })
-    }
-
-    fn for_each_group(&self, mut visit: impl FnMut(&Row, &[Sequel]) -> Result<()>) -> Result<()> {
         for end in &self.ends {
             let other = self.end(end.recording.manifest.side.other());
             for (stream, replay) in end.recording.streams() {
@@ -220,7 +208,7 @@ mod tests {
     use super::*;
     use crate::clock::{HostClock, HostScale};
     use crate::plan::Plan;
-    use crate::trace::Manifest;
+    use crate::trace::RecordingManifest;
 
     fn empty_recording(side: Side) -> Recording {
         let start = HostClock::get().anchor();
@@ -235,7 +223,7 @@ mod tests {
             start.ticks,
             1,
         );
-        let manifest = Manifest {
+        let manifest = RecordingManifest {
             side,
             scale,
             started,
@@ -260,7 +248,7 @@ mod tests {
             (PeerLink::SameProcess, RunStatus::Complete),
             (PeerLink::Probes(&[]), RunStatus::Failed),
         ] {
-            let mut trace = Trace::new(Facts::new(Plan::default(), 0));
+            let mut trace = Trace::new(RunInfo::new(Plan::default(), 0));
             trace.join(
                 empty_recording(Side::Client),
                 Some((empty_recording(Side::Server), link)),

@@ -19,7 +19,8 @@ use serde::{Deserialize, Serialize};
 use super::store::Writer;
 use crate::clock::Ticks;
 use crate::plan::{Direction, Op, Plan, Side, Timestamps, Transport, WcField};
-use crate::rdma::{Completion, Completions, Extras};
+use crate::rdma::{Completion, Completions, CqeExtras};
+use crate::splitmix::mix;
 
 pub(super) const KIND_BITS: u32 = Ticks::SPARE_BITS;
 pub(super) const POSTED: u64 = 0;
@@ -33,7 +34,7 @@ pub(super) const POLLED: u64 = 6;
 /// The words that each completion has of its own, in this order.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Layout {
+pub struct JournalLayout {
     pub ticks: bool,
     pub wallclock: bool,
     /// Whether a tagged message was expected.
@@ -41,7 +42,7 @@ pub struct Layout {
     pub fields: Vec<WcField>,
 }
 
-impl Layout {
+impl JournalLayout {
     pub fn words(&self) -> u64 {
         u64::from(self.ticks)
             + u64::from(self.wallclock)
@@ -111,15 +112,6 @@ impl Sampler {
     }
 }
 
-/// SplitMix64: neighbouring numbers give unrelated results. Both ends must compute the same.
-#[inline]
-pub fn mix(number: u64) -> u64 {
-    let mixed = number.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    mixed ^ (mixed >> 31)
-}
-
 /// A poll that returned messages.
 #[derive(Clone, Copy)]
 pub struct Poll<'a> {
@@ -142,11 +134,11 @@ pub struct Journal {
     next_completion: u64,
     sampler: Option<Sampler>,
     has_details: bool,
-    layout: Layout,
+    layout: JournalLayout,
 }
 
 impl Journal {
-    pub fn new(words: Writer, layout: Layout, sampler: Option<Sampler>) -> Self {
+    pub fn new(words: Writer, layout: JournalLayout, sampler: Option<Sampler>) -> Self {
         Self {
             words,
             next_completion: 0,
@@ -287,7 +279,7 @@ impl Journal {
     }
 }
 
-fn field_value(field: WcField, completion: &Completion, extras: &Extras) -> u64 {
+fn field_value(field: WcField, completion: &Completion, extras: &CqeExtras) -> u64 {
     let wc = completion.raw();
     match field {
         WcField::Opcode => wc.opcode.into(),
@@ -309,11 +301,6 @@ fn field_value(field: WcField, completion: &Completion, extras: &Extras) -> u64 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_hash_is_splitmix64() {
-        assert_eq!(mix(0), 0xe220_a839_7b1d_cdaf);
-    }
 
     #[test]
     fn a_sample_is_even_across_a_post_lists_places() {

@@ -1,7 +1,7 @@
 //! Records, the spool, and joining both ends into rows.
 
+mod clock_mapping;
 mod columns;
-mod facts;
 mod join;
 mod journal;
 pub mod read;
@@ -11,24 +11,27 @@ mod replay;
 mod round_trip;
 mod row;
 mod rows;
+mod run_info;
 mod spool;
 mod stamps;
 mod store;
-mod timeline;
+pub mod survey;
 mod untrusted;
 mod warning;
+mod wc_status;
 
+pub use self::clock_mapping::PeerLink;
 pub use self::columns::{Column, ExtraColumns};
-pub use self::facts::{
-    ClockMethod, End, Facts, NicClockFacts, PeerClock, Polling, RunStatus, Setup, StreamTotals,
-    Versions,
-};
 pub use self::join::Trace;
-pub use self::journal::{Journal, Layout, Poll, Sampler, mix};
-pub use self::recording::{Manifest, Recording, StreamEntry, Tally};
-pub use self::row::{Batch, Row, Rows, Sequel, Status, WcValues};
+pub use self::journal::{Journal, JournalLayout, Poll, Sampler};
+pub use self::recording::{Recording, RecordingManifest, StreamCounts, StreamEntry};
+pub use self::row::{Batch, Row, Rows, Status, WcValues};
+pub use self::run_info::{
+    ClockMethod, HostInfo, NicClockInfo, PeerClock, PollingCost, RunInfo, RunStatus, Setup,
+    StreamTotals, Versions,
+};
 pub use self::spool::{Quota, SpoolDir, SpoolFile};
-pub use self::store::{MOST_IN_MEMORY, PoolShape, Store, Stored, Writer};
-pub use self::timeline::PeerLink;
+pub use self::store::{MAX_IN_MEMORY, PoolShape, RecordStore, Stored};
 pub use self::untrusted::join_untrusted;
-pub use self::warning::{Concern, Warning};
+pub use self::warning::{Warning, WarningKind};
+pub use self::wc_status::WcStatus;

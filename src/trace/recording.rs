@@ -3,14 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::replay::Replay;
-use super::{Layout, Stored};
+use super::{JournalLayout, Stored};
 use crate::clock::{HostScale, NicCounter, Readings, Ticks};
 use crate::plan::{Direction, Plan, Side};
 
 /// One connection and direction's exact counts, without the warm-up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Tally {
+pub struct StreamCounts {
     /// Sent or received without error, each counted once.
     pub messages: u64,
     /// Failed, flushed or incomplete.
@@ -33,14 +33,14 @@ pub struct Tally {
 pub struct StreamEntry {
     pub connection: u32,
     pub direction: Direction,
-    pub tally: Tally,
+    pub tally: StreamCounts,
     /// The length of its journal.
     pub words: u64,
 }
 
 /// A recording without its journals.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Manifest {
+pub struct RecordingManifest {
     pub side: Side,
     pub scale: HostScale,
     /// Everything recorded lies between these.
@@ -48,8 +48,8 @@ pub struct Manifest {
     pub ended: Ticks,
     /// Poll numbers count from 0 on each of this many threads.
     pub threads: u32,
-    pub tx_layout: Layout,
-    pub rx_layout: Layout,
+    pub tx_layout: JournalLayout,
+    pub rx_layout: JournalLayout,
     pub nic_counter: Option<NicCounter>,
     pub nic_readings: Readings,
     /// Of CLOCK_REALTIME.
@@ -58,7 +58,7 @@ pub struct Manifest {
     pub streams: Vec<StreamEntry>,
 }
 
-impl Manifest {
+impl RecordingManifest {
     /// The bytes of its journals, if its streams are in order and the plan has them all.
     pub fn check_streams(&self, plan: &Plan) -> Option<u64> {
         let is_in_order = self
@@ -75,13 +75,13 @@ impl Manifest {
 }
 
 pub struct Recording {
-    pub manifest: Manifest,
+    pub manifest: RecordingManifest,
     /// One for each of the manifest's streams.
     pub journals: Vec<Stored>,
 }
 
 impl Recording {
-    pub(super) fn layout(&self, direction: Direction) -> &Layout {
+    pub(super) fn layout(&self, direction: Direction) -> &JournalLayout {
         match direction {
             Direction::Tx => &self.manifest.tx_layout,
             Direction::Rx => &self.manifest.rx_layout,
@@ -97,7 +97,7 @@ impl Recording {
             .sum()
     }
 
-    pub fn send_tallies(&self) -> impl Iterator<Item = &Tally> {
+    pub fn send_tallies(&self) -> impl Iterator<Item = &StreamCounts> {
         let sends = self
             .manifest
             .streams
@@ -116,7 +116,7 @@ impl Recording {
         &self,
         connection: u32,
         direction: Direction,
-    ) -> Option<(&Tally, Replay<'_>)> {
+    ) -> Option<(&StreamCounts, Replay<'_>)> {
         let streams = &self.manifest.streams;
         let at = streams
             .binary_search_by_key(&(connection, direction), |stream| {

@@ -1,15 +1,14 @@
 //! Reads a journal back. It may have come over the network, so nothing in it is trusted.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
 
-use super::journal::{self, KIND_BITS, Layout};
+use super::journal::{self, JournalLayout, KIND_BITS};
 use super::store::{Stored, Words};
 use super::{Batch, WcValues};
 use crate::clock::Ticks;
 use crate::error::{Error, Result};
 use crate::plan::{MAX_POST_LIST, WcField};
-use crate::rdma::WcStatus;
+use crate::trace::WcStatus;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Posted {
@@ -31,7 +30,7 @@ pub(super) struct Completed {
     pub wc: WcValues,
 }
 
-pub(super) enum Event {
+pub(super) enum ReplayEvent {
     /// [`Replay::posted`] is the next message posted.
     Posted,
     /// [`Replay::completed`] is the next completion.
@@ -51,7 +50,7 @@ fn kind_of(word: u64) -> u64 {
 /// A journal's messages, one at a time, each in place of the last.
 pub(super) struct Replay<'a> {
     words: Words<'a>,
-    layout: &'a Layout,
+    layout: &'a JournalLayout,
     has_details: bool,
     pub posted: Posted,
     pub completed: Completed,
@@ -64,7 +63,7 @@ pub(super) struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    pub fn new(stored: &'a Stored, layout: &'a Layout) -> Self {
+    pub fn new(stored: &'a Stored, layout: &'a JournalLayout) -> Self {
         let (at, batch, wc) = Default::default();
         Self {
             words: stored.reader(),
@@ -95,7 +94,7 @@ impl<'a> Replay<'a> {
     }
 
     #[inline(always)]
-    pub fn next(&mut self) -> Result<Option<Event>> {
+    pub fn next(&mut self) -> Result<Option<ReplayEvent>> {
         if self.completions_left > 0 {
             self.completed.batch.index += 1;
             return self.take_completion();
@@ -118,15 +117,15 @@ impl<'a> Replay<'a> {
     }
 
     #[inline(always)]
-    fn take_post(&mut self) -> Event {
+    fn take_post(&mut self) -> ReplayEvent {
         self.posted.seq = self.next_post;
         self.posted.in_flight = self.next_post.wrapping_sub(self.done_below) as u32;
         self.next_post += 1;
-        Event::Posted
+        ReplayEvent::Posted
     }
 
     #[inline(always)]
-    fn take_completion(&mut self) -> Result<Option<Event>> {
+    fn take_completion(&mut self) -> Result<Option<ReplayEvent>> {
         self.completed.seq = self.next_completion;
         (self.next_completion, self.completions_left) =
             (self.next_completion + 1, self.completions_left - 1);
@@ -134,28 +133,7 @@ impl<'a> Replay<'a> {
         if self.has_details {
             self.read_details()?;
         }
-        Ok(Some(Event::Completed))
-    }
-
-    /// The messages that completed along with the last one, unless they have words of their own.
-    #[inline(always)]
-    pub fn rest_of_poll(&self) -> Range<u64> {
-        self.next_completion
-            ..self.next_completion
-                + if self.has_details {
-                    0
-                } else {
-                    self.completions_left
-                }
-    }
-
-    /// Passes this many of [`Replay::rest_of_poll`].
-    #[inline(always)]
-    pub fn pass_completions(&mut self, count: u64) {
-        (self.next_completion, self.completions_left) =
-            (self.next_completion + count, self.completions_left - count);
-        self.completed.batch.index += count as u32;
-        self.done_below = self.next_completion;
+        Ok(Some(ReplayEvent::Completed))
     }
 
     /// Reads up to the next entry that has messages, and says whether there is one.
@@ -247,28 +225,14 @@ impl<'a> Posts<'a> {
     /// Takes the next post, if its number is below `limit`.
     #[inline(always)]
     pub fn next_below(&mut self, limit: u64) -> Result<Option<Posted>> {
-        self.next_if(|seq| seq < limit)
-    }
-
-    /// Takes the next post, if it is this one.
-    #[inline(always)]
-    pub fn take(&mut self, wanted: u64) -> Result<Option<Posted>> {
-        self.next_if(|seq| seq == wanted)
-    }
-
-    #[inline(always)]
-    fn next_if(&mut self, is_wanted: impl FnOnce(u64) -> bool) -> Result<Option<Posted>> {
         while !self.waiting {
             match self.replay.next()? {
-                Some(Event::Posted) => self.waiting = true,
-                Some(Event::Completed) => {
-                    let rest = self.replay.rest_of_poll();
-                    self.replay.pass_completions(rest.end - rest.start);
-                }
+                Some(ReplayEvent::Posted) => self.waiting = true,
+                Some(ReplayEvent::Completed) => {}
                 None => return Ok(None),
             }
         }
-        self.waiting = !is_wanted(self.replay.posted.seq);
+        self.waiting = self.replay.posted.seq >= limit;
         Ok((!self.waiting).then_some(self.replay.posted))
     }
 }
@@ -279,34 +243,12 @@ pub(super) struct Outstanding(VecDeque<Posted>);
 
 impl Outstanding {
     #[inline]
-    pub fn push(
-        &mut self,
-        &Posted {
-            seq,
-            at,
-            due,
-            in_flight,
-        }: &Posted,
-    ) -> Result<()> {
+    pub fn push(&mut self, posted: &Posted) -> Result<()> {
         // Well beyond any depth.
         if self.0.len() > 1 << 22 {
             return Err(damaged());
         }
-        // Rebuilt, since reading what was just written in wider pieces stalls the processor.
-        self.0.push_back(match due {
-            None => Posted {
-                seq: std::hint::black_box(seq),
-                at,
-                due: None,
-                in_flight,
-            },
-            due => Posted {
-                seq,
-                at,
-                due,
-                in_flight,
-            },
-        });
+        self.0.push_back(*posted);
         Ok(())
     }
 
@@ -319,7 +261,7 @@ impl Outstanding {
 }
 
 /// A receiver's completions by number, where datagrams may have arrived out of order.
-pub(super) struct Arrivals<'a> {
+pub(super) struct OrderedArrivals<'a> {
     replay: Replay<'a>,
     /// The furthest that one fell behind the highest before it.
     window: u64,
@@ -329,7 +271,7 @@ pub(super) struct Arrivals<'a> {
     current: Option<Completed>,
 }
 
-impl<'a> Arrivals<'a> {
+impl<'a> OrderedArrivals<'a> {
     pub fn new(replay: Replay<'a>, window: u64) -> Self {
         Self {
             replay,
@@ -345,17 +287,12 @@ impl<'a> Arrivals<'a> {
     pub fn next(&mut self) -> Result<Option<&Completed>> {
         if self.window == 0 {
             return match self.replay.next()? {
-                Some(Event::Completed) => Ok(Some(&self.replay.completed)),
-                Some(Event::Posted) => Err(damaged()),
+                Some(ReplayEvent::Completed) => Ok(Some(&self.replay.completed)),
+                Some(ReplayEvent::Posted) => Err(damaged()),
                 None => Ok(None),
             };
         }
         self.next_in_order()
-    }
-
-    /// The journal, if it is read as it stands.
-    pub fn if_in_order(&mut self) -> Option<&mut Replay<'a>> {
-        (self.window == 0).then_some(&mut self.replay)
     }
 
     fn next_in_order(&mut self) -> Result<Option<&Completed>> {
@@ -366,7 +303,7 @@ impl<'a> Arrivals<'a> {
             .is_none_or(|(&(seq, _), _)| !is_final(seq, self.highest))
         {
             match self.replay.next()? {
-                Some(Event::Completed) if self.held.len() < 1 << 20 => {
+                Some(ReplayEvent::Completed) if self.held.len() < 1 << 20 => {
                     let arrival = self.replay.completed;
                     (self.read, self.highest) = (self.read + 1, self.highest.max(arrival.seq));
                     self.held.insert((arrival.seq, self.read), arrival);

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::clock::{Anchor, HostScale, NicCounter, Reading, Readings, Ticks};
 use crate::plan::{Direction, Pattern, Plan, Side, Transport, WcField};
-use crate::rdma::{Completions, Extras};
+use crate::rdma::{Completions, CqeExtras};
 use crate::sys;
 
 const SECOND: u64 = 1_000_000_000;
@@ -61,14 +61,14 @@ impl Expected {
 
 /// One end's only journal.
 struct Writing {
-    store: Store,
+    store: RecordStore,
     journal: Journal,
-    layout: Layout,
+    layout: JournalLayout,
 }
 
 impl Writing {
-    fn new(plan: &Plan, layout: Layout) -> Self {
-        let mut store = Store::in_memory();
+    fn new(plan: &Plan, layout: JournalLayout) -> Self {
+        let mut store = RecordStore::in_memory();
         // Far too small, so that entries straddle chunks.
         let writer = store.writer(5, &mut || Ok(())).unwrap();
         Self {
@@ -78,9 +78,9 @@ impl Writing {
         }
     }
 
-    fn finish(self, side: Side, direction: Direction, tally: Tally) -> Recording {
+    fn finish(self, side: Side, direction: Direction, tally: StreamCounts) -> Recording {
         let stored = self.store.close().collect(self.journal.into_writer());
-        let manifest = Manifest {
+        let manifest = RecordingManifest {
             side,
             scale: HostScale {
                 start: Anchor::default(),
@@ -115,7 +115,7 @@ fn completions(seqs: &[u64]) -> Completions {
                 qp_num: seq as u32 + 7,
                 ..Default::default()
             },
-            Extras::default(),
+            CqeExtras::default(),
         )
     };
     Completions::made_up(&seqs.iter().map(completion).collect::<Vec<_>>())
@@ -132,7 +132,7 @@ fn record_poll(journal: &mut Journal, poll: Poll, seqs: &[u64]) {
 
 fn write_sends(
     plan: &Plan,
-    layout: Layout,
+    layout: JournalLayout,
     random: &mut fastrand::Rng,
 ) -> (Recording, Vec<Expected>) {
     let count = plan.count.unwrap();
@@ -180,10 +180,10 @@ fn write_sends(
             break;
         }
     }
-    let tally = Tally {
+    let tally = StreamCounts {
         messages: count,
         settled_below: count,
-        ..Tally::default()
+        ..StreamCounts::default()
     };
     (writing.finish(Side::Client, Direction::Tx, tally), rows)
 }
@@ -191,7 +191,7 @@ fn write_sends(
 /// On UD some messages are lost and some change places.
 fn write_receives(
     plan: &Plan,
-    layout: Layout,
+    layout: JournalLayout,
     sent: &[Expected],
     random: &mut fastrand::Rng,
 ) -> (Recording, Vec<Expected>) {
@@ -228,11 +228,11 @@ fn write_receives(
             .enumerate()
             .for_each(|(index, &seq)| rows[seq as usize].complete(poll, index, plan));
     }
-    let tally = Tally {
+    let tally = StreamCounts {
         messages: order.len() as u64,
         settled_below: sent.len() as u64,
         furthest_behind,
-        ..Tally::default()
+        ..StreamCounts::default()
     };
     (writing.finish(Side::Server, Direction::Rx, tally), rows)
 }
@@ -280,7 +280,7 @@ proptest! {
     #[test]
     fn what_was_written_is_replayed_and_fits_the_room_planned_for_it(plan in plans(), seed: u64) {
         let mut random = fastrand::Rng::with_seed(seed);
-        let layout = Layout { fields: plan.wc_fields.clone(), ..Layout::default() };
+        let layout = JournalLayout { fields: plan.wc_fields.clone(), ..JournalLayout::default() };
         let (client, sent) = write_sends(&plan, layout.clone(), &mut random);
         let (server, received) = write_receives(&plan, layout.clone(), &sent, &mut random);
         for manifest in [&client.manifest, &server.manifest] {
@@ -288,7 +288,7 @@ proptest! {
             prop_assert!(stream.words <= layout.journal_words(&plan, manifest.side, stream.direction, plan.count.unwrap()));
         }
 
-        let mut trace = Trace::new(Facts::new(plan.clone(), 0));
+        let mut trace = Trace::new(RunInfo::new(plan.clone(), 0));
         trace.join(client, Some((server, PeerLink::SameProcess)));
         let sampler = Sampler::new(&plan, 0);
         let expected = sent.into_iter().chain(received).filter(|row| sampler.is_none_or(|sampler| sampler.keeps(row.seq)));
@@ -302,8 +302,8 @@ proptest! {
         damage in prop::collection::vec((any::<prop::sample::Index>(), prop_oneof![0..4096u64, any::<u64>()]), 1..4),
     ) {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (client, sent) = write_sends(&plan, Layout::default(), &mut random);
-        let (mut server, _) = write_receives(&plan, Layout::default(), &sent, &mut random);
+        let (client, sent) = write_sends(&plan, JournalLayout::default(), &mut random);
+        let (mut server, _) = write_receives(&plan, JournalLayout::default(), &sent, &mut random);
         let mut reader = server.journals[0].reader();
         let mut words: Vec<u64> = std::iter::from_fn(|| reader.next_word().unwrap()).chain([0]).collect();
         for (place, word) in damage {
@@ -313,7 +313,7 @@ proptest! {
         server.journals[0] = Stored::default();
         server.journals[0].append_in_memory(words);
 
-        let mut trace = Trace::new(Facts::new(plan, 0));
+        let mut trace = Trace::new(RunInfo::new(plan, 0));
         trace.join(client, Some((server, PeerLink::SameProcess)));
         match rows_of(&trace) {
             Ok(rows) => prop_assert!(rows.len() <= max_rows),
@@ -329,23 +329,23 @@ fn an_arrivals_bound_is_that_of_its_stamp_and_not_of_its_poll() {
         count: Some(1),
         ..Plan::default()
     };
-    let mut sending = Writing::new(&plan, Layout::default());
+    let mut sending = Writing::new(&plan, JournalLayout::default());
     sending
         .journal
         .posted(0, 1, 0, Ticks(5 * SECOND - 3000), None);
     // Stamped halfway between the two probes, and polled only when the second was made.
     let mut receiving = Writing::new(
         &plan,
-        Layout {
+        JournalLayout {
             ticks: true,
-            ..Layout::default()
+            ..JournalLayout::default()
         },
     );
     let found = Completions::made_up(&[(
         sys::ibv_wc::default(),
-        Extras {
+        CqeExtras {
             ticks: 5 * SECOND,
-            ..Extras::default()
+            ..CqeExtras::default()
         },
     )]);
     receiving.journal.completed(
@@ -361,9 +361,9 @@ fn an_arrivals_bound_is_that_of_its_stamp_and_not_of_its_poll() {
     let mut server = receiving.finish(
         Side::Server,
         Direction::Rx,
-        Tally {
+        StreamCounts {
             settled_below: 1,
-            ..Tally::default()
+            ..StreamCounts::default()
         },
     );
     let exact = |second: u64| Reading {
@@ -377,8 +377,8 @@ fn an_arrivals_bound_is_that_of_its_stamp_and_not_of_its_poll() {
     });
     server.manifest.nic_readings.extend((0..=10).map(exact));
 
-    let mut trace = Trace::new(Facts::new(plan, 0));
-    let client = sending.finish(Side::Client, Direction::Tx, Tally::default());
+    let mut trace = Trace::new(RunInfo::new(plan, 0));
+    let client = sending.finish(Side::Client, Direction::Tx, StreamCounts::default());
     trace.join(
         client,
         Some((server, PeerLink::Probes(&[0, 10].map(exact)))),

@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::plan::{Direction, Side, WcField};
-use crate::rdma::WcStatus;
+use crate::trace::WcStatus;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Status {
@@ -140,45 +140,11 @@ impl Row {
             wc: WcValues::default(),
         }
     }
-
-    /// Visits this row, and then those that its sequels stand for.
-    #[inline(always)]
-    pub fn with_sequels(&self, sequels: &[Sequel], mut visit: impl FnMut(&Self)) {
-        visit(self);
-        if sequels.is_empty() {
-            return;
-        }
-        let mut row = self.clone();
-        for sequel in sequels {
-            (row.seq, row.in_flight) = (row.seq + 1, Some(sequel.in_flight));
-            row.batch.iter_mut().for_each(|batch| batch.index += 1);
-            (row.posted_ns, row.latency_ns) = (Some(sequel.posted_ns), Some(sequel.latency_ns));
-            row.clock_bound_ns = sequel.clock_bound_ns;
-            visit(&row);
-        }
-    }
-}
-
-/// Stands for a row that is the one before it but for these cells, and the next `seq` and `batch_index`. Only `ok` rows
-/// with no times but a post's and a poll's have sequels. At the rates that make long traces most rows are sequels, which
-/// take far less work. A new cell or measure must either be kept off them, by `may_have_sequels`, or be added here, to
-/// [`Row::with_sequels`] and to the statistics' `add_sequels`.
-#[derive(Clone, Copy, Debug)]
-pub struct Sequel {
-    pub in_flight: u32,
-    pub posted_ns: i64,
-    pub latency_ns: i64,
-    pub clock_bound_ns: Option<i64>,
 }
 
 /// Something that can stream its rows, as often as asked.
 pub trait Rows {
     fn for_each_row(&self, visit: impl FnMut(&Row) -> Result<()>) -> Result<()>;
-
-    /// The same rows, of which some may come as the sequels of another.
-    fn for_each_group(&self, mut visit: impl FnMut(&Row, &[Sequel]) -> Result<()>) -> Result<()> {
-        self.for_each_row(|row| visit(row, &[]))
-    }
 }
 
 impl Rows for [Row] {

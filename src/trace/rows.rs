@@ -1,18 +1,18 @@
 //! Makes the rows of one connection and direction from its journal and the other end's.
 
-use super::replay::{Arrivals, Completed, Event, Outstanding, Posted, Posts, Replay};
-use super::stamps::{Stamp, Stamps, Window};
-use super::timeline::Timeline;
-use super::{Recording, Row, Sampler, Sequel, Status, StreamEntry, Tally};
+use super::clock_mapping::ClockMapping;
+use super::replay::{Completed, OrderedArrivals, Outstanding, Posted, Posts, Replay, ReplayEvent};
+use super::stamps::{Stamp, StampRange, Stamps};
+use super::{Recording, Row, Sampler, Status, StreamCounts, StreamEntry};
 use crate::clock::Ticks;
 use crate::error::Result;
 use crate::plan::{Direction, Pattern, Plan, Side, Timestamps, Transport};
-use crate::rdma::WcStatus;
+use crate::trace::WcStatus;
 
 /// An end's recording, with what is needed to read its times.
 pub(super) struct EndView {
     pub recording: Recording,
-    pub timeline: Timeline,
+    pub timeline: ClockMapping,
     pub stamps: Stamps,
 }
 
@@ -20,16 +20,13 @@ pub(super) struct StreamRows<'a> {
     plan: &'a Plan,
     end: &'a EndView,
     other: Option<&'a EndView>,
-    tally: &'a Tally,
+    tally: &'a StreamCounts,
     stamps: Stamps,
     /// Turns a thread's poll number into one that is unique on its side.
     thread: (u64, u64),
     is_timed: bool,
-    /// If so, the row's other cells stay empty and need no clearing.
-    has_only_host_times: bool,
-    may_have_sequels: bool,
     row: Row,
-    sequels: Vec<Sequel>,
+
     /// The sender's clock against the timeline, at the row's post.
     posted_bound_ns: Option<f64>,
     /// The last poll's time, which most rows share with the row before.
@@ -48,7 +45,7 @@ struct Moment {
 
 impl Moment {
     #[inline(never)]
-    fn of(ticks: Ticks, timeline: &Timeline) -> Self {
+    fn of(ticks: Ticks, timeline: &ClockMapping) -> Self {
         let host_ns = timeline.host_ns(ticks);
         let (ns, bound_ns) = timeline.place(host_ns);
         Self {
@@ -75,9 +72,6 @@ impl<'a> StreamRows<'a> {
     ) -> Self {
         let manifest = &end.recording.manifest;
         let is_timed = plan.timestamps != Timestamps::Off;
-        let has_details =
-            end.recording.layout(stream.direction).words() > 0 || !plan.wc_fields.is_empty();
-        let has_only_host_times = is_timed && !has_details && matches!(end.stamps, Stamps::Unused);
         let threads = u64::from(manifest.threads.max(1));
         Self {
             plan,
@@ -87,13 +81,6 @@ impl<'a> StreamRows<'a> {
             stamps: end.stamps.clone(),
             thread: (threads, u64::from(stream.connection) % threads),
             is_timed,
-            has_only_host_times,
-            // A repeated datagram needs the post of the row before, and the others add cells that differ from row to row.
-            may_have_sequels: has_only_host_times
-                && plan.transport != Transport::Ud
-                && plan.rate.is_none()
-                && plan.pattern != Pattern::Pingpong,
-            sequels: Vec::new(),
             row: Row {
                 bytes: plan.size,
                 ..Row::new(manifest.side, stream.connection, stream.direction)
@@ -106,7 +93,7 @@ impl<'a> StreamRows<'a> {
     pub fn visit(
         mut self,
         replay: Replay,
-        visit: &mut impl FnMut(&Row, &[Sequel]) -> Result<()>,
+        visit: &mut impl FnMut(&Row) -> Result<()>,
     ) -> Result<()> {
         match self.row.direction {
             Direction::Tx => self.visit_sends(replay, visit),
@@ -118,7 +105,7 @@ impl<'a> StreamRows<'a> {
     fn visit_sends(
         &mut self,
         mut replay: Replay,
-        visit: &mut impl FnMut(&Row, &[Sequel]) -> Result<()>,
+        visit: &mut impl FnMut(&Row) -> Result<()>,
     ) -> Result<()> {
         let (mut outstanding, sender) = (Outstanding::default(), Some(&self.end.timeline));
         let (every, done_below) = (u64::from(self.plan.signal_every), self.tally.settled_below);
@@ -135,31 +122,28 @@ impl<'a> StreamRows<'a> {
         loop {
             let event = replay.next()?;
             let passed = match event {
-                Some(Event::Posted) => {
+                Some(ReplayEvent::Posted) => {
                     outstanding.push(&replay.posted)?;
                     if every == 1 {
                         continue;
                     }
                     0
                 }
-                Some(Event::Completed) => replay.completed.seq,
+                Some(ReplayEvent::Completed) => replay.completed.seq,
                 None => u64::MAX,
             };
             while let Some(posted) = outstanding.pop_if(|seq| seq < passed || is_unsignalled(seq)) {
                 self.set_post(posted.seq, sender.zip(Some(&posted)));
                 self.set_no_completion(without_completion(posted.seq));
-                visit(&self.row, &[])?;
+                visit(&self.row)?;
             }
             match event {
-                Some(Event::Posted) => {}
-                Some(Event::Completed) => {
+                Some(ReplayEvent::Posted) => {}
+                Some(ReplayEvent::Completed) => {
                     let posted = outstanding.pop_if(|seq| seq == passed);
                     self.set_post(passed, sender.zip(posted.as_ref()));
                     self.set_completion(&replay.completed);
-                    self.gather_sequels(&mut replay, &self.end.timeline, |seq| {
-                        Ok(outstanding.pop_if(|oldest| oldest == seq))
-                    })?;
-                    visit(&self.row, &self.sequels)?;
+                    visit(&self.row)?;
                 }
                 None => return Ok(()),
             }
@@ -170,7 +154,7 @@ impl<'a> StreamRows<'a> {
     fn visit_receives(
         &mut self,
         replay: Replay,
-        visit: &mut impl FnMut(&Row, &[Sequel]) -> Result<()>,
+        visit: &mut impl FnMut(&Row) -> Result<()>,
     ) -> Result<()> {
         let connection = self.row.connection;
         let posts_of = |end: &'a EndView| {
@@ -193,7 +177,7 @@ impl<'a> StreamRows<'a> {
         };
         let sampler = Sampler::new(self.plan, connection);
 
-        let mut arrivals = Arrivals::new(replay, self.tally.furthest_behind);
+        let mut arrivals = OrderedArrivals::new(replay, self.tally.furthest_behind);
         let (mut next_seq, mut posted) = (0, None);
         loop {
             let arrival = arrivals.next()?;
@@ -203,7 +187,7 @@ impl<'a> StreamRows<'a> {
                 while let Some(skipped) = posts.next_below(seq)? {
                     self.set_post(skipped.seq, sender.zip(Some(&skipped)));
                     self.set_no_completion(missing);
-                    visit(&self.row, &[])?;
+                    visit(&self.row)?;
                 }
                 if !is_repeat {
                     posted = posts.next_below(seq.saturating_add(1))?;
@@ -215,7 +199,7 @@ impl<'a> StreamRows<'a> {
                 {
                     self.set_post(skipped, None);
                     self.set_no_completion(missing);
-                    visit(&self.row, &[])?;
+                    visit(&self.row)?;
                 }
             }
             let Some(arrival) = arrival else {
@@ -238,55 +222,12 @@ impl<'a> StreamRows<'a> {
                     answered.wrapping_sub(self.end.timeline.at(request.at))
                 });
             }
-            if let (Some(replay), Some(posts), Some(sender)) =
-                (arrivals.if_in_order(), &mut posts, sender)
-            {
-                self.gather_sequels(replay, sender, |seq| posts.take(seq))?;
-                next_seq += self.sequels.len() as u64;
-            }
-            visit(&self.row, &self.sequels)?;
+            visit(&self.row)?;
         }
     }
 
-    /// Takes the completions that came with the row's, as far as sequels can stand for them. `post_of` takes a post.
     #[inline(always)]
-    fn gather_sequels(
-        &mut self,
-        replay: &mut Replay,
-        sender: &Timeline,
-        mut post_of: impl FnMut(u64) -> Result<Option<Posted>>,
-    ) -> Result<()> {
-        self.sequels.clear();
-        if !self.may_have_sequels || self.row.status != Status::Ok || self.row.latency_ns.is_none()
-        {
-            return Ok(());
-        }
-        let here = self
-            .polled
-            .bound_ns
-            .filter(|_| self.row.direction == Direction::Rx);
-        for seq in replay.rest_of_poll() {
-            let Some(Posted { at, in_flight, .. }) = post_of(seq)? else {
-                break;
-            };
-            let (posted_ns, there) = sender.place(sender.host_ns(at));
-            let (latency_ns, clock_bound_ns) = (
-                self.polled.ns.wrapping_sub(posted_ns),
-                joint_bound(here, there),
-            );
-            self.sequels.push(Sequel {
-                in_flight,
-                posted_ns,
-                latency_ns,
-                clock_bound_ns,
-            });
-        }
-        replay.pass_completions(self.sequels.len() as u64);
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn set_post(&mut self, seq: u64, post: Option<(&Timeline, &Posted)>) {
+    fn set_post(&mut self, seq: u64, post: Option<(&ClockMapping, &Posted)>) {
         let row = &mut self.row;
         (row.seq, row.in_flight) = (seq, post.map(|(_, posted)| posted.in_flight));
         (row.scheduled_ns, row.posted_ns) = (None, None);
@@ -313,17 +254,6 @@ impl<'a> StreamRows<'a> {
 
     #[inline(always)]
     fn set_completion(&mut self, completed: &Completed) {
-        if self.has_only_host_times && completed.status == WcStatus::SUCCESS {
-            (self.row.status, self.row.rtt_ns) = (Status::Ok, None);
-            self.set_poll(completed);
-            self.set_latency(self.polled.ns, self.polled.bound_ns);
-        } else {
-            self.set_detailed_completion(completed);
-        }
-    }
-
-    #[inline(never)]
-    fn set_detailed_completion(&mut self, completed: &Completed) {
         self.set_no_completion(completed.status.into());
         self.set_poll(completed);
         let row = &mut self.row;
@@ -407,7 +337,7 @@ impl<'a> StreamRows<'a> {
         });
         match self.stamps.convert(
             completed,
-            Window {
+            StampRange {
                 earliest_ns,
                 polled_ns: polled.host_ns,
             },

@@ -3,13 +3,13 @@
 //! A device can accept the flag and return something that is no clock, so the stamps themselves are
 //! examined: a sample of them before any row is made, and then each one.
 
-use super::NicClockFacts;
+use super::NicClockInfo;
 use super::Recording;
-use super::replay::{Completed, Event, Outstanding};
-use crate::clock::{Fit, Located, NicCounter, NicFit, NicTicks, Stopwatch};
+use super::replay::{Completed, Outstanding, ReplayEvent};
+use crate::clock::{ElapsedCounter, Fit, Located, NicCounter, NicFit, NicTicks};
 use crate::error::Result;
 use crate::plan::Timestamps;
-use crate::rdma::WcStatus;
+use crate::trace::WcStatus;
 
 const SECOND: i64 = 1_000_000_000;
 /// Allowed beyond a stamp's own bound, for coarse clocks and the unfenced reading before a post.
@@ -19,12 +19,12 @@ const REALTIME_DRIFT: f64 = 1000e-6;
 
 /// What a NIC stamp must lie between, on the host's clock.
 #[derive(Clone, Copy)]
-pub(super) struct Window {
+pub(super) struct StampRange {
     pub earliest_ns: i64,
     pub polled_ns: i64,
 }
 
-impl Window {
+impl StampRange {
     #[inline]
     fn holds(self, stamp: Located) -> bool {
         let slack = stamp.bound_ns + SLACK_NS;
@@ -63,7 +63,7 @@ pub(super) enum Stamps {
     Unused,
     Counter(NicCounter, NicFit),
     /// The counter cannot be read, so only differences mean anything.
-    Elapsed(NicCounter, Stopwatch),
+    Elapsed(NicCounter, ElapsedCounter),
     Wall(WallClock),
 }
 
@@ -76,7 +76,7 @@ pub(super) enum Stamp {
 impl Stamps {
     /// `None` if this stamp cannot be right.
     #[inline]
-    pub fn convert(&mut self, completed: &Completed, window: Window) -> Option<Stamp> {
+    pub fn convert(&mut self, completed: &Completed, window: StampRange) -> Option<Stamp> {
         let (ticks, wait) = (
             NicTicks(completed.ticks),
             window.polled_ns.wrapping_sub(window.earliest_ns) as f64,
@@ -120,14 +120,14 @@ impl WallClock {
     }
 }
 
-struct Specimen {
+struct StampSample {
     completed: Completed,
-    window: Window,
+    window: StampRange,
     starts_stream: bool,
 }
 
 /// The first completions of some streams from across the end.
-fn specimens(recording: &Recording) -> Result<Vec<Specimen>> {
+fn samples(recording: &Recording) -> Result<Vec<StampSample>> {
     let (manifest, mut found) = (&recording.manifest, Vec::new());
     for (_, mut replay) in recording
         .streams()
@@ -137,58 +137,58 @@ fn specimens(recording: &Recording) -> Result<Vec<Specimen>> {
         while let Some(event) = replay.next()?.filter(|_| found.len() < before + 512) {
             let completed = replay.completed;
             match event {
-                Event::Posted => outstanding.push(&replay.posted)?,
-                Event::Completed if completed.status == WcStatus::SUCCESS => {
+                ReplayEvent::Posted => outstanding.push(&replay.posted)?,
+                ReplayEvent::Completed if completed.status == WcStatus::SUCCESS => {
                     let posted =
                         std::iter::from_fn(|| outstanding.pop_if(|seq| seq <= completed.seq))
                             .last();
                     let earliest = posted.map_or(manifest.started, |posted| posted.at);
-                    let window = Window {
+                    let window = StampRange {
                         earliest_ns: manifest.scale.ns(earliest),
                         polled_ns: manifest.scale.ns(completed.at),
                     };
-                    found.push(Specimen {
+                    found.push(StampSample {
                         completed,
                         window,
                         starts_stream: found.len() == before,
                     });
                 }
-                Event::Completed => break,
+                ReplayEvent::Completed => break,
             }
         }
     }
     Ok(found)
 }
 
-fn mostly(specimens: &[Specimen], mut holds: impl FnMut(&Specimen) -> bool) -> bool {
+fn mostly(samples: &[StampSample], mut holds: impl FnMut(&StampSample) -> bool) -> bool {
     // One stamp in 65,536 is off on mlx4, so a single failure proves nothing, unless it is all there is.
-    let failures = specimens.iter().filter(|specimen| !holds(specimen)).count();
-    failures <= (specimens.len() / 10).max(usize::from(specimens.len() > 2))
+    let failures = samples.iter().filter(|sample| !holds(sample)).count();
+    failures <= (samples.len() / 10).max(usize::from(samples.len() > 2))
 }
 
 /// Without readings, all that can be asked is that the stamps move like a clock: forwards, and by
 /// as much as the host's did between one message's poll and a later one's post.
-fn moves_like_a_clock(specimens: &[Specimen], start: Stopwatch) -> bool {
-    let (mut stopwatch, mut previous_ns, mut least_lead) = (start, i64::MIN, f64::INFINITY);
+fn moves_like_a_clock(samples: &[StampSample], start: ElapsedCounter) -> bool {
+    let (mut stopwatch, mut previous_ns, mut min_lead) = (start, i64::MIN, f64::INFINITY);
     let plausible = mostly(
-        specimens,
-        |&Specimen {
+        samples,
+        |&StampSample {
              ref completed,
              window,
              starts_stream,
          }| {
             if starts_stream {
-                (stopwatch, previous_ns, least_lead) = (start, i64::MIN, f64::INFINITY);
+                (stopwatch, previous_ns, min_lead) = (start, i64::MIN, f64::INFINITY);
             }
             let elapsed = stopwatch.elapsed_ns(NicTicks(completed.ticks), window.polled_ns);
             let lead = |host_ns: i64| host_ns as f64 - elapsed as f64 * 1.01;
-            least_lead = least_lead.min(lead(window.polled_ns));
+            min_lead = min_lead.min(lead(window.polled_ns));
             elapsed >= std::mem::replace(&mut previous_ns, elapsed)
-                && lead(window.earliest_ns) <= least_lead + SLACK_NS
+                && lead(window.earliest_ns) <= min_lead + SLACK_NS
         },
     );
     let differ = |value: fn(&Completed) -> u64| {
-        specimens
+        samples
             .windows(2)
             .any(|two| value(&two[0].completed) != value(&two[1].completed))
     };
@@ -212,35 +212,32 @@ pub(super) fn realtime_fit(recording: &Recording) -> Option<Fit> {
 /// The NIC's wall clock, if it is in step with the host's but for whole seconds. Otherwise how far ahead it is.
 fn wall_clock(
     recording: &Recording,
-    specimens: &[Specimen],
+    samples: &[StampSample],
     counter: &Stamps,
 ) -> Result<WallClock, Option<i64>> {
     let realtime_to_host = realtime_fit(recording).ok_or(None)?;
     let host_to_realtime = realtime_to_host.inverse();
     // The counter tells when each completion really was. Without it, the most prompt poll comes closest.
-    let lead = |format: WallFormat, specimen: &Specimen| {
+    let lead = |format: WallFormat, sample: &StampSample| {
         let when = match counter {
-            Stamps::Counter(_, fit) => fit.locate(
-                NicTicks(specimen.completed.ticks),
-                specimen.window.polled_ns,
-            ),
+            Stamps::Counter(_, fit) => {
+                fit.locate(NicTicks(sample.completed.ticks), sample.window.polled_ns)
+            }
             _ => Located {
-                ns: specimen.window.polled_ns,
+                ns: sample.window.polled_ns,
                 bound_ns: 0.0,
             },
         };
         (
             format
-                .ns(specimen.completed.wallclock)
+                .ns(sample.completed.wallclock)
                 .wrapping_sub(host_to_realtime.locate(when.ns).ns),
             when.bound_ns,
         )
     };
     let typical_lead = |format| {
-        let mut leads: Vec<(i64, f64)> = specimens
-            .iter()
-            .map(|specimen| lead(format, specimen))
-            .collect();
+        let mut leads: Vec<(i64, f64)> =
+            samples.iter().map(|sample| lead(format, sample)).collect();
         leads.sort_by_key(|&(lead, _)| lead);
         let place = if matches!(counter, Stamps::Counter(..)) {
             leads.len() / 2
@@ -271,13 +268,13 @@ fn wall_clock(
         bound_ns,
         realtime_to_host,
     };
-    let fits = |specimen: &Specimen| {
-        specimen.window.holds(Located {
+    let fits = |sample: &StampSample| {
+        sample.window.holds(Located {
             bound_ns: lead_bound,
-            ..wall.locate(specimen.completed.wallclock)
+            ..wall.locate(sample.completed.wallclock)
         })
     };
-    if in_step && mostly(specimens, fits) {
+    if in_step && mostly(samples, fits) {
         Ok(wall)
     } else {
         Err(Some(lead))
@@ -285,61 +282,60 @@ fn wall_clock(
 }
 
 /// What examining an end's stamps found.
-pub(super) struct Verdict {
+pub(super) struct StampAssessment {
     pub stamps: Stamps,
     pub source: Timestamps,
     /// Why the source is not the one that the end recorded.
     pub fallback: Option<String>,
-    pub clock: Option<NicClockFacts>,
+    pub clock: Option<NicClockInfo>,
 }
 
 /// `None` if the end recorded no NIC stamps.
-pub(super) fn examine(recording: &Recording) -> Result<Option<Verdict>> {
+pub(super) fn examine(recording: &Recording) -> Result<Option<StampAssessment>> {
     let manifest = &recording.manifest;
     let Some(counter) = manifest.nic_counter.filter(|counter| counter.khz > 0) else {
         return Ok(None);
     };
-    let (layout, specimens) = (&manifest.tx_layout, specimens(recording)?);
+    let (layout, samples) = (&manifest.tx_layout, samples(recording)?);
     let (started_ns, ended_ns) = (
         manifest.scale.ns(manifest.started),
         manifest.scale.ns(manifest.ended),
     );
-    let mut clock = NicClockFacts {
+    let mut clock = NicClockInfo {
         advertised_hz: counter.khz.saturating_mul(1000),
         bits: counter.mask.count_ones(),
-        ..NicClockFacts::default()
+        ..NicClockInfo::default()
     };
 
     let mut stamps = Stamps::Unused;
     if let Some(fit) = NicFit::new(counter, manifest.nic_readings.as_slice(), &manifest.scale) {
         clock.measured_hz = Some(fit.measured_hz());
-        let fits = |specimen: &Specimen| {
-            specimen.window.holds(fit.locate(
-                NicTicks(specimen.completed.ticks),
-                specimen.window.polled_ns,
-            ))
+        let fits = |sample: &StampSample| {
+            sample
+                .window
+                .holds(fit.locate(NicTicks(sample.completed.ticks), sample.window.polled_ns))
         };
-        if layout.ticks && mostly(&specimens, fits) {
+        if layout.ticks && mostly(&samples, fits) {
             clock.bound_ns = Some(fit.worst_bound_ns(started_ns, ended_ns).ceil() as i64);
             stamps = Stamps::Counter(counter, fit);
         }
     } else if layout.ticks {
-        let first = specimens.first().map_or((0, 0), |first| {
+        let first = samples.first().map_or((0, 0), |first| {
             (first.completed.ticks, first.window.polled_ns)
         });
-        let stopwatch = Stopwatch::new(counter, NicTicks(first.0), first.1);
-        if moves_like_a_clock(&specimens, stopwatch) {
+        let stopwatch = ElapsedCounter::new(counter, NicTicks(first.0), first.1);
+        if moves_like_a_clock(&samples, stopwatch) {
             stamps = Stamps::Elapsed(counter, stopwatch);
         }
     }
 
     let mut fallback = None;
     if layout.wallclock {
-        match wall_clock(recording, &specimens, &stamps) {
+        match wall_clock(recording, &samples, &stamps) {
             Ok(wall) => {
                 (clock.wallclock_offset_ns, clock.bound_ns) =
                     (Some(wall.ahead_ns), Some(wall.bound_ns.ceil() as i64));
-                return Ok(Some(Verdict {
+                return Ok(Some(StampAssessment {
                     stamps: Stamps::Wall(wall),
                     source: Timestamps::Wallclock,
                     fallback,
@@ -361,14 +357,14 @@ pub(super) fn examine(recording: &Recording) -> Result<Option<Verdict>> {
         Stamps::Unused => {
             let fallback = fallback
                 .or_else(|| Some("the NIC's completion timestamps are not a clock".to_owned()));
-            Verdict {
+            StampAssessment {
                 stamps,
                 source: Timestamps::Host,
                 fallback,
                 clock: None,
             }
         }
-        _ => Verdict {
+        _ => StampAssessment {
             stamps,
             source: Timestamps::Nic,
             fallback,

@@ -11,11 +11,11 @@ use crossbeam_queue::ArrayQueue;
 
 use super::spool::{Chain, SpoolFile};
 use crate::error::{Error, Result};
-use crate::rdma::os_failure;
+use crate::os::spawn;
 use crate::units::format_size;
 
 /// Records that need no more than this stay in memory: 20 million sends with the host's timestamps.
-pub const MOST_IN_MEMORY: u64 = 464 << 20;
+pub const MAX_IN_MEMORY: u64 = 464 << 20;
 
 /// The chunks that a spooling end's journals share. Every journal holds one at all times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,7 +147,7 @@ struct Pool {
 }
 
 #[derive(Default)]
-struct Shared {
+struct StoreShared {
     pool: Option<Pool>,
     failure: OnceLock<Error>,
 }
@@ -163,7 +163,7 @@ pub struct Writer {
 struct Overflow {
     journal: usize,
     kept: Vec<Vec<u64>>,
-    shared: Arc<Shared>,
+    shared: Arc<StoreShared>,
 }
 
 impl Writer {
@@ -232,11 +232,11 @@ impl Writer {
 
 impl Pool {
     fn wait_for_chunk(&self, failure: &OnceLock<Error>) -> Option<Vec<u64>> {
-        const PATIENCE: Duration = Duration::from_secs(60);
+        const TIMEOUT: Duration = Duration::from_secs(60);
         let started = Instant::now();
         let chunk = loop {
             match self.empty.pop() {
-                None if failure.get().is_none() && started.elapsed() < PATIENCE => {
+                None if failure.get().is_none() && started.elapsed() < TIMEOUT => {
                     std::thread::yield_now()
                 }
                 found => break found,
@@ -316,13 +316,13 @@ fn mapped_chunk(words: usize, tick: &mut impl FnMut() -> Result<()>) -> Result<V
 }
 
 /// What an end's journals share.
-pub struct Store {
-    shared: Arc<Shared>,
+pub struct RecordStore {
+    shared: Arc<StoreShared>,
     spooling: Option<(Arc<SpoolFile>, JoinHandle<Vec<Stored>>)>,
     journals: usize,
 }
 
-impl Store {
+impl RecordStore {
     pub fn in_memory() -> Self {
         Self {
             shared: Arc::default(),
@@ -353,7 +353,7 @@ impl Store {
             closing: false.into(),
             waited_ns: 0.into(),
         };
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(StoreShared {
             pool: Some(pool),
             failure: OnceLock::new(),
         });
@@ -365,10 +365,7 @@ impl Store {
                 &for_thread.failure,
             )
         };
-        let thread = std::thread::Builder::new()
-            .name("spool".to_owned())
-            .spawn(drain);
-        let thread = thread.map_err(|error| os_failure("start the spooling thread", &error))?;
+        let thread = spawn("spool", drain)?;
         Ok(Self {
             shared,
             spooling: Some((file, thread)),
@@ -432,7 +429,7 @@ impl Store {
     }
 }
 
-impl Drop for Store {
+impl Drop for RecordStore {
     fn drop(&mut self) {
         self.stop_spooling();
     }
@@ -466,7 +463,7 @@ mod tests {
     const POOL_BYTES: u64 = 64 << 20;
 
     /// Writes each journal its own run of numbers, interleaved, and checks that they read back.
-    fn round_trip(mut store: Store, journals: u64, words: u64) -> (Option<Error>, u64) {
+    fn round_trip(mut store: RecordStore, journals: u64, words: u64) -> (Option<Error>, u64) {
         let mut writers: Vec<Writer> = (0..journals)
             .map(|_| store.writer(1000, &mut || Ok(())).unwrap())
             .collect();
@@ -490,7 +487,7 @@ mod tests {
         (shared.failure.get().cloned(), closed.spooled_bytes)
     }
 
-    fn spooling(limit: u64) -> Store {
+    fn spooling(limit: u64) -> RecordStore {
         let quota = move |bytes| {
             if bytes <= limit {
                 Ok(())
@@ -499,7 +496,7 @@ mod tests {
             }
         };
         let file = SpoolDir::new(Some(&std::env::temp_dir())).create_within(0, Box::new(quota));
-        Store::spooling(file.unwrap(), PoolShape::new(3, POOL_BYTES), &mut || Ok(())).unwrap()
+        RecordStore::spooling(file.unwrap(), PoolShape::new(3, POOL_BYTES), &mut || Ok(())).unwrap()
     }
 
     #[test]
@@ -519,7 +516,7 @@ mod tests {
 
     #[test]
     fn room_ends_with_a_chunk_and_only_kept_words_count() {
-        let mut store = Store::in_memory();
+        let mut store = RecordStore::in_memory();
         let mut writer = store.writer(3, &mut || Ok(())).unwrap();
         writer.room(4).copy_from_slice(&[0, 1, 2]);
         writer.keep(3);
@@ -533,6 +530,6 @@ mod tests {
 
     #[test]
     fn a_journal_in_memory_outgrows_its_estimate_without_loss() {
-        assert_eq!(round_trip(Store::in_memory(), 2, 20_000), (None, 0));
+        assert_eq!(round_trip(RecordStore::in_memory(), 2, 20_000), (None, 0));
     }
 }

@@ -2,14 +2,14 @@
 
 use serde::Deserialize;
 
-use super::{Facts, Manifest, PeerLink, Recording, Stored, Trace};
+use super::{PeerLink, Recording, RecordingManifest, RunInfo, Stored, Trace};
 use crate::clock::{Reading, Ticks};
 use crate::plan::{Plan, Side};
 
 #[derive(Deserialize)]
 struct Header {
     plan: Plan,
-    manifest: Manifest,
+    manifest: RecordingManifest,
     echoes: [u64; 2],
 }
 
@@ -25,7 +25,7 @@ pub fn join_untrusted(bytes: &[u8]) -> Option<Trace> {
     plan.check().ok()?;
     manifest.side = Side::Server;
     manifest.check_streams(&plan)?;
-    let recording = |manifest: Manifest| {
+    let recording = |manifest: RecordingManifest| {
         let mut words = words[1..]
             .as_chunks()
             .0
@@ -47,7 +47,7 @@ pub fn join_untrusted(bytes: &[u8]) -> Option<Trace> {
             manifest,
         }
     };
-    let client = recording(Manifest {
+    let client = recording(RecordingManifest {
         side: Side::Client,
         nic_counter: None,
         ..manifest.clone()
@@ -59,7 +59,7 @@ pub fn join_untrusted(bytes: &[u8]) -> Option<Trace> {
             after: before.plus(1000),
         },
     );
-    let mut trace = Trace::new(Facts::new(plan, 0));
+    let mut trace = Trace::new(RunInfo::new(plan, 0));
     trace.join(
         client,
         Some((recording(manifest), PeerLink::Probes(&probes))),

@@ -22,7 +22,7 @@ impl Warning {
 
 /// Each names its remedy.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Concern {
+pub enum WarningKind {
     SoftwareDevice {
         devices: String,
     },
@@ -84,7 +84,7 @@ pub enum Concern {
     },
 }
 
-impl Concern {
+impl WarningKind {
     pub const LARGE_PACKETS_REMEDY: &str = "a switch's MTU is the usual cause: raise it to the hosts', or lower theirs \
         with `ip link set DEV mtu 1500`. `ping -M do -s SIZE` finds the limit";
 

@@ -2,7 +2,7 @@
 
 use std::mem::{offset_of, size_of};
 
-use cqtrace::sys;
+use cqtrace::internals::sys;
 
 use crate::support::{World, is_available};
 
@@ -89,7 +89,7 @@ fn sizes_offsets_and_constants_match_the_headers() {
     expected.extend(constants());
     let statuses = (0..24).map(|code| {
         (
-            format!("IBV_WC_{}", cqtrace::rdma::WcStatus(code).name()),
+            format!("IBV_WC_{}", cqtrace::internals::WcStatus(code).name()),
             code.into(),
         )
     });

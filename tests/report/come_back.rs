@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cqtrace::plan::{Op, Pattern, Plan};
+use cqtrace::internals::{Op, Pattern, Plan};
 use tempfile::{TempDir, tempdir};
 
 use crate::made_up::{Run, plan};

@@ -3,9 +3,9 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use cqtrace::output::report_on_bytes;
-use cqtrace::plan::{Pattern, Plan};
-use cqtrace::stats::Threshold;
+use cqtrace::internals::Threshold;
+use cqtrace::internals::report_on_bytes;
+use cqtrace::internals::{Pattern, Plan};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -32,7 +32,7 @@ fn extreme() -> impl Strategy<Value = i64> + Clone {
 }
 
 /// The terminal's text, once it is checked that the page can be drawn or that the error has a remedy.
-fn sound_report(bytes: &[u8]) -> cqtrace::error::Result<String> {
+fn sound_report(bytes: &[u8]) -> cqtrace::internals::Result<String> {
     let (text, page) =
         report_on_bytes(bytes).inspect_err(|error| assert!(error.remedy().is_some(), "{error}"))?;
     assert!(!page.contains("NaN"), "{page}");

@@ -5,11 +5,11 @@ use std::io::Read;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use cqtrace::error::{Error, ErrorKind, Result};
-use cqtrace::output::{ExportPaths, Exports};
-use cqtrace::plan::{Op, Plan, WcField};
-use cqtrace::stats::Summary;
-use cqtrace::trace::{Row, Rows, RunStatus};
+use cqtrace::internals::Summary;
+use cqtrace::internals::{Error, ErrorKind, Result};
+use cqtrace::internals::{ExportPaths, Exports};
+use cqtrace::internals::{Op, Plan, WcField};
+use cqtrace::internals::{Row, Rows, RunStatus};
 use tempfile::tempdir;
 
 use crate::made_up::{Run, plan};

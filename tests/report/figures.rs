@@ -1,8 +1,8 @@
 //! Each figure means what docs/formats.md says.
 
-use cqtrace::plan::{Direction, Op, Pattern, Plan, Side, Timestamps};
-use cqtrace::stats::{Distribution, Figures, Summary};
-use cqtrace::trace::{Facts, Row, Status, Warning};
+use cqtrace::internals::{Direction, Op, Pattern, Plan, Side, Timestamps};
+use cqtrace::internals::{Distribution, Figures, Summary};
+use cqtrace::internals::{Row, RunInfo, Status, Warning};
 use serde_json::Value;
 
 use crate::made_up::{BOUND_NS, Run, plan};
@@ -363,12 +363,12 @@ fn the_json_follows_the_published_schema() {
         .iter_mut()
         .for_each(|row| row.latency_ns = Some(1_000_000));
     let mut stillborn = Run {
-        facts: Facts::new(plan(1, 1), 0),
+        facts: RunInfo::new(plan(1, 1), 0),
         rows: Vec::new(),
     };
     stillborn
         .facts
-        .mark_failed(&cqtrace::error::Error::failed("nobody listens"));
+        .mark_failed(&cqtrace::internals::Error::failed("nobody listens"));
     let without_facts = Summary {
         facts: None,
         ..full.clone()

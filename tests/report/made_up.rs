@@ -2,18 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use cqtrace::output::{ExportPaths, Exports};
-use cqtrace::plan::{Direction, Pattern, Plan, Side, Timestamps};
-use cqtrace::stats::{Summary, summarise};
-use cqtrace::trace::{
-    Batch, ClockMethod, End, Facts, NicClockFacts, PeerClock, Polling, Row, Setup, Status,
-    StreamTotals,
+use cqtrace::internals::{
+    Batch, ClockMethod, HostInfo, NicClockInfo, PeerClock, PollingCost, Row, RunInfo, Setup,
+    Status, StreamTotals,
 };
+use cqtrace::internals::{Direction, Pattern, Plan, Side, Timestamps};
+use cqtrace::internals::{ExportPaths, Exports};
+use cqtrace::internals::{Summary, summarise};
 
 pub const BOUND_NS: i64 = 300;
 
 pub struct Run {
-    pub facts: Facts,
+    pub facts: RunInfo,
     pub rows: Vec<Row>,
 }
 
@@ -26,8 +26,8 @@ pub fn plan(connections: u32, count: u64) -> Plan {
     }
 }
 
-fn end(host: &str, address: &str) -> End {
-    End {
+fn end(host: &str, address: &str) -> HostInfo {
+    HostInfo {
         host: host.into(),
         address: address.into(),
         device: "made_up0".into(),
@@ -38,18 +38,18 @@ fn end(host: &str, address: &str) -> End {
         software: true,
         timestamp_source: Some(Timestamps::Nic),
         timestamp_reason: "its stamps passed the checks".into(),
-        nic_clock: Some(NicClockFacts {
+        nic_clock: Some(NicClockInfo {
             measured_hz: Some(1e9),
             bound_ns: Some(80),
             ..Default::default()
         }),
-        polling: Some(Polling {
+        polling: Some(PollingCost {
             cpu_percent: 99.6,
             clock_read_ns: 9.0,
             longest_poll_gap_ns: 4100,
             ..Default::default()
         }),
-        ..End::default()
+        ..HostInfo::default()
     }
 }
 
@@ -101,7 +101,7 @@ impl Run {
     pub fn new(plan: Plan) -> Self {
         let count = plan.count.unwrap();
         let mut rows = Vec::new();
-        let mut facts = Facts::new(plan.clone(), 1_700_000_000_000_000_000);
+        let mut facts = RunInfo::new(plan.clone(), 1_700_000_000_000_000_000);
         for (side, direction) in plan.streams() {
             for connection in 0..plan.connections {
                 rows.extend((0..count).map(|seq| row(&plan, side, connection, direction, seq)));

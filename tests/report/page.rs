@@ -1,10 +1,10 @@
 //! The page that `--html` writes.
 
-use cqtrace::error::{Error, Result};
-use cqtrace::output::html::run_page;
-use cqtrace::plan::{Direction, Side};
-use cqtrace::stats::summarise;
-use cqtrace::trace::{Row, Rows, Warning};
+use cqtrace::internals::run_page;
+use cqtrace::internals::summarise;
+use cqtrace::internals::{Direction, Side};
+use cqtrace::internals::{Error, Result};
+use cqtrace::internals::{Row, Rows, Warning};
 
 use crate::browser::{BROWSERS, document};
 use crate::made_up::{Run, plan};

@@ -1,9 +1,9 @@
 //! A threshold passes only on a figure that was measured and that meets it.
 
-use cqtrace::error::{Error, ErrorKind};
-use cqtrace::plan::{Direction, Pattern, Plan, Timestamps};
-use cqtrace::stats::Threshold;
-use cqtrace::trace::{Concern, Row};
+use cqtrace::internals::Threshold;
+use cqtrace::internals::{Direction, Pattern, Plan, Timestamps};
+use cqtrace::internals::{Error, ErrorKind};
+use cqtrace::internals::{Row, WarningKind};
 
 use crate::made_up::{Run, plan};
 use crate::tools::{report, report_command};
@@ -178,8 +178,8 @@ fn the_exit_status_tells_a_miss_from_a_failed_run() {
 #[test]
 fn a_time_that_is_in_doubt_is_not_judged() {
     for concern in [
-        Concern::ClocksNotSynced { by_ns: 1_000_000 },
-        Concern::ClockJumped,
+        WarningKind::ClocksNotSynced { by_ns: 1_000_000 },
+        WarningKind::ClockJumped,
     ] {
         let mut run = even_run(Pattern::Stream);
         run.facts.warnings.push(concern.to_warning());
@@ -200,7 +200,7 @@ fn a_time_that_is_in_doubt_is_not_judged() {
         Err(ErrorKind::Failed),
         "the probes gave a bound, which has been lost"
     );
-    run.facts.clock.method = Some(cqtrace::trace::ClockMethod::Synced);
+    run.facts.clock.method = Some(cqtrace::internals::ClockMethod::Synced);
     assert_eq!(judge(&run, "rx.p99<1s"), Ok(()));
     run.rows
         .iter_mut()

@@ -1,9 +1,9 @@
 //! What the terminal's summary says.
 
-use cqtrace::error::{Error, ErrorKind};
-use cqtrace::output::summary_text;
-use cqtrace::plan::{Op, Pattern, Plan};
-use cqtrace::trace::Facts;
+use cqtrace::internals::RunInfo;
+use cqtrace::internals::summary_text;
+use cqtrace::internals::{Error, ErrorKind};
+use cqtrace::internals::{Op, Pattern, Plan};
 
 use crate::made_up::{Run, plan};
 
@@ -128,7 +128,7 @@ fn what_affects_the_figures_is_said() {
 #[test]
 fn a_run_that_never_started_says_so_and_shows_no_figures() {
     let mut run = Run {
-        facts: Facts::new(plan(1, 1000), 0),
+        facts: RunInfo::new(plan(1, 1000), 0),
         rows: Vec::new(),
     };
     run.facts.mark_failed(&Error::failed("nobody listens"));

@@ -1,17 +1,18 @@
 //! A polling thread's sending half: which connection may post, and posting.
 
+mod connection;
 mod reap;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::compose::Composer;
-use super::message::{MessageId, Naming};
-use super::meter::Meter;
-use super::notices::{Kind, Outbox};
-use super::outbound::Outbound;
+pub use self::connection::SendConnection;
+use super::credits::{CreditOutbox, NoticeKind};
+use super::loop_clock::LoopClock;
+use super::message::{MessageId, Numbering};
 use super::pacing::CATCH_UP;
 use super::worklist::Worklist;
+use super::wr_builder::WrBuilder;
 use crate::clock::Ticks;
 use crate::error::Result;
 use crate::plan::{Pattern, Plan, Side, Timestamps};
@@ -32,18 +33,18 @@ enum Turn {
 }
 
 pub struct Sender {
-    pub connections: Vec<Outbound>,
+    pub connections: Vec<SendConnection>,
     ready: Worklist,
     /// Paced connections whose next message is not due yet.
     scheduled: BinaryHeap<Reverse<(Ticks, u32)>>,
-    composer: Composer,
+    wr_builder: WrBuilder,
     composes_each: bool,
     checks_results: bool,
     stamps_posts: bool,
     /// Whether each post is one message like the last, unpaced, stamped and recorded, as it is by default.
     posts_are_bare: bool,
     turn: Turn,
-    naming: Naming,
+    numbering: Numbering,
     depth: u64,
     post_list: u64,
     /// The most messages between two polls, so that completions are not left waiting behind posts.
@@ -65,13 +66,13 @@ impl Sender {
     pub fn new(
         plan: &Plan,
         side: Side,
-        naming: Naming,
-        composer: Composer,
-        mut connections: Vec<Outbound>,
-        meter: &Meter,
+        numbering: Numbering,
+        wr_builder: WrBuilder,
+        mut connections: Vec<SendConnection>,
+        meter: &LoopClock,
     ) -> Self {
         for (index, connection) in connections.iter_mut().enumerate() {
-            composer.compose(
+            wr_builder.compose(
                 &mut connection.list,
                 MessageId { index, number: 0 },
                 plan.post_list,
@@ -83,13 +84,15 @@ impl Sender {
             connections,
             ready: Worklist::new(count),
             scheduled: BinaryHeap::with_capacity(count),
-            composes_each: composer.messages_differ(),
-            checks_results: composer.checks_results(),
+            composes_each: wr_builder.messages_differ(),
+            checks_results: wr_builder.checks_results(),
             posts_are_bare: plan.post_list == 1
                 && plan.sample == 1
                 && plan.timestamps != Timestamps::Off
-                && !(composer.messages_differ() || plan.is_paced(side) || plan.announces_writes()),
-            composer,
+                && !(wr_builder.messages_differ()
+                    || plan.is_paced(side)
+                    || plan.announces_writes()),
+            wr_builder,
             stamps_posts: plan.timestamps != Timestamps::Off,
             turn: match (plan.pattern, side) {
                 (Pattern::Pingpong, Side::Client) => Turn::Requests,
@@ -97,7 +100,7 @@ impl Sender {
                 _ if plan.uses_credits() => Turn::OnCredit,
                 _ => Turn::Freely,
             },
-            naming,
+            numbering,
             depth: plan.depth.into(),
             post_list: plan.post_list.into(),
             burst: plan.poll_batch.next_multiple_of(plan.post_list).into(),
@@ -219,7 +222,7 @@ impl Sender {
 
     /// Posts a burst on the connection whose turn it is, and says whether any was ready.
     #[inline(always)]
-    pub fn send(&mut self, meter: &mut Meter, outbox: &mut Outbox) -> Result<bool> {
+    pub fn send(&mut self, meter: &mut LoopClock, outbox: &mut CreditOutbox) -> Result<bool> {
         if !self.scheduled.is_empty() {
             self.wake_those_due(meter);
         }
@@ -235,7 +238,7 @@ impl Sender {
             connection.limit(self.depth, self.post_list),
         );
         let burst_ends = limit.min(before + self.burst);
-        let posting = match self.posts_are_bare && before >= self.naming.warmup {
+        let posting = match self.posts_are_bare && before >= self.numbering.warmup {
             true => self.post_bare(index, burst_ends, meter),
             false => self.post_up_to(index, burst_ends, meter),
         };
@@ -262,9 +265,9 @@ impl Sender {
 
     /// Posts the messages below `end`, as far as they are due.
     #[inline(never)]
-    fn post_up_to(&mut self, index: usize, end: u64, meter: &mut Meter) -> Result<()> {
+    fn post_up_to(&mut self, index: usize, end: u64, meter: &mut LoopClock) -> Result<()> {
         let connection = &mut self.connections[index];
-        let (clock, warmup, mut last_post) = (meter.clock, self.naming.warmup, meter.now);
+        let (clock, warmup, mut last_post) = (meter.clock, self.numbering.warmup, meter.now);
         while connection.posted < end {
             let mut due = None;
             if connection.pacer.is_some() {
@@ -281,7 +284,7 @@ impl Sender {
             );
             let id = MessageId { index, number };
             if self.composes_each {
-                connection.compose(&self.composer, id, count);
+                connection.compose(&self.wr_builder, id, count);
             }
             let posting = connection.list.post(id.pack(), count, || {
                 if self.stamps_posts {
@@ -290,7 +293,7 @@ impl Sender {
                     last_post
                 }
             });
-            last_post = posting.map_err(|error| error.within(self.naming.message(id)))?;
+            last_post = posting.map_err(|error| error.within(self.numbering.message(id)))?;
             connection.posted += u64::from(count);
             if number >= warmup {
                 connection.journal.posted(
@@ -320,8 +323,8 @@ impl Sender {
     /// [`Self::post_up_to`] for bare posts, in half the instructions. It stops early where a chunk of the journal
     /// ends, and their completions make the connection ready again.
     #[inline(never)]
-    fn post_bare(&mut self, index: usize, end: u64, meter: &mut Meter) -> Result<()> {
-        let Outbound {
+    fn post_bare(&mut self, index: usize, end: u64, meter: &mut LoopClock) -> Result<()> {
+        let SendConnection {
             list,
             journal,
             posted,
@@ -352,10 +355,10 @@ impl Sender {
         let next = MessageId::unpack(id);
         journal.keep_posts((next.number - std::mem::replace(posted, next.number)) as usize);
         meter.observe(last_post);
-        posting.map_err(|error| error.within(self.naming.message(next)))
+        posting.map_err(|error| error.within(self.numbering.message(next)))
     }
 
-    fn wake_those_due(&mut self, meter: &mut Meter) {
+    fn wake_those_due(&mut self, meter: &mut LoopClock) {
         meter.refresh();
         while let Some(&Reverse((_, index))) = self
             .scheduled
@@ -370,7 +373,7 @@ impl Sender {
 
     /// All that could be posted has completed: the warm-up is over, or replies are skipped, or the run is.
     #[cold]
-    fn cross_boundary(&mut self, index: usize, meter: &mut Meter, outbox: &mut Outbox) {
+    fn cross_boundary(&mut self, index: usize, meter: &mut LoopClock, outbox: &mut CreditOutbox) {
         meter.refresh();
         let connection = &mut self.connections[index];
         if connection.cross_boundary(meter.now) {
@@ -382,7 +385,7 @@ impl Sender {
         if connection.finish() {
             self.unfinished -= 1;
             self.short_of_credit -= usize::from(std::mem::take(&mut connection.is_short_of_credit));
-            outbox.add(Kind::Finished, index, connection.posted);
+            outbox.add(NoticeKind::Finished, index, connection.posted);
         }
     }
 
@@ -399,11 +402,11 @@ impl Sender {
     }
 
     /// On UD, gets connections going again that wait for something that may have been lost.
-    pub fn recover_from_loss(&mut self, now: Ticks, reply_timeout: u64, outbox: &mut Outbox) {
+    pub fn recover_from_loss(&mut self, now: Ticks, reply_timeout: u64, outbox: &mut CreditOutbox) {
         for (index, connection) in self.connections.iter_mut().enumerate() {
             if connection.starved_since.is_some() && connection.announced != connection.posted {
                 connection.announced = connection.posted;
-                outbox.add(Kind::Position, index, connection.posted);
+                outbox.add(NoticeKind::Position, index, connection.posted);
             }
             if self.turn == Turn::Requests && connection.has_waited_for_reply(now, reply_timeout) {
                 connection.allowed += 1;

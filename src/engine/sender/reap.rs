@@ -3,9 +3,9 @@
 use super::{ANNOUNCEMENTS, Sender};
 use crate::engine::Fault;
 use crate::engine::fault::phantom;
-use crate::engine::message::{MessageId, Runs};
-use crate::engine::meter::Meter;
-use crate::engine::outbound::Outbound;
+use crate::engine::loop_clock::LoopClock;
+use crate::engine::message::{CompletionSpans, MessageId};
+use crate::engine::sender::SendConnection;
 use crate::error::Result;
 use crate::rdma::Completions;
 
@@ -15,16 +15,16 @@ impl Sender {
     pub fn reap(
         &mut self,
         found: &mut Completions,
-        meter: &mut Meter,
+        meter: &mut LoopClock,
         fault: &mut Option<Fault>,
     ) -> Result<()> {
-        let warmup = self.naming.warmup;
+        let warmup = self.numbering.warmup;
         if self.warming_up > 0 {
             self.reap_warmup(found, fault)?;
         }
         found.check_for_one_run(None);
         let poll = meter.last_poll(found);
-        for run in Runs::of(found) {
+        for run in CompletionSpans::of(found) {
             let seq = run.first.number.wrapping_sub(warmup);
             if !run.succeeded {
                 self.offer_failure(found, run.place, fault);
@@ -53,7 +53,7 @@ impl Sender {
     /// Takes out the warm-up's completions, which are recorded nowhere.
     #[cold]
     fn reap_warmup(&mut self, found: &mut Completions, fault: &mut Option<Fault>) -> Result<()> {
-        let warmup = self.naming.warmup;
+        let warmup = self.numbering.warmup;
         for (place, completion) in found.entries().iter().enumerate() {
             match MessageId::unpack(completion.id()) {
                 id if id.number >= warmup => {}
@@ -69,18 +69,18 @@ impl Sender {
     fn offer_failure(&self, found: &Completions, place: usize, fault: &mut Option<Fault>) {
         let completion = &found.entries()[place];
         let what = match MessageId::unpack(completion.id()) {
-            id if id.number < ANNOUNCEMENTS => format!("sending on {}", self.naming.message(id)),
+            id if id.number < ANNOUNCEMENTS => format!("sending on {}", self.numbering.message(id)),
             id => format!(
                 "announcing a write on connection {}",
-                self.naming.connection(id.index)
+                self.numbering.connection(id.index)
             ),
         };
         Fault::of_completion(completion, what).offer_to(fault);
     }
 
     #[inline(always)]
-    fn connection(&mut self, id: MessageId) -> Result<&mut Outbound> {
-        let is_outstanding = |connection: &&mut Outbound| {
+    fn connection(&mut self, id: MessageId) -> Result<&mut SendConnection> {
+        let is_outstanding = |connection: &&mut SendConnection| {
             (connection.completed..connection.posted).contains(&id.number)
         };
         self.connections
@@ -91,14 +91,18 @@ impl Sender {
 
     /// This message is done, and so are the unsignalled ones before it.
     #[inline(always)]
-    fn complete(&mut self, id: MessageId, fault: &mut Option<Fault>) -> Result<&mut Outbound> {
+    fn complete(
+        &mut self,
+        id: MessageId,
+        fault: &mut Option<Fault>,
+    ) -> Result<&mut SendConnection> {
         let before = std::mem::replace(&mut self.connection(id)?.completed, id.number + 1);
         self.outstanding -= id.number + 1 - before;
         self.completed += id.number + 1 - before;
         self.ready.add(id.index);
         if self.checks_results
             && let Err(error) = (before..=id.number)
-                .try_for_each(|number| self.composer.check_result(MessageId { number, ..id }))
+                .try_for_each(|number| self.wr_builder.check_result(MessageId { number, ..id }))
         {
             Fault::from(error).offer_to(fault);
         }

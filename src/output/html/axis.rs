@@ -2,7 +2,7 @@
 
 use crate::stats::Unit;
 
-const MOST_TICKS: usize = 6;
+const MAX_TICKS: usize = 6;
 
 #[derive(Clone, Debug)]
 pub struct Axis {
@@ -94,19 +94,19 @@ impl Axis {
     }
 
     fn even_ticks(&self) -> Vec<f64> {
-        let least_step = (self.high - self.low) / MOST_TICKS as f64;
-        let least_step = if matches!(self.unit, Unit::MessagesPerSecond | Unit::BitsPerSecond) {
-            least_step
+        let min_step = (self.high - self.low) / MAX_TICKS as f64;
+        let min_step = if matches!(self.unit, Unit::MessagesPerSecond | Unit::BitsPerSecond) {
+            min_step
         } else {
-            least_step.max(1.0)
+            min_step.max(1.0)
         };
-        let decade = 10f64.powf(least_step.log10().floor());
+        let decade = 10f64.powf(min_step.log10().floor());
         let step = [1.0, 2.0, 5.0]
             .map(|factor| factor * decade)
             .into_iter()
-            .find(|&step| step >= least_step);
+            .find(|&step| step >= min_step);
         let step = step.unwrap_or(10.0 * decade);
-        (0..=MOST_TICKS)
+        (0..=MAX_TICKS)
             .map(|tick| ((self.low / step).ceil() + tick as f64) * step + 0.0)
             .collect()
     }

@@ -3,7 +3,7 @@
 use super::chart::{WIDTH, figure, hover};
 use super::escape;
 use crate::output::HeatMap;
-use crate::output::heat::{Cell, MOST_WITH_VALUES};
+use crate::output::heat::{Cell, MAX_WITH_VALUES};
 
 const LEFT: f64 = 96.0;
 const TOP: f64 = 38.0;
@@ -52,7 +52,7 @@ pub fn heat_chart(map: &HeatMap) -> String {
             };
             body +=
                 &format!("<path class=\"bar c{colour}\" fill-opacity=\"{opacity:.2}\" {shape}/>");
-            if map.rows.len() <= MOST_WITH_VALUES {
+            if map.rows.len() <= MAX_WITH_VALUES {
                 let centre = left + across / 2.0;
                 body += &format!(
                     "<text class=\"mid value\" x=\"{centre:.1}\" y=\"{baseline:.1}\">{}</text>",

@@ -1,12 +1,12 @@
 //! The page of one run.
 
 use super::{Page, run_charts};
-use crate::output::{digest, notes};
+use crate::output::{notes, summary_tables};
 use crate::stats::Summary;
 
 pub fn run_page(summary: &Summary) -> String {
-    let mut page = Page::new(&digest::title(summary));
-    if let Some(alarm) = digest::alarm(summary) {
+    let mut page = Page::new(&summary_tables::title(summary));
+    if let Some(alarm) = summary_tables::alarm(summary) {
         page.alert(&alarm);
     }
     page.notes(&[notes::setting(summary), notes::findings(summary)].concat());
@@ -16,10 +16,10 @@ pub fn run_page(summary: &Summary) -> String {
             warning.message, warning.remedy
         ));
     }
-    page.table(&digest::throughput(summary));
-    page.table(&digest::latency(summary, true));
+    page.table(&summary_tables::throughput(summary));
+    page.table(&summary_tables::latency(summary, true));
 
-    let streams = digest::timed_streams(summary);
+    let streams = summary_tables::timed_streams(summary);
     let over_time: Vec<_> = streams
         .iter()
         .filter_map(|stream| run_charts::latency_over_time(summary, stream))
@@ -42,7 +42,7 @@ pub fn run_page(summary: &Summary) -> String {
         &shapes.into_iter().flatten().collect::<Vec<_>>(),
     );
     page.charts("Where the time went", "", &run_charts::breakdown(summary));
-    page.table(&digest::slowest(summary, &streams, 10));
+    page.table(&summary_tables::slowest(summary, &streams, 10));
     let connections: Vec<_> = streams
         .iter()
         .filter_map(|stream| run_charts::connections(summary, stream))

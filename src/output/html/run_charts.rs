@@ -2,11 +2,11 @@
 
 use super::chart::{Bar, Plot, bar_chart};
 use super::{Axis, Point, Series, line_chart};
-use crate::output::digest::{self, count, moment, time};
-use crate::stats::{Connection, Distribution, Stream, Summary, Unit};
+use crate::output::summary_tables::{self, count, moment, time};
+use crate::stats::{ConnectionFigures, Distribution, Stream, Summary, Unit};
 use crate::units::format_nanos;
 
-const MOST_COLUMNS: usize = 256;
+const MAX_COLUMNS: usize = 256;
 const INK: usize = 7;
 const DELAYED: usize = 4;
 
@@ -18,11 +18,11 @@ fn colour(stream: &Stream) -> usize {
 /// With the bound, where two clocks are compared.
 fn name(summary: &Summary, stream: &Stream) -> String {
     let bound = if stream.is_one_way() {
-        format!(" {}", digest::bound(summary, stream))
+        format!(" {}", summary_tables::bound(summary, stream))
     } else {
         String::new()
     };
-    digest::headline_name(stream) + &bound
+    summary_tables::headline_name(stream) + &bound
 }
 
 fn run_time(starts: impl Iterator<Item = f64> + Clone) -> Axis {
@@ -42,7 +42,7 @@ fn run_time(starts: impl Iterator<Item = f64> + Clone) -> Axis {
 
 pub(super) fn latency_over_time(summary: &Summary, stream: &Stream) -> Option<String> {
     let headline = stream.figures.headline()?;
-    let timeline = stream.timeline.at_most(MOST_COLUMNS);
+    let timeline = stream.timeline.at_most(MAX_COLUMNS);
     let span = |start: i64| (start as f64, start as f64 + timeline.slice_ns() as f64);
     let middle = |start: i64| start as f64 + timeline.slice_ns() as f64 / 2.0;
     let slices: Vec<_> = timeline
@@ -161,7 +161,7 @@ pub(super) fn percentiles(summary: &Summary) -> Option<String> {
             points: points.collect(),
         }
     };
-    let streams = digest::timed_streams(summary);
+    let streams = summary_tables::timed_streams(summary);
     let mut series = Vec::new();
     for stream in &streams {
         let Some(headline) = stream.figures.headline() else {
@@ -276,7 +276,7 @@ fn parts(
 }
 
 pub(super) fn breakdown(summary: &Summary) -> Vec<String> {
-    let streams = digest::timed_streams(summary);
+    let streams = summary_tables::timed_streams(summary);
     let means = streams.iter().filter_map(|stream| {
         let (figures, transit) = (&stream.figures, stream.figures.headline()?.mean);
         let post_delay = figures
@@ -292,7 +292,7 @@ pub(super) fn breakdown(summary: &Summary) -> Vec<String> {
             ),
         ))
     });
-    let slowest = digest::slowest_of(&streams, 6)
+    let slowest = summary_tables::slowest_of(&streams, 6)
         .into_iter()
         .map(|(stream, message)| {
             let [post_delay, poll_delay] =
@@ -324,7 +324,7 @@ pub(super) fn connections(summary: &Summary, stream: &Stream) -> Option<String> 
         .connections
         .iter()
         .filter_map(|connection| Some((connection, connection.figures.headline()?)));
-    let timed: Vec<(&Connection, &Distribution)> = timed.collect();
+    let timed: Vec<(&ConnectionFigures, &Distribution)> = timed.collect();
     timed.get(1)?;
     let numbers = || {
         timed
@@ -340,7 +340,7 @@ pub(super) fn connections(summary: &Summary, stream: &Stream) -> Option<String> 
                 .flat_map(|(_, time)| [time.p50 as f64, time.max as f64]),
         ),
     );
-    let groups = || timed.chunks(timed.len().div_ceil(MOST_COLUMNS));
+    let groups = || timed.chunks(timed.len().div_ceil(MAX_COLUMNS));
     let legend = [(INK, "max"), (DELAYED, "p99"), (colour(stream), "p50")];
     let readers: [fn(&Distribution) -> i64; 3] =
         [|time| time.max, |time| time.p99, |time| time.p50];

@@ -11,12 +11,12 @@ use crate::error::{Error, Result};
 
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 /// Well above the summary of the most connections that a plan can have.
-const MOST_JSON_BYTES: u64 = 1 << 29;
+const MAX_JSON_BYTES: u64 = 1 << 29;
 
 trait Seekable: Read + Seek {}
 impl<T: Read + Seek> Seekable for T {}
 
-pub struct Input(Box<dyn Seekable>);
+pub struct InputFile(Box<dyn Seekable>);
 
 pub(super) fn read_error(cause: io::Error) -> Error {
     use io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
@@ -38,7 +38,7 @@ pub(super) fn scratch_error(cause: io::Error) -> Error {
     .help("set TMPDIR to a folder with room for the trace")
 }
 
-impl Input {
+impl InputFile {
     /// `-` is standard input. A pipe is first copied to a temporary file.
     pub fn open(path: &Path) -> Result<Self> {
         let mut stream: Box<dyn Read> = if path != Path::new("-") {
@@ -94,6 +94,6 @@ impl Input {
     }
 
     pub fn whole_text(&mut self) -> Result<String> {
-        Ok(String::from_utf8_lossy(&self.head(MOST_JSON_BYTES)?).into_owned())
+        Ok(String::from_utf8_lossy(&self.head(MAX_JSON_BYTES)?).into_owned())
     }
 }

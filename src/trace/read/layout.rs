@@ -24,7 +24,7 @@ const TIMES: [Column; 7] = [
     Column::Rtt,
 ];
 /// As many as a plan can have. Each costs memory in the summary.
-const MOST_CONNECTIONS: u32 = 16_384;
+const MAX_CONNECTIONS: u32 = 16_384;
 const USE_THE_ORIGINAL: &str = "mend or remove that line, or use the trace as cqtrace wrote it";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,7 +64,7 @@ pub(super) fn field_named(name: &[u8]) -> Option<Field> {
     fields.find(|field| !name.is_empty() && letters(field.name().as_bytes()) == name)
 }
 
-pub(super) struct Layout {
+pub(super) struct CsvLayout {
     /// `None` for a column that someone added.
     fields: Vec<Option<Field>>,
     delimiter: u8,
@@ -132,7 +132,7 @@ fn bad_cell(field: Field, cell: &[u8], flaw: Flaw) -> Error {
     Error::failed(format!("{} '{shown}' {problem}", field.name())).help(help)
 }
 
-impl Layout {
+impl CsvLayout {
     pub fn of(header: &Records<'_>) -> Result<Self> {
         let fields: Vec<_> = header.cells().map(field_named).collect();
         let has = |column| fields.contains(&Some(Field::Column(column)));
@@ -328,7 +328,7 @@ impl Layout {
             Column::Connection => {
                 let connection = fit(number()?)?.ok_or(Flaw::NotWhole)?;
                 row.connection = Some(connection)
-                    .filter(|&number| number < MOST_CONNECTIONS)
+                    .filter(|&number| number < MAX_CONNECTIONS)
                     .ok_or(Flaw::OutOfRange)?;
             }
             Column::Seq => row.seq = fit(number()?)?.ok_or(Flaw::NotWhole)?,

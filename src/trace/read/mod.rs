@@ -10,8 +10,8 @@ mod sort;
 
 use std::cell::RefCell;
 
-pub use self::input::Input;
-use self::layout::Layout;
+pub use self::input::InputFile;
+use self::layout::CsvLayout;
 use self::records::Records;
 use self::sort::{Key, Sorted, Sorter};
 use super::{Column, ExtraColumns, Row, Rows, Status, Warning};
@@ -49,8 +49,8 @@ pub struct StreamCensus {
 
 /// A CSV whose rows come in the trace's order, whatever their order in the file.
 pub struct SavedTrace {
-    input: RefCell<Input>,
-    layout: Layout,
+    input: RefCell<InputFile>,
+    layout: CsvLayout,
     sorted: Option<Sorted>,
     census: [[StreamCensus; 2]; 2],
     notices: Vec<Warning>,
@@ -62,11 +62,11 @@ fn blank_row() -> Row {
 
 /// Calls `visit` with each row and the record that it came from.
 fn scan(
-    input: &mut Input,
-    mut visit: impl FnMut(&Row, &Records<'_>, &Layout) -> Result<()>,
-) -> Result<(Layout, Vec<Warning>)> {
+    input: &mut InputFile,
+    mut visit: impl FnMut(&Row, &Records<'_>, &CsvLayout) -> Result<()>,
+) -> Result<(CsvLayout, Vec<Warning>)> {
     let mut records = Records::at_header(input.text()?)?;
-    let layout = Layout::of(&records).map_err(|error| records.locate(error))?;
+    let layout = CsvLayout::of(&records).map_err(|error| records.locate(error))?;
     let (mut row, mut notices) = (blank_row(), layout.notices());
     while records.advance()? {
         layout
@@ -96,7 +96,7 @@ fn scan(
 
 impl SavedTrace {
     /// `progress` is told now and then how many rows have been checked.
-    pub fn open(mut input: Input, mut progress: impl FnMut(u64)) -> Result<Self> {
+    pub fn open(mut input: InputFile, mut progress: impl FnMut(u64)) -> Result<Self> {
         let mut census = [[StreamCensus::default(); 2]; 2];
         let (mut previous, mut is_ordered, mut rows) = (None::<Key>, true, 0u64);
         let (layout, notices) = scan(&mut input, |row, records, _| {
@@ -132,7 +132,7 @@ impl SavedTrace {
         })
     }
 
-    fn sort(input: &mut Input) -> Result<Sorted> {
+    fn sort(input: &mut InputFile) -> Result<Sorted> {
         let mut sorter = Sorter::new(Sorter::USUAL_MEMORY)?;
         scan(input, |row, records, layout| {
             sorter.add(Key::of(row, records.line()), layout.known_cells(records))

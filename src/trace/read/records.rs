@@ -10,8 +10,8 @@ use super::layout::field_named;
 use crate::error::{Error, Result};
 
 const HEADER_WITHIN: u64 = 1 << 16;
-const MOST_RECORD_BYTES: usize = 1 << 16;
-const MOST_CELLS: usize = 1 << 14;
+const MAX_RECORD_BYTES: usize = 1 << 16;
+const MAX_CELLS: usize = 1 << 14;
 const DELIMITERS: [u8; 4] = *b",;\t|";
 
 pub(super) struct Records<'a> {
@@ -81,8 +81,8 @@ impl<'a> Records<'a> {
             delimiter,
             newline,
             line: 0,
-            bytes: vec![0; MOST_RECORD_BYTES],
-            ends: vec![0; MOST_CELLS],
+            bytes: vec![0; MAX_RECORD_BYTES],
+            ends: vec![0; MAX_CELLS],
             cells: 0,
             is_terminated: true,
         };

@@ -112,9 +112,9 @@ pub(super) struct Sorted {
 }
 
 /// What is left of one run.
-struct Run<'a>(&'a File, Range<u64>);
+struct SortedRun<'a>(&'a File, Range<u64>);
 
-impl Read for Run<'_> {
+impl Read for SortedRun<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let wanted = (self.1.end - self.1.start).min(buffer.len() as u64) as usize;
         self.0
@@ -139,7 +139,7 @@ impl Sorted {
     ) -> Result<()> {
         let buffer = (Sorter::USUAL_MEMORY / self.runs.len()).clamp(1 << 11, 1 << 16);
         let open =
-            |run: &Range<u64>| BufReader::with_capacity(buffer, Run(&self.file, run.clone()));
+            |run: &Range<u64>| BufReader::with_capacity(buffer, SortedRun(&self.file, run.clone()));
         let mut runs: Vec<_> = self.runs.iter().map(open).collect();
         let mut heads = BinaryHeap::new();
         for (number, run) in runs.iter_mut().enumerate() {

@@ -4,8 +4,10 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cqtrace::peer::{Dialer, Route, Step};
-use cqtrace::rdma::{CmEvent, CmEventKind, CmId, ConnectParams, Device, EventChannel, Pd, Service};
+use cqtrace::internals::{
+    CmEvent, CmEventKind, CmId, ConnectParams, Device, EventChannel, Pd, Service,
+};
+use cqtrace::internals::{Dialer, Route, Step};
 use nix::sys::signal::Signal;
 
 use super::signals::{reaction, timeout};
@@ -209,7 +211,7 @@ fn next_event(channel: &Arc<EventChannel>) -> CmEvent {
         if let Some(event) = channel.next_event().unwrap() {
             return event;
         }
-        cqtrace::engine::wait_for_input([channel.as_fd()], Duration::from_secs(1)).unwrap();
+        cqtrace::internals::wait_for_input([channel.as_fd()], Duration::from_secs(1)).unwrap();
     }
 }
 
@@ -241,7 +243,7 @@ fn speak_version_2(server: std::net::SocketAddr) {
         match step.unwrap() {
             Step::Wait => {}
             Step::Prepare((), id) => {
-                let settings = cqtrace::engine::LinkSettings {
+                let settings = cqtrace::internals::ChannelSettings {
                     name: "",
                     message_bytes: 8,
                     dialled: true,
@@ -250,7 +252,7 @@ fn speak_version_2(server: std::net::SocketAddr) {
                 };
                 let pd = Pd::new(&Device::of(&id).unwrap()).unwrap();
                 let qp = link
-                    .insert(cqtrace::engine::Link::new(&id, &pd, &settings).unwrap())
+                    .insert(cqtrace::internals::MessageChannel::new(&id, &pd, &settings).unwrap())
                     .qp();
                 step = dialer.connect(
                     qp,

@@ -1,0 +1,12 @@
+//! One file for each command.
+
+pub mod compare;
+pub mod completions;
+pub mod devices;
+pub mod mesh;
+pub mod report;
+pub mod run;
+pub mod serve;
+pub mod sweep;
+pub mod ucmatose;
+pub mod udaddy;

@@ -1,0 +1,82 @@
+//! `cqtrace report`: a summary, and any export, from saved files.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueHint};
+
+use crate::cli::export::ExportArgs;
+use crate::error::{Error, Result};
+use crate::output::{Companion, Saved};
+use crate::trace::RunStatus;
+
+const EXAMPLES: &str = "\
+Examples:
+  cqtrace report t.csv --html t.html
+  cqtrace report t.csv.gz --require 'p99<20us'
+  cqtrace report edited.csv --summary t.csv.json";
+
+#[derive(Args, Debug)]
+#[command(after_help = EXAMPLES)]
+pub struct ReportArgs {
+    /// A trace from --csv, in any row order, a summary from --json, or the folder of a sweep or a mesh; - is standard input
+    #[arg(value_name = "TRACE_OR_DIR", value_hint = ValueHint::AnyPath)]
+    input: PathBuf,
+
+    /// The JSON that was saved with the trace [default: TRACE.json]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    summary: Option<PathBuf>,
+
+    /// Take the rows as they are, and read no JSON
+    #[arg(long, conflicts_with = "summary")]
+    rows_only: bool,
+
+    #[command(flatten)]
+    exports: ExportArgs,
+}
+
+impl ReportArgs {
+    pub fn run(&self) -> Result<()> {
+        if self.input.is_dir() {
+            if self.summary.is_some() || self.rows_only {
+                return Err(Error::usage(
+                    "--summary and --rows-only are for a trace, not a folder",
+                )
+                .help("leave them out"));
+            }
+            return crate::cli::folder::report(&self.input, &self.exports);
+        }
+        let companion = match &self.summary {
+            Some(path) => Companion::At(path),
+            None if self.rows_only => Companion::Ignored,
+            None => Companion::Beside,
+        };
+        let paths = self.exports.paths();
+        paths.spare(&self.input)?;
+        companion
+            .path(&self.input)
+            .map_or(Ok(()), |json| paths.spare(&json))?;
+        let exports = self.exports.open()?;
+
+        let saved = Saved::open(&self.input, companion)?;
+        if matches!(saved, Saved::Summary(_))
+            && (paths.print || paths.csv.is_some() || self.summary.is_some())
+        {
+            return Err(Error::usage(format!(
+                "{} is a summary, which has no rows",
+                self.input.display()
+            ))
+            .help("--print, --csv and --summary need the trace"));
+        }
+        let status = saved.status();
+        saved.export(exports)?;
+        match status {
+            Some(status) if status != RunStatus::Complete && !self.exports.require.is_empty() => {
+                Err(Error::failed(format!(
+                    "--require cannot be judged: the run's status is {status}"
+                ))
+                .help("thresholds hold only for a complete run; repeat it"))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! `cqtrace run`.
+
+use clap::Args;
+
+use crate::cli::export::ExportArgs;
+use crate::cli::host::ClientArgs;
+use crate::cli::workload::WorkloadArgs;
+use crate::error::Result;
+use crate::os::Interrupt;
+use crate::output::{Exports, ProgressDisplay, print_error};
+use crate::peer::Observer;
+use crate::trace::Trace;
+
+const EXAMPLES: &str = "\
+Examples:
+  cqtrace run node1 -c 4 -C 10k -S 4k --csv t.csv     Trace 4 connections, both ways
+  cqtrace run node1 --pattern pingpong                Idle latency
+  cqtrace run node1 --rate 100k --duration 10s        Latency at a set load
+  cqtrace run --loopback -C 5 --print                 Both ends here, a line for each message";
+
+#[derive(Args, Debug)]
+#[command(after_help = EXAMPLES)]
+pub struct RunArgs {
+    #[command(flatten)]
+    workload: WorkloadArgs,
+    #[command(flatten)]
+    client: ClientArgs,
+    #[command(flatten)]
+    export: ExportArgs,
+}
+
+impl Observer for ProgressDisplay {
+    fn progress(&mut self, phase: &str, done: u64, total: Option<u64>) {
+        self.update(phase, done, total);
+    }
+}
+
+impl RunArgs {
+    pub fn run(self) -> Result<()> {
+        let request = self.workload.request();
+        request.fit(&[])?;
+        let client = self.client.client(Interrupt::from_signals()?)?;
+        let exports = self.export.open()?;
+        let trace = client.run(&request, &mut ProgressDisplay::new())?;
+        export(exports, &trace)
+    }
+}
+
+/// Shows why a run failed before its export, which can take long, and exports it all the same.
+pub fn export(exports: Exports, trace: &Trace) -> Result<()> {
+    let Some(failure) = &trace.error else {
+        return exports
+            .heeding_signals()
+            .finish(&trace.facts, trace)
+            .map(drop);
+    };
+    print_error(failure);
+    if let Err(error) = exports.finish(&trace.facts, trace) {
+        print_error(&error);
+    }
+    Err(failure.clone().already_shown())
+}

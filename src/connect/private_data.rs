@@ -1,0 +1,185 @@
+//! The private data of connection requests, acceptances and rejections.
+//!
+//! All start with the magic number and the protocol's version, and will in every version, so that
+//! any two can tell each other why they cannot talk. Numbers are little-endian.
+
+use crate::error::{Error, ErrorKind};
+
+const MAGIC: [u8; 4] = *b"CQTR";
+pub const VERSION: u16 = 1;
+/// What a UD rejection can carry, which is the least.
+const REJECTION_BYTES: usize = 136;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    Control,
+    Credits,
+    Data,
+    PathCheck,
+}
+
+const PURPOSES: [Purpose; 4] = [
+    Purpose::Control,
+    Purpose::Credits,
+    Purpose::Data,
+    Purpose::PathCheck,
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PrivateData {
+    pub purpose: Purpose,
+    pub run: u64,
+    /// The thread or the connection. In an acceptance on XRC, the SRQ's number.
+    pub index: u32,
+}
+
+/// Why private data is not a greeting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ForeignPeer {
+    OtherProgram,
+    OtherVersion(u16),
+}
+
+impl ForeignPeer {
+    /// `who` is the other end, and `remedy` what to do if it is not cqtrace.
+    pub fn error(self, who: impl std::fmt::Display, remedy: &str) -> Error {
+        match self {
+            Self::OtherProgram => {
+                Error::failed(format!("{who} is not cqtrace: it may be ucmatose, rping or another program"))
+                    .help(remedy)
+            }
+            Self::OtherVersion(theirs) => Error::failed(format!(
+                "{who} speaks version {theirs} of cqtrace's protocol, and this end version {VERSION}"
+            ))
+            .help("install the same release of cqtrace on both hosts"),
+        }
+    }
+}
+
+fn with_header(parts: &[&[u8]]) -> Vec<u8> {
+    [&[&MAGIC, &VERSION.to_le_bytes()[..]], parts]
+        .concat()
+        .concat()
+}
+
+fn after_header(data: &[u8]) -> Result<&[u8], ForeignPeer> {
+    let (version, rest) = data
+        .strip_prefix(&MAGIC)
+        .and_then(<[u8]>::split_first_chunk)
+        .ok_or(ForeignPeer::OtherProgram)?;
+    match u16::from_le_bytes(*version) {
+        VERSION => Ok(rest),
+        other => Err(ForeignPeer::OtherVersion(other)),
+    }
+}
+
+impl PrivateData {
+    pub fn encode(self) -> Vec<u8> {
+        with_header(&[
+            &[self.purpose as u8, 0],
+            &self.run.to_le_bytes(),
+            &self.index.to_le_bytes(),
+        ])
+    }
+
+    pub fn decode(data: &[u8]) -> Result<Self, ForeignPeer> {
+        let rest = after_header(data)?;
+        let fields = || {
+            let ([purpose, _], rest) = rest.split_first_chunk()?;
+            let (run, rest) = rest.split_first_chunk()?;
+            let (purpose, index) = (
+                *PURPOSES.get(usize::from(*purpose))?,
+                u32::from_le_bytes(*rest.first_chunk()?),
+            );
+            Some(Self {
+                purpose,
+                run: u64::from_le_bytes(*run),
+                index,
+            })
+        };
+        fields().ok_or(ForeignPeer::OtherProgram)
+    }
+
+    /// Whether private data is from `cqtrace run` or `cqtrace serve`, of any version.
+    pub fn is_from_cqtrace(data: &[u8]) -> bool {
+        after_header(data) != Err(ForeignPeer::OtherProgram)
+    }
+}
+
+/// Whether the plan was refused, the text's length, then the message and its remedy on a line each.
+/// What does not fit is cut off.
+pub fn encode_rejection(error: &Error) -> Vec<u8> {
+    let mut text = format!(
+        "{}\n{}",
+        error.message(),
+        error.remedy().unwrap_or_default()
+    );
+    while text.len() > REJECTION_BYTES - 8 {
+        text.pop();
+    }
+    with_header(&[
+        &[
+            u8::from(error.kind() == ErrorKind::Unsupported),
+            text.len() as u8,
+        ],
+        text.as_bytes(),
+    ])
+}
+
+pub fn decode_rejection(data: &[u8]) -> Result<Error, ForeignPeer> {
+    let (&[is_refusal, length], rest) = after_header(data)?
+        .split_first_chunk()
+        .ok_or(ForeignPeer::OtherProgram)?;
+    let text = String::from_utf8_lossy(&rest[..rest.len().min(length.into())]);
+    let (message, remedy) = text
+        .split_once('\n')
+        .filter(|(_, remedy)| !remedy.is_empty())
+        .unwrap_or((text.trim(), "see the server's output"));
+    Ok(Error::new(
+        if is_refusal == 1 {
+            ErrorKind::Unsupported
+        } else {
+            ErrorKind::Failed
+        },
+        message,
+    )
+    .help(remedy))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_greeting_has_its_documented_bytes_and_survives_padding() {
+        let greeting = PrivateData {
+            purpose: Purpose::Data,
+            run: 0x0807_0605_0403_0201,
+            index: 258,
+        };
+        let mut data =
+            b"CQTR\x01\x00\x02\x00\x01\x02\x03\x04\x05\x06\x07\x08\x02\x01\x00\x00".to_vec();
+        assert_eq!(greeting.encode(), data);
+        data.resize(56, 0);
+        assert_eq!(PrivateData::decode(&data), Ok(greeting));
+        assert_eq!(
+            PrivateData::decode(&[0; 56]),
+            Err(ForeignPeer::OtherProgram)
+        );
+        assert_eq!(
+            PrivateData::decode(b"CQTR\x02\x00"),
+            Err(ForeignPeer::OtherVersion(2))
+        );
+    }
+
+    #[test]
+    fn a_rejection_keeps_its_reason_and_fits_a_datagram_reply() {
+        let error = Error::unsupported("too many clients").help("wait");
+        assert_eq!(decode_rejection(&encode_rejection(&error)), Ok(error));
+        let long = encode_rejection(&Error::failed("é".repeat(200)));
+        assert_eq!(
+            (long.len(), decode_rejection(&long).unwrap().message()),
+            (136, "é".repeat(64).as_str())
+        );
+    }
+}

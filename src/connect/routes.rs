@@ -1,0 +1,106 @@
+//! Which addresses to dial from and to, and trying them until one answers.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use super::Route;
+use crate::error::{Error, Result};
+use crate::os::{Interrupt, wait_for_input};
+use crate::rdma::{DeviceName, LocalAddress, Service, lookup_host};
+use crate::units::format_duration;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+/// `--bind` and `--device`.
+#[derive(Clone, Debug, Default)]
+pub struct LocalChoice {
+    pub bind: Option<String>,
+    pub device: Option<DeviceName>,
+}
+
+impl LocalChoice {
+    /// The chosen addresses, with port 0. None if the choice is left to rdma_cm.
+    pub fn addresses(&self, timeout: Duration) -> Result<Vec<SocketAddr>> {
+        match (&self.bind, &self.device) {
+            (Some(host), _) => lookup_host(host, 0, timeout),
+            (None, Some(device)) => Ok(LocalAddress::usable(Some(device))?
+                .iter()
+                .map(|local| local.address)
+                .collect()),
+            (None, None) => Ok(Vec::new()),
+        }
+    }
+}
+
+fn is_link_local(address: &SocketAddr) -> bool {
+    matches!(address, SocketAddr::V6(v6) if v6.ip().is_unicast_link_local())
+}
+
+/// Each of the server's addresses, from the local one that suits it.
+pub fn routes(to: &[SocketAddr], from: &[SocketAddr]) -> Result<Vec<Route>> {
+    let route = |&to: &SocketAddr| {
+        let same_family = from.iter().filter(|from| from.is_ipv6() == to.is_ipv6());
+        let suited = same_family
+            .min_by_key(|from| is_link_local(from) != is_link_local(&to))
+            .copied();
+        (from.is_empty() || suited.is_some()).then_some(Route {
+            service: Service::Rc,
+            from: suited,
+            to,
+            tos: None,
+            ack_timeout: None,
+        })
+    };
+    let routes: Vec<Route> = to.iter().filter_map(route).collect();
+    if routes.is_empty() {
+        return Err(Error::usage(
+            "the server's address and the local one are not both IPv4 or both IPv6",
+        )
+        .help("change --bind or --device, or give the server's other address"));
+    }
+    Ok(routes)
+}
+
+/// What came of trying one route.
+pub enum RouteOutcome<T> {
+    Connected(T),
+    NobodyListening,
+    /// Another of the host's addresses may do.
+    Unreachable(Error),
+}
+
+/// Tries each route in turn, again and again while nobody listens, so that the client may start first.
+/// `attempt` is given the deadline, and `remedy` says what to start there.
+pub fn keep_trying<T>(
+    mut routes: Vec<Route>,
+    timeout: Duration,
+    interrupt: &Interrupt,
+    remedy: &str,
+    mut attempt: impl FnMut(Route, Instant) -> Result<RouteOutcome<T>>,
+) -> Result<T> {
+    let deadline = Instant::now() + timeout;
+    loop {
+        let (mut unreachable, mut worth_retrying) = (None, Vec::new());
+        for route in routes {
+            match attempt(route, deadline)? {
+                RouteOutcome::Connected(connection) => return Ok(connection),
+                RouteOutcome::NobodyListening => worth_retrying.push(route),
+                RouteOutcome::Unreachable(error) => unreachable = unreachable.or(Some(error)),
+            }
+            interrupt.check()?;
+        }
+        routes = worth_retrying;
+        let Some(Route { to, .. }) = routes.first() else {
+            return Err(unreachable.expect("there was a route"));
+        };
+        if Instant::now() + RETRY_PAUSE >= deadline {
+            let (host, port, waited) = (to.ip(), to.port(), format_duration(timeout));
+            return Err(Error::failed(format!(
+                "nobody is listening on {host} port {port}, after {waited} of trying"
+            ))
+            .help(remedy));
+        }
+        wait_for_input([interrupt.as_fd()], RETRY_PAUSE)?;
+    }
+}

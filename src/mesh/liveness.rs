@@ -1,0 +1,202 @@
+//! Shows the other ranks that this one lives, and waits for them only while they show the same.
+
+use std::collections::HashMap;
+use std::os::fd::AsFd;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::shared_dir::{RankState, SharedDir};
+use crate::error::{Error, Result};
+use crate::os::Interrupt;
+use crate::os::wait_for_input;
+use crate::units::format_duration;
+
+/// The longest pause between two looks at a file.
+pub const MAX_PAUSE: Duration = Duration::from_millis(100);
+/// How many ranks to look at for a sign of life, before joining.
+const WITNESSES: usize = 16;
+
+pub enum RankStatus {
+    Ready(RankState),
+    NotYet,
+    Gone,
+}
+
+struct OwnState {
+    state: RankState,
+    /// When the main thread last showed that it is not stuck. Nothing while it only computes.
+    pulse: Option<Instant>,
+}
+
+pub struct Liveness<'a> {
+    shared_dir: &'a SharedDir,
+    rank: usize,
+    interrupt: &'a Interrupt,
+    timeout: Duration,
+    start_timeout: Duration,
+    started: Instant,
+    own: Mutex<OwnState>,
+    /// Each rank's last beat, and when it was first seen.
+    beats: Mutex<HashMap<usize, (Option<u64>, Instant)>>,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<'a> Liveness<'a> {
+    pub fn new(
+        shared_dir: &'a SharedDir,
+        rank: usize,
+        interrupt: &'a Interrupt,
+        timeout: Duration,
+        start_timeout: Duration,
+    ) -> Self {
+        let own = Mutex::new(OwnState {
+            state: RankState::default(),
+            pulse: Some(Instant::now()),
+        });
+        Self {
+            shared_dir,
+            rank,
+            interrupt,
+            timeout,
+            start_timeout,
+            started: Instant::now(),
+            own,
+            beats: Mutex::default(),
+        }
+    }
+
+    fn beat_interval(&self) -> Duration {
+        (self.timeout / 10).min(Duration::from_secs(1))
+    }
+
+    /// Beats until `stop`. A main thread that is stuck gets none, or the others would wait for ever.
+    pub fn beat_until(&self, stop: &Interrupt) {
+        let longest_stall = 3 * self.timeout + Duration::from_secs(60);
+        while wait_for_input([stop.as_fd()], self.beat_interval()).is_ok() && !stop.is_raised() {
+            if locked(&self.own)
+                .pulse
+                .is_none_or(|pulse| pulse.elapsed() < longest_stall)
+            {
+                // If this keeps failing, so does the next step, which reports it.
+                let _ = self.update(|_| ());
+            }
+        }
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut RankState)) -> Result<()> {
+        let mut own = locked(&self.own);
+        change(&mut own.state);
+        own.state.beat += 1;
+        self.shared_dir.set_state(self.rank, own.state)
+    }
+
+    pub fn reach(&self, step: u32) -> Result<()> {
+        self.update(|state| state.step = Some(step))
+    }
+
+    /// It never waits for the file system, since a run in progress calls it.
+    pub fn pulse(&self) {
+        if let Ok(mut own) = self.own.try_lock() {
+            own.pulse = Some(Instant::now());
+        }
+    }
+
+    /// For work that ends by itself, however long it takes.
+    pub fn computing<T>(&self, work: impl FnOnce() -> T) -> T {
+        locked(&self.own).pulse = None;
+        let result = work();
+        locked(&self.own).pulse = Some(Instant::now());
+        result
+    }
+
+    /// Whether a rank is seen to beat. Files that nobody changes are an earlier job's.
+    pub fn sees_life(&self, ranks: usize) -> Result<bool> {
+        let (mut first_seen, since) = (HashMap::new(), Instant::now());
+        while since.elapsed() < self.timeout {
+            self.interrupt.check()?;
+            let beats = (0..ranks)
+                .filter_map(|rank| Some((rank, self.shared_dir.state(rank).ok()???.beat)));
+            if beats
+                .take(WITNESSES)
+                .any(|(rank, beat)| *first_seen.entry(rank).or_insert(beat) != beat)
+            {
+                return Ok(true);
+            }
+            wait_for_input([self.interrupt.as_fd()], self.beat_interval() / 2)?;
+        }
+        Ok(false)
+    }
+
+    /// Looks once at whether a rank has reached a step, and declares it gone if it is overdue.
+    pub fn look(&self, rank: usize, step: u32, waited: Duration) -> Result<RankStatus> {
+        self.pulse();
+        self.interrupt.check()?;
+        if self.shared_dir.gone(rank)?.is_some() {
+            return Ok(RankStatus::Gone);
+        }
+        let overdue = match self.shared_dir.state(rank)? {
+            None => (self.started.elapsed() > self.start_timeout).then(|| {
+                format!(
+                    "did not start within {}",
+                    format_duration(self.start_timeout)
+                )
+            }),
+            Some(state) => {
+                let silence = self.silence(rank, state.map(|state| state.beat));
+                if let Some(state) = state.filter(|state| state.has_reached(step)) {
+                    return Ok(RankStatus::Ready(state));
+                }
+                // This rank may itself have been stopped, with the whole job, so it looks for a while first.
+                (silence > self.timeout && waited > 3 * self.beat_interval()).then(|| {
+                    format!(
+                        "died or froze: it was silent for {}",
+                        format_duration(self.timeout)
+                    )
+                })
+            }
+        };
+        let Some(reason) = overdue else {
+            return Ok(RankStatus::NotYet);
+        };
+        self.shared_dir
+            .declare_gone(rank, &reason)
+            .map(|()| RankStatus::Gone)
+    }
+
+    fn silence(&self, rank: usize, beat: Option<u64>) -> Duration {
+        let mut beats = locked(&self.beats);
+        let last = beats.entry(rank).or_insert((beat, Instant::now()));
+        if beat > last.0 {
+            *last = (beat, Instant::now());
+        }
+        last.1.elapsed()
+    }
+
+    /// Says whether the rank reached the step, rather than being gone. A rank waits only for those
+    /// that are behind it, so every chain of waits ends at one that is working or silent.
+    pub fn wait_for(&self, rank: usize, step: u32) -> Result<bool> {
+        let since = Instant::now();
+        loop {
+            match self.look(rank, step, since.elapsed())? {
+                RankStatus::Ready(_) => return Ok(true),
+                RankStatus::Gone => return Ok(false),
+                RankStatus::NotYet => {}
+            }
+            let pause = (since.elapsed() / 4).clamp(Duration::from_millis(2), MAX_PAUSE);
+            wait_for_input([self.interrupt.as_fd()], pause)?;
+        }
+    }
+
+    /// A rank that the others have given up on must not disturb their runs.
+    pub fn check_not_gone(&self) -> Result<()> {
+        self.shared_dir.gone(self.rank)?.map_or(Ok(()), |reason| {
+            Err(Error::failed(format!(
+                "the others have gone on without this rank, which {reason}"
+            ))
+            .help("if it is only slow, raise --start-timeout or --timeout"))
+        })
+    }
+}

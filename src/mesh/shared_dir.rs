@@ -1,0 +1,209 @@
+//! The shared folder. Only rank N writes `ranks/N.*`, except that anyone may declare it gone.
+//!
+//! Nothing here needs locks or the hosts' clocks. Each access opens and closes its file, which is
+//! what makes NFS show one host's writes to another.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::net::IpAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::Schedule;
+use crate::error::{Error, Result};
+use crate::output::folder::{self, MESH_JSON, cannot_write};
+use crate::stats::Summary;
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MeshManifest {
+    format: u32,
+    pub job: String,
+    pub cqtrace: String,
+    #[serde(flatten)]
+    pub layout: Schedule,
+    pub workload: serde_json::Value,
+}
+
+impl MeshManifest {
+    pub fn new(job: String, layout: Schedule, workload: serde_json::Value) -> Self {
+        Self {
+            format: FORMAT,
+            job,
+            cqtrace: env!("CARGO_PKG_VERSION").to_owned(),
+            layout,
+            workload,
+        }
+    }
+}
+
+/// A rank, and where its server listens.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Member {
+    pub host: String,
+    pub device: String,
+    pub address: IpAddr,
+    pub port: u16,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RankState {
+    /// Goes up for as long as the rank lives.
+    pub beat: u64,
+    /// It has done all steps before this one. Nothing until it listens.
+    pub step: Option<u32>,
+    /// From the target of an incast: when all are to begin.
+    pub start_unix_ns: i64,
+}
+
+impl RankState {
+    /// Inlined, the step is compared before it is known that there is one, which is harmless but which valgrind reports.
+    #[inline(never)]
+    pub fn has_reached(&self, step: u32) -> bool {
+        self.step >= Some(step)
+    }
+}
+
+/// A line of a rank's results.
+#[derive(Serialize, Deserialize)]
+pub struct RunEntry {
+    pub to: usize,
+    pub summary: Box<Summary>,
+}
+
+#[derive(Clone)]
+pub struct SharedDir {
+    pub folder: PathBuf,
+}
+
+/// Says whether the file is this call's. It appears whole, and only the first writer's does.
+fn create_once(path: &Path, contents: &[u8]) -> Result<bool> {
+    let create = || {
+        let mut names = tempfile::Builder::new();
+        let mut file = names
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(path.parent().unwrap_or(path))?;
+        file.write_all(contents)?;
+        file.persist_noclobber(path)
+            .map(drop)
+            .map_err(|failure| failure.error)
+    };
+    match create() {
+        Ok(()) => Ok(true),
+        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        Err(cause) => Err(cannot_write(path, &cause)),
+    }
+}
+
+fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("it has only text for keys") + "\n"
+}
+
+impl SharedDir {
+    pub fn path(&self, rank: usize, extension: &str) -> PathBuf {
+        self.folder.join(format!("ranks/{rank}.{extension}"))
+    }
+
+    /// Says whether this rank is the first.
+    pub fn found(&self, manifest: &MeshManifest) -> Result<bool> {
+        folder::check_unused(&self.folder, MESH_JSON)?;
+        folder::create(&self.folder)?;
+        let is_first = create_once(&self.folder.join(MESH_JSON), json(manifest).as_bytes())?;
+        folder::create(&self.folder.join("ranks")).map(|()| is_first)
+    }
+
+    pub fn manifest(&self) -> Result<MeshManifest> {
+        let path = self.folder.join(MESH_JSON);
+        let manifest: MeshManifest = folder::read_manifest(&path, FORMAT)?;
+        manifest
+            .layout
+            .check()
+            .map_err(|error| folder::damaged(&path, error))
+            .map(|()| manifest)
+    }
+
+    /// Nothing if there is no such file yet.
+    pub fn read(&self, rank: usize, extension: &str) -> Result<Option<String>> {
+        let path = self.path(rank, extension);
+        // NFS remembers for up to a minute that a name was missing, unless its folder is opened again.
+        drop(File::open(self.folder.join("ranks")));
+        match fs::read(&path) {
+            Ok(bytes) => Ok(Some(
+                String::from_utf8_lossy(&bytes)
+                    .trim_start_matches('\u{feff}')
+                    .to_owned(),
+            )),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(cause) => Err(
+                Error::failed(format!("cannot read {}: {cause}", path.display()))
+                    .help("check the shared file system"),
+            ),
+        }
+    }
+
+    /// Says whether the rank's number was free.
+    pub fn claim(&self, rank: usize) -> Result<bool> {
+        create_once(&self.path(rank, "state"), b"")
+    }
+
+    pub fn announce(&self, rank: usize, member: &Member) -> Result<()> {
+        create_once(&self.path(rank, "json"), json(member).as_bytes()).map(drop)
+    }
+
+    pub fn member(&self, rank: usize) -> Result<Option<Member>> {
+        let parse = |text: String| {
+            serde_json::from_str(&text)
+                .map_err(|cause| folder::damaged(&self.path(rank, "json"), cause))
+        };
+        self.read(rank, "json")?.map(parse).transpose()
+    }
+
+    /// In place, since a thousand ranks that rename files in one folder would queue for it. It is
+    /// written twice, so that a reader can tell when it has caught half of a write.
+    pub fn set_state(&self, rank: usize, state: RankState) -> Result<()> {
+        let (path, line) = (
+            self.path(rank, "state"),
+            format!("{:<99}\n", json(&state).trim_end()),
+        );
+        let written = File::options()
+            .write(true)
+            .open(&path)
+            .and_then(|mut file| file.write_all(line.repeat(2).as_bytes()));
+        written.map_err(|cause| cannot_write(&path, &cause))
+    }
+
+    /// Nothing if the rank has not started, and then nothing inside if its state cannot be read just now.
+    pub fn state(&self, rank: usize) -> Result<Option<Option<RankState>>> {
+        Ok(self.read(rank, "state")?.map(|text| {
+            let (first, second) = text.split_once('\n')?;
+            serde_json::from_str(first)
+                .ok()
+                .filter(|_| first.trim() == second.trim())
+        }))
+    }
+
+    /// So that the others need not each wait for it. The first reason stays.
+    pub fn declare_gone(&self, rank: usize, reason: &str) -> Result<()> {
+        create_once(&self.path(rank, "gone"), format!("{reason}\n").as_bytes()).map(drop)
+    }
+
+    /// Why, if it is.
+    pub fn gone(&self, rank: usize) -> Result<Option<String>> {
+        Ok(self
+            .read(rank, "gone")?
+            .map(|reason| reason.trim_end().to_owned()))
+    }
+
+    pub fn append(&self, rank: usize, entry: &RunEntry) -> Result<()> {
+        let path = self.path(rank, "jsonl");
+        let file = File::options().append(true).create(true).open(&path);
+        let written = file.and_then(|mut file| {
+            file.write_all(json(entry).as_bytes())
+                .and_then(|()| file.sync_data())
+        });
+        written.map_err(|cause| cannot_write(&path, &cause))
+    }
+}

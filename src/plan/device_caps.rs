@@ -1,0 +1,32 @@
+//! What a device's port can do: all that a plan is fitted to. The server sends its own to the client.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DeviceCaps {
+    pub name: String,
+    pub iwarp: bool,
+    pub mtu: u32,
+    pub max_message: u32,
+    pub max_qp: u32,
+    pub max_qp_wr: u32,
+    pub max_cqe: u32,
+    /// 0 if the device has no shared receive queues.
+    pub max_srq_wr: u32,
+    pub max_inline: u32,
+    pub max_outstanding_reads: u8,
+    /// 0 if the device has no tag matching.
+    pub max_tags: u32,
+    pub comp_vectors: u32,
+    pub ud: bool,
+    pub xrc: bool,
+    pub atomics: bool,
+    pub send_immediate: bool,
+    pub write_immediate: bool,
+}
+
+impl DeviceCaps {
+    /// No device inlines more than this.
+    pub const MAX_INLINE: u32 = 1024;
+}

@@ -1,0 +1,110 @@
+//! What a host's devices can do. These types are the JSON of `cqtrace devices`, so keys are only ever added.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::error::Error;
+
+#[derive(Debug, Serialize)]
+pub struct Survey {
+    pub schema: u32,
+    pub host: String,
+    pub libibverbs: Option<String>,
+    /// Missing if there is no limit for this user.
+    pub locked_memory_limit: Option<u64>,
+    pub devices: Vec<DeviceSurvey>,
+    pub obstacles: Vec<Obstacle>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct DeviceSurvey {
+    pub name: String,
+    pub firmware: String,
+    pub software: bool,
+    pub numa_node: Option<u32>,
+    pub ports: Vec<PortSurvey>,
+    /// Missing if the device could not be tried, which an obstacle then explains.
+    pub limits: Option<DeviceLimits>,
+    pub features: Option<DeviceFeatures>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PortSurvey {
+    pub port: u8,
+    pub state: &'static str,
+    pub link: &'static str,
+    pub bits_per_second: Option<u64>,
+    pub mtu: u32,
+    pub max_message: u32,
+    pub addresses: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct DeviceLimits {
+    pub max_qp: u32,
+    pub max_qp_wr: u32,
+    pub max_cqe: u32,
+    pub max_srq_wr: u32,
+    pub max_inline: u32,
+    pub max_outstanding_reads: u8,
+    pub max_tags: u32,
+    pub comp_vectors: u32,
+}
+
+#[derive(Debug, Serialize)]
+pub struct DeviceFeatures {
+    pub extended_cq: bool,
+    /// Of the CQs that a run would use: extended ones if there are any.
+    pub completion_fields: BTreeMap<&'static str, bool>,
+    pub cq_flags: BTreeMap<&'static str, bool>,
+    pub nic_timestamps: bool,
+    pub wallclock_timestamps: bool,
+    /// Why `--timestamps auto` chooses what it does.
+    pub timestamp_reason: String,
+    pub clock: Option<ClockSurvey>,
+    pub ud: bool,
+    pub srq: bool,
+    pub xrc: bool,
+    pub tag_matching: bool,
+    pub atomics: bool,
+    pub immediates: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ClockSurvey {
+    pub advertised_hz: u64,
+    /// Missing if the clock cannot be read.
+    pub measured_hz: Option<f64>,
+    pub bits: u32,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Obstacle {
+    /// Stable, for scripts.
+    pub code: &'static str,
+    pub message: String,
+    pub remedy: String,
+}
+
+impl Obstacle {
+    pub fn of(code: &'static str, error: &Error) -> Self {
+        Self {
+            code,
+            message: error.message().to_owned(),
+            remedy: error.remedy().unwrap_or_default().to_owned(),
+        }
+    }
+}
+
+impl Survey {
+    /// Whether any run could start.
+    pub fn has_usable_port(&self) -> bool {
+        let mut ports = self
+            .devices
+            .iter()
+            .filter(|device| device.features.is_some())
+            .flat_map(|device| &device.ports);
+        ports.any(|port| port.state == "active" && !port.addresses.is_empty())
+    }
+}
