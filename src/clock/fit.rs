@@ -5,25 +5,33 @@
 //! lopsided as often as not, so they only check it.
 
 use std::cell::Cell;
+use std::marker::PhantomData;
 
-/// The other clock read `other` at some moment between our `before` and `after`. All are nanoseconds.
+use super::{Clock, Nanos};
+
+/// Clock `From` read `other` at some moment between `before` and `after` on clock `To`, which is called ours.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Bracket {
-    pub before: i64,
-    pub other: i64,
-    pub after: i64,
+pub struct Bracket<From, To> {
+    pub before: Nanos<To>,
+    pub other: Nanos<From>,
+    pub after: Nanos<To>,
 }
 
-impl Bracket {
+impl<From: Clock, To: Clock> Bracket<From, To> {
     fn width(&self) -> i64 {
-        self.after.wrapping_sub(self.before)
+        self.after - self.before
     }
 }
 
-/// A time on our clock, and how far off it can be.
+/// The difference between two clocks' readings. Only a fit may take that.
+fn offset_between<From: Clock, To: Clock>(other: Nanos<From>, ours: Nanos<To>) -> i64 {
+    ours.get().wrapping_sub(other.get())
+}
+
+/// A time, and how far off it can be.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Located {
-    pub ns: i64,
+pub struct Located<C> {
+    pub ns: Nanos<C>,
     pub bound_ns: f64,
 }
 
@@ -32,17 +40,17 @@ const WANDER: f64 = 2e-6;
 
 /// At `at` on the other clock, ours minus it lies within `bound` of `offset`.
 #[derive(Clone, Copy, Debug)]
-struct Knot {
-    at: i64,
+struct Knot<From> {
+    at: Nanos<From>,
     offset: f64,
     bound: f64,
 }
 
 #[derive(Clone, Debug)]
-pub struct Fit {
+pub struct Fit<From, To> {
     /// Knots' offsets are from this one, so that floating point keeps single nanoseconds.
     base: i64,
-    knots: Vec<Knot>,
+    knots: Vec<Knot<From>>,
     /// The offset's change for each nanosecond, which carries the fit beyond its ends, and its error.
     slope: f64,
     slope_bound: f64,
@@ -51,12 +59,13 @@ pub struct Fit {
     jump_bound: f64,
     /// Times come mostly in order, so the last segment is usually the next one too.
     last_segment: Cell<usize>,
+    to: PhantomData<To>,
 }
 
-impl Fit {
+impl<From: Clock, To: Clock> Fit<From, To> {
     /// `max_drift` is how far the clocks' rates can differ, such as 500e-6. Needs at least one bracket.
-    pub fn through(brackets: &[Bracket], max_drift: f64) -> Option<Self> {
-        let mut brackets: Vec<Bracket> = brackets
+    pub fn through(brackets: &[Bracket<From, To>], max_drift: f64) -> Option<Self> {
+        let mut brackets: Vec<Bracket<From, To>> = brackets
             .iter()
             .copied()
             .filter(|bracket| bracket.width() >= 0)
@@ -64,13 +73,10 @@ impl Fit {
         brackets.sort_by_key(|bracket| (bracket.other, bracket.width()));
         brackets.dedup_by_key(|bracket| bracket.other);
         let narrowest = *brackets.iter().min_by_key(|bracket| bracket.width())?;
-        let base = narrowest.before.wrapping_sub(narrowest.other);
-        let knot = |bracket: &Bracket| {
+        let base = offset_between(narrowest.other, narrowest.before);
+        let knot = |bracket: &Bracket<From, To>| {
             let (least, half) = (
-                bracket
-                    .before
-                    .wrapping_sub(bracket.other)
-                    .wrapping_sub(base),
+                offset_between(bracket.other, bracket.before).wrapping_sub(base),
                 bracket.width() as f64 / 2.0,
             );
             Knot {
@@ -80,7 +86,7 @@ impl Fit {
             }
         };
         let widest_good = narrowest.width() as f64 + 100.0;
-        let (mut good, wide): (Vec<Knot>, Vec<Knot>) = brackets
+        let (mut good, wide): (Vec<Knot<From>>, Vec<Knot<From>>) = brackets
             .iter()
             .map(knot)
             .partition(|knot| knot.bound <= widest_good);
@@ -90,9 +96,9 @@ impl Fit {
         let mut fit = Self::from_knots(base, good, max_drift);
 
         // Where a wide bracket shows the fit to be wrong, move the fit just as far as it must go.
-        let all: Vec<Knot> = brackets.iter().map(knot).collect();
+        let all: Vec<Knot<From>> = brackets.iter().map(knot).collect();
         let mut contradicted = tighten(&all, max_drift).is_none();
-        let mut correct = |wide: &Knot| {
+        let mut correct = |wide: &Knot<From>| {
             let (offset, bound) = fit.offset_at(wide.at);
             let nearest = offset.clamp(wide.offset - wide.bound, wide.offset + wide.bound);
             let missed_by = (nearest - offset).abs();
@@ -108,7 +114,7 @@ impl Fit {
                 bound,
             })
         };
-        let corrections: Vec<Knot> = wide.iter().filter_map(&mut correct).collect();
+        let corrections: Vec<Knot<From>> = wide.iter().filter_map(&mut correct).collect();
         if !corrections.is_empty() {
             fit.knots.extend(corrections);
             fit.knots.sort_by_key(|knot| knot.at);
@@ -122,13 +128,13 @@ impl Fit {
 
     /// As [`Fit::through`], but if the brackets contradict each other, every bound covers all the offsets that they show.
     /// A clock has then jumped, and nothing says when.
-    pub fn allowing_for_jumps(brackets: &[Bracket], max_drift: f64) -> Option<Self> {
+    pub fn allowing_for_jumps(brackets: &[Bracket<From, To>], max_drift: f64) -> Option<Self> {
         let fit = Self::through(brackets, max_drift)?;
         if !fit.contradicted {
             return Some(fit);
         }
-        let offset = |ours: i64, bracket: &Bracket| {
-            ours.wrapping_sub(bracket.other).wrapping_sub(fit.base) as f64
+        let offset = |ours: Nanos<To>, bracket: &Bracket<From, To>| {
+            offset_between(bracket.other, ours).wrapping_sub(fit.base) as f64
         };
         let lowest = brackets
             .iter()
@@ -140,7 +146,7 @@ impl Fit {
             .fold(f64::MIN, f64::max);
         let longest_gap = brackets
             .windows(2)
-            .map(|two| two[1].after.abs_diff(two[0].before))
+            .map(|two| (two[1].after - two[0].before).unsigned_abs())
             .max()
             .unwrap_or(0);
         let jump_bound = highest - lowest + longest_gap as f64 * max_drift;
@@ -153,9 +159,9 @@ impl Fit {
         })
     }
 
-    fn from_knots(base: i64, knots: Vec<Knot>, max_drift: f64) -> Self {
+    fn from_knots(base: i64, knots: Vec<Knot<From>>, max_drift: f64) -> Self {
         let (first, last) = (knots[0], knots[knots.len() - 1]);
-        let span = last.at.wrapping_sub(first.at) as f64;
+        let span = (last.at - first.at) as f64;
         let (mut least, mut most) = (-max_drift, max_drift);
         if span > 0.0 {
             let (measured, error) = (
@@ -175,12 +181,13 @@ impl Fit {
             slope_bound,
             contradicted: false,
             jump_bound: 0.0,
+            to: PhantomData,
             last_segment: Cell::new(0),
         }
     }
 
     #[inline]
-    fn offset_at(&self, at: i64) -> (f64, f64) {
+    fn offset_at(&self, at: Nanos<From>) -> (f64, f64) {
         let segment = |index: usize| {
             self.knots
                 .get(index..index + 2)
@@ -196,16 +203,13 @@ impl Fit {
         });
         let Some(&[from, to]) = ends else {
             let nearest = self.knots[self.last_segment.get()];
-            let distance = at.wrapping_sub(nearest.at) as f64;
+            let distance = (at - nearest.at) as f64;
             return (
                 nearest.offset + distance * self.slope,
                 nearest.bound + distance.abs() * (self.slope_bound + WANDER),
             );
         };
-        let (behind, ahead) = (
-            at.wrapping_sub(from.at) as f64,
-            to.at.wrapping_sub(at) as f64,
-        );
+        let (behind, ahead) = ((at - from.at) as f64, (to.at - at) as f64);
         let share = behind / (behind + ahead);
         let bound = from.bound + (to.bound - from.bound) * share + behind.min(ahead) * WANDER;
         (from.offset + (to.offset - from.offset) * share, bound)
@@ -213,32 +217,35 @@ impl Fit {
 
     /// Our time when the other clock read `other`.
     #[inline]
-    pub fn locate(&self, other: i64) -> Located {
+    pub fn locate(&self, other: Nanos<From>) -> Located<To> {
         let (offset, bound) = self.offset_at(other);
         // The bound covers rounding to whole nanoseconds.
         Located {
-            ns: other.wrapping_add(self.base).wrapping_add(offset as i64),
+            ns: Nanos::new(other.get()) + self.base + offset as i64,
             bound_ns: bound + self.jump_bound + 1.0,
         }
     }
 
     /// The same fit, from our clock to the other.
     #[must_use]
-    pub fn inverse(&self) -> Self {
-        let flip = |knot: &Knot| Knot {
+    pub fn inverse(&self) -> Fit<To, From> {
+        let flip = |knot: &Knot<From>| Knot {
             at: self.locate(knot.at).ns,
             offset: -knot.offset,
             bound: knot.bound,
         };
-        let mut knots: Vec<Knot> = self.knots.iter().map(flip).collect();
+        let mut knots: Vec<Knot<To>> = self.knots.iter().map(flip).collect();
         knots.sort_by_key(|knot| knot.at);
         let slope = -self.slope / (1.0 + self.slope);
-        Self {
+        Fit {
             base: self.base.wrapping_neg(),
             knots,
             slope,
+            slope_bound: self.slope_bound,
+            contradicted: self.contradicted,
+            jump_bound: self.jump_bound,
             last_segment: Cell::new(0),
-            ..*self
+            to: PhantomData,
         }
     }
 
@@ -248,11 +255,11 @@ impl Fit {
     }
 
     /// The largest bound from `first` to `last` on the other clock.
-    pub fn worst_bound_ns(&self, first: i64, last: i64) -> f64 {
+    pub fn worst_bound_ns(&self, first: Nanos<From>, last: Nanos<From>) -> f64 {
         let middles = self
             .knots
             .windows(2)
-            .map(|ends| ends[0].at.midpoint(ends[1].at));
+            .map(|ends| ends[0].at + (ends[1].at - ends[0].at) / 2);
         let inside = self
             .knots
             .iter()
@@ -273,7 +280,7 @@ impl Fit {
 
 /// Narrows each knot to what its neighbours allow. Without this, the noise of two brackets close in time
 /// would pass for a large drift and stretch every interval between them. `None` if the drift is larger.
-fn tighten(knots: &[Knot], max_drift: f64) -> Option<Vec<Knot>> {
+fn tighten<From: Clock>(knots: &[Knot<From>], max_drift: f64) -> Option<Vec<Knot<From>>> {
     let mut ranges: Vec<(f64, f64)> = knots
         .iter()
         .map(|knot| (knot.offset - knot.bound, knot.offset + knot.bound))
@@ -283,13 +290,13 @@ fn tighten(knots: &[Knot], max_drift: f64) -> Option<Vec<Knot>> {
         .clone()
         .chain(forwards.rev().map(|(earlier, later)| (later, earlier)))
     {
-        let reach = knots[to].at.abs_diff(knots[from].at) as f64 * max_drift;
+        let reach = (knots[to].at - knots[from].at).unsigned_abs() as f64 * max_drift;
         ranges[to] = (
             ranges[to].0.max(ranges[from].0 - reach),
             ranges[to].1.min(ranges[from].1 + reach),
         );
     }
-    let narrowed = |(knot, &(least, most)): (&Knot, &(f64, f64))| {
+    let narrowed = |(knot, &(least, most)): (&Knot<From>, &(f64, f64))| {
         (least <= most).then_some(Knot {
             at: knot.at,
             offset: (least + most) / 2.0,
@@ -304,20 +311,21 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::clock::{HostNs, Monotonic, RunNs, RunTimeline};
 
     const SECOND: i64 = 1_000_000_000;
     const HOUR: i64 = 3600 * SECOND;
 
     /// A clock an hour ahead of ours that gains `ppm`.
-    fn other_clock(ours: i64, ppm: i64) -> i64 {
-        HOUR + ours + (i128::from(ours) * i128::from(ppm) / 1_000_000) as i64
+    fn other_clock(ours: i64, ppm: i64) -> HostNs {
+        HostNs::new(HOUR) + ours + (i128::from(ours) * i128::from(ppm) / 1_000_000) as i64
     }
 
-    fn probe(at: i64, there: i64, back: i64, ppm: i64) -> Bracket {
+    fn probe(at: i64, there: i64, back: i64, ppm: i64) -> Bracket<Monotonic, RunTimeline> {
         Bracket {
-            before: at - there,
+            before: RunNs::new(at - there),
             other: other_clock(at, ppm),
-            after: at + back,
+            after: RunNs::new(at + back),
         }
     }
 
@@ -333,11 +341,14 @@ mod tests {
         .unwrap();
         let located = fit.locate(other_clock(SECOND, 100));
         assert_eq!(
-            (located.ns, located.bound_ns.round()),
+            (located.ns.get(), located.bound_ns.round()),
             (SECOND, 1000.0 + 2000.0 + 1.0)
         );
         assert!((fit.drift().0 - 100e-6).abs() < 1e-12);
-        assert!((fit.inverse().locate(7 * SECOND).ns - other_clock(7 * SECOND, 100)).abs() <= 1);
+        assert!(
+            (fit.inverse().locate(RunNs::new(7 * SECOND)).ns - other_clock(7 * SECOND, 100)).abs()
+                <= 1
+        );
     }
 
     #[test]
@@ -348,7 +359,7 @@ mod tests {
         ];
         let fit = Fit::through(&probes, 500e-6).unwrap();
         let located = fit.locate(other_clock(4 * SECOND, 0));
-        assert_eq!(located.ns, 4 * SECOND);
+        assert_eq!(located.ns.get(), 4 * SECOND);
         assert!(
             located.bound_ns > 2_000_000.0,
             "with the drift unknown, the bound grows"
@@ -364,7 +375,7 @@ mod tests {
         };
         let fit = Fit::through(&[probe(0, 1000, 1000, 0), jumped], 500e-6).unwrap();
         assert!(fit.was_contradicted());
-        assert!((fit.locate(jumped.other).ns - SECOND).abs() <= 50_000);
+        assert!((fit.locate(jumped.other).ns.get() - SECOND).abs() <= 50_000);
     }
 
     #[test]
@@ -410,7 +421,7 @@ mod tests {
             let fit = Fit::through(&probes, 500e-6).unwrap();
             let truth = (length as f64 * share) as i64;
             let located = fit.locate(other_clock(truth, ppm));
-            prop_assert!((located.ns - truth).abs() as f64 <= located.bound_ns + 1.0, "{located:?} for {truth}");
+            prop_assert!((located.ns.get() - truth).abs() as f64 <= located.bound_ns + 1.0, "{located:?} for {truth}");
             prop_assert!(!fit.was_contradicted());
         }
 
@@ -431,15 +442,15 @@ mod tests {
             prop_assert!(fit.was_contradicted());
             let truth = (length as f64 * share) as i64;
             let located = fit.locate(jumped_clock(truth));
-            prop_assert!((located.ns - truth).abs() as f64 <= located.bound_ns, "{located:?} for {truth}");
+            prop_assert!((located.ns.get() - truth).abs() as f64 <= located.bound_ns, "{located:?} for {truth}");
         }
 
         #[test]
         fn no_brackets_panic_the_fit(brackets in prop::collection::vec(any::<(i64, i64, i64)>(), 0..6), at: i64) {
-            let brackets: Vec<_> = brackets.into_iter().map(|(before, other, after)| Bracket { before, other, after }).collect();
+            let brackets: Vec<_> = brackets.into_iter().map(|(before, other, after)| Bracket { before: RunNs::new(before), other: HostNs::new(other), after: RunNs::new(after) }).collect();
             let fit = Fit::allowing_for_jumps(&brackets, 500e-6);
             prop_assert_eq!(fit.is_some(), brackets.iter().any(|bracket| bracket.width() >= 0));
-            let _ = fit.map(|fit| (fit.locate(at), fit.inverse().locate(at), fit.worst_bound_ns(0, at)));
+            let _ = fit.map(|fit| (fit.locate(Nanos::new(at)), fit.inverse().locate(Nanos::new(at)), fit.worst_bound_ns(Nanos::new(0), Nanos::new(at))));
         }
     }
 }

@@ -7,26 +7,7 @@ use std::time::Duration;
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-/// A reading of this host's clock, in whatever unit it counts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Ticks(pub u64);
-
-impl Ticks {
-    /// The high bits that records leave out. Differences are right for 7 years at 5 GHz.
-    pub const SPARE_BITS: u32 = 3;
-
-    /// Negative if `earlier` is later.
-    #[inline]
-    pub fn since(self, earlier: Self) -> i64 {
-        (self.0.wrapping_sub(earlier.0) << Self::SPARE_BITS) as i64 >> Self::SPARE_BITS
-    }
-
-    #[inline]
-    #[must_use]
-    pub fn plus(self, ticks: u64) -> Self {
-        Self(self.0.saturating_add(ticks))
-    }
-}
+use super::{HostNs, TickSpan, Ticks, UnixNs};
 
 fn nanos(clock: ClockId) -> i64 {
     let time = clock_gettime(clock).expect("Linux has had this clock since 2008");
@@ -38,8 +19,15 @@ fn monotonic_raw() -> u64 {
     nanos(ClockId::CLOCK_MONOTONIC_RAW) as u64
 }
 
+impl UnixNs {
+    pub fn now() -> Self {
+        Self::new(nanos(ClockId::CLOCK_REALTIME))
+    }
+}
+
+/// The time now, for a file.
 pub fn unix_now_ns() -> i64 {
-    nanos(ClockId::CLOCK_REALTIME)
+    UnixNs::now().get()
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -173,26 +161,26 @@ impl HostClock {
             .min_by_key(|&(before, _, after)| after.since(before))
             .expect("ten tries");
         let ticks = if self.has_counter {
-            before.plus(after.since(before).max(0) as u64 / 2)
+            before + TickSpan(after.since(before).0.max(0) / 2)
         } else {
             Ticks(ns)
         };
         Anchor {
             ticks,
-            ns: ns as i64,
+            ns: HostNs::new(ns as i64),
         }
     }
 
     /// The scale from `start` until now. It waits if that is too short to give the rate to about 10 ppm.
     pub fn scale_since(self, start: Anchor) -> HostScale {
         const MIN_SPAN_NS: i64 = 2_000_000;
-        let missing = MIN_SPAN_NS - (monotonic_raw() as i64 - start.ns);
+        let missing = MIN_SPAN_NS - (HostNs::new(monotonic_raw() as i64) - start.ns);
         if self.has_counter && missing > 0 {
             std::thread::sleep(Duration::from_nanos(missing as u64));
         }
         let end = self.anchor();
         let ns_per_tick = if self.has_counter {
-            (end.ns - start.ns) as f64 / end.ticks.since(start.ticks) as f64
+            (end.ns - start.ns) as f64 / end.ticks.since(start.ticks).0 as f64
         } else {
             1.0
         };
@@ -210,14 +198,14 @@ impl HostClock {
             });
             after.since(before)
         };
-        (0..8).map(round).min().expect("eight rounds") as f64 / f64::from(READS + 1)
+        (0..8).map(round).min().expect("eight rounds").0 as f64 / f64::from(READS + 1)
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Anchor {
     pub ticks: Ticks,
-    pub ns: i64,
+    pub ns: HostNs,
 }
 
 /// Converts a host's ticks to its CLOCK_MONOTONIC_RAW.
@@ -229,18 +217,17 @@ pub struct HostScale {
 
 impl HostScale {
     #[inline]
-    pub fn ns(&self, ticks: Ticks) -> i64 {
-        self.start
-            .ns
-            .wrapping_add((ticks.since(self.start.ticks) as f64 * self.ns_per_tick) as i64)
+    pub fn ns(&self, ticks: Ticks) -> HostNs {
+        self.start.ns + (ticks.since(self.start.ticks).0 as f64 * self.ns_per_tick) as i64
     }
 
-    pub fn span_ns(&self, ticks: u64) -> u64 {
-        (ticks as f64 * self.ns_per_tick) as u64
+    /// Zero for a negative span.
+    pub fn span_ns(&self, span: TickSpan) -> u64 {
+        (span.0 as f64 * self.ns_per_tick) as u64
     }
 
-    pub fn span_ticks(&self, time: Duration) -> u64 {
-        (time.as_nanos() as f64 / self.ns_per_tick) as u64
+    pub fn span_ticks(&self, time: Duration) -> TickSpan {
+        TickSpan((time.as_nanos() as f64 / self.ns_per_tick) as i64)
     }
 }
 
@@ -257,7 +244,7 @@ mod tests {
             clock.read_ordered(),
             monotonic_raw() as i64,
         );
-        let scaled = clock.scale_since(start).ns(ticks);
+        let scaled = clock.scale_since(start).ns(ticks).get();
         // An anchor is as uncertain as a reading is slow, which is microseconds under emulation.
         assert!(
             (before - 100_000..=after + 100_000).contains(&scaled),
@@ -270,12 +257,12 @@ mod tests {
         let scale = HostScale {
             start: Anchor {
                 ticks: Ticks(u64::MAX - 1000),
-                ns: 50,
+                ns: HostNs::new(50),
             },
             ns_per_tick: 0.25,
         };
-        assert_eq!(scale.ns(Ticks(u64::MAX - 600)), 150);
-        assert_eq!(scale.ns(Ticks((u64::MAX - 600) << 3 >> 3)), 150);
-        assert_eq!(scale.ns(Ticks(u64::MAX - 1100)), 25);
+        assert_eq!(scale.ns(Ticks(u64::MAX - 600)).get(), 150);
+        assert_eq!(scale.ns(Ticks((u64::MAX - 600) << 3 >> 3)).get(), 150);
+        assert_eq!(scale.ns(Ticks(u64::MAX - 1100)).get(), 25);
     }
 }

@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fit, HostScale, Located, Reading};
+use super::{Fit, HostNs, HostScale, Located, Monotonic, NicNominal, NicNs, Reading};
 
 /// A reading of the NIC's free-running counter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NicTicks(pub u64);
 
 /// The counter as the device advertises it. The rate is only a first guess: mlx4 rounds it to whole MHz.
@@ -25,8 +25,8 @@ impl NicCounter {
 
     /// Nanoseconds at the advertised rate.
     #[inline]
-    fn nominal_ns(&self, ticks: i64) -> i64 {
-        (ticks as f64 / self.ticks_per_ns()) as i64
+    fn nominal_ns(&self, ticks: i64) -> NicNs {
+        NicNs::new((ticks as f64 / self.ticks_per_ns()) as i64)
     }
 
     /// The time between wraps.
@@ -54,24 +54,26 @@ pub struct NicFit {
     counter: NicCounter,
     /// Counts are from the first reading.
     first: u64,
-    to_host: Fit,
-    to_nic: Fit,
+    to_host: Fit<NicNominal, Monotonic>,
+    to_nic: Fit<Monotonic, NicNominal>,
 }
 
 impl NicFit {
     /// The host's clock says how many times the counter wrapped between two readings.
-    pub fn new(counter: NicCounter, readings: &[Reading], scale: &HostScale) -> Option<Self> {
+    pub fn new(
+        counter: NicCounter,
+        readings: &[Reading<NicTicks>],
+        scale: &HostScale,
+    ) -> Option<Self> {
         let first = readings.first()?;
         let (mut count, mut counted_at, mut ticks_per_ns) = (0i64, 0, counter.ticks_per_ns());
         let brackets = readings.iter().map(|reading| {
-            let elapsed = scale
-                .ns(reading.before)
-                .wrapping_sub(scale.ns(first.before));
+            let elapsed = scale.ns(reading.before) - scale.ns(first.before);
             let expected =
                 count.wrapping_add((elapsed.wrapping_sub(counted_at) as f64 * ticks_per_ns) as i64);
             (count, counted_at) = (
                 counter.unwrap(
-                    reading.value.wrapping_sub(first.value),
+                    reading.value.0.wrapping_sub(first.value.0),
                     expected,
                     counter.mask / 2,
                 ),
@@ -85,7 +87,7 @@ impl NicFit {
         let to_host = Fit::through(&brackets.collect::<Vec<_>>(), MAX_DRIFT)?;
         Some(Self {
             counter,
-            first: first.value,
+            first: first.value.0,
             to_nic: to_host.inverse(),
             to_host,
         })
@@ -93,9 +95,9 @@ impl NicFit {
 
     /// The host's time of a stamp that was polled at `polled_ns`, and less than one wrap before.
     #[inline]
-    pub fn locate(&self, stamp: NicTicks, polled_ns: i64) -> Located {
+    pub fn locate(&self, stamp: NicTicks, polled_ns: HostNs) -> Located<Monotonic> {
         let expected =
-            (self.to_nic.locate(polled_ns).ns as f64 * self.counter.ticks_per_ns()) as i64;
+            (self.to_nic.locate(polled_ns).ns.get() as f64 * self.counter.ticks_per_ns()) as i64;
         let count = self.counter.unwrap(
             stamp.0.wrapping_sub(self.first),
             expected,
@@ -105,9 +107,9 @@ impl NicFit {
     }
 
     /// What the counter showed at a time of the host's.
-    pub fn ticks_at(&self, host_ns: i64) -> NicTicks {
-        let count =
-            (self.to_nic.locate(host_ns).ns as f64 * self.counter.ticks_per_ns()).round() as i64;
+    pub fn ticks_at(&self, host_ns: HostNs) -> NicTicks {
+        let count = (self.to_nic.locate(host_ns).ns.get() as f64 * self.counter.ticks_per_ns())
+            .round() as i64;
         NicTicks(self.first.wrapping_add_signed(count) & self.counter.mask)
     }
 
@@ -117,7 +119,7 @@ impl NicFit {
     }
 
     /// The largest error of a stamp between two of the host's times.
-    pub fn worst_bound_ns(&self, first_ns: i64, last_ns: i64) -> f64 {
+    pub fn worst_bound_ns(&self, first_ns: HostNs, last_ns: HostNs) -> f64 {
         self.to_nic.worst_bound_ns(first_ns, last_ns)
     }
 }
@@ -128,11 +130,11 @@ pub struct ElapsedCounter {
     counter: NicCounter,
     first: u64,
     count: i64,
-    counted_at_ns: i64,
+    counted_at_ns: HostNs,
 }
 
 impl ElapsedCounter {
-    pub fn new(counter: NicCounter, first: NicTicks, polled_ns: i64) -> Self {
+    pub fn new(counter: NicCounter, first: NicTicks, polled_ns: HostNs) -> Self {
         Self {
             counter,
             first: first.0,
@@ -143,9 +145,8 @@ impl ElapsedCounter {
 
     /// Stamps must come roughly in order, each polled within half a wrap.
     #[inline]
-    pub fn elapsed_ns(&mut self, stamp: NicTicks, polled_ns: i64) -> i64 {
-        let passed = (polled_ns.wrapping_sub(self.counted_at_ns) as f64
-            * self.counter.ticks_per_ns()) as i64;
+    pub fn elapsed_ns(&mut self, stamp: NicTicks, polled_ns: HostNs) -> NicNs {
+        let passed = ((polled_ns - self.counted_at_ns) as f64 * self.counter.ticks_per_ns()) as i64;
         let expected = self.count.wrapping_add(passed);
         self.count = self.counter.unwrap(
             stamp.0.wrapping_sub(self.first),
@@ -168,7 +169,7 @@ mod tests {
     const SCALE: HostScale = HostScale {
         start: Anchor {
             ticks: Ticks(0),
-            ns: 0,
+            ns: HostNs::new(0),
         },
         ns_per_tick: 1.0,
     };
@@ -188,10 +189,10 @@ mod tests {
             self.start.wrapping_add(ticks as u64) & self.counter.mask
         }
 
-        fn reading(&self, ns: i64) -> Reading {
+        fn reading(&self, ns: i64) -> Reading<NicTicks> {
             Reading {
                 before: Ticks(ns as u64 - 500),
-                value: self.at(ns),
+                value: NicTicks(self.at(ns)),
                 after: Ticks(ns as u64 + 500),
             }
         }
@@ -216,8 +217,12 @@ mod tests {
         )
         .unwrap();
         assert!(
-            (fit.locate(NicTicks(clock.at(1_400_000_000)), 1_900_000_000)
-                .ns
+            (fit.locate(
+                NicTicks(clock.at(1_400_000_000)),
+                HostNs::new(1_900_000_000)
+            )
+            .ns
+            .get()
                 - 1_400_000_000)
                 .abs()
                 <= 1
@@ -257,9 +262,9 @@ mod tests {
             readings.extend((1..=seconds).map(|second| clock.reading(second * SECOND)));
             let fit = NicFit::new(clock.counter, readings.as_slice(), &SCALE).unwrap();
             let truth = SECOND + (((seconds - 1) * SECOND) as f64 * share) as i64;
-            let located = fit.locate(NicTicks(clock.at(truth)), truth + poll_delay);
+            let located = fit.locate(NicTicks(clock.at(truth)), HostNs::new(truth + poll_delay));
             // A tick is up to 6.4 ns, and both the stamp and the readings are whole ticks.
-            prop_assert!((located.ns - truth).abs() <= 14, "{located:?} for {truth}");
+            prop_assert!((located.ns.get() - truth).abs() <= 14, "{located:?} for {truth}");
         }
 
         #[test]
@@ -267,12 +272,12 @@ mod tests {
             clock in clocks(),
             steps in prop::collection::vec((0..60 * SECOND, 0..SECOND), 1..200),
         ) {
-            let mut stopwatch = ElapsedCounter::new(clock.counter, NicTicks(clock.at(0)), 0);
+            let mut stopwatch = ElapsedCounter::new(clock.counter, NicTicks(clock.at(0)), HostNs::new(0));
             let mut now = 0;
             for (gap, poll_delay) in steps {
                 now += gap;
                 let on_the_nic = now + (i128::from(now) * i128::from(clock.ppm) / 1_000_000) as i64;
-                prop_assert!((stopwatch.elapsed_ns(NicTicks(clock.at(now)), now + poll_delay) - on_the_nic).abs() <= 8);
+                prop_assert!((stopwatch.elapsed_ns(NicTicks(clock.at(now)), HostNs::new(now + poll_delay)).get() - on_the_nic).abs() <= 8);
             }
         }
     }

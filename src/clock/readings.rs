@@ -2,22 +2,23 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bracket, HostClock, HostScale, Ticks};
+use super::{Bracket, Clock, HostClock, HostScale, Monotonic, Nanos, TickSpan, Ticks};
 
+/// The other clock showed `value` at some moment between `before` and `after`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Reading {
+pub struct Reading<T> {
     pub before: Ticks,
-    pub value: u64,
+    pub value: T,
     pub after: Ticks,
 }
 
-impl Reading {
-    pub fn width(&self) -> i64 {
+impl<T> Reading<T> {
+    pub fn width(&self) -> TickSpan {
         self.after.since(self.before)
     }
 
     /// The narrowest of ten.
-    pub fn take(clock: HostClock, mut read: impl FnMut() -> Option<u64>) -> Option<Self> {
+    pub fn take(clock: HostClock, mut read: impl FnMut() -> Option<T>) -> Option<Self> {
         let once = |_| {
             let (before, value, after) = clock.bracket(&mut read);
             Some(Self {
@@ -30,7 +31,7 @@ impl Reading {
     }
 
     /// In nanoseconds, given those of the value.
-    pub fn bracket(&self, scale: &HostScale, other: i64) -> Bracket {
+    pub fn bracket<C: Clock>(&self, scale: &HostScale, other: Nanos<C>) -> Bracket<C, Monotonic> {
         Bracket {
             before: scale.ns(self.before),
             other,
@@ -40,19 +41,29 @@ impl Reading {
 }
 
 /// Stays small however long the run is, by thinning itself evenly. The first and the last are kept.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Readings {
-    kept: Vec<Reading>,
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Readings<T> {
+    kept: Vec<Reading<T>>,
     #[serde(skip)]
     offered: u64,
     #[serde(skip)]
     halvings: u32,
 }
 
-impl Readings {
+impl<T> Default for Readings<T> {
+    fn default() -> Self {
+        Self {
+            kept: Vec::new(),
+            offered: 0,
+            halvings: 0,
+        }
+    }
+}
+
+impl<T: Copy> Readings<T> {
     const MAX_READINGS: usize = 8192;
 
-    pub fn push(&mut self, reading: Reading) {
+    pub fn push(&mut self, reading: Reading<T>) {
         // The newest stands in the last place until a later one arrives, and stays only if it was due.
         if self.offered > 0 && !(self.offered - 1).is_multiple_of(1 << self.halvings) {
             self.kept.pop();
@@ -65,13 +76,13 @@ impl Readings {
         self.offered += 1;
     }
 
-    pub fn as_slice(&self) -> &[Reading] {
+    pub fn as_slice(&self) -> &[Reading<T>] {
         &self.kept
     }
 }
 
-impl Extend<Reading> for Readings {
-    fn extend<T: IntoIterator<Item = Reading>>(&mut self, readings: T) {
+impl<T: Copy> Extend<Reading<T>> for Readings<T> {
+    fn extend<I: IntoIterator<Item = Reading<T>>>(&mut self, readings: I) {
         readings.into_iter().for_each(|reading| self.push(reading));
     }
 }

@@ -1,7 +1,7 @@
 //! An end's dealings with rdma_cm: dialling or accepting its connections, and hearing of their end.
 
 use std::collections::HashMap;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,14 +10,10 @@ use super::connection::CompatConnection;
 use super::context::CompatContext;
 use super::{CompatPlan, Tool};
 use crate::clock::{Anchor, HostClock};
-use crate::connect::Dialer;
-use crate::connect::PrivateData;
-use crate::connect::Route;
-use crate::connect::RouteOutcome;
-use crate::connect::Step;
-use crate::connect::encode_rejection;
-use crate::connect::keep_trying;
-use crate::connect::routes;
+use crate::connect::{
+    DialOutcome, DialRequest, Dialer, PrivateData, Route, RouteOutcome, encode_rejection,
+    keep_trying, listen, routes, wildcard_addresses,
+};
 use crate::error::{Error, Result};
 use crate::os::Interrupt;
 use crate::os::wait_for_input;
@@ -26,8 +22,8 @@ use crate::rdma::{CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, IdKey
 use crate::trace::Setup;
 use crate::units::format_duration;
 
-/// Requests beyond a listener's backlog are dropped, and come again only after seconds.
-const MAX_DIALLING: usize = 64;
+/// As in the originals: one read each way, which iWARP's handshake may use.
+const OUTSTANDING_READS: u8 = 1;
 /// Between looks at the deadline and the NIC's clock.
 const NAP: Duration = Duration::from_millis(100);
 
@@ -46,11 +42,9 @@ pub struct CmConnections<'a> {
     channel: Arc<EventChannel>,
 }
 
-/// As the originals' own: one read each way, which iWARP's handshake may use.
 fn params(qp_num: u32) -> ConnectParams<'static> {
     ConnectParams {
-        serves_reads: 1,
-        issues_reads: 1,
+        outstanding_reads: OUTSTANDING_READS,
         qp_num,
         ..ConnectParams::default()
     }
@@ -81,10 +75,6 @@ impl<'a> CmConnections<'a> {
             .iter()
             .filter(|connection| connection.is_up)
             .count()
-    }
-
-    fn new_id(&self) -> Result<CmId> {
-        CmId::in_port_space(&self.channel, self.test.port_space)
     }
 
     fn add(&mut self, id: &Arc<CmId>) -> Result<&mut CompatConnection> {
@@ -182,19 +172,17 @@ impl<'a> CmConnections<'a> {
 
     pub fn listen(&mut self) -> Result<()> {
         let port = self.test.port;
-        let chosen = self
+        let addresses = match self
             .test
             .addresses_of(self.test.bind.as_deref(), port)?
-            .into_iter()
-            .next();
-        let first = self.new_id()?;
-        first.listen_on(chosen.unwrap_or((Ipv4Addr::UNSPECIFIED, port).into()))?;
-        self.listeners.push(first);
-        if chosen.is_none() && std::path::Path::new("/proc/net/if_inet6").exists() {
-            let second = self.new_id()?;
-            second.set_ipv6_only()?;
-            second.listen_on((Ipv6Addr::UNSPECIFIED, port).into())?;
-            self.listeners.push(second);
+            .first()
+        {
+            Some(&chosen) => vec![chosen],
+            None => wildcard_addresses(port),
+        };
+        for address in addresses {
+            self.listeners
+                .push(listen(&self.channel, self.test.port_space(), address)?);
         }
         Ok(())
     }
@@ -305,13 +293,15 @@ impl<'a> CmConnections<'a> {
             self.interrupt,
             &remedy,
             |route, _| {
-                let attempt = match self.dial(Route {
+                let route = Route {
+                    port_space: self.test.port_space(),
                     tos: plan.tos,
                     ack_timeout: plan.ack_timeout,
                     ..route
-                }) {
-                    Ok(true) => return Ok(RouteOutcome::Connected(())),
-                    Ok(false) => RouteOutcome::NobodyListening,
+                };
+                let attempt = match self.dial(route) {
+                    Ok(RouteOutcome::Connected(())) => return Ok(RouteOutcome::Connected(())),
+                    Ok(outcome) => outcome,
                     Err(error) if self.context.is_none() => RouteOutcome::Unreachable(error),
                     Err(error) => return Err(error),
                 };
@@ -323,52 +313,69 @@ impl<'a> CmConnections<'a> {
         )
     }
 
-    /// False if nobody is listening. The first connection goes alone, to find that out.
-    fn dial(&mut self, route: Route) -> Result<bool> {
-        let (timeout, began) = (self.test.plan.timeout(), Instant::now());
+    /// The first connection is dialled alone, to find out whether anybody is listening.
+    fn dial(&mut self, route: Route) -> Result<RouteOutcome<()>> {
+        let timeout = self.test.plan.timeout();
+        let began = Instant::now();
         let mut dialer = Dialer::new(&self.channel, timeout.min(Duration::from_secs(4)));
-        let (mut started, mut up) = (0, 0);
+        let mut up = 0;
         while up < self.wanted() {
-            while started < self.wanted() && started - up < if up == 0 { 1 } else { MAX_DIALLING } {
-                dialer.start_on(self.new_id()?, (), route)?;
-                started += 1;
-            }
-            let Some(event) = self.next_event_before(Some(Instant::now() + timeout))? else {
-                return Err(self.stalled(
-                    "give both ends the same -c, and check that the server is not frozen",
-                ));
+            let started = up + dialer.in_flight();
+            let may_start = if up == 0 {
+                started == 0
+            } else {
+                started < self.wanted() && dialer.has_room()
             };
-            if self
-                .places
-                .get(&event.id)
-                .is_some_and(|&place| self.connections[place].is_up)
-            {
-                self.take(event)?;
-                continue;
-            }
-            let mut step = dialer.advance(event)?;
-            if let Step::Prepare((), id) = step {
-                step = dialer.connect(self.add(&id)?.qp(), params(0))?;
-            }
-            match step {
-                Step::Wait | Step::Prepare(..) => {}
-                Step::Established((), id, event) => {
-                    let connection = &mut self.connections[self.places[&id.key()]];
+            let outcome = if may_start {
+                dialer.start((), route, |(), id| self.dial_request(id))?
+            } else {
+                let Some(event) = self.next_event_before(Some(Instant::now() + timeout))? else {
+                    return Err(self.stalled(
+                        "give both ends the same -c, and check that the server is not frozen",
+                    ));
+                };
+                if self
+                    .places
+                    .get(&event.id)
+                    .is_some_and(|&place| self.connections[place].is_up)
+                {
+                    self.take(event)?;
+                    continue;
+                }
+                dialer.advance(event, |(), id| self.dial_request(id))?
+            };
+            match outcome {
+                None => {}
+                Some(DialOutcome::Established { event, .. }) => {
+                    let connection = &mut self.connections[self.places[&event.id]];
                     if let (CmEventKind::Established(Some(peer)), Some(context)) =
                         (&event.kind, &self.context)
                     {
-                        connection.aim_at(context, peer)?;
+                        connection.address_to(context, peer)?;
                     }
-                    (connection.is_up, up) = (true, up + 1);
+                    connection.is_up = true;
+                    up += 1;
                 }
-                Step::Refused((), event) if up == 0 && means_no_listener(&event) => {
-                    return Ok(false);
+                Some(DialOutcome::Refused { event, .. })
+                    if up == 0 && means_no_listener(&event) =>
+                {
+                    return Ok(RouteOutcome::NobodyListening);
                 }
-                Step::Refused((), event) => return Err(self.refusal(&route, &event, up)),
+                Some(DialOutcome::Refused { event, .. }) => {
+                    return Err(self.refusal(&route, &event, up));
+                }
             }
         }
         self.setup = dialer.setup(began.elapsed());
-        Ok(true)
+        Ok(RouteOutcome::Connected(()))
+    }
+
+    fn dial_request(&mut self, id: &Arc<CmId>) -> Result<DialRequest> {
+        Ok(DialRequest {
+            qp: self.add(id)?.qp().clone(),
+            private_data: Vec::new(),
+            outstanding_reads: OUTSTANDING_READS,
+        })
     }
 
     fn refusal(&self, route: &Route, event: &CmEvent, up: usize) -> Error {
@@ -406,7 +413,7 @@ impl<'a> CmConnections<'a> {
         let channel = EventChannel::new()?;
         self.connections
             .iter()
-            .try_for_each(|connection| connection.id().migrate_shared(&channel))?;
+            .try_for_each(|connection| connection.id().migrate(&channel))?;
         self.channel = channel;
         Ok(())
     }

@@ -4,22 +4,26 @@ use std::sync::Arc;
 
 use super::context::CompatContext;
 use super::{CompatPlan, POLL_BATCH, Tool};
-use crate::clock::HostClock;
+use crate::clock::{HostClock, TickSpan, Ticks};
+use crate::engine::Journal;
+use crate::engine::Poll;
 use crate::engine::{Fault, RecordedStream};
 use crate::error::{Error, Result};
-use crate::plan::{Direction, GRH_BYTES};
+use crate::plan::{Direction, GRH_BYTES, Verb};
 use crate::rdma::{
-    Access, AddressHandle, CmId, Completion, Completions, Cq, CqSettings, DatagramPeer,
-    MemoryRegion, Qp, QpSettings, RecvWrChain, SendKind, SendWrChain,
+    Access, AddressHandle, Addressing, CmId, Completion, Completions, Cq, CqSettings, DatagramPeer,
+    MemoryRegion, Qp, QpOwner, QpSettings, RecvWrChain, SendKind, SendWrChain,
 };
+use crate::trace::StreamCounts;
 use crate::trace::WcStatus;
-use crate::trace::{Journal, Poll, StreamCounts};
 
 /// What polling any connection needs, and the gravest fault that it has met.
 pub struct Poller {
     clock: HostClock,
     found: Completions,
     polls: u64,
+    last_poll: Option<Ticks>,
+    longest_gap: TickSpan,
     pub fault: Option<Fault>,
 }
 
@@ -29,13 +33,32 @@ impl Poller {
             clock: HostClock::get(),
             found: Completions::with_room(POLL_BATCH as usize),
             polls: 0,
+            last_poll: None,
+            longest_gap: TickSpan::default(),
             fault: None,
         }
     }
 
+    /// Call this once for each round of polls, and [`Poller::pause`] before a wait that is on purpose.
+    pub fn note_round(&mut self) {
+        let now = self.clock.read();
+        if let Some(last) = self.last_poll.replace(now) {
+            self.longest_gap = self.longest_gap.max(now.since(last));
+        }
+    }
+
+    pub fn pause(&mut self) {
+        self.last_poll = None;
+    }
+
+    /// The longest time between two rounds of polls.
+    pub fn longest_gap(&self) -> TickSpan {
+        self.longest_gap
+    }
+
     /// What the poll returned, if anything, and where its faults go.
     fn poll(&mut self, cq: &mut Cq) -> Result<Option<(Poll<'_>, &mut Option<Fault>)>> {
-        if !cq.poll(&mut self.found)? {
+        if cq.poll(&mut self.found)? == 0 {
             return Ok(None);
         }
         let (at, number) = (self.clock.read_ordered(), self.polls);
@@ -60,7 +83,12 @@ struct RecordedCq {
 
 pub struct CompatConnection {
     number: u32,
-    sends: SendWrChain,
+    id: Arc<CmId>,
+    qp: Arc<Qp>,
+    payload: Arc<MemoryRegion>,
+    size: u32,
+    /// On UD this is missing until the other end's address is known.
+    sends: Option<SendWrChain>,
     inbox: Arc<MemoryRegion>,
     tx: RecordedCq,
     rx: RecordedCq,
@@ -106,7 +134,7 @@ impl CompatConnection {
             inline: 0,
             srq: None,
         };
-        let qp = Qp::new(id, &context.pd, &settings)?;
+        let qp = Qp::new(QpOwner::Cm(id.clone()), &context.pd, &settings)?;
 
         let (inbox, mut ids) = (
             MemoryRegion::new(&context.pd, context.receive_bytes.into(), Access::Nothing)?,
@@ -114,17 +142,24 @@ impl CompatConnection {
         );
         RecvWrChain::for_qp(&qp, &inbox, 0, context.receive_bytes)
             .post(receives, || (ids.next().unwrap_or(0), None))?;
-        let kind = if test.tool == Tool::Udaddy {
-            SendKind::SendWithImmediate
-        } else {
-            SendKind::Send
+        let sends = match test.tool {
+            Tool::Ucmatose => Some(SendWrChain::new(
+                &qp,
+                &Addressing::Connected,
+                SendKind::SEND,
+                1,
+                &context.payload,
+                0,
+                test.plan.size,
+            )?),
+            Tool::Udaddy => None,
         };
-        let mut sends = SendWrChain::new(&qp, kind, 1, &context.payload, 0, test.plan.size)?;
-        if test.tool == Tool::Udaddy {
-            sends.set_immediate(0, qp.number());
-        }
         Ok(Self {
             number,
+            id: id.clone(),
+            qp,
+            payload: context.payload.clone(),
+            size: test.plan.size,
             sends,
             inbox,
             tx,
@@ -142,11 +177,11 @@ impl CompatConnection {
     }
 
     pub fn id(&self) -> &CmId {
-        self.sends.qp().id()
+        &self.id
     }
 
     pub fn qp(&self) -> &Arc<Qp> {
-        self.sends.qp()
+        &self.qp
     }
 
     /// Messages that have completed without error.
@@ -157,12 +192,31 @@ impl CompatConnection {
         }
     }
 
-    pub fn aim_at(&mut self, context: &CompatContext, peer: &DatagramPeer) -> Result<()> {
-        AddressHandle::new(&context.pd, peer).map(|to| self.sends.set_destination(to))
+    pub fn address_to(&mut self, context: &CompatContext, peer: &DatagramPeer) -> Result<()> {
+        self.prepare_datagrams(AddressHandle::new(&context.pd, peer)?)
+    }
+
+    fn prepare_datagrams(&mut self, to: AddressHandle) -> Result<()> {
+        let kind = SendKind {
+            verb: Verb::Send,
+            has_immediate: true,
+        };
+        let mut sends = SendWrChain::new(
+            &self.qp,
+            &Addressing::Datagram(Arc::new(to)),
+            kind,
+            1,
+            &self.payload,
+            0,
+            self.size,
+        )?;
+        sends.set_immediate(0, self.qp.number());
+        self.sends = Some(sends);
+        Ok(())
     }
 
     /// udaddy's datagrams carry their sender's queue pair in the immediate data.
-    pub fn aim_at_sender(&mut self) -> Result<()> {
+    pub fn address_to_sender(&mut self) -> Result<()> {
         let Some((received, qp_num)) = self
             .last_received
             .and_then(|last| Some((last, last.immediate()?)))
@@ -173,15 +227,22 @@ impl CompatConnection {
             ))
             .help("run udaddy or `cqtrace udaddy` at the other end"));
         };
-        let to = AddressHandle::for_reply(self.sends.qp(), &received, &self.inbox, qp_num)?;
-        self.sends.set_destination(to);
-        Ok(())
+        self.prepare_datagrams(AddressHandle::for_reply(
+            &self.qp,
+            &received,
+            &self.inbox,
+            qp_num,
+        )?)
     }
 
     pub fn post_all(&mut self, count: u64) -> Result<()> {
         let clock = HostClock::get();
+        let sends = self
+            .sends
+            .as_mut()
+            .ok_or_else(|| Error::failed("rdma_cm gave no address for datagrams"))?;
         for seq in 0..count {
-            let at = self.sends.post(seq, 1, || clock.read())?;
+            let at = sends.post(seq, 1, || clock.read())?;
             self.tx.journal.posted(seq, 1, seq, at, None);
             self.tx.tally.first_posted.get_or_insert(at);
             self.posted += 1;

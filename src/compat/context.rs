@@ -1,22 +1,20 @@
 //! What an end's connections share, once the first of them has found its device.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::connection::CompatConnection;
 use super::{CompatPlan, Tool, VendorLines};
-use crate::clock::{Anchor, NicFit};
-use crate::engine::{Capture, ClockLog};
+use crate::clock::{Anchor, NicFit, TickSpan};
+use crate::connect::describe;
+use crate::engine::Journal;
+use crate::engine::{Capture, LoopRecords, Recorder};
 use crate::error::{Error, Result};
 use crate::os::MemoryCgroup;
-use crate::peer::describe;
 use crate::plan::DeviceCaps;
-use crate::plan::{Direction, GRH_BYTES, Side, Timestamps};
-use crate::rdma::{Access, CmId, Counters, CqeFields, Device, MemoryRegion, Pd};
-use crate::trace::{HostInfo, Journal, MAX_IN_MEMORY, RecordStore, Trace, WarningKind};
+use crate::plan::{Direction, GRH_BYTES, LinkLayer, Side, Timestamps};
+use crate::rdma::{Access, CmId, CqeFields, Device, MemoryRegion, Pd};
+use crate::trace::{HostInfo, MAX_IN_MEMORY, PollingCost, RecordStore, Trace, WarningKind};
 use crate::units::format_size;
-
-const CLOCK_SAMPLES: Duration = Duration::from_millis(100);
 
 pub struct CompatContext {
     pub pd: Arc<Pd>,
@@ -27,10 +25,8 @@ pub struct CompatContext {
     pub receive_bytes: u32,
     end: HostInfo,
     store: RecordStore,
-    clocks: ClockLog,
-    sampled: Instant,
-    started_unix_ns: i64,
-    counters: Counters,
+    recorder: Recorder,
+    polling: Option<PollingCost>,
 }
 
 /// Refuses what the device cannot do, in terms of these tools' flags, and gives the most requests in a queue.
@@ -58,19 +54,19 @@ impl CompatContext {
     pub fn new(test: &CompatPlan, id: &Arc<CmId>, anchor: Anchor) -> Result<Self> {
         let (plan, device) = (&test.plan, Device::of(id)?);
         let (pd, mut end) = (Pd::new(&device)?, describe(&device, id)?);
-        let max_receives = check_device(test, &pd.abilities(end.port)?)?;
+        let max_receives = check_device(test, &pd.caps(end.port)?)?;
 
         // On InfiniBand a reply is addressed from the completion alone.
-        let needs_path =
-            test.tool == Tool::Udaddy && test.side() == Side::Server && end.link == "InfiniBand";
+        let needs_path = test.tool == Tool::Udaddy
+            && test.side() == Side::Server
+            && end.link_layer() == Some(LinkLayer::InfiniBand);
         let path = if needs_path {
             CqeFields::SLID | CqeFields::SL | CqeFields::DLID_PATH_BITS
         } else {
-            CqeFields::NONE
+            CqeFields::empty()
         };
         let capture = Capture::choose(&pd, plan, path)?;
-        (end.extended_cq, end.timestamp_source) = (capture.format.extended, Some(capture.source));
-        end.timestamp_reason.clone_from(&capture.reason);
+        capture.describe_in(&mut end);
 
         let words = |direction| journal_words(test, &capture, direction);
         let records =
@@ -88,9 +84,7 @@ impl CompatContext {
             cgroup.check(records + u64::from(plan.size) + receive_buffers)?;
         }
         let payload = MemoryRegion::new(&pd, plan.size.into(), Access::Nothing)?;
-        let counters = device.counters(end.port);
-        let mut clocks = ClockLog::new(anchor, plan, &device, &capture);
-        let (_, started_unix_ns) = clocks.start();
+        let recorder = Recorder::start(plan, test.side(), &capture, &device, end.port, anchor);
         Ok(Self {
             pd,
             capture,
@@ -104,10 +98,8 @@ impl CompatContext {
             },
             end,
             store: RecordStore::in_memory(),
-            clocks,
-            sampled: Instant::now(),
-            started_unix_ns,
-            counters,
+            recorder,
+            polling: None,
         })
     }
 
@@ -124,10 +116,18 @@ impl CompatContext {
     }
 
     pub fn sample_clocks_if_due(&mut self) {
-        if self.sampled.elapsed() >= CLOCK_SAMPLES {
-            self.sampled = Instant::now();
-            self.clocks.sample();
+        if self.recorder.is_sample_due() {
+            self.recorder.sample_clocks();
         }
+    }
+
+    /// `usage` is the thread's while it moved the messages.
+    pub fn set_polling_cost(&mut self, usage: PollingCost, longest_gap: TickSpan) {
+        let longest_poll_gap_ns = self.recorder.first_scale.span_ns(longest_gap);
+        self.polling = Some(PollingCost {
+            longest_poll_gap_ns,
+            ..usage
+        });
     }
 
     /// Puts all that was measured into the trace. Also gives the vendor's lines, if the NIC's clock allows them.
@@ -138,34 +138,37 @@ impl CompatContext {
         trace: &mut Trace,
     ) -> Option<VendorLines> {
         let Self {
-            pd,
             capture,
             mut end,
             store,
-            clocks,
-            started_unix_ns,
-            counters,
+            recorder,
+            polling,
             ..
         } = self;
-        let polls = connections.iter().map(CompatConnection::busy_polls).sum();
+        trace.facts.started_unix_ns = recorder.started_unix.get();
+        let busy_polls = connections.iter().map(CompatConnection::busy_polls).sum();
         let streams = connections
             .into_iter()
             .flat_map(CompatConnection::into_streams)
             .collect();
-        let (recording, _) = clocks.into_recording(side, 1, &capture, store, streams);
-        end.counters = pd.device().counters(end.port).risen_since(&counters);
-
-        let concerns = [
-            end.software.then(|| WarningKind::SoftwareDevice {
+        let (recording, warnings) = recorder.finish(
+            store,
+            LoopRecords {
+                streams,
+                polling,
+                busy_polls,
+            },
+            &mut end,
+        );
+        if end.software {
+            trace.warn(&WarningKind::SoftwareDevice {
                 devices: end.device.clone(),
-            }),
-            (polls > 0).then_some(WarningKind::BusyPolls { side, polls }),
-        ];
-        concerns
-            .iter()
-            .flatten()
-            .for_each(|concern| trace.warn(concern));
-        (*trace.facts.end_mut(side), trace.facts.started_unix_ns) = (Some(end), started_unix_ns);
+            });
+        }
+        for warning in &warnings {
+            trace.warn(warning);
+        }
+        *trace.facts.end_mut(side) = Some(end);
 
         let manifest = &recording.manifest;
         let fit = capture

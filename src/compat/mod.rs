@@ -14,6 +14,7 @@ use std::net::SocketAddr;
 pub use self::run::run;
 pub use self::vendor::VendorLines;
 use crate::plan::{Plan, Side};
+use crate::rdma::PortSpace;
 
 /// As many completions as the originals take in one poll.
 pub const POLL_BATCH: u32 = 8;
@@ -66,6 +67,13 @@ pub struct CompatPlan {
 }
 
 impl CompatPlan {
+    fn port_space(&self) -> PortSpace {
+        let all = [PortSpace::Udp, PortSpace::Ib, PortSpace::Ipoib];
+        all.into_iter()
+            .find(|&space| space as u32 == self.port_space)
+            .unwrap_or(PortSpace::Tcp)
+    }
+
     fn side(&self) -> Side {
         if self.server.is_some() {
             Side::Client

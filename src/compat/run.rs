@@ -6,10 +6,11 @@ use super::cm_connections::CmConnections;
 use super::connection::{CompatConnection, Poller};
 use super::{CompatPlan, Tool, VendorLines};
 use crate::clock::unix_now_ns;
-use crate::engine::Fault;
+use crate::engine::{Fault, Phase, ThreadUsage};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::Interrupt;
 use crate::plan::{Direction, Side};
+use crate::rdma::pause_before_first_send;
 use crate::trace::{RunInfo, Trace};
 use crate::units::format_duration;
 
@@ -17,9 +18,6 @@ use crate::units::format_duration;
 const EVENT_CHECKS: Duration = Duration::from_millis(5);
 /// For completions that are already on their way: after a disconnection, a failure, or the last datagram.
 const STRAGGLERS: Duration = Duration::from_millis(100);
-/// iWARP expects the client to send first. Soft-iWARP's drops the connection if a message follows
-/// the acceptance before it has read that.
-const SOFT_IWARP_HEAD_START: Duration = Duration::from_millis(500);
 
 /// Runs this end, giving each progress line to `say`. Any failure is in the trace, beside what was measured.
 pub fn run(
@@ -33,7 +31,7 @@ pub fn run(
             test,
             board,
             poller: Poller::new(),
-            phase: "connecting",
+            phase: Phase::Connecting,
             held_lines: Vec::new(),
             say,
         },
@@ -61,8 +59,7 @@ struct CompatRun<'a> {
     test: &'a CompatPlan,
     board: CmConnections<'a>,
     poller: Poller,
-    /// Completes "while ...".
-    phase: &'static str,
+    phase: Phase,
     /// Printed once the messages have moved, since printing between a post and its poll would count as latency.
     held_lines: Vec<&'static str>,
     say: &'a mut dyn FnMut(&str),
@@ -85,7 +82,7 @@ impl CompatRun<'_> {
             self.board.dial_all()?;
         }
         if self.test.count() > 0 {
-            self.move_messages()?;
+            self.measure()?;
             self.say_held_lines();
         }
         self.board.stop_listening();
@@ -97,17 +94,24 @@ impl CompatRun<'_> {
         }
     }
 
+    /// Moves the messages, and records what that cost this thread, whether or not it succeeded.
+    fn measure(&mut self) -> Result<(), Fault> {
+        if let Some(context) = &self.board.context
+            && self.test.side() == self.test.tool.first_sender()
+        {
+            pause_before_first_send(context.pd.device());
+        }
+        let usage = ThreadUsage::start();
+        let outcome = self.move_messages();
+        if let Some(context) = &mut self.board.context {
+            context.set_polling_cost(usage.finish(), self.poller.longest_gap());
+        }
+        outcome
+    }
+
     fn move_messages(&mut self) -> Result<(), Fault> {
         let tool = self.test.tool;
         if self.test.side() == tool.first_sender() {
-            let device = self
-                .board
-                .context
-                .as_ref()
-                .map(|context| context.pd.device());
-            if device.is_some_and(|device| device.is_iwarp() && device.is_software()) {
-                std::thread::sleep(SOFT_IWARP_HEAD_START);
-            }
             self.held_lines.push("initiating data transfers");
             self.post_all()?;
             self.held_lines
@@ -124,7 +128,7 @@ impl CompatRun<'_> {
                 self.board
                     .connections
                     .iter_mut()
-                    .try_for_each(CompatConnection::aim_at_sender)?;
+                    .try_for_each(CompatConnection::address_to_sender)?;
             }
             self.post_all()?;
             self.await_all(Direction::Tx)?;
@@ -134,7 +138,7 @@ impl CompatRun<'_> {
     }
 
     fn post_all(&mut self) -> Result<(), Fault> {
-        self.phase = "sending";
+        self.phase = Phase::Sending;
         // A queue pair that has failed refuses posts, and its completions say why.
         self.board
             .connections
@@ -179,12 +183,15 @@ impl CompatRun<'_> {
 
     fn await_all(&mut self, direction: Direction) -> Result<(), Fault> {
         self.phase = if direction == Direction::Tx {
-            "sending"
+            Phase::Sending
         } else {
-            "receiving"
+            Phase::Receiving
         };
         let (mut checked, mut moved, mut has_moved) = (Instant::now(), Instant::now(), false);
+        // Posting all messages takes long, and is no pause of the polling.
+        self.poller.pause();
         while self.laggard(direction).is_some() {
+            self.poller.note_round();
             let found_any = self.poll_each()?;
             self.poller.fault.take().map_or(Ok(()), Err)?;
             has_moved |= found_any;
@@ -234,7 +241,7 @@ impl CompatRun<'_> {
     }
 
     fn part(&mut self) -> Result<(), Fault> {
-        self.phase = "disconnecting";
+        self.phase = Phase::Disconnecting;
         if self.test.migrate {
             (self.say)("migrating to new event channel");
             self.board.migrate()?;
@@ -276,7 +283,7 @@ impl CompatRun<'_> {
     fn how_far(&self) -> Option<String> {
         let behind = |direction| {
             self.laggard(direction)
-                .filter(|_| self.phase != "connecting")
+                .filter(|_| self.phase != Phase::Connecting)
         };
         let connection = self
             .deserted()
@@ -313,11 +320,6 @@ impl CompatRun<'_> {
         if let Some(progress) = self.how_far() {
             error = error.noting(progress);
         }
-        match error.kind() {
-            ErrorKind::Failed | ErrorKind::Interrupted => {
-                error.within(format_args!("while {}", self.phase))
-            }
-            _ => error,
-        }
+        self.phase.prefix_failure(error)
     }
 }

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use crate::clock::NicFit;
+use crate::clock::{HostNs, NicFit};
 use crate::error::Result;
 use crate::output::OutputFile;
 use crate::plan::Direction;
@@ -14,7 +14,7 @@ use crate::trace::{Batch, Row, Rows};
 pub struct VendorLines {
     fit: NicFit,
     /// The timeline's zero on the host's clock.
-    zero_ns: i64,
+    zero_ns: HostNs,
 }
 
 enum VendorEvent {
@@ -29,7 +29,7 @@ enum VendorEvent {
 }
 
 impl VendorLines {
-    pub(super) fn new(fit: NicFit, zero_ns: i64) -> Self {
+    pub(super) fn new(fit: NicFit, zero_ns: HostNs) -> Self {
         Self { fit, zero_ns }
     }
 

@@ -7,38 +7,58 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::rdma::{
-    CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, IdKey, Qp, Service, abandon_requests,
-    device_removed, no_rdma_address, rdma_failure,
+    CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, IdKey, PortSpace, Qp, QpType,
+    abandon_requests, device_removed, no_rdma_address, rdma_failure,
 };
 use crate::trace::Setup;
+
+/// Requests beyond a listener's backlog are dropped, and sent again only seconds later.
+const MAX_IN_FLIGHT: usize = 32;
 
 /// Where connections go, and how.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
-    pub service: Service,
+    pub qp_type: QpType,
+    pub port_space: PortSpace,
     pub from: Option<SocketAddr>,
     pub to: SocketAddr,
     pub tos: Option<u8>,
     pub ack_timeout: Option<u8>,
 }
 
-/// What the caller must do next for the connection with this ticket.
-#[must_use]
-pub enum Step<T> {
-    Wait,
-    /// Give it a queue pair, and pass that to [`Dialer::connect`].
-    Prepare(T, Arc<CmId>),
-    Established(T, Arc<CmId>, CmEvent),
+/// What the caller provides once a connection's route is resolved, and so its device is known.
+pub struct DialRequest {
+    pub qp: Arc<Qp>,
+    pub private_data: Vec<u8>,
+    /// The reads and atomics that each end may have outstanding.
+    pub outstanding_reads: u8,
+}
+
+/// How a connection's request ended. `tag` is the caller's name for the connection.
+pub enum DialOutcome<T> {
+    Established {
+        tag: T,
+        event: CmEvent,
+    },
     /// Rejected or unanswered.
-    Refused(T, CmEvent),
+    Refused {
+        tag: T,
+        event: CmEvent,
+    },
 }
 
 #[derive(Clone, Copy)]
-enum Phase {
+enum CmPhase {
     ResolveAddress,
     ResolveRoute,
     CreateQp,
     Connect,
+}
+
+#[derive(Clone, Copy, Default)]
+struct PhaseTime {
+    total: Duration,
+    connections: u32,
 }
 
 struct PendingConnection<T> {
@@ -46,16 +66,16 @@ struct PendingConnection<T> {
     id: Arc<CmId>,
     route: Route,
     phase_started: Instant,
-    /// Once the request is out.
+    /// Set once the request has been sent.
     qp: Option<Arc<Qp>>,
 }
 
+/// The caller reads the channel's events and passes them to [`Dialer::advance`].
 pub struct Dialer<T> {
     channel: Arc<EventChannel>,
-    calls: HashMap<IdKey, PendingConnection<T>>,
+    pending: HashMap<IdKey, PendingConnection<T>>,
     timeout: Duration,
-    /// For each phase, its total time and how many went through it.
-    times: [(Duration, u32); 4],
+    times: [PhaseTime; 4],
 }
 
 impl<T: Copy> Dialer<T> {
@@ -63,53 +83,46 @@ impl<T: Copy> Dialer<T> {
     pub fn new(channel: &Arc<EventChannel>, timeout: Duration) -> Self {
         Self {
             channel: channel.clone(),
-            calls: HashMap::new(),
+            pending: HashMap::new(),
             timeout,
             times: Default::default(),
         }
     }
 
-    /// Connections that are not yet established.
+    /// Connections that are started and not yet established.
     pub fn in_flight(&self) -> usize {
-        self.calls.len()
+        self.pending.len()
+    }
+
+    /// Whether another connection can be started now.
+    pub fn has_room(&self) -> bool {
+        self.in_flight() < MAX_IN_FLIGHT
     }
 
     pub fn tags(&self) -> impl Iterator<Item = T> {
-        self.calls.values().map(|call| call.tag)
+        self.pending.values().map(|connection| connection.tag)
     }
 
-    pub fn start(&mut self, tag: T, route: Route) -> Result<Step<T>> {
-        if route.service != Service::Xrc {
-            return self
-                .start_on(CmId::new(&self.channel, route.service)?, tag, route)
-                .map(|()| Step::Wait);
-        }
-        let (phase_started, from) = (
-            Instant::now(),
-            route.from.expect("XRC is dialled from a known address"),
-        );
-        let id = Arc::new(CmId::xrc(&self.channel, from, Some(route.to))?);
-        self.calls.insert(
-            id.key(),
-            PendingConnection {
-                tag,
-                id: id.clone(),
-                route,
-                phase_started,
-                qp: None,
-            },
-        );
-        self.end_phase(id.key(), Phase::ResolveRoute);
-        Ok(Step::Prepare(tag, id))
-    }
-
-    /// Starts with a fresh id of the caller's making, which must be on this dialer's channel.
-    pub fn start_on(&mut self, id: CmId, tag: T, route: Route) -> Result<()> {
+    /// An XRC id is created with its route resolved, so for XRC `prepare` is called at once.
+    pub fn start(
+        &mut self,
+        tag: T,
+        route: Route,
+        prepare: impl FnOnce(T, &Arc<CmId>) -> Result<DialRequest>,
+    ) -> Result<Option<DialOutcome<T>>> {
         let phase_started = Instant::now();
-        id.resolve_address(route.from, route.to, self.timeout)
-            .map_err(|error| unresolved(&route, &error))?;
-        self.calls.insert(
-            id.key(),
+        let id = if route.qp_type == QpType::Xrc {
+            let from = route.from.expect("XRC is dialled from a known address");
+            CmId::xrc(&self.channel, from, Some(route.to))?
+        } else {
+            let id = CmId::new(&self.channel, route.port_space)?;
+            id.resolve_address(route.from, route.to, self.timeout)
+                .map_err(|error| unresolved(&route, &error))?;
+            id
+        };
+        let key = id.key();
+        self.pending.insert(
+            key,
             PendingConnection {
                 tag,
                 id: Arc::new(id),
@@ -118,44 +131,40 @@ impl<T: Copy> Dialer<T> {
                 qp: None,
             },
         );
-        Ok(())
+        if route.qp_type == QpType::Xrc {
+            self.connect(key, prepare)
+        } else {
+            Ok(None)
+        }
     }
 
-    fn end_phase(&mut self, key: IdKey, phase: Phase) {
-        let (call, (total, count)) = (
-            self.calls.get_mut(&key).expect("the call is in flight"),
-            &mut self.times[phase as usize],
-        );
-        *total += std::mem::replace(&mut call.phase_started, Instant::now()).elapsed();
-        *count += 1;
-    }
-
-    /// Events of other ids are ignored.
-    pub fn advance(&mut self, event: CmEvent) -> Result<Step<T>> {
-        let Some(&PendingConnection {
-            tag, ref id, route, ..
-        }) = self.calls.get(&event.id)
-        else {
-            return Ok(Step::Wait);
+    /// Takes a connection to its next phase, and calls `prepare` if that is creating its QP. Events of other ids are ignored.
+    pub fn advance(
+        &mut self,
+        event: CmEvent,
+        prepare: impl FnOnce(T, &Arc<CmId>) -> Result<DialRequest>,
+    ) -> Result<Option<DialOutcome<T>>> {
+        let Some(connection) = self.pending.get(&event.id) else {
+            return Ok(None);
         };
-        let id = id.clone();
+        let PendingConnection { tag, route, .. } = *connection;
+        let id = connection.id.clone();
         match event.kind {
             CmEventKind::AddressResolved => {
-                self.end_phase(event.id, Phase::ResolveAddress);
-                route.tos.map_or(Ok(()), |tos| id.set_tos(tos))?;
+                self.end_phase(event.id, CmPhase::ResolveAddress);
+                if let Some(tos) = route.tos {
+                    id.set_tos(tos)?;
+                }
                 // RoCE accepts a loopback address, and only here finds that it has no interface.
                 id.resolve_route(self.timeout)
-                    .map(|()| Step::Wait)
-                    .map_err(|error| unresolved(&route, &error))
+                    .map_err(|error| unresolved(&route, &error))?;
+                Ok(None)
             }
-            CmEventKind::RouteResolved => {
-                self.end_phase(event.id, Phase::ResolveRoute);
-                Ok(Step::Prepare(tag, id))
-            }
+            CmEventKind::RouteResolved => self.connect(event.id, prepare),
             CmEventKind::Established(_) => {
-                self.end_phase(event.id, Phase::Connect);
-                self.calls.remove(&event.id);
-                Ok(Step::Established(tag, id, event))
+                self.end_phase(event.id, CmPhase::Connect);
+                self.pending.remove(&event.id);
+                Ok(Some(DialOutcome::Established { tag, event }))
             }
             CmEventKind::AddressError => Err(unresolved(
                 &route,
@@ -171,35 +180,59 @@ impl<T: Copy> Dialer<T> {
             | CmEventKind::Unreachable
             | CmEventKind::ConnectError
             | CmEventKind::Disconnected => {
-                self.calls.remove(&event.id);
-                Ok(Step::Refused(tag, event))
+                self.pending.remove(&event.id);
+                Ok(Some(DialOutcome::Refused { tag, event }))
             }
             CmEventKind::DeviceRemoved => Err(device_removed("the")),
-            CmEventKind::ConnectRequest(_) | CmEventKind::Other => Ok(Step::Wait),
+            CmEventKind::ConnectRequest(_) | CmEventKind::Other => Ok(None),
         }
     }
 
-    pub fn connect(&mut self, qp: &Arc<Qp>, params: ConnectParams) -> Result<Step<T>> {
-        let id = qp.id();
-        self.end_phase(id.key(), Phase::CreateQp);
-        self.calls[&id.key()]
-            .route
-            .ack_timeout
-            .map_or(Ok(()), |exponent| id.set_ack_timeout(exponent))?;
-        if let Some(refusal) = id.connect(params, self.timeout)? {
-            return self.advance(refusal);
-        }
-        self.calls
-            .entry(id.key())
-            .and_modify(|call| call.qp = Some(qp.clone()));
-        Ok(Step::Wait)
+    fn connection(&mut self, key: IdKey) -> &mut PendingConnection<T> {
+        self.pending
+            .get_mut(&key)
+            .expect("the connection is in flight")
     }
 
-    /// Each phase's mean.
+    fn end_phase(&mut self, key: IdKey, phase: CmPhase) {
+        let now = Instant::now();
+        let started = std::mem::replace(&mut self.connection(key).phase_started, now);
+        let time = &mut self.times[phase as usize];
+        time.total += now - started;
+        time.connections += 1;
+    }
+
+    fn connect(
+        &mut self,
+        key: IdKey,
+        prepare: impl FnOnce(T, &Arc<CmId>) -> Result<DialRequest>,
+    ) -> Result<Option<DialOutcome<T>>> {
+        self.end_phase(key, CmPhase::ResolveRoute);
+        let PendingConnection { tag, route, .. } = *self.connection(key);
+        let id = self.connection(key).id.clone();
+        let request = prepare(tag, &id)?;
+        self.end_phase(key, CmPhase::CreateQp);
+        if let Some(exponent) = route.ack_timeout {
+            id.set_ack_timeout(exponent)?;
+        }
+        let params = ConnectParams {
+            private_data: &request.private_data,
+            outstanding_reads: request.outstanding_reads,
+            qp_num: 0,
+        };
+        if let Some(event) = id.connect(&request.qp, params, self.timeout)? {
+            self.pending.remove(&key);
+            return Ok(Some(DialOutcome::Refused { tag, event }));
+        }
+        self.connection(key).qp = Some(request.qp);
+        Ok(None)
+    }
+
+    /// Each phase's mean time.
     pub fn setup(&self, total: Duration) -> Setup {
         let [resolve_addr_ns, resolve_route_ns, create_qp_ns, connect_ns] = self
             .times
-            .map(|(total, count)| Some(total.checked_div(count)?.as_nanos() as u64));
+            .map(|time| Some(time.total.checked_div(time.connections)?.as_nanos() as u64));
         Setup {
             resolve_addr_ns,
             resolve_route_ns,
@@ -212,17 +245,20 @@ impl<T: Copy> Dialer<T> {
 
 impl<T> Drop for Dialer<T> {
     fn drop(&mut self) {
-        abandon_requests(self.calls.drain().filter_map(|(_, call)| call.qp).collect());
+        abandon_requests(
+            self.pending
+                .drain()
+                .filter_map(|(_, connection)| connection.qp)
+                .collect(),
+        );
     }
 }
 
 fn unresolved(route: &Route, error: &std::io::Error) -> Error {
-    let (to, from) = (
-        route.to.ip(),
-        route
-            .from
-            .map_or_else(String::new, |from| format!(" from {}", from.ip())),
-    );
+    let to = route.to.ip();
+    let from = route
+        .from
+        .map_or_else(String::new, |from| format!(" from {}", from.ip()));
     match error.raw_os_error() {
         Some(errno)
             if matches!(errno, libc::ENODEV | libc::EADDRNOTAVAIL | libc::ENOENT)

@@ -10,7 +10,7 @@ pub const VERSION: u16 = 1;
 /// What a UD rejection can carry, which is the least.
 const REJECTION_BYTES: usize = 136;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Purpose {
     Control,
     Credits,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::Route;
 use crate::error::{Error, Result};
 use crate::os::{Interrupt, wait_for_input};
-use crate::rdma::{DeviceName, LocalAddress, Service, lookup_host};
+use crate::rdma::{DeviceName, LocalAddress, PortSpace, QpType, lookup_host};
 use crate::units::format_duration;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -45,7 +45,8 @@ pub fn routes(to: &[SocketAddr], from: &[SocketAddr]) -> Result<Vec<Route>> {
             .min_by_key(|from| is_link_local(from) != is_link_local(&to))
             .copied();
         (from.is_empty() || suited.is_some()).then_some(Route {
-            service: Service::Rc,
+            qp_type: QpType::Rc,
+            port_space: PortSpace::Tcp,
             from: suited,
             to,
             tos: None,

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::message::{MessageId, Numbering};
 use super::payload::Payload;
 use crate::error::Result;
-use crate::plan::{GRH_BYTES, Op, Plan, Side, Transport};
+use crate::plan::Verb;
+use crate::plan::{Plan, Side};
 use crate::rdma::{Access, MemoryRegion, Pd};
 
 const CACHE_LINE: u64 = 64;
@@ -45,12 +46,7 @@ impl Slots {
 
     /// What is received, and what the other end's writes, reads and atomics address.
     pub fn sink(plan: &Plan, connections: usize) -> Self {
-        let size = plan.wire_size()
-            + if plan.transport == Transport::Ud {
-                GRH_BYTES
-            } else {
-                0
-            };
+        let size = plan.wire_size() + plan.transport.properties().recv_header_bytes;
         Self::new(
             plan,
             connections,
@@ -118,12 +114,12 @@ impl Buffers {
         } else {
             Access::Nothing
         };
-        let sink_access = match plan.op {
+        let sink_access = match plan.op.verb() {
             _ if !plan.sends(side.other()) => Access::Nothing,
-            Op::Write | Op::WriteImm => Access::Write,
-            Op::Read => Access::Read,
-            Op::FetchAdd | Op::CmpSwap => Access::Atomic,
-            Op::Send | Op::SendImm | Op::Tagged => Access::Nothing,
+            Verb::Send => Access::Nothing,
+            Verb::Write => Access::Write,
+            Verb::Read => Access::Read,
+            Verb::FetchAdd | Verb::CmpSwap => Access::Atomic,
         };
         let source = MemoryRegion::ticking(pd, source_bytes, source_access, tick)?;
         let sink = MemoryRegion::ticking(pd, sink_bytes, sink_access, tick)?;

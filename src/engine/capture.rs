@@ -1,9 +1,12 @@
 //! What an end reads from each completion: the CQ's format, and the source of its timestamps.
 
+use std::sync::Arc;
+
 use crate::clock::NicCounter;
 use crate::error::{Error, Result};
-use crate::plan::{Direction, Op, Plan, Timestamps, Transport, WcField};
+use crate::plan::{Direction, Plan, Timestamps, WcField};
 use crate::rdma::{CqFormat, CqeFields, Pd};
+use crate::trace::HostInfo;
 use crate::trace::JournalLayout;
 
 /// A counter that wraps faster than this could wrap while a completion waits to be polled.
@@ -49,9 +52,9 @@ fn is_valid(field: WcField, direction: Direction, plan: &Plan) -> bool {
         WcField::Slid | WcField::Sl | WcField::DlidPathBits | WcField::Cvlan | WcField::FlowTag => {
             is_rx
         }
-        WcField::SrcQp | WcField::PkeyIndex => is_rx && plan.transport == Transport::Ud,
+        WcField::SrcQp | WcField::PkeyIndex => is_rx && plan.transport.is_datagram(),
         WcField::Imm => is_rx && plan.has_immediate(),
-        WcField::Tag => is_rx && plan.op == Op::Tagged,
+        WcField::Tag => is_rx && plan.op.is_tagged(),
         WcField::VendorErr => false,
     }
 }
@@ -63,14 +66,14 @@ fn needed_to_receive(plan: &Plan) -> CqeFields {
         | when(plan.srq, CqeFields::QP_NUM)
         | when(plan.has_immediate(), CqeFields::IMM | CqeFields::FLAGS)
         | when(
-            plan.op == Op::Tagged,
+            plan.op.is_tagged(),
             CqeFields::TM_INFO | CqeFields::OPCODE | CqeFields::FLAGS,
         )
 }
 
 impl Capture {
     /// Decides by trying the device. `also` are fields that the caller must have in every receive.
-    pub fn choose(pd: &Pd, plan: &Plan, also: CqeFields) -> Result<Self> {
+    pub fn choose(pd: &Arc<Pd>, plan: &Plan, also: CqeFields) -> Result<Self> {
         let needed = needed_to_receive(plan) | also;
         let (name, mut format) = (
             pd.device().name(),
@@ -127,7 +130,7 @@ impl Capture {
             JournalLayout {
                 ticks: stamps.contains(CqeFields::TIMESTAMP),
                 wallclock: stamps.contains(CqeFields::WALLCLOCK),
-                matched: direction == Direction::Rx && plan.op == Op::Tagged,
+                matched: direction == Direction::Rx && plan.op.is_tagged(),
                 fields: plan.wc_fields.iter().copied().filter(is_offered).collect(),
             }
         };
@@ -151,6 +154,13 @@ impl Capture {
         })
     }
 
+    /// Records the choice in the summary.
+    pub fn describe_in(&self, host: &mut HostInfo) {
+        host.extended_cq = self.format.extended;
+        host.timestamp_source = Some(self.source);
+        host.timestamp_reason.clone_from(&self.reason);
+    }
+
     pub fn layout(&self, direction: Direction) -> &JournalLayout {
         match direction {
             Direction::Tx => &self.tx_layout,
@@ -161,7 +171,7 @@ impl Capture {
 
 /// `format` with timestamps added, the fields that those are, and their counter; or what the device lacks.
 fn stamped_format(
-    pd: &Pd,
+    pd: &Arc<Pd>,
     format: CqFormat,
     wallclock: bool,
 ) -> Result<(CqFormat, CqeFields, NicCounter), &'static str> {

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use super::Fault;
 use crate::error::{Error, Result};
 use crate::rdma::{
-    Access, CmId, CompChannel, Completions, Cq, CqFormat, CqSettings, MemoryRegion, Pd, Qp,
-    QpSettings, RecvWrChain, SendKind, SendWrChain,
+    Access, Addressing, CompChannel, Completions, Cq, CqFormat, CqSettings, MemoryRegion, Pd, Qp,
+    QpOwner, QpSettings, RecvWrChain, SendKind, SendWrChain,
 };
 
 const SLOTS: u32 = 16;
@@ -36,6 +36,7 @@ pub struct MessageChannel {
     found: Completions,
     sends: SendWrChain,
     receives: RecvWrChain,
+    qp: Arc<Qp>,
     buffer: Arc<MemoryRegion>,
     incoming: Vec<u8>,
     slot_bytes: usize,
@@ -54,8 +55,8 @@ impl MessageChannel {
         (2 * SLOTS as usize * (HEADER + message_bytes)) as u64
     }
 
-    /// Gives the id its queue pair, ready to connect or accept.
-    pub fn new(id: &Arc<CmId>, pd: &Arc<Pd>, settings: &ChannelSettings) -> Result<Self> {
+    /// Creates the QP with its receives posted, ready to be connected.
+    pub fn new(owner: QpOwner, pd: &Arc<Pd>, settings: &ChannelSettings) -> Result<Self> {
         let ChannelSettings {
             name,
             message_bytes,
@@ -81,13 +82,22 @@ impl MessageChannel {
             inline: 0,
             srq: None,
         };
-        let (qp, slot_bytes) = (Qp::new(id, pd, &queues)?, HEADER + message_bytes);
+        let (qp, slot_bytes) = (Qp::new(owner, pd, &queues)?, HEADER + message_bytes);
         let mut link = Self {
             name,
             cq,
             found: Completions::with_room(2 * SLOTS as usize),
-            sends: SendWrChain::new(&qp, SendKind::Send, 1, &buffer, 0, 0)?,
+            sends: SendWrChain::new(
+                &qp,
+                &Addressing::Connected,
+                SendKind::SEND,
+                1,
+                &buffer,
+                0,
+                0,
+            )?,
             receives: RecvWrChain::for_qp(&qp, &buffer, 0, slot_bytes as u32),
+            qp,
             buffer,
             incoming: vec![1; slot_bytes],
             slot_bytes,
@@ -104,7 +114,7 @@ impl MessageChannel {
     }
 
     pub fn qp(&self) -> &Arc<Qp> {
-        self.sends.qp()
+        &self.qp
     }
 
     pub fn cq(&mut self) -> &mut Cq {
@@ -155,7 +165,7 @@ impl MessageChannel {
     /// Hands over each message that has arrived, and says whether anything completed.
     #[inline]
     pub fn poll(&mut self, receive: impl FnMut(&[u8]) -> Result<()>) -> Result<bool, Fault> {
-        if !self.cq.poll(&mut self.found)? {
+        if self.cq.poll(&mut self.found)? == 0 {
             return Ok(false);
         }
         self.consume(receive).map(|()| true)

@@ -59,7 +59,7 @@ impl Fault {
             _ if status.is_consequence() => Certainty::Symptom,
             _ => Certainty::Cause,
         };
-        let is_undelivered = status == WcStatus::RETRY_EXCEEDED;
+        let is_undelivered = status == WcStatus::RETRY_EXC_ERR;
         Self {
             certainty,
             is_undelivered,

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
+use crate::clock::TickSpan;
 use crate::clock::{HostClock, HostScale, Ticks};
+use crate::engine::Poll;
 use crate::rdma::Completions;
-use crate::trace::Poll;
 
 pub struct LoopClock {
     pub clock: HostClock,
     /// The latest reading.
     pub now: Ticks,
-    pub longest_gap: i64,
+    pub longest_gap: TickSpan,
     polled_at: Ticks,
     polls: u64,
     scale: HostScale,
@@ -21,7 +22,7 @@ impl LoopClock {
         Self {
             clock,
             now: clock.read(),
-            longest_gap: 0,
+            longest_gap: TickSpan::ZERO,
             polled_at: Ticks::default(),
             polls: 0,
             scale,
@@ -30,7 +31,7 @@ impl LoopClock {
 
     #[inline(always)]
     pub fn observe(&mut self, now: Ticks) {
-        self.longest_gap = self.longest_gap.max(now.0.wrapping_sub(self.now.0) as i64);
+        self.longest_gap = self.longest_gap.max(now.since_reading(self.now));
         self.now = now;
     }
 
@@ -63,7 +64,7 @@ impl LoopClock {
         }
     }
 
-    pub fn ticks(&self, time: Duration) -> u64 {
+    pub fn ticks(&self, time: Duration) -> TickSpan {
         self.scale.span_ticks(time)
     }
 
@@ -71,12 +72,12 @@ impl LoopClock {
         1e9 / self.scale.ns_per_tick
     }
 
-    pub fn nanos(&self, ticks: u64) -> u64 {
+    pub fn nanos(&self, ticks: TickSpan) -> u64 {
         self.scale.span_ns(ticks)
     }
 
     /// Zero if it has passed.
     pub fn time_until(&self, moment: Ticks) -> Duration {
-        Duration::from_nanos(self.nanos(moment.0.saturating_sub(self.now.0)))
+        Duration::from_nanos(self.nanos(moment.since_reading(self.now)))
     }
 }

@@ -3,6 +3,7 @@
 //! A UD datagram that finds no receive is dropped. So the credit for a missing datagram is withheld until it has
 //! arrived or is written off as lost. Otherwise cqtrace itself could cause a loss.
 
+use crate::clock::TickSpan;
 use crate::clock::Ticks;
 
 /// One connection's account. Message numbers count the warm-up.
@@ -36,13 +37,13 @@ impl MissingDatagrams {
         next: u64,
         usual_max: u64,
         now: Ticks,
-        grace: u64,
+        grace: TickSpan,
     ) -> u64 {
         let missing = next.saturating_sub(self.arrived);
         if now >= self.next_review {
             self.written_off = self.written_off.max(self.missing_at_review);
             self.missing_at_review = missing;
-            self.next_review = now.plus(grace);
+            self.next_review = now + grace;
         }
         self.missing_at_review = self.missing_at_review.min(missing);
         self.written_off = self.written_off.min(missing);
@@ -59,7 +60,7 @@ impl MissingDatagrams {
 mod tests {
     use super::*;
 
-    const GRACE: u64 = 250;
+    const GRACE: TickSpan = TickSpan(250);
 
     #[test]
     fn a_credit_is_withheld_until_its_datagram_arrives() {

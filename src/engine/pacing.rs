@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::clock::TickSpan;
 use crate::clock::Ticks;
 use crate::plan::{Arrivals, Plan, Side};
 use crate::splitmix::mix;
@@ -49,7 +50,7 @@ impl Pacer {
 
     #[inline]
     pub fn due(&self) -> Ticks {
-        self.start.plus((self.position * self.gap) as u64)
+        self.start + TickSpan((self.position * self.gap) as i64)
     }
 
     /// Whether the next message would be due after the run's duration.

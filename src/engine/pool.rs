@@ -6,15 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use nix::sys::resource::{Usage, UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
-
+use super::ThreadUsage;
 use super::message::Numbering;
 use super::recv_mode::RecvMode;
 use super::worker::Worker;
-use super::{Fault, RecordedStream, WorkerSetup};
+use super::{Fault, RecordedStream, WorkerResources};
 use crate::clock::HostScale;
 use crate::error::{Error, Result};
 use crate::os::Notifier;
@@ -72,33 +70,23 @@ pub struct WorkerResult {
     pub resources: Vec<Box<dyn Send>>,
 }
 
-pub(super) struct Shift(WorkerResult);
-
-impl Shift {
-    pub fn work<I: RecvMode + Send + 'static>(
-        mut worker: Worker<I>,
+impl WorkerResult {
+    /// Runs the worker's loop on this thread, and gathers what it recorded.
+    pub(super) fn of_running<M: RecvMode + Send + 'static>(
+        mut worker: Worker<M>,
         numbering: Numbering,
         signals: &WorkerSignals,
-        rest: impl Send + 'static,
     ) -> Self {
-        let usage =
-            || getrusage(UsageWho::RUSAGE_THREAD).expect("a thread can ask for its own usage");
-        let (started, before) = (Instant::now(), usage());
+        let usage = ThreadUsage::start();
         let fault = worker.run(signals, numbering.thread as usize);
-        let (after, elapsed) = (usage(), started.elapsed());
-        let rise = |count: fn(&Usage) -> i64| (count(&after) - count(&before)) as u64;
-        let cpu_us = rise(|usage| (usage.user_time() + usage.system_time()).num_microseconds());
         let polling = PollingCost {
-            cpus: nix::sched::sched_getcpu().into_iter().collect(),
-            cpu_percent: (cpu_us as f64 / 1e4 / elapsed.as_secs_f64()).min(100.0),
-            longest_poll_gap_ns: worker.meter.nanos(worker.meter.longest_gap as u64),
+            longest_poll_gap_ns: worker.meter.nanos(worker.meter.longest_gap),
             credit_wait_ns: worker.meter.nanos(worker.sender.credit_wait),
-            preemptions: rise(Usage::involuntary_context_switches),
-            page_faults: rise(|usage| usage.minor_page_faults() + usage.major_page_faults()),
-            ..PollingCost::default()
+            ..usage.finish()
         };
 
-        let (mut streams, mut resources) = (Vec::new(), Vec::<Box<dyn Send>>::new());
+        let mut streams = Vec::new();
+        let mut resources: Vec<Box<dyn Send>> = Vec::new();
         for (index, outbound) in worker.sender.connections.drain(..).enumerate() {
             let (connection, tally) = (numbering.connection(index), outbound.final_tally());
             streams.push(RecordedStream {
@@ -126,19 +114,17 @@ impl Shift {
             worker.receiver.recv_mode.stale(),
         );
 
-        resources.push(Box::new((worker, rest)));
-        Self(WorkerResult {
+        resources.push(Box::new(worker));
+        Self {
             streams,
             polling,
             busy_polls,
             stale_datagrams,
             fault,
             resources,
-        })
+        }
     }
-}
 
-impl WorkerResult {
     fn merge(&mut self, mut other: Self) {
         self.streams.append(&mut other.streams);
         self.resources.append(&mut other.resources);
@@ -160,13 +146,13 @@ impl WorkerResult {
 
 pub struct WorkerPool {
     signals: Arc<WorkerSignals>,
-    finishing: mpsc::Receiver<Result<Shift>>,
+    finishing: mpsc::Receiver<Result<WorkerResult>>,
     working: usize,
-    outcome: WorkerResult,
+    merged: WorkerResult,
 }
 
 impl WorkerPool {
-    pub fn start(workers: Vec<WorkerSetup>, scale: HostScale) -> Result<Self> {
+    pub fn start(workers: Vec<WorkerResources>, scale: HostScale) -> Result<Self> {
         let progress = workers.iter().map(|_| SharedProgress::default()).collect();
         let signals = Arc::new(WorkerSignals {
             stop: false.into(),
@@ -178,16 +164,16 @@ impl WorkerPool {
             signals,
             finishing,
             working: 0,
-            outcome: WorkerResult::default(),
+            merged: WorkerResult::default(),
         };
         for worker in workers {
             let (signals, finish) = (pool.signals.clone(), finish.clone());
             let work = move || {
-                let shift =
-                    std::panic::catch_unwind(AssertUnwindSafe(|| worker.work(scale, &signals)));
+                let result =
+                    std::panic::catch_unwind(AssertUnwindSafe(|| worker.run(scale, &signals)));
                 // If nobody is waiting any more, there is nobody to tell.
                 if finish
-                    .send(shift.unwrap_or_else(|_| Err(Error::panicked("a polling thread"))))
+                    .send(result.unwrap_or_else(|_| Err(Error::panicked("a polling thread"))))
                     .is_ok()
                 {
                     signals.finished.notify();
@@ -213,21 +199,20 @@ impl WorkerPool {
     /// Whether every thread has ended. One that fails stops the others.
     pub fn has_finished(&mut self) -> bool {
         self.signals.finished.clear();
-        while let Ok(shift) = self.finishing.try_recv() {
-            self.take(shift);
+        while let Ok(result) = self.finishing.try_recv() {
+            self.take(result);
         }
         self.working == 0
     }
 
-    fn take(&mut self, shift: Result<Shift>) {
+    fn take(&mut self, result: Result<WorkerResult>) {
         self.working -= 1;
         let failed = |error: Error| WorkerResult {
             fault: Some(error.into()),
             ..WorkerResult::default()
         };
-        self.outcome
-            .merge(shift.map_or_else(failed, |Shift(outcome)| outcome));
-        if self.outcome.fault.is_some() {
+        self.merged.merge(result.unwrap_or_else(failed));
+        if self.merged.fault.is_some() {
             self.stop();
         }
     }
@@ -246,13 +231,13 @@ impl WorkerPool {
                 Error::failed("a polling thread did not stop")
                     .help("its driver may be stuck: see dmesg")
             };
-            let shift = self
+            let result = self
                 .finishing
                 .recv_timeout(TIMEOUT)
                 .unwrap_or_else(|_| Err(stuck()));
-            self.take(shift);
+            self.take(result);
         }
-        std::mem::take(&mut self.outcome)
+        std::mem::take(&mut self.merged)
     }
 }
 

@@ -8,6 +8,7 @@ use super::Capture;
 use crate::error::Result;
 use crate::os::wait_for_input;
 use crate::plan::{CqSharing, Plan, Side};
+use crate::rdma::Arming;
 use crate::rdma::{CompChannel, Cq, CqSettings, Device};
 
 pub struct CqPair {
@@ -87,7 +88,7 @@ impl Queues {
             .iter_mut()
             .flat_map(|pair| [&mut pair.send, &mut pair.receive])
             .chain([link]);
-        all.try_fold(false, |any, cq| Ok(cq.arm()? | any))
+        all.try_fold(false, |any, cq| Ok(any | (cq.arm()? == Arming::JustArmed)))
     }
 
     pub fn sleep(&mut self, link: &mut Cq, timeout: Duration) -> Result<()> {

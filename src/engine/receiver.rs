@@ -9,12 +9,14 @@ use super::message::{CompletionSpans, MessageId, Numbering};
 use super::missing::MissingDatagrams;
 use super::recv_mode::{RecvMode, RecvState};
 use super::worklist::Worklist;
+use crate::clock::TickSpan;
 use crate::clock::Ticks;
+use crate::engine::Journal;
 use crate::error::Result;
-use crate::plan::{Plan, Transport};
+use crate::plan::Plan;
 use crate::rdma::{Completion, Completions};
+use crate::trace::StreamCounts;
 use crate::trace::WcStatus;
-use crate::trace::{Journal, StreamCounts};
 
 /// How long after the last arrival a missing datagram is lost.
 const GRACE: Duration = Duration::from_millis(250);
@@ -87,7 +89,7 @@ pub struct Receiver<I> {
     /// The most credits that are withheld for missing datagrams, on a path that keeps its order.
     usual_max_withheld: u64,
     /// [`GRACE`] in ticks.
-    grace: u64,
+    grace: TickSpan,
     gets_completions: bool,
     can_lose: bool,
     unfinished: usize,
@@ -126,7 +128,7 @@ impl<I: RecvMode> Receiver<I> {
                 0
             },
             gets_completions: count > 0 && plan.consumes_receives(),
-            can_lose: plan.transport == Transport::Ud,
+            can_lose: plan.transport.can_lose(),
             unfinished: count,
             still_sending: count,
             last_news: Ticks::default(),
@@ -291,7 +293,7 @@ impl<I: RecvMode> Receiver<I> {
         };
         if connection.granted >= self.grants_end.min(position + self.post_list) {
             connection.starved_at = None;
-        } else if drained_at >= connection.last_news.plus(self.grace) {
+        } else if drained_at >= connection.last_news + self.grace {
             connection.starved_at = None;
             let connection = self.advance(index, position);
             connection.missing.write_off_below(connection.next);
@@ -311,7 +313,7 @@ impl<I: RecvMode> Receiver<I> {
             } = connection.tally;
             let has_all =
                 duplicates == 0 && messages == total.saturating_sub(self.numbering.warmup);
-            has_all || drained_at >= self.last_news.plus(self.grace)
+            has_all || drained_at >= self.last_news + self.grace
         } else {
             !self.gets_completions || connection.next >= total
         };

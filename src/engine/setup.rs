@@ -1,32 +1,21 @@
-//! All that one polling thread will use, put together while the connections are made.
+//! One polling thread's CQs, MRs and QPs, while its connections are being made.
 
 use std::sync::Arc;
 
 use super::buffers::Buffers;
-use super::loop_clock::LoopClock;
 use super::message::Numbering;
-use super::pacing::Pacer;
-use super::pool::{Shift, WorkerSignals};
 use super::queues::Queues;
-use super::receiver::{Receiver, RecvConnection};
-use super::recv_mode::{
-    Datagrams, NumberedQueue, Ordered, Pooled, RecvMode, RecvValidator, Tagged,
-};
-use super::sender::SendConnection;
-use super::sender::Sender;
-use super::worker::Worker;
-use super::wr_builder::{WrBuilder, send_kind};
-use super::{Capture, ChannelSettings, Core, Fault, MessageChannel, credits};
-use crate::clock::{HostClock, HostScale};
+use super::resources::{RecvQueue, SendQueue, WorkerResources};
+use super::{Capture, ChannelSettings, Core, Fault, Journal, MessageChannel, credits};
 use crate::error::{Error, Result};
-use crate::plan::{Direction, Op, Plan, Side, Transport, Wait};
+use crate::plan::{Direction, Plan, Side, Wait};
 use crate::rdma::{
-    AddressHandle, CmId, Completions, DatagramPeer, Pd, Qp, QpSettings, RecvWrChain, RemoteMr,
-    SendKind, SendWrChain, Srq, SrqKind, Xrcd,
+    AddressHandle, Addressing, Completions, DatagramPeer, Pd, Qp, QpOwner, QpSettings, QpType,
+    RemoteMr, SendKind, SendWrChain, Srq, SrqKind, Xrcd,
 };
-use crate::trace::{Journal, RecordStore, Sampler};
+use crate::trace::{RecordStore, Sampler};
 
-/// What an end's lanes share.
+/// What an end's polling threads share.
 pub struct RunContext {
     pub plan: Plan,
     pub side: Side,
@@ -35,35 +24,44 @@ pub struct RunContext {
     pub xrcd: Option<Arc<Xrcd>>,
 }
 
-/// What a queue pair does for its connection.
+/// Which directions of its connection a QP carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum QpRole {
     Both,
     Sends,
     Receives,
 }
 
-#[derive(Default)]
-struct Endpoint {
-    sends: Option<SendWrChain>,
-    announcements: Option<SendWrChain>,
-    receives: Option<(Arc<Qp>, Option<Arc<Srq>>)>,
+/// A new data QP.
+pub struct DataQp {
+    pub qp: Arc<Qp>,
+    /// On an XRC target, the SRQ that its sender must name. Otherwise 0.
+    pub srq_number: u32,
+}
+
+/// What exists so far of one connection.
+struct ConnectionSetup {
+    send_qp: Option<Arc<Qp>>,
+    /// On UD and XRC this is known only once the other end has accepted.
+    addressing: Option<Addressing>,
+    recv_queue: Option<RecvQueue>,
     tx_journal: Option<Journal>,
     rx_journal: Option<Journal>,
 }
 
 pub struct WorkerSetup {
     context: Arc<RunContext>,
-    pub core: Core,
+    core: Core,
     numbering: Numbering,
-    endpoints: Vec<Endpoint>,
-    link: Option<MessageChannel>,
-    pool: Option<Arc<Srq>>,
+    connections: Vec<ConnectionSetup>,
+    credit_channel: Option<MessageChannel>,
+    /// With `--srq`.
+    shared_srq: Option<Arc<Srq>>,
     queues: Queues,
     buffers: Buffers,
-    /// The other end's sink.
+    /// The other end's MR for this thread's writes, reads and atomics.
     pub target: RemoteMr,
-    hellos_left: usize,
+    first_messages_left: usize,
 }
 
 impl WorkerSetup {
@@ -82,29 +80,24 @@ impl WorkerSetup {
             capture,
             ..
         } = &**context;
-        // Memory lies on the NUMA node of the core that first touches it.
-        let _visit = core.visit()?;
+        // Memory is placed on the NUMA node of the core that first touches it.
+        let _affinity = core.visit()?;
         let numbering = Numbering {
             thread,
             threads: plan.threads,
             warmup: plan.warmup,
         };
-        let connections = plan.connections_of(thread).count();
-        // The target of reads or writes has nothing to poll for but their end.
+        let count = plan.connections_of(thread).count();
+        // The target of reads or writes has nothing to poll for but the run's end, so it sleeps.
         let is_passive = !plan.sends(*side) && !plan.consumes_receives();
-        let queues = Queues::new(
-            pd.device(),
-            plan,
-            *side,
-            capture,
-            connections,
-            plan.wait == Wait::Event || is_passive,
-        )?;
-        let buffers = Buffers::new(pd, plan, *side, numbering, connections, tick)?;
-        let pool = plan
-            .srq
-            .then(|| Srq::new(pd, connections as u32 * plan.rx_depth, SrqKind::Basic))
-            .transpose()?;
+        let sleeps = plan.wait == Wait::Event || is_passive;
+        let queues = Queues::new(pd.device(), plan, *side, capture, count, sleeps)?;
+        let buffers = Buffers::new(pd, plan, *side, numbering, count, tick)?;
+        let shared_srq = if plan.srq {
+            Some(Srq::new(pd, count as u32 * plan.rx_depth, SrqKind::Basic)?)
+        } else {
+            None
+        };
 
         let mut journal = |connection, direction| -> Result<Option<Journal>> {
             if !plan.has_stream(*side, direction) {
@@ -119,37 +112,32 @@ impl WorkerSetup {
                 Sampler::new(plan, connection),
             )))
         };
-        let endpoint = |connection| {
-            let (tx_journal, rx_journal) = (
-                journal(connection, Direction::Tx)?,
-                journal(connection, Direction::Rx)?,
-            );
-            Ok(Endpoint {
-                tx_journal,
-                rx_journal,
-                ..Endpoint::default()
-            })
-        };
-        let endpoints = plan
-            .connections_of(thread)
-            .map(endpoint)
-            .collect::<Result<_>>()?;
-        let target = RemoteMr::default();
+        let mut connections = Vec::with_capacity(count);
+        for connection in plan.connections_of(thread) {
+            connections.push(ConnectionSetup {
+                send_qp: None,
+                addressing: (QpType::from(plan.transport) == QpType::Rc)
+                    .then_some(Addressing::Connected),
+                recv_queue: None,
+                tx_journal: journal(connection, Direction::Tx)?,
+                rx_journal: journal(connection, Direction::Rx)?,
+            });
+        }
         Ok(Self {
             context: context.clone(),
             core,
             numbering,
-            endpoints,
-            link: None,
-            pool,
+            connections,
+            credit_channel: None,
+            shared_srq,
             queues,
             buffers,
-            target,
-            hellos_left: 0,
+            target: RemoteMr::default(),
+            first_messages_left: 0,
         })
     }
 
-    /// What the other end's writes, reads and atomics address.
+    /// The MR that the other end's writes, reads and atomics address.
     pub fn sink(&self) -> RemoteMr {
         if self.context.plan.op.is_addressed() {
             self.buffers.sink.remote()
@@ -158,8 +146,7 @@ impl WorkerSetup {
         }
     }
 
-    /// Makes `id` the thread's credit connection.
-    pub fn attach_link(&mut self, id: &Arc<CmId>) -> Result<Arc<Qp>> {
+    pub fn create_credit_qp(&mut self, owner: QpOwner) -> Result<Arc<Qp>> {
         let settings = ChannelSettings {
             name: "the credit connection",
             message_bytes: credits::MESSAGE_BYTES,
@@ -167,15 +154,12 @@ impl WorkerSetup {
             channel: self.queues.channel.as_ref(),
             label: Queues::LINK_LABEL,
         };
-        Ok(self
-            .link
-            .insert(MessageChannel::new(id, &self.context.pd, &settings)?)
-            .qp()
-            .clone())
+        let channel = MessageChannel::new(owner, &self.context.pd, &settings)?;
+        Ok(self.credit_channel.insert(channel).qp().clone())
     }
 
-    /// Gives `id` a queue pair for the connection at `index`. For an XRC receiver, says its SRQ's number.
-    pub fn attach(&mut self, index: usize, role: Role, id: &Arc<CmId>) -> Result<(Arc<Qp>, u32)> {
+    /// Creates a QP for this thread's connection at `index`.
+    pub fn create_data_qp(&mut self, index: usize, role: QpRole, owner: QpOwner) -> Result<DataQp> {
         let RunContext {
             plan,
             side,
@@ -183,142 +167,106 @@ impl WorkerSetup {
             xrcd,
             ..
         } = &*self.context;
-        let (pair, sends) = (
-            self.queues.pair_of(index),
-            role != Role::Receives && plan.sends(*side),
-        );
-        let receives = role != Role::Sends && plan.sends(side.other()) && plan.consumes_receives();
-        let own_kind = match xrcd {
-            Some(domain) => Some(SrqKind::Xrc {
+        let cqs = self.queues.pair_of(index);
+        let sends = role != QpRole::Receives && plan.sends(*side);
+        let receives =
+            role != QpRole::Sends && plan.sends(side.other()) && plan.consumes_receives();
+        let own_srq_kind = match (xrcd, plan.tags) {
+            _ if role != QpRole::Receives => None,
+            (Some(domain), _) => Some(SrqKind::Xrc {
                 domain,
-                cq: &pair.receive,
+                cq: &cqs.receive,
             }),
-            None => plan.tags.map(|tags| SrqKind::TagMatching {
+            (None, Some(tags)) => Some(SrqKind::TagMatching {
                 tags,
-                cq: &pair.receive,
+                cq: &cqs.receive,
             }),
+            (None, None) => None,
         };
-        let own_srq = own_kind
-            .filter(|_| role == Role::Receives)
-            .map(|kind| Srq::new(pd, plan.rx_depth, kind))
-            .transpose()?;
+        let srq = match own_srq_kind {
+            Some(kind) => Some(Srq::new(pd, plan.rx_depth, kind)?),
+            None => self.shared_srq.clone(),
+        };
         let settings = QpSettings {
-            send_cq: &pair.send,
-            receive_cq: &pair.receive,
+            send_cq: &cqs.send,
+            receive_cq: &cqs.receive,
             sends: if sends { plan.send_queue_size() } else { 1 },
             receives: if receives { plan.rx_depth } else { 1 },
             inline: if sends { plan.inline } else { 0 },
-            srq: own_srq.as_ref().or(self.pool.as_ref()),
+            srq: srq.as_ref(),
         };
-        let (qp, endpoint) = (Qp::new(id, pd, &settings)?, &mut self.endpoints[index]);
-        let srq_number = own_srq
-            .as_ref()
-            .filter(|_| xrcd.is_some())
-            .map_or(Ok(0), |srq| srq.number())?;
+        let qp = Qp::new(owner, pd, &settings)?;
+        let srq_number = match &srq {
+            Some(srq) if xrcd.is_some() => srq.number()?,
+            _ => 0,
+        };
+
+        let connection = &mut self.connections[index];
         if sends {
-            let (source, offset) = (
-                &self.buffers.source,
-                self.buffers.source_slots.first_offset(index),
-            );
-            endpoint.sends = Some(SendWrChain::new(
-                &qp,
-                send_kind(plan),
-                plan.post_list,
-                source,
-                offset,
-                plan.wire_size(),
-            )?);
+            connection.send_qp = Some(qp.clone());
         }
-        if sends && plan.announces_writes() {
-            let mut list = SendWrChain::new(
-                &qp,
-                SendKind::Send,
-                plan.post_list,
-                &self.buffers.source,
-                0,
-                0,
-            )?;
-            list.places(plan.post_list)
-                .for_each(|place| list.set_signalled(place, false));
-            endpoint.announcements = Some(list);
+        if role != QpRole::Sends {
+            let queue = connection.recv_queue.insert(RecvQueue {
+                qp: qp.clone(),
+                srq,
+            });
+            if role == QpRole::Both && *side == Side::Server {
+                queue
+                    .wr_chain(&self.buffers, index, 0)
+                    .post(1, || (0, None))?;
+                self.first_messages_left += 1;
+            }
         }
-        if role != Role::Sends {
-            endpoint.receives = Some((qp.clone(), own_srq));
-        }
-        if role == Role::Both && *side == Side::Server {
-            self.receive_list(index, 0).post(1, || (0, None))?;
-            self.hellos_left += 1;
-        }
-        Ok((qp, srq_number))
+        Ok(DataQp { qp, srq_number })
     }
 
-    fn receive_list(&self, index: usize, bytes: u32) -> RecvWrChain {
-        let (qp, own_srq) = self.endpoints[index]
-            .receives
-            .as_ref()
-            .expect("the connection has been attached");
-        let (sink, offset) = (
-            &self.buffers.sink,
-            if bytes > 0 {
-                self.buffers.sink_slots.first_offset(index)
-            } else {
-                0
-            },
-        );
-        match own_srq.as_ref().or(self.pool.as_ref()) {
-            Some(srq) => RecvWrChain::for_srq(srq, sink, offset, bytes),
-            None => RecvWrChain::for_qp(qp, sink, offset, bytes),
-        }
-    }
-
-    /// The connection that this end dialled is up.
+    /// Notes where a connection that this end dialled sends to, now that the other end has accepted it.
     pub fn established(
         &mut self,
         index: usize,
         peer: Option<&DatagramPeer>,
-        srq_number: u32,
+        remote_srq: u32,
     ) -> Result<()> {
-        let Endpoint {
-            sends,
-            announcements,
-            ..
-        } = &mut self.endpoints[index];
-        let list = sends.as_mut().expect("the end that dials sends");
-        match self.context.plan.transport {
-            Transport::Ud => {
-                let peer =
-                    peer.ok_or_else(|| Error::failed("rdma_cm gave no address for datagrams"))?;
-                list.set_destination(AddressHandle::new(&self.context.pd, peer)?);
-            }
-            Transport::Xrc => announcements
-                .iter_mut()
-                .chain([list])
-                .for_each(|list| list.set_remote_srq(srq_number)),
-            Transport::Rc => {}
-        }
+        self.connections[index].addressing =
+            Some(match QpType::from(self.context.plan.transport) {
+                QpType::Rc => Addressing::Connected,
+                QpType::Xrc => Addressing::Xrc { remote_srq },
+                QpType::Ud => {
+                    let peer =
+                        peer.ok_or_else(|| Error::failed("rdma_cm gave no address for datagrams"))?;
+                    Addressing::Datagram(Arc::new(AddressHandle::new(&self.context.pd, peer)?))
+                }
+            });
         Ok(())
     }
 
-    /// Speaks first on each two-way connection, as iWARP requires of the end that dialled.
-    pub fn send_hellos(&mut self) -> Result<()> {
-        for list in self
-            .endpoints
+    /// Sends an empty message on each two-way connection, since iWARP requires the end that dialled to send first.
+    pub fn send_first_messages(&mut self) -> Result<()> {
+        if self.context.plan.has_unidirectional_qps() {
+            return Ok(());
+        }
+        for qp in self
+            .connections
             .iter()
-            .flat_map(|endpoint| &endpoint.sends)
-            .filter(|_| !self.context.plan.has_unidirectional_qps())
+            .flat_map(|connection| &connection.send_qp)
         {
-            SendWrChain::new(list.qp(), SendKind::Send, 1, &self.buffers.source, 0, 0)?.post(
-                0,
+            let mut empty = SendWrChain::new(
+                qp,
+                &Addressing::Connected,
+                SendKind::SEND,
                 1,
-                || (),
+                &self.buffers.source,
+                0,
+                0,
             )?;
-            self.hellos_left += 1;
+            empty.post(0, 1, || ())?;
+            self.first_messages_left += 1;
         }
         Ok(())
     }
 
-    /// Polls for the hellos, and says how many have yet to complete.
-    pub fn hellos_left(&mut self) -> Result<usize, Fault> {
+    /// Polls for those first messages, and returns how many have yet to complete.
+    pub fn poll_first_messages(&mut self) -> Result<usize, Fault> {
         let mut found = Completions::with_room(16);
         for pair in &mut self.queues.pairs {
             let cq = if self.context.side == Side::Client {
@@ -326,109 +274,52 @@ impl WorkerSetup {
             } else {
                 &mut pair.receive
             };
-            while self.hellos_left > 0 && cq.poll(&mut found)? {
-                if let Some(failed) = found.entries().iter().find(|hello| !hello.succeeded()) {
+            while self.first_messages_left > 0 && cq.poll(&mut found)? > 0 {
+                if let Some(failed) = found.entries().iter().find(|cqe| !cqe.succeeded()) {
                     return Err(Fault::of_completion(failed, "a connection's first message"));
                 }
-                self.hellos_left = self.hellos_left.saturating_sub(found.entries().len());
+                self.first_messages_left = self.first_messages_left.saturating_sub(found.count());
             }
         }
-        Ok(self.hellos_left)
+        Ok(self.first_messages_left)
     }
 
-    /// Runs the loop on this thread, with the part that suits the transport.
-    pub(super) fn work(self, scale: HostScale, signals: &WorkerSignals) -> Result<Shift> {
-        let RunContext { plan, side, .. } = &*self.context.clone();
-        let validator = RecvValidator::new(plan, *side, self.numbering, &self.buffers);
-        let gets_messages = plan.sends(side.other()) && plan.consumes_receives();
-        // A write's payload lands where the sender says, so its receive needs no buffer.
-        let slots = Some(self.buffers.sink_slots).filter(|_| !plan.op.is_addressed());
-        let list = |index| self.receive_list(index, slots.map_or(0, |slots| slots.size));
-        let lists = (0..if gets_messages {
-            self.endpoints.len()
-        } else {
-            0
-        })
-            .map(list);
-        let rx_depth = plan.rx_depth.into();
-        if plan.srq && gets_messages {
-            let qp_numbers: Vec<u32> = self
-                .endpoints
-                .iter()
-                .flat_map(|end| &end.receives)
-                .map(|(qp, _)| qp.number())
-                .collect();
-            let recv_mode = Pooled::new(
-                list(0),
-                validator,
-                &qp_numbers,
-                rx_depth,
-                slots.is_some() && plan.verify,
-            );
-            return self.work_with(recv_mode, scale, signals);
-        }
-        if plan.op == Op::Tagged {
-            let recv_mode = Tagged::new(plan, lists.collect(), validator);
-            return self.work_with(recv_mode, scale, signals);
-        }
-        let queues = lists.map(|list| NumberedQueue::new(list, slots)).collect();
-        match plan.transport {
-            Transport::Ud => {
-                self.work_with(Datagrams::new(plan, queues, validator), scale, signals)
-            }
-            _ => self.work_with(
-                Ordered {
-                    queues,
-                    validator,
-                    rx_depth,
-                },
-                scale,
-                signals,
-            ),
-        }
-    }
-
-    fn work_with<I: RecvMode + Send + 'static>(
-        mut self,
-        recv_mode: I,
-        scale: HostScale,
-        signals: &WorkerSignals,
-    ) -> Result<Shift> {
-        let (RunContext { plan, side, .. }, numbering) = (&*self.context, self.numbering);
-        self.core.settle()?;
-        let meter = LoopClock::new(HostClock::get(), scale);
-        let (mut outbound, mut inbound) = (Vec::new(), Vec::new());
-        for (index, endpoint) in self.endpoints.iter_mut().enumerate() {
-            if let Some((list, journal)) = endpoint.sends.take().zip(endpoint.tx_journal.take()) {
-                let pacer = Pacer::new(
-                    plan,
-                    *side,
-                    numbering.connection(index),
-                    meter.ticks_per_second(),
-                );
-                outbound.push(SendConnection::new(
-                    plan,
-                    list,
-                    endpoint.announcements.take(),
+    /// Fails if any connection is still missing.
+    pub fn finish(self) -> Result<WorkerResources> {
+        let missing = || {
+            Error::failed("the run began before all of its connections were made")
+                .help("this is a fault in cqtrace: please report it")
+        };
+        let RunContext { plan, side, .. } = &*self.context;
+        let mut send_queues = Vec::new();
+        let mut recv_queues = Vec::new();
+        for connection in self.connections {
+            if let Some(journal) = connection.tx_journal {
+                let qp = connection.send_qp.ok_or_else(missing)?;
+                let addressing = connection.addressing.ok_or_else(missing)?;
+                send_queues.push(SendQueue {
+                    qp,
+                    addressing,
                     journal,
-                    pacer,
-                ));
+                });
             }
             if plan.sends(side.other()) {
-                inbound.push(RecvConnection::new(plan, endpoint.rx_journal.take()));
+                recv_queues.push((
+                    connection.recv_queue.ok_or_else(missing)?,
+                    connection.rx_journal,
+                ));
             }
         }
-        let wr_builder = WrBuilder::new(plan, *side, numbering, &self.buffers, self.target);
-        let sender = Sender::new(plan, *side, numbering, wr_builder, outbound, &meter);
-        let receiver = Receiver::new(plan, numbering, inbound, recv_mode, &meter);
-        let link = self.link.expect("the credit connection has been attached");
-        let mut worker = Worker::new(plan, sender, receiver, self.queues, link, meter);
-        worker.post_first_receives()?;
-        Ok(Shift::work(
-            worker,
-            numbering,
-            signals,
-            (self.endpoints, self.core),
-        ))
+        Ok(WorkerResources {
+            credit_channel: self.credit_channel.ok_or_else(missing)?,
+            context: self.context,
+            core: self.core,
+            numbering: self.numbering,
+            send_queues,
+            recv_queues,
+            queues: self.queues,
+            buffers: self.buffers,
+            target: self.target,
+        })
     }
 }

@@ -15,7 +15,7 @@ use super::sender::Sender;
 use super::{Fault, MessageChannel};
 use crate::clock::Ticks;
 use crate::error::Result;
-use crate::plan::{Plan, Transport};
+use crate::plan::Plan;
 use crate::rdma::Completions;
 
 /// How often the loop looks at deadlines and at the stop flag, and publishes its progress.
@@ -91,7 +91,7 @@ impl<I: RecvMode> Worker<I> {
             // The first burst is never put off, or an end that starts second would start later still.
             bursts_put_off: MAX_BURSTS_PUT_OFF,
             next_chores: meter.now,
-            next_loss_check: (plan.transport == Transport::Ud).then_some(meter.now),
+            next_loss_check: (plan.transport.can_lose()).then_some(meter.now),
             waits: 0,
             meter,
         }
@@ -189,7 +189,7 @@ impl<I: RecvMode> Worker<I> {
     #[inline(always)]
     fn poll_receives(&mut self, mut tries: usize) -> Result<bool> {
         let cq = &mut self.queues.pairs[self.pair].receive;
-        while !cq.poll(&mut self.found)? {
+        while cq.poll(&mut self.found)? == 0 {
             tries -= 1;
             if tries == 0 {
                 return Ok(false);
@@ -220,7 +220,7 @@ impl<I: RecvMode> Worker<I> {
 
     #[inline(always)]
     fn poll_sends(&mut self) -> Result<bool> {
-        if !self.queues.pairs[self.pair].send.poll(&mut self.found)? {
+        if self.queues.pairs[self.pair].send.poll(&mut self.found)? == 0 {
             return Ok(false);
         }
         self.meter.polled();
@@ -279,14 +279,14 @@ impl<I: RecvMode> Worker<I> {
     #[cold]
     fn do_chores(&mut self, signals: &WorkerSignals, thread: usize) -> bool {
         let now = self.meter.now;
-        self.next_chores = now.plus(self.meter.ticks(CHORES));
+        self.next_chores = now + self.meter.ticks(CHORES);
         self.sender.close_if_over(now, self.receiver.is_done());
         if let Some(next_check) = self
             .next_loss_check
             .as_mut()
             .filter(|next_check| now >= **next_check)
         {
-            *next_check = now.plus(self.meter.ticks(LOSS_CHECK));
+            *next_check = now + self.meter.ticks(LOSS_CHECK);
             self.sender
                 .recover_from_loss(now, self.meter.ticks(REPLY_TIMEOUT), &mut self.outbox);
         }
@@ -331,7 +331,7 @@ impl<I: RecvMode> Worker<I> {
     #[cold]
     fn linger(&mut self) {
         let gap = self.meter.longest_gap;
-        let until = self.meter.clock.read().plus(self.meter.ticks(LINGER));
+        let until = self.meter.clock.read() + self.meter.ticks(LINGER);
         loop {
             // One more round after the time is up, in case this thread spent all of it preempted.
             let is_last_round = self.meter.clock.read() >= until;

@@ -4,19 +4,15 @@ use super::buffers::Buffers;
 use super::message::{MessageId, Numbering};
 use super::payload::{Payload, corrupted};
 use crate::error::Result;
-use crate::plan::{Op, Plan, Side, TAG_HEADER_BYTES};
+use crate::plan::Verb;
+use crate::plan::{Plan, Side, TAG_HEADER_BYTES};
+use crate::rdma::tag_header;
 use crate::rdma::{RemoteMr, SendKind, SendWrChain};
-use crate::sys;
 
 pub fn send_kind(plan: &Plan) -> SendKind {
-    match plan.op {
-        Op::Send | Op::SendImm | Op::Tagged if plan.has_immediate() => SendKind::SendWithImmediate,
-        Op::Send | Op::SendImm | Op::Tagged => SendKind::Send,
-        Op::Write => SendKind::Write,
-        Op::WriteImm => SendKind::WriteWithImmediate,
-        Op::Read => SendKind::Read,
-        Op::FetchAdd => SendKind::FetchAndAdd,
-        Op::CmpSwap => SendKind::CompareAndSwap,
+    SendKind {
+        verb: plan.op.verb(),
+        has_immediate: plan.has_immediate(),
     }
 }
 
@@ -27,14 +23,6 @@ pub fn tag(connection: u32, number: u64) -> u64 {
         number,
     }
     .pack()
-}
-
-/// The eager tag-matching header.
-pub fn tag_header(tag: u64) -> [u8; TAG_HEADER_BYTES as usize] {
-    let mut header = [0; TAG_HEADER_BYTES as usize];
-    header[0] = sys::IBV_TMH_EAGER as u8;
-    header[8..].copy_from_slice(&tag.to_be_bytes());
-    header
 }
 
 pub struct WrBuilder {
@@ -68,7 +56,7 @@ impl WrBuilder {
         plan.signal_every > 1
             || plan.has_immediate()
             || plan.has_buffer_per_message()
-            || plan.op == Op::CmpSwap
+            || plan.op.verb() == Verb::CmpSwap
     }
 
     /// Readies `list` to post `count` messages from `first` on. `end` follows the last of the warm-up or the run.
@@ -95,10 +83,14 @@ impl WrBuilder {
             if plan.op.is_addressed() {
                 // Each connection's counter equals the number of atomics so far, so every swap succeeds.
                 let offset = self.buffers.sink_slots.offset(id);
-                match plan.op {
-                    Op::FetchAdd => list.set_atomic(place, self.target, offset, 1, 0),
-                    Op::CmpSwap => list.set_atomic(place, self.target, offset, number, number + 1),
-                    _ => list.set_target(place, self.target, offset),
+                match plan.op.verb() {
+                    Verb::FetchAdd => list.set_atomic(place, self.target, offset, 1, 0),
+                    Verb::CmpSwap => {
+                        list.set_atomic(place, self.target, offset, number, number + 1)
+                    }
+                    Verb::Send | Verb::Write | Verb::Read => {
+                        list.set_target(place, self.target, offset)
+                    }
                 }
             }
         }
@@ -110,15 +102,17 @@ impl WrBuilder {
             &self.buffers.source,
             self.numbering.connection(id.index),
         );
-        if plan.op == Op::Tagged {
+        if plan.op.is_tagged() {
             source.write(offset, &tag_header(tag(connection, id.number)));
             offset += TAG_HEADER_BYTES as usize;
         }
-        match plan.op {
+        match plan.op.verb() {
             _ if !plan.verify => {}
-            Op::Read => self.readable(id).opposite().write(source, offset),
-            Op::FetchAdd | Op::CmpSwap => source.write(offset, &(!id.number).to_ne_bytes()),
-            _ => Payload::new(self.side, connection, id.number, plan.size).write(source, offset),
+            Verb::Read => self.readable(id).opposite().write(source, offset),
+            Verb::FetchAdd | Verb::CmpSwap => source.write(offset, &(!id.number).to_ne_bytes()),
+            Verb::Send | Verb::Write => {
+                Payload::new(self.side, connection, id.number, plan.size).write(source, offset)
+            }
         }
     }
 
@@ -138,8 +132,8 @@ impl WrBuilder {
     /// Checks what a completed read or atomic brought back.
     pub fn check_result(&self, id: MessageId) -> Result<()> {
         let (source, offset) = (&self.buffers.source, self.buffers.source_slots.offset(id));
-        let checked = match self.plan.op {
-            Op::Read => self.readable(id).check(source, offset),
+        let checked = match self.plan.op.verb() {
+            Verb::Read => self.readable(id).check(source, offset),
             _ => match u64::from_ne_bytes(source.read_array(offset)) {
                 found if found == id.number => Ok(()),
                 found => Err(corrupted(format!(

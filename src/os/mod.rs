@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod failure;
+mod host;
 mod interrupt;
 mod notifier;
 mod signal;
@@ -9,6 +10,7 @@ mod thread;
 
 pub use self::cgroup::MemoryCgroup;
 pub use self::failure::os_failure;
+pub use self::host::{boot_id, host_name};
 pub use self::interrupt::{Interrupt, STOP_TIMEOUT, check_signals};
 pub use self::notifier::{Notifier, wait_for_input};
 pub use self::thread::{spawn, spawn_scoped};

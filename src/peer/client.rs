@@ -1,31 +1,27 @@
 //! The client's side of a run, from the first connection to the joined trace.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use super::control::Control;
+use super::control::{Control, ProbeBurst, RdmaControl, RdmaEndpoint};
 use super::control_connector::ControlConnector;
-use super::data_connector::{DataConnector, exchange_first_messages};
-use super::describe::{HostSettings, boot_id, describe, host_name};
+use super::data_connector::DataConnector;
 use super::fetch_space::FetchSpace;
 use super::limits::{Ledger, Limits};
 use super::mtu::MtuMismatch;
 use super::path_check::{LargePacketLoss, PathCheck};
-use super::probe::Burst;
 use super::protocol::{ClientFeatures, Message, Report};
-use super::session::{Measured, Session, how_far};
-use super::{Server, ServerSettings, transfer};
-use crate::clock::{Anchor, HostClock, Readings, unix_now_ns};
-use crate::connect::LocalChoice;
-use crate::connect::routes;
-use crate::engine::{Certainty, Fault, Progress};
+use super::session::{Measured, Session, describe_progress};
+use super::{HostSettings, Server, ServerSettings, transfer};
+use crate::clock::{Anchor, HostClock, PeerTicks, Readings, unix_now_ns};
+use crate::connect::{LocalChoice, describe, routes};
+use crate::engine::{Certainty, Fault, Phase, Progress};
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::Interrupt;
-use crate::os::spawn_scoped;
-use crate::plan::{Direction, Plan, PlanSupport, Request, Side, Wait};
-use crate::rdma::{LocalAddress, Pd, lookup_host};
-use crate::trace::{PeerLink, Recording, RunInfo, Trace, WarningKind};
+use crate::os::{Interrupt, boot_id, host_name, spawn_scoped};
+use crate::plan::{Direction, LinkLayer, Plan, PlanSupport, Request, Side, Wait};
+use crate::rdma::{CmEvent, LocalAddress, lookup_host};
+use crate::trace::{HostInfo, PeerLink, Recording, RunInfo, Trace, WarningKind};
 
 /// How often a long run's clocks are probed.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
@@ -74,7 +70,7 @@ impl Client {
             trace,
             run,
             anchor,
-            phase: "connecting",
+            phase: Phase::Connecting,
             probes: Readings::default(),
             server_is_first_release: false,
             mtus: None,
@@ -127,51 +123,55 @@ struct Attempt<'a, O> {
     trace: Trace,
     run: u64,
     anchor: Anchor,
-    phase: &'static str,
-    probes: Readings,
+    phase: Phase,
+    probes: Readings<PeerTicks>,
     server_is_first_release: bool,
     mtus: Option<MtuMismatch>,
     large_packet_loss: Option<LargePacketLoss>,
 }
 
 impl<O: Observer> Attempt<'_, O> {
-    fn enter(&mut self, phase: &'static str) {
+    fn enter(&mut self, phase: Phase) {
         self.phase = phase;
-        self.observer.progress(phase, 0, None);
-    }
-
-    fn in_phase(&self, error: Error) -> Error {
-        match error.kind() {
-            ErrorKind::Failed | ErrorKind::Interrupted => {
-                error.within(format_args!("while {}", self.phase))
-            }
-            _ => error,
-        }
+        self.observer.progress(phase.name(), 0, None);
     }
 
     fn run_against(&mut self, server: &[SocketAddr]) -> Result<()> {
         let (timeout, interrupt) = (self.request.plan.timeout(), &self.client.interrupt);
         let routes = routes(server, &self.client.local.addresses(timeout)?)?;
-        let waiting = || self.observer.progress("waiting for the server", 0, None);
-        let (mut control, pd) = ControlConnector {
+        let waiting = || {
+            self.observer
+                .progress(Phase::WaitingForServer.name(), 0, None)
+        };
+        let RdmaControl {
+            mut control,
+            endpoint,
+            other_events,
+        } = ControlConnector {
             run: self.run,
             timeout,
             interrupt,
         }
         .connect(routes, waiting)?;
-        control.interrupt = Some(interrupt.clone());
+        control.stop_on(interrupt);
 
         let measured = self
-            .set_up(&mut control, &pd)
+            .set_up(&mut control, &endpoint, other_events)
             .and_then(|(session, space)| Ok((self.measure(&mut control, session, &space)?, space)));
-        let (measured, space) = measured.map_err(|fault| self.in_phase(control.give_up(fault)))?;
+        let (measured, space) =
+            measured.map_err(|fault| self.phase.prefix_failure(control.abort_setup(fault)))?;
         self.conclude(&mut control, measured, &space)
             .map_or(Ok(()), Err)
     }
 
     /// Learns what the server and its device can do, and sends it a plan that both ends can run.
-    fn agree_on_plan(&mut self, control: &mut Control, pd: &Arc<Pd>) -> Result<Plan, Fault> {
-        self.enter("agreeing on the plan");
+    fn agree_on_plan(
+        &mut self,
+        control: &mut Control,
+        endpoint: &RdmaEndpoint,
+    ) -> Result<Plan, Fault> {
+        let pd = &endpoint.pd;
+        self.enter(Phase::AgreeingOnPlan);
         let is_remote = matches!(self.client.destination, Destination::Host { .. });
         let features = ClientFeatures {
             path_check: is_remote && pd.device().max_outstanding_reads() > 0,
@@ -187,22 +187,24 @@ impl<O: Observer> Attempt<'_, O> {
             .trace
             .facts
             .client
-            .insert(describe(pd.device(), control.id())?)
+            .insert(describe(pd.device(), &endpoint.id)?)
             .port;
-        let ours = pd.abilities(port)?;
+        let ours = pd.caps(port)?;
         let (server, theirs, supports) = match control.receive()? {
             Message::Welcome {
                 end,
-                abilities,
+                caps,
                 supports,
-            } => (end, abilities, supports),
+            } => (end, caps, supports),
             other => return Err(other.unexpected().into()),
         };
-        control.peer_host.clone_from(&server.host);
+        control.set_peer_host(&server.host);
         self.server_is_first_release = supports.is_none();
         let server = self.trace.facts.server.insert(*server);
-        if pd.device().port(port)?.is_roce() && server.link == "RoCE" {
-            self.mtus = MtuMismatch::between(control.qp().path_mtu()?, server.mtu);
+        if pd.device().port(port)?.link == LinkLayer::Roce
+            && server.link_layer() == Some(LinkLayer::Roce)
+        {
+            self.mtus = MtuMismatch::between(endpoint.qp.path_mtu()?, server.mtu);
         }
 
         let plan = self.request.fit(&[&ours, &theirs])?;
@@ -213,7 +215,7 @@ impl<O: Observer> Attempt<'_, O> {
         if let Some(mtus) = self.mtus {
             mtus.check(&plan)?;
             if let Some(limit) = mtus.control_limit() {
-                control.frame_sizes.limit_to(limit);
+                control.limit_packets_to(limit);
                 if self.server_is_first_release
                     && plan.streams().any(|(side, _)| side == Side::Server)
                 {
@@ -229,11 +231,13 @@ impl<O: Observer> Attempt<'_, O> {
     fn set_up(
         &mut self,
         control: &mut Control,
-        pd: &Arc<Pd>,
+        endpoint: &RdmaEndpoint,
+        events: mpsc::Receiver<CmEvent>,
     ) -> Result<(Session, FetchSpace), Fault> {
-        let plan = self.agree_on_plan(control, pd)?;
+        let pd = &endpoint.pd;
+        let plan = self.agree_on_plan(control, endpoint)?;
 
-        self.enter("allocating");
+        self.enter(Phase::Allocating);
         let prepared = match control.receive()? {
             Message::Prepared(prepared) => prepared,
             other => return Err(other.unexpected().into()),
@@ -257,30 +261,28 @@ impl<O: Observer> Attempt<'_, O> {
             .map(|target| PathCheck::new(pd, target))
             .transpose()?;
 
-        self.enter("making the connections");
-        let mut data_connector = DataConnector::new(control, &session, self.run)?;
-        control.send(&Message::Prepared(data_connector.announce(&session)))?;
-        let made = |made, total| self.observer.progress(self.phase, made, Some(total));
+        self.enter(Phase::MakingConnections);
+        let mut data_connector = DataConnector::new(endpoint, events, &session, self.run)?;
+        control.send(&Message::Prepared(data_connector.announcement(&session)))?;
+        let made = |made, total| self.observer.progress(self.phase.name(), made, Some(total));
         self.trace.facts.setup =
             data_connector.connect(control, &mut session, &prepared, None, made)?;
-        data_connector.answer_repeats_until(control, &mut session, |control| {
-            control.has_received(&Message::Connected)
-        })?;
-        exchange_first_messages(control, &mut session)?;
+        data_connector.answer_repeats_until(&Message::Connected, control, &mut session)?;
+        session.exchange_first_messages(control)?;
 
-        self.enter("probing the clocks");
-        self.probe(control, &Burst::IDLE)?;
+        self.enter(Phase::ProbingClocks);
+        self.probe(control, &ProbeBurst::IDLE)?;
         while !self.observer.may_start() {
-            control.watchdog.note_progress();
-            control.pump()?;
+            control.note_progress();
+            control.poll()?;
             control.wait(None, Duration::from_millis(1))?;
         }
         Ok((session, space))
     }
 
-    fn probe(&mut self, control: &mut Control, burst: &Burst) -> Result<(), Fault> {
+    fn probe(&mut self, control: &mut Control, burst: &ProbeBurst) -> Result<(), Fault> {
         if matches!(self.client.destination, Destination::Host { .. }) {
-            self.probes.push(burst.send(control)?);
+            self.probes.push(control.probe_clock(burst)?);
         }
         Ok(())
     }
@@ -291,7 +293,7 @@ impl<O: Observer> Attempt<'_, O> {
         session: Session,
         space: &FetchSpace,
     ) -> Result<Measured, Fault> {
-        self.enter("moving messages");
+        self.enter(Phase::MovingMessages);
         let (plan, mut end) = (
             self.trace.facts.plan.clone(),
             self.trace.facts.client.clone().expect("described"),
@@ -303,12 +305,12 @@ impl<O: Observer> Attempt<'_, O> {
             space.check(
                 &plan,
                 progress,
-                (!self.server_is_first_release).then_some(control.peer_spooled_bytes),
+                (!self.server_is_first_release).then_some(control.peer_spooled_bytes()),
             )?;
             let (done, total) = fraction_done(&plan, progress, started.elapsed());
-            self.observer.progress(self.phase, done, Some(total));
+            self.observer.progress(self.phase.name(), done, Some(total));
             if probed.elapsed() >= PROBE_INTERVAL {
-                self.probe(control, &Burst::UNDER_LOAD)?;
+                self.probe(control, &ProbeBurst::UNDER_LOAD)?;
                 probed = Instant::now();
             }
             Ok(())
@@ -326,13 +328,13 @@ impl<O: Observer> Attempt<'_, O> {
     ) -> Option<Error> {
         let Measured {
             recording,
-            started_unix_ns,
-            mut concerns,
+            started_unix,
+            mut warnings,
             mut fault,
             mut path_check,
             resources,
         } = measured;
-        self.trace.facts.started_unix_ns = started_unix_ns;
+        self.trace.facts.started_unix_ns = started_unix.get();
         if fault.is_none() {
             fault = control
                 .expect(&Message::Done)
@@ -340,7 +342,7 @@ impl<O: Observer> Attempt<'_, O> {
                 .err();
         }
         let had_failed = fault.is_some();
-        control.start_winding_up();
+        control.start_handing_over();
         let small_packets_pass = !control.is_broken();
         let fetched = self
             .check_path(control, path_check.as_mut())
@@ -355,13 +357,13 @@ impl<O: Observer> Attempt<'_, O> {
                     lost.error = mtus.records_error();
                 }
                 lost.is_undelivered |= self.large_packet_loss.is_some();
-                concerns.push(WarningKind::NoPeerRecords {
+                warnings.push(WarningKind::NoPeerRecords {
                     reason: lost.error.message().to_owned(),
                 });
                 self.phase = if had_failed {
-                    "moving messages"
+                    Phase::MovingMessages
                 } else {
-                    "fetching the server's records"
+                    Phase::FetchingRecords
                 };
                 Fault {
                     certainty: lost.certainty.min(Certainty::Symptom),
@@ -374,24 +376,26 @@ impl<O: Observer> Attempt<'_, O> {
         let may_be_too_large =
             small_packets_pass && path_check.is_none() && recording.messages() == 0;
         let cause = fault.map(|fault| self.diagnose(fault, may_be_too_large));
-        concerns.extend(self.mtus.map(MtuMismatch::concern));
-        concerns.extend(self.large_packet_loss.map(LargePacketLoss::concern));
+        warnings.extend(self.mtus.map(MtuMismatch::warning));
+        warnings.extend(self.large_packet_loss.map(LargePacketLoss::warning));
         if theirs.is_some() && control.send(&Message::Bye(cause.clone())).is_ok() {
             drop((resources, path_check));
             // Once the server has disconnected, it has room for the next run.
-            control.await_last_word();
+            control.wait_for_peer_to_finish();
         }
 
-        let error = cause
-            .map(|error| self.in_phase(error.noting(how_far(&recording, &self.trace.facts.plan))));
+        let error = cause.map(|error| {
+            self.phase
+                .prefix_failure(error.noting(describe_progress(&recording, &self.trace.facts.plan)))
+        });
         error
             .iter()
             .for_each(|error| self.trace.fail(error.clone()));
-        concerns.extend(joint_concerns(
+        warnings.extend(joint_warnings(
             &self.trace.facts,
             theirs.as_ref().is_some_and(|(_, same_host)| *same_host),
         ));
-        concerns.iter().for_each(|concern| self.trace.warn(concern));
+        warnings.iter().for_each(|warning| self.trace.warn(warning));
         let link = match self.client.destination {
             Destination::Host { .. } => PeerLink::Probes(self.probes.as_slice()),
             Destination::Loopback { .. } => PeerLink::SameProcess,
@@ -415,9 +419,9 @@ impl<O: Observer> Attempt<'_, O> {
             .filter_map(|&side| Some(self.trace.facts.end(side)?.mtu));
         if let Some(loss) = check.run(control, mtus.min().unwrap_or(0))? {
             // An echo shows that it was the size, and not the link going down just then.
-            Burst::UNDER_LOAD.send(control)?;
+            control.probe_clock(&ProbeBurst::UNDER_LOAD)?;
             self.large_packet_loss = Some(loss);
-            control.frame_sizes.limit_to(loss.passed);
+            control.limit_packets_to(loss.passed);
             control.send(&Message::MaxPacketBytes(loss.passed))?;
         }
         Ok(())
@@ -427,11 +431,16 @@ impl<O: Observer> Attempt<'_, O> {
     /// small packets passed and no message did.
     fn diagnose(&self, fault: Fault, may_be_too_large: bool) -> Error {
         let plan = &self.trace.facts.plan;
-        let link = self.trace.facts.client.as_ref().map_or("", |end| &end.link);
+        let link = self
+            .trace
+            .facts
+            .client
+            .as_ref()
+            .and_then(HostInfo::link_layer);
         match self.large_packet_loss {
 _ if !fault.is_undelivered => fault.error,
-Some(loss) if loss.explains(plan, link == "iWARP") => loss.error(&fault.error),
-None if may_be_too_large && link != "InfiniBand" && plan.wire_size() > 1024 => fault.error.help(
+Some(loss) if loss.explains(plan, link == Some(LinkLayer::Iwarp)) => loss.error(&fault.error),
+None if may_be_too_large && link != Some(LinkLayer::InfiniBand) && plan.wire_size() > 1024 => fault.error.help(
 "small packets pass, and no large one has: unless the link is only slow, a switch's MTU is the usual cause",
 ),
 _ => fault.error,
@@ -446,7 +455,7 @@ _ => fault.error,
         fault: &mut Option<Fault>,
     ) -> Result<(Recording, bool), Fault> {
         if fault.is_none() {
-            self.probe(control, &Burst::IDLE)?;
+            self.probe(control, &ProbeBurst::IDLE)?;
         }
         control.send(&Message::Fetch)?;
         let Report {
@@ -464,7 +473,7 @@ _ => fault.error,
         };
         their_fault
             .into_iter()
-            .for_each(|theirs| control.as_peers(theirs).offer_to(fault));
+            .for_each(|theirs| control.attribute_to_peer(theirs).offer_to(fault));
         self.trace.facts.server = Some(end);
         self.trace.facts.warnings.extend(warnings);
 
@@ -472,12 +481,12 @@ _ => fault.error,
         let sink = space.sink(bytes)?;
         let received = |so_far| {
             self.observer
-                .progress("fetching the server's records", so_far, Some(bytes))
+                .progress(Phase::FetchingRecords.name(), so_far, Some(bytes))
         };
         let recording = transfer::receive_records(control, manifest, sink, received)?;
         if fault.is_some() {
             // By now the server is idle too. Its records are safe, whatever becomes of this.
-            let _ = self.probe(control, &Burst::IDLE);
+            let _ = self.probe(control, &ProbeBurst::IDLE);
         }
         Ok((recording, their_boot == boot_id()))
     }
@@ -500,7 +509,7 @@ fn fraction_done(plan: &Plan, progress: Progress, elapsed: Duration) -> (u64, u6
 }
 
 /// What takes both ends' facts to see.
-fn joint_concerns(facts: &RunInfo, same_host: bool) -> Vec<WarningKind> {
+fn joint_warnings(facts: &RunInfo, same_host: bool) -> Vec<WarningKind> {
     let ends = || Side::ALL.iter().filter_map(|&side| facts.end(side));
     let mut software: Vec<&str> = ends()
         .filter(|end| end.software)
@@ -526,11 +535,11 @@ fn joint_concerns(facts: &RunInfo, same_host: bool) -> Vec<WarningKind> {
         .windows(2)
         .find(|two| two[0] == two[1])
         .filter(|_| facts.plan.wait == Wait::Poll);
-    let concerns = [
+    let warnings = [
         (!software.is_empty()).then(|| WarningKind::SoftwareDevice {
             devices: software.join(" and "),
         }),
         shared.map(|two| WarningKind::SharedCore { cpu: two[0].0 }),
     ];
-    concerns.into_iter().flatten().collect()
+    warnings.into_iter().flatten().collect()
 }

@@ -1,18 +1,20 @@
 //! Makes the control connection: finds the server's address, and waits for it to be listening.
 
+use std::cell::Cell;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::control::Control;
-use crate::connect::{Dialer, Route, Step};
-use crate::connect::{PrivateData, Purpose, decode_rejection};
-use crate::connect::{RouteOutcome, keep_trying};
+use super::control::RdmaControl;
+use crate::connect::{
+    DialOutcome, DialRequest, Dialer, PrivateData, Purpose, Route, RouteOutcome, decode_rejection,
+    keep_trying,
+};
 use crate::error::{Error, Result};
 use crate::os::Interrupt;
 use crate::os::wait_for_input;
 use crate::plan::Side;
-use crate::rdma::{CmEvent, CmEventKind, ConnectParams, Device, EventChannel, Pd};
+use crate::rdma::{CmEvent, CmEventKind, CmId, EventChannel};
 use crate::units::format_duration;
 
 const NOT_A_SERVER: &str =
@@ -26,11 +28,7 @@ pub struct ControlConnector<'a> {
 
 impl ControlConnector<'_> {
     /// `waiting` is called whenever nobody is listening yet.
-    pub fn connect(
-        &self,
-        routes: Vec<Route>,
-        mut waiting: impl FnMut(),
-    ) -> Result<(Control, Arc<Pd>)> {
+    pub fn connect(&self, routes: Vec<Route>, mut waiting: impl FnMut()) -> Result<RdmaControl> {
         let remedy = "start `cqtrace serve` there, with the same --port";
         keep_trying(
             routes,
@@ -47,59 +45,78 @@ impl ControlConnector<'_> {
         )
     }
 
-    fn attempt(&self, route: Route, deadline: Instant) -> Result<RouteOutcome<(Control, Arc<Pd>)>> {
-        // The last try may start just before the deadline, and deserves its answer.
+    fn attempt(&self, route: Route, deadline: Instant) -> Result<RouteOutcome<RdmaControl>> {
+        // The last try may start just before the deadline, and still needs time for its answer.
         let deadline = deadline.max(Instant::now() + Duration::from_secs(1));
         let channel = EventChannel::new()?;
         let mut dialer = Dialer::new(&channel, self.timeout.min(Duration::from_secs(4)));
-        let (mut step, mut prepared) = (dialer.start((), route), None);
-        loop {
-            match step {
-                Err(error) => return Ok(RouteOutcome::Unreachable(error)),
-                Ok(Step::Wait) => {}
-                Ok(Step::Prepare((), id)) => {
-                    let pd = Pd::new(&Device::of(&id)?)?;
-                    let control = Control::new(Side::Client, &id, &pd, &channel, self.timeout)?;
-                    let greeting = PrivateData {
-                        purpose: Purpose::Control,
-                        run: self.run,
-                        index: 0,
-                    }
-                    .encode();
-                    let params = ConnectParams {
-                        private_data: &greeting,
-                        ..ConnectParams::default()
-                    };
-                    step = Ok(dialer.connect(control.qp(), params)?);
-                    prepared = Some((control, pd));
-                    continue;
-                }
-                Ok(Step::Established((), _, event)) => {
-                    PrivateData::decode(&event.private_data)
-                        .map_err(|stranger| stranger.error(listener(&route), NOT_A_SERVER))?;
-                    let (mut control, pd) = prepared.expect("it had a queue pair to connect");
-                    control.watchdog.heard();
-                    control.watchdog.note_progress();
-                    return Ok(RouteOutcome::Connected((control, pd)));
-                }
-                Ok(Step::Refused((), event)) if event.means_no_listener() => {
-                    return Ok(RouteOutcome::NobodyListening);
-                }
-                Ok(Step::Refused((), event)) => return Err(refusal(&route, &event)),
+        let is_resolved = Cell::new(false);
+        let mut prepared = None;
+        let mut prepare = |(), id: &Arc<CmId>| {
+            is_resolved.set(true);
+            let connection =
+                prepared.insert(RdmaControl::new(Side::Client, id, &channel, self.timeout)?);
+            let private_data = PrivateData {
+                purpose: Purpose::Control,
+                run: self.run,
+                index: 0,
             }
-            step = loop {
-                self.interrupt.check()?;
-                if let Some(event) = channel.next_event()? {
-                    break dialer.advance(event);
-                }
-                let Some(left) = deadline.checked_duration_since(Instant::now()) else {
-                    let waited = format_duration(self.timeout);
-                    break Err(Error::failed(format!("{} did not answer a connection request within {waited}", route.to.ip()))
-                        .help("check that it has an RDMA device at that address, that its server is not frozen, and that the link is up"));
-                };
-                wait_for_input([channel.as_fd(), self.interrupt.as_fd()], left)?;
+            .encode();
+            Ok(DialRequest {
+                qp: connection.endpoint.qp.clone(),
+                private_data,
+                outstanding_reads: 0,
+            })
+        };
+        let mut progress = dialer.start((), route, &mut prepare);
+        let outcome = loop {
+            match progress {
+                Ok(Some(outcome)) => break outcome,
+                Ok(None) => {}
+                Err(error) if is_resolved.get() => return Err(error),
+                Err(error) => return Ok(RouteOutcome::Unreachable(error)),
+            }
+            let Some(event) = self.next_event(&channel, deadline)? else {
+                return Ok(RouteOutcome::Unreachable(self.unanswered(&route)));
             };
+            progress = dialer.advance(event, &mut prepare);
+        };
+        match outcome {
+            DialOutcome::Established { event, .. } => {
+                PrivateData::decode(&event.private_data)
+                    .map_err(|foreign| foreign.error(listener(&route), NOT_A_SERVER))?;
+                let mut connection = prepared.expect("it had a QP to connect");
+                connection.control.note_peer_alive();
+                connection.control.note_progress();
+                Ok(RouteOutcome::Connected(connection))
+            }
+            DialOutcome::Refused { event, .. } if event.means_no_listener() => {
+                Ok(RouteOutcome::NobodyListening)
+            }
+            DialOutcome::Refused { event, .. } => Err(refusal(&route, &event)),
         }
+    }
+
+    fn next_event(
+        &self,
+        channel: &Arc<EventChannel>,
+        deadline: Instant,
+    ) -> Result<Option<CmEvent>> {
+        loop {
+            self.interrupt.check()?;
+            let event = channel.next_event()?;
+            let left = deadline.saturating_duration_since(Instant::now());
+            if event.is_some() || left.is_zero() {
+                return Ok(event);
+            }
+            wait_for_input([channel.as_fd(), self.interrupt.as_fd()], left)?;
+        }
+    }
+
+    fn unanswered(&self, route: &Route) -> Error {
+        let waited = format_duration(self.timeout);
+        Error::failed(format!("{} did not answer a connection request within {waited}", route.to.ip()))
+.help("check that it has an RDMA device at that address, that its server is not frozen, and that the link is up")
     }
 }
 
@@ -112,8 +129,8 @@ pub fn refusal(route: &Route, event: &CmEvent) -> Error {
     const BY_THE_PROGRAM: i32 = 28;
     match decode_rejection(&event.private_data) {
         Ok(reason) => reason.within(format_args!("{} refused the connection", route.to.ip())),
-        Err(stranger) if PrivateData::is_from_cqtrace(&event.private_data) => {
-            stranger.error(listener(route), NOT_A_SERVER)
+        Err(foreign) if PrivateData::is_from_cqtrace(&event.private_data) => {
+            foreign.error(listener(route), NOT_A_SERVER)
         }
         Err(_)
             if matches!(event.kind, CmEventKind::Rejected) && matches!(-event.status, libc::ECONNRESET)

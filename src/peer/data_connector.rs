@@ -3,28 +3,27 @@
 //! The client dials the credit connections, and RC's two-way ones, at the server's own port. UD, XRC
 //! and tag matching go one way, so there each sending end dials a port that the other opened for this run.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use super::control::Control;
+use super::control::{Control, RdmaEndpoint};
 use super::control_connector::refusal;
 use super::path_check::PathCheck;
-use super::protocol::{Prepared, malformed};
+use super::protocol::{Message, Prepared, malformed};
 use super::session::Session;
-use crate::connect::{Dialer, Route, Step};
-use crate::connect::{PrivateData, Purpose, encode_rejection};
-use crate::engine::{Fault, Role};
+use crate::connect::{
+    DialOutcome, DialRequest, Dialer, PrivateData, Purpose, Route, encode_rejection, listen,
+};
+use crate::engine::{DataQp, Fault, QpRole, WorkerSetup};
 use crate::error::{Error, Result};
 use crate::os::Notifier;
-use crate::plan::{Plan, Side, Transport};
-use crate::rdma::{CmEvent, CmEventKind, CmId, ConnectParams, Qp, Service};
+use crate::plan::{Plan, Side};
+use crate::rdma::{CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, QpOwner, QpType};
 use crate::trace::Setup;
-
-/// Requests beyond a listener's backlog are dropped, and retried only seconds later.
-const MAX_IN_FLIGHT: usize = 32;
 
 /// Requests that the server's listener has passed on to this run.
 pub struct ForwardedRequests {
@@ -32,66 +31,105 @@ pub struct ForwardedRequests {
     pub notifier: Notifier,
 }
 
-fn service(plan: &Plan) -> Service {
-    match plan.transport {
-        Transport::Rc => Service::Rc,
-        Transport::Ud => Service::Ud,
-        Transport::Xrc => Service::Xrc,
-    }
-}
-
 fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
     address.set_port(port);
     address
 }
 
-fn addresses(control: &Control) -> Result<(SocketAddr, SocketAddr)> {
-    let both = control
-        .id()
-        .local_address()
-        .zip(control.id().peer_address());
-    both.ok_or_else(|| Error::failed("the control connection has no IP addresses"))
+/// Names one of a run's connections.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct ConnectionKey {
+    purpose: Purpose,
+    /// The thread of a credit connection, or the number of a data connection.
+    index: u32,
 }
 
-/// A connection's purpose and index.
-type ConnectionKey = (Purpose, u32);
+impl fmt::Display for ConnectionKey {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.purpose {
+            Purpose::Control => write!(f, "the control connection"),
+            Purpose::Credits => write!(f, "thread {}'s credit connection", self.index),
+            Purpose::Data => write!(f, "connection {}", self.index),
+            Purpose::PathCheck => write!(f, "the connection that checks the path"),
+        }
+    }
+}
+
+impl ConnectionKey {
+    fn is_unidirectional(self, plan: &Plan) -> bool {
+        self.purpose == Purpose::Data && plan.has_unidirectional_qps()
+    }
+
+    fn outstanding_reads(self, plan: &Plan) -> u8 {
+        if self.purpose == Purpose::PathCheck {
+            1
+        } else {
+            plan.outstanding_reads.unwrap_or(0)
+        }
+    }
+}
+
+/// What an acceptance told the other end. It is kept in case a UD lookup comes again.
+#[derive(Clone, Copy)]
+struct Acceptance {
+    qp_num: u32,
+    srq_number: u32,
+}
 
 pub struct DataConnector {
     run: u64,
+    local: SocketAddr,
+    peer: SocketAddr,
+    channel: Arc<EventChannel>,
+    events: mpsc::Receiver<CmEvent>,
     listener: Option<CmId>,
-    /// Requests yet to come, and those answered with their QP's and SRQ's numbers.
-    expected: HashMap<ConnectionKey, Option<(u32, u32)>>,
-    unanswered: usize,
+    /// The connections that the other end has yet to ask for.
+    awaited: BTreeSet<ConnectionKey>,
+    accepted: HashMap<ConnectionKey, Acceptance>,
 }
 
 impl DataConnector {
-    /// Listens for one-way connections, if this end receives on any.
-    pub fn new(control: &Control, session: &Session, run: u64) -> Result<Self> {
-        let context = &session.context;
-        let (plan, local) = (&context.plan, with_port(addresses(control)?.0, 0));
-        let listens = plan.has_unidirectional_qps() && plan.sends(context.side.other());
-        let listen = || match service(plan) {
-            Service::Xrc => {
-                CmId::xrc(&control.events, local, None).and_then(|id| id.listen().map(|()| id))
-            }
-            service => {
-                CmId::new(&control.events, service).and_then(|id| id.listen_on(local).map(|()| id))
-            }
+    /// Listens for one-way connections, if this end receives on any. `events` are those of the endpoint's channel.
+    pub fn new(
+        endpoint: &RdmaEndpoint,
+        events: mpsc::Receiver<CmEvent>,
+        session: &Session,
+        run: u64,
+    ) -> Result<Self> {
+        let (Some(local), Some(peer)) = (endpoint.id.local_address(), endpoint.id.peer_address())
+        else {
+            return Err(Error::failed("the control connection has no IP addresses"));
         };
-        let expected: HashMap<_, _> = dialled_by(session, context.side.other())
-            .map(|key| (key, None))
-            .collect();
+        let local = with_port(local, 0);
+        let plan = &session.context.plan;
+        let other_side = session.context.side.other();
+        let listener = match QpType::from(plan.transport) {
+            _ if !plan.has_unidirectional_qps() || !plan.sends(other_side) => None,
+            QpType::Xrc => {
+                let id = CmId::xrc(&endpoint.events, local, None)?;
+                id.listen()?;
+                Some(id)
+            }
+            qp_type => Some(listen(&endpoint.events, qp_type.into(), local)?),
+        };
+        let awaited = dialled_by(session, other_side).into_iter().collect();
         Ok(Self {
             run,
-            listener: listens.then(listen).transpose()?,
-            unanswered: expected.len(),
-            expected,
+            local,
+            peer,
+            channel: endpoint.events.clone(),
+            events,
+            listener,
+            awaited,
+            accepted: HashMap::new(),
         })
     }
 
-    pub fn announce(&self, session: &Session) -> Prepared {
+    /// What the other end must know before it dials.
+    pub fn announcement(&self, session: &Session) -> Prepared {
+        let is_server = session.context.side == Side::Server;
         Prepared {
-            sinks: session.workers.iter().map(|worker| worker.sink()).collect(),
+            sinks: session.workers.iter().map(WorkerSetup::sink).collect(),
             port: self
                 .listener
                 .as_ref()
@@ -101,225 +139,198 @@ impl DataConnector {
             path_check: session
                 .path_check
                 .as_ref()
-                .filter(|_| session.context.side == Side::Server)
+                .filter(|_| is_server)
                 .map(PathCheck::remote),
         }
     }
 
-    /// Dials and answers until this end has all of its connections. `made` is told how many it has dialled.
+    fn route(&self, key: ConnectionKey, session: &Session, theirs: &Prepared) -> Route {
+        let plan = &session.context.plan;
+        let mut qp_type = QpType::Rc;
+        let mut to = self.peer;
+        if key.is_unidirectional(plan) {
+            qp_type = plan.transport.into();
+            to.set_port(theirs.port.unwrap_or(0));
+        }
+        let ack_timeout = if key.purpose == Purpose::PathCheck {
+            PathCheck::ack_timeout(&session.context.pd)
+        } else {
+            plan.ack_timeout
+        };
+        Route {
+            qp_type,
+            port_space: qp_type.into(),
+            from: Some(self.local),
+            to,
+            tos: plan.tos,
+            ack_timeout,
+        }
+    }
+
+    /// Dials and accepts until this end has all of its connections. `progress` is told how many of how many are dialled.
     pub fn connect(
         &mut self,
         control: &mut Control,
         session: &mut Session,
         theirs: &Prepared,
         forwarded: Option<&ForwardedRequests>,
-        mut made: impl FnMut(u64, u64),
+        mut progress: impl FnMut(u64, u64),
     ) -> Result<Setup, Fault> {
-        let (context, (local, peer)) = (session.context.clone(), addresses(control)?);
-        let plan = &context.plan;
         if theirs.sinks.len() != session.workers.len() {
             return Err(malformed("it has another number of threads").into());
         }
-        session
-            .workers
-            .iter_mut()
-            .zip(&theirs.sinks)
-            .for_each(|(worker, &sink)| worker.target = sink);
-        let route = |purpose| {
-            let has_unidirectional_qps = purpose == Purpose::Data && plan.has_unidirectional_qps();
-            Route {
-                service: if has_unidirectional_qps {
-                    service(plan)
-                } else {
-                    Service::Rc
-                },
-                from: Some(with_port(local, 0)),
-                to: if has_unidirectional_qps {
-                    with_port(peer, theirs.port.unwrap_or(0))
-                } else {
-                    peer
-                },
-                tos: plan.tos,
-                ack_timeout: if purpose == Purpose::PathCheck {
-                    PathCheck::ack_timeout(&context.pd)
-                } else {
-                    plan.ack_timeout
-                },
-            }
-        };
-
-        let mut to_dial: VecDeque<ConnectionKey> = dialled_by(session, context.side).collect();
-        let (mut dialer, started, total) = (
-            Dialer::new(&control.events, plan.timeout()),
-            Instant::now(),
-            to_dial.len(),
-        );
+        for (worker, &sink) in session.workers.iter_mut().zip(&theirs.sinks) {
+            worker.target = sink;
+        }
+        let mut to_dial = VecDeque::from(dialled_by(session, session.context.side));
+        let total = to_dial.len();
+        let mut dialer = Dialer::new(&self.channel, session.context.plan.timeout());
+        let started = Instant::now();
         loop {
-            let awaited = || {
-                self.awaited()
+            let first_missing = || {
+                self.awaited
+                    .first()
+                    .copied()
+                    .into_iter()
                     .chain(dialer.tags())
-                    .chain(to_dial.iter().copied())
+                    .chain(to_dial.front().copied())
+                    .min()
             };
             control
-                .pump()
-                .map_err(|fault| while_awaiting(fault, awaited()))?;
-            let event = control.cm_events.as_mut().and_then(VecDeque::pop_front);
-            let mut step = if let Some(event) = event {
-                self.take_event(event, &mut dialer, session)?
-            } else if let Some((id, greeting)) = forwarded.and_then(ForwardedRequests::next) {
-                self.answer(id, Ok(greeting), session)
-                    .map(|()| Step::Wait)?
-            } else if let Some(&key) = to_dial
-                .front()
-                .filter(|_| dialer.in_flight() < MAX_IN_FLIGHT)
+                .poll()
+                .map_err(|fault| noting_missing(fault, first_missing()))?;
+
+            let mut prepared = None;
+            let run = self.run;
+            let mut prepare = |session: &mut Session, key, id: &Arc<CmId>| {
+                prepared = Some(key);
+                dial_request(session, run, key, id)
+            };
+            let dialled = if let Ok(event) = self.events.try_recv() {
+                if let CmEventKind::ConnectRequest(id) = event.kind {
+                    self.answer(id, PrivateData::decode(&event.private_data).ok(), session)?;
+                    Ok(None)
+                } else {
+                    dialer.advance(event, |key, id| prepare(session, key, id))
+                }
+            } else if let Some((id, private_data)) = forwarded.and_then(ForwardedRequests::next) {
+                self.answer(id, Some(private_data), session)?;
+                Ok(None)
+            } else if let Some(&key) = to_dial.front()
+                && dialer.has_room()
             {
                 to_dial.pop_front();
-                dialer.start(key, route(key.0))?
-            } else if dialer.in_flight() + self.unanswered == 0 {
-                break;
+                dialer.start(key, self.route(key, session, theirs), |key, id| {
+                    prepare(session, key, id)
+                })
+            } else if dialer.in_flight() == 0 && self.awaited.is_empty() {
+                return Ok(dialer.setup(started.elapsed()));
             } else {
-                made(
+                progress(
                     (total - to_dial.len() - dialer.in_flight()) as u64,
                     total as u64,
                 );
-                let waiting = control.wait(forwarded.map(AsFd::as_fd), Duration::MAX);
-                waiting.map_err(|fault| while_awaiting(fault, awaited()))?;
+                control
+                    .wait(forwarded.map(AsFd::as_fd), Duration::MAX)
+                    .map_err(|fault| noting_missing(fault, first_missing()))?;
                 continue;
             };
-            control.watchdog.note_progress();
-            if let Step::Prepare(key @ (purpose, index), id) = step {
-                let (qp, _) = attach(session, key, Role::Sends, &id)?;
-                let greeting = PrivateData {
-                    purpose,
-                    run: self.run,
-                    index,
+            control.note_progress();
+            match (dialled, prepared) {
+                (Ok(None), _) => {}
+                (Ok(Some(DialOutcome::Established { tag, event })), _) => {
+                    established(session, tag, &event)?
                 }
-                .encode();
-                step = dialer
-                    .connect(&qp, params(plan, purpose, &greeting))
-                    .map_err(|error| error.within(name(key)))?;
-            }
-            match step {
-                Step::Established((Purpose::Data, connection), _, event) => {
-                    let answer = PrivateData::decode(&event.private_data)
-                        .map_err(|_| malformed("an acceptance without a greeting"))?;
-                    let peer = if let CmEventKind::Established(peer) = &event.kind {
-                        peer.as_ref()
-                    } else {
-                        None
-                    };
-                    let (worker, index) = place(plan, connection);
-                    session.workers[worker].established(index, peer, answer.index)?;
-                }
-                Step::Wait | Step::Prepare(..) | Step::Established(..) => {}
-                Step::Refused(key, event) => {
+                (Ok(Some(DialOutcome::Refused { tag, event })), _) => {
                     return Err(Fault::symptom(
-                        refusal(&route(key.0), &event).within(name(key)),
+                        refusal(&self.route(tag, session, theirs), &event).within(tag),
                     ));
                 }
+                (Err(error), Some(key)) => return Err(error.within(key).into()),
+                (Err(error), None) => return Err(error.into()),
             }
         }
-        Ok(dialer.setup(started.elapsed()))
     }
 
-    /// The connections that the other end has yet to ask for.
-    fn awaited(&self) -> impl Iterator<Item = ConnectionKey> {
-        self.expected
-            .iter()
-            .filter(|(_, answer)| answer.is_none())
-            .map(|(&key, _)| key)
-    }
-
-    fn take_event(
-        &mut self,
-        event: CmEvent,
-        dialer: &mut Dialer<ConnectionKey>,
-        session: &mut Session,
-    ) -> Result<Step<ConnectionKey>> {
-        let CmEventKind::ConnectRequest(id) = event.kind else {
-            return dialer.advance(event);
-        };
-        self.answer(
-            id,
-            PrivateData::decode(&event.private_data).map_err(drop),
-            session,
-        )
-        .map(|()| Step::Wait)
-    }
-
-    /// Waits for `arrived`. If the answer to a UD lookup is lost the lookup comes again, so those are answered meanwhile.
+    /// Waits for `message`. If the answer to a UD lookup is lost the lookup comes again, so those are answered meanwhile.
     pub fn answer_repeats_until(
-        &mut self,
+        mut self,
+        message: &Message,
         control: &mut Control,
         session: &mut Session,
-        mut arrived: impl FnMut(&mut Control) -> bool,
     ) -> Result<(), Fault> {
-        let mut nobody = Dialer::new(&control.events, Duration::ZERO);
-        let mut next = |control: &mut Control| {
-            if arrived(control) {
-                Some(None)
-            } else {
-                control.cm_events.as_mut()?.pop_front().map(Some)
+        control.wait_until(|control| {
+            while !control.take_if_next(message) {
+                let event = self.events.try_recv().ok()?;
+                if let CmEventKind::ConnectRequest(id) = event.kind
+                    && let Err(error) =
+                        self.answer(id, PrivateData::decode(&event.private_data).ok(), session)
+                {
+                    return Some(Err(error.into()));
+                }
             }
-        };
-        while let Some(event) = control.wait_until(&mut next)? {
-            drop(self.take_event(event, &mut nobody, session)?);
-        }
-        (control.cm_events, self.listener) = (None, None);
-        Ok(())
+            Some(Ok(()))
+        })?
     }
 
+    /// Accepts a request if it is one of this run's, and otherwise rejects it.
     fn answer(
         &mut self,
         id: CmId,
-        greeting: Result<PrivateData, ()>,
+        private_data: Option<PrivateData>,
         session: &mut Session,
     ) -> Result<()> {
-        let (id, context) = (Arc::new(id), session.context.clone());
-        let key = greeting
-            .ok()
-            .filter(|greeting| greeting.run == self.run)
-            .map(|greeting| (greeting.purpose, greeting.index));
-        let (key, (qp_num, srq_number)) =
-            match key.and_then(|key| Some((key, *self.expected.get(&key)?))) {
-                Some((key, None)) => {
-                    let (qp, srq_number) = attach(session, key, Role::Receives, &id)?;
-                    let numbers = (qp.number(), srq_number);
-                    self.expected.insert(key, Some(numbers));
-                    self.unanswered -= 1;
-                    (key, numbers)
-                }
-                Some((key @ (Purpose::Data, _), Some(numbers)))
-                    if context.plan.transport == Transport::Ud =>
-                {
-                    (key, numbers)
-                }
-                _ => {
-                    id.reject(&encode_rejection(&Error::failed(
-                        "the run has no such connection left to make",
-                    )));
-                    return Ok(());
-                }
-            };
+        let id = Arc::new(id);
+        let context = session.context.clone();
+        let plan = &context.plan;
+        let key = private_data
+            .filter(|data| data.run == self.run)
+            .map(|data| ConnectionKey {
+                purpose: data.purpose,
+                index: data.index,
+            });
+        let is_repeated_lookup = |key: ConnectionKey| {
+            key.purpose == Purpose::Data
+                && plan.transport.is_datagram()
+                && self.accepted.contains_key(&key)
+        };
+        let Some(key) = key.filter(|&key| self.awaited.contains(&key) || is_repeated_lookup(key))
+        else {
+            id.reject(&encode_rejection(&Error::failed(
+                "the run has no such connection left to make",
+            )));
+            return Ok(());
+        };
+        if self.awaited.remove(&key) {
+            let DataQp { qp, srq_number } = create_qp(session, key, QpRole::Receives, &id)
+                .map_err(|error| error.within(key))?;
+            self.accepted.insert(
+                key,
+                Acceptance {
+                    qp_num: qp.number(),
+                    srq_number,
+                },
+            );
+        }
         // An XRC target sends nothing, so the kernel refuses it a timeout.
-        if let Some(exponent) = context
-            .plan
-            .ack_timeout
-            .filter(|_| key.0 != Purpose::Data || !context.plan.has_unidirectional_qps())
+        if let Some(exponent) = plan.ack_timeout
+            && !key.is_unidirectional(plan)
         {
             id.set_ack_timeout(exponent)?;
         }
-        let greeting = PrivateData {
-            purpose: key.0,
+        let Acceptance { qp_num, srq_number } = self.accepted[&key];
+        let private_data = PrivateData {
+            purpose: key.purpose,
             run: self.run,
             index: srq_number,
         }
         .encode();
-        id.accept(ConnectParams {
+        let params = ConnectParams {
+            private_data: &private_data,
+            outstanding_reads: key.outstanding_reads(plan),
             qp_num,
-            ..params(&context.plan, key.0, &greeting)
-        })
-        .map_err(|error| error.within(name(key)))
+        };
+        id.accept(params).map_err(|error| error.within(key))
     }
 }
 
@@ -336,118 +347,93 @@ impl AsFd for ForwardedRequests {
     }
 }
 
-fn dialled_by(session: &Session, side: Side) -> impl Iterator<Item = ConnectionKey> + use<> {
+/// The connections that `side` dials, in order.
+fn dialled_by(session: &Session, side: Side) -> Vec<ConnectionKey> {
     let plan = &session.context.plan;
-    let credits = if side == Side::Client {
-        plan.threads
-    } else {
-        0
-    };
-    let data = if side == Side::Client || (plan.has_unidirectional_qps() && plan.sends(side)) {
-        plan.connections
-    } else {
-        0
-    };
-    let path_check =
-        (side == Side::Client && session.path_check.is_some()).then_some((Purpose::PathCheck, 0));
-    (0..credits)
-        .map(|thread| (Purpose::Credits, thread))
-        .chain((0..data).map(|connection| (Purpose::Data, connection)))
-        .chain(path_check)
-}
-
-fn name((purpose, index): ConnectionKey) -> String {
-    match purpose {
-        Purpose::Control => "the control connection".to_owned(),
-        Purpose::Credits => format!("thread {index}'s credit connection"),
-        Purpose::Data => format!("connection {index}"),
-        Purpose::PathCheck => "the connection that checks the path".to_owned(),
+    let is_client = side == Side::Client;
+    let mut keys = Vec::new();
+    let mut add =
+        |purpose, count| keys.extend((0..count).map(|index| ConnectionKey { purpose, index }));
+    if is_client {
+        add(Purpose::Credits, plan.threads);
     }
+    if is_client || (plan.has_unidirectional_qps() && plan.sends(side)) {
+        add(Purpose::Data, plan.connections);
+    }
+    if is_client && session.path_check.is_some() {
+        add(Purpose::PathCheck, 1);
+    }
+    keys
 }
 
 /// Adds which connection was missing to a fault that does not say so itself.
-fn while_awaiting(fault: Fault, awaited: impl Iterator<Item = ConnectionKey>) -> Fault {
-    match awaited
-        .min_by_key(|&(purpose, index)| (purpose as u8, index))
-        .filter(|_| !fault.is_the_peers)
-    {
-        Some(first) => {
-            fault.map(|error| error.noting(format_args!("{} was not made yet", name(first))))
+fn noting_missing(fault: Fault, missing: Option<ConnectionKey>) -> Fault {
+    match missing {
+        Some(key) if !fault.is_the_peers => {
+            fault.map(|error| error.noting(format_args!("{key} was not made yet")))
         }
-        None => fault,
+        _ => fault,
     }
 }
 
-/// A connection's lane, and its index there.
-fn place(plan: &Plan, connection: u32) -> (usize, usize) {
+/// The thread that polls a data connection, and the connection's index among that thread's.
+fn worker_of(session: &mut Session, connection: u32) -> (&mut WorkerSetup, usize) {
+    let threads = session.context.plan.threads;
     (
-        (connection % plan.threads) as usize,
-        (connection / plan.threads) as usize,
+        &mut session.workers[(connection % threads) as usize],
+        (connection / threads) as usize,
     )
 }
 
-fn params<'a>(plan: &Plan, purpose: Purpose, greeting: &'a [u8]) -> ConnectParams<'a> {
-    let reads = if purpose == Purpose::PathCheck {
-        1
-    } else {
-        plan.outstanding_reads.unwrap_or(0)
-    };
-    ConnectParams {
-        private_data: greeting,
-        serves_reads: reads,
-        issues_reads: reads,
-        qp_num: 0,
-    }
-}
-
-/// Gives the id its queue pair. For an XRC receiver, says its SRQ's number.
-fn attach(
+/// `unidirectional_role` is the QP's role if its connection goes only one way.
+fn create_qp(
     session: &mut Session,
-    key @ (purpose, index): ConnectionKey,
-    one_way: Role,
+    key: ConnectionKey,
+    unidirectional_role: QpRole,
     id: &Arc<CmId>,
-) -> Result<(Arc<Qp>, u32)> {
-    let attached = if purpose == Purpose::Data {
-        let (worker, index) = place(&session.context.plan, index);
-        let role = if session.context.plan.has_unidirectional_qps() {
-            one_way
-        } else {
-            Role::Both
-        };
-        session.workers[worker].attach(index, role, id)
-    } else if let (Purpose::PathCheck, Some(check)) = (purpose, &mut session.path_check) {
-        check.attach(id).map(|qp| (qp, 0))
-    } else {
-        session.workers[index as usize]
-            .attach_link(id)
-            .map(|qp| (qp, 0))
+) -> Result<DataQp> {
+    let owner = QpOwner::Cm(id.clone());
+    let qp = match (key.purpose, &mut session.path_check) {
+        (Purpose::Data, _) => {
+            let role = if key.is_unidirectional(&session.context.plan) {
+                unidirectional_role
+            } else {
+                QpRole::Both
+            };
+            let (worker, index) = worker_of(session, key.index);
+            return worker.create_data_qp(index, role, owner);
+        }
+        (Purpose::PathCheck, Some(check)) => check.create_qp(owner)?,
+        _ => session.workers[key.index as usize].create_credit_qp(owner)?,
     };
-    attached.map_err(|error| error.within(name(key)))
+    Ok(DataQp { qp, srq_number: 0 })
 }
 
-/// Sends or awaits every two-way connection's hello. The client waits for the server's word first:
-/// Soft-iWARP overlooks a message that arrives while it is still accepting, until another follows.
-pub fn exchange_first_messages(control: &mut Control, session: &mut Session) -> Result<(), Fault> {
-    if session.context.side == Side::Client {
-        session
-            .workers
-            .iter_mut()
-            .try_for_each(|worker| worker.send_hellos())?;
-    }
-    let mut fewest = usize::MAX;
-    loop {
-        let left = session
-            .workers
-            .iter_mut()
-            .map(|worker| worker.hellos_left())
-            .sum::<Result<usize, Fault>>()?;
-        if left == 0 {
-            return Ok(());
+fn dial_request(
+    session: &mut Session,
+    run: u64,
+    key: ConnectionKey,
+    id: &Arc<CmId>,
+) -> Result<DialRequest> {
+    Ok(DialRequest {
+        qp: create_qp(session, key, QpRole::Sends, id)?.qp,
+        private_data: PrivateData {
+            purpose: key.purpose,
+            run,
+            index: key.index,
         }
-        if left < std::mem::replace(&mut fewest, left) {
-            control.watchdog.note_progress();
-        }
-        control.pump()?;
-        control.wait(None, Duration::from_micros(200))?;
-    }
+        .encode(),
+        outstanding_reads: key.outstanding_reads(&session.context.plan),
+    })
+}
+
+/// Tells a data connection's thread where to send, which for UD and XRC comes with the acceptance.
+fn established(session: &mut Session, key: ConnectionKey, event: &CmEvent) -> Result<()> {
+    let (Purpose::Data, CmEventKind::Established(peer)) = (key.purpose, &event.kind) else {
+        return Ok(());
+    };
+    let acceptance = PrivateData::decode(&event.private_data)
+        .map_err(|_| malformed("an acceptance without cqtrace's private data"))?;
+    let (worker, index) = worker_of(session, key.index);
+    worker.established(index, peer.as_ref(), acceptance.index)
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use super::control::Deadline;
 use crate::error::{Error, Result};
 use crate::os::MemoryCgroup;
 use crate::plan::Plan;
@@ -52,11 +53,12 @@ impl Limits {
     }
 
     /// For a set-up, or for messages, that start now.
-    pub fn deadline(&self) -> Option<(Instant, Error)> {
-        Some((
-            Instant::now().checked_add(self.time.checked_add(TIME_TO_DRAIN)?)?,
-            self.out_of_time(),
-        ))
+    pub fn deadline(&self) -> Option<Deadline> {
+        let at = Instant::now().checked_add(self.time.checked_add(TIME_TO_DRAIN)?)?;
+        Some(Deadline {
+            at,
+            error: self.out_of_time(),
+        })
     }
 
     fn out_of_time(&self) -> Error {

@@ -5,7 +5,7 @@
 
 use crate::engine::max_credit_message_bytes;
 use crate::error::{Error, Result};
-use crate::plan::{Plan, Side, Transport};
+use crate::plan::{Plan, Side};
 use crate::trace::WarningKind;
 
 /// Both ends' MTUs, which are not the same.
@@ -32,7 +32,7 @@ impl MtuMismatch {
         let has_messages = plan.count != Some(0) || plan.warmup > 0;
         // A datagram must fit both ports, whoever dials.
         let uses_larger_mtu =
-            self.client > self.server || server_dials || plan.transport == Transport::Ud;
+            self.client > self.server || server_dials || plan.transport.is_datagram();
         if has_messages && uses_larger_mtu && plan.wire_size() > smaller {
             let max_size = smaller.saturating_sub(plan.wire_size() - plan.size);
             return Err(self.error(
@@ -71,7 +71,7 @@ impl MtuMismatch {
         ))
     }
 
-    pub fn concern(self) -> WarningKind {
+    pub fn warning(self) -> WarningKind {
         WarningKind::MtuMismatch {
             client: self.client,
             server: self.server,
@@ -82,6 +82,7 @@ impl MtuMismatch {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::plan::Transport;
     use crate::plan::{Op, Pattern};
 
     fn is_refused(client: u32, server: u32, plan: &Plan) -> bool {

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use super::control::Control;
 use crate::engine::Fault;
 use crate::error::{Error, Result};
-use crate::plan::Plan;
+use crate::plan::{LinkLayer, Plan, Verb};
 use crate::rdma::{
-    Access, CmId, Completions, Cq, CqFormat, CqSettings, MemoryRegion, Pd, Qp, QpSettings,
-    RemoteMr, SendKind, SendWrChain,
+    Access, Addressing, Completions, Cq, CqFormat, CqSettings, MemoryRegion, Pd, Qp, QpOwner,
+    QpSettings, RemoteMr, SendKind, SendWrChain,
 };
 use crate::trace::WarningKind;
 use crate::units::format_size;
@@ -33,7 +33,7 @@ pub struct LargePacketLoss {
 }
 
 impl LargePacketLoss {
-    pub fn concern(self) -> WarningKind {
+    pub fn warning(self) -> WarningKind {
         WarningKind::LargePacketsDropped {
             passed: self.passed,
             dropped: self.dropped,
@@ -69,7 +69,8 @@ pub struct PathCheck {
 impl PathCheck {
     /// On InfiniBand the subnet manager gives each path an MTU that all of its switches have.
     pub fn is_possible(pd: &Pd, port: u8) -> Result<bool> {
-        Ok(pd.device().max_outstanding_reads() > 0 && !pd.device().port(port)?.is_infiniband())
+        Ok(pd.device().max_outstanding_reads() > 0
+            && pd.device().port(port)?.link != LinkLayer::InfiniBand)
     }
 
     pub fn new(pd: &Arc<Pd>, target: RemoteMr) -> Result<Self> {
@@ -99,8 +100,7 @@ impl PathCheck {
         (!pd.device().is_iwarp()).then_some(ACK_TIMEOUT)
     }
 
-    /// Gives the id its queue pair, ready to connect or accept.
-    pub fn attach(&mut self, id: &Arc<CmId>) -> Result<Arc<Qp>> {
+    pub fn create_qp(&mut self, owner: QpOwner) -> Result<Arc<Qp>> {
         let settings = QpSettings {
             send_cq: &self.cq,
             receive_cq: &self.cq,
@@ -109,7 +109,7 @@ impl PathCheck {
             inline: 0,
             srq: None,
         };
-        Ok(self.qp.insert(Qp::new(id, &self.pd, &settings)?).clone())
+        Ok(self.qp.insert(Qp::new(owner, &self.pd, &settings)?).clone())
     }
 
     /// Tries sizes up to `mtu`, or all of them on iWARP. It finds nothing if even the smallest fails.
@@ -135,7 +135,7 @@ impl PathCheck {
             passed = Some(size);
             timeout = MIN_TIMEOUT
                 .max(MAX_SLOWDOWN * time)
-                .min(MIN_TIMEOUT.max(control.watchdog.timeout));
+                .min(MIN_TIMEOUT.max(control.timeout()));
         }
         Ok(None)
     }
@@ -149,10 +149,18 @@ impl PathCheck {
     ) -> Result<Option<Duration>, Fault> {
         let qp = self.qp.as_ref().expect("it was connected with the others");
         let started = Instant::now();
-        for kind in [SendKind::Write, SendKind::Read] {
-            let mut list = SendWrChain::new(qp, kind, 1, &self.buffer, 0, size)?;
-            list.set_target(0, self.target, 0);
-            if list.post(0, 1, || ()).is_err() {
+        for verb in [Verb::Write, Verb::Read] {
+            let mut chain = SendWrChain::new(
+                qp,
+                &Addressing::Connected,
+                SendKind::plain(verb),
+                1,
+                &self.buffer,
+                0,
+                size,
+            )?;
+            chain.set_target(0, self.target, 0);
+            if chain.post(0, 1, || ()).is_err() {
                 return Ok(None);
             }
         }
@@ -161,7 +169,7 @@ impl PathCheck {
         loop {
             // Read before the poll, so that a pause of this process cannot pass for a dropped packet.
             let is_last_poll = started.elapsed() > timeout;
-            while self.cq.poll(&mut found)? {
+            while self.cq.poll(&mut found)? > 0 {
                 if found
                     .entries()
                     .iter()
@@ -174,8 +182,8 @@ impl PathCheck {
             if outstanding == 0 || is_last_poll {
                 return Ok((outstanding == 0).then(|| started.elapsed()));
             }
-            control.watchdog.note_progress();
-            control.pump()?;
+            control.note_progress();
+            control.poll()?;
             control.wait(None, Duration::from_micros(200))?;
         }
     }

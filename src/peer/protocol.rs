@@ -17,7 +17,7 @@ const FRAME_OVERHEAD: usize = 8;
 /// InfiniBand's smallest MTU.
 const MIN_MTU: usize = 256;
 /// The most in a frame, after its kind.
-pub const BODY_BYTES: usize = 16 * 1024 - FRAME_OVERHEAD;
+pub const MAX_BODY_BYTES: usize = 16 * 1024 - FRAME_OVERHEAD;
 /// A client says little. A server's report grows with the connections.
 pub const MAX_FROM_CLIENT: usize = 1 << 20;
 pub const MAX_FROM_SERVER: usize = 64 << 20;
@@ -35,7 +35,8 @@ pub enum Message {
     },
     Welcome {
         end: Box<HostInfo>,
-        abilities: DeviceCaps,
+        #[serde(rename = "abilities")]
+        caps: DeviceCaps,
         /// Release 0.1.0 does not send this.
         #[serde(default)]
         supports: Option<PlanSupport>,
@@ -60,14 +61,22 @@ pub enum Message {
 }
 
 impl Message {
+    /// The error for receiving this message when another was due.
     pub fn unexpected(&self) -> Error {
-        let json = serde_json::to_string(self).unwrap_or_default();
-        let name: String = json
-            .chars()
-            .filter(|&c| c != '{' && c != '"')
-            .take_while(|&c| c != ':')
-            .take(20)
-            .collect();
+        let name = match self {
+            Self::Hello { .. } => "hello",
+            Self::Welcome { .. } => "welcome",
+            Self::Plan(_) => "plan",
+            Self::Prepared(_) => "prepared",
+            Self::Connected => "connected",
+            Self::Start => "start",
+            Self::Done => "done",
+            Self::MaxPacketBytes(_) => "max-packet-bytes",
+            Self::Fetch => "fetch",
+            Self::Report(_) => "report",
+            Self::Bye(_) => "bye",
+            Self::Failed(_) => "failed",
+        };
         malformed(format_args!("`{name}` came out of turn"))
     }
 }
@@ -146,8 +155,8 @@ pub struct FrameSizes {
 
 impl FrameSizes {
     pub const LARGEST: Self = Self {
-        messages: BODY_BYTES,
-        records: BODY_BYTES,
+        messages: MAX_BODY_BYTES,
+        records: MAX_BODY_BYTES,
     };
     /// Messages fit a standard Ethernet frame, so that the ends can still talk on a path that drops larger packets.
     pub const ON_ETHERNET: Self = Self {

@@ -1,7 +1,7 @@
 //! The listener: admits clients, gives each a thread, and passes on their later connections.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 use std::thread::{Scope, ScopedJoinHandle};
@@ -10,17 +10,17 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::data_connector::ForwardedRequests;
-use super::describe::HostSettings;
+use super::host_settings::HostSettings;
 use super::limits::{Ledger, Limits};
 use super::server_run::ServerRun;
-use crate::connect::{PrivateData, Purpose, encode_rejection};
+use crate::connect::{PrivateData, Purpose, encode_rejection, listen, wildcard_addresses};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::Interrupt;
 use crate::os::Notifier;
 use crate::os::spawn_scoped;
 use crate::os::wait_for_input;
 use crate::plan::Plan;
-use crate::rdma::{CmEvent, CmEventKind, CmId, EventChannel, Service};
+use crate::rdma::{CmEvent, CmEventKind, CmId, EventChannel, PortSpace};
 
 /// How often to try for an address whose device has gone.
 const RELISTEN: Duration = Duration::from_millis(250);
@@ -39,10 +39,7 @@ pub struct ServerSettings {
 impl ServerSettings {
     /// Every address of every device.
     pub fn everywhere(port: u16) -> Vec<SocketAddr> {
-        vec![
-            (Ipv4Addr::UNSPECIFIED, port).into(),
-            (Ipv6Addr::UNSPECIFIED, port).into(),
-        ]
+        wildcard_addresses(port)
     }
 }
 
@@ -75,7 +72,7 @@ impl Served {
 /// The listener's hold on a run.
 struct ActiveRun<'scope> {
     address: Option<IpAddr>,
-    device: usize,
+
     events: Arc<EventChannel>,
     requests: mpsc::Sender<(CmId, PrivateData)>,
     notifier: Notifier,
@@ -111,14 +108,6 @@ pub struct Server {
     someone_left: Notifier,
 }
 
-fn listen(events: &Arc<EventChannel>, address: SocketAddr) -> Result<CmId> {
-    let id = CmId::new(events, Service::Rc)?;
-    if address.ip() == Ipv6Addr::UNSPECIFIED {
-        id.set_ipv6_only()?;
-    }
-    id.listen_on(address).map(|()| id)
-}
-
 impl Server {
     pub fn bind(settings: ServerSettings) -> Result<Self> {
         let (events, mut listeners) = (
@@ -126,16 +115,12 @@ impl Server {
             Vec::<(SocketAddr, Option<CmId>)>::new(),
         );
         for mut address in settings.addresses.iter().copied() {
-            let has_ipv6 = std::path::Path::new("/proc/net/if_inet6").exists();
-            if address.ip() == Ipv6Addr::UNSPECIFIED && !has_ipv6 && !listeners.is_empty() {
-                continue;
-            }
             address.set_port(
                 listeners
                     .first()
                     .map_or(address.port(), |(first, _)| first.port()),
             );
-            let id = listen(&events, address)?;
+            let id = listen(&events, PortSpace::Tcp, address)?;
             address.set_port(
                 id.local_address()
                     .map_or(address.port(), |bound| bound.port()),
@@ -206,18 +191,16 @@ impl Server {
                         .iter()
                         .for_each(log);
                 }
-                let is_unused = |watcher: &mut CmId| {
-                    active
-                        .values()
-                        .all(|run| run.device != watcher.device_key())
-                };
-                self.removed
-                    .extract_if(.., is_unused)
-                    .for_each(CmId::let_go_of_device);
+                self.removed = std::mem::take(&mut self.removed)
+                    .into_iter()
+                    .filter_map(CmId::release_device)
+                    .collect();
                 for (address, id) in self.listeners.iter_mut().filter(|(_, id)| id.is_none()) {
-                    *id = listen(&self.events, *address).ok();
+                    *id = listen(&self.events, PortSpace::Tcp, *address).ok();
                 }
-                let timeout = if self.listeners.iter().all(|(_, id)| id.is_some()) {
+                let timeout = if self.removed.is_empty()
+                    && self.listeners.iter().all(|(_, id)| id.is_some())
+                {
                     Duration::from_secs(3600)
                 } else {
                     RELISTEN
@@ -242,7 +225,7 @@ impl Server {
         active: &mut HashMap<u64, ActiveRun<'scope>>,
         admit: impl FnOnce(&mut Self, CmId, u64) -> Result<ActiveRun<'scope>, (Option<CmId>, Error)>,
     ) -> Option<Served> {
-        let CmEventKind::ConnectRequest(mut id) = event.kind else {
+        let CmEventKind::ConnectRequest(id) = event.kind else {
             if matches!(event.kind, CmEventKind::DeviceRemoved) {
                 self.removed.extend(
                     self.watchers
@@ -268,9 +251,9 @@ impl Server {
                 Error::failed("this address is not among the server's --allow")
                     .help("add it there"),
             ),
-            Err(stranger) => (
+            Err(foreign) => (
                 Some(id),
-                stranger.error("the client", "for ucmatose, use `cqtrace ucmatose`"),
+                foreign.error("the client", "for ucmatose, use `cqtrace ucmatose`"),
             ),
             Ok(PrivateData {
                 purpose: Purpose::Control,
@@ -306,13 +289,13 @@ impl Server {
     fn admit<'scope>(
         &mut self,
         scope: &'scope Scope<'scope, '_>,
-        mut id: CmId,
+        id: CmId,
         run: u64,
         stop: &Interrupt,
         leave: &mpsc::Sender<u64>,
         is_full: bool,
     ) -> Result<ActiveRun<'scope>, (Option<CmId>, Error)> {
-        let mut prepare = || {
+        let prepare = || {
             if is_full {
                 return Err(Error::failed(
                     "the server takes no more runs: it is stopping, or has --once",
@@ -334,8 +317,8 @@ impl Server {
         id.local_address()
             .into_iter()
             .for_each(|address| self.watch_device_at(address));
-        let (address, device, (requests, referred)) =
-            (Served::new(&id).address, id.device_key(), mpsc::channel());
+        let address = Served::new(&id).address;
+        let (requests, referred) = mpsc::channel();
         let forwarded = ForwardedRequests {
             requests: referred,
             notifier: notifier.clone(),
@@ -361,7 +344,6 @@ impl Server {
         let thread = spawn_scoped(scope, "run", serve).map_err(|error| (None, error))?;
         Ok(ActiveRun {
             address,
-            device,
             events,
             requests,
             notifier,

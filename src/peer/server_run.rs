@@ -1,25 +1,27 @@
 //! The server's side of one run, on a thread of its own so that a stuck client holds up no other.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use super::control::Control;
-use super::data_connector::{DataConnector, ForwardedRequests, exchange_first_messages};
-use super::describe::{HostSettings, boot_id, describe};
+use super::control::{Control, RdmaControl, RdmaEndpoint};
+use super::data_connector::{DataConnector, ForwardedRequests};
 use super::limits::Reservation;
 use super::mtu::MtuMismatch;
 use super::path_check::PathCheck;
 use super::protocol::{ClientFeatures, Message, Report};
-use super::session::{Measured, Session, how_far};
-use super::{Served, transfer};
+use super::session::{Measured, Session, describe_progress};
+use super::{HostSettings, Served, transfer};
 use crate::clock::{Anchor, HostClock};
-use crate::connect::{PrivateData, Purpose, encode_rejection};
-use crate::engine::Fault;
+use crate::connect::{PrivateData, Purpose, describe, encode_rejection};
+use crate::engine::{Fault, Phase};
 use crate::error::{Error, Result};
-use crate::os::Interrupt;
-use crate::plan::{Plan, PlanSupport, Side};
-use crate::rdma::{CmId, ConnectParams, Device, EventChannel, Pd, RemoteMr};
+use crate::os::{Interrupt, boot_id};
+use crate::plan::{LinkLayer, Plan, PlanSupport, Side};
+use crate::rdma::{CmEvent, CmId, ConnectParams, EventChannel, RemoteMr};
 use crate::trace::{HostInfo, WarningKind};
+
+/// Below this size the client's own estimate of the server's spool is good enough, and a slow run needs no more traffic.
+const MIN_REPORTED_SPOOL_BYTES: u64 = 16 << 20;
 
 pub struct ServerRun {
     pub id: Arc<CmId>,
@@ -33,16 +35,26 @@ pub struct ServerRun {
 
 impl ServerRun {
     pub fn serve(self) -> Served {
-        let (started, anchor) = (Instant::now(), HostClock::get().anchor());
+        let started = Instant::now();
+        let anchor = HostClock::get().anchor();
         let mut served = Served::new(&self.id);
         match self.accept() {
-            Ok((mut control, pd)) => {
-                let mut phase = "agreeing on the plan";
-                let error = self
-                    .run(&mut control, &pd, anchor, &mut served, &mut phase)
-                    .err();
-                served.error = error.map(|error| error.within(format_args!("while {phase}")));
-                // The client takes the disconnection to mean that there is room for its next run.
+            Ok(RdmaControl {
+                mut control,
+                endpoint,
+                other_events,
+            }) => {
+                let mut phase = Phase::AgreeingOnPlan;
+                let outcome = self.run(
+                    &mut control,
+                    &endpoint,
+                    other_events,
+                    anchor,
+                    &mut served,
+                    &mut phase,
+                );
+                served.error = outcome.err().map(|error| phase.prefix(error));
+                // The reservation is given up first, since the client takes the disconnection to mean that there is room for its next run.
                 drop(self);
             }
             Err(error) => {
@@ -56,106 +68,122 @@ impl ServerRun {
         }
     }
 
-    fn accept(&self) -> Result<(Control, Arc<Pd>)> {
-        let pd = Pd::new(&Device::of(&self.id)?)?;
-        let mut control = Control::new(
+    fn accept(&self) -> Result<RdmaControl> {
+        let mut connection = RdmaControl::new(
             Side::Server,
             &self.id,
-            &pd,
             &self.events,
             Plan::default().timeout(),
         )?;
-        control.interrupt = Some(self.stop.clone());
-        control.deadline = self.reservation.ledger.limits.deadline();
-        let greeting = PrivateData {
+        connection.control.stop_on(&self.stop);
+        connection
+            .control
+            .set_deadline(self.reservation.ledger.limits.deadline());
+        let private_data = PrivateData {
             purpose: Purpose::Control,
             run: self.run,
             index: 0,
         }
         .encode();
         self.id.accept(ConnectParams {
-            private_data: &greeting,
+            private_data: &private_data,
             ..ConnectParams::default()
         })?;
-        Ok((control, pd))
+        Ok(connection)
     }
 
     fn run(
         &self,
         control: &mut Control,
-        pd: &Arc<Pd>,
+        endpoint: &RdmaEndpoint,
+        events: mpsc::Receiver<CmEvent>,
         anchor: Anchor,
         served: &mut Served,
-        phase: &mut &str,
+        phase: &mut Phase,
     ) -> Result<()> {
-        let measured =
-            self.set_up(control, pd, served, phase)
-                .and_then(|(session, mut end, features)| {
-                    *phase = "moving messages";
-                    control.deadline = self.reservation.ledger.limits.deadline();
-                    self.reservation.set_measuring(true);
-                    let measured =
-                        session.measure(control, anchor, &mut end, |control, _, spooled_bytes| {
-                            // Below this size the client's own estimate is good enough, and a slow run needs no more traffic.
-                            const MIN_REPORTED_BYTES: u64 = 16 << 20;
-                            if features.spooled_frames && spooled_bytes >= MIN_REPORTED_BYTES {
-                                control.offer_spooled_bytes(spooled_bytes)?;
-                            }
-                            Ok(())
-                        });
-                    let (others, mut measured) = (self.reservation.set_measuring(false), measured?);
-                    end.other_clients = others.measuring;
-                    measured.concerns.extend((others.connected > 0).then_some(
-                        WarningKind::OtherClients {
-                            most: others.connected,
-                        },
-                    ));
-                    Ok((measured, end))
-                });
-        let (measured, end) = measured.map_err(|fault| control.give_up(fault))?;
+        let (session, mut end, features) = self
+            .set_up(control, endpoint, events, served, phase)
+            .map_err(|fault| control.abort_setup(fault))?;
+        *phase = Phase::MovingMessages;
+        let measured = self
+            .measure(control, session, anchor, &mut end, features)
+            .map_err(|fault| control.abort_setup(fault))?;
         served.messages = measured.recording.messages();
-        let progress = how_far(&measured.recording, served.plan.as_ref().expect("it ran"));
+        let progress =
+            describe_progress(&measured.recording, served.plan.as_ref().expect("it ran"));
         conclude(control, measured, end, phase).map_err(|error| error.noting(progress))
+    }
+
+    fn measure(
+        &self,
+        control: &mut Control,
+        session: Session,
+        anchor: Anchor,
+        end: &mut HostInfo,
+        features: ClientFeatures,
+    ) -> Result<Measured, Fault> {
+        control.set_deadline(self.reservation.ledger.limits.deadline());
+        self.reservation.set_measuring(true);
+        let measured = session.measure(control, anchor, end, |control, _, spooled_bytes| {
+            if features.spooled_frames && spooled_bytes >= MIN_REPORTED_SPOOL_BYTES {
+                control.offer_spooled_bytes(spooled_bytes)?;
+            }
+            Ok(())
+        });
+        let others = self.reservation.set_measuring(false);
+        let mut measured = measured?;
+        end.other_clients = others.measuring;
+        if others.connected > 0 {
+            measured.warnings.push(WarningKind::OtherClients {
+                most: others.connected,
+            });
+        }
+        Ok(measured)
     }
 
     fn set_up(
         &self,
         control: &mut Control,
-        pd: &Arc<Pd>,
+        endpoint: &RdmaEndpoint,
+        events: mpsc::Receiver<CmEvent>,
         served: &mut Served,
-        phase: &mut &str,
+        phase: &mut Phase,
     ) -> Result<(Session, HostInfo, ClientFeatures), Fault> {
+        let pd = &endpoint.pd;
         let features = match control.receive()? {
             Message::Hello {
                 host,
                 timeout_ns,
                 features,
             } => {
-                control.peer_host = host.chars().take(255).collect();
-                served.host = Some(control.peer_host.clone());
-                // It is checked with the rest of the plan. Until then it only must not be absurd.
-                control.watchdog.timeout = Duration::from_nanos(timeout_ns)
-                    .clamp(Duration::from_millis(100), control.watchdog.timeout);
+                let host: String = host.chars().take(255).collect();
+                control.set_peer_host(&host);
+                served.host = Some(host);
+                // The timeout is checked with the rest of the plan. Until then it is only kept within sane bounds.
+                control.set_timeout(
+                    Duration::from_nanos(timeout_ns)
+                        .clamp(Duration::from_millis(100), control.timeout()),
+                );
                 features
             }
             other => return Err(other.unexpected().into()),
         };
         let mut end = describe(pd.device(), &self.id)?;
-        let abilities = pd.abilities(end.port)?;
+        let caps = pd.caps(end.port)?;
         // The client dialled the control connection, so that has the client's MTU.
-        let is_roce = pd.device().port(end.port)?.is_roce();
+        let is_roce = end.link_layer() == Some(LinkLayer::Roce);
         let mtus = if is_roce {
-            MtuMismatch::between(control.qp().path_mtu()?, end.mtu)
+            MtuMismatch::between(endpoint.qp.path_mtu()?, end.mtu)
         } else {
             None
         };
         if let Some(limit) = mtus.and_then(MtuMismatch::control_limit) {
-            control.frame_sizes.limit_to(limit);
+            control.limit_packets_to(limit);
         }
         let supports = Some(PlanSupport::of_this_release());
         control.send(&Message::Welcome {
             end: Box::new(end.clone()),
-            abilities: abilities.clone(),
+            caps: caps.clone(),
             supports,
         })?;
         let plan = match control.receive()? {
@@ -163,13 +191,14 @@ impl ServerRun {
             other => return Err(other.unexpected().into()),
         };
         plan.check()?;
-        (served.plan, control.watchdog.timeout) = (Some(plan.clone()), plan.timeout());
+        served.plan = Some(plan.clone());
+        control.set_timeout(plan.timeout());
         if let Some(mtus) = mtus {
             mtus.check(&plan)?;
         }
-        plan.check_device(&abilities)?;
+        plan.check_device(&caps)?;
 
-        *phase = "allocating";
+        *phase = Phase::Allocating;
         let mut session = Session::prepare(
             control,
             Side::Server,
@@ -182,14 +211,14 @@ impl ServerRun {
         if features.path_check && PathCheck::is_possible(pd, end.port)? {
             session.path_check = Some(PathCheck::new(pd, RemoteMr::default())?);
         }
-        let mut data_connector = DataConnector::new(control, &session, self.run)?;
-        control.send(&Message::Prepared(data_connector.announce(&session)))?;
+        let mut data_connector = DataConnector::new(endpoint, events, &session, self.run)?;
+        control.send(&Message::Prepared(data_connector.announcement(&session)))?;
         let prepared = match control.receive()? {
             Message::Prepared(prepared) => prepared,
             other => return Err(other.unexpected().into()),
         };
 
-        *phase = "making the connections";
+        *phase = Phase::MakingConnections;
         data_connector.connect(
             control,
             &mut session,
@@ -198,10 +227,8 @@ impl ServerRun {
             |_, _| (),
         )?;
         control.send(&Message::Connected)?;
-        exchange_first_messages(control, &mut session)?;
-        data_connector.answer_repeats_until(control, &mut session, |control| {
-            control.has_received(&Message::Start)
-        })?;
+        session.exchange_first_messages(control)?;
+        data_connector.answer_repeats_until(&Message::Start, control, &mut session)?;
         Ok((session, end, features))
     }
 }
@@ -211,21 +238,19 @@ fn conclude(
     control: &mut Control,
     measured: Measured,
     end: HostInfo,
-    phase: &mut &str,
+    phase: &mut Phase,
 ) -> Result<()> {
     let Measured {
         recording,
-        concerns,
+        warnings,
         fault,
         resources: _until_the_end,
         path_check: _for_the_client,
         ..
     } = measured;
-    control.start_winding_up();
-    let (warnings, own) = (
-        concerns.iter().map(WarningKind::to_warning).collect(),
-        fault.clone().filter(|fault| !fault.is_the_peers),
-    );
+    control.start_handing_over();
+    let warnings = warnings.iter().map(WarningKind::to_warning).collect();
+    let own = fault.clone().filter(|fault| !fault.is_the_peers);
     let report = Report {
         end,
         boot_id: boot_id(),
@@ -237,7 +262,7 @@ fn conclude(
         control.send(&Message::Done)?;
         loop {
             match control.receive()? {
-                Message::MaxPacketBytes(bytes) => control.frame_sizes.limit_to(bytes),
+                Message::MaxPacketBytes(bytes) => control.limit_packets_to(bytes),
                 Message::Fetch => break,
                 other => return Err(other.unexpected().into()),
             }
@@ -255,7 +280,7 @@ fn conclude(
         Err(lost) => {
             control.report(&lost);
             if fault.is_none() && !lost.is_the_peers {
-                *phase = "handing over the records";
+                *phase = Phase::HandingOverRecords;
             }
             let mut best = fault;
             lost.offer_to(&mut best);

@@ -5,23 +5,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::arrivals::ArrivalWatchdog;
-use super::control::Control;
-use super::describe::{HostSettings, polling_concerns};
+use super::control::{Control, RdmaControl};
 use super::fetch_space::OwnRecords;
+use super::host_settings::HostSettings;
 use super::limits::{Reservation, ResourceNeeds};
 use super::path_check::PathCheck;
 use super::storage::Storage;
-use crate::clock::{Anchor, HostClock};
+use crate::clock::{Anchor, UnixNs};
 use crate::engine::{
-    Capture, ClockLog, Core, Fault, Footprint, Progress, RunContext, WorkerPool, WorkerSetup,
+    CLOCK_SAMPLE_INTERVAL, Capture, Core, Fault, Footprint, LoopRecords, Progress, Recorder,
+    RunContext, WorkerPool, WorkerSetup,
 };
 use crate::error::{Error, Result};
-use crate::plan::{Direction, Plan, Side, Transport};
+use crate::plan::{Direction, Plan, Side};
 use crate::rdma::{CqeFields, Pd, Xrcd, locked_memory_limit};
 use crate::trace::{HostInfo, RecordStore, Recording, WarningKind};
 use crate::units::format_size;
-
-const CLOCK_SAMPLES: Duration = Duration::from_millis(100);
 
 /// An end that has allocated all that its plan needs.
 pub struct Session {
@@ -33,14 +32,14 @@ pub struct Session {
     pub path_check: Option<PathCheck>,
     storage: Storage,
     store: RecordStore,
-    concerns: Vec<WarningKind>,
+    warnings: Vec<WarningKind>,
 }
 
 /// An end whose loops have run.
 pub struct Measured {
     pub recording: Recording,
-    pub started_unix_ns: i64,
-    pub concerns: Vec<WarningKind>,
+    pub started_unix: UnixNs,
+    pub warnings: Vec<WarningKind>,
     pub fault: Option<Fault>,
     pub path_check: Option<PathCheck>,
     /// To be kept until the other end has finished too.
@@ -48,7 +47,7 @@ pub struct Measured {
 }
 
 fn check_locked_memory(buffers: u64) -> Result<()> {
-    let needed = buffers.saturating_add(Control::LOCKED_BYTES);
+    let needed = buffers.saturating_add(RdmaControl::LOCKED_BYTES);
     match locked_memory_limit() {
         Some(limit) if needed > limit => Err(Error::failed(format!(
             "cannot register {} of buffers: the locked-memory limit is {}",
@@ -110,9 +109,8 @@ impl Session {
         reservation: &Reservation,
         end: &mut HostInfo,
     ) -> Result<Self, Fault> {
-        let capture = Capture::choose(pd, &plan, CqeFields::NONE)?;
-        (end.extended_cq, end.timestamp_source) = (capture.format.extended, Some(capture.source));
-        end.timestamp_reason.clone_from(&capture.reason);
+        let capture = Capture::choose(pd, &plan, CqeFields::empty())?;
+        capture.describe_in(end);
 
         let footprint = Footprint::of(&plan, side, &capture);
         let max_record_bytes = footprint.records.filter(|_| plan.count.is_some());
@@ -121,13 +119,13 @@ impl Session {
 
         let mut fault = None;
         let mut tick = || {
-            control.watchdog.note_progress();
+            control.note_progress();
             control
-                .pump()
+                .poll()
                 .map_err(|stopped| fault.insert(stopped).error.clone())
         };
-        let mut concerns = Vec::new();
-        let xrcd = (plan.transport == Transport::Xrc)
+        let mut warnings = Vec::new();
+        let xrcd = (plan.transport.properties().uses_xrc_domain)
             .then(|| Xrcd::open(pd.device()))
             .transpose()?;
         let context = Arc::new(RunContext {
@@ -145,7 +143,7 @@ impl Session {
                     .create_within(to_spool, reservation.spool_quota())?;
                 store = RecordStore::spooling(file, pool, &mut tick)?;
                 let folder = host.spool.path().display().to_string();
-                concerns.extend(
+                warnings.extend(
                     host.spool
                         .is_in_memory()
                         .then_some(WarningKind::SpoolInMemory { side, folder }),
@@ -173,7 +171,7 @@ impl Session {
             path_check: None,
             storage,
             store,
-            concerns,
+            warnings,
         })
     }
 
@@ -186,136 +184,159 @@ impl Session {
         }
     }
 
-    /// Runs the polling threads until they end or anything fails. `watch` is called about ten times a second,
-    /// with the progress and the bytes spooled.
-    /// Only a failure to start them is an error: a later one is in the result, beside the records.
+    /// Sends or awaits every two-way connection's first message. The client calls this only after the server's
+    /// `Connected`, since Soft-iWARP overlooks a message that arrives while it is still accepting.
+    pub fn exchange_first_messages(&mut self, control: &mut Control) -> Result<(), Fault> {
+        if self.context.side == Side::Client {
+            self.workers
+                .iter_mut()
+                .try_for_each(WorkerSetup::send_first_messages)?;
+        }
+        let mut fewest = usize::MAX;
+        loop {
+            let left = self
+                .workers
+                .iter_mut()
+                .map(WorkerSetup::poll_first_messages)
+                .sum::<Result<usize, Fault>>()?;
+            if left == 0 {
+                return Ok(());
+            }
+            if left < fewest {
+                fewest = left;
+                control.note_progress();
+            }
+            control.poll()?;
+            control.wait(None, Duration::from_micros(200))?;
+        }
+    }
+
+    /// Runs the polling threads until they end or anything fails. Only a failure to start them is an error: a later one is
+    /// in the result, beside the records.
+    ///
+    /// `watch` is called about ten times a second, with the progress and the bytes spooled.
     pub fn measure(
         self,
         control: &mut Control,
         anchor: Anchor,
-        end: &mut HostInfo,
+        host: &mut HostInfo,
         mut watch: impl FnMut(&mut Control, Progress, u64) -> Result<(), Fault>,
     ) -> Result<Measured, Fault> {
         let Self {
             context,
             workers,
             store,
-            mut concerns,
+            mut warnings,
             path_check,
             ..
         } = self;
-        let (
-            RunContext {
-                plan,
-                side,
-                capture,
-                ..
-            },
-            device,
-        ) = (&*context, context.pd.device());
-        let (mut clocks, counters) = (
-            ClockLog::new(anchor, plan, device, capture),
-            device.counters(end.port),
-        );
-        let read_cost = HostClock::get().read_cost();
-        let (scale, started_unix_ns) = clocks.start();
-        let mut pool = WorkerPool::start(workers, scale)?;
+        let plan = &context.plan;
+        let side = context.side;
+        let device = context.pd.device();
+        let workers = workers
+            .into_iter()
+            .map(WorkerSetup::finish)
+            .collect::<Result<_>>()?;
+        let mut recorder = Recorder::start(plan, side, &context.capture, device, host.port, anchor);
+        let started_unix = recorder.started_unix;
+        let mut pool = WorkerPool::start(workers, recorder.first_scale)?;
 
-        let (mut seen, mut sampled) = (Progress::default(), Instant::now());
-        let mut arrivals = ArrivalWatchdog::new(plan, Instant::now());
-        let mut supervise = || -> Result<(), Fault> {
-            while !pool.has_finished() {
-                let progress = pool.progress();
-                if progress != seen {
-                    control.watchdog.note_progress();
-                }
-                // Heartbeats can queue behind data, which then shows just as well that the sender lives.
-                if std::mem::replace(&mut seen, progress).received != progress.received {
-                    control.watchdog.heard();
-                }
-                control.pump()?;
-                store.failure().map_or(Ok(()), Err)?;
-                // If the other end has gone silent too, that is the better explanation, and `pump` is about to give it.
-                if control.watchdog.silence() < plan.timeout() / 2 {
-                    arrivals.check(progress, Instant::now())?;
-                }
-                if sampled.elapsed() >= CLOCK_SAMPLES {
-                    sampled = Instant::now();
-                    clocks.sample();
-                    watch(control, progress, store.spooled_bytes())?;
-                }
-                control.wait(Some(pool.as_fd()), CLOCK_SAMPLES)?;
+        let mut fault = supervise(control, &mut pool, plan, &store, |control, progress| {
+            if recorder.is_sample_due() {
+                recorder.sample_clocks();
+                watch(control, progress, store.spooled_bytes())?;
             }
             Ok(())
-        };
-        let stopped = supervise().err();
+        })
+        .err();
         // Both ends stop at once, so that each records what the other had in flight.
-        stopped.iter().for_each(|fault| control.report(fault));
-        let mut outcome = pool.finish();
-        let mut fault = stopped;
-        if let Some(own) = outcome.fault.take().filter(|own| {
-            fault
+        if let Some(fault) = &fault {
+            control.report(fault);
+        }
+        let result = pool.finish();
+        if let Some(own) = result.fault
+            && fault
                 .as_ref()
                 .is_none_or(|known| own.certainty > known.certainty)
-        }) {
+        {
             control.report(&own);
             fault = Some(own);
         }
-        let mut fault = fault.map(|fault| control.explain(fault));
-        control.watchdog.note_progress();
+        let mut fault = fault.map(|fault| control.root_cause(fault));
+        control.note_progress();
 
-        let mut polling = outcome.polling;
-        (polling.clock_read_ns, polling.spool_wait_ns) =
-            (read_cost * scale.ns_per_tick, store.waited_ns());
-        polling.cpus.sort_unstable();
-        let (recording, spooled_bytes) =
-            clocks.into_recording(*side, plan.threads, capture, store, outcome.streams);
-        polling.spooled_bytes = spooled_bytes;
-        concerns.extend(polling_concerns(
-            *side,
-            &polling,
-            device.numa_node().zip(device.nearby_cpus()),
-        ));
-        concerns.extend((outcome.busy_polls > 0).then_some(WarningKind::BusyPolls {
-            side: *side,
-            polls: outcome.busy_polls,
-        }));
-        concerns.extend(
-            (outcome.stale_datagrams > 0).then_some(WarningKind::StaleDatagrams {
-                side: *side,
-                count: outcome.stale_datagrams,
-            }),
-        );
+        let records = LoopRecords {
+            streams: result.streams,
+            polling: Some(result.polling),
+            busy_polls: result.busy_polls,
+        };
+        let (recording, polling_warnings) = recorder.finish(store, records, host);
+        warnings.extend(polling_warnings);
+        if result.stale_datagrams > 0 {
+            warnings.push(WarningKind::StaleDatagrams {
+                side,
+                count: result.stale_datagrams,
+            });
+        }
         let unsent = recording
             .send_tallies()
-            .filter_map(|tally| tally.unsent)
+            .filter_map(|counts| counts.unsent)
             .sum();
-        concerns.extend((unsent > 0).then_some(WarningKind::ScheduleCutShort {
-            side: *side,
-            unsent,
-        }));
-        (end.polling, end.counters) = (
-            Some(polling),
-            device.counters(end.port).risen_since(&counters),
-        );
-        if device.port(end.port).is_ok_and(|port| !port.is_active()) {
+        if unsent > 0 {
+            warnings.push(WarningKind::ScheduleCutShort { side, unsent });
+        }
+        if device.port(host.port).is_ok_and(|port| !port.is_active()) {
             fault = fault.map(|fault| {
                 fault.map(|error| error.noting(format_args!("the {side}'s port is down")))
             });
         }
         Ok(Measured {
             recording,
-            started_unix_ns,
-            concerns,
+            started_unix,
+            warnings,
             fault,
             path_check,
-            resources: outcome.resources,
+            resources: result.resources,
         })
     }
 }
 
+/// Keeps the control connection alive until the polling threads end, and calls `on_wakeup` whenever this thread wakes.
+fn supervise(
+    control: &mut Control,
+    pool: &mut WorkerPool,
+    plan: &Plan,
+    store: &RecordStore,
+    mut on_wakeup: impl FnMut(&mut Control, Progress) -> Result<(), Fault>,
+) -> Result<(), Fault> {
+    let mut previous = Progress::default();
+    let mut arrivals = ArrivalWatchdog::new(plan, Instant::now());
+    while !pool.has_finished() {
+        let progress = pool.progress();
+        if progress != previous {
+            control.note_progress();
+        }
+        // Heartbeats can queue behind data, whose arrival shows just as well that the sender is alive.
+        if progress.received != previous.received {
+            control.note_peer_alive();
+        }
+        previous = progress;
+        control.poll()?;
+        if let Some(error) = store.failure() {
+            return Err(error.into());
+        }
+        // If the other end has gone silent too, that is the better explanation, and `poll` is about to give it.
+        if control.silence() < plan.timeout() / 2 {
+            arrivals.check(progress, Instant::now())?;
+        }
+        on_wakeup(control, progress)?;
+        control.wait(Some(pool.as_fd()), CLOCK_SAMPLE_INTERVAL)?;
+    }
+    Ok(())
+}
+
 /// How far the messages had got, for a run that failed: the connection that was furthest behind.
-pub fn how_far(recording: &Recording, plan: &Plan) -> String {
+pub fn describe_progress(recording: &Recording, plan: &Plan) -> String {
     let streams = &recording.manifest.streams;
     let done = recording.messages();
     let Some(laggard) = streams.iter().min_by_key(|stream| stream.tally.messages) else {

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use nix::unistd::{AccessFlags, access};
 
-use super::describe::host_name;
 use crate::clock::{HostClock, NicCounter, NicFit, Reading};
 use crate::engine::Capture;
 use crate::error::Result;
+use crate::os::host_name;
 use crate::plan::DeviceCaps;
 use crate::plan::{Plan, Timestamps};
+use crate::rdma::CqFlag;
 use crate::rdma::{
     Access, Cq, CqFormat, CqSettings, CqeFields, Device, LocalAddress, MemoryRegion, Pd, Srq,
     SrqKind, Xrcd, libibverbs_version, locked_memory_limit,
 };
-use crate::sys;
 use crate::trace::survey::{
     ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, Obstacle, PortSurvey, Survey,
 };
@@ -41,9 +41,9 @@ const FIELDS: [(&str, CqeFields); 13] = [
     ("wallclock", CqeFields::WALLCLOCK),
 ];
 
-const CQ_FLAGS: [(&str, u32); 2] = [
-    ("single-threaded", sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED),
-    ("ignore-overrun", sys::IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN),
+const CQ_FLAGS: [(&str, CqFlag); 2] = [
+    ("single-threaded", CqFlag::SingleThreaded),
+    ("ignore-overrun", CqFlag::IgnoreOverrun),
 ];
 
 /// Whatever fails becomes an obstacle.
@@ -153,8 +153,8 @@ fn survey_port(device: &Device, port: u8, addresses: &[LocalAddress]) -> Result<
     let (found, name) = (device.port(port)?, device.name());
     Ok(PortSurvey {
         port,
-        state: found.state,
-        link: found.link,
+        state: found.state.name(),
+        link: found.link.name(),
         bits_per_second: found.bits_per_second,
         mtu: found.mtu,
         max_message: found.max_message,
@@ -199,7 +199,7 @@ fn port_obstacle(device: &str, port: &PortSurvey, addresses_are_known: bool) -> 
 
 fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, DeviceFeatures)> {
     let pd = Pd::new(device)?;
-    let abilities = pd.abilities(port)?;
+    let caps = pd.caps(port)?;
     // If even this fails, a refusal of atomic access would say nothing about the device.
     MemoryRegion::new(&pd, 8, Access::Nothing)?;
     let DeviceCaps {
@@ -212,7 +212,7 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, DeviceFea
         max_tags,
         comp_vectors,
         ..
-    } = abilities;
+    } = caps;
     let limits = DeviceLimits {
         max_qp,
         max_qp_wr,
@@ -285,15 +285,15 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, DeviceFea
         wallclock_timestamps: wallclock.is_some(),
         timestamp_reason: automatic.reason,
         clock: counter.map(|counter| watch_clock(device, counter)),
-        ud: abilities.ud,
+        ud: caps.ud,
         srq: max_srq_wr > 0 && Srq::new(&pd, 1, SrqKind::Basic).is_ok(),
-        xrc: abilities.xrc && try_xrc().is_ok(),
+        xrc: caps.xrc && try_xrc().is_ok(),
         tag_matching: max_tags > 0
             && pd
                 .extended_format(CqeFields::TM_INFO)
                 .is_some_and(|format| try_tags(format).is_ok()),
-        atomics: abilities.atomics && MemoryRegion::new(&pd, 8, Access::Atomic).is_ok(),
-        immediates: abilities.send_immediate,
+        atomics: caps.atomics && MemoryRegion::new(&pd, 8, Access::Atomic).is_ok(),
+        immediates: caps.send_immediate,
     };
     Ok((limits, features))
 }

@@ -9,7 +9,7 @@ use crate::plan::{Plan, Side};
 use crate::trace::{Recording, RecordingManifest, Stored};
 
 pub fn send_records(control: &mut Control, journals: &[Stored]) -> Result<(), Fault> {
-    let body_bytes = control.frame_sizes.records;
+    let body_bytes = control.record_frame_bytes();
     let mut body = Vec::with_capacity(body_bytes);
     for journal in journals {
         let mut reader = journal.reader();
@@ -17,7 +17,7 @@ pub fn send_records(control: &mut Control, journals: &[Stored]) -> Result<(), Fa
             body.clear();
             body.extend(words.iter().flat_map(|word| word.to_le_bytes()));
             control.send_frame(kind::RECORDS, &body)?;
-            control.watchdog.note_progress();
+            control.note_progress();
         }
     }
     Ok(())

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::{ATOMIC_BYTES, CqSharing, Op, Pattern, Plan, Timestamps, Transport, WcField};
+use super::Verb;
+use super::op::OpProperties;
+use super::{ATOMIC_BYTES, CqSharing, Pattern, Plan, Timestamps, WcField};
 use crate::error::{Error, Result};
 use crate::plan::DeviceCaps;
 use crate::units::{format_duration, format_size};
@@ -118,12 +120,12 @@ impl Plan {
         let (op, transport) = (self.op, self.transport);
         let pingpong = self.pattern == Pattern::Pingpong;
         refuse_if(
-            transport == Transport::Ud && !matches!(op, Op::Send | Op::SendImm),
+            transport.is_datagram() && (op.verb() != Verb::Send || op.is_tagged()),
             format!("UD carries only sends, not --op {op}"),
             "use --op send, or --transport rc",
         )?;
         refuse_if(
-            op == Op::Tagged && transport != Transport::Rc,
+            op.is_tagged() && !transport.properties().is_bidirectional,
             format!("tag matching works only on RC, not on --transport {transport}"),
             "use --transport rc",
         )?;
@@ -143,7 +145,7 @@ impl Plan {
             "leave out --size",
         )?;
         refuse_if(
-            self.srq && (transport != Transport::Rc || op == Op::Tagged),
+            self.srq && self.has_unidirectional_qps(),
             "--srq is for RC without tag matching; XRC and tag matching have SRQs of their own"
                 .to_owned(),
             "leave out --srq",
@@ -155,12 +157,12 @@ impl Plan {
             "use --timestamps nic, or leave out --srq",
         )?;
         refuse_if(
-            self.tags.is_some() != (op == Op::Tagged),
+            self.tags.is_some() != (op.is_tagged()),
             "--tags goes with --op tagged".to_owned(),
             "add --op tagged, or leave out --tags",
         )?;
         refuse_if(
-            self.ack_timeout.is_some() && transport == Transport::Ud,
+            self.ack_timeout.is_some() && transport.can_lose(),
             "UD has no acknowledgements to time out".to_owned(),
             "leave out --ack-timeout",
         )?;
@@ -171,7 +173,7 @@ impl Plan {
             "leave out --post-list",
         )?;
         refuse_if(
-            self.signal_every > 1 && pingpong && (transport == Transport::Ud || self.count.is_none()),
+            self.signal_every > 1 && pingpong && (transport.can_lose() || self.count.is_none()),
             "in ping-pong over UD or for a duration, any reply may be the last, so each must be signalled".to_owned(),
             "leave out --signal-every",
         )?;
@@ -202,19 +204,19 @@ impl Plan {
             })
         };
         needs(
-            self.transport == Transport::Ud,
+            self.transport.is_datagram(),
             device.ud,
             "UD transport",
             "use --transport rc",
         )?;
         needs(
-            self.transport == Transport::Xrc,
+            self.transport.properties().uses_xrc_domain,
             device.xrc,
             "XRC transport",
             "use --transport rc --srq",
         )?;
         needs(
-            self.op == Op::Tagged,
+            self.op.is_tagged(),
             device.max_tags > 0,
             "tag matching",
             "use --op send",
@@ -225,14 +227,19 @@ impl Plan {
             "atomic operations",
             "use --op read",
         )?;
+        let OpProperties {
+            verb,
+            has_immediate,
+            ..
+        } = self.op.properties();
         needs(
-            self.op == Op::SendImm,
+            has_immediate && verb == Verb::Send,
             device.send_immediate,
             "immediate data",
             "use --op send",
         )?;
         needs(
-            self.op == Op::WriteImm,
+            has_immediate && verb == Verb::Write,
             device.write_immediate,
             "immediate data",
             "use --op write",
@@ -268,7 +275,7 @@ impl Plan {
             })
         };
         let header = self.wire_size() - self.size;
-        if self.transport == Transport::Ud {
+        if self.transport.is_datagram() {
             at_most(
                 "--size",
                 self.size,
@@ -354,7 +361,7 @@ impl Plan {
     }
 
     fn uses_shared_queues(&self) -> bool {
-        self.srq || self.transport == Transport::Xrc || self.op == Op::Tagged
+        self.srq || self.transport.properties().uses_xrc_domain || self.op.is_tagged()
     }
 
     pub(super) fn max_depth(&self, device: &DeviceCaps) -> u32 {

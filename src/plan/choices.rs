@@ -37,48 +37,6 @@ choice! {
 }
 
 choice! {
-    Transport {
-        Rc = "rc",
-        Ud = "ud",
-        Xrc = "xrc",
-    }
-}
-
-choice! {
-    Op {
-        Send = "send",
-        SendImm = "send-imm",
-        Write = "write",
-        WriteImm = "write-imm",
-        Read = "read",
-        FetchAdd = "fetch-add",
-        CmpSwap = "cmp-swap",
-        Tagged = "tagged",
-    }
-}
-
-impl Op {
-    pub fn is_atomic(self) -> bool {
-        matches!(self, Self::FetchAdd | Self::CmpSwap)
-    }
-
-    /// Whether data flows back to the end that posts.
-    pub fn fetches(self) -> bool {
-        self == Self::Read || self.is_atomic()
-    }
-
-    /// Whether the other end sees no completion.
-    pub fn is_one_sided(self) -> bool {
-        self == Self::Write || self.fetches()
-    }
-
-    /// Whether the end that posts names an address in the other's memory.
-    pub fn is_addressed(self) -> bool {
-        self == Self::WriteImm || self.is_one_sided()
-    }
-}
-
-choice! {
     Timestamps {
         /// The NIC's where they can be trusted, otherwise the host's
         Auto = "auto",

@@ -2,6 +2,25 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::choice::choice;
+
+choice! {
+    LinkLayer {
+        InfiniBand = "InfiniBand",
+        Roce = "RoCE",
+        Iwarp = "iWARP",
+    }
+}
+
+choice! {
+    PortState {
+        Down = "down",
+        Initialising = "initialising",
+        Armed = "armed",
+        Active = "active",
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct DeviceCaps {

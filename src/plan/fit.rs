@@ -1,6 +1,6 @@
 //! Fills in what the user left open, so that it fits the count and both devices.
 
-use super::{Op, Plan};
+use super::Plan;
 use crate::error::Result;
 use crate::plan::DeviceCaps;
 
@@ -53,7 +53,7 @@ impl Request {
                 .min(affordable.try_into().unwrap_or(u32::MAX));
             plan.depth = within(wanted, &|device| plan.max_depth(device)).max(plan.min_depth());
         }
-        if plan.op == Op::Tagged && self.tags.is_none() {
+        if plan.op.is_tagged() && self.tags.is_none() {
             let wanted = self.rx_depth.unwrap_or(4 * plan.depth).min(messages);
             let room = |device: &DeviceCaps| {
                 (device.max_cqe / plan.connections_per_cq()).saturating_sub(1) / 4
@@ -87,6 +87,7 @@ impl Request {
 mod tests {
     use super::*;
     use crate::error::ErrorKind;
+    use crate::plan::Op;
     use crate::plan::{Pattern, Transport};
 
     /// Soft-RoCE's limits.

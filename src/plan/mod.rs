@@ -5,7 +5,9 @@ mod check;
 mod choices;
 mod device_caps;
 mod fit;
+mod op;
 mod support;
+mod transport;
 
 use std::time::Duration;
 
@@ -13,19 +15,14 @@ use serde::{Deserialize, Serialize};
 
 pub use self::check::MAX_POST_LIST;
 
-pub use self::choices::{
-    Arrivals, CqSharing, Direction, Op, Pattern, Side, Timestamps, Transport, Wait, WcField,
-};
-pub use self::device_caps::DeviceCaps;
+pub use self::choices::{Arrivals, CqSharing, Direction, Pattern, Side, Timestamps, Wait, WcField};
+pub use self::device_caps::{DeviceCaps, LinkLayer, PortState};
 pub use self::fit::Request;
+pub use self::op::{ATOMIC_BYTES, Op, TAG_HEADER_BYTES, Verb};
 pub use self::support::PlanSupport;
+pub use self::transport::{GRH_BYTES, Transport};
 
 pub const DEFAULT_PORT: u16 = 7472;
-/// The routing header that precedes every datagram in its receive buffer.
-pub const GRH_BYTES: u32 = 40;
-/// The header that precedes a tagged message's payload on the wire.
-pub const TAG_HEADER_BYTES: u32 = 16;
-pub const ATOMIC_BYTES: u32 = 8;
 
 /// Keys that a peer or a saved file lacks take their defaults.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -168,7 +165,7 @@ impl Plan {
 
     /// Whether each write is followed by an empty send, which tells the target to verify it.
     pub fn announces_writes(&self) -> bool {
-        self.op == Op::Write && self.verify
+        self.op.verb() == Verb::Write && self.op.is_one_sided() && self.verify
     }
 
     /// Whether each message uses up one of the other end's receives.
@@ -183,22 +180,22 @@ impl Plan {
 
     /// Whether messages in flight differ, so that they cannot share a buffer.
     pub fn has_buffer_per_message(&self) -> bool {
-        self.verify || self.op == Op::Tagged
+        self.verify || self.op.is_tagged()
     }
 
     pub fn has_immediate(&self) -> bool {
-        matches!(self.op, Op::SendImm | Op::WriteImm) || self.transport == Transport::Ud
+        self.op.properties().has_immediate || self.transport.can_lose()
     }
 
     /// Whether a queue pair carries messages one way only, so that each sending end dials its own.
     pub fn has_unidirectional_qps(&self) -> bool {
-        self.transport != Transport::Rc || self.op == Op::Tagged
+        !self.transport.properties().is_bidirectional || self.op.is_tagged()
     }
 
     /// The bytes that a message has on the wire.
     pub fn wire_size(&self) -> u32 {
         self.size
-            + if self.op == Op::Tagged {
+            + if self.op.is_tagged() {
                 TAG_HEADER_BYTES
             } else {
                 0

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
-use super::{CmId, Device, EventChannel, Service};
+use super::{CmId, Device, EventChannel, PortSpace};
 use crate::error::{Error, Result};
 use crate::units::format_duration;
 
@@ -131,7 +131,7 @@ impl LocalAddress {
                 continue;
             };
             // Binding is the one test that agrees with rdma_cm on bonds, VLANs and IPoIB.
-            let id = Arc::new(CmId::new(&channel, Service::Rc)?);
+            let id = Arc::new(CmId::new(&channel, PortSpace::Tcp)?);
             if id.bind(address).is_err() || id.context().is_null() {
                 continue;
             }

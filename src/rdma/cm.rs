@@ -3,30 +3,43 @@
 use std::ffi::c_int;
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
-use std::os::fd::AsRawFd;
+
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
 use super::address::{no_rdma_address, scoped_like, to_c, to_std};
 use super::failure::{errno_result, rdma_failure};
-use super::quirks::interrupt_after;
+use super::quirks::limit_blocking_connect;
 use super::{CmEvent, CmEventKind, Device, EventChannel};
+use super::{Qp, QpType};
 use crate::error::{Error, Result};
-use crate::sys;
+use crate::sys::{self, Functions};
 
 fn attempt(status: c_int, action: &str) -> Result<()> {
     errno_result(status).map_err(|error| rdma_failure(action, &error))
 }
 
-/// The kind of queue pair that an id connects.
+/// rdma_cm's port spaces. Each has its own port numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Service {
-    Rc,
-    Ud,
-    Xrc,
+#[repr(u32)]
+pub enum PortSpace {
+    Tcp = sys::RDMA_PS_TCP,
+    Udp = sys::RDMA_PS_UDP,
+    Ib = sys::RDMA_PS_IB,
+    Ipoib = sys::RDMA_PS_IPOIB,
+}
+
+impl From<QpType> for PortSpace {
+    fn from(qp_type: QpType) -> Self {
+        match qp_type {
+            QpType::Rc => Self::Tcp,
+            QpType::Ud => Self::Udp,
+            QpType::Xrc => Self::Ib,
+        }
+    }
 }
 
 /// Names an id in events.
@@ -36,9 +49,8 @@ pub struct IdKey(pub(super) usize);
 #[derive(Clone, Copy, Default)]
 pub struct ConnectParams<'a> {
     pub private_data: &'a [u8],
-    /// Reads and atomics that this end may serve, and issue.
-    pub serves_reads: u8,
-    pub issues_reads: u8,
+    /// The reads and atomics that each end may have outstanding.
+    pub outstanding_reads: u8,
     /// For an id without a queue pair of its own.
     pub qp_num: u32,
 }
@@ -57,8 +69,8 @@ impl ConnectParams<'_> {
                 .len()
                 .try_into()
                 .expect("private data has a one-byte length"),
-            responder_resources: self.serves_reads,
-            initiator_depth: self.issues_reads,
+            responder_resources: self.outstanding_reads,
+            initiator_depth: self.outstanding_reads,
             retry_count: MAX_RETRIES,
             rnr_retry_count: MAX_RETRIES,
             qp_num: self.qp_num,
@@ -69,14 +81,15 @@ impl ConnectParams<'_> {
 
 pub struct CmId {
     raw: NonNull<sys::rdma_cm_id>,
-    pub(super) channel: Arc<EventChannel>,
-    /// Where its events go instead, after a move while it was shared.
-    later_channel: Mutex<Option<Arc<EventChannel>>>,
+    cm: &'static Functions,
+    /// The channel that its events go to.
+    channel: Mutex<Arc<EventChannel>>,
 }
 
 // SAFETY: librdmacm allows calls on an id from any thread.
 unsafe impl Send for CmId {}
-// SAFETY: as above.
+// SAFETY: librdmacm writes the id's fields in some calls, and when it reads an event. Those calls and every reading of a
+// field hold the lock of the id's channel: see `locked`.
 unsafe impl Sync for CmId {}
 
 impl CmId {
@@ -85,29 +98,29 @@ impl CmId {
     pub(super) unsafe fn adopt(raw: *mut sys::rdma_cm_id, channel: &Arc<EventChannel>) -> Self {
         Self {
             raw: NonNull::new(raw).expect("librdmacm gave an id"),
-            channel: channel.clone(),
-            later_channel: Mutex::default(),
+            cm: channel.cm,
+            channel: Mutex::new(channel.clone()),
         }
     }
 
-    /// An RC or UD id with no address yet.
-    pub fn new(channel: &Arc<EventChannel>, service: Service) -> Result<Self> {
-        assert!(
-            service != Service::Xrc,
-            "rdma_create_id cannot make XRC ids"
-        );
-        Self::in_port_space(
-            channel,
-            if service == Service::Ud {
-                sys::RDMA_PS_UDP
-            } else {
-                sys::RDMA_PS_TCP
-            },
-        )
+    fn channel_slot(&self) -> MutexGuard<'_, Arc<EventChannel>> {
+        self.channel.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `space` is an `RDMA_PS_` constant.
-    pub fn in_port_space(channel: &Arc<EventChannel>, space: u32) -> Result<Self> {
+    pub(super) fn channel(&self) -> Arc<EventChannel> {
+        self.channel_slot().clone()
+    }
+
+    /// Runs `access` while no other thread can read or write the id's fields.
+    fn locked<T>(&self, access: impl FnOnce(*mut sys::rdma_cm_id) -> T) -> T {
+        let channel = self.channel_slot();
+        let _ids = channel.lock_ids();
+        access(self.raw())
+    }
+
+    /// An id with no address yet. Its QP will be UD in the UDP and IPoIB port spaces, and otherwise RC.
+    pub fn new(channel: &Arc<EventChannel>, port_space: PortSpace) -> Result<Self> {
+        let space = port_space as u32;
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is open, and on success the new id is ours.
         unsafe {
@@ -150,7 +163,7 @@ impl CmId {
         };
         let mut raw = ptr::null_mut();
         // SAFETY: the addresses outlive the call. The new id is ours, and is on the channel once migrated.
-        let mut id = unsafe {
+        let id = unsafe {
             let status = (channel.cm.rdma_create_ep)(
                 &mut raw,
                 &mut wanted,
@@ -164,7 +177,7 @@ impl CmId {
         Ok(id)
     }
 
-    pub(super) fn raw(&self) -> *mut sys::rdma_cm_id {
+    fn raw(&self) -> *mut sys::rdma_cm_id {
         self.raw.as_ptr()
     }
 
@@ -175,7 +188,7 @@ impl CmId {
     /// Null until the id has a device.
     pub(super) fn context(&self) -> *mut sys::ibv_context {
         // SAFETY: the id is alive.
-        unsafe { (*self.raw()).verbs }
+        self.locked(|id| unsafe { (*id).verbs })
     }
 
     pub fn is_on(&self, device: &Device) -> bool {
@@ -185,12 +198,12 @@ impl CmId {
     /// The device's port.
     pub fn port(&self) -> u8 {
         // SAFETY: the id is alive.
-        unsafe { (*self.raw()).port_num }
+        self.locked(|id| unsafe { (*id).port_num })
     }
 
     fn route(&self) -> sys::rdma_addr {
         // SAFETY: the id is alive.
-        unsafe { (*self.raw()).route.addr }
+        self.locked(|id| unsafe { (*id).route.addr })
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {
@@ -215,36 +228,48 @@ impl CmId {
     }
 
     /// Moves the id, with its pending events, to another channel.
-    pub fn migrate(&mut self, channel: &Arc<EventChannel>) -> Result<()> {
+    pub fn migrate(&self, to: &Arc<EventChannel>) -> Result<()> {
+        let mut channel = self.channel_slot();
+        let ids = channel.lock_ids();
         // SAFETY: both are alive, and no event of this id is unacknowledged.
-        attempt(
-            unsafe { (channel.cm.rdma_migrate_id)(self.raw(), channel.raw.as_ptr()) },
-            "migrate an rdma_cm id",
-        )?;
-        self.channel = channel.clone();
+        let status = unsafe { (self.cm.rdma_migrate_id)(self.raw(), to.raw.as_ptr()) };
+        attempt(status, "migrate an rdma_cm id")?;
+        drop(ids);
+        *channel = to.clone();
         Ok(())
     }
 
-    /// As [`CmId::migrate`], for an id that a queue pair already holds. Both channels stay open.
-    pub fn migrate_shared(&self, channel: &Arc<EventChannel>) -> Result<()> {
-        let mut later_channel = self
-            .later_channel
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: both are alive, and no event of this id is unacknowledged.
-        attempt(
-            unsafe { (channel.cm.rdma_migrate_id)(self.raw(), channel.raw.as_ptr()) },
-            "migrate an rdma_cm id",
-        )?;
-        *later_channel = Some(channel.clone());
-        Ok(())
+    pub(super) fn qp_type(&self) -> QpType {
+        // SAFETY: the id is alive.
+        match self.locked(|id| unsafe { (*id).qp_type }) {
+            sys::IBV_QPT_UD => QpType::Ud,
+            sys::IBV_QPT_XRC_SEND | sys::IBV_QPT_XRC_RECV => QpType::Xrc,
+            _ => QpType::Rc,
+        }
+    }
+
+    /// # Safety
+    /// Everything that the attributes point to outlives the QP.
+    pub(super) unsafe fn create_qp(
+        &self,
+        attributes: &mut sys::ibv_qp_init_attr_ex,
+    ) -> io::Result<NonNull<sys::ibv_qp>> {
+        // SAFETY: the id is alive, and the caller vouches for the attributes.
+        self.locked(|id| unsafe {
+            errno_result((self.cm.rdma_create_qp_ex)(id, attributes))?;
+            Ok(NonNull::new((*id).qp).expect("rdma_create_qp_ex sets the id's QP"))
+        })
+    }
+
+    /// # Safety
+    /// The id has a QP, which nothing uses any more.
+    pub(super) unsafe fn destroy_qp(&self) {
+        // SAFETY: the caller vouches for the QP.
+        self.locked(|id| unsafe { (self.cm.rdma_destroy_qp)(id) });
     }
 
     fn set_option<T>(&self, name: u32, mut value: T, action: &str) -> Result<()> {
-        let (set, level) = (
-            self.channel.cm.rdma_set_option,
-            sys::RDMA_OPTION_ID as c_int,
-        );
+        let (set, level) = (self.cm.rdma_set_option, sys::RDMA_OPTION_ID as c_int);
         // SAFETY: the value is as long as the call is told.
         attempt(
             unsafe {
@@ -282,7 +307,7 @@ impl CmId {
     /// An id on the device with this address, which does nothing but hear of its removal.
     pub fn watching(channel: &Arc<EventChannel>, mut address: SocketAddr) -> Option<Self> {
         address.set_port(0);
-        Self::new(channel, Service::Rc)
+        Self::new(channel, PortSpace::Tcp)
             .ok()
             .filter(|watcher| watcher.bind(address).is_ok())
     }
@@ -292,28 +317,11 @@ impl CmId {
         self.context().addr()
     }
 
-    /// For an id whose device is being removed, once nothing else uses that device. A software device's
-    /// removal waits for every process to close it, and librdmacm never closes the last one.
-    pub fn let_go_of_device(self) {
-        let (Some(context), Ok(nothing)) = (
-            NonNull::new(self.context()),
-            std::fs::File::open("/dev/null"),
-        ) else {
-            return;
-        };
-        // SAFETY: the id keeps the context alive. Its descriptors stay valid for librdmacm to close later.
-        unsafe {
-            for descriptor in [context.as_ref().cmd_fd, context.as_ref().async_fd] {
-                libc::dup3(nothing.as_raw_fd(), descriptor, libc::O_CLOEXEC);
-            }
-        }
-    }
-
     pub(super) fn bind(&self, address: SocketAddr) -> io::Result<()> {
         let (mut address, _) = to_c(address);
-        // SAFETY: the address outlives the call.
-        errno_result(unsafe {
-            (self.channel.cm.rdma_bind_addr)(self.raw(), (&raw mut address).cast())
+        self.locked(|id| {
+            // SAFETY: the address outlives the call.
+            errno_result(unsafe { (self.cm.rdma_bind_addr)(id, (&raw mut address).cast()) })
         })
     }
 
@@ -329,7 +337,7 @@ impl CmId {
             // A clash with a wildcard listener can also be reported as an address that is not available.
             let is_bindable = || {
                 let any_port = SocketAddr::new(address.ip(), 0);
-                Self::new(&self.channel, Service::Rc)
+                Self::new(&self.channel(), PortSpace::Tcp)
                     .is_ok_and(|other| other.bind(any_port).is_ok())
             };
             match error.raw_os_error() {
@@ -347,18 +355,19 @@ impl CmId {
         if !address.ip().is_unspecified() && self.context().is_null() {
             return Err(not_rdma());
         }
-        errno_result(self.start_listening()).map_err(explain)
+        self.start_listening().map_err(explain)
     }
 
     /// Listens on an id that is already bound.
     pub fn listen(&self) -> Result<()> {
-        attempt(self.start_listening(), "listen")
+        self.start_listening()
+            .map_err(|error| rdma_failure("listen", &error))
     }
 
-    fn start_listening(&self) -> c_int {
+    fn start_listening(&self) -> io::Result<()> {
         const BACKLOG: c_int = 1024;
         // SAFETY: the id is alive.
-        unsafe { (self.channel.cm.rdma_listen)(self.raw(), BACKLOG) }
+        self.locked(|id| errno_result(unsafe { (self.cm.rdma_listen)(id, BACKLOG) }))
     }
 
     pub fn resolve_address(
@@ -371,33 +380,34 @@ impl CmId {
         let from = from
             .as_mut()
             .map_or(ptr::null_mut(), |(from, _)| (&raw mut *from).cast());
-        let resolve = self.channel.cm.rdma_resolve_addr;
-        // SAFETY: the addresses outlive the call.
-        errno_result(unsafe {
-            resolve(
-                self.raw(),
-                from,
-                (&raw mut to).cast(),
-                timeout.as_millis() as c_int,
-            )
+        let resolve = self.cm.rdma_resolve_addr;
+        self.locked(|id| {
+            // SAFETY: the addresses outlive the call.
+            errno_result(unsafe {
+                resolve(id, from, (&raw mut to).cast(), timeout.as_millis() as c_int)
+            })
         })
     }
 
     pub fn resolve_route(&self, timeout: Duration) -> io::Result<()> {
-        // SAFETY: the id is alive.
-        errno_result(unsafe {
-            (self.channel.cm.rdma_resolve_route)(self.raw(), timeout.as_millis() as c_int)
+        self.locked(|id| {
+            // SAFETY: the id is alive.
+            errno_result(unsafe { (self.cm.rdma_resolve_route)(id, timeout.as_millis() as c_int) })
         })
     }
 
-    /// Soft-iWARP makes its TCP connection within the call, which would block for minutes if nothing
-    /// answers. If that fails, the event that other devices would give is returned.
-    pub fn connect(&self, params: ConnectParams, timeout: Duration) -> Result<Option<CmEvent>> {
-        let _alarm =
-            interrupt_after(timeout).map_err(|errno| rdma_failure("set a timer", &errno.into()))?;
+    /// Sends the request for `qp`, which is this id's. If the request fails within the call, as it can on Soft-iWARP, the
+    /// event that other devices would give is returned.
+    pub fn connect(
+        &self,
+        qp: &Qp,
+        params: ConnectParams,
+        timeout: Duration,
+    ) -> Result<Option<CmEvent>> {
+        let _alarm = limit_blocking_connect(qp.pd.device(), timeout)?;
         // SAFETY: the private data outlives the call, which copies it.
-        let connecting =
-            errno_result(unsafe { (self.channel.cm.rdma_connect)(self.raw(), &mut params.to_c()) });
+        let connecting = self
+            .locked(|id| errno_result(unsafe { (self.cm.rdma_connect)(id, &mut params.to_c()) }));
         let Err(error) = connecting else {
             return Ok(None);
         };
@@ -418,11 +428,13 @@ impl CmId {
     }
 
     pub fn accept(&self, params: ConnectParams) -> Result<()> {
-        // SAFETY: the private data outlives the call, which copies it.
-        attempt(
-            unsafe { (self.channel.cm.rdma_accept)(self.raw(), &mut params.to_c()) },
-            "accept a connection",
-        )
+        self.locked(|id| {
+            attempt(
+                // SAFETY: the private data outlives the call, which copies it.
+                unsafe { (self.cm.rdma_accept)(id, &mut params.to_c()) },
+                "accept a connection",
+            )
+        })
     }
 
     /// A failure is ignored: dropping the id rejects the request too, only without the reason.
@@ -433,18 +445,14 @@ impl CmId {
         }
         .to_c();
         // SAFETY: the private data outlives the call, which copies it.
-        unsafe {
-            (self.channel.cm.rdma_reject)(self.raw(), params.private_data, params.private_data_len)
-        };
+        unsafe { (self.cm.rdma_reject)(self.raw(), params.private_data, params.private_data_len) };
     }
 
     /// A failure is ignored: it means that the id is not connected.
     pub fn disconnect(&self) {
-        // SAFETY: the id is alive.
-        unsafe {
-            if (*self.raw()).qp_type != sys::IBV_QPT_UD {
-                (self.channel.cm.rdma_disconnect)(self.raw());
-            }
+        if self.qp_type() != QpType::Ud {
+            // SAFETY: the id is alive.
+            self.locked(|id| unsafe { (self.cm.rdma_disconnect)(id) });
         }
     }
 }
@@ -452,6 +460,6 @@ impl CmId {
 impl Drop for CmId {
     fn drop(&mut self) {
         // SAFETY: its queue pair holds it, so that is gone, and its events were acknowledged when read.
-        unsafe { (self.channel.cm.rdma_destroy_id)(self.raw()) };
+        unsafe { (self.cm.rdma_destroy_id)(self.raw()) };
     }
 }

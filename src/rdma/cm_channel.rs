@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
@@ -22,6 +22,7 @@ pub(super) fn set_nonblocking(channel: impl AsFd) -> Result<()> {
 pub struct EventChannel {
     pub(super) cm: &'static Functions,
     pub(super) raw: NonNull<sys::rdma_event_channel>,
+    ids: Mutex<()>,
 }
 
 // SAFETY: a channel is a file descriptor, and librdmacm locks what it shares.
@@ -52,13 +53,23 @@ impl EventChannel {
                 _ => failure,
             });
         };
-        let channel = Self { cm, raw };
+        let channel = Self {
+            cm,
+            raw,
+            ids: Mutex::default(),
+        };
         set_nonblocking(&channel)?;
         Ok(Arc::new(channel))
     }
 
+    /// Guards the fields of every id on this channel, since reading an event writes those of the id that it is for.
+    pub(super) fn lock_ids(&self) -> MutexGuard<'_, ()> {
+        self.ids.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// The next event, if one is waiting. It is acknowledged at once, so destroying an id never blocks.
     pub fn next_event(self: &Arc<Self>) -> Result<Option<CmEvent>> {
+        let _ids = self.lock_ids();
         let mut event = ptr::null_mut();
         // SAFETY: the channel is open.
         match errno_result(unsafe { (self.cm.rdma_get_cm_event)(self.raw.as_ptr(), &mut event) }) {

@@ -1,62 +1,45 @@
 //! Completions, copied out of a CQ so that its batch can end before anything is posted.
 
-use std::ops::BitOr;
+use bitflags::bitflags;
 
 use crate::sys;
 use crate::trace::WcStatus;
 
-/// A set of completion fields.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct CqeFields(u32);
-
-impl CqeFields {
-    pub const NONE: Self = Self(0);
-    pub const BYTE_LEN: Self = Self(sys::IBV_WC_EX_WITH_BYTE_LEN);
-    pub const IMM: Self = Self(sys::IBV_WC_EX_WITH_IMM);
-    pub const QP_NUM: Self = Self(sys::IBV_WC_EX_WITH_QP_NUM);
-    pub const SRC_QP: Self = Self(sys::IBV_WC_EX_WITH_SRC_QP);
-    pub const SLID: Self = Self(sys::IBV_WC_EX_WITH_SLID);
-    pub const SL: Self = Self(sys::IBV_WC_EX_WITH_SL);
-    pub const DLID_PATH_BITS: Self = Self(sys::IBV_WC_EX_WITH_DLID_PATH_BITS);
-    pub const TIMESTAMP: Self = Self(sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP);
-    pub const CVLAN: Self = Self(sys::IBV_WC_EX_WITH_CVLAN);
-    pub const FLOW_TAG: Self = Self(sys::IBV_WC_EX_WITH_FLOW_TAG);
-    pub const TM_INFO: Self = Self(sys::IBV_WC_EX_WITH_TM_INFO);
-    pub const WALLCLOCK: Self = Self(sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK);
-    /// Every CQ has these two without being asked.
-    pub const OPCODE: Self = Self(1 << 29);
-    pub const FLAGS: Self = Self(1 << 30);
-    /// Extended CQs have no reader for this one.
-    pub const PKEY_INDEX: Self = Self(1 << 31);
-
-    /// What `ibv_poll_cq` fills.
-    pub(super) const PLAIN: Self =
-        Self(sys::IBV_WC_STANDARD_FLAGS | Self::OPCODE.0 | Self::FLAGS.0 | Self::PKEY_INDEX.0);
-
-    #[inline]
-    pub fn contains(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
-
-    #[must_use]
-    #[inline]
-    pub fn without(self, other: Self) -> Self {
-        Self(self.0 & !other.0)
-    }
-
-    pub(super) fn wc_flags(self) -> u64 {
-        self.without(Self::OPCODE | Self::FLAGS | Self::PKEY_INDEX)
-            .0
-            .into()
+bitflags! {
+    /// A set of CQE fields.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct CqeFields: u32 {
+        const BYTE_LEN = sys::IBV_WC_EX_WITH_BYTE_LEN;
+        const IMM = sys::IBV_WC_EX_WITH_IMM;
+        const QP_NUM = sys::IBV_WC_EX_WITH_QP_NUM;
+        const SRC_QP = sys::IBV_WC_EX_WITH_SRC_QP;
+        const SLID = sys::IBV_WC_EX_WITH_SLID;
+        const SL = sys::IBV_WC_EX_WITH_SL;
+        const DLID_PATH_BITS = sys::IBV_WC_EX_WITH_DLID_PATH_BITS;
+        const TIMESTAMP = sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
+        const CVLAN = sys::IBV_WC_EX_WITH_CVLAN;
+        const FLOW_TAG = sys::IBV_WC_EX_WITH_FLOW_TAG;
+        const TM_INFO = sys::IBV_WC_EX_WITH_TM_INFO;
+        const WALLCLOCK = sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+        /// Every CQ has the opcode and the flags without being asked, so verbs has no bit for them.
+        const OPCODE = 1 << 29;
+        const FLAGS = 1 << 30;
+        /// Only plain CQs have the P_Key index.
+        const PKEY_INDEX = 1 << 31;
     }
 }
 
-impl BitOr for CqeFields {
-    type Output = Self;
+impl CqeFields {
+    pub const NONE: Self = Self::empty();
+    /// The fields that are not among verbs' `IBV_WC_EX_WITH_` flags.
+    const WITHOUT_FLAG: Self = Self::OPCODE.union(Self::FLAGS).union(Self::PKEY_INDEX);
+    /// What `ibv_poll_cq` fills.
+    pub(super) const PLAIN: Self =
+        Self::from_bits_retain(sys::IBV_WC_STANDARD_FLAGS).union(Self::WITHOUT_FLAG);
 
-    #[inline]
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+    /// For `ibv_cq_init_attr_ex.wc_flags`.
+    pub(super) fn wc_flags(self) -> u64 {
+        self.difference(Self::WITHOUT_FLAG).bits().into()
     }
 }
 

@@ -1,10 +1,11 @@
 //! Completion queues, plain and extended, and the channels that wake their pollers.
 
+use std::cell::RefCell;
 use std::ffi::c_int;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::cm_channel::set_nonblocking;
 use super::failure::{created, errno_result, lacks, rdma_failure, returned};
@@ -72,6 +73,22 @@ impl Drop for CompChannel {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum CqFlag {
+    /// The provider skips the CQ's lock.
+    SingleThreaded = sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
+    IgnoreOverrun = sys::IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
+}
+
+/// What [`Cq::arm`] found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arming {
+    AlreadyArmed,
+    /// CQEs that came before this raise no event, so the CQ must be polled once more before sleeping.
+    JustArmed,
+}
+
 /// How a CQ is created, and so which fields it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CqFormat {
@@ -90,7 +107,7 @@ impl CqFormat {
     pub fn extended(fields: CqeFields, single_threaded: bool) -> Self {
         Self {
             extended: true,
-            fields: fields.without(CqeFields::PKEY_INDEX) | CqeFields::OPCODE | CqeFields::FLAGS,
+            fields: fields.difference(CqeFields::PKEY_INDEX) | CqeFields::OPCODE | CqeFields::FLAGS,
             creation_flags: if single_threaded {
                 sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED
             } else {
@@ -131,14 +148,21 @@ pub(super) struct CqHandle {
     raw: NonNull<sys::ibv_cq>,
     device: Arc<Device>,
     _channel: Option<Arc<CompChannel>>,
+    cleaning: Mutex<()>,
 }
 
-// SAFETY: a handle is only passed to creation calls and destroyed; polling needs the one `Cq`.
+// SAFETY: polling needs the one `Cq`. The only other access to the CQEs is when a QP or an SRQ is destroyed, which
+// `Cq::keep_alive_while_polling` and `lock_for_cleaning` keep apart from polls and from each other.
 unsafe impl Send for CqHandle {}
 // SAFETY: as above.
 unsafe impl Sync for CqHandle {}
 
 impl CqHandle {
+    /// To be held while a QP or an SRQ of this CQ is destroyed, since a single-threaded CQ has no lock of its own.
+    pub(super) fn lock_for_cleaning(&self) -> MutexGuard<'_, ()> {
+        self.cleaning.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
         self.raw.as_ptr()
     }
@@ -169,6 +193,8 @@ pub struct Cq {
     armed: bool,
     unacknowledged: u32,
     busy_polls: u64,
+    /// On a single-threaded CQ, its QPs and SRQs.
+    users: Option<RefCell<Vec<Arc<dyn Send + Sync>>>>,
     handle: Arc<CqHandle>,
 }
 
@@ -226,6 +252,7 @@ impl Cq {
             raw,
             device: device.clone(),
             _channel: settings.channel.cloned(),
+            cleaning: Mutex::default(),
         });
         // SAFETY: it was created as an extended CQ.
         if format.extended && !has_readers(unsafe { raw.cast().as_ref() }, format.fields) {
@@ -252,6 +279,8 @@ impl Cq {
             armed: false,
             unacknowledged: 0,
             busy_polls: 0,
+            users: (format.creation_flags & CqFlag::SingleThreaded as u32 != 0)
+                .then(RefCell::default),
             handle,
         })
     }
@@ -260,9 +289,17 @@ impl Cq {
         &self.handle
     }
 
-    /// Replaces `found` with what has completed, and says whether anything has.
+    /// Destroying a QP or an SRQ removes its CQEs. On a single-threaded CQ that would race with a poll, so it must wait
+    /// until this `Cq` is dropped.
+    pub(super) fn keep_alive_while_polling(&self, user: Arc<dyn Send + Sync>) {
+        if let Some(users) = &self.users {
+            users.borrow_mut().push(user);
+        }
+    }
+
+    /// Replaces `found` with what has completed, and returns how many CQEs that is.
     #[inline(always)]
-    pub fn poll(&mut self, found: &mut Completions) -> Result<bool> {
+    pub fn poll(&mut self, found: &mut Completions) -> Result<usize> {
         (found.len, found.is_one_run) = (0, false);
         let status = match self.polling {
             PollMethod::Plain(poll_cq) => {
@@ -282,7 +319,7 @@ impl Cq {
             _ if found.len > 0 => {}
             _ => returned(status, "poll a CQ")?,
         }
-        Ok(found.len > 0)
+        Ok(found.len)
     }
 
     #[inline(always)]
@@ -323,11 +360,10 @@ impl Cq {
         self.busy_polls
     }
 
-    /// Asks for an event at the next completion, and says whether it had to. If so, poll once more
-    /// before sleeping: what completed earlier raises none.
-    pub fn arm(&mut self) -> Result<bool> {
+    /// Asks for an event at the next CQE.
+    pub fn arm(&mut self) -> Result<Arming> {
         if self.armed {
-            return Ok(false);
+            return Ok(Arming::AlreadyArmed);
         }
         let notify = self
             .handle
@@ -338,7 +374,7 @@ impl Cq {
         // SAFETY: the CQ is alive.
         returned(unsafe { notify(self.raw.as_ptr(), 0) }, "arm a CQ")?;
         self.armed = true;
-        Ok(true)
+        Ok(Arming::JustArmed)
     }
 
     /// Takes note of an event read from the channel. Acknowledging takes a lock, so it is batched.

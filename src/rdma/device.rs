@@ -1,14 +1,17 @@
 //! An open device and one of its ports.
 
 use std::ffi::{CStr, c_char};
-use std::net::Ipv6Addr;
+
 use std::path::PathBuf;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::CmId;
 use super::failure::{created, no_device, returned};
+use super::removal::ContextUse;
+use crate::clock::NicTicks;
 use crate::error::Result;
+use crate::plan::{LinkLayer, PortState};
 use crate::sys::inline::extended_op;
 use crate::sys::{self, Functions};
 
@@ -16,7 +19,7 @@ const RXE_VENDOR: u32 = 0xff_ffff;
 const SIW_VENDOR: u32 = 0x62_6d74;
 
 /// Who closes the context.
-enum Owner {
+enum ContextOwner {
     /// librdmacm, which keeps it open while an id uses it.
     Cm {
         _id: Arc<CmId>,
@@ -28,7 +31,8 @@ pub struct Device {
     pub(super) verbs: &'static Functions,
     context: NonNull<sys::ibv_context>,
     pub(super) attributes: sys::ibv_device_attr_ex,
-    owner: Owner,
+    owner: ContextOwner,
+    _in_use: ContextUse,
 }
 
 // SAFETY: libibverbs allows any thread to use a context, and several at once.
@@ -38,10 +42,8 @@ unsafe impl Sync for Device {}
 
 #[derive(Clone, Debug)]
 pub struct PortInfo {
-    /// `active`, `down` and so on.
-    pub state: &'static str,
-    /// `InfiniBand`, `RoCE` or `iWARP`.
-    pub link: &'static str,
+    pub state: PortState,
+    pub link: LinkLayer,
     pub bits_per_second: Option<u64>,
     pub mtu: u32,
     pub max_message: u32,
@@ -49,15 +51,7 @@ pub struct PortInfo {
 
 impl PortInfo {
     pub fn is_active(&self) -> bool {
-        self.state == "active"
-    }
-
-    pub fn is_infiniband(&self) -> bool {
-        self.link == "InfiniBand"
-    }
-
-    pub fn is_roce(&self) -> bool {
-        self.link == "RoCE"
+        self.state == PortState::Active
     }
 }
 
@@ -74,12 +68,13 @@ fn text(characters: &[c_char]) -> String {
 impl Device {
     /// # Safety
     /// `context` is open, and stays so for as long as `owner` says.
-    unsafe fn new(context: NonNull<sys::ibv_context>, owner: Owner) -> Result<Arc<Self>> {
+    unsafe fn new(context: NonNull<sys::ibv_context>, owner: ContextOwner) -> Result<Arc<Self>> {
         let mut device = Self {
             verbs: sys::functions()?,
             context,
             attributes: Default::default(),
             owner,
+            _in_use: ContextUse::new(context),
         };
         let (context, attributes) = (context.as_ptr(), &mut device.attributes);
         // SAFETY: the context is open, and both calls are told or know the size of what they fill.
@@ -106,7 +101,7 @@ impl Device {
     pub fn of(id: &Arc<CmId>) -> Result<Arc<Self>> {
         let context = NonNull::new(id.context()).ok_or_else(no_device)?;
         // SAFETY: the owner is the id that holds this context open.
-        unsafe { Self::new(context, Owner::Cm { _id: id.clone() }) }
+        unsafe { Self::new(context, ContextOwner::Cm { _id: id.clone() }) }
     }
 
     /// Every device by name, each opened if it can be. It is an error to have none.
@@ -122,7 +117,7 @@ impl Device {
                 let context = created((verbs.ibv_open_device)(device), format_args!("open {name}"));
                 (
                     name,
-                    context.and_then(|context| Self::new(context, Owner::Us)),
+                    context.and_then(|context| Self::new(context, ContextOwner::Us)),
                 )
             };
             let devices = std::slice::from_raw_parts(list.as_ptr(), count as usize)
@@ -218,15 +213,15 @@ impl Device {
         .copied();
         Ok(PortInfo {
             state: match found.state {
-                sys::IBV_PORT_ACTIVE | sys::IBV_PORT_ACTIVE_DEFER => "active",
-                sys::IBV_PORT_INIT => "initialising",
-                sys::IBV_PORT_ARMED => "armed",
-                _ => "down",
+                sys::IBV_PORT_ACTIVE | sys::IBV_PORT_ACTIVE_DEFER => PortState::Active,
+                sys::IBV_PORT_INIT => PortState::Initialising,
+                sys::IBV_PORT_ARMED => PortState::Armed,
+                _ => PortState::Down,
             },
             link: match u32::from(found.link_layer) {
-                _ if self.is_iwarp() => "iWARP",
-                sys::IBV_LINK_LAYER_ETHERNET => "RoCE",
-                _ => "InfiniBand",
+                _ if self.is_iwarp() => LinkLayer::Iwarp,
+                sys::IBV_LINK_LAYER_ETHERNET => LinkLayer::Roce,
+                _ => LinkLayer::InfiniBand,
             },
             bits_per_second: lanes
                 .zip(lane_megabits)
@@ -234,18 +229,6 @@ impl Device {
             mtu: 128 << found.active_mtu.min(sys::IBV_MTU_4096),
             max_message: found.max_msg_sz,
         })
-    }
-
-    pub fn gid(&self, port: u8, index: u16) -> Result<Ipv6Addr> {
-        let mut gid = sys::ibv_gid::default();
-        // SAFETY: the context is open, and any 16 bytes are a valid `raw`.
-        unsafe {
-            returned(
-                (self.verbs.ibv_query_gid)(self.context(), port, index.into(), &mut gid),
-                "query the GID",
-            )?;
-            Ok(gid.raw.into())
-        }
     }
 
     /// The bits of a completion timestamp that count; 0 without timestamps.
@@ -259,7 +242,7 @@ impl Device {
     }
 
     /// The NIC's free-running counter, if it can be read. It takes microseconds.
-    pub fn read_clock(&self) -> Option<u64> {
+    pub fn read_clock(&self) -> Option<NicTicks> {
         let mut values = sys::ibv_values_ex {
             comp_mask: sys::IBV_VALUES_MASK_RAW_CLOCK,
             ..Default::default()
@@ -269,13 +252,13 @@ impl Device {
             unsafe { extended_op!(self.context(), query_rt_values)?(self.context(), &mut values) };
         // It is no timespec: drivers put the whole count in `tv_nsec`.
         (status == 0 && values.comp_mask & sys::IBV_VALUES_MASK_RAW_CLOCK != 0)
-            .then(|| values.raw_clock.tv_nsec as u64 & self.timestamp_mask())
+            .then(|| NicTicks(values.raw_clock.tv_nsec as u64 & self.timestamp_mask()))
     }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
-        if matches!(self.owner, Owner::Us) {
+        if matches!(self.owner, ContextOwner::Us) {
             // SAFETY: we opened it, and everything made from it holds this device.
             unsafe { (self.verbs.ibv_close_device)(self.context()) };
         }

@@ -3,6 +3,7 @@
 use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use serde::{Deserialize, Serialize};
 
@@ -106,6 +107,13 @@ impl Pages {
     }
 }
 
+impl Pages {
+    fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is page-aligned, is whole pages long and lives as long as `self`. Any bytes are valid words.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.length.div_ceil(8)) }
+    }
+}
+
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: this is the whole mapping, and nothing refers to it any more.
@@ -113,14 +121,14 @@ impl Drop for Pages {
     }
 }
 
-/// Registered memory. The NIC may write it at any time, so it is only ever copied, never borrowed.
+/// An MR. The NIC and any thread may write it at any time, so the CPU reaches its bytes only as atomic words.
 pub struct MemoryRegion {
     region: NonNull<sys::ibv_mr>,
     pages: Pages,
     pd: Arc<Pd>,
 }
 
-// SAFETY: the registration never changes, and the bytes are reached only by copying.
+// SAFETY: the registration never changes, and every access to the bytes from Rust is atomic.
 unsafe impl Send for MemoryRegion {}
 // SAFETY: as above.
 unsafe impl Sync for MemoryRegion {}
@@ -187,31 +195,21 @@ impl MemoryRegion {
     }
 
     pub fn remote(&self) -> RemoteMr {
-        // SAFETY: the region is registered.
         RemoteMr {
             address: self.span(0, 0).addr() as u64,
+            // SAFETY: the region is registered.
             key: unsafe { self.region.as_ref().rkey },
         }
     }
 
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        // SAFETY: the span is inside the mapping, to which no reference exists.
-        unsafe {
-            ptr::copy_nonoverlapping(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len())
-        }
+        super::shared_bytes::write(self.pages.words(), offset, bytes);
     }
 
     #[inline]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
-        // SAFETY: the span is inside the mapping, and any bytes are valid.
-        unsafe {
-            ptr::copy_nonoverlapping(
-                self.span(offset, bytes.len()),
-                bytes.as_mut_ptr(),
-                bytes.len(),
-            )
-        }
+        super::shared_bytes::read(self.pages.words(), offset, bytes);
     }
 
     pub fn read_array<const N: usize>(&self, offset: usize) -> [u8; N] {

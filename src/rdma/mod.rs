@@ -4,6 +4,7 @@
 
 mod address;
 
+mod address_handle;
 mod cm;
 mod cm_channel;
 mod cm_event;
@@ -17,23 +18,30 @@ mod qp;
 mod quirks;
 mod readers;
 mod receive;
+mod removal;
 mod send;
 
+mod shared_bytes;
+mod srq;
 mod sysfs;
+mod tag_matching;
 
-pub use self::quirks::abandon_requests;
+pub use self::quirks::{abandon_requests, pause_before_first_send};
 
 pub use self::address::{DeviceName, LocalAddress, lookup_host, no_rdma_address};
-pub use self::cm::{CmId, ConnectParams, IdKey, Service};
+pub use self::address_handle::AddressHandle;
+pub use self::cm::{CmId, ConnectParams, IdKey, PortSpace};
 pub use self::cm_channel::EventChannel;
 pub use self::cm_event::{CmEvent, CmEventKind, DatagramPeer};
 pub use self::completion::{Completion, Completions, CqeExtras, CqeFields};
-pub use self::cq::{CompChannel, Cq, CqFormat, CqSettings};
+pub use self::cq::{Arming, CompChannel, Cq, CqFlag, CqFormat, CqSettings};
 pub use self::device::Device;
 pub use self::failure::{device_removed, locked_memory_limit, rdma_failure};
 pub use self::memory::{Access, MemoryRegion, Pd, RemoteMr};
-pub use self::qp::{AddressHandle, Qp, QpSettings, Srq, SrqKind, Xrcd};
+pub use self::qp::{Qp, QpOwner, QpSettings, QpType};
 pub use self::receive::{NewTag, RecvWrChain};
-pub use self::send::{SendKind, SendWrChain};
+pub use self::send::{Addressing, SendKind, SendWrChain};
+pub use self::srq::{Srq, SrqKind, Xrcd};
+pub use self::tag_matching::{TagCqe, tag_header};
 
 pub use self::sysfs::{Counters, libibverbs_version, parse_cpu_list};

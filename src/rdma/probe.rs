@@ -3,39 +3,26 @@
 use std::sync::Arc;
 
 use super::{Cq, CqFormat, CqSettings, CqeFields, Device, Pd, Xrcd};
+use super::{CqFlag, Qp, QpOwner, QpSettings, QpType};
 use crate::error::Result;
 use crate::plan::DeviceCaps;
 use crate::sys;
 
 impl Pd {
-    /// Creates a one-request queue pair and destroys it.
-    fn try_qp(&self, cq: &Cq, qp_type: sys::ibv_qp_type, inline: u32) -> Result<()> {
-        let mut wanted = sys::ibv_qp_init_attr {
-            send_cq: cq.handle().raw(),
-            recv_cq: cq.handle().raw(),
-            qp_type,
-            cap: sys::ibv_qp_cap {
-                max_send_wr: 1,
-                max_recv_wr: 1,
-                max_send_sge: 1,
-                max_recv_sge: 1,
-                max_inline_data: inline,
-            },
-            ..Default::default()
+    /// Creates a QP with room for one WR, and destroys it.
+    fn try_qp(self: &Arc<Self>, cq: &Cq, qp_type: QpType, inline: u32) -> Result<()> {
+        let settings = QpSettings {
+            send_cq: cq,
+            receive_cq: cq,
+            sends: 1,
+            receives: 1,
+            inline,
+            srq: None,
         };
-        let verbs = self.device().verbs;
-        // SAFETY: the domain and the CQ outlive the queue pair, which nothing else sees.
-        unsafe {
-            let qp = super::failure::created(
-                (verbs.ibv_create_qp)(self.raw(), &mut wanted),
-                "create a queue pair",
-            )?;
-            (verbs.ibv_destroy_qp)(qp.as_ptr());
-        }
-        Ok(())
+        Qp::new(QpOwner::Verbs(qp_type), self, &settings).map(drop)
     }
 
-    pub fn abilities(&self, port: u8) -> Result<DeviceCaps> {
+    pub fn caps(self: &Arc<Self>, port: u8) -> Result<DeviceCaps> {
         let device = self.device();
         let (limits, tags, port) = (
             &device.attributes.orig_attr,
@@ -44,7 +31,7 @@ impl Pd {
         );
         let cq = Cq::new(device, &CqSettings::small(CqFormat::PLAIN))?;
         // If even this fails, a refusal below would say nothing about the device.
-        self.try_qp(&cq, sys::IBV_QPT_RC, 0)?;
+        self.try_qp(&cq, QpType::Rc, 0)?;
         let sizes: Vec<u32> = (1..=DeviceCaps::MAX_INLINE).collect();
         let whole = |limit: i32| limit.max(0) as u32;
         Ok(DeviceCaps {
@@ -60,14 +47,13 @@ impl Pd {
             } else {
                 0
             },
-            max_inline: sizes
-                .partition_point(|&size| self.try_qp(&cq, sys::IBV_QPT_RC, size).is_ok())
+            max_inline: sizes.partition_point(|&size| self.try_qp(&cq, QpType::Rc, size).is_ok())
                 as u32,
             max_outstanding_reads: device.max_outstanding_reads(),
             // Every tag has its list operation outstanding at first, and a sync needs one more.
             max_tags: tags.max_num_tags.min(tags.max_ops.saturating_sub(1)),
             comp_vectors: device.comp_vectors(),
-            ud: !device.is_iwarp() && self.try_qp(&cq, sys::IBV_QPT_UD, 0).is_ok(),
+            ud: !device.is_iwarp() && self.try_qp(&cq, QpType::Ud, 0).is_ok(),
             xrc: Xrcd::open(device).is_ok(),
             atomics: limits.atomic_cap != sys::IBV_ATOMIC_NONE,
             // Only posting would tell, and iWARP's base protocol has neither.
@@ -78,14 +64,14 @@ impl Pd {
 
     /// Whether a queue pair can complete on CQs of this format. A firmware that lacks a timestamp
     /// format accepts the CQ and refuses only the queue pair.
-    pub fn accepts(&self, format: CqFormat) -> bool {
+    pub fn accepts(self: &Arc<Self>, format: CqFormat) -> bool {
         Cq::new(self.device(), &CqSettings::small(format))
-            .and_then(|cq| self.try_qp(&cq, sys::IBV_QPT_RC, 0))
+            .and_then(|cq| self.try_qp(&cq, QpType::Rc, 0))
             .is_ok()
     }
 
     /// An extended format with exactly these fields, without its lock where the device allows.
-    pub fn extended_format(&self, fields: CqeFields) -> Option<CqFormat> {
+    pub fn extended_format(self: &Arc<Self>, fields: CqeFields) -> Option<CqFormat> {
         [true, false]
             .into_iter()
             .map(|single_threaded| CqFormat::extended(fields, single_threaded))
@@ -94,10 +80,10 @@ impl Pd {
 }
 
 impl Device {
-    /// Whether extended CQs take this `IBV_CREATE_CQ_ATTR_` flag.
-    pub fn accepts_cq_flag(self: &Arc<Self>, flag: u32) -> bool {
+    /// Whether extended CQs can be created with this flag.
+    pub fn accepts_cq_flag(self: &Arc<Self>, flag: CqFlag) -> bool {
         let format = CqFormat {
-            creation_flags: flag,
+            creation_flags: flag as u32,
             ..CqFormat::extended(CqeFields::NONE, false)
         };
         Cq::new(self, &CqSettings::small(format)).is_ok()

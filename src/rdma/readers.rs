@@ -95,7 +95,7 @@ pub(super) unsafe fn read_current(
         }
         read_field!(cq, wanted, BYTE_LEN, read_byte_len => wc.byte_len);
         read_field!(cq, wanted, TIMESTAMP, read_completion_ts => extras.ticks);
-        if wanted.without(CqeFields::BYTE_LEN | CqeFields::TIMESTAMP) != CqeFields::NONE {
+        if wanted.difference(CqeFields::BYTE_LEN | CqeFields::TIMESTAMP) != CqeFields::NONE {
             read_uncommon(cq, wanted, wc, extras);
         }
     }

@@ -5,20 +5,53 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
 
+use super::QpType;
 use super::failure::{lacks, returned};
 use super::{AddressHandle, MemoryRegion, Qp, RemoteMr};
 use crate::error::Result;
+use crate::plan::Verb;
 use crate::sys;
 
+/// A send WR's opcode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SendKind {
-    Send,
-    SendWithImmediate,
-    Write,
-    WriteWithImmediate,
-    Read,
-    FetchAndAdd,
-    CompareAndSwap,
+pub struct SendKind {
+    pub verb: Verb,
+    /// Only sends and writes can have immediate data.
+    pub has_immediate: bool,
+}
+
+impl SendKind {
+    pub const SEND: Self = Self::plain(Verb::Send);
+
+    pub const fn plain(verb: Verb) -> Self {
+        Self {
+            verb,
+            has_immediate: false,
+        }
+    }
+
+    fn opcode(self) -> sys::ibv_wr_opcode {
+        match self.verb {
+            Verb::Send if self.has_immediate => sys::IBV_WR_SEND_WITH_IMM,
+            Verb::Send => sys::IBV_WR_SEND,
+            Verb::Write if self.has_immediate => sys::IBV_WR_RDMA_WRITE_WITH_IMM,
+            Verb::Write => sys::IBV_WR_RDMA_WRITE,
+            Verb::Read => sys::IBV_WR_RDMA_READ,
+            Verb::FetchAdd => sys::IBV_WR_ATOMIC_FETCH_AND_ADD,
+            Verb::CmpSwap => sys::IBV_WR_ATOMIC_CMP_AND_SWP,
+        }
+    }
+}
+
+/// Where a QP's WRs go. Each type of QP needs its own kind.
+#[derive(Clone)]
+pub enum Addressing {
+    /// RC: to the QP that it is connected to.
+    Connected,
+    Xrc {
+        remote_srq: u32,
+    },
+    Datagram(Arc<AddressHandle>),
 }
 
 type PostSend = unsafe extern "C" fn(
@@ -37,7 +70,8 @@ pub struct SendWrChain {
     kind: SendKind,
     qp: Arc<Qp>,
     buffer: Arc<MemoryRegion>,
-    destination: Option<AddressHandle>,
+    /// Keeps the address handle alive.
+    _addressing: Addressing,
 }
 
 // SAFETY: the pointers lead into the list's own vectors and to objects that it holds.
@@ -47,6 +81,7 @@ impl SendWrChain {
     /// `length` signalled requests, each for the `bytes` at `offset`, inline if the queue pair allows.
     pub fn new(
         qp: &Arc<Qp>,
+        addressing: &Addressing,
         kind: SendKind,
         length: u32,
         buffer: &Arc<MemoryRegion>,
@@ -54,20 +89,26 @@ impl SendWrChain {
         bytes: u32,
     ) -> Result<Self> {
         assert!(length > 0);
-        let opcode = match kind {
-            SendKind::Send => sys::IBV_WR_SEND,
-            SendKind::SendWithImmediate => sys::IBV_WR_SEND_WITH_IMM,
-            SendKind::Write => sys::IBV_WR_RDMA_WRITE,
-            SendKind::WriteWithImmediate => sys::IBV_WR_RDMA_WRITE_WITH_IMM,
-            SendKind::Read => sys::IBV_WR_RDMA_READ,
-            SendKind::FetchAndAdd => sys::IBV_WR_ATOMIC_FETCH_AND_ADD,
-            SendKind::CompareAndSwap => sys::IBV_WR_ATOMIC_CMP_AND_SWP,
-        };
-        let request = sys::ibv_send_wr {
-            opcode,
+        let mut request = sys::ibv_send_wr {
+            opcode: kind.opcode(),
             send_flags: sys::IBV_SEND_SIGNALED,
             ..Default::default()
         };
+        match (qp.qp_type(), addressing) {
+            (QpType::Rc, Addressing::Connected) => {}
+            (QpType::Xrc, &Addressing::Xrc { remote_srq }) => {
+                request.qp_type.xrc.remote_srqn = remote_srq
+            }
+            (QpType::Ud, Addressing::Datagram(to)) if !kind.verb.is_addressed() => {
+                request.wr.ud = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
+                    ah: to.raw(),
+                    remote_qpn: to.qp_num,
+                    remote_qkey: to.qkey,
+                };
+            }
+            // The provider would follow a null or stray pointer to a UD WR's address handle.
+            (qp_type, _) => panic!("a WR of {kind:?} is not addressed as {qp_type:?} requires"),
+        }
         let mut list = Self {
             requests: vec![request; length as usize],
             raw_qp: qp.raw(),
@@ -81,7 +122,7 @@ impl SendWrChain {
             kind,
             qp: qp.clone(),
             buffer: buffer.clone(),
-            destination: None,
+            _addressing: addressing.clone(),
         };
         for place in list.places(length) {
             let next = place
@@ -94,10 +135,6 @@ impl SendWrChain {
         Ok(list)
     }
 
-    pub fn qp(&self) -> &Arc<Qp> {
-        &self.qp
-    }
-
     /// The places that a post of `count` uses, in the order in which they are sent.
     #[inline]
     pub fn places(&self, count: u32) -> impl Iterator<Item = usize> + use<> {
@@ -105,10 +142,7 @@ impl SendWrChain {
     }
 
     pub fn set_payload(&mut self, place: usize, offset: usize, bytes: u32) {
-        let fetches = matches!(
-            self.kind,
-            SendKind::Read | SendKind::FetchAndAdd | SendKind::CompareAndSwap
-        );
+        let fetches = self.kind.verb.fetches();
         self.sges[place] = self.buffer.sge(offset, bytes);
         // Some NICs take a segment of length 0 for one of 2 GiB.
         self.requests[place].num_sge = c_int::from(bytes > 0);
@@ -135,6 +169,7 @@ impl SendWrChain {
 
     /// For writes and reads.
     pub fn set_target(&mut self, place: usize, target: RemoteMr, offset: usize) {
+        self.assert_addressed();
         let remote_addr = target.address.wrapping_add(offset as u64);
         self.requests[place].wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
             remote_addr,
@@ -151,6 +186,7 @@ impl SendWrChain {
         operand: u64,
         swap: u64,
     ) {
+        self.assert_addressed();
         self.requests[place].wr.atomic = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
             remote_addr: target.address.wrapping_add(offset as u64),
             compare_add: operand,
@@ -159,24 +195,12 @@ impl SendWrChain {
         };
     }
 
-    /// For UD, before the first post.
-    pub fn set_destination(&mut self, to: AddressHandle) {
-        let ud = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
-            ah: to.raw(),
-            remote_qpn: to.qp_num,
-            remote_qkey: to.qkey,
-        };
-        self.requests
-            .iter_mut()
-            .for_each(|request| request.wr.ud = ud);
-        self.destination = Some(to);
-    }
-
-    /// For XRC, before the first post.
-    pub fn set_remote_srq(&mut self, remote_srqn: u32) {
-        self.requests
-            .iter_mut()
-            .for_each(|request| request.qp_type.xrc.remote_srqn = remote_srqn);
+    /// The remote address shares a union with a UD WR's address handle, and a UD chain has only sends.
+    fn assert_addressed(&self) {
+        assert!(
+            self.kind.verb.is_addressed(),
+            "a send has no remote address"
+        );
     }
 
     /// Numbers `count` requests from `first_id`, calls `at_last_moment`, and posts them.
@@ -199,7 +223,7 @@ impl SendWrChain {
             MaybeUninit::uninit(),
         );
         let value = at_last_moment();
-        // SAFETY: the chain ends in null, and its segments lie in the buffer that the list holds.
+        // SAFETY: the chain ends in null. It holds the MR that its SGEs lie in, and on UD the address handle that `new` set.
         let status = unsafe { (self.post_send)(self.raw_qp, first, refused.as_mut_ptr()) };
         returned(status, "post a send").map(|()| value)
     }

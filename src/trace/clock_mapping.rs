@@ -1,89 +1,108 @@
-//! Puts an end's times on the run's one timeline.
+//! Puts an end's times on the run's timeline.
 
 use super::stamps::realtime_fit;
 use super::{ClockMethod, PeerClock, Recording, WarningKind};
-use crate::clock::{Bracket, Fit, HostScale, Reading, Ticks};
+use crate::clock::{
+    Bracket, Fit, HostNs, HostScale, Monotonic, PeerTicks, Reading, Realtime, RunNs, RunTimeline,
+    Ticks,
+};
 
-/// Two crystals, and two kernels' calibrations of them.
+/// The largest drift assumed between two hosts' clocks.
 const MAX_DRIFT: f64 = 500e-6;
+/// With `--clocks-synced`, the clocks may be this far outside a probe before that is warned of.
+const MAX_SYNC_ERROR_NS: i64 = 1000;
 
 #[derive(Clone)]
 enum MappingKind {
-    /// The end whose clock the timeline is, or one that shares it.
-    Same,
-    Probed(Fit),
+    /// The end whose clock the timeline is, or one in the same process.
+    Same {
+        zero: HostNs,
+    },
+    Probed(Fit<Monotonic, RunTimeline>),
+    /// Through each end's CLOCK_REALTIME. `zero` is on the client's clock, which `from_realtime` leads to.
     Synced {
-        to_realtime: Fit,
-        from_realtime: Fit,
+        to_realtime: Fit<Monotonic, Realtime>,
+        from_realtime: Fit<Realtime, Monotonic>,
+        zero: HostNs,
     },
 }
 
 #[derive(Clone)]
 pub(super) struct ClockMapping {
     scale: HostScale,
-    mapping: MappingKind,
-    zero_ns: i64,
+    kind: MappingKind,
 }
 
-/// How the other end's clock relates to the reference end's.
+/// A time on the run's timeline.
+#[derive(Clone, Copy)]
+pub(super) struct Placed {
+    pub ns: RunNs,
+    /// How far off it can be. Unknown with `--clocks-synced`.
+    pub bound_ns: Option<f64>,
+}
+
+/// How the server's clock is related to the client's.
 pub enum PeerLink<'a> {
     SameProcess,
-    /// Each is the other end's ticks, between two of the reference end's.
-    Probes(&'a [Reading]),
+    Probes(&'a [Reading<PeerTicks>]),
 }
 
 impl ClockMapping {
-    /// The timeline starts when this end's loops did.
+    /// For the end whose clock the timeline is. The timeline starts when that end's loops did.
     pub fn of_reference(reference: &Recording) -> Self {
         let scale = reference.manifest.scale;
         Self {
             scale,
-            mapping: MappingKind::Same,
-            zero_ns: scale.ns(reference.manifest.started),
+            kind: MappingKind::Same {
+                zero: scale.ns(reference.manifest.started),
+            },
         }
     }
 
-    /// `None` if nothing relates the two clocks.
+    /// For the other end. `None` if nothing relates the two clocks.
     pub fn of_other(
         reference: &Recording,
         other: &Recording,
         link: &PeerLink,
-        synced: bool,
-        concerns: &mut Vec<WarningKind>,
+        is_synced: bool,
+        warnings: &mut Vec<WarningKind>,
     ) -> Option<(Self, PeerClock)> {
         let ours = Self::of_reference(reference);
         let PeerLink::Probes(probes) = link else {
-            let (method, zero) = (Some(ClockMethod::Shared), Some(0));
             let clock = PeerClock {
-                method,
-                offset_ns: zero,
-                offset_bound_ns: zero,
+                method: Some(ClockMethod::Shared),
+                offset_ns: Some(0),
+                offset_bound_ns: Some(0),
                 drift_ppm: Some(0.0),
                 drift_bound_ppm: Some(0.0),
                 ..PeerClock::default()
             };
             return Some((ours, clock));
         };
+
         let scale = other.manifest.scale;
-        let brackets: Vec<Bracket> = probes
-            .iter()
-            .map(|probe| probe.bracket(&ours.scale, scale.ns(Ticks(probe.value))))
-            .collect();
+        let bracket = |probe: &Reading<PeerTicks>| Bracket {
+            before: ours.at(probe.before),
+            other: scale.ns(Ticks(probe.value.0)),
+            after: ours.at(probe.after),
+        };
+        let brackets: Vec<_> = probes.iter().map(bracket).collect();
         let fit = Fit::allowing_for_jumps(&brackets, MAX_DRIFT)?;
-        concerns.extend(fit.was_contradicted().then_some(WarningKind::ClockJumped));
-        let (first_ns, last_ns) = (
-            scale.ns(other.manifest.started),
-            scale.ns(other.manifest.ended),
-        );
+        if fit.was_contradicted() {
+            warnings.push(WarningKind::ClockJumped);
+        }
+        let zero = ours.host_ns(reference.manifest.started);
+        let started = scale.ns(other.manifest.started);
         let mut clock = PeerClock {
             probes: brackets.len() as u32,
             ..PeerClock::default()
         };
-        let mapping = if synced {
+        let kind = if is_synced {
             clock.method = Some(ClockMethod::Synced);
             MappingKind::Synced {
                 to_realtime: realtime_fit(other)?.inverse(),
                 from_realtime: realtime_fit(reference)?,
+                zero,
             }
         } else {
             clock.method = Some(ClockMethod::Probes);
@@ -92,62 +111,64 @@ impl ClockMapping {
                 clock.drift_ppm = Some(drift * 1e6);
                 clock.drift_bound_ppm = Some(drift_bound * 1e6);
             }
-            clock.offset_bound_ns = Some(fit.worst_bound_ns(first_ns, last_ns).ceil() as i64);
+            let bound_ns = fit.worst_bound_ns(started, scale.ns(other.manifest.ended));
+            clock.offset_bound_ns = Some(bound_ns.ceil() as i64);
             MappingKind::Probed(fit)
         };
-        let theirs = Self {
-            scale,
-            mapping,
-            zero_ns: ours.zero_ns,
-        };
-        let on_reference = |ns: i64| theirs.place(ns).0.wrapping_add(ours.zero_ns);
-        clock.offset_ns = Some(first_ns.wrapping_sub(on_reference(first_ns)));
-        if synced {
-            let outside = |probe: &Bracket| {
-                let mapped = on_reference(probe.other);
-                probe
-                    .before
-                    .saturating_sub(mapped)
-                    .max(mapped.saturating_sub(probe.after))
-            };
-            let by_ns = brackets
-                .iter()
-                .map(outside)
-                .max()
-                .filter(|&by_ns| by_ns > 1000);
-            concerns.extend(by_ns.map(|by_ns| WarningKind::ClocksNotSynced { by_ns }));
+        let theirs = Self { scale, kind };
+        // The offset is by definition the difference between the two ends' readings of one moment.
+        clock.offset_ns = Some(started - (zero + theirs.place(started).ns.get()));
+        if is_synced {
+            warnings.extend(theirs.check_against(&brackets));
         }
         Some((theirs, clock))
     }
 
-    /// Nanoseconds on this end's own clock.
+    /// Warns if this mapping puts the echo of any probe before it was sent or after it came back.
+    fn check_against(&self, probes: &[Bracket<Monotonic, RunTimeline>]) -> Option<WarningKind> {
+        let distance_outside = |probe: &Bracket<Monotonic, RunTimeline>| {
+            let echoed = self.place(probe.other).ns;
+            (probe.before - echoed).max(echoed - probe.after)
+        };
+        let by_ns = probes.iter().map(distance_outside).max()?;
+        (by_ns > MAX_SYNC_ERROR_NS).then_some(WarningKind::ClocksNotSynced { by_ns })
+    }
+
     #[inline]
-    pub fn host_ns(&self, ticks: Ticks) -> i64 {
+    pub fn host_ns(&self, ticks: Ticks) -> HostNs {
         self.scale.ns(ticks)
     }
 
-    /// A time of this end's clock on the timeline, and its bound if that is known.
     #[inline]
-    pub fn place(&self, host_ns: i64) -> (i64, Option<f64>) {
-        let (ns, bound) = match &self.mapping {
-            MappingKind::Same => (host_ns, Some(0.0)),
+    pub fn place(&self, time: HostNs) -> Placed {
+        match &self.kind {
+            MappingKind::Same { zero } => Placed {
+                ns: RunNs::new(time - *zero),
+                bound_ns: Some(0.0),
+            },
             MappingKind::Probed(fit) => {
-                let located = fit.locate(host_ns);
-                (located.ns, Some(located.bound_ns))
+                let located = fit.locate(time);
+                Placed {
+                    ns: located.ns,
+                    bound_ns: Some(located.bound_ns),
+                }
             }
             MappingKind::Synced {
                 to_realtime,
                 from_realtime,
-            } => (
-                from_realtime.locate(to_realtime.locate(host_ns).ns).ns,
-                None,
-            ),
-        };
-        (ns.wrapping_sub(self.zero_ns), bound)
+                zero,
+            } => {
+                let on_client = from_realtime.locate(to_realtime.locate(time).ns).ns;
+                Placed {
+                    ns: RunNs::new(on_client - *zero),
+                    bound_ns: None,
+                }
+            }
+        }
     }
 
     #[inline]
-    pub fn at(&self, ticks: Ticks) -> i64 {
-        self.place(self.host_ns(ticks)).0
+    pub fn at(&self, ticks: Ticks) -> RunNs {
+        self.place(self.host_ns(ticks)).ns
     }
 }

@@ -4,8 +4,9 @@ use super::clock_mapping::{ClockMapping, PeerLink};
 use super::rows::{EndView, StreamRows};
 use super::stamps::{self, Stamps};
 use super::{Recording, Row, Rows, RunInfo, RunStatus, StreamCounts, StreamTotals, WarningKind};
+use crate::clock::RunNs;
 use crate::error::{Error, Result};
-use crate::plan::{Direction, Side, Timestamps, Transport};
+use crate::plan::{Direction, Side, Timestamps};
 
 /// A run's result: its facts, and rows that are made as they are read.
 pub struct Trace {
@@ -53,7 +54,8 @@ impl Trace {
             }
         }
         let timeline = ClockMapping::of_reference(&reference);
-        self.facts.clock.started_monotonic_ns = Some(timeline.host_ns(reference.manifest.started));
+        self.facts.clock.started_monotonic_ns =
+            Some(timeline.host_ns(reference.manifest.started).get());
         self.add_end(reference, timeline);
         self.ends.sort_by_key(|end| end.recording.manifest.side);
         self.facts.totals = self
@@ -120,7 +122,7 @@ impl Trace {
         let starts = || {
             end.recording
                 .send_tallies()
-                .filter_map(|tally| Some(end.timeline.at(tally.first_posted?)))
+                .filter_map(|tally| Some(end.timeline.at(tally.first_posted?).get()))
         };
         Some((
             starts().min()?,
@@ -160,7 +162,7 @@ impl Trace {
                 .fold(0, u64::saturating_add)
         };
         let sent = |connection| Some(*sender?.recording.stream(connection, Direction::Tx)?.0);
-        let can_lose = direction == Direction::Rx && self.facts.plan.transport == Transport::Ud;
+        let can_lose = direction == Direction::Rx && self.facts.plan.transport.can_lose();
         // A reply that was never sent, because its request was lost, is not lost itself.
         let lost = |connection, tally: &StreamCounts| {
             tally
@@ -183,9 +185,9 @@ impl Trace {
             unsent: self.unsent(end).filter(|_| direction == Direction::Tx),
             timed_from_ns: timed_span.map(|span| span.0),
             timed_until_ns: timed_span.map(|span| span.1),
-            first_posted_ns: first_posted.min(),
+            first_posted_ns: first_posted.min().map(RunNs::get),
             last_polled_ns: streams()
-                .filter_map(|stream| Some(end.timeline.at(stream.tally.last_polled?)))
+                .filter_map(|stream| Some(end.timeline.at(stream.tally.last_polled?).get()))
                 .max(),
         })
     }
@@ -212,29 +214,21 @@ mod tests {
 
     fn empty_recording(side: Side) -> Recording {
         let start = HostClock::get().anchor();
-        let (tx_layout, rx_layout, nic_counter, nic_readings, realtime_readings, streams) =
-            Default::default();
-        let (scale, started, ended, threads) = (
-            HostScale {
+        let manifest = RecordingManifest {
+            side,
+            scale: HostScale {
                 start,
                 ns_per_tick: 1.0,
             },
-            start.ticks,
-            start.ticks,
-            1,
-        );
-        let manifest = RecordingManifest {
-            side,
-            scale,
-            started,
-            ended,
-            threads,
-            tx_layout,
-            rx_layout,
-            nic_counter,
-            nic_readings,
-            realtime_readings,
-            streams,
+            started: start.ticks,
+            ended: start.ticks,
+            threads: 1,
+            tx_layout: Default::default(),
+            rx_layout: Default::default(),
+            nic_counter: None,
+            nic_readings: Default::default(),
+            realtime_readings: Default::default(),
+            streams: Vec::new(),
         };
         Recording {
             manifest,

@@ -3,12 +3,11 @@
 mod clock_mapping;
 mod columns;
 mod join;
-mod journal;
+pub mod journal;
 pub mod read;
 mod recording;
 mod replay;
-#[cfg(test)]
-mod round_trip;
+
 mod row;
 mod rows;
 mod run_info;
@@ -23,7 +22,7 @@ mod wc_status;
 pub use self::clock_mapping::PeerLink;
 pub use self::columns::{Column, ExtraColumns};
 pub use self::join::Trace;
-pub use self::journal::{Journal, JournalLayout, Poll, Sampler};
+pub use self::journal::{JournalLayout, Sampler};
 pub use self::recording::{Recording, RecordingManifest, StreamCounts, StreamEntry};
 pub use self::row::{Batch, Row, Rows, Status, WcValues};
 pub use self::run_info::{
@@ -31,7 +30,7 @@ pub use self::run_info::{
     StreamTotals, Versions,
 };
 pub use self::spool::{Quota, SpoolDir, SpoolFile};
-pub use self::store::{MAX_IN_MEMORY, PoolShape, RecordStore, Stored};
+pub use self::store::{MAX_IN_MEMORY, PoolShape, RecordStore, Stored, Writer};
 pub use self::untrusted::join_untrusted;
 pub use self::warning::{Warning, WarningKind};
 pub use self::wc_status::WcStatus;

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::replay::Replay;
 use super::{JournalLayout, Stored};
 use crate::clock::{HostScale, NicCounter, Readings, Ticks};
+use crate::clock::{NicTicks, UnixNs};
 use crate::plan::{Direction, Plan, Side};
 
 /// One connection and direction's exact counts, without the warm-up.
@@ -51,9 +52,8 @@ pub struct RecordingManifest {
     pub tx_layout: JournalLayout,
     pub rx_layout: JournalLayout,
     pub nic_counter: Option<NicCounter>,
-    pub nic_readings: Readings,
-    /// Of CLOCK_REALTIME.
-    pub realtime_readings: Readings,
+    pub nic_readings: Readings<NicTicks>,
+    pub realtime_readings: Readings<UnixNs>,
     /// By connection, then direction.
     pub streams: Vec<StreamEntry>,
 }

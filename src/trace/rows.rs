@@ -1,12 +1,14 @@
 //! Makes the rows of one connection and direction from its journal and the other end's.
 
 use super::clock_mapping::ClockMapping;
+use super::clock_mapping::Placed;
 use super::replay::{Completed, OrderedArrivals, Outstanding, Posted, Posts, Replay, ReplayEvent};
 use super::stamps::{Stamp, StampRange, Stamps};
 use super::{Recording, Row, Sampler, Status, StreamCounts, StreamEntry};
 use crate::clock::Ticks;
+use crate::clock::{HostNs, RunNs};
 use crate::error::Result;
-use crate::plan::{Direction, Pattern, Plan, Side, Timestamps, Transport};
+use crate::plan::{Direction, Pattern, Plan, Side, Timestamps};
 use crate::trace::WcStatus;
 
 /// An end's recording, with what is needed to read its times.
@@ -27,8 +29,10 @@ pub(super) struct StreamRows<'a> {
     is_timed: bool,
     row: Row,
 
-    /// The sender's clock against the timeline, at the row's post.
-    posted_bound_ns: Option<f64>,
+    /// The row's post, if its time is known.
+    posted: Option<Placed>,
+    /// The row's completion: its NIC stamp, or else its poll.
+    done: Option<RunNs>,
     /// The last poll's time, which most rows share with the row before.
     polled: Moment,
 }
@@ -37,22 +41,18 @@ pub(super) struct StreamRows<'a> {
 #[derive(Clone, Copy)]
 struct Moment {
     ticks: Ticks,
-    host_ns: i64,
-    /// On the timeline.
-    ns: i64,
-    bound_ns: Option<f64>,
+    host_ns: HostNs,
+    placed: Placed,
 }
 
 impl Moment {
     #[inline(never)]
     fn of(ticks: Ticks, timeline: &ClockMapping) -> Self {
         let host_ns = timeline.host_ns(ticks);
-        let (ns, bound_ns) = timeline.place(host_ns);
         Self {
             ticks,
             host_ns,
-            ns,
-            bound_ns,
+            placed: timeline.place(host_ns),
         }
     }
 }
@@ -85,7 +85,8 @@ impl<'a> StreamRows<'a> {
                 bytes: plan.size,
                 ..Row::new(manifest.side, stream.connection, stream.direction)
             },
-            posted_bound_ns: None,
+            posted: None,
+            done: None,
             polled: Moment::of(manifest.started, &end.timeline),
         }
     }
@@ -170,7 +171,7 @@ impl<'a> StreamRows<'a> {
         let mut requests = posts_of(self.end)
             .filter(|_| is_pingpong && self.row.side == Side::Client && self.is_timed);
         // Only datagrams get lost. On a reliable connection a gap is a completion that the library dropped.
-        let missing = if self.plan.transport == Transport::Ud {
+        let missing = if self.plan.transport.can_lose() {
             Status::Lost
         } else {
             Status::Incomplete
@@ -216,11 +217,10 @@ impl<'a> StreamRows<'a> {
                     .next_below(next_seq)?
                     .filter(|_| self.row.status == Status::Ok);
                 self.row.scheduled_ns =
-                    request.and_then(|request| Some(self.end.timeline.at(request.due?)));
-                let answered = self.row.completed_ns.or(self.row.polled_ns).zip(request);
-                self.row.rtt_ns = answered.map(|(answered, request)| {
-                    answered.wrapping_sub(self.end.timeline.at(request.at))
-                });
+                    request.and_then(|request| Some(self.end.timeline.at(request.due?).get()));
+                if let (Some(answered), Some(request)) = (self.done, request) {
+                    self.row.rtt_ns = Some(answered - self.end.timeline.at(request.at));
+                }
             }
             visit(&self.row)?;
         }
@@ -229,128 +229,131 @@ impl<'a> StreamRows<'a> {
     #[inline(always)]
     fn set_post(&mut self, seq: u64, post: Option<(&ClockMapping, &Posted)>) {
         let row = &mut self.row;
-        (row.seq, row.in_flight) = (seq, post.map(|(_, posted)| posted.in_flight));
-        (row.scheduled_ns, row.posted_ns) = (None, None);
-        if let Some((timeline, posted)) = post.filter(|_| self.is_timed) {
-            let (ns, bound) = timeline.place(timeline.host_ns(posted.at));
-            (row.posted_ns, self.posted_bound_ns) = (Some(ns), bound);
-            row.scheduled_ns = posted.due.map(|due| timeline.at(due));
+        row.seq = seq;
+        row.in_flight = post.map(|(_, posted)| posted.in_flight);
+        row.scheduled_ns = None;
+        self.posted = None;
+        if let Some((timeline, posted)) = post
+            && self.is_timed
+        {
+            self.posted = Some(timeline.place(timeline.host_ns(posted.at)));
+            row.scheduled_ns = posted.due.map(|due| timeline.at(due).get());
         }
+        row.posted_ns = self.posted.map(|posted| posted.ns.get());
     }
 
     #[inline]
     fn set_no_completion(&mut self, status: Status) {
+        self.done = None;
         let row = &mut self.row;
-        (row.status, row.batch, row.expected) = (status, None, None);
-        (
-            row.completed_ns,
-            row.nic_ticks,
-            row.nic_elapsed_ns,
-            row.polled_ns,
-        ) = (None, None, None, None);
-        (row.latency_ns, row.clock_bound_ns, row.rtt_ns) = (None, None, None);
+        row.status = status;
+        row.batch = None;
+        row.expected = None;
+        row.completed_ns = None;
+        row.nic_ticks = None;
+        row.nic_elapsed_ns = None;
+        row.polled_ns = None;
+        row.latency_ns = None;
+        row.clock_bound_ns = None;
+        row.rtt_ns = None;
         row.wc.clear();
     }
 
     #[inline(always)]
     fn set_completion(&mut self, completed: &Completed) {
         self.set_no_completion(completed.status.into());
-        self.set_poll(completed);
+        let succeeded = completed.status == WcStatus::SUCCESS;
+        let (threads, thread) = self.thread;
         let row = &mut self.row;
-        let (layout, succeeded) = (
-            self.end.recording.layout(row.direction),
-            completed.status == WcStatus::SUCCESS,
-        );
-        row.expected = (layout.matched && succeeded).then_some(completed.matched);
+        let number = completed
+            .batch
+            .number
+            .wrapping_mul(threads)
+            .wrapping_add(thread);
+        row.batch = Some(super::Batch {
+            number,
+            ..completed.batch
+        });
+        if succeeded && self.end.recording.layout(row.direction).matched {
+            row.expected = Some(completed.matched);
+        }
         if !self.plan.wc_fields.is_empty() {
             row.wc = completed.wc;
         }
         if !self.is_timed {
-            row.polled_ns = None;
-        } else if succeeded {
-            let bound = if matches!(self.stamps, Stamps::Unused) {
-                self.polled.bound_ns
-            } else {
-                self.set_stamp(completed)
-            };
-            self.set_latency(self.row.completed_ns.unwrap_or(self.polled.ns), bound);
+            return;
         }
-    }
-
-    #[inline(always)]
-    fn set_poll(&mut self, completed: &Completed) {
         if completed.at != self.polled.ticks {
             self.polled = Moment::of(completed.at, &self.end.timeline);
         }
-        let number = completed
-            .batch
-            .number
-            .wrapping_mul(self.thread.0)
-            .wrapping_add(self.thread.1);
-        (self.row.batch, self.row.polled_ns) = (
-            Some(super::Batch {
-                number,
-                ..completed.batch
-            }),
-            Some(self.polled.ns),
-        );
-    }
-
-    #[inline(always)]
-    fn set_latency(&mut self, done_ns: i64, bound_ns: Option<f64>) {
-        let row = &mut self.row;
-        row.latency_ns = row
-            .posted_ns
-            .map(|posted_ns| done_ns.wrapping_sub(posted_ns));
-        if row.direction == Direction::Rx {
-            row.clock_bound_ns =
-                joint_bound(bound_ns, self.posted_bound_ns).filter(|_| row.posted_ns.is_some());
+        row.polled_ns = Some(self.polled.placed.ns.get());
+        if succeeded {
+            let stamped = if matches!(self.stamps, Stamps::Unused) {
+                None
+            } else {
+                self.set_stamp(completed)
+            };
+            self.set_latency(stamped.unwrap_or(self.polled.placed));
         }
     }
 
-    /// Adds the NIC's stamp, and gives the bound of the completion's time.
-    #[inline(never)]
-    fn set_stamp(&mut self, completed: &Completed) -> Option<f64> {
-        let (row, timeline, polled) = (&mut self.row, &self.end.timeline, self.polled);
-        // Nothing completes before it is posted, as far as the two hosts' clocks can tell.
-        let doubt = match row.direction {
-            Direction::Rx => polled
-                .bound_ns
-                .zip(self.posted_bound_ns)
-                .map(|(here, there)| here + there),
-            Direction::Tx => Some(0.0),
-        };
-        let waited = row.posted_ns.zip(doubt).map(|(posted_ns, doubt)| {
-            polled
-                .ns
-                .wrapping_sub(posted_ns)
-                .saturating_add(doubt as i64)
+    #[inline(always)]
+    fn set_latency(&mut self, done: Placed) {
+        self.done = Some(done.ns);
+        let Some(posted) = self.posted else { return };
+        self.row.latency_ns = Some(done.ns - posted.ns);
+        if self.row.direction == Direction::Rx {
+            self.row.clock_bound_ns = joint_bound(done.bound_ns, posted.bound_ns);
+        }
+    }
+
+    /// The earliest that the row's message can have completed, on this end's clock: when it was posted, as far as the
+    /// two hosts' clocks can tell, or else when the run started.
+    fn earliest_completion(&self) -> HostNs {
+        let polled = self.polled;
+        let since_post = self.posted.and_then(|posted| {
+            let clock_error = match self.row.direction {
+                Direction::Rx => polled.placed.bound_ns? + posted.bound_ns?,
+                Direction::Tx => 0.0,
+            };
+            Some((polled.placed.ns - posted.ns).saturating_add(clock_error as i64))
         });
-        let started_ns = || timeline.host_ns(self.end.recording.manifest.started);
-        let earliest_ns =
-            waited.map_or_else(started_ns, |waited| polled.host_ns.wrapping_sub(waited));
-        let has_ticks = self.end.recording.layout(row.direction).ticks;
-        row.nic_ticks = Some(if has_ticks {
+        match since_post {
+            Some(nanos) => polled.host_ns - nanos,
+            None => self
+                .end
+                .timeline
+                .host_ns(self.end.recording.manifest.started),
+        }
+    }
+
+    /// Adds the NIC's stamp to the row. Returns its time, if it can be believed and placed.
+    #[inline(never)]
+    fn set_stamp(&mut self, completed: &Completed) -> Option<Placed> {
+        let range = StampRange {
+            earliest_ns: self.earliest_completion(),
+            polled_ns: self.polled.host_ns,
+        };
+        let has_ticks = self.end.recording.layout(self.row.direction).ticks;
+        self.row.nic_ticks = Some(if has_ticks {
             completed.ticks
         } else {
             completed.wallclock
         });
-        match self.stamps.convert(
-            completed,
-            StampRange {
-                earliest_ns,
-                polled_ns: polled.host_ns,
-            },
-        ) {
-            Some(Stamp::Host(stamp)) => {
-                // The poll can be seconds later, and so much nearer to a clock probe or further from one.
-                let (completed_ns, bound_ns) = timeline.place(stamp.ns);
-                row.completed_ns = Some(completed_ns);
-                return bound_ns.map(|bound| bound + stamp.bound_ns);
+        match self.stamps.convert(completed, range)? {
+            Stamp::Host(stamp) => {
+                // The bound is taken at the stamp. The poll can be seconds later, and so nearer to a clock probe.
+                let placed = self.end.timeline.place(stamp.ns);
+                self.row.completed_ns = Some(placed.ns.get());
+                Some(Placed {
+                    bound_ns: placed.bound_ns.map(|bound| bound + stamp.bound_ns),
+                    ..placed
+                })
             }
-            Some(Stamp::Elapsed(ns)) => row.nic_elapsed_ns = Some(ns),
-            None => {}
+            Stamp::Elapsed(elapsed) => {
+                self.row.nic_elapsed_ns = Some(elapsed.get());
+                None
+            }
         }
-        polled.bound_ns
     }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Warning;
 use crate::choice::choice;
 use crate::error::{Error, ErrorKind};
+use crate::plan::LinkLayer;
 use crate::plan::{Direction, Plan, Side, Timestamps};
 
 choice! {
@@ -110,6 +111,16 @@ pub struct HostInfo {
     pub counters: BTreeMap<String, u64>,
     /// The most other clients that the server had at once during the run.
     pub other_clients: u32,
+}
+
+impl HostInfo {
+    /// `None` for a name from a peer or a file that this release does not know.
+    pub fn link_layer(&self) -> Option<LinkLayer> {
+        LinkLayer::ALL
+            .iter()
+            .copied()
+            .find(|link| link.name() == self.link)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

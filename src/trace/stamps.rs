@@ -7,6 +7,7 @@ use super::NicClockInfo;
 use super::Recording;
 use super::replay::{Completed, Outstanding, ReplayEvent};
 use crate::clock::{ElapsedCounter, Fit, Located, NicCounter, NicFit, NicTicks};
+use crate::clock::{HostNs, Monotonic, NicNs, Realtime, UnixNs};
 use crate::error::Result;
 use crate::plan::Timestamps;
 use crate::trace::WcStatus;
@@ -20,16 +21,15 @@ const REALTIME_DRIFT: f64 = 1000e-6;
 /// What a NIC stamp must lie between, on the host's clock.
 #[derive(Clone, Copy)]
 pub(super) struct StampRange {
-    pub earliest_ns: i64,
-    pub polled_ns: i64,
+    pub earliest_ns: HostNs,
+    pub polled_ns: HostNs,
 }
 
 impl StampRange {
     #[inline]
-    fn holds(self, stamp: Located) -> bool {
+    fn holds(self, stamp: Located<Monotonic>) -> bool {
         let slack = stamp.bound_ns + SLACK_NS;
-        self.earliest_ns.wrapping_sub(stamp.ns) as f64 <= slack
-            && stamp.ns.wrapping_sub(self.polled_ns) as f64 <= slack
+        (self.earliest_ns - stamp.ns) as f64 <= slack && (stamp.ns - self.polled_ns) as f64 <= slack
     }
 }
 
@@ -42,11 +42,11 @@ enum WallFormat {
 
 impl WallFormat {
     #[inline]
-    fn ns(self, stamp: u64) -> i64 {
-        match self {
+    fn ns(self, stamp: u64) -> UnixNs {
+        UnixNs::new(match self {
             Self::Nanoseconds => stamp as i64,
             Self::Packed => (stamp >> 32) as i64 * SECOND + (stamp & 0xffff_ffff) as i64,
-        }
+        })
     }
 }
 
@@ -55,7 +55,7 @@ pub(super) struct WallClock {
     format: WallFormat,
     ahead_ns: i64,
     bound_ns: f64,
-    realtime_to_host: Fit,
+    realtime_to_host: Fit<Realtime, Monotonic>,
 }
 
 #[derive(Clone)]
@@ -69,8 +69,8 @@ pub(super) enum Stamps {
 
 /// A stamp that passed its check.
 pub(super) enum Stamp {
-    Host(Located),
-    Elapsed(i64),
+    Host(Located<Monotonic>),
+    Elapsed(NicNs),
 }
 
 impl Stamps {
@@ -79,7 +79,7 @@ impl Stamps {
     pub fn convert(&mut self, completed: &Completed, window: StampRange) -> Option<Stamp> {
         let (ticks, wait) = (
             NicTicks(completed.ticks),
-            window.polled_ns.wrapping_sub(window.earliest_ns) as f64,
+            (window.polled_ns - window.earliest_ns) as f64,
         );
         match self {
             Self::Unused => None,
@@ -109,10 +109,10 @@ impl Stamps {
 
 impl WallClock {
     #[inline]
-    fn locate(&self, stamp: u64) -> Located {
+    fn locate(&self, stamp: u64) -> Located<Monotonic> {
         let located = self
             .realtime_to_host
-            .locate(self.format.ns(stamp).wrapping_sub(self.ahead_ns));
+            .locate(self.format.ns(stamp) - self.ahead_ns);
         Located {
             bound_ns: located.bound_ns + self.bound_ns,
             ..located
@@ -180,8 +180,10 @@ fn moves_like_a_clock(samples: &[StampSample], start: ElapsedCounter) -> bool {
             if starts_stream {
                 (stopwatch, previous_ns, min_lead) = (start, i64::MIN, f64::INFINITY);
             }
-            let elapsed = stopwatch.elapsed_ns(NicTicks(completed.ticks), window.polled_ns);
-            let lead = |host_ns: i64| host_ns as f64 - elapsed as f64 * 1.01;
+            let elapsed = stopwatch
+                .elapsed_ns(NicTicks(completed.ticks), window.polled_ns)
+                .get();
+            let lead = |host_ns: HostNs| host_ns.get() as f64 - elapsed as f64 * 1.01;
             min_lead = min_lead.min(lead(window.polled_ns));
             elapsed >= std::mem::replace(&mut previous_ns, elapsed)
                 && lead(window.earliest_ns) <= min_lead + SLACK_NS
@@ -195,7 +197,7 @@ fn moves_like_a_clock(samples: &[StampSample], start: ElapsedCounter) -> bool {
     plausible && (differ(|completed| completed.ticks) || !differ(|completed| completed.at.0))
 }
 
-pub(super) fn realtime_fit(recording: &Recording) -> Option<Fit> {
+pub(super) fn realtime_fit(recording: &Recording) -> Option<Fit<Realtime, Monotonic>> {
     let (readings, scale) = (
         recording.manifest.realtime_readings.as_slice(),
         &recording.manifest.scale,
@@ -203,7 +205,7 @@ pub(super) fn realtime_fit(recording: &Recording) -> Option<Fit> {
     Fit::through(
         &readings
             .iter()
-            .map(|reading| reading.bracket(scale, reading.value as i64))
+            .map(|reading| reading.bracket(scale, reading.value))
             .collect::<Vec<_>>(),
         REALTIME_DRIFT,
     )
@@ -229,9 +231,7 @@ fn wall_clock(
             },
         };
         (
-            format
-                .ns(sample.completed.wallclock)
-                .wrapping_sub(host_to_realtime.locate(when.ns).ns),
+            format.ns(sample.completed.wallclock) - host_to_realtime.locate(when.ns).ns,
             when.bound_ns,
         )
     };
@@ -320,7 +320,7 @@ pub(super) fn examine(recording: &Recording) -> Result<Option<StampAssessment>> 
             stamps = Stamps::Counter(counter, fit);
         }
     } else if layout.ticks {
-        let first = samples.first().map_or((0, 0), |first| {
+        let first = samples.first().map_or((0, HostNs::default()), |first| {
             (first.completed.ticks, first.window.polled_ns)
         });
         let stopwatch = ElapsedCounter::new(counter, NicTicks(first.0), first.1);

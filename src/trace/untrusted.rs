@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::{PeerLink, Recording, RecordingManifest, RunInfo, Stored, Trace};
-use crate::clock::{Reading, Ticks};
+use crate::clock::{PeerTicks, Reading, TickSpan, Ticks};
 use crate::plan::{Plan, Side};
 
 #[derive(Deserialize)]
@@ -55,8 +55,8 @@ pub fn join_untrusted(bytes: &[u8]) -> Option<Trace> {
     let probes = [(manifest.started, echoes[0]), (manifest.ended, echoes[1])].map(
         |(before, value): (Ticks, u64)| Reading {
             before,
-            value,
-            after: before.plus(1000),
+            value: PeerTicks(value),
+            after: before + TickSpan(1000),
         },
     );
     let mut trace = Trace::new(RunInfo::new(plan, 0));

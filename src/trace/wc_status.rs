@@ -35,8 +35,19 @@ const UNKNOWN: &str = "UNKNOWN_ERR";
 
 impl WcStatus {
     pub const SUCCESS: Self = Self(0);
+    const LOC_LEN_ERR: Self = Self(1);
+    const LOC_QP_OP_ERR: Self = Self(2);
+    const LOC_PROT_ERR: Self = Self(4);
     pub const FLUSHED: Self = Self(5);
-    pub const RETRY_EXCEEDED: Self = Self(12);
+    const LOC_ACCESS_ERR: Self = Self(8);
+    const REM_INV_REQ_ERR: Self = Self(9);
+    const REM_ACCESS_ERR: Self = Self(10);
+    const REM_OP_ERR: Self = Self(11);
+    pub const RETRY_EXC_ERR: Self = Self(12);
+    const RNR_RETRY_EXC_ERR: Self = Self(13);
+    const REM_INV_RD_REQ_ERR: Self = Self(15);
+    const REM_ABORT_ERR: Self = Self(16);
+    const RESP_TIMEOUT_ERR: Self = Self(20);
 
     /// The constant's name in verbs.h, without `IBV_WC_`.
     pub fn name(self) -> &'static str {
@@ -53,37 +64,45 @@ impl WcStatus {
 
     /// Whether the cause lies at the other end, which then has the better explanation.
     pub fn is_consequence(self) -> bool {
-        self == Self::FLUSHED || self.name().starts_with("REM_")
+        matches!(
+            self,
+            Self::FLUSHED
+                | Self::REM_INV_REQ_ERR
+                | Self::REM_ACCESS_ERR
+                | Self::REM_OP_ERR
+                | Self::REM_INV_RD_REQ_ERR
+                | Self::REM_ABORT_ERR
+        )
     }
 
     pub fn usual_causes(self) -> &'static str {
-        match self.name() {
-            "RETRY_EXC_ERR" | "RESP_TIMEOUT_ERR" => {
+        match self {
+            Self::RETRY_EXC_ERR | Self::RESP_TIMEOUT_ERR => {
                 "the other end stopped acknowledging: usually it died, the link is down, the MTUs differ, \
                  or the network drops packets (check PFC and ECN, or raise --ack-timeout)"
             }
-            "RNR_RETRY_EXC_ERR" => {
+            Self::RNR_RETRY_EXC_ERR => {
                 "the other end had no receive posted: usually it expects fewer messages, or is stuck"
             }
-            "LOC_LEN_ERR" => {
+            Self::LOC_LEN_ERR => {
                 "the message is longer than its buffer or the port's limit: usually the ends' sizes differ"
             }
-            "LOC_QP_OP_ERR" => {
+            Self::LOC_QP_OP_ERR => {
                 "on Soft-RoCE, a message longer than its buffer: the ends' sizes differ; elsewhere a driver fault"
             }
-            "REM_INV_REQ_ERR" => {
+            Self::REM_INV_REQ_ERR => {
                 "the other end refused the request: usually its buffer is too small, or it does not allow the operation"
             }
-            "REM_ACCESS_ERR" => {
+            Self::REM_ACCESS_ERR => {
                 "the other end refused the address or key: usually it has already freed its buffers"
             }
-            "REM_OP_ERR" | "REM_ABORT_ERR" => {
+            Self::REM_OP_ERR | Self::REM_ABORT_ERR => {
                 "the other end could not complete the request: see its output and dmesg"
             }
-            "LOC_PROT_ERR" | "LOC_ACCESS_ERR" => {
+            Self::LOC_PROT_ERR | Self::LOC_ACCESS_ERR => {
                 "the NIC could not reach the buffer: usually an IOMMU or driver fault, which dmesg shows"
             }
-            "WR_FLUSH_ERR" => {
+            Self::FLUSHED => {
                 "the connection had already failed: usually the other end went away, or the link did"
             }
             _ => "usually a driver, firmware or device fault: dmesg and the vendor's code say more",

@@ -7,11 +7,11 @@
 use super::{RecvMode, RecvState, RecvValidator};
 use crate::engine::message::MessageId;
 use crate::engine::payload::corrupted;
-use crate::engine::wr_builder::{tag, tag_header};
+use crate::engine::wr_builder::tag;
 use crate::error::Result;
 use crate::plan::{Plan, TAG_HEADER_BYTES};
 use crate::rdma::{Completion, CqeExtras, NewTag, RecvWrChain};
-use crate::sys;
+use crate::rdma::{TagCqe, tag_header};
 
 struct TaggedConnection {
     list: RecvWrChain,
@@ -61,10 +61,12 @@ impl Tagged {
         slot: MessageId,
     ) -> Result<()> {
         let (wc, is_expected) = (completion.raw(), slot.number >= self.rx_depth);
-        // mlx5's documentation and its library disagree on an unexpected message's opcode.
-        let opcode_fits =
-            wc.opcode == sys::IBV_WC_TM_RECV || (wc.opcode == sys::IBV_WC_RECV && !is_expected);
-        if !opcode_fits || completion.is_tag_match() != is_expected {
+        let wanted = if is_expected {
+            TagCqe::Expected
+        } else {
+            TagCqe::Unexpected
+        };
+        if completion.tag_cqe() != wanted {
             let kind = if is_expected {
                 "an expected"
             } else {
@@ -104,14 +106,15 @@ impl RecvMode for Tagged {
         extras: &mut CqeExtras,
         state: &mut RecvState,
     ) -> Option<MessageId> {
-        let (slot, wc) = (state.own_id(completion)?, completion.raw());
+        let slot = state.own_id(completion)?;
         let connection = &mut self.connections[slot.index];
         state.touched.add(slot.index);
-        connection.sync_wanted |= wc.wc_flags & sys::IBV_WC_TM_SYNC_REQ != 0;
+        connection.sync_wanted |= completion.requests_tag_sync();
         connection.sync_outstanding &= slot.number != SYNC;
-        // A match of several packets completes once when it is found and again when its data is in.
-        let awaits_data = wc.wc_flags & sys::IBV_WC_TM_MATCH != 0 && !completion.is_tag_match();
-        if matches!(wc.opcode, sys::IBV_WC_TM_ADD | sys::IBV_WC_TM_SYNC) || awaits_data {
+        if matches!(
+            completion.tag_cqe(),
+            TagCqe::ListOperation | TagCqe::MatchWithoutData
+        ) {
             return None;
         }
         let (id, is_expected) = (

@@ -7,7 +7,8 @@ use crate::engine::buffers::{Buffers, Slots};
 use crate::engine::message::{MessageId, Numbering};
 use crate::engine::payload::{Payload, corrupted};
 use crate::error::Result;
-use crate::plan::{Op, Plan, Side};
+use crate::plan::Verb;
+use crate::plan::{Plan, Side};
 use crate::rdma::{Completion, MemoryRegion};
 
 pub struct RecvValidator {
@@ -39,7 +40,7 @@ impl RecvValidator {
             checks_more: plan.has_immediate() || plan.verify,
             has_immediate: plan.has_immediate(),
             verified: plan.verify.then_some(plan.size),
-            is_written: matches!(plan.op, Op::Write | Op::WriteImm),
+            is_written: plan.op.verb() == Verb::Write,
             sender: side.other(),
         }
     }

@@ -3,13 +3,15 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use crate::clock::TickSpan;
 use crate::clock::Ticks;
+use crate::engine::Journal;
 use crate::engine::message::MessageId;
 use crate::engine::pacing::Pacer;
 use crate::engine::wr_builder::WrBuilder;
 use crate::plan::Plan;
 use crate::rdma::SendWrChain;
-use crate::trace::{Journal, StreamCounts};
+use crate::trace::StreamCounts;
 
 /// Messages go in two legs, the warm-up and the run, and the first drains before the second starts.
 pub struct SendConnection {
@@ -223,11 +225,11 @@ impl SendConnection {
         }
     }
 
-    pub fn has_waited_for_reply(&mut self, now: Ticks, timeout: u64) -> bool {
+    pub fn has_waited_for_reply(&mut self, now: Ticks, timeout: TickSpan) -> bool {
         if self.awaiting.0 != self.posted {
             self.awaiting = (self.posted, now);
         }
-        self.posted > 0 && self.allowed == self.posted && now >= self.awaiting.1.plus(timeout)
+        self.posted > 0 && self.allowed == self.posted && now >= self.awaiting.1 + timeout
     }
 
     pub fn final_tally(&self) -> StreamCounts {

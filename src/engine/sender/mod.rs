@@ -13,6 +13,7 @@ use super::message::{MessageId, Numbering};
 use super::pacing::CATCH_UP;
 use super::worklist::Worklist;
 use super::wr_builder::WrBuilder;
+use crate::clock::TickSpan;
 use crate::clock::Ticks;
 use crate::error::Result;
 use crate::plan::{Pattern, Plan, Side, Timestamps};
@@ -52,14 +53,14 @@ pub struct Sender {
     /// By the first of the ready connections.
     posted_this_turn: u64,
     rx_depth: u64,
-    duration: Option<u64>,
+    duration: Option<TickSpan>,
     deadline: Option<Ticks>,
     outstanding: u64,
     warming_up: usize,
     unfinished: usize,
     short_of_credit: usize,
     pub completed: u64,
-    pub credit_wait: u64,
+    pub credit_wait: TickSpan,
 }
 
 impl Sender {
@@ -119,7 +120,7 @@ impl Sender {
             unfinished: count,
             short_of_credit: 0,
             completed: 0,
-            credit_wait: 0,
+            credit_wait: TickSpan::ZERO,
         }
     }
 
@@ -153,7 +154,7 @@ impl Sender {
         self.credit_wait += connection
             .starved_since
             .take()
-            .map_or(0, |since| now.since(since).max(0) as u64);
+            .map_or(TickSpan::ZERO, |since| now.since(since).max(TickSpan::ZERO));
         self.allow(index, below);
     }
 
@@ -379,7 +380,7 @@ impl Sender {
         if connection.cross_boundary(meter.now) {
             self.warming_up -= 1;
             if self.warming_up == 0 && self.turn != Turn::Replies {
-                self.deadline = self.duration.map(|duration| meter.now.plus(duration));
+                self.deadline = self.duration.map(|duration| meter.now + duration);
             }
         }
         if connection.finish() {
@@ -402,7 +403,12 @@ impl Sender {
     }
 
     /// On UD, gets connections going again that wait for something that may have been lost.
-    pub fn recover_from_loss(&mut self, now: Ticks, reply_timeout: u64, outbox: &mut CreditOutbox) {
+    pub fn recover_from_loss(
+        &mut self,
+        now: Ticks,
+        reply_timeout: TickSpan,
+        outbox: &mut CreditOutbox,
+    ) {
         for (index, connection) in self.connections.iter_mut().enumerate() {
             if connection.starved_since.is_some() && connection.announced != connection.posted {
                 connection.announced = connection.posted;

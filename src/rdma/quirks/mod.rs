@@ -2,8 +2,10 @@
 
 mod abandon;
 mod alarm;
+mod first_send;
 mod mmap_offsets;
 
 pub use self::abandon::abandon_requests;
-pub(super) use self::alarm::interrupt_after;
+pub(super) use self::alarm::limit_blocking_connect;
+pub use self::first_send::pause_before_first_send;
 pub(super) use self::mmap_offsets::SiwMmapWorkaround;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cqtrace::internals::{
-    CmEvent, CmEventKind, CmId, ConnectParams, Device, EventChannel, Pd, Service,
+    ChannelSettings, CmEvent, CmEventKind, CmId, Device, DialOutcome, DialRequest, Dialer,
+    EventChannel, MessageChannel, Pd, PortSpace, QpOwner, QpType, Route,
 };
-use cqtrace::internals::{Dialer, Route, Step};
 use nix::sys::signal::Signal;
 
 use super::signals::{reaction, timeout};
@@ -219,7 +219,7 @@ fn next_event(channel: &Arc<EventChannel>) -> CmEvent {
 fn speak_version_2(server: std::net::SocketAddr) {
     let (channel, mut own) = (EventChannel::new().unwrap(), server);
     own.set_port(7484);
-    let listener = CmId::new(&channel, Service::Rc).unwrap();
+    let listener = CmId::new(&channel, PortSpace::Tcp).unwrap();
     listener.listen_on(own).unwrap();
     let request = next_event(&channel);
     assert!(request.private_data.starts_with(b"CQTR\x01\x00"));
@@ -228,48 +228,47 @@ fn speak_version_2(server: std::net::SocketAddr) {
     };
     id.reject(VERSION_2);
 
-    let (mut dialer, mut link) = (Dialer::new(&channel, Duration::from_secs(5)), None);
-    let mut step = dialer.start(
-        (),
-        Route {
-            service: Service::Rc,
-            from: None,
-            to: server,
-            tos: None,
-            ack_timeout: None,
-        },
-    );
-    loop {
-        match step.unwrap() {
-            Step::Wait => {}
-            Step::Prepare((), id) => {
-                let settings = cqtrace::internals::ChannelSettings {
-                    name: "",
-                    message_bytes: 8,
-                    dialled: true,
-                    channel: None,
-                    label: 0,
-                };
-                let pd = Pd::new(&Device::of(&id).unwrap()).unwrap();
-                let qp = link
-                    .insert(cqtrace::internals::MessageChannel::new(&id, &pd, &settings).unwrap())
-                    .qp();
-                step = dialer.connect(
-                    qp,
-                    ConnectParams {
-                        private_data: VERSION_2,
-                        ..ConnectParams::default()
-                    },
-                );
-                continue;
-            }
-            Step::Refused((), event) => {
-                return assert!(event.private_data.starts_with(b"CQTR\x01\x00"));
-            }
-            Step::Established(..) => panic!("version 2 was accepted"),
-        }
-        step = dialer.advance(next_event(&channel));
+    let mut dialer = Dialer::new(&channel, Duration::from_secs(5));
+    let mut connection = None;
+    let mut prepare = |(), id: &Arc<CmId>| {
+        let settings = ChannelSettings {
+            name: "",
+            message_bytes: 8,
+            dialled: true,
+            channel: None,
+            label: 0,
+        };
+        let pd = Pd::new(&Device::of(id)?)?;
+        let qp = connection
+            .insert(MessageChannel::new(
+                QpOwner::Cm(id.clone()),
+                &pd,
+                &settings,
+            )?)
+            .qp()
+            .clone();
+        Ok(DialRequest {
+            qp,
+            private_data: VERSION_2.to_vec(),
+            outstanding_reads: 0,
+        })
+    };
+    let route = Route {
+        qp_type: QpType::Rc,
+        port_space: PortSpace::Tcp,
+        from: None,
+        to: server,
+        tos: None,
+        ack_timeout: None,
+    };
+    let mut outcome = dialer.start((), route, &mut prepare).unwrap();
+    while outcome.is_none() {
+        outcome = dialer.advance(next_event(&channel), &mut prepare).unwrap();
     }
+    let Some(DialOutcome::Refused { event, .. }) = outcome else {
+        panic!("version 2 was accepted")
+    };
+    assert!(event.private_data.starts_with(b"CQTR\x01\x00"));
 }
 
 #[test]

@@ -4,9 +4,14 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::clock::{Anchor, HostScale, NicCounter, Reading, Readings, Ticks};
+use crate::clock::{NicTicks, PeerTicks};
 use crate::plan::{Direction, Pattern, Plan, Side, Transport, WcField};
 use crate::rdma::{Completions, CqeExtras};
 use crate::sys;
+use crate::trace::{
+    Batch, PeerLink, RecordStore, Recording, RecordingManifest, Row, Rows, RunInfo, Status, Stored,
+    StreamCounts, StreamEntry, Trace,
+};
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -366,22 +371,31 @@ fn an_arrivals_bound_is_that_of_its_stamp_and_not_of_its_poll() {
             ..StreamCounts::default()
         },
     );
-    let exact = |second: u64| Reading {
-        before: Ticks(second * SECOND),
-        value: second * SECOND,
-        after: Ticks(second * SECOND),
-    };
+    fn exact<T>(second: u64, value: fn(u64) -> T) -> Reading<T> {
+        let now = second * SECOND;
+        Reading {
+            before: Ticks(now),
+            value: value(now),
+            after: Ticks(now),
+        }
+    }
     server.manifest.nic_counter = Some(NicCounter {
         mask: u64::MAX,
         khz: 1_000_000,
     });
-    server.manifest.nic_readings.extend((0..=10).map(exact));
+    server
+        .manifest
+        .nic_readings
+        .extend((0..=10).map(|second| exact(second, NicTicks)));
 
     let mut trace = Trace::new(RunInfo::new(plan, 0));
     let client = sending.finish(Side::Client, Direction::Tx, StreamCounts::default());
     trace.join(
         client,
-        Some((server, PeerLink::Probes(&[0, 10].map(exact)))),
+        Some((
+            server,
+            PeerLink::Probes(&[0, 10].map(|second| exact(second, PeerTicks))),
+        )),
     );
     let arrival = rows_of(&trace).unwrap().pop().unwrap();
     // 2 ppm of the 5 s to either probe, and a nanosecond of rounding for each of the two fits.

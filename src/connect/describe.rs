@@ -1,0 +1,36 @@
+//! Describes the host and the port that a connection uses.
+
+use crate::clock::HostClock;
+use crate::error::Result;
+use crate::os::host_name;
+use crate::rdma::{CmId, Device, libibverbs_version};
+use crate::trace::{HostInfo, Versions};
+
+/// What is known of an end once `id` has found its device.
+pub fn describe(device: &Device, id: &CmId) -> Result<HostInfo> {
+    let port = device.port(id.port())?;
+    Ok(HostInfo {
+        host: host_name(),
+        versions: Versions {
+            cqtrace: env!("CARGO_PKG_VERSION").to_owned(),
+            kernel: nix::sys::utsname::uname()
+                .map(|names| names.release().to_string_lossy().into_owned())
+                .unwrap_or_default(),
+            libibverbs: libibverbs_version(),
+            firmware: device.firmware(),
+        },
+        address: id
+            .local_address()
+            .map_or_else(String::new, |address| address.ip().to_string()),
+        device: device.name(),
+        port: id.port(),
+        link: port.link.to_string(),
+        link_bits_per_second: port.bits_per_second,
+        mtu: port.mtu,
+        gid: id.gid().to_string(),
+        software: device.is_software(),
+        numa_node: device.numa_node(),
+        host_clock: HostClock::get().name().to_owned(),
+        ..HostInfo::default()
+    })
+}

@@ -1,0 +1,73 @@
+//! Address handles, which say where a datagram goes.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::failure::created;
+use super::{Completion, DatagramPeer, MemoryRegion, Pd, Qp};
+use crate::error::Result;
+use crate::sys;
+
+/// A datagram's destination.
+pub struct AddressHandle {
+    raw: NonNull<sys::ibv_ah>,
+    pub(super) qp_num: u32,
+    pub(super) qkey: u32,
+    pd: Arc<Pd>,
+}
+
+// SAFETY: a handle never changes.
+unsafe impl Send for AddressHandle {}
+// SAFETY: as above.
+unsafe impl Sync for AddressHandle {}
+
+impl AddressHandle {
+    pub fn new(pd: &Arc<Pd>, peer: &DatagramPeer) -> Result<Self> {
+        let mut path = peer.path;
+        // SAFETY: the domain is alive, and the path is copied.
+        let raw = created(
+            unsafe { (pd.device().verbs.ibv_create_ah)(pd.raw(), &mut path) },
+            "create an address handle",
+        )?;
+        Ok(Self {
+            raw,
+            qp_num: peer.qp_num,
+            qkey: peer.qkey,
+            pd: pd.clone(),
+        })
+    }
+
+    /// Back to queue pair `qp_num` on the host that sent a datagram, whose routing header starts `buffer`.
+    /// The key is `qp`'s own.
+    pub fn for_reply(
+        qp: &Qp,
+        received: &Completion,
+        buffer: &MemoryRegion,
+        qp_num: u32,
+    ) -> Result<Self> {
+        let (verbs, mut wc) = (qp.pd.device().verbs, *received.raw());
+        let header = buffer.span(0, size_of::<sys::ibv_grh>()).cast();
+        let attributes = qp.query(sys::IBV_QP_QKEY | sys::IBV_QP_PORT)?;
+        // SAFETY: the queue pair's domain is alive, and the header lies in the page-aligned buffer.
+        let raw = unsafe {
+            (verbs.ibv_create_ah_from_wc)(qp.pd.raw(), &mut wc, header, attributes.port_num)
+        };
+        Ok(Self {
+            raw: created(raw, "address a reply")?,
+            qp_num,
+            qkey: attributes.qkey,
+            pd: qp.pd.clone(),
+        })
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_ah {
+        self.raw.as_ptr()
+    }
+}
+
+impl Drop for AddressHandle {
+    fn drop(&mut self) {
+        // SAFETY: every WR chain that points to it holds it, so none is left.
+        unsafe { (self.pd.device().verbs.ibv_destroy_ah)(self.raw()) };
+    }
+}
