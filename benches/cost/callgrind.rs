@@ -42,7 +42,10 @@ impl Counts {
             return Err("callgrind's columns are not the expected ones".into());
         }
         let mut counts = Self::default();
-        let (mut object, mut function, mut callee, mut lines) = ("", "", "", text.lines());
+        let mut object = "";
+        let mut function = "";
+        let mut callee = "";
+        let mut lines = text.lines();
         while let Some(line) = lines.next() {
             match line.split_once('=') {
                 Some(("ob", path)) => object = path.rsplit('/').next().unwrap_or(path),

@@ -136,11 +136,10 @@ impl Figure {
     }
 
     pub fn target(self, target: Target) -> Self {
-        let (own, compared) = (&self.cqtrace, "this target needs something to compare with");
-        let (ratio, other) = (
-            || self.ratio.expect(compared),
-            || &self.against.as_ref().expect(compared).1,
-        );
+        let own = &self.cqtrace;
+        let compared = "this target needs something to compare with";
+        let ratio = || self.ratio.expect(compared);
+        let other = || &self.against.as_ref().expect(compared).1;
         let met = match target {
             Target::AtLeast(least) => own.median >= least,
             Target::AtMost(most) => own.median <= most,

@@ -49,17 +49,13 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
 
 /// Rows a second: of an export, and of just writing and syncing a file of its size.
 fn save_and_copy(bed: &Bed, count: u64) -> Result<[f64; 2]> {
-    let (run, path) = (
-        bed.stream(count, 1, "--csv trace.csv", &Wrappers::default())?,
-        bed.scratch().join("trace.csv"),
-    );
+    let run = bed.stream(count, 1, "--csv trace.csv", &Wrappers::default())?;
+    let path = bed.scratch().join("trace.csv");
     let bytes = fs::metadata(&path)?.len();
     // Or the next would pay for deleting it.
     fs::remove_file(&path)?;
-    let (started, mut file) = (
-        Instant::now(),
-        BufWriter::with_capacity(1 << 18, File::create(&path)?),
-    );
+    let started = Instant::now();
+    let mut file = BufWriter::with_capacity(1 << 18, File::create(&path)?);
     io::copy(&mut io::repeat(b'1').take(bytes), &mut file)?;
     file.into_inner()?.sync_data()?;
     let seconds = started.elapsed().as_secs_f64();

@@ -97,7 +97,8 @@ fn polling_faults(process: u32) -> Option<f64> {
 /// Of both polling threads, read from outside every few milliseconds.
 fn page_faults(bed: &Bed, count: u64) -> Result<f64> {
     let watch = |ends: [u32; 2]| {
-        let (deadline, mut samples) = (Instant::now() + Duration::from_secs(120), Vec::new());
+        let deadline = Instant::now() + Duration::from_secs(120);
+        let mut samples = Vec::new();
         while Instant::now() < deadline {
             match ends.into_iter().map(polling_faults).sum::<Option<f64>>() {
                 None if !samples.is_empty() => break,
@@ -122,7 +123,8 @@ fn page_faults(bed: &Bed, count: u64) -> Result<f64> {
 pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
     let [short, long] = scale.under_callgrind;
     let difference = |run: &dyn Fn(u64) -> Result<String>| -> Result<Counts> {
-        let (shorter, longer) = (Counts::parse(&run(short)?)?, Counts::parse(&run(long)?)?);
+        let shorter = Counts::parse(&run(short)?)?;
+        let longer = Counts::parse(&run(long)?)?;
         if shorter.allocations == 0.0 {
             return Err("callgrind shows no allocation even in set-up".into());
         }
@@ -134,14 +136,13 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
                 .and_then(|_| take_log(bed, LOOP))
         })
     };
-    let (in_loop, mut extended) = (
-        callgrind::wrapper(LOG, Some(LOOP)),
-        Wrappers::extended_cqs(),
-    );
+    let in_loop = callgrind::wrapper(LOG, Some(LOOP));
+    let mut extended = Wrappers::extended_cqs();
     extended.client.extend(in_loop.clone());
     let [sender, receiver] = each_end(&in_loop);
-    let (sender, receiver, extended) =
-        (counted(&sender)?, counted(&receiver)?, counted(&extended)?);
+    let sender = counted(&sender)?;
+    let receiver = counted(&receiver)?;
+    let extended = counted(&extended)?;
     // Debian's perftest has no symbols, so all of it is counted.
     let whole = callgrind::wrapper(LOG, None);
     let perftest = difference(&|count| {

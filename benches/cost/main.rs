@@ -82,10 +82,8 @@ fn measure(args: &Args) -> Result<()> {
     if args.inside_lab {
         return lab::measure_inside(&Bed::in_lab(&programs)?);
     }
-    let (bed, scale) = (
-        Bed::emulated(&programs)?,
-        if args.quick { &QUICK } else { &FULL },
-    );
+    let bed = Bed::emulated(&programs)?;
+    let scale = if args.quick { &QUICK } else { &FULL };
     let mut report = Report::new(&programs)?;
     loop_cost::measure(&bed, scale, &mut report)?;
     if !args.loops {

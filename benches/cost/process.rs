@@ -22,7 +22,8 @@ pub struct Process {
 impl Process {
     /// What it prints goes to a file, since reading a pipe would take a core from it.
     pub fn start(command: &mut Command, output: &Path) -> Result<Self> {
-        let (description, file) = (format!("{command:?}"), File::create(output)?);
+        let description = format!("{command:?}");
+        let file = File::create(output)?;
         let child = command
             .stdin(Stdio::null())
             .stdout(file.try_clone()?)

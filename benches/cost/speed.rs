@@ -16,7 +16,8 @@ pub fn median_round_trips(runs: &[RoundTrips], unit_ns: f64) -> Result<Series> {
 }
 
 pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
-    let (rounds, count) = (scale.compared_rounds, scale.in_memory[1]);
+    let rounds = scale.compared_rounds;
+    let count = scale.in_memory[1];
     let rate = |connections, flags| {
         bed.stream(count, connections, flags, &Wrappers::default())?
             .spooled(false)?

@@ -86,7 +86,8 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
             .map(str::to_owned)
             .into()
     });
-    let (wrappers, count) = (Wrappers { client, server }, scale.in_memory[1]);
+    let wrappers = Wrappers { client, server };
+    let count = scale.in_memory[1];
     let runs: [(&str, &dyn Fn() -> Result<()>); 3] = [
         ("post list 1", &|| {
             bed.stream(count, 1, "", &wrappers).map(drop)

@@ -184,7 +184,8 @@ impl Bed {
 
     /// What the client printed.
     fn perftest(&self, program: &str, flags: &str, client_wrapper: &[String]) -> Result<String> {
-        let (program, args) = (Path::new(program), format!("{PERFTEST} {flags}"));
+        let program = Path::new(program);
+        let args = format!("{PERFTEST} {flags}");
         let server = self.start(0, &[], program, &args)?;
         // Its server does not say when it listens, and its client does not wait. The emulator does that for it.
         let lists_a_listener = || {

@@ -86,7 +86,9 @@ mod tests {
     use super::*;
 
     fn clock(stamps: Stamps, bits: u32) -> NicClock {
-        let (started, millihertz, mask) = (SECOND, 1_000_100_000_000, (1 << bits) - 1);
+        let started = SECOND;
+        let millihertz = 1_000_100_000_000;
+        let mask = (1 << bits) - 1;
         NicClock {
             started,
             ticks_at_start: 0xffff,

@@ -90,10 +90,8 @@ impl Truth {
         } else {
             "rx"
         };
-        let (pid, stamp) = (
-            self.pid,
-            stamp.map(|stamp| stamp.to_string()).unwrap_or_default(),
-        );
+        let pid = self.pid;
+        let stamp = stamp.map(|stamp| stamp.to_string()).unwrap_or_default();
         let _ = writeln!(
             self.lines,
             "{pid},{qp_num},{wr_id},{direction},{byte_len},{posted},{due},{stamp}"

@@ -101,7 +101,8 @@ impl Id {
         self.local = Some(local);
         self.raw.route.addr.__bindgen_anon_1.src_storage = to_c(local).0;
         if !local.ip().is_unspecified() {
-            (self.raw.verbs, self.raw.port_num) = (super::context(nic), 1);
+            self.raw.verbs = super::context(nic);
+            self.raw.port_num = 1;
             self.raw.pd = super::domains(nic).0.as_c();
             self.raw.route.addr.addr.ibaddr.sgid = Gid::new(nic.fabric.node, local.ip()).to_c();
             self.raw.route.addr.addr.ibaddr.pkey = 0xffff;
@@ -145,7 +146,8 @@ fn bind(nic: &mut Nic, mut id: Id, mut address: SocketAddr) -> Result {
         address.ip().is_unspecified() || is_on_device(address.ip()),
         libc::ENODEV,
     )?;
-    let (any_port, mut attempt) = (address.port() == 0, 0);
+    let any_port = address.port() == 0;
+    let mut attempt = 0;
     id.ports = loop {
         if any_port {
             address.set_port(id.ephemeral_port(nic, attempt));

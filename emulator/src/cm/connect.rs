@@ -56,13 +56,12 @@ fn compose(id: Id, kind: u32, param: &rdma_conn_param) -> Result<Message> {
         u8::MAX => Ok(MAX_READS),
         _ => require(count <= MAX_READS, libc::EINVAL).map(|()| count),
     };
-    (message.responder_resources, message.initiator_depth) = (
-        reads(param.responder_resources)?,
-        reads(param.initiator_depth)?,
-    );
-    (message.retry_count, message.rnr_retry_count) =
-        (param.retry_count.min(7), param.rnr_retry_count.min(7));
-    (message.port_space, message.qp_type) = (id.raw.ps, id.raw.qp_type);
+    message.responder_resources = reads(param.responder_resources)?;
+    message.initiator_depth = reads(param.initiator_depth)?;
+    message.retry_count = param.retry_count.min(7);
+    message.rnr_retry_count = param.rnr_retry_count.min(7);
+    message.port_space = id.raw.ps;
+    message.qp_type = id.raw.qp_type;
     message.qp_num = id.qp.map_or(param.qp_num, |qp| qp.raw.qp_num);
     Ok(message)
 }
@@ -185,7 +184,10 @@ extern "C" fn rdma_connect(mut id: Id, param: Option<&rdma_conn_param>) -> c_int
             }
         };
         match dialled {
-            Ok(link) => (id.state, id.partner) = (State::Connecting, Some((link, 0))),
+            Ok(link) => {
+                id.state = State::Connecting;
+                id.partner = Some((link, 0));
+            }
             Err(libc::ECONNREFUSED | libc::EPIPE | libc::ECONNRESET) => {
                 rejected(nic, id, &reject_message(NO_LISTENER))
             }
@@ -454,11 +456,14 @@ fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Option<()> {
     .ok()?;
     id.set_local(nic, destination);
     id.set_remote(request.source.into());
-    (id.state, id.partner, id.request) = (State::Requested, Some((link, request.from)), *request);
+    id.state = State::Requested;
+    id.partner = Some((link, request.from));
+    id.request = *request;
     id.ack_timeout = listener.ack_timeout;
     meet_partner(nic, id);
     let mut event = event_for(id, RDMA_CM_EVENT_CONNECT_REQUEST, 0, request);
-    (event.owner, event.raw.listen_id) = (listener, listener.as_c());
+    event.owner = listener;
+    event.raw.listen_id = listener.as_c();
     event.raise();
     Some(())
 }
@@ -470,7 +475,8 @@ fn replied(nic: &mut Nic, mut id: Id, link: LinkId, reply: &Message) {
     if id.raw.qp_type == IBV_QPT_UD {
         id.state = State::Finished;
         event.raw.param.ud.ah_attr = gid.unwrap_or_default().to_ah_attr();
-        (event.raw.param.ud.qp_num, event.raw.param.ud.qkey) = (reply.qp_num, RDMA_UDP_QKEY);
+        event.raw.param.ud.qp_num = reply.qp_num;
+        event.raw.param.ud.qkey = RDMA_UDP_QKEY;
     } else {
         id.state = State::Connected;
         start_qp(

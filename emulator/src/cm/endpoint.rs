@@ -37,7 +37,8 @@ fn look_up(
         let (mut wanted, mut found): (libc::addrinfo, _) = std::mem::zeroed();
         wanted.ai_flags =
             flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST);
-        (wanted.ai_family, wanted.ai_socktype) = (hints.ai_family, libc::SOCK_STREAM);
+        wanted.ai_family = hints.ai_family;
+        wanted.ai_socktype = libc::SOCK_STREAM;
         let code = libc::getaddrinfo(node, service, &wanted, &mut found);
         require(code == 0, code)?;
         let address = address::from_c((*found).ai_addr);
@@ -64,10 +65,8 @@ extern "C" fn rdma_getaddrinfo(
             address::from_c(address).ok()
         }
     };
-    let (mut source, mut destination) = (
-        hinted(hints.ai_src_addr, hints.ai_src_len),
-        hinted(hints.ai_dst_addr, hints.ai_dst_len),
-    );
+    let mut source = hinted(hints.ai_src_addr, hints.ai_src_len);
+    let mut destination = hinted(hints.ai_dst_addr, hints.ai_dst_len);
     if !node.is_null() || !service.is_null() {
         match look_up(node, service, &hints) {
             Ok(found) if hints.ai_flags as u32 & RAI_PASSIVE != 0 => source = Some(found),
@@ -105,12 +104,12 @@ extern "C" fn rdma_getaddrinfo(
         destination: storage(destination).0,
     });
     if source.is_some() {
-        (info.raw.ai_src_addr, info.raw.ai_src_len) =
-            ((&raw mut info.source).cast(), storage(source).1);
+        info.raw.ai_src_addr = (&raw mut info.source).cast();
+        info.raw.ai_src_len = storage(source).1;
     }
     if destination.is_some() {
-        (info.raw.ai_dst_addr, info.raw.ai_dst_len) =
-            ((&raw mut info.destination).cast(), storage(destination).1);
+        info.raw.ai_dst_addr = (&raw mut info.destination).cast();
+        info.raw.ai_dst_len = storage(destination).1;
     }
     nic::with(|nic| nic.census.add("address info"));
     *into = info.as_c();
@@ -163,7 +162,8 @@ extern "C" fn rdma_create_ep(
     pd: *mut ibv_pd,
     attr: Option<&mut ibv_qp_init_attr>,
 ) -> c_int {
-    let (ps, qp_type) = (info.ai_port_space as u32, info.ai_qp_type as u32);
+    let ps = info.ai_port_space as u32;
+    let qp_type = info.ai_qp_type as u32;
     let id = nic::set_up("rdma_create_ep", |nic| {
         id::create(nic, None, std::ptr::null_mut(), ps, qp_type)
     });
@@ -193,7 +193,8 @@ fn next_request(listener: Id) -> Result<Id> {
         return Err(libc::EINVAL);
     }
     let mut id = event.id;
-    (id.raw.event, id.synchronous) = (event.as_c(), true);
+    id.raw.event = event.as_c();
+    id.synchronous = true;
     let moved = nic::with(|nic| Channel::create(nic).map(|channel| id::move_to(nic, id, channel)));
     let prepared = moved.and_then(|()| {
         listener.qp_template.map_or(Ok(0), |mut attr| {

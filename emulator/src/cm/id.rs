@@ -149,7 +149,8 @@ pub extern "C" fn rdma_destroy_id(id: Id) -> c_int {
 
 /// Moves an id and the events that wait for it. A listener takes along the ids of requests that are waiting.
 pub fn move_to(nic: &mut Nic, mut id: Id, channel: Channel) {
-    let (mut old, moving) = (std::mem::replace(&mut id.channel, channel.hold()), id);
+    let mut old = std::mem::replace(&mut id.channel, channel.hold());
+    let moving = id;
     id.raw.channel = channel.as_c();
     for event in old.events.withdraw(|event| event.owner == moving) {
         event.raise();

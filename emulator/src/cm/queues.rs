@@ -45,15 +45,14 @@ fn destroy_cqs(mut id: Id) {
 
 fn create_qp(mut id: Id, attr: &mut ibv_qp_init_attr_ex) -> Result {
     if attr.comp_mask & IBV_QP_INIT_ATTR_PD == 0 || attr.pd.is_null() {
-        (attr.comp_mask, attr.pd) = (attr.comp_mask | IBV_QP_INIT_ATTR_PD, id.raw.pd);
+        attr.comp_mask = attr.comp_mask | IBV_QP_INIT_ATTR_PD;
+        attr.pd = id.raw.pd;
     }
     if attr.qp_type == IBV_QPT_XRC_RECV
         && (attr.comp_mask & IBV_QP_INIT_ATTR_XRCD == 0 || attr.xrcd.is_null())
     {
-        (attr.comp_mask, attr.xrcd) = (
-            attr.comp_mask | IBV_QP_INIT_ATTR_XRCD,
-            nic::with(super::domains).1.as_c(),
-        );
+        attr.comp_mask = attr.comp_mask | IBV_QP_INIT_ATTR_XRCD;
+        attr.xrcd = nic::with(super::domains).1.as_c();
     }
     if attr.send_cq.is_null() && id.raw.send_cq.is_null() && attr.cap.max_send_wr > 0 {
         (id.raw.send_cq_channel, id.raw.send_cq) = create_cq(id, attr.cap.max_send_wr)?;
@@ -64,21 +63,18 @@ fn create_qp(mut id: Id, attr: &mut ibv_qp_init_attr_ex) -> Result {
     fn or<T>(given: *mut T, own: *mut T) -> *mut T {
         if given.is_null() { own } else { given }
     }
-    (attr.send_cq, attr.recv_cq) = (
-        or(attr.send_cq, id.raw.send_cq),
-        or(attr.recv_cq, id.raw.recv_cq),
-    );
+    attr.send_cq = or(attr.send_cq, id.raw.send_cq);
+    attr.recv_cq = or(attr.recv_cq, id.raw.recv_cq);
     attr.srq = or(attr.srq, id.raw.srq);
 
     nic::set_up("rdma_create_qp", |nic| {
         // SAFETY: it is the program's PD or the library's.
         require(unsafe { (*attr.pd).context } == id.raw.verbs, libc::EINVAL)?;
         let mut qp = qp::create(nic, attr)?;
-        (qp.cm_id, qp.address_tag) = (
-            id.serial,
-            id.local.map_or(0, |local| Gid::tag_of(local.ip())),
-        );
-        (qp.attr.port_num, qp.attr.path_mtu) = (1, SETTINGS.profile.mtu());
+        qp.cm_id = id.serial;
+        qp.address_tag = id.local.map_or(0, |local| Gid::tag_of(local.ip()));
+        qp.attr.port_num = 1;
+        qp.attr.path_mtu = SETTINGS.profile.mtu();
         if attr.qp_type == IBV_QPT_UD {
             qp.attr.qkey = RDMA_UDP_QKEY;
         }
@@ -87,7 +83,9 @@ fn create_qp(mut id: Id, attr: &mut ibv_qp_init_attr_ex) -> Result {
         } else {
             IBV_QPS_INIT
         });
-        (id.qp, id.raw.qp, id.raw.pd) = (Some(qp), qp.as_c(), attr.pd);
+        id.qp = Some(qp);
+        id.raw.qp = qp.as_c();
+        id.raw.pd = attr.pd;
         Ok(())
     })
 }
@@ -117,7 +115,8 @@ pub extern "C" fn rdma_destroy_qp(mut id: Id) {
 
 fn create_srq(mut id: Id, attr: &mut ibv_srq_init_attr_ex) -> Result {
     if attr.comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 || attr.pd.is_null() {
-        (attr.comp_mask, attr.pd) = (attr.comp_mask | IBV_SRQ_INIT_ATTR_PD, id.raw.pd);
+        attr.comp_mask = attr.comp_mask | IBV_SRQ_INIT_ATTR_PD;
+        attr.pd = id.raw.pd;
     }
     if attr.comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0 && attr.srq_type == IBV_SRQT_XRC {
         if attr.comp_mask & IBV_SRQ_INIT_ATTR_XRCD == 0 || attr.xrcd.is_null() {
@@ -149,8 +148,8 @@ extern "C" fn rdma_create_srq_ex(id: Id, attr: &mut ibv_srq_init_attr_ex) -> c_i
 extern "C" fn rdma_create_srq(id: Id, pd: *mut ibv_pd, attr: &ibv_srq_init_attr) -> c_int {
     let mut extended = srq::extend(attr, pd);
     if id.raw.qp_type == IBV_QPT_XRC_RECV {
-        (extended.comp_mask, extended.srq_type) =
-            (extended.comp_mask | IBV_SRQ_INIT_ATTR_TYPE, IBV_SRQT_XRC);
+        extended.comp_mask = extended.comp_mask | IBV_SRQ_INIT_ATTR_TYPE;
+        extended.srq_type = IBV_SRQT_XRC;
     }
     rdma_create_srq_ex(id, &mut extended)
 }

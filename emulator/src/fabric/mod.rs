@@ -154,7 +154,8 @@ impl Fabric {
     }
 
     fn add_link(&mut self, host: &Host, socket: Socket, dialled: bool) -> Result<LinkId> {
-        let (id, pid) = (self.next_link, socket.trusted_pid()?);
+        let id = self.next_link;
+        let pid = socket.trusted_pid()?;
         self.next_link += 1;
         socket.send(
             Message::new(HELLO, 0),

@@ -39,7 +39,8 @@ impl Peer {
     pub fn new(link: LinkId, file: File, memory: File) -> Result<Self> {
         let host = Host::open(file)?;
         let node = host.directory.node.load(Relaxed) as u16;
-        let (endpoints, outlets) = (Mappings(RefCell::default()), Mappings(RefCell::default()));
+        let endpoints = Mappings(RefCell::default());
+        let outlets = Mappings(RefCell::default());
         Ok(Self {
             node,
             link,

@@ -99,7 +99,8 @@ fn greet(nic: &mut Nic, id: LinkId, files: Vec<OwnedFd>) -> Result {
         .links
         .get_mut(&id)
         .expect("the greeting came over it");
-    (link.node, link.peer) = (Some(peer.node), Some(Rc::new(peer)));
+    link.node = Some(peer.node);
+    link.peer = Some(Rc::new(peer));
     wire::queue::retry_in_background(nic);
     Ok(())
 }

@@ -118,8 +118,8 @@ impl Socket {
             match files {
                 Some(files) => {
                     rights.header.cmsg_len = size_of::<Rights>() as _;
-                    (rights.header.cmsg_level, rights.header.cmsg_type) =
-                        (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+                    rights.header.cmsg_level = libc::SOL_SOCKET;
+                    rights.header.cmsg_type = libc::SCM_RIGHTS;
                     rights.files = files;
                     header.msg_control = std::ptr::from_mut(rights).cast();
                 }
@@ -161,8 +161,9 @@ fn with_header<T>(
     };
     // SAFETY: both are C structs for which zeros are valid.
     let (mut header, rights): (libc::msghdr, _) = unsafe { std::mem::zeroed() };
-    (header.msg_iov, header.msg_iovlen, header.msg_controllen) =
-        (&mut part, 1, size_of::<Rights>() as _);
+    header.msg_iov = &mut part;
+    header.msg_iovlen = 1;
+    header.msg_controllen = size_of::<Rights>() as _;
     call(
         &mut header,
         &mut Rights {

@@ -85,7 +85,8 @@ impl Endpoint {
         max_sge: u32,
         max_tags: u32,
     ) -> Result<Self> {
-        let (ring_len, max_sge) = (max_wr.next_power_of_two(), max_sge.max(1));
+        let ring_len = max_wr.next_power_of_two();
+        let max_sge = max_sge.max(1);
         let words = (ring_len * (1 + 2 * max_sge)) as usize + max_tags as usize * TAG_WORDS;
         let segment = host.allocate::<Header>(8 * words)?;
         segment.ring_len.store(ring_len, Relaxed);

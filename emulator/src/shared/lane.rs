@@ -214,7 +214,8 @@ impl Lane {
     /// The record fits.
     #[inline(always)]
     unsafe fn point_to_shelf(&self, record: Record, place: usize) {
-        let (here, end) = (self.here(), self.position.get() + SHELVED_RECORD);
+        let here = self.here();
+        let end = self.position.get() + SHELVED_RECORD;
         // The reader's core holds the lines ahead, and the store would wait for them.
         prefetch_for_writing(here.wrapping_byte_add(512).cast());
         self.shelf_needed_until[place].set(end);
@@ -232,10 +233,8 @@ impl Lane {
     /// The record fits, and `payload` points to `record.len()` bytes, at most [`MAX_CARRIED`].
     #[inline(always)]
     pub unsafe fn write(&self, record: Record, payload: *const u8) {
-        let (place, may_shelve) = (
-            place_for(payload),
-            record.qp_num() != 0 && record.may_be_shelved(),
-        );
+        let place = place_for(payload);
+        let may_shelve = record.qp_num() != 0 && record.may_be_shelved();
         // SAFETY: the reader has left this part of the ring, and any place on the shelf that is written.
         unsafe {
             if may_shelve && self.repeat(record.qp_num(), payload, record.len()) {

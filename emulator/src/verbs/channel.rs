@@ -53,7 +53,8 @@ extern "C" fn ibv_get_cq_event(
     or_minus_one(events::wait(channel.raw.fd, |_| {
         let mut source = channel.events.pop()?;
         source.unacknowledged += 1;
-        (*cq, *context) = (source.as_c(), source.raw.cq_context);
+        *cq = source.as_c();
+        *context = source.raw.cq_context;
         Some(())
     }))
 }

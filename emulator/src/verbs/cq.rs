@@ -61,7 +61,8 @@ fn create(
     // SAFETY: the program got it from `ibv_create_comp_channel`.
     let channel = unsafe { Channel::from_c(attr.channel) };
     let is_express = SETTINGS.profile.express && channel.is_none();
-    let (cq_context, cqe) = (attr.cq_context, attr.cqe as c_int);
+    let cq_context = attr.cq_context;
+    let cqe = attr.cqe as c_int;
     let mut cq = Cq::new(CompletionQueue {
         raw: ibv_cq_ex {
             context,
@@ -271,7 +272,8 @@ impl Cq {
         if self.has_news() {
             self.collect(nic);
         }
-        let (now, before) = (if self.is_express { 0 } else { clock::now() }, self.ripe);
+        let now = if self.is_express { 0 } else { clock::now() };
+        let before = self.ripe;
         while self
             .completions
             .get(self.ripe)
@@ -308,7 +310,8 @@ impl Cq {
     /// Removes the completions of a queue that is being destroyed, as providers do.
     pub fn purge(mut self, nic: &mut Nic, number: u32) {
         self.express.sent.forget(number);
-        let (mut index, mut ripe) = (0, self.ripe);
+        let mut index = 0;
+        let mut ripe = self.ripe;
         let ripe_before = ripe;
         self.completions.retain_mut(|completion| {
             let unwanted = completion.qp_num == number || completion.queue == number;

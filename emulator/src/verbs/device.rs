@@ -83,7 +83,9 @@ pub fn new_context() -> Context {
 
     let context = &mut extended.context;
     context.device = std::ptr::from_ref(&*DEVICE).cast_mut();
-    (context.cmd_fd, context.async_fd, context.num_comp_vectors) = (-1, -1, COMP_VECTORS as c_int);
+    context.cmd_fd = -1;
+    context.async_fd = -1;
+    context.num_comp_vectors = COMP_VECTORS as c_int;
     // This marks a context as the tail of a `verbs_context`.
     context.abi_compat = std::ptr::without_provenance_mut(usize::MAX);
     context.ops.poll_cq = entry!(poll::poll_cq);
@@ -168,7 +170,9 @@ extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
 
 fn attributes(nic: &Nic) -> ibv_device_attr_ex {
     let profile = &SETTINGS.profile;
-    let (many, reads, sge) = (SLOTS as c_int, MAX_READS.into(), MAX_SGE as c_int);
+    let many = SLOTS as c_int;
+    let reads = MAX_READS.into();
+    let sge = MAX_SGE as c_int;
     let srq = |limit| if profile.srq { limit } else { 0 };
     let device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | if profile.xrc { IBV_DEVICE_XRC } else { 0 };
     let orig_attr = ibv_device_attr {

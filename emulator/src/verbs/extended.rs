@@ -181,7 +181,8 @@ extern "C" fn end_poll(cq: Cq) {
 }
 
 fn present(mut cq: Cq, completion: Completion) -> c_int {
-    (cq.raw.wr_id, cq.raw.status) = (completion.wr_id, completion.status);
+    cq.raw.wr_id = completion.wr_id;
+    cq.raw.status = completion.status;
     cq.current = completion;
     0
 }
@@ -224,14 +225,13 @@ fn present_success(
         flags,
     }: Success,
 ) -> c_int {
-    (cq.raw.wr_id, cq.raw.status) = (wr_id, IBV_WC_SUCCESS);
+    cq.raw.wr_id = wr_id;
+    cq.raw.status = IBV_WC_SUCCESS;
     let current = &mut cq.current;
-    (
-        current.opcode,
-        current.flags,
-        current.byte_len,
-        current.imm,
-        current.qp_num,
-    ) = (opcode, flags, byte_len, imm, qp_num);
+    current.opcode = opcode;
+    current.flags = flags;
+    current.byte_len = byte_len;
+    current.imm = imm;
+    current.qp_num = qp_num;
     0
 }

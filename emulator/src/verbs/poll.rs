@@ -179,10 +179,8 @@ impl Cq {
 
 /// Frees the places in a queue that a completion stands for. As on mlx5, only polling does that.
 pub fn give_back(nic: &mut Nic, completion: &mut Completion) {
-    let (qp, srq) = (
-        nic.qps.get(&completion.queue).copied(),
-        nic.srqs.get(&completion.queue).copied(),
-    );
+    let qp = nic.qps.get(&completion.queue).copied();
+    let srq = nic.srqs.get(&completion.queue).copied();
     match (completion.frees, qp, srq) {
         (FREES_SENDS, Some(mut qp), _) => {
             qp.unpolled_sends = qp.unpolled_sends.saturating_sub(completion.amount)

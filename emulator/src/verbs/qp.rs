@@ -130,10 +130,13 @@ fn check_type(attr: &ibv_qp_init_attr_ex) -> Result {
 /// Exactly what is asked for, so that a program which counts on more is found out.
 fn grant(mut cap: ibv_qp_cap, sends: bool, receives: bool) -> Result<ibv_qp_cap> {
     if !receives {
-        (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
+        cap.max_recv_wr = 0;
+        cap.max_recv_sge = 0;
     }
     if !sends {
-        (cap.max_send_wr, cap.max_send_sge, cap.max_inline_data) = (0, 0, 0);
+        cap.max_send_wr = 0;
+        cap.max_send_sge = 0;
+        cap.max_inline_data = 0;
     }
     require(cap.max_send_wr.max(cap.max_recv_wr) <= MAX_WR, libc::EINVAL)?;
     require(
@@ -152,10 +155,8 @@ fn grant(mut cap: ibv_qp_cap, sends: bool, receives: bool) -> Result<ibv_qp_cap>
 
 pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     check_type(attr)?;
-    let (target, initiator) = (
-        attr.qp_type == IBV_QPT_XRC_RECV,
-        attr.qp_type == IBV_QPT_XRC_SEND,
-    );
+    let target = attr.qp_type == IBV_QPT_XRC_RECV;
+    let initiator = attr.qp_type == IBV_QPT_XRC_SEND;
     // SAFETY: the program made these objects, and the QP's type and the mask say which are given.
     let (domain, send_cq, recv_cq, srq) = unsafe {
         let given = |flag| attr.comp_mask & flag != 0;

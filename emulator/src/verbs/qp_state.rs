@@ -12,7 +12,8 @@ use crate::wire::queue;
 #[unsafe(no_mangle)]
 extern "C" fn ibv_modify_qp(mut qp: Qp, attr: &ibv_qp_attr, mask: u32) -> c_int {
     or_code(nic::set_up("ibv_modify_qp", |nic| {
-        let (from, connected) = (qp.raw.state, qp.raw.qp_type != IBV_QPT_UD);
+        let from = qp.raw.state;
+        let connected = qp.raw.qp_type != IBV_QPT_UD;
         let to = if mask & IBV_QP_STATE == 0 {
             from
         } else {
@@ -55,7 +56,8 @@ extern "C" fn ibv_query_qp(
     init: &mut ibv_qp_init_attr,
 ) -> c_int {
     or_code(nic::set_up("ibv_query_qp", |_| {
-        let (state, cap) = (qp.endpoint.state.load(SeqCst), qp.cap);
+        let state = qp.endpoint.state.load(SeqCst);
+        let cap = qp.cap;
         *attr = ibv_qp_attr {
             qp_state: state,
             cur_qp_state: state,

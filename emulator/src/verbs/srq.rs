@@ -86,10 +86,8 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
         )?;
     }
 
-    let (number, max_tags) = (
-        nic.queue_numbers.take()?,
-        tags.map_or(0, |tags| tags.max_num_tags),
-    );
+    let number = nic.queue_numbers.take()?;
+    let max_tags = tags.map_or(0, |tags| tags.max_num_tags);
     let endpoint = Endpoint::create(
         &nic.host,
         number,
@@ -105,7 +103,8 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
     endpoint
         .inbox
         .store(cq.map_or(0, |cq| cq.inbox.shared.offset), SeqCst);
-    let (context, srq_context) = (pd.raw.context, attr.srq_context);
+    let context = pd.raw.context;
+    let srq_context = attr.srq_context;
     let raw = ibv_srq {
         context,
         srq_context,
@@ -113,7 +112,8 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
         handle: number,
         ..Default::default()
     };
-    let (attr, tag_list) = (attr.attr, tags.map(TagList::new));
+    let attr = attr.attr;
+    let tag_list = tags.map(TagList::new);
     let srq = Srq::new(SharedReceiveQueue {
         raw,
         attr,

@@ -28,7 +28,8 @@ pub struct TagList {
 
 impl TagList {
     pub fn new(cap: ibv_tm_cap) -> Self {
-        let (free_slots, max_ops) = ((0..cap.max_num_tags).rev().collect(), cap.max_ops);
+        let free_slots = (0..cap.max_num_tags).rev().collect();
+        let max_ops = cap.max_ops;
         Self {
             free_slots,
             newest_tag: 0,
@@ -96,11 +97,9 @@ impl TagList {
         self.unreported_ops += 1;
         Ok(
             (op.flags as u32 & IBV_OPS_SIGNALED != 0 || status != IBV_WC_SUCCESS).then(|| {
-                let (now, wr_id, amount) = (
-                    clock::now(),
-                    op.wr_id,
-                    std::mem::take(&mut self.unreported_ops),
-                );
+                let now = clock::now();
+                let wr_id = op.wr_id;
+                let amount = std::mem::take(&mut self.unreported_ops);
                 let frees = FREES_LIST_OPERATIONS;
                 Completion {
                     due: now,

@@ -138,13 +138,15 @@ fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> Attempt<Recei
         report::abort("a rendezvous message was sent, and only eager tag matching is emulated");
     }
     let fields = u128::from_be_bytes(*header);
-    (completion.opcode, completion.tag, completion.app_ctx) =
-        (IBV_WC_TM_RECV, fields as u64, (fields >> 64) as u32);
+    completion.opcode = IBV_WC_TM_RECV;
+    completion.tag = fields as u64;
+    completion.app_ctx = (fields >> 64) as u32;
     match tags.find(completion.tag, route.receives.has_receive()) {
         Match::Expected { slot, receive } => {
             completion.flags |= IBV_WC_TM_MATCH | IBV_WC_TM_DATA_VALID;
-            (completion.frees, completion.amount, completion.byte_len) =
-                (FREES_TAG, slot, payload.len() as u32);
+            completion.frees = FREES_TAG;
+            completion.amount = slot;
+            completion.byte_len = payload.len() as u32;
             arrival.bytes = payload;
             Ok(receive)
         }

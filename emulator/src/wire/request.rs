@@ -84,7 +84,8 @@ impl Request {
             }))
         };
         let signalled = qp.signal_all || wr.send_flags & IBV_SEND_SIGNALED != 0;
-        let (destination, faults) = (destination(qp, wr)?, Faults::default());
+        let destination = destination(qp, wr)?;
+        let faults = Faults::default();
         Ok(Self {
             wr_id: wr.wr_id,
             operation,

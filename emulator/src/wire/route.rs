@@ -121,7 +121,8 @@ impl Route {
                 Outlet::open(&peer.host, inbox, nic.fabric.node, express)
             })
         };
-        let (here, there) = (&nic.host.directory, &peer.host.directory);
+        let here = &nic.host.directory;
+        let there = &peer.host.directory;
         Ok(Self {
             outlet: inbox.map(outlet).transpose().map_err(unreachable)?,
             delay_out: here.delay_towards(there, destination.gid.tag),

@@ -263,13 +263,11 @@ fn send_datagram(nic: &mut Nic, mut qp: Qp, request: &Request, left: u64) -> Att
     if request.len as usize > SETTINGS.profile.mtu_bytes() {
         return failed(IBV_WC_LOC_LEN_ERR);
     }
-    let (source, destination) = (
-        Gid {
-            node: nic.fabric.node,
-            tag: qp.address_tag,
-        },
-        request.destination,
-    );
+    let source = Gid {
+        node: nic.fabric.node,
+        tag: qp.address_tag,
+    };
+    let destination = request.destination;
     let [length_high, length_low] = (request.len as u16).to_be_bytes();
     let grh_start = [0x60, 0, 0, 0, length_high, length_low, 0x1b, 64];
     let bytes = [
@@ -311,7 +309,8 @@ fn land_datagram(nic: &mut Nic, qp: Qp, datagram: &Datagram, left: u64) -> Attem
     }
     let mut completion = completion(nic, qp, &route, datagram.imm, left, datagram.bytes.len());
     completion.flags |= IBV_WC_GRH;
-    let (bytes, posted_len) = (&datagram.bytes, datagram.bytes.len() - GRH_BYTES);
+    let bytes = &datagram.bytes;
+    let posted_len = datagram.bytes.len() - GRH_BYTES;
     deliver(
         nic,
         &route,

@@ -8,7 +8,8 @@ use crate::sys::*;
 fn only_loopback_addresses_are_on_the_device() {
     passes("", || {
         assert_eq!(Id::new(RC).bind("192.0.2.1:0"), Err(libc::ENODEV));
-        let (near, far) = (Id::new(RC), Id::new(RC));
+        let near = Id::new(RC);
+        let far = Id::new(RC);
         near.bind("127.1.2.3:0").unwrap();
         assert!(!near.raw().verbs.is_null());
         assert_ne!(
@@ -79,7 +80,8 @@ fn refusals_look_as_they_do_on_each_network() {
     for (profile, plan, kind, statuses) in cases {
         passes(profile, || {
             let nobody = End::dialling(plan).id.expect(kind);
-            let (listener, client) = (Id::listening(plan), End::dialling(plan));
+            let listener = Id::listening(plan);
+            let client = End::dialling(plan);
             assert_eq!(
                 c!(rdma_reject(
                     listener.next_request().0,

@@ -93,13 +93,11 @@ fn flood() {
 fn a_sender_stopped_at_any_instant_holds_up_no_other() {
     passes("", || {
         let senders = [(); 2].map(|()| Child::stopped(flood));
-        let (listener, plan) = (
-            Id::listening(RC),
-            Plan {
-                receives: Receives::Shared,
-                ..RC
-            },
-        );
+        let listener = Id::listening(RC);
+        let plan = Plan {
+            receives: Receives::Shared,
+            ..RC
+        };
         senders[0].resume();
         let server = End::accepting(listener, plan);
         senders[1].resume();

@@ -5,13 +5,11 @@ use crate::scenario::passes;
 use crate::sys::*;
 
 fn query_clock(end: End) -> u64 {
-    let (context, mut values) = (
-        end.id.raw().verbs,
-        ibv_values_ex {
-            comp_mask: 1,
-            ..Default::default()
-        },
-    );
+    let context = end.id.raw().verbs;
+    let mut values = ibv_values_ex {
+        comp_mask: 1,
+        ..Default::default()
+    };
     assert_eq!(
         c!(extended(context).query_rt_values.unwrap()(
             context,
@@ -166,10 +164,8 @@ fn profiles_advertise_their_clocks() {
     ];
     for (profile, bits, khz, readable) in clocks {
         passes(profile, || {
-            let (context, mut attr) = (
-                Id::new(RC).resolve(RC).raw().verbs,
-                ibv_device_attr_ex::default(),
-            );
+            let context = Id::new(RC).resolve(RC).raw().verbs;
+            let mut attr = ibv_device_attr_ex::default();
             c!(extended(context).query_device_ex.unwrap()(
                 context,
                 std::ptr::null(),

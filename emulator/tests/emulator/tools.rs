@@ -55,14 +55,12 @@ fn converse(settings: &str, server: &str, client: &str, expected: &str) {
     if !is_installed(server) || !is_installed(client) {
         return;
     }
-    let (fabric, tcp_port) = (
-        new_fabric(),
-        TcpListener::bind("127.0.0.1:0")
-            .unwrap()
-            .local_addr()
-            .unwrap()
-            .port(),
-    );
+    let fabric = new_fabric();
+    let tcp_port = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port();
     let start = |command_line: &str| {
         start(
             &command_line.replace("TCP_PORT", &tcp_port.to_string()),

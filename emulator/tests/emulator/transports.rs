@@ -8,7 +8,9 @@ use crate::sys::*;
 
 fn one_sided(opcode: ibv_wr_opcode, target: ibv_sge) -> impl FnOnce(&mut ibv_send_wr) {
     move |wr| {
-        (wr.opcode, wr.wr.rdma.remote_addr, wr.wr.rdma.rkey) = (opcode, target.addr, target.lkey)
+        wr.opcode = opcode;
+        wr.wr.rdma.remote_addr = target.addr;
+        wr.wr.rdma.rkey = target.lkey;
     }
 }
 
@@ -24,7 +26,8 @@ fn sends_gather_scatter_and_carry_immediates() {
             assert_eq!(server.post_receive(6, &[]), 0);
             client.store(0, b"abc-def");
             let with_imm = |wr: &mut ibv_send_wr| {
-                (wr.opcode, wr.__bindgen_anon_1.imm_data) = (IBV_WR_SEND_WITH_IMM, 77)
+                wr.opcode = IBV_WR_SEND_WITH_IMM;
+                wr.__bindgen_anon_1.imm_data = 77;
             };
             assert_eq!(
                 client.post(1, &[client.span(0, 3), client.span(4, 3)], with_imm),
@@ -56,9 +59,11 @@ fn writes_reads_and_atomics_reach_the_peers_memory() {
         let word = server.span(64, 8);
         let atomic = |opcode, compare_add, swap| {
             move |wr: &mut ibv_send_wr| {
-                (wr.opcode, wr.wr.atomic.remote_addr, wr.wr.atomic.rkey) =
-                    (opcode, word.addr, word.lkey);
-                (wr.wr.atomic.compare_add, wr.wr.atomic.swap) = (compare_add, swap);
+                wr.opcode = opcode;
+                wr.wr.atomic.remote_addr = word.addr;
+                wr.wr.atomic.rkey = word.lkey;
+                wr.wr.atomic.compare_add = compare_add;
+                wr.wr.atomic.swap = swap;
             }
         };
         client.post(
@@ -241,7 +246,8 @@ fn connections_share_an_srq() {
             receives: Receives::Shared,
             ..RC
         });
-        let (listener, second) = (Id::listening(RC), End::dialling(RC));
+        let listener = Id::listening(RC);
+        let second = End::dialling(RC);
         let other = server.with_qp(listener.next_request(), RC).unwrap();
         other.id.accept(RC, b"");
         server.expect_messages(2, 64);
@@ -273,7 +279,8 @@ fn xrc_id(qp_type: ibv_qp_type) -> Id {
         ai_port_space: RDMA_PS_IB as i32,
         ..Default::default()
     };
-    let (mut info, mut id) = (null_mut(), null_mut());
+    let mut info = null_mut();
+    let mut id = null_mut();
     assert_eq!(
         c!(rdma_getaddrinfo(
             c"127.0.0.1".as_ptr(),
@@ -296,7 +303,8 @@ fn xrc_reaches_only_srqs_of_the_targets_domain() {
         let client = End::new(xrc_id(IBV_QPT_XRC_SEND), RC);
         assert_eq!(client.id.connect(RC, b""), 0);
         let server = End::without_qp(listener.next_request(), RC);
-        let (context, verbs) = (server.id.raw().verbs, extended(server.id.raw().verbs));
+        let context = server.id.raw().verbs;
+        let verbs = extended(server.id.raw().verbs);
         let [(xrcd, own), (_, foreign)] = [(); 2].map(|()| {
             let xrcd = c!(verbs.open_xrcd.unwrap()(
                 context,
@@ -306,15 +314,13 @@ fn xrc_reaches_only_srqs_of_the_targets_domain() {
                     oflags: libc::O_CREAT
                 }
             ));
-            let (attr, pd, cq) = (
-                ibv_srq_attr {
-                    max_wr: 1,
-                    max_sge: 1,
-                    srq_limit: 0,
-                },
-                server.pd,
-                server.receives.0,
-            );
+            let attr = ibv_srq_attr {
+                max_wr: 1,
+                max_sge: 1,
+                srq_limit: 0,
+            };
+            let pd = server.pd;
+            let cq = server.receives.0;
             let mut attr = ibv_srq_init_attr_ex {
                 attr,
                 comp_mask: 15,
@@ -324,7 +330,8 @@ fn xrc_reaches_only_srqs_of_the_targets_domain() {
                 cq,
                 ..Default::default()
             };
-            let (srq, mut number) = (c!(verbs.create_srq_ex.unwrap()(context, &mut attr)), 0);
+            let srq = c!(verbs.create_srq_ex.unwrap()(context, &mut attr));
+            let mut number = 0;
             assert_eq!(c!(verbs.get_srq_num.unwrap()(srq, &mut number)), 0);
             End { srq, ..server }.expect_messages(1, 64);
             (xrcd, number)
@@ -365,8 +372,11 @@ fn list_operation(end: End, opcode: u32, tag: u64, seen: u32) -> i32 {
         ..Default::default()
     };
     op.tm.unexpected_cnt = seen;
-    (op.tm.add.recv_wr_id, op.tm.add.sg_list, op.tm.add.num_sge) = (tag, &raw mut span, 1);
-    (op.tm.add.tag, op.tm.add.mask) = (tag, !0xff);
+    op.tm.add.recv_wr_id = tag;
+    op.tm.add.sg_list = &raw mut span;
+    op.tm.add.num_sge = 1;
+    op.tm.add.tag = tag;
+    op.tm.add.mask = !0xff;
     c!(extended(end.id.raw().verbs).post_srq_ops.unwrap()(
         end.srq,
         &mut op,
@@ -389,7 +399,8 @@ fn send_tagged(end: End, tag: u64, payload: &[u8]) {
 /// The `wr_id`, opcode, flags, length and tag of the next completion.
 fn next_tagged(cq: Cq) -> (u64, u32, u32, u32, u64) {
     cq.await_batch();
-    let (ex, mut info) = (cq.ex(), ibv_wc_tm_info::default());
+    let ex = cq.ex();
+    let mut info = ibv_wc_tm_info::default();
     c!(ex.read_tm_info.unwrap()(cq.0.cast(), &mut info));
     let fields = (
         ex.wr_id,

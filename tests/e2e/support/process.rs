@@ -42,7 +42,8 @@ impl Command {
 
     #[track_caller]
     pub fn spawn(mut self) -> Process {
-        let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+        let stdout = NamedTempFile::new().unwrap();
+        let stderr = NamedTempFile::new().unwrap();
         let line = self
             .0
             .get_args()
@@ -234,7 +235,8 @@ impl Process {
         let status = eventually(&format!("{} to end", self.line), || {
             self.child.try_wait().unwrap()
         });
-        let (stdout, stderr) = (text(&self.stdout), self.stderr());
+        let stdout = text(&self.stdout);
+        let stderr = self.stderr();
         Finished {
             line: self.line.clone(),
             status: status.code(),

@@ -28,7 +28,8 @@ pub struct Poller {
 
 impl Poller {
     pub fn with_room_for(completions: usize) -> Self {
-        let (sent, doorbell_seen) = (Sent::with_room_for(completions), AtomicU32::new(0));
+        let sent = Sent::with_room_for(completions);
+        let doorbell_seen = AtomicU32::new(0);
         Self {
             sent,
             turn: 0,

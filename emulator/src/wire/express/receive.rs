@@ -38,7 +38,8 @@ pub extern "C" fn post_recv(
     if !qp.express.eligible || qp.has_failed() {
         return post::post_recv(qp, first, bad);
     }
-    let (mut posted, mut left) = (qp.posted, Some(first));
+    let mut posted = qp.posted;
+    let mut left = Some(first);
     let room = qp
         .reaped
         .wrapping_add(qp.cap.max_recv_wr)
@@ -56,7 +57,8 @@ pub extern "C" fn post_recv(
         let (span, next) = unsafe { (&*wr.sg_list, wr.next.as_ref()) };
         wr_id.store(wr.wr_id, Relaxed);
         store_span(address, rest, span);
-        (posted, left) = (posted.wrapping_add(1), next);
+        posted = posted.wrapping_add(1);
+        left = next;
     }
     let has_moved = posted != std::mem::replace(&mut qp.posted, posted);
     qp.endpoint.posted.0.store(posted, Release);
@@ -122,10 +124,8 @@ pub fn receive_repeats(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
         ..=64 => fill::<true>(first, lane.unread(), receives, into),
         _ => fill::<false>(first, lane.unread(), receives, into),
     };
-    (qp.arrived, qp.reaped) = (
-        qp.arrived.wrapping_add(count as u32),
-        qp.reaped.wrapping_add(count as u32),
-    );
+    qp.arrived = qp.arrived.wrapping_add(count as u32);
+    qp.reaped = qp.reaped.wrapping_add(count as u32);
     lane.skip(count as u64 * first.size());
     count
 }
@@ -164,8 +164,10 @@ fn fill<const SHORT: bool>(
 
 #[inline(always)]
 fn success(wr_id: u64, record: Record) -> Success {
-    let (qp_num, byte_len, imm, flags) =
-        (record.qp_num(), record.len(), record.imm(), record.flags());
+    let qp_num = record.qp_num();
+    let byte_len = record.len();
+    let imm = record.imm();
+    let flags = record.flags();
     Success {
         wr_id,
         qp_num,
@@ -219,9 +221,13 @@ pub fn unpack(qp: Qp, record: &Record, payload: &[u8]) -> Completion {
         // SAFETY: the program says that this is its buffer.
         unsafe { copy(part.as_ptr(), span.addr as *mut u8, part.len()) };
     }
-    let (qp_num, byte_len, imm, flags) =
-        (record.qp_num(), record.len(), record.imm(), record.flags());
-    let (wr_id, opcode, frees) = (receive.wr_id, IBV_WC_RECV, FREES_RECEIVE);
+    let qp_num = record.qp_num();
+    let byte_len = record.len();
+    let imm = record.imm();
+    let flags = record.flags();
+    let wr_id = receive.wr_id;
+    let opcode = IBV_WC_RECV;
+    let frees = FREES_RECEIVE;
     Completion {
         wr_id,
         status,

@@ -219,7 +219,8 @@ fn wait_for_room(mut qp: Qp, len: u32) -> Attempt {
 /// Sends a request that came the ordinary way, if it is a small send. Otherwise gets the peer's counter ready for it.
 pub fn transmit(mut qp: Qp, route: &Rc<Route>, request: &Request) -> Option<Attempt> {
     if qp.express.route.is_none() {
-        (qp.express.route, qp.express.remote_qp) = (Some(route.clone()), route.qp_num);
+        qp.express.route = Some(route.clone());
+        qp.express.remote_qp = route.qp_num;
     }
     if !matches!(request.operation, Operation::Send) || request.len > MAX_CARRIED {
         route.qp.taken.store(qp.express.taken, Release);
@@ -238,7 +239,8 @@ pub fn transmit(mut qp: Qp, route: &Rc<Route>, request: &Request) -> Option<Atte
 /// Catches up with any receive that a request took the ordinary way.
 pub fn resume(mut qp: Qp, route: &Route) {
     let taken = route.qp.taken.load(Acquire);
-    (qp.express.taken, qp.express.posted) = (taken, taken);
+    qp.express.taken = taken;
+    qp.express.posted = taken;
 }
 
 pub fn suspend(mut qp: Qp) {

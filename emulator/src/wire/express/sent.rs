@@ -67,7 +67,8 @@ impl Sent {
     /// Takes up to `most`, as far as the ring's end.
     #[inline(always)]
     fn take(&mut self, most: usize) -> &[Entry] {
-        let (waiting, first) = (self.added - self.polled, self.polled & self.mask);
+        let waiting = self.added - self.polled;
+        let first = self.polled & self.mask;
         if waiting > self.ring.len() {
             crate::report::abort("CQ overrun: more sends completed than it holds");
         }
@@ -99,7 +100,9 @@ impl Sent {
             *place = alike;
             // SAFETY: it has just been written.
             let wc = unsafe { place.assume_init_mut() };
-            (wc.wr_id, wc.qp_num, wc.opcode) = (entry.wr_id, entry.qp_num, entry.opcode);
+            wc.wr_id = entry.wr_id;
+            wc.qp_num = entry.qp_num;
+            wc.opcode = entry.opcode;
         }
         taken.len()
     }

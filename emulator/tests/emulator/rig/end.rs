@@ -41,14 +41,12 @@ impl End {
                     | IBV_SRQ_INIT_ATTR_PD
                     | IBV_SRQ_INIT_ATTR_CQ
                     | IBV_SRQ_INIT_ATTR_TM;
-                let (srq_type, cq, tm_cap) = (
-                    IBV_SRQT_TM,
-                    receives.0,
-                    ibv_tm_cap {
-                        max_num_tags: 2,
-                        max_ops: 8,
-                    },
-                );
+                let srq_type = IBV_SRQT_TM;
+                let cq = receives.0;
+                let tm_cap = ibv_tm_cap {
+                    max_num_tags: 2,
+                    max_ops: 8,
+                };
                 let mut attr = ibv_srq_init_attr_ex {
                     attr,
                     comp_mask,
@@ -80,7 +78,8 @@ impl End {
 
     /// These resources, with a new QP on `id`.
     pub fn with_qp(self, id: Id, plan: Plan) -> Result<Self, i32> {
-        let (depth, qp_type) = (plan.depth, id.raw().qp_type);
+        let depth = plan.depth;
+        let qp_type = id.raw().qp_type;
         let cap = ibv_qp_cap {
             max_send_wr: depth,
             max_recv_wr: depth,
@@ -88,7 +87,9 @@ impl End {
             max_recv_sge: plan.receive_spans,
             max_inline_data: 64,
         };
-        let (send_cq, recv_cq, srq) = (self.sends.0, self.receives.0, self.srq);
+        let send_cq = self.sends.0;
+        let recv_cq = self.receives.0;
+        let srq = self.srq;
         let mut attr = ibv_qp_init_attr {
             send_cq,
             recv_cq,
@@ -148,16 +149,15 @@ impl End {
     }
 
     pub fn post_receive(self, wr_id: u64, spans: &[ibv_sge]) -> i32 {
-        let (sg_list, num_sge) = (spans.as_ptr().cast_mut(), spans.len() as i32);
-        let (mut wr, ops) = (
-            ibv_recv_wr {
-                wr_id,
-                next: null_mut(),
-                sg_list,
-                num_sge,
-            },
-            unsafe { (*self.id.raw().verbs).ops },
-        );
+        let sg_list = spans.as_ptr().cast_mut();
+        let num_sge = spans.len() as i32;
+        let mut wr = ibv_recv_wr {
+            wr_id,
+            next: null_mut(),
+            sg_list,
+            num_sge,
+        };
+        let ops = unsafe { (*self.id.raw().verbs).ops };
         match self.srq.is_null() {
             true => unsafe { ops.post_recv.unwrap()(self.id.raw().qp, &mut wr, &mut null_mut()) },
             false => unsafe { ops.post_srq_recv.unwrap()(self.srq, &mut wr, &mut null_mut()) },
@@ -176,8 +176,10 @@ impl End {
 
     /// Posts a signalled send, or what `adjust` makes of it.
     pub fn post(self, wr_id: u64, spans: &[ibv_sge], adjust: impl FnOnce(&mut ibv_send_wr)) -> i32 {
-        let (sg_list, num_sge) = (spans.as_ptr().cast_mut(), spans.len() as i32);
-        let (opcode, send_flags) = (IBV_WR_SEND, IBV_SEND_SIGNALED);
+        let sg_list = spans.as_ptr().cast_mut();
+        let num_sge = spans.len() as i32;
+        let opcode = IBV_WR_SEND;
+        let send_flags = IBV_SEND_SIGNALED;
         let mut wr = ibv_send_wr {
             wr_id,
             sg_list,
@@ -187,8 +189,9 @@ impl End {
             ..Default::default()
         };
         if let Some((ah, remote_qpn)) = self.towards {
-            (wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey) =
-                (ah, remote_qpn, RDMA_UDP_QKEY);
+            wr.wr.ud.ah = ah;
+            wr.wr.ud.remote_qpn = remote_qpn;
+            wr.wr.ud.remote_qkey = RDMA_UDP_QKEY;
         }
         adjust(&mut wr);
         unsafe {

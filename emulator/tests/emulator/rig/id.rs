@@ -19,12 +19,12 @@ fn socket_address(ip: &str, port: u16) -> rdma_addr__bindgen_ty_1 {
     all.src_sin.sin_port = port.to_be();
     match ip.parse().unwrap() {
         IpAddr::V4(ip) => {
-            (all.src_sin.sin_family, all.src_sin.sin_addr.s_addr) =
-                (libc::AF_INET as _, ip.to_bits().to_be())
+            all.src_sin.sin_family = libc::AF_INET as _;
+            all.src_sin.sin_addr.s_addr = ip.to_bits().to_be();
         }
         IpAddr::V6(ip) => {
-            (all.src_sin6.sin6_family, all.src_sin6.sin6_addr.s6_addr) =
-                (libc::AF_INET6 as _, ip.octets())
+            all.src_sin6.sin6_family = libc::AF_INET6 as _;
+            all.src_sin6.sin6_addr.s6_addr = ip.octets();
         }
     }
     all
@@ -32,14 +32,12 @@ fn socket_address(ip: &str, port: u16) -> rdma_addr__bindgen_ty_1 {
 
 impl Id {
     pub fn on(channel: *mut rdma_event_channel, plan: Plan) -> Self {
-        let (mut id, ps) = (
-            null_mut(),
-            if plan.datagrams {
-                RDMA_PS_UDP
-            } else {
-                RDMA_PS_TCP
-            },
-        );
+        let mut id = null_mut();
+        let ps = if plan.datagrams {
+            RDMA_PS_UDP
+        } else {
+            RDMA_PS_TCP
+        };
         assert_eq!(c!(rdma_create_id(channel, &mut id, null_mut(), ps)), 0);
         Self(id)
     }
