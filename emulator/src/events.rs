@@ -1,5 +1,6 @@
 //! A queue of events behind a descriptor that the program can poll, block on, or make non-blocking.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
@@ -10,7 +11,7 @@ use crate::nic::{self, Nic};
 pub struct Events<T> {
     /// An eventfd that counts the events.
     count: OwnedFd,
-    queue: VecDeque<T>,
+    queue: RefCell<VecDeque<T>>,
 }
 
 impl<T> Events<T> {
@@ -19,7 +20,7 @@ impl<T> Events<T> {
         let count = owned(unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_SEMAPHORE) })?;
         Ok(Self {
             count,
-            queue: VecDeque::new(),
+            queue: RefCell::new(VecDeque::new()),
         })
     }
 
@@ -27,20 +28,20 @@ impl<T> Events<T> {
         self.count.as_raw_fd()
     }
 
-    pub fn push(&mut self, event: T) {
-        self.queue.push_back(event);
+    pub fn push(&self, event: T) {
+        self.queue.borrow_mut().push_back(event);
         // SAFETY: no pointers.
         unsafe { libc::eventfd_write(self.fd(), 1) };
     }
 
     /// For a caller of [`wait`], which has already counted the event off.
-    pub fn pop(&mut self) -> Option<T> {
-        self.queue.pop_front()
+    pub fn pop(&self) -> Option<T> {
+        self.queue.borrow_mut().pop_front()
     }
 
-    pub fn withdraw(&mut self, unwanted: impl Fn(&T) -> bool) -> VecDeque<T> {
-        let withdrawn: VecDeque<T>;
-        (withdrawn, self.queue) = self.queue.drain(..).partition(unwanted);
+    pub fn withdraw(&self, unwanted: impl Fn(&T) -> bool) -> VecDeque<T> {
+        let (withdrawn, kept): (VecDeque<T>, _) = self.queue.take().into_iter().partition(unwanted);
+        self.queue.replace(kept);
         for _ in &withdrawn {
             let mut one = 0u64;
             let part = libc::iovec {

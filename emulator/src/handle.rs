@@ -1,13 +1,18 @@
 //! Pointers to the objects that the program holds.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::ptr::NonNull;
 
-/// An object that lives from its create call to its destroy call. Each begins with the C struct that the program sees.
+/// A pointer to an object that lives from its create call to its destroy call. The object begins with the C struct
+/// that the program sees.
 ///
-/// This is a C pointer in all but syntax, and the compiler checks neither its lifetime nor its aliases. The rules:
-/// objects refuse to be destroyed while another points to them; fields that change are atomic, or are touched only
-/// under the NIC's lock or by the one thread that polls; and functions pass handles on, not references.
+/// A handle is `Copy`, so it gives only shared access. Fields that change are cells, atomics or a
+/// [`CStruct`](crate::c_struct::CStruct). Two things are not checked by the compiler, since C holds the handles too:
+///
+/// - Lifetime. Every function that frees its argument is `unsafe`, and an object refuses to be destroyed while
+///   another points to it.
+/// - Threads. A handle is neither `Send` nor `Sync`, but the program may pass one in on any thread. Cells are
+///   therefore used only under the NIC's lock, or by the one thread that is polling the CQ or setting up the id.
 #[repr(transparent)]
 pub struct Handle<T>(NonNull<T>);
 
@@ -42,15 +47,9 @@ impl<T> Deref for Handle<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        // SAFETY: by the rules on the type.
+        // SAFETY: the object lives until `free`, whose caller promises that no handle is used again. No `&mut` to it
+        // is ever made.
         unsafe { self.0.as_ref() }
-    }
-}
-
-impl<T> DerefMut for Handle<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: by the rules on the type.
-        unsafe { self.0.as_mut() }
     }
 }
 

@@ -11,6 +11,7 @@
 //! The entry points take references and [`handle::Handle`]s where C has pointers, so a program that passes a dangling
 //! pointer fares as it would with the real libraries.
 
+mod c_struct;
 mod clock;
 mod cm;
 mod errno;

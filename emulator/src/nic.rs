@@ -42,7 +42,8 @@ pub struct Nic {
     pub truth: Option<Truth>,
 }
 
-// SAFETY: the handles and reference counts inside are only used under the lock; see `Handle`.
+// SAFETY: the `Rc`s and cells that the NIC reaches are used under its lock, or by the one thread that polls; see
+// `Handle`.
 unsafe impl Send for Nic {}
 
 fn lock() -> MutexGuard<'static, Option<Nic>> {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 
-use super::event::{self, Event};
+use super::event::{self, CmEvent};
 use super::id::{Id, State};
 use crate::errno::{Result, or_minus_one, require};
 use crate::fabric::address::Gid;
@@ -97,21 +97,22 @@ fn is_on_device(ip: IpAddr) -> bool {
 
 impl Id {
     /// Records its own address. Any but a wildcard ties it to the device.
-    pub fn set_local(mut self, nic: &mut Nic, local: SocketAddr) {
-        self.local = Some(local);
-        self.raw.route.addr.__bindgen_anon_1.src_storage = to_c(local).0;
+    pub fn set_local(self, nic: &mut Nic, local: SocketAddr) {
+        self.local.set(Some(local));
+        self.raw.set_src_addr(to_c(local).0);
         if !local.ip().is_unspecified() {
-            self.raw.verbs = super::context(nic);
-            self.raw.port_num = 1;
-            self.raw.pd = super::domains(nic).0.as_c();
-            self.raw.route.addr.addr.ibaddr.sgid = Gid::new(nic.fabric.node, local.ip()).to_c();
-            self.raw.route.addr.addr.ibaddr.pkey = 0xffff;
+            self.raw.set_verbs(super::context(nic));
+            self.raw.set_port_num(1);
+            self.raw.set_pd(super::domains(nic).0.as_c());
+            self.raw
+                .set_sgid(Gid::new(nic.fabric.node, local.ip()).to_c());
+            self.raw.set_pkey(0xffff);
         }
     }
 
-    pub fn set_remote(mut self, remote: SocketAddr) {
-        self.remote = Some(remote);
-        self.raw.route.addr.__bindgen_anon_2.dst_storage = to_c(remote).0;
+    pub fn set_remote(self, remote: SocketAddr) {
+        self.remote.set(Some(remote));
+        self.raw.set_dst_addr(to_c(remote).0);
     }
 
     /// The `attempt`th choice of a port for an id that has named none.
@@ -123,7 +124,7 @@ impl Id {
 }
 
 fn claim(id: Id, ip: IpAddr, port: u16) -> Result<Vec<Socket>> {
-    let both_families = ip == Ipv6Addr::UNSPECIFIED && !id.only_its_family;
+    let both_families = ip == Ipv6Addr::UNSPECIFIED && !id.only_its_family.get();
     let addresses = [
         Some(ip),
         both_families.then_some(Ipv4Addr::UNSPECIFIED.into()),
@@ -134,21 +135,21 @@ fn claim(id: Id, ip: IpAddr, port: u16) -> Result<Vec<Socket>> {
         } else {
             wildcard(ip)
         };
-        drop(Socket::claim(&port_name(id.raw.ps, rival, port))?);
-        Socket::claim(&port_name(id.raw.ps, ip, port))
+        drop(Socket::claim(&port_name(id.raw.ps(), rival, port))?);
+        Socket::claim(&port_name(id.raw.ps(), ip, port))
     };
     addresses.into_iter().flatten().map(claim_one).collect()
 }
 
-fn bind(nic: &mut Nic, mut id: Id, mut address: SocketAddr) -> Result {
-    require(id.state == State::Idle, libc::EINVAL)?;
+fn bind(nic: &mut Nic, id: Id, mut address: SocketAddr) -> Result {
+    require(id.state.get() == State::Idle, libc::EINVAL)?;
     require(
         address.ip().is_unspecified() || is_on_device(address.ip()),
         libc::ENODEV,
     )?;
     let any_port = address.port() == 0;
     let mut attempt = 0;
-    id.ports = loop {
+    *id.ports.borrow_mut() = loop {
         if any_port {
             address.set_port(id.ephemeral_port(nic, attempt));
         }
@@ -158,7 +159,7 @@ fn bind(nic: &mut Nic, mut id: Id, mut address: SocketAddr) -> Result {
         }
     };
     id.set_local(nic, address);
-    id.state = State::Bound;
+    id.state.set(State::Bound);
     Ok(())
 }
 
@@ -170,38 +171,42 @@ pub extern "C" fn rdma_bind_addr(id: Id, address: *const sockaddr) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_listen(mut id: Id, _backlog: c_int) -> c_int {
+extern "C" fn rdma_listen(id: Id, _backlog: c_int) -> c_int {
     or_minus_one(nic::set_up("rdma_listen", |nic| {
-        if id.state == State::Idle {
+        if id.state.get() == State::Idle {
             bind(nic, id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
-        require(id.state == State::Bound, libc::EINVAL)?;
-        if id.only_its_family {
-            id.ports.truncate(1);
+        require(id.state.get() == State::Bound, libc::EINVAL)?;
+        if id.only_its_family.get() {
+            id.ports.borrow_mut().truncate(1);
         }
-        id.ports
-            .iter()
-            .try_for_each(|port| nic.fabric.listen(port))?;
-        id.state = State::Listening;
+        for port in id.ports.borrow().iter() {
+            nic.fabric.listen(port)?;
+        }
+        id.state.set(State::Listening);
         Ok(())
     }))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_resolve_addr(
-    mut id: Id,
+    id: Id,
     source: *const sockaddr,
     destination: *const sockaddr,
     _ms: c_int,
 ) -> c_int {
     let started = nic::set_up("rdma_resolve_addr", |nic| {
-        require(matches!(id.state, State::Idle | State::Bound), libc::EINVAL)?;
+        require(
+            matches!(id.state.get(), State::Idle | State::Bound),
+            libc::EINVAL,
+        )?;
         let mut remote = from_c(destination)?;
         if remote.ip().is_unspecified() {
             remote.set_ip(localhost(remote.ip()));
         }
         let mut local = id
             .local
+            .get()
             .or(from_c(source).ok())
             .unwrap_or((wildcard(remote.ip()), 0).into());
         require(
@@ -209,7 +214,7 @@ pub extern "C" fn rdma_resolve_addr(
             libc::ENODEV,
         )?;
         if !is_on_device(remote.ip()) {
-            Event::create(id, RDMA_CM_EVENT_ADDR_ERROR, -libc::ENODEV).raise();
+            CmEvent::new(id, RDMA_CM_EVENT_ADDR_ERROR, -libc::ENODEV).raise();
             return Ok(());
         }
         if local.ip().is_unspecified() {
@@ -220,22 +225,22 @@ pub extern "C" fn rdma_resolve_addr(
             local.set_port(id.ephemeral_port(nic, 0));
         }
         // Nobody dials an active id, and its port would cost a descriptor for each connection.
-        id.ports.clear();
+        id.ports.borrow_mut().clear();
         id.set_local(nic, local);
         id.set_remote(remote);
-        id.state = State::AddressResolved;
-        Event::create(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0).raise();
+        id.state.set(State::AddressResolved);
+        CmEvent::new(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0).raise();
         Ok(())
     });
     or_minus_one(started.and_then(|()| event::finish(id)))
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn rdma_resolve_route(mut id: Id, _ms: c_int) -> c_int {
+pub extern "C" fn rdma_resolve_route(id: Id, _ms: c_int) -> c_int {
     let started = nic::set_up("rdma_resolve_route", |_| {
-        require(id.state == State::AddressResolved, libc::EINVAL)?;
-        id.state = State::RouteResolved;
-        Event::create(id, RDMA_CM_EVENT_ROUTE_RESOLVED, 0).raise();
+        require(id.state.get() == State::AddressResolved, libc::EINVAL)?;
+        id.state.set(State::RouteResolved);
+        CmEvent::new(id, RDMA_CM_EVENT_ROUTE_RESOLVED, 0).raise();
         Ok(())
     });
     or_minus_one(started.and_then(|()| event::finish(id)))

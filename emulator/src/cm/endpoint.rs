@@ -7,6 +7,7 @@ use super::address::{self, rdma_bind_addr, rdma_resolve_addr, rdma_resolve_route
 use super::event::{self, Channel, rdma_ack_cm_event};
 use super::id::{self, Id, State, default_qp_type, rdma_destroy_id};
 use super::queues::{rdma_create_qp, rdma_destroy_qp, rdma_destroy_srq};
+use crate::c_struct::CStruct;
 use crate::errno::{Result, checked, or_minus_one, require};
 use crate::handle::Handle;
 use crate::nic;
@@ -14,9 +15,9 @@ use crate::sys::*;
 
 #[repr(C)]
 struct AddressInfo {
-    raw: rdma_addrinfo,
-    source: libc::sockaddr_storage,
-    destination: libc::sockaddr_storage,
+    raw: CStruct<rdma_addrinfo>,
+    source: CStruct<libc::sockaddr_storage>,
+    destination: CStruct<libc::sockaddr_storage>,
 }
 
 /// The error is one of `getaddrinfo`'s codes.
@@ -98,18 +99,18 @@ extern "C" fn rdma_getaddrinfo(
         ..Default::default()
     };
     let storage = |address: Option<SocketAddr>| address::to_c(address.unwrap_or(main));
-    let mut info = Handle::new(AddressInfo {
-        raw,
-        source: storage(source).0,
-        destination: storage(destination).0,
+    let info = Handle::new(AddressInfo {
+        raw: CStruct::new(raw),
+        source: CStruct::new(storage(source).0),
+        destination: CStruct::new(storage(destination).0),
     });
     if source.is_some() {
-        info.raw.ai_src_addr = (&raw mut info.source).cast();
-        info.raw.ai_src_len = storage(source).1;
+        info.raw.set_ai_src_addr(info.source.as_ptr().cast());
+        info.raw.set_ai_src_len(storage(source).1);
     }
     if destination.is_some() {
-        info.raw.ai_dst_addr = (&raw mut info.destination).cast();
-        info.raw.ai_dst_len = storage(destination).1;
+        info.raw.set_ai_dst_addr(info.destination.as_ptr().cast());
+        info.raw.set_ai_dst_len(storage(destination).1);
     }
     nic::with(|nic| nic.census.add("address info"));
     *into = info.as_c();
@@ -124,7 +125,7 @@ extern "C" fn rdma_freeaddrinfo(info: Option<Box<AddressInfo>>) {
 }
 
 fn prepare(
-    mut id: Id,
+    id: Id,
     info: &rdma_addrinfo,
     pd: *mut ibv_pd,
     attr: Option<&mut ibv_qp_init_attr>,
@@ -142,12 +143,12 @@ fn prepare(
         checked(rdma_resolve_route(id, 2000))?;
     }
     if !pd.is_null() {
-        id.raw.pd = pd;
+        id.raw.set_pd(pd);
     }
     if let Some(attr) = attr {
-        attr.qp_type = id.raw.qp_type;
+        attr.qp_type = id.raw.qp_type();
         if passive {
-            id.qp_template = Some(*attr);
+            id.qp_template.set(Some(*attr));
         } else {
             checked(rdma_create_qp(id, pd, attr))?;
         }
@@ -168,40 +169,52 @@ extern "C" fn rdma_create_ep(
         id::create(nic, None, std::ptr::null_mut(), ps, qp_type)
     });
     or_minus_one(id.and_then(|id| {
-        prepare(id, info, pd, attr)
-            .map(|()| *into = id.as_c())
-            .inspect_err(|_| rdma_destroy_ep(id))
+        if let Err(errno) = prepare(id, info, pd, attr) {
+            // SAFETY: the program has not been given the id.
+            unsafe { rdma_destroy_ep(id) };
+            return Err(errno);
+        }
+        *into = id.as_c();
+        Ok(())
     }))
 }
 
+/// # Safety
+/// `id` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-extern "C" fn rdma_destroy_ep(id: Id) {
+unsafe extern "C" fn rdma_destroy_ep(id: Id) {
     rdma_destroy_qp(id);
     rdma_destroy_srq(id);
-    rdma_destroy_id(id);
+    // SAFETY: the caller gives up the id.
+    unsafe { rdma_destroy_id(id) };
 }
 
 fn next_request(listener: Id) -> Result<Id> {
     require(
-        listener.synchronous && listener.state == State::Listening,
+        listener.synchronous.get() && nic::with(|_| listener.state.get()) == State::Listening,
         libc::EINVAL,
     )?;
     event::acknowledge_kept(listener);
-    let event = listener.channel.next_event()?;
-    if event.raw.event != RDMA_CM_EVENT_CONNECT_REQUEST {
-        rdma_ack_cm_event(Some(event));
+    let event = listener.channel.get().next_event()?;
+    if event.raw.event() != RDMA_CM_EVENT_CONNECT_REQUEST {
+        // SAFETY: the program has not been given the event.
+        unsafe { rdma_ack_cm_event(Some(event)) };
         return Err(libc::EINVAL);
     }
-    let mut id = event.id;
-    id.raw.event = event.as_c();
-    id.synchronous = true;
+    let id = event.id;
+    id.raw.set_event(event.as_c());
+    id.synchronous.set(true);
     let moved = nic::with(|nic| Channel::create(nic).map(|channel| id::move_to(nic, id, channel)));
-    let prepared = moved.and_then(|()| {
-        listener.qp_template.map_or(Ok(0), |mut attr| {
-            checked(rdma_create_qp(id, listener.raw.pd, &mut attr))
-        })
+    let prepared = moved.and_then(|()| match listener.qp_template.get() {
+        Some(mut attr) => checked(rdma_create_qp(id, listener.raw.pd(), &mut attr)),
+        None => Ok(0),
     });
-    prepared.map(|_| id).inspect_err(|_| rdma_destroy_ep(id))
+    if let Err(errno) = prepared {
+        // SAFETY: the program has not been given the id.
+        unsafe { rdma_destroy_ep(id) };
+        return Err(errno);
+    }
+    Ok(id)
 }
 
 #[unsafe(no_mangle)]

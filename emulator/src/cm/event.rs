@@ -1,8 +1,10 @@
 //! Event channels and events.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 
 use super::id::{self, Id};
+use crate::c_struct::CStruct;
 use crate::errno::{Result, or_minus_one, or_null};
 use crate::events::{self, Events};
 use crate::handle::Handle;
@@ -17,16 +19,17 @@ pub struct EventChannel {
     raw: rdma_event_channel,
     pub events: Events<Event>,
     /// Its ids, its readers and the program. It is freed when the last lets go.
-    users: u32,
+    users: Cell<u32>,
 }
 
 #[repr(C)]
 pub struct CmEvent {
-    pub raw: rdma_cm_event,
+    pub raw: CStruct<rdma_cm_event>,
     pub id: Id,
     /// The id that cannot be destroyed until this is acknowledged: for a request, the listener.
     pub owner: Id,
-    private: [u8; 256],
+    private_data: [u8; 256],
+    private_data_len: u8,
 }
 
 impl Channel {
@@ -35,64 +38,78 @@ impl Channel {
         let channel = Self::new(EventChannel {
             raw: rdma_event_channel { fd: events.fd() },
             events,
-            users: 0,
+            users: Cell::new(0),
         });
         nic.cm.channels.insert(channel.as_c());
         Ok(channel)
     }
 
-    pub fn hold(mut self) -> Self {
-        self.users += 1;
+    pub fn hold(self) -> Self {
+        self.users.update(|n| n + 1);
         self
     }
 
-    pub fn release(mut self, nic: &mut Nic) {
-        self.users -= 1;
-        if self.users == 0 {
+    /// # Safety
+    /// The caller gives up a count that it took with [`Self::hold`], and does not use this handle again.
+    pub unsafe fn release(self, nic: &mut Nic) {
+        self.users.update(|n| n - 1);
+        if self.users.get() == 0 {
             nic.cm.channels.remove(&self.as_c());
             // SAFETY: nobody holds it.
             unsafe { self.free() };
         }
     }
 
-    pub fn next_event(mut self) -> Result<Event> {
+    pub fn next_event(self) -> Result<Event> {
         events::wait(self.raw.fd, |_| {
-            let mut event = self.events.pop()?;
-            event.owner.unacknowledged += 1;
+            let event = self.events.pop()?;
+            event.owner.unacknowledged.update(|n| n + 1);
             Some(event)
         })
     }
 }
 
-impl Event {
-    pub fn create(id: Id, kind: rdma_cm_event_type, status: c_int) -> Self {
+impl CmEvent {
+    pub fn new(id: Id, kind: rdma_cm_event_type, status: c_int) -> Self {
         let raw = rdma_cm_event {
             id: id.as_c(),
             event: kind,
             status,
             ..Default::default()
         };
-        Self::new(CmEvent {
-            raw,
+        Self {
+            raw: CStruct::new(raw),
             id,
             owner: id,
-            private: [0; 256],
-        })
+            private_data: [0; 256],
+            private_data_len: 0,
+        }
     }
 
-    /// Attaches private data, padded with zeros to `reported_len`. It lies in the same place for UD.
+    /// Attaches private data, padded with zeros to `reported_len`.
     pub fn with_private_data(mut self, data: &[u8], reported_len: u8) -> Self {
-        self.private[..data.len()].copy_from_slice(data);
-        if reported_len > 0 {
-            self.raw.param.conn.private_data = self.private.as_ptr().cast();
-            self.raw.param.conn.private_data_len = reported_len;
-        }
+        self.private_data[..data.len()].copy_from_slice(data);
+        self.private_data_len = reported_len;
         self
     }
 
+    /// Moves the event to its final address and queues it on its owner's channel.
     pub fn raise(self) {
-        let mut channel = self.owner.channel;
-        channel.events.push(self);
+        let event = Event::new(self);
+        if event.private_data_len > 0 {
+            // `param.ud` has these two fields at the same offsets as `param.conn`.
+            event
+                .raw
+                .set_private_data(event.private_data.as_ptr().cast());
+            event.raw.set_private_data_len(event.private_data_len);
+        }
+        event.enqueue();
+    }
+}
+
+impl Event {
+    pub fn enqueue(self) {
+        self.owner.channel.get().events.push(self);
     }
 }
 
@@ -105,11 +122,14 @@ extern "C" fn rdma_create_event_channel() -> Option<Channel> {
     }))
 }
 
+/// # Safety
+/// `channel` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-extern "C" fn rdma_destroy_event_channel(channel: Channel) {
+unsafe extern "C" fn rdma_destroy_event_channel(channel: Channel) {
     nic::with(|nic| {
         nic.census.remove("event channel");
-        channel.release(nic);
+        // SAFETY: the program gives up the count taken by `rdma_create_event_channel`.
+        unsafe { channel.release(nic) };
     });
 }
 
@@ -117,47 +137,58 @@ extern "C" fn rdma_destroy_event_channel(channel: Channel) {
 extern "C" fn rdma_get_cm_event(channel: Channel, into: &mut *mut rdma_cm_event) -> c_int {
     // rping destroys its channel while a thread is on its way back here. Teardown on hardware takes so long that the
     // thread is asleep in the kernel by then, and stays so.
-    while nic::with(|nic| {
-        nic.cm
-            .channels
-            .contains(&channel.as_c())
-            .then(|| channel.hold())
-    })
-    .is_none()
-    {
-        std::thread::park();
+    let exists = nic::with(|nic| {
+        let exists = nic.cm.channels.contains(&channel.as_c());
+        if exists {
+            channel.hold();
+        }
+        exists
+    });
+    if !exists {
+        loop {
+            std::thread::park();
+        }
     }
     let event = channel.next_event();
-    nic::with(|nic| channel.release(nic));
+    // SAFETY: the count was taken above.
+    nic::with(|nic| unsafe { channel.release(nic) });
     or_minus_one(event.map(|event| *into = event.as_c()))
 }
 
+/// # Safety
+/// `event` is not used afterwards.
 #[unsafe(no_mangle)]
-pub extern "C" fn rdma_ack_cm_event(event: Option<Event>) -> c_int {
-    or_minus_one(event.ok_or(libc::EINVAL).map(|mut event| {
-        nic::with(|_| event.owner.unacknowledged -= 1);
-        // SAFETY: the program gives it up.
-        unsafe { event.free() };
-    }))
+pub unsafe extern "C" fn rdma_ack_cm_event(event: Option<Event>) -> c_int {
+    let Some(event) = event else {
+        return or_minus_one(Err(libc::EINVAL));
+    };
+    nic::with(|_| event.owner.unacknowledged.update(|n| n - 1));
+    // SAFETY: the event has left its channel, and the caller gives it up.
+    unsafe { event.free() };
+    0
 }
 
 /// Acknowledges the event that a synchronous id keeps from its last operation.
-pub fn acknowledge_kept(mut id: Id) {
-    // SAFETY: only this library sets the field.
-    if let Some(event) = unsafe { Event::from_c(std::mem::take(&mut id.raw.event)) } {
-        rdma_ack_cm_event(Some(event));
+pub fn acknowledge_kept(id: Id) {
+    let kept = id.raw.event();
+    id.raw.set_event(std::ptr::null_mut());
+    // SAFETY: only this library sets the field, which held the only pointer to the event.
+    unsafe {
+        if let Some(event) = Event::from_c(kept) {
+            rdma_ack_cm_event(Some(event));
+        }
     }
 }
 
 /// Ends an operation: a synchronous id waits for its event.
-pub fn finish(mut id: Id) -> Result {
-    if !id.synchronous {
+pub fn finish(id: Id) -> Result {
+    if !id.synchronous.get() {
         return Ok(());
     }
     acknowledge_kept(id);
-    let event = id.channel.next_event()?;
-    id.raw.event = event.as_c();
-    match (event.raw.event, event.raw.status) {
+    let event = id.channel.get().next_event()?;
+    id.raw.set_event(event.as_c());
+    match (event.raw.event(), event.raw.status()) {
         (_, 0) => Ok(()),
         (RDMA_CM_EVENT_REJECTED, _) | (_, 1..) => Err(libc::ECONNREFUSED),
         (_, status) => Err(-status),
@@ -165,11 +196,11 @@ pub fn finish(mut id: Id) -> Result {
 }
 
 /// Drops the events of an id that is being destroyed, and the ids of requests that nobody has seen.
-pub fn discard(nic: &mut Nic, mut id: Id) {
-    let doomed = id;
-    for event in id.channel.events.withdraw(|event| event.owner == doomed) {
-        if event.id != doomed {
-            id::destroy(nic, event.id);
+pub fn discard(nic: &mut Nic, id: Id) {
+    for event in id.channel.get().events.withdraw(|event| event.owner == id) {
+        if event.id != id {
+            // SAFETY: this event was the only way for the program to learn of the request's id.
+            unsafe { id::destroy(nic, event.id) };
         }
         // SAFETY: the program never saw it.
         unsafe { event.free() };

@@ -1,10 +1,12 @@
 //! Identifiers: making, moving and destroying them, and their options.
 
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
 
 use super::connect;
 use super::event::{self, Channel};
+use crate::c_struct::CStruct;
 use crate::errno::{Result, or_minus_one, require};
 use crate::fabric::LinkId;
 use crate::fabric::message::Message;
@@ -38,25 +40,25 @@ pub enum State {
 
 #[repr(C)]
 pub struct Identifier {
-    pub raw: rdma_cm_id,
+    pub raw: CStruct<rdma_cm_id>,
     pub serial: u64,
-    pub state: State,
-    pub channel: Channel,
-    pub synchronous: bool,
-    pub unacknowledged: u32,
-    pub local: Option<SocketAddr>,
-    pub remote: Option<SocketAddr>,
+    pub state: Cell<State>,
+    pub channel: Cell<Channel>,
+    pub synchronous: Cell<bool>,
+    pub unacknowledged: Cell<u32>,
+    pub local: Cell<Option<SocketAddr>>,
+    pub remote: Cell<Option<SocketAddr>>,
     /// The names that hold its port.
-    pub ports: Vec<Socket>,
-    pub only_its_family: bool,
-    pub ack_timeout: u8,
-    pub qp: Option<Qp>,
+    pub ports: RefCell<Vec<Socket>>,
+    pub only_its_family: Cell<bool>,
+    pub ack_timeout: Cell<u8>,
+    pub qp: Cell<Option<Qp>>,
     /// The link to the other end, and that end's serial number.
-    pub partner: Option<(LinkId, u64)>,
+    pub partner: Cell<Option<(LinkId, u64)>>,
     /// The connection request, whichever side made it.
-    pub request: Message,
+    pub request: Cell<Message>,
     /// What `rdma_get_request` makes each new id's QP from.
-    pub qp_template: Option<ibv_qp_init_attr>,
+    pub qp_template: Cell<Option<ibv_qp_init_attr>>,
 }
 
 pub fn create(
@@ -74,27 +76,27 @@ pub fn create(
     let channel = channel.map_or_else(|| Channel::create(nic), Ok)?.hold();
     nic.cm.last_serial += 1;
     let id = Id::new(Identifier {
-        raw: rdma_cm_id {
+        raw: CStruct::new(rdma_cm_id {
             channel: channel.as_c(),
             context,
             ps,
             qp_type,
             ..Default::default()
-        },
+        }),
         serial: nic.cm.last_serial,
-        state: State::Idle,
-        channel,
-        synchronous,
-        unacknowledged: 0,
-        local: None,
-        remote: None,
-        ports: Vec::new(),
-        only_its_family: false,
-        ack_timeout: DEFAULT_ACK_TIMEOUT,
-        qp: None,
-        partner: None,
-        request: Message::new(0, 0),
-        qp_template: None,
+        state: Cell::new(State::Idle),
+        channel: Cell::new(channel),
+        synchronous: Cell::new(synchronous),
+        unacknowledged: Cell::new(0),
+        local: Cell::new(None),
+        remote: Cell::new(None),
+        ports: RefCell::new(Vec::new()),
+        only_its_family: Cell::new(false),
+        ack_timeout: Cell::new(DEFAULT_ACK_TIMEOUT),
+        qp: Cell::new(None),
+        partner: Cell::new(None),
+        request: Cell::new(Message::new(0, 0)),
+        qp_template: Cell::new(None),
     });
     nic.cm.ids.insert(id.serial, id);
     nic.census.add("id");
@@ -122,60 +124,66 @@ extern "C" fn rdma_create_id(
     or_minus_one(id.map(|id| *into = id.as_c()))
 }
 
-pub fn destroy(nic: &mut Nic, id: Id) {
+/// # Safety
+/// `id` is not used afterwards.
+pub unsafe fn destroy(nic: &mut Nic, id: Id) {
     connect::abandon(nic, id);
     event::discard(nic, id);
-    for port in &id.ports {
+    for port in id.ports.borrow().iter() {
         // A process that has dialled this port may be using that link for other ports too.
         crate::fabric::service::answer_calls(nic, port.fd());
         nic.fabric
             .listeners
             .retain(|listener| *listener != port.fd());
     }
-    id.channel.release(nic);
+    // SAFETY: the id held this count, and is freed below.
+    unsafe { id.channel.get().release(nic) };
     nic.cm.ids.remove(&id.serial);
     nic.census.remove("id");
     // SAFETY: no event names it, and the program gives it up or never saw it.
     unsafe { id.free() };
 }
 
+/// # Safety
+/// `id` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-pub extern "C" fn rdma_destroy_id(id: Id) -> c_int {
+pub unsafe extern "C" fn rdma_destroy_id(id: Id) -> c_int {
     event::acknowledge_kept(id);
-    nic::await_acknowledgements("rdma_destroy_id", || id.unacknowledged);
-    nic::with(|nic| destroy(nic, id));
+    nic::await_acknowledgements("rdma_destroy_id", || id.unacknowledged.get());
+    // SAFETY: the caller gives up the id.
+    nic::with(|nic| unsafe { destroy(nic, id) });
     0
 }
 
 /// Moves an id and the events that wait for it. A listener takes along the ids of requests that are waiting.
-pub fn move_to(nic: &mut Nic, mut id: Id, channel: Channel) {
-    let mut old = std::mem::replace(&mut id.channel, channel.hold());
-    let moving = id;
-    id.raw.channel = channel.as_c();
-    for event in old.events.withdraw(|event| event.owner == moving) {
-        event.raise();
-        if event.id != moving {
+pub fn move_to(nic: &mut Nic, id: Id, channel: Channel) {
+    let old = id.channel.replace(channel.hold());
+    id.raw.set_channel(channel.as_c());
+    for event in old.events.withdraw(|event| event.owner == id) {
+        event.enqueue();
+        if event.id != id {
             move_to(nic, event.id, channel);
         }
     }
-    old.release(nic);
+    // SAFETY: the id held this count, and no longer points to the channel.
+    unsafe { old.release(nic) };
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_migrate_id(mut id: Id, channel: Option<Channel>) -> c_int {
+extern "C" fn rdma_migrate_id(id: Id, channel: Option<Channel>) -> c_int {
     event::acknowledge_kept(id);
-    nic::await_acknowledgements("rdma_migrate_id", || id.unacknowledged);
+    nic::await_acknowledgements("rdma_migrate_id", || id.unacknowledged.get());
     or_minus_one(nic::set_up("rdma_migrate_id", |nic| {
         let destination = channel.map_or_else(|| Channel::create(nic), Ok)?;
         move_to(nic, id, destination);
-        id.synchronous = channel.is_none();
+        id.synchronous.set(channel.is_none());
         Ok(())
     }))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_set_option(
-    mut id: Id,
+    id: Id,
     level: u32,
     name: u32,
     value: *const u8,
@@ -195,15 +203,18 @@ extern "C" fn rdma_set_option(
         let value = unsafe { std::slice::from_raw_parts(value, len) };
         match name {
             RDMA_OPTION_ID_AFONLY => {
-                require(matches!(id.state, State::Idle | State::Bound), libc::EINVAL)?;
-                id.only_its_family = value.iter().any(|byte| *byte != 0);
+                require(
+                    matches!(id.state.get(), State::Idle | State::Bound),
+                    libc::EINVAL,
+                )?;
+                id.only_its_family.set(value.iter().any(|byte| *byte != 0));
             }
             RDMA_OPTION_ID_ACK_TIMEOUT => {
                 require(
-                    [IBV_QPT_RC, IBV_QPT_XRC_SEND].contains(&id.raw.qp_type),
+                    [IBV_QPT_RC, IBV_QPT_XRC_SEND].contains(&id.raw.qp_type()),
                     libc::EINVAL,
                 )?;
-                id.ack_timeout = value[0];
+                id.ack_timeout.set(value[0]);
             }
             // The wire has no classes of service, and a port is free as soon as its id is gone.
             _ => {}

@@ -31,8 +31,8 @@ pub struct Manager {
 
 impl Manager {
     pub fn forget_qp(&mut self, qp: Qp) {
-        if let Some(id) = self.ids.get_mut(&qp.cm_id) {
-            id.qp = None;
+        if let Some(id) = self.ids.get(&qp.cm_id.get()) {
+            id.qp.set(None);
         }
     }
 }

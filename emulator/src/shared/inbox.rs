@@ -1,5 +1,6 @@
 //! A CQ as senders see it: a list of lanes, one for each sender, and a doorbell.
 
+use std::cell::RefCell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -53,7 +54,7 @@ impl Header {
 /// The owner's side.
 pub struct Inbox {
     pub shared: Segment<Header>,
-    pub lanes: Vec<Lane>,
+    pub lanes: RefCell<Vec<Lane>>,
 }
 
 impl Inbox {
@@ -62,27 +63,25 @@ impl Inbox {
         shared.cqe.store(cqe, Relaxed);
         Ok(Self {
             shared,
-            lanes: Vec::new(),
+            lanes: RefCell::new(Vec::new()),
         })
     }
 
     /// Maps lanes that senders have added, and lets go of those that are closed and empty.
-    pub fn update_lanes(&mut self, host: &Host) {
+    pub fn update_lanes(&self, host: &Host) {
+        let mut lanes = self.lanes.borrow_mut();
         for listing in self.shared.listings() {
             let listed = listing.load(SeqCst);
             let offset = (listed & !CLOSED) / GRANULE * GRANULE;
-            match self
-                .lanes
-                .binary_search_by_key(&offset, |lane| lane.segment.offset)
-            {
+            match lanes.binary_search_by_key(&offset, |lane| lane.segment.offset) {
                 Err(place) if listed != 0 => match Lane::adopt(host, offset) {
-                    Ok(lane) => self.lanes.insert(place, lane),
+                    Ok(lane) => lanes.insert(place, lane),
                     Err(errno) => crate::report::abort(&format!(
                         "cannot map a sender's completions: errno {errno}"
                     )),
                 },
-                Ok(place) if listed & CLOSED != 0 && self.lanes[place].look() == 0 => {
-                    self.lanes.remove(place);
+                Ok(place) if listed & CLOSED != 0 && lanes[place].look() == 0 => {
+                    lanes.remove(place);
                     listing.store(0, SeqCst);
                 }
                 _ => {}

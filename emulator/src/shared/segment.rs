@@ -73,8 +73,9 @@ impl<H: Atomics> Segment<H> {
         // Staggered, or the headers of a thousand QPs would compete for one set of the CPU's cache.
         let stagger = 128 * (1 + (offset / GRANULE % 23) as usize);
         // SAFETY: `len_for` leaves room for the stagger.
+        let header = unsafe { base.byte_add(stagger) }.cast();
         Ok(Self {
-            header: unsafe { base.byte_add(stagger) }.cast(),
+            header,
             base: base.cast(),
             len,
             offset,

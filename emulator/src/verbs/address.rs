@@ -20,7 +20,7 @@ pub struct AddressHandle {
     pub gid: Gid,
 }
 
-fn create(call: &str, mut pd: Pd, gid: Gid, port: u8, global: bool) -> Result<Ah> {
+fn create(call: &str, pd: Pd, gid: Gid, port: u8, global: bool) -> Result<Ah> {
     nic::set_up(call, |nic| {
         require(!SETTINGS.profile.is_iwarp(), libc::EOPNOTSUPP)?;
         require(
@@ -30,7 +30,7 @@ fn create(call: &str, mut pd: Pd, gid: Gid, port: u8, global: bool) -> Result<Ah
         // Say hello now, so that the first datagram need not wait. If nobody is there, datagrams are lost.
         let _ = nic.fabric.peer(&nic.host, gid.node);
         nic.census.add("AH");
-        pd.users += 1;
+        pd.users.update(|n| n + 1);
         Ok(Ah::new(AddressHandle {
             raw: ibv_ah {
                 context: pd.raw.context,
@@ -62,8 +62,8 @@ extern "C" fn ibv_create_ah_from_wc(
     port: u8,
 ) -> Option<Ah> {
     let global = wc.wc_flags & IBV_WC_GRH != 0;
-    // SAFETY: the flag says that the buffer starts with a GRH, though it may lie at any address.
     let gid = if global {
+        // SAFETY: the flag says that the buffer starts with a GRH, though it may lie at any address.
         Gid::from_c(&unsafe { grh.read_unaligned() }.sgid)
     } else {
         Gid {
@@ -74,11 +74,13 @@ extern "C" fn ibv_create_ah_from_wc(
     or_null(create("ibv_create_ah_from_wc", pd, gid, port, global))
 }
 
+/// # Safety
+/// `ah` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_destroy_ah(mut ah: Ah) -> c_int {
+unsafe extern "C" fn ibv_destroy_ah(ah: Ah) -> c_int {
     nic::with(|nic| {
         nic.census.remove("AH");
-        ah.pd.users -= 1;
+        ah.pd.users.update(|n| n - 1);
         // SAFETY: the program gives it up.
         unsafe { ah.free() };
     });

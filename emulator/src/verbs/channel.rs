@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use super::cq::Cq;
+use crate::c_struct::CStruct;
 use crate::errno::{or_code, or_minus_one, or_null, require};
 use crate::events::{self, Events};
 use crate::handle::Handle;
@@ -13,7 +14,7 @@ pub type Channel = Handle<CompletionChannel>;
 
 #[repr(C)]
 pub struct CompletionChannel {
-    pub raw: ibv_comp_channel,
+    pub raw: CStruct<ibv_comp_channel>,
     pub events: Events<Cq>,
 }
 
@@ -23,20 +24,22 @@ pub extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> Option<C
         let events = Events::new()?;
         nic.census.add("completion channel");
         Ok(Channel::new(CompletionChannel {
-            raw: ibv_comp_channel {
+            raw: CStruct::new(ibv_comp_channel {
                 context,
                 fd: events.fd(),
                 refcnt: 0,
-            },
+            }),
             events,
         }))
     }))
 }
 
+/// # Safety
+/// `channel` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_destroy_comp_channel(channel: Channel) -> c_int {
+pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: Channel) -> c_int {
     or_code(nic::with(|nic| {
-        require(channel.raw.refcnt == 0, libc::EBUSY)?;
+        require(channel.raw.refcnt() == 0, libc::EBUSY)?;
         nic.census.remove("completion channel");
         // SAFETY: no CQ uses it, and the program gives it up.
         unsafe { channel.free() };
@@ -46,24 +49,27 @@ pub extern "C" fn ibv_destroy_comp_channel(channel: Channel) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_cq_event(
-    mut channel: Channel,
+    channel: Channel,
     cq: &mut *mut ibv_cq,
     context: &mut *mut c_void,
 ) -> c_int {
-    or_minus_one(events::wait(channel.raw.fd, |_| {
-        let mut source = channel.events.pop()?;
-        source.unacknowledged += 1;
+    or_minus_one(events::wait(channel.raw.fd(), |_| {
+        let source = channel.events.pop()?;
+        source.unacknowledged.update(|n| n + 1);
         *cq = source.as_c();
-        *context = source.raw.cq_context;
+        *context = source.raw.cq_context();
         Some(())
     }))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_ack_cq_events(mut cq: Cq, count: u32) {
+extern "C" fn ibv_ack_cq_events(cq: Cq, count: u32) {
     nic::with(|_| {
-        let left = cq.unacknowledged.checked_sub(count);
-        cq.unacknowledged = left
-            .unwrap_or_else(|| report::abort("more completion events acknowledged than were got"));
+        let left = cq.unacknowledged.get().checked_sub(count);
+        cq.unacknowledged.set(
+            left.unwrap_or_else(|| {
+                report::abort("more completion events acknowledged than were got")
+            }),
+        );
     });
 }

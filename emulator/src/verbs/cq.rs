@@ -1,5 +1,6 @@
 //! Completion queues: making them, filling them and announcing what falls due.
 
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -7,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use super::channel::Channel;
 use super::extended;
+use crate::c_struct::CStruct;
 use crate::clock::{self, NEVER};
 use crate::errno::{Result, or_code, or_null, require};
 use crate::handle::Handle;
@@ -23,9 +25,9 @@ pub type Cq = Handle<CompletionQueue>;
 
 #[repr(C)]
 pub struct CompletionQueue {
-    pub raw: ibv_cq_ex,
+    pub raw: CStruct<ibv_cq_ex>,
     /// The completion that an extended CQ's readers read.
-    pub current: Completion,
+    pub current: RefCell<Completion>,
     pub express: express::Poller,
     pub inbox: Inbox,
     /// Whether its poller goes without the NIC's lock, so that no other thread may empty its lanes.
@@ -35,17 +37,17 @@ pub struct CompletionQueue {
     /// When the first of `completions` falls due.
     pub next_due: AtomicU64,
     /// In order of time. The first `ripe` have fallen due, and any event for them has been raised.
-    pub completions: VecDeque<Completion>,
-    pub ripe: usize,
+    pub completions: RefCell<VecDeque<Completion>>,
+    pub ripe: Cell<usize>,
     /// The thread that is between `start_poll` and `end_poll`, or 0.
     pub batch_owner: AtomicUsize,
     /// The fields asked for, if it is extended.
     pub wc_flags: Option<u32>,
     pub flags: u32,
     channel: Option<Channel>,
-    armed: bool,
-    pub unacknowledged: u32,
-    pub users: u32,
+    armed: Cell<bool>,
+    pub unacknowledged: Cell<u32>,
+    pub users: Cell<u32>,
 }
 
 fn create(
@@ -61,24 +63,26 @@ fn create(
     // SAFETY: the program got it from `ibv_create_comp_channel`.
     let channel = unsafe { Channel::from_c(attr.channel) };
     let is_express = SETTINGS.profile.express && channel.is_none();
-    let cq_context = attr.cq_context;
-    let cqe = attr.cqe as c_int;
-    let mut cq = Cq::new(CompletionQueue {
-        raw: ibv_cq_ex {
-            context,
-            channel: attr.channel,
-            cq_context,
-            cqe,
-            ..Default::default()
-        },
-        current: Completion::default(),
+    let mut raw = ibv_cq_ex {
+        context,
+        channel: attr.channel,
+        cq_context: attr.cq_context,
+        cqe: attr.cqe as c_int,
+        ..Default::default()
+    };
+    if let Some(wc_flags) = wc_flags {
+        extended::install(&mut raw, wc_flags, is_express);
+    }
+    let cq = Cq::new(CompletionQueue {
+        raw: CStruct::new(raw),
+        current: RefCell::new(Completion::default()),
         express: express::Poller::with_room_for(if is_express { attr.cqe as usize } else { 0 }),
         inbox: Inbox::create(&nic.host, attr.cqe)?,
         is_express,
         restless: AtomicBool::new(false),
         next_due: AtomicU64::new(NEVER),
-        completions: VecDeque::new(),
-        ripe: 0,
+        completions: RefCell::new(VecDeque::new()),
+        ripe: Cell::new(0),
         batch_owner: AtomicUsize::new(0),
         wc_flags,
         flags: if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 {
@@ -87,15 +91,13 @@ fn create(
             attr.flags
         },
         channel,
-        armed: false,
-        unacknowledged: 0,
-        users: 0,
+        armed: Cell::new(false),
+        unacknowledged: Cell::new(0),
+        users: Cell::new(0),
     });
-    if let Some(wc_flags) = wc_flags {
-        extended::install(&mut cq.raw, wc_flags, is_express);
-    }
-    if let Some(mut channel) = channel {
-        channel.raw.refcnt += 1;
+
+    if let Some(channel) = channel {
+        channel.raw.set_refcnt(channel.raw.refcnt() + 1);
     }
     nic.cqs.insert(cq.inbox.shared.offset, cq);
     nic.census.add("CQ");
@@ -150,9 +152,11 @@ pub extern "C" fn create_cq_ex(
     }))
 }
 
+/// # Safety
+/// `cq` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_destroy_cq(mut cq: Cq) -> c_int {
-    if nic::with(|_| cq.users) > 0 {
+pub unsafe extern "C" fn ibv_destroy_cq(cq: Cq) -> c_int {
+    if nic::with(|_| cq.users.get()) > 0 {
         return or_code(Err(libc::EBUSY));
     }
     if cq.batch_owner.load(Relaxed) != 0 {
@@ -160,11 +164,11 @@ pub extern "C" fn ibv_destroy_cq(mut cq: Cq) -> c_int {
             "ibv_destroy_cq inside a poll batch: start_poll was not paired with end_poll",
         );
     }
-    nic::await_acknowledgements("ibv_destroy_cq", || cq.unacknowledged);
+    nic::await_acknowledgements("ibv_destroy_cq", || cq.unacknowledged.get());
     nic::with(|nic| {
-        if let Some(mut channel) = cq.channel {
+        if let Some(channel) = cq.channel {
             channel.events.withdraw(|source| *source == cq);
-            channel.raw.refcnt -= 1;
+            channel.raw.set_refcnt(channel.raw.refcnt() - 1);
         }
         // Lanes are retired by whoever has adopted them.
         cq.inbox.update_lanes(&nic.host);
@@ -179,12 +183,12 @@ pub extern "C" fn ibv_destroy_cq(mut cq: Cq) -> c_int {
     0
 }
 
-pub extern "C" fn req_notify_cq(mut cq: Cq, _solicited_only: c_int) -> c_int {
+pub extern "C" fn req_notify_cq(cq: Cq, _solicited_only: c_int) -> c_int {
     if cq.channel.is_some() {
         nic::with(|nic| {
             // What is due already raises no event.
             cq.ripen(nic);
-            cq.armed = true;
+            cq.armed.set(true);
             cq.ripen(nic);
         });
     }
@@ -195,26 +199,30 @@ impl Cq {
     /// Adds a completion that this process made.
     pub fn add(self, nic: &mut Nic, completion: Completion) {
         self.insert(completion);
-        if self.armed {
+        if self.armed.get() {
             self.ripen(nic);
         }
     }
 
-    fn insert(mut self, mut completion: Completion) {
+    fn insert(self, mut completion: Completion) {
         if self.is_express {
             completion.due = 0;
         }
-        let place = self
-            .completions
+        let mut completions = self.completions.borrow_mut();
+        let place = completions
             .partition_point(|earlier| earlier.due <= completion.due)
-            .max(self.ripe);
-        self.completions.insert(place, completion);
+            .max(self.ripe.get());
+        completions.insert(place, completion);
+        drop(completions);
         self.note_next_due();
     }
 
     pub fn note_next_due(self) {
         self.next_due.store(
-            self.completions.front().map_or(NEVER, |first| first.due),
+            self.completions
+                .borrow()
+                .front()
+                .map_or(NEVER, |first| first.due),
             Relaxed,
         );
     }
@@ -226,13 +234,13 @@ impl Cq {
     }
 
     /// Takes in what senders have left in the lanes.
-    pub fn collect(mut self, nic: &mut Nic) {
+    pub fn collect(self, nic: &mut Nic) {
         self.express
             .doorbell_seen
             .store(self.inbox.shared.doorbell.load(SeqCst), Relaxed);
         self.inbox.update_lanes(&nic.host);
         let mut broken = Vec::new();
-        for lane in &self.inbox.lanes {
+        for lane in self.inbox.lanes.borrow().iter() {
             lane.look();
             while let Some((record, payload)) = lane.peek() {
                 let carried = (record.qp_num() == 0).then(|| Completion::from_payload(payload));
@@ -242,14 +250,15 @@ impl Cq {
                     .copied();
                 match (qp, carried) {
                     // The receive that it took has been flushed in the meantime.
-                    (Some(qp), _) if qp.flushed => {}
-                    (Some(mut qp), _) => {
+                    (Some(qp), _) if qp.flushed.get() => {}
+                    (Some(qp), _) => {
                         let completion =
                             carried.unwrap_or_else(|| express::unpack(qp, &record, payload));
-                        qp.arrived = qp
-                            .arrived
-                            .wrapping_add((completion.frees == FREES_RECEIVE).into());
-                        qp.last_arrival = qp.last_arrival.max(completion.due);
+                        if completion.frees == FREES_RECEIVE {
+                            qp.arrived.update(|n| n.wrapping_add(1));
+                        }
+                        qp.last_arrival
+                            .set(qp.last_arrival.get().max(completion.due));
                         broken.extend((completion.status != IBV_WC_SUCCESS).then_some(qp));
                         self.insert(completion);
                     }
@@ -264,8 +273,8 @@ impl Cq {
     }
 
     /// Makes pollable what has fallen due, and raises the event or sets the timer if the CQ is armed.
-    pub fn ripen(mut self, nic: &mut Nic) {
-        if self.armed {
+    pub fn ripen(self, nic: &mut Nic) {
+        if self.armed.get() {
             // Before the look, so that a sender either is seen or sees this.
             self.inbox.shared.wants_waking.store(1, SeqCst);
         }
@@ -273,34 +282,36 @@ impl Cq {
             self.collect(nic);
         }
         let now = if self.is_express { 0 } else { clock::now() };
-        let before = self.ripe;
+        let before = self.ripe.get();
         while self
             .completions
-            .get(self.ripe)
+            .borrow()
+            .get(self.ripe.get())
             .is_some_and(|completion| completion.due <= now)
         {
-            self.ripe += 1;
+            self.ripe.update(|n| n + 1);
         }
         self.check_overrun(nic);
-        let Some(mut channel) = self.channel.filter(|_| self.armed) else {
+        let Some(channel) = self.channel.filter(|_| self.armed.get()) else {
             return;
         };
-        if self.ripe > before {
-            self.armed = false;
+        if self.ripe.get() > before {
+            self.armed.set(false);
             self.inbox.shared.wants_waking.store(0, SeqCst);
             channel.events.push(self);
-        } else if let Some(next) = self.completions.get(self.ripe) {
+        } else if let Some(next) = self.completions.borrow().get(self.ripe.get()) {
             nic.expectant.insert(self.inbox.shared.offset);
             nic.fabric.wake_at(next.due);
         }
     }
 
     fn check_overrun(self, nic: &mut Nic) {
-        for _ in self.raw.cqe as usize..self.ripe {
+        for _ in self.raw.cqe() as usize..self.ripe.get() {
             if self.flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN == 0 {
                 report::abort(&format!(
                     "CQ overrun: {} completions in a queue of {}",
-                    self.ripe, self.raw.cqe
+                    self.ripe.get(),
+                    self.raw.cqe()
                 ));
             }
             self.pop(nic);
@@ -308,12 +319,12 @@ impl Cq {
     }
 
     /// Removes the completions of a queue that is being destroyed, as providers do.
-    pub fn purge(mut self, nic: &mut Nic, number: u32) {
+    pub fn purge(self, nic: &mut Nic, number: u32) {
         self.express.sent.forget(number);
         let mut index = 0;
-        let mut ripe = self.ripe;
+        let mut ripe = self.ripe.get();
         let ripe_before = ripe;
-        self.completions.retain_mut(|completion| {
+        self.completions.borrow_mut().retain_mut(|completion| {
             let unwanted = completion.qp_num == number || completion.queue == number;
             if unwanted {
                 super::poll::give_back(nic, completion);
@@ -322,7 +333,7 @@ impl Cq {
             index += 1;
             !unwanted
         });
-        self.ripe = ripe;
+        self.ripe.set(ripe);
         self.note_next_due();
     }
 }

@@ -52,17 +52,18 @@ pub type Context = Handle<verbs_context>;
 
 impl Context {
     /// What the program holds, which is the tail of the whole.
-    pub fn tail(mut self) -> *mut ibv_context {
-        &raw mut self.context
+    pub fn tail(self) -> *mut ibv_context {
+        self.as_c::<ibv_context>()
+            .wrapping_byte_add(offset_of!(verbs_context, context))
     }
 }
 
 pub fn new_context() -> Context {
     let profile = &SETTINGS.profile;
-    let mut extended = Handle::new(verbs_context {
+    let mut extended = verbs_context {
         sz: size_of::<verbs_context>(),
         ..Default::default()
-    });
+    };
     extended.query_device_ex = entry!(query_device_ex);
     extended.create_qp_ex = entry!(qp::create_qp_ex);
     if profile.wc_flags.is_some() {
@@ -101,7 +102,7 @@ pub fn new_context() -> Context {
     } else {
         entry!(post::post_recv)
     };
-    extended
+    Handle::new(extended)
 }
 
 /// A list that ends in a null pointer, as both libraries return them.
@@ -152,8 +153,10 @@ extern "C" fn ibv_open_device(_: &ibv_device) -> *mut ibv_context {
     or_null(opened).unwrap_or_default()
 }
 
+/// # Safety
+/// `context` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
+unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
     nic::with(|nic| {
         if nic.cm.context.is_some_and(|own| own.tail() == context) {
             crate::report::abort("ibv_close_device on rdma_cm's own context");

@@ -52,7 +52,7 @@ pub fn install(raw: &mut ibv_cq_ex, wc_flags: u32, is_express: bool) {
             }
             extern "C" fn unchecked(cq: Cq) -> $type {
                 let value: fn(&Completion) -> $type = $value;
-                value(&cq.current)
+                value(&cq.current.borrow())
             }
             raw.$name = if is_express && wc_flags & $flag == $flag {
                 entry!(unchecked)
@@ -125,9 +125,10 @@ fn stamped(completion: &Completion) -> &Completion {
 
 extern "C" fn read_tm_info(cq: Cq, info: &mut ibv_wc_tm_info) {
     check_read(cq, "read_tm_info", IBV_WC_EX_WITH_TM_INFO);
+    let current = cq.current.borrow();
     *info = ibv_wc_tm_info {
-        tag: cq.current.tag,
-        priv_: cq.current.app_ctx,
+        tag: current.tag,
+        priv_: current.app_ctx,
     };
 }
 
@@ -180,10 +181,10 @@ extern "C" fn end_poll(cq: Cq) {
     cq.batch_owner.store(0, Release);
 }
 
-fn present(mut cq: Cq, completion: Completion) -> c_int {
-    cq.raw.wr_id = completion.wr_id;
-    cq.raw.status = completion.status;
-    cq.current = completion;
+fn present(cq: Cq, completion: Completion) -> c_int {
+    cq.raw.set_wr_id(completion.wr_id);
+    cq.raw.set_status(completion.status);
+    cq.current.replace(completion);
     0
 }
 
@@ -196,7 +197,7 @@ extern "C" fn start_express(cq: Cq) -> c_int {
     next_express(cq)
 }
 
-extern "C" fn next_express(mut cq: Cq) -> c_int {
+extern "C" fn next_express(cq: Cq) -> c_int {
     match cq.express.sent.take_one() {
         Some(send) => present_success(cq, send),
         None => next_express_receive(cq),
@@ -215,7 +216,7 @@ extern "C" fn end_express(_: Cq) {}
 
 #[inline(always)]
 fn present_success(
-    mut cq: Cq,
+    cq: Cq,
     Success {
         wr_id,
         qp_num,
@@ -225,9 +226,9 @@ fn present_success(
         flags,
     }: Success,
 ) -> c_int {
-    cq.raw.wr_id = wr_id;
-    cq.raw.status = IBV_WC_SUCCESS;
-    let current = &mut cq.current;
+    cq.raw.set_wr_id(wr_id);
+    cq.raw.set_status(IBV_WC_SUCCESS);
+    let mut current = cq.current.borrow_mut();
     current.opcode = opcode;
     current.flags = flags;
     current.byte_len = byte_len;

@@ -1,5 +1,6 @@
 //! Protection domains, XRC domains and memory regions.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 
 use crate::errno::{Result, or_code, or_null, require};
@@ -14,7 +15,7 @@ pub type Pd = Handle<Domain>;
 #[repr(C)]
 pub struct Domain {
     pub raw: ibv_pd,
-    pub users: u32,
+    pub users: Cell<u32>,
 }
 
 impl Pd {
@@ -24,7 +25,7 @@ impl Pd {
                 context,
                 handle: nic.new_domain(),
             },
-            users: 0,
+            users: Cell::new(0),
         })
     }
 
@@ -35,9 +36,11 @@ impl Pd {
         })
     }
 
-    fn close(self, kind: &'static str) -> c_int {
+    /// # Safety
+    /// The domain is not used again if this succeeds.
+    unsafe fn close(self, kind: &'static str) -> c_int {
         or_code(nic::with(|nic| {
-            require(self.users == 0, libc::EBUSY)?;
+            require(self.users.get() == 0, libc::EBUSY)?;
             nic.census.remove(kind);
             // SAFETY: nothing uses it, and the program gives it up.
             unsafe { self.free() };
@@ -51,9 +54,12 @@ extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> Option<Pd> {
     or_null(Pd::open("ibv_alloc_pd", "PD", context))
 }
 
+/// # Safety
+/// `pd` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_dealloc_pd(pd: Pd) -> c_int {
-    pd.close("PD")
+unsafe extern "C" fn ibv_dealloc_pd(pd: Pd) -> c_int {
+    // SAFETY: the caller gives up the PD.
+    unsafe { pd.close("PD") }
 }
 
 pub extern "C" fn open_xrcd(context: *mut ibv_context, attr: &ibv_xrcd_init_attr) -> Option<Pd> {
@@ -64,8 +70,11 @@ pub extern "C" fn open_xrcd(context: *mut ibv_context, attr: &ibv_xrcd_init_attr
     )
 }
 
-pub extern "C" fn close_xrcd(xrcd: Pd) -> c_int {
-    xrcd.close("XRCD")
+/// # Safety
+/// `xrcd` is not used again once it has been destroyed.
+pub unsafe extern "C" fn close_xrcd(xrcd: Pd) -> c_int {
+    // SAFETY: the caller gives up the XRCD.
+    unsafe { xrcd.close("XRCD") }
 }
 
 #[repr(C)]
@@ -77,7 +86,7 @@ struct Region {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_reg_mr(
-    mut pd: Pd,
+    pd: Pd,
     addr: *mut c_void,
     length: usize,
     access: u32,
@@ -99,7 +108,7 @@ extern "C" fn ibv_reg_mr(
             .register(key, pd.raw.handle, access, addr as u64, length as u64);
         nic.locked_bytes += locked_bytes;
         nic.census.add("MR");
-        pd.users += 1;
+        pd.users.update(|n| n + 1);
         let raw = ibv_mr {
             context: pd.raw.context,
             pd: pd.as_c(),
@@ -158,8 +167,10 @@ fn memlock_limit() -> u64 {
     limit.rlim_cur
 }
 
+/// # Safety
+/// `region` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_dereg_mr(mut region: Handle<Region>) -> c_int {
+unsafe extern "C" fn ibv_dereg_mr(region: Handle<Region>) -> c_int {
     nic::with(|nic| {
         let key = region.raw.lkey;
         nic.host.directory.deregister(key);
@@ -169,7 +180,7 @@ extern "C" fn ibv_dereg_mr(mut region: Handle<Region>) -> c_int {
         nic.keys.release(key);
         nic.locked_bytes -= region.locked_bytes;
         nic.census.remove("MR");
-        region.pd.users -= 1;
+        region.pd.users.update(|n| n - 1);
         // SAFETY: the program gives it up.
         unsafe { region.free() };
     });

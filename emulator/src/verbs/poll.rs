@@ -35,7 +35,7 @@ pub extern "C" fn poll_cq(cq: Cq, room: c_int, into: *mut MaybeUninit<ibv_wc>) -
 }
 
 #[inline(always)]
-fn poll_express(mut cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
+fn poll_express(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
     cq.catch_up();
     if !cq.express.sent.is_empty() {
         cq.express.sent.take_into(into)
@@ -126,7 +126,7 @@ impl Cq {
             } else {
                 self.refresh(nic)
             }
-            (self.ripe > 0).then(|| take(nic))
+            (self.ripe.get() > 0).then(|| take(nic))
         };
         let taken = if worth_a_look { nic::with(look) } else { None };
         EMPTY_POLLS.set(if taken.is_some() {
@@ -140,9 +140,9 @@ impl Cq {
         taken
     }
 
-    pub fn pop(mut self, nic: &mut Nic) -> Option<Completion> {
-        self.ripe = self.ripe.checked_sub(1)?;
-        let mut completion = self.completions.pop_front()?;
+    pub fn pop(self, nic: &mut Nic) -> Option<Completion> {
+        self.ripe.set(self.ripe.get().checked_sub(1)?);
+        let mut completion = self.completions.borrow_mut().pop_front()?;
         self.note_next_due();
         give_back(nic, &mut completion);
         if completion.status != IBV_WC_SUCCESS {
@@ -182,14 +182,15 @@ pub fn give_back(nic: &mut Nic, completion: &mut Completion) {
     let qp = nic.qps.get(&completion.queue).copied();
     let srq = nic.srqs.get(&completion.queue).copied();
     match (completion.frees, qp, srq) {
-        (FREES_SENDS, Some(mut qp), _) => {
-            qp.unpolled_sends = qp.unpolled_sends.saturating_sub(completion.amount)
-        }
-        (FREES_RECEIVE, Some(mut qp), _) => qp.reaped = qp.reaped.wrapping_add(1),
-        (_, _, Some(mut srq)) => {
-            srq.unpolled -= u32::from(completion.frees == FREES_SRQ_RECEIVE);
-            if let Some(list) = &mut srq.tag_list {
-                list.note_polled(completion);
+        (FREES_SENDS, Some(qp), _) => qp
+            .unpolled_sends
+            .update(|n| n.saturating_sub(completion.amount)),
+        (FREES_RECEIVE, Some(qp), _) => qp.reaped.update(|n| n.wrapping_add(1)),
+        (_, _, Some(srq)) => {
+            srq.unpolled
+                .set(srq.unpolled.get() - u32::from(completion.frees == FREES_SRQ_RECEIVE));
+            if let Some(list) = &srq.tag_list {
+                list.borrow_mut().note_polled(completion);
             }
         }
         _ => {}

@@ -41,29 +41,25 @@ pub fn post_list<W>(
 
 pub fn spans<'a>(list: *const ibv_sge, count: c_int, most: u32) -> Result<&'a [ibv_sge]> {
     require(count as u32 <= most, libc::EINVAL)?;
-    // SAFETY: the program says that the list is this long. An empty one may be null.
     Ok(if count == 0 {
         &[]
     } else {
+        // SAFETY: the program says that the list is this long. An empty one may be null.
         unsafe { std::slice::from_raw_parts(list, count as usize) }
     })
 }
 
 #[inline(never)]
-pub extern "C" fn post_send(
-    mut qp: Qp,
-    first: &ibv_send_wr,
-    bad: *mut *const ibv_send_wr,
-) -> c_int {
+pub extern "C" fn post_send(qp: Qp, first: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
     post_list(first, bad, |nic, wr| {
         // SAFETY: the list is the program's.
         let wr = unsafe { &*wr };
         require(
-            qp.send_cq.is_some() && [IBV_QPS_RTS, IBV_QPS_ERR].contains(&qp.raw.state),
+            qp.send_cq.is_some() && [IBV_QPS_RTS, IBV_QPS_ERR].contains(&qp.raw.state()),
             libc::EINVAL,
         )?;
         if SETTINGS.profile.is_iwarp()
-            && qp.passive
+            && qp.passive.get()
             && !qp.has_failed()
             && qp.endpoint.heard.load(Relaxed) == 0
         {
@@ -71,9 +67,9 @@ pub extern "C" fn post_send(
         }
         // Express sends complete without being counted.
         let outstanding = if qp.express.eligible {
-            qp.backlog.len() as u32
+            qp.backlog.borrow().len() as u32
         } else {
-            qp.unpolled_sends
+            qp.unpolled_sends.get()
         };
         if outstanding >= qp.cap.max_send_wr {
             if qp.send_cq.is_some_and(extended::is_in_batch) {
@@ -82,32 +78,28 @@ pub extern "C" fn post_send(
             return Err(libc::ENOMEM);
         }
         let request = Request::new(qp, wr)?;
-        qp.unpolled_sends = outstanding + 1;
+        qp.unpolled_sends.set(outstanding + 1);
         queue::submit(nic, qp, request);
         Ok(wr.next)
     })
 }
 
 #[inline(never)]
-pub extern "C" fn post_recv(
-    mut qp: Qp,
-    first: &ibv_recv_wr,
-    bad: *mut *const ibv_recv_wr,
-) -> c_int {
+pub extern "C" fn post_recv(qp: Qp, first: &ibv_recv_wr, bad: *mut *const ibv_recv_wr) -> c_int {
     post_list(first, bad, |nic, wr| {
         // SAFETY: the list is the program's.
         let wr = unsafe { &*wr };
         require(
-            qp.recv_cq.is_some() && qp.srq.is_none() && qp.raw.state != IBV_QPS_RESET,
+            qp.recv_cq.is_some() && qp.srq.is_none() && qp.raw.state() != IBV_QPS_RESET,
             libc::EINVAL,
         )?;
         require(qp.has_room_to_receive(), libc::ENOMEM)?;
         qp.endpoint.post(
-            qp.posted,
+            qp.posted.get(),
             wr.wr_id,
             spans(wr.sg_list, wr.num_sge, qp.cap.max_recv_sge)?,
         );
-        qp.posted = qp.posted.wrapping_add(1);
+        qp.posted.update(|n| n.wrapping_add(1));
         if qp.has_failed() {
             queue::fail(nic, qp);
         }
@@ -116,21 +108,21 @@ pub extern "C" fn post_recv(
 }
 
 pub extern "C" fn post_srq_recv(
-    mut srq: Srq,
+    srq: Srq,
     first: &ibv_recv_wr,
     bad: *mut *const ibv_recv_wr,
 ) -> c_int {
     post_list(first, bad, |_, wr| {
         // SAFETY: the list is the program's.
         let wr = unsafe { &*wr };
-        require(srq.unpolled < srq.attr.max_wr, libc::ENOMEM)?;
+        require(srq.unpolled.get() < srq.attr.max_wr, libc::ENOMEM)?;
         let index = srq.endpoint.posted.0.load(Relaxed);
         srq.endpoint.post(
             index,
             wr.wr_id,
             spans(wr.sg_list, wr.num_sge, srq.attr.max_sge)?,
         );
-        srq.unpolled += 1;
+        srq.unpolled.update(|n| n + 1);
         Ok(wr.next)
     })
 }

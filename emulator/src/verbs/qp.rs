@@ -1,5 +1,6 @@
 //! Making and destroying queue pairs.
 
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_int;
 use std::rc::Rc;
@@ -9,6 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::cq::Cq;
 use super::memory::Pd;
 use super::srq::Srq;
+use crate::c_struct::CStruct;
 use crate::errno::{Result, or_null, require};
 use crate::fabric::address::Gid;
 use crate::handle::{Handle, as_c_or_null};
@@ -30,15 +32,15 @@ pub type Qp = Handle<QueuePair>;
 /// The fields that the express path uses come first, to share cache lines.
 #[repr(C, align(64))]
 pub struct QueuePair {
-    pub raw: ibv_qp,
+    pub raw: CStruct<ibv_qp>,
     pub send_cq: Option<Cq>,
     pub failed: AtomicBool,
     /// Whether receives have been flushed, so that one that a sender completes late is not counted twice.
-    pub flushed: bool,
+    pub flushed: Cell<bool>,
     /// Receives: how many have been posted, have reached the CQ, and have been polled.
-    pub posted: u32,
-    pub arrived: u32,
-    pub reaped: u32,
+    pub posted: Cell<u32>,
+    pub arrived: Cell<u32>,
+    pub reaped: Cell<u32>,
     pub cap: ibv_qp_cap,
     pub express: express::Sender,
     pub endpoint: Endpoint,
@@ -47,23 +49,23 @@ pub struct QueuePair {
     pub srq: Option<Srq>,
     /// The PD, or for an XRC target the XRCD.
     domain: Pd,
-    pub attr: ibv_qp_attr,
+    pub attr: RefCell<ibv_qp_attr>,
     pub signal_all: bool,
     /// From rdma_cm: the serial number of its id, whether that accepted the connection, and the tag of its address.
-    pub cm_id: u64,
-    pub passive: bool,
-    pub address_tag: u32,
+    pub cm_id: Cell<u64>,
+    pub passive: Cell<bool>,
+    pub address_tag: Cell<u32>,
     /// Sends that have not left yet.
-    pub backlog: VecDeque<Request>,
-    pub unpolled_sends: u32,
+    pub backlog: RefCell<VecDeque<Request>>,
+    pub unpolled_sends: Cell<u32>,
     /// Unsignalled sends whose places the next completion frees.
-    pub unreported: u32,
+    pub unreported: Cell<u32>,
     /// When its latest send and its latest receive complete.
-    pub last_due: u64,
-    pub last_arrival: u64,
-    pub routes: BTreeMap<Destination, Rc<Route>>,
+    pub last_due: Cell<u64>,
+    pub last_arrival: Cell<u64>,
+    pub routes: RefCell<BTreeMap<Destination, Rc<Route>>>,
     /// A datagram that a fault is holding back.
-    pub overtaken: Option<Datagram>,
+    pub overtaken: RefCell<Option<Datagram>>,
 }
 
 impl Qp {
@@ -74,7 +76,7 @@ impl Qp {
 
     #[inline]
     pub fn has_room_to_receive(self) -> bool {
-        self.posted.wrapping_sub(self.reaped) < self.cap.max_recv_wr
+        self.posted.get().wrapping_sub(self.reaped.get()) < self.cap.max_recv_wr
     }
 
     /// Whether a thread polls for it without the lock, so that only that thread may do its work.
@@ -87,29 +89,29 @@ impl Qp {
 
     pub fn destination(self) -> Destination {
         Destination {
-            gid: Gid::from_ah_attr(&self.attr.ah_attr),
-            qp_num: self.attr.dest_qp_num,
+            gid: Gid::from_ah_attr(&self.attr.borrow().ah_attr),
+            qp_num: self.attr.borrow().dest_qp_num,
             srq_num: 0,
             qkey: 0,
         }
     }
 
-    pub fn set_state(&mut self, state: ibv_qp_state) {
-        self.raw.state = state;
-        self.endpoint.qkey.store(self.attr.qkey, Relaxed);
+    pub fn set_state(self, state: ibv_qp_state) {
+        self.raw.set_state(state);
+        self.endpoint.qkey.store(self.attr.borrow().qkey, Relaxed);
         self.endpoint
             .access
-            .store(self.attr.qp_access_flags, Relaxed);
+            .store(self.attr.borrow().qp_access_flags, Relaxed);
         self.endpoint.state.store(state, SeqCst);
     }
 
-    fn count_as_user(mut self, change: i32) {
-        self.domain.users = self.domain.users.wrapping_add_signed(change);
-        for mut cq in [self.send_cq, self.recv_cq].into_iter().flatten() {
-            cq.users = cq.users.wrapping_add_signed(change);
+    fn count_as_user(self, change: i32) {
+        self.domain.users.update(|n| n.wrapping_add_signed(change));
+        for cq in [self.send_cq, self.recv_cq].into_iter().flatten() {
+            cq.users.update(|n| n.wrapping_add_signed(change));
         }
-        if let Some(mut srq) = self.srq {
-            srq.users = srq.users.wrapping_add_signed(change);
+        if let Some(srq) = self.srq {
+            srq.users.update(|n| n.wrapping_add_signed(change));
         }
     }
 }
@@ -187,7 +189,7 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
         libc::EINVAL,
     )?;
     for cq in [send_cq, recv_cq].into_iter().flatten() {
-        require(cq.raw.context == context, libc::EINVAL)?;
+        require(cq.raw.context() == context, libc::EINVAL)?;
         let wants_ticks = cq.wc_flags.unwrap_or(0) & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0;
         require(
             !wants_ticks || SETTINGS.profile.stamps != Stamps::PackedRealTime,
@@ -230,31 +232,31 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     };
     let signal_all = attr.sq_sig_all != 0;
     let qp = Qp::new(QueuePair {
-        raw,
+        raw: CStruct::new(raw),
         send_cq,
         failed: AtomicBool::new(false),
-        flushed: false,
-        posted: 0,
-        arrived: 0,
-        reaped: 0,
+        flushed: Cell::new(false),
+        posted: Cell::new(0),
+        arrived: Cell::new(0),
+        reaped: Cell::new(0),
         cap,
         express: express::Sender::new(qp_num, eligible, signal_all),
         endpoint,
         recv_cq,
         srq,
         domain,
-        attr: ibv_qp_attr::default(),
+        attr: RefCell::new(ibv_qp_attr::default()),
         signal_all,
-        cm_id: 0,
-        passive: false,
-        address_tag: 0,
-        backlog: VecDeque::new(),
-        unpolled_sends: 0,
-        unreported: 0,
-        last_due: 0,
-        last_arrival: 0,
-        routes: BTreeMap::new(),
-        overtaken: None,
+        cm_id: Cell::new(0),
+        passive: Cell::new(false),
+        address_tag: Cell::new(0),
+        backlog: RefCell::new(VecDeque::new()),
+        unpolled_sends: Cell::new(0),
+        unreported: Cell::new(0),
+        last_due: Cell::new(0),
+        last_arrival: Cell::new(0),
+        routes: RefCell::new(BTreeMap::new()),
+        overtaken: RefCell::new(None),
     });
     attr.cap = cap;
     qp.count_as_user(1);
@@ -308,10 +310,12 @@ extern "C" fn ibv_qp_to_qp_ex(_: Qp) -> *mut ibv_qp_ex {
     std::ptr::null_mut()
 }
 
+/// # Safety
+/// `qp` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_destroy_qp(qp: Qp) -> c_int {
+pub unsafe extern "C" fn ibv_destroy_qp(qp: Qp) -> c_int {
     nic::with(|nic| {
-        let number = qp.raw.qp_num;
+        let number = qp.raw.qp_num();
         for cq in [qp.send_cq, qp.recv_cq, qp.srq.and_then(|srq| srq.cq)]
             .into_iter()
             .flatten()

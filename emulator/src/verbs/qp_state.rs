@@ -10,10 +10,10 @@ use crate::sys::*;
 use crate::wire::queue;
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_modify_qp(mut qp: Qp, attr: &ibv_qp_attr, mask: u32) -> c_int {
+extern "C" fn ibv_modify_qp(qp: Qp, attr: &ibv_qp_attr, mask: u32) -> c_int {
     or_code(nic::set_up("ibv_modify_qp", |nic| {
-        let from = qp.raw.state;
-        let connected = qp.raw.qp_type != IBV_QPT_UD;
+        let from = qp.raw.state();
+        let connected = qp.raw.qp_type() != IBV_QPT_UD;
         let to = if mask & IBV_QP_STATE == 0 {
             from
         } else {
@@ -26,15 +26,17 @@ extern "C" fn ibv_modify_qp(mut qp: Qp, attr: &ibv_qp_attr, mask: u32) -> c_int 
             _ => return Err(libc::EINVAL),
         };
         require(mask & needed == needed, libc::EINVAL)?;
+        let mut qp_attr = qp.attr.borrow_mut();
         macro_rules! copy {
             ($($flag:ident => $field:ident),*) => {
-                $(if mask & $flag != 0 { qp.attr.$field = attr.$field; })*
+                $(if mask & $flag != 0 { qp_attr.$field = attr.$field; })*
             };
         }
         copy!(IBV_QP_ACCESS_FLAGS => qp_access_flags, IBV_QP_PORT => port_num, IBV_QP_QKEY => qkey, IBV_QP_AV => ah_attr);
         copy!(IBV_QP_PATH_MTU => path_mtu, IBV_QP_DEST_QPN => dest_qp_num, IBV_QP_MIN_RNR_TIMER => min_rnr_timer);
         copy!(IBV_QP_TIMEOUT => timeout, IBV_QP_RETRY_CNT => retry_cnt, IBV_QP_RNR_RETRY => rnr_retry);
         copy!(IBV_QP_MAX_QP_RD_ATOMIC => max_rd_atomic, IBV_QP_MAX_DEST_RD_ATOMIC => max_dest_rd_atomic);
+        drop(qp_attr);
         if needed != 0 {
             // Say hello now, so that the first send need not wait. If nobody is there, it will time out.
             let _ = nic.fabric.peer(&nic.host, qp.destination().gid.node);
@@ -62,23 +64,15 @@ extern "C" fn ibv_query_qp(
             qp_state: state,
             cur_qp_state: state,
             cap,
-            ..qp.attr
+            ..*qp.attr.borrow()
         };
-        let ibv_qp {
-            qp_context,
-            send_cq,
-            recv_cq,
-            srq,
-            qp_type,
-            ..
-        } = qp.raw;
         *init = ibv_qp_init_attr {
-            qp_context,
-            send_cq,
-            recv_cq,
-            srq,
+            qp_context: qp.raw.qp_context(),
+            send_cq: qp.raw.send_cq(),
+            recv_cq: qp.raw.recv_cq(),
+            srq: qp.raw.srq(),
             cap,
-            qp_type,
+            qp_type: qp.raw.qp_type(),
             sq_sig_all: qp.signal_all.into(),
         };
         Ok(())

@@ -1,5 +1,6 @@
 //! Shared receive queues: basic, XRC and tag-matching.
 
+use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -26,18 +27,18 @@ pub struct SharedReceiveQueue {
     pub xrcd: Option<Pd>,
     /// Where receives complete, unless that is up to each QP.
     pub cq: Option<Cq>,
-    pub tag_list: Option<TagList>,
-    pub unpolled: u32,
-    pub users: u32,
+    pub tag_list: Option<RefCell<TagList>>,
+    pub unpolled: Cell<u32>,
+    pub users: Cell<u32>,
 }
 
 impl Srq {
     fn count_as_user(self, change: i32) {
-        for mut domain in [Some(self.pd), self.xrcd].into_iter().flatten() {
-            domain.users = domain.users.wrapping_add_signed(change);
+        for domain in [Some(self.pd), self.xrcd].into_iter().flatten() {
+            domain.users.update(|n| n.wrapping_add_signed(change));
         }
-        if let Some(mut cq) = self.cq {
-            cq.users = cq.users.wrapping_add_signed(change);
+        if let Some(cq) = self.cq {
+            cq.users.update(|n| n.wrapping_add_signed(change));
         }
     }
 }
@@ -112,18 +113,18 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
         handle: number,
         ..Default::default()
     };
-    let attr = attr.attr;
-    let tag_list = tags.map(TagList::new);
+
+    let tag_list = tags.map(TagList::new).map(RefCell::new);
     let srq = Srq::new(SharedReceiveQueue {
         raw,
-        attr,
+        attr: attr.attr,
         endpoint,
         pd,
         xrcd,
         cq,
         tag_list,
-        unpolled: 0,
-        users: 0,
+        unpolled: Cell::new(0),
+        users: Cell::new(0),
     });
     srq.count_as_user(1);
     nic.srqs.insert(number, srq);
@@ -157,10 +158,12 @@ pub extern "C" fn get_srq_num(srq: Srq, number: &mut u32) -> c_int {
     or_code(require(srq.xrcd.is_some(), libc::EOPNOTSUPP).map(|()| *number = srq.raw.handle))
 }
 
+/// # Safety
+/// `srq` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_destroy_srq(srq: Srq) -> c_int {
+pub unsafe extern "C" fn ibv_destroy_srq(srq: Srq) -> c_int {
     or_code(nic::with(|nic| {
-        require(srq.users == 0, libc::EBUSY)?;
+        require(srq.users.get() == 0, libc::EBUSY)?;
         let number = srq.raw.handle;
         if let Some(cq) = srq.cq {
             cq.purge(nic, number);

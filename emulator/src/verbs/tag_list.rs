@@ -118,24 +118,23 @@ impl TagList {
 }
 
 pub extern "C" fn post_srq_ops(
-    mut srq: Srq,
+    srq: Srq,
     first: *mut ibv_ops_wr,
     bad: *mut *const ibv_ops_wr,
 ) -> c_int {
-    let owner = srq;
     post_list(first, bad, |nic, op| {
-        let (Some(tags), Some(list), Some(cq)) =
-            (owner.endpoint.tags(), &mut srq.tag_list, owner.cq)
+        let (Some(tags), Some(list), Some(cq)) = (srq.endpoint.tags(), &srq.tag_list, srq.cq)
         else {
             return Err(libc::EINVAL);
         };
         // SAFETY: the list is the program's, and it expects the handle to be written.
         let op = unsafe { &mut *op.cast_mut() };
-        if let Some(completion) = list.apply(&tags, op)? {
+        let completion = list.borrow_mut().apply(&tags, op)?;
+        if let Some(completion) = completion {
             cq.add(
                 nic,
                 Completion {
-                    queue: owner.raw.handle,
+                    queue: srq.raw.handle,
                     ..completion
                 },
             );

@@ -21,11 +21,11 @@ const RETRY_NS: u64 = 1_000_000;
 const RNR_TIMER_NS: u64 = 655_360_000;
 const UNLIMITED_RNR_RETRIES: u8 = 7;
 
-pub fn submit(nic: &mut Nic, mut qp: Qp, mut request: Request) {
+pub fn submit(nic: &mut Nic, qp: Qp, mut request: Request) {
     let len = Some(request.len);
-    request.draw_faults(qp.raw.qp_type == IBV_QPT_UD);
-    qp.backlog.push_back(request);
-    if qp.backlog.len() == 1 {
+    request.draw_faults(qp.raw.qp_type() == IBV_QPT_UD);
+    qp.backlog.borrow_mut().push_back(request);
+    if qp.backlog.borrow().len() == 1 {
         advance(nic, qp);
     }
     for (kind, state) in [(Kind::LinkDown, LINK_DOWN), (Kind::LinkSilent, LINK_SILENT)] {
@@ -39,11 +39,16 @@ pub fn submit(nic: &mut Nic, mut qp: Qp, mut request: Request) {
     }
 }
 
+/// A function, so that the borrow ends before the body of a `while let`.
+fn next_request(qp: Qp) -> Option<Request> {
+    qp.backlog.borrow_mut().pop_front()
+}
+
 /// Does as much of a QP's work as can be done now.
-pub fn advance(nic: &mut Nic, mut qp: Qp) {
+pub fn advance(nic: &mut Nic, qp: Qp) {
     express::suspend(qp);
     while !qp.has_failed()
-        && let Some(mut request) = qp.backlog.pop_front()
+        && let Some(mut request) = next_request(qp)
     {
         let (status, vendor_err) = match transmit(nic, qp, &request) {
             Ok(timing) => {
@@ -54,7 +59,7 @@ pub fn advance(nic: &mut Nic, mut qp: Qp) {
             Err(setback) => match give_up(nic, qp, &mut request, setback) {
                 Some(status) => (status, 0),
                 None => {
-                    qp.backlog.push_front(request);
+                    qp.backlog.borrow_mut().push_front(request);
                     return make_restless(nic, qp);
                 }
             },
@@ -73,7 +78,7 @@ pub fn advance(nic: &mut Nic, mut qp: Qp) {
         );
         enter_error_state(nic, qp);
     }
-    nic.restless.remove(&qp.raw.qp_num);
+    nic.restless.remove(&qp.raw.qp_num());
     if qp.has_failed() {
         flush(nic, qp)
     } else {
@@ -88,8 +93,9 @@ fn give_up(nic: &Nic, qp: Qp, request: &mut Request, setback: Setback) -> Option
         retry_cnt,
         rnr_retry,
         ..
-    } = qp.attr;
-    let peers = qp.routes.values().map(|route| &route.peer.host);
+    } = *qp.attr.borrow();
+    let routes = qp.routes.borrow();
+    let peers = routes.values().map(|route| &route.peer.host);
     let silent = peers
         .chain([&nic.host])
         .any(|host| host.directory.link.load(SeqCst) == LINK_SILENT);
@@ -115,33 +121,33 @@ fn give_up(nic: &Nic, qp: Qp, request: &mut Request, setback: Setback) -> Option
 
 fn complete(
     nic: &mut Nic,
-    mut qp: Qp,
+    qp: Qp,
     request: &Request,
     timing: Timing,
     status: ibv_wc_status,
     vendor_err: u32,
 ) {
-    qp.last_due = qp.last_due.max(timing.due);
-    qp.unreported += 1;
-    let Some(mut cq) = qp
+    qp.last_due.set(qp.last_due.get().max(timing.due));
+    qp.unreported.update(|n| n + 1);
+    let Some(cq) = qp
         .send_cq
         .filter(|_| request.signalled || status != IBV_WC_SUCCESS)
     else {
         return;
     };
     let completion = Completion {
-        due: qp.last_due,
+        due: qp.last_due.get(),
         posted: timing.left,
         wr_id: request.wr_id,
         status,
         vendor_err,
         opcode: request.opcode(),
         byte_len: request.len,
-        qp_num: qp.raw.qp_num,
+        qp_num: qp.raw.qp_num(),
         round_trip_ns: (timing.due - timing.left) as u32,
         frees: FREES_SENDS,
-        queue: qp.raw.qp_num,
-        amount: std::mem::take(&mut qp.unreported),
+        queue: qp.raw.qp_num(),
+        amount: qp.unreported.take(),
         ..Completion::default()
     };
     if qp.express.eligible && status == IBV_WC_SUCCESS {
@@ -153,7 +159,7 @@ fn complete(
     }
 }
 
-fn enter_error_state(nic: &mut Nic, mut qp: Qp) {
+fn enter_error_state(nic: &mut Nic, qp: Qp) {
     qp.set_state(IBV_QPS_ERR);
     if !qp.failed.swap(true, SeqCst) && SETTINGS.profile.is_iwarp() {
         crate::cm::connect::stream_ended(nic, qp);
@@ -170,9 +176,9 @@ pub fn fail(nic: &mut Nic, qp: Qp) {
     }
 }
 
-fn flush(nic: &mut Nic, mut qp: Qp) {
+fn flush(nic: &mut Nic, qp: Qp) {
     let now = clock::now();
-    while let Some(request) = qp.backlog.pop_front() {
+    while let Some(request) = next_request(qp) {
         complete(
             nic,
             qp,
@@ -189,24 +195,24 @@ fn flush(nic: &mut Nic, mut qp: Qp) {
         return;
     };
     cq.collect(nic);
-    qp.flushed = true;
-    while qp.arrived != qp.posted {
+    qp.flushed.set(true);
+    while qp.arrived.get() != qp.posted.get() {
         let completion = Completion {
-            due: qp.last_arrival.max(now),
-            wr_id: qp.endpoint.ring().peek(qp.arrived).0,
+            due: qp.last_arrival.get().max(now),
+            wr_id: qp.endpoint.ring().peek(qp.arrived.get()).0,
             status: IBV_WC_WR_FLUSH_ERR,
-            qp_num: qp.raw.qp_num,
+            qp_num: qp.raw.qp_num(),
             frees: FREES_RECEIVE,
-            queue: qp.raw.qp_num,
+            queue: qp.raw.qp_num(),
             ..Completion::default()
         };
-        qp.arrived = qp.arrived.wrapping_add(1);
+        qp.arrived.update(|n| n.wrapping_add(1));
         cq.add(nic, completion);
     }
 }
 
 fn make_restless(nic: &mut Nic, qp: Qp) {
-    nic.restless.insert(qp.raw.qp_num);
+    nic.restless.insert(qp.raw.qp_num());
     for cq in [qp.send_cq, qp.recv_cq].into_iter().flatten() {
         cq.restless.store(true, Relaxed);
     }

@@ -61,14 +61,14 @@ impl Request {
         require(len <= MAX_MESSAGE.into(), libc::EINVAL)?;
         let len = len as u32;
         let (operation, imm, remote) = operation(wr, len)?;
-        let datagram = qp.raw.qp_type == IBV_QPT_UD;
+        let datagram = qp.raw.qp_type() == IBV_QPT_UD;
         let outbound = matches!(operation, Operation::Send | Operation::Write);
         let supported = match operation {
             Operation::Send => true,
             _ if datagram => false,
             Operation::Write => true,
-            Operation::Read => qp.attr.max_rd_atomic > 0,
-            _ => qp.attr.max_rd_atomic > 0 && profile.atomics && len == 8,
+            Operation::Read => qp.attr.borrow().max_rd_atomic > 0,
+            _ => qp.attr.borrow().max_rd_atomic > 0 && profile.atomics && len == 8,
         };
         require(
             supported && !(imm.is_some() && profile.is_iwarp()),
@@ -172,7 +172,7 @@ fn destination(qp: Qp, wr: &ibv_send_wr) -> Result<Destination> {
     let connected = qp.destination();
     // SAFETY: the QP's type says which members of the unions are in use.
     unsafe {
-        Ok(match qp.raw.qp_type {
+        Ok(match qp.raw.qp_type() {
             IBV_QPT_UD => Destination {
                 gid: Ah::from_c(wr.wr.ud.ah).ok_or(libc::EINVAL)?.gid,
                 qp_num: wr.wr.ud.remote_qpn,
@@ -180,7 +180,7 @@ fn destination(qp: Qp, wr: &ibv_send_wr) -> Result<Destination> {
                 qkey: if wr.wr.ud.remote_qkey >> 31 == 0 {
                     wr.wr.ud.remote_qkey
                 } else {
-                    qp.attr.qkey
+                    qp.attr.borrow().qkey
                 },
                 srq_num: 0,
             },

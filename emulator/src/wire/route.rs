@@ -37,13 +37,15 @@ pub struct Route {
 
 impl Route {
     /// The route to a QP that is able to answer now.
-    pub fn find(nic: &mut Nic, mut qp: Qp, destination: Destination) -> Attempt<Rc<Self>> {
-        let route = match qp.routes.get(&destination) {
-            Some(route) => route.clone(),
+    pub fn find(nic: &mut Nic, qp: Qp, destination: Destination) -> Attempt<Rc<Self>> {
+        let known = qp.routes.borrow().get(&destination).cloned();
+        let route = match known {
+            Some(route) => route,
             None => {
                 let route = Rc::new(Self::open(nic, qp, destination)?);
-                qp.routes.retain(|_, route| !route.is_gone());
-                qp.routes.insert(destination, route.clone());
+                let mut routes = qp.routes.borrow_mut();
+                routes.retain(|_, route| !route.is_gone());
+                routes.insert(destination, route.clone());
                 route
             }
         };
@@ -56,7 +58,7 @@ impl Route {
         match route.qp.state.load(SeqCst) {
             IBV_QPS_RTR | IBV_QPS_RTS => Ok(route),
             // The passive side may send before the other's service thread has read its reply.
-            IBV_QPS_INIT if qp.raw.qp_type != IBV_QPT_UD => Err(Setback::Busy),
+            IBV_QPS_INIT if qp.raw.qp_type() != IBV_QPT_UD => Err(Setback::Busy),
             _ => Err(Setback::NoAnswer),
         }
     }
@@ -79,12 +81,12 @@ impl Route {
                 .get(number, || Endpoint::open(&peer.host, number))
         };
         let target = endpoint(destination.qp_num).map_err(unreachable)?;
-        let xrc = qp.raw.qp_type == IBV_QPT_XRC_SEND;
+        let xrc = qp.raw.qp_type() == IBV_QPT_XRC_SEND;
         if target.qp_type.load(Relaxed)
             != if xrc {
                 IBV_QPT_XRC_RECV
             } else {
-                qp.raw.qp_type
+                qp.raw.qp_type()
             }
         {
             return Err(Setback::NoAnswer);
@@ -126,7 +128,7 @@ impl Route {
         Ok(Self {
             outlet: inbox.map(outlet).transpose().map_err(unreachable)?,
             delay_out: here.delay_towards(there, destination.gid.tag),
-            delay_back: there.delay_towards(here, qp.address_tag),
+            delay_back: there.delay_towards(here, qp.address_tag.get()),
             qp_num: destination.qp_num,
             qp: target,
             receives,

@@ -34,7 +34,7 @@ pub struct Datagram {
 pub fn transmit(nic: &mut Nic, qp: Qp, request: &Request) -> Attempt<Timing> {
     let left = clock::now();
     check_local_keys(nic, qp, request)?;
-    if qp.raw.qp_type == IBV_QPT_UD {
+    if qp.raw.qp_type() == IBV_QPT_UD {
         return send_datagram(nic, qp, request, left).map(|()| Timing { left, due: left });
     }
     let route = Route::find(nic, qp, request.destination)?;
@@ -149,7 +149,7 @@ fn completion(
         flags: if imm.is_some() { IBV_WC_WITH_IMM } else { 0 },
         imm: imm.unwrap_or(0),
         byte_len: len as u32,
-        src_qp: qp.raw.qp_num,
+        src_qp: qp.raw.qp_num(),
         slid: crate::verbs::device::lid(nic.fabric.node).into(),
         round_trip_ns: (route.delay_out + route.delay_back) as u32,
         ..Completion::default()
@@ -256,7 +256,7 @@ fn land(request: &Request, bytes: &[u8]) {
     }
 }
 
-fn send_datagram(nic: &mut Nic, mut qp: Qp, request: &Request, left: u64) -> Attempt {
+fn send_datagram(nic: &mut Nic, qp: Qp, request: &Request, left: u64) -> Attempt {
     if let Some(fault) = request.faults.error {
         return Err(Setback::Failed(fault.status, fault.vendor));
     }
@@ -265,7 +265,7 @@ fn send_datagram(nic: &mut Nic, mut qp: Qp, request: &Request, left: u64) -> Att
     }
     let source = Gid {
         node: nic.fabric.node,
-        tag: qp.address_tag,
+        tag: qp.address_tag.get(),
     };
     let destination = request.destination;
     let [length_high, length_low] = (request.len as u16).to_be_bytes();
@@ -282,8 +282,8 @@ fn send_datagram(nic: &mut Nic, mut qp: Qp, request: &Request, left: u64) -> Att
         imm: request.imm,
         bytes,
     };
-    if request.faults.swap && qp.overtaken.is_none() {
-        qp.overtaken = Some(datagram);
+    if request.faults.swap && qp.overtaken.borrow().is_none() {
+        qp.overtaken.replace(Some(datagram));
     } else if !request.faults.drop {
         // Losing a datagram is no error, but one must not be lost just because the emulator is not ready.
         if land_datagram(nic, qp, &datagram, left) == Err(Setback::Busy) {

@@ -7,6 +7,7 @@ mod receive;
 mod send;
 mod sent;
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU32;
 
@@ -19,10 +20,10 @@ use crate::sys::*;
 pub struct Poller {
     pub sent: Sent,
     /// The lane being read, and whether it had only a few messages when it was last looked at.
-    turn: usize,
-    trickling: bool,
+    turn: Cell<usize>,
+    trickling: Cell<bool>,
     /// Whether a sender has waited for the peer in vain since the last send.
-    impatient: bool,
+    impatient: Cell<bool>,
     pub doorbell_seen: AtomicU32,
 }
 
@@ -32,9 +33,9 @@ impl Poller {
         let doorbell_seen = AtomicU32::new(0);
         Self {
             sent,
-            turn: 0,
-            trickling: false,
-            impatient: false,
+            turn: Cell::new(0),
+            trickling: Cell::new(false),
+            impatient: Cell::new(false),
             doorbell_seen,
         }
     }

@@ -27,21 +27,18 @@ pub fn register(number: u32, qp: Option<Qp>) {
 fn receiver_of(record: Record) -> Option<Qp> {
     // SAFETY: a QP is taken out of the table before it is freed.
     let qp = unsafe { Qp::from_c(QPS[slot(record.qp_num())].load(Relaxed)) };
-    qp.filter(|qp| qp.raw.qp_num == record.qp_num() && !qp.flushed)
+    qp.filter(|qp| qp.raw.qp_num() == record.qp_num() && !qp.flushed.get())
 }
 
-pub extern "C" fn post_recv(
-    mut qp: Qp,
-    first: &ibv_recv_wr,
-    bad: *mut *const ibv_recv_wr,
-) -> c_int {
+pub extern "C" fn post_recv(qp: Qp, first: &ibv_recv_wr, bad: *mut *const ibv_recv_wr) -> c_int {
     if !qp.express.eligible || qp.has_failed() {
         return post::post_recv(qp, first, bad);
     }
-    let mut posted = qp.posted;
+    let mut posted = qp.posted.get();
     let mut left = Some(first);
     let room = qp
         .reaped
+        .get()
         .wrapping_add(qp.cap.max_recv_wr)
         .wrapping_sub(posted);
     let mut places = qp
@@ -60,7 +57,7 @@ pub extern "C" fn post_recv(
         posted = posted.wrapping_add(1);
         left = next;
     }
-    let has_moved = posted != std::mem::replace(&mut qp.posted, posted);
+    let has_moved = posted != qp.posted.replace(posted);
     qp.endpoint.posted.0.store(posted, Release);
     // It may only have reached the ring's end.
     left.map_or(0, |wr| {
@@ -75,32 +72,32 @@ pub extern "C" fn post_recv(
 /// Turns to a lane that has something to read, if the current one has been read as far as the last look.
 /// Says whether there is one.
 #[inline]
-pub fn look_around(mut cq: Cq) -> bool {
-    if cq
-        .inbox
-        .lanes
-        .get(cq.express.turn)
-        .is_some_and(Lane::has_next)
-    {
+pub fn look_around(cq: Cq) -> bool {
+    let lanes = cq.inbox.lanes.borrow();
+    if lanes.get(cq.express.turn.get()).is_some_and(Lane::has_next) {
         return true;
     }
     // A stream that has just been caught up with. Looking again at once would take the cache line from under the
     // sender after every message. A ping-pong gives one message a look, and is not delayed.
-    if std::mem::take(&mut cq.express.trickling) {
+    if cq.express.trickling.take() {
         hold_off(40);
     }
-    for _ in 0..cq.inbox.lanes.len() {
-        cq.express.turn = if cq.express.turn + 1 < cq.inbox.lanes.len() {
-            cq.express.turn + 1
-        } else {
-            0
-        };
-        let lane = &cq.inbox.lanes[cq.express.turn];
+    for _ in 0..lanes.len() {
+        cq.express
+            .turn
+            .set(if cq.express.turn.get() + 1 < lanes.len() {
+                cq.express.turn.get() + 1
+            } else {
+                0
+            });
+        let lane = &lanes[cq.express.turn.get()];
         let waiting = lane.look();
         if let Some((first, _)) = lane.peek() {
             // A short queue would run dry during the pause.
-            cq.express.trickling = cq.raw.cqe >= 128
-                && (first.size() + 1..64 * first.size().min(16)).contains(&waiting);
+            cq.express.trickling.set(
+                cq.raw.cqe() >= 128
+                    && (first.size() + 1..64 * first.size().min(16)).contains(&waiting),
+            );
             return true;
         }
     }
@@ -110,22 +107,23 @@ pub fn look_around(mut cq: Cq) -> bool {
 /// Takes the next receives, as long as they are one QP's, equally long, on the shelf, and fit. Says how many.
 #[inline(always)]
 pub fn receive_repeats(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
-    let Some(lane) = cq.inbox.lanes.get(cq.express.turn) else {
+    let lanes = cq.inbox.lanes.borrow();
+    let Some(lane) = lanes.get(cq.express.turn.get()) else {
         return 0;
     };
     let Some((first, _)) = lane.peek_shelved() else {
         return 0;
     };
-    let Some(mut qp) = receiver_of(first) else {
+    let Some(qp) = receiver_of(first) else {
         return 0;
     };
-    let receives = qp.endpoint.ring().simple_from(qp.arrived);
+    let receives = qp.endpoint.ring().simple_from(qp.arrived.get());
     let count = match first.len() {
         ..=64 => fill::<true>(first, lane.unread(), receives, into),
         _ => fill::<false>(first, lane.unread(), receives, into),
     };
-    qp.arrived = qp.arrived.wrapping_add(count as u32);
-    qp.reaped = qp.reaped.wrapping_add(count as u32);
+    qp.arrived.update(|n| n.wrapping_add(count as u32));
+    qp.reaped.update(|n| n.wrapping_add(count as u32));
     lane.skip(count as u64 * first.size());
     count
 }
@@ -180,7 +178,8 @@ fn success(wr_id: u64, record: Record) -> Success {
 
 #[inline(always)]
 pub fn next_receive(cq: Cq) -> Option<Success> {
-    let lane = cq.inbox.lanes.get(cq.express.turn)?;
+    let lanes = cq.inbox.lanes.borrow();
+    let lane = lanes.get(cq.express.turn.get())?;
     let (record, payload) = lane.peek()?;
     let success = receive(lane, record, payload);
     if success.is_none() {
@@ -195,13 +194,13 @@ pub fn next_receive(cq: Cq) -> Option<Success> {
 
 #[inline(always)]
 fn receive(lane: &Lane, record: Record, payload: &[u8]) -> Option<Success> {
-    let mut qp = receiver_of(record)?;
-    let (wr_id, span) = qp.endpoint.ring().peek(qp.arrived);
+    let qp = receiver_of(record)?;
+    let (wr_id, span) = qp.endpoint.ring().peek(qp.arrived.get());
     if record.len() > span.length {
         return None;
     }
-    qp.arrived = qp.arrived.wrapping_add(1);
-    qp.reaped = qp.reaped.wrapping_add(1);
+    qp.arrived.update(|n| n.wrapping_add(1));
+    qp.reaped.update(|n| n.wrapping_add(1));
     // SAFETY: the program says that this is its buffer, and it is long enough.
     unsafe { copy(payload.as_ptr(), span.addr as *mut u8, payload.len()) };
     lane.skip(record.size());
@@ -210,7 +209,7 @@ fn receive(lane: &Lane, record: Record, payload: &[u8]) -> Option<Success> {
 
 /// What [`next_receive`] does, for any receive and under the lock.
 pub fn unpack(qp: Qp, record: &Record, payload: &[u8]) -> Completion {
-    let receive = qp.endpoint.receive(qp.arrived);
+    let receive = qp.endpoint.receive(qp.arrived.get());
     let parts = receive.scatter(payload);
     let status = if parts.is_some() {
         IBV_WC_SUCCESS

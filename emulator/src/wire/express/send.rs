@@ -1,5 +1,6 @@
 //! Posting sends.
 
+use std::cell::{Cell, OnceCell};
 use std::ffi::c_int;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -20,30 +21,30 @@ const SHORT: std::ops::RangeInclusive<u32> = 32..=64;
 #[repr(C)]
 pub struct Sender {
     /// The lane of `route`, while nothing is waiting to go ahead of a new send; otherwise null.
-    lane: *const Lane,
+    lane: Cell<*const Lane>,
     /// How many of the peer's receives have been used, and how many it had posted at the last look.
-    taken: u32,
-    posted: u32,
+    taken: Cell<u32>,
+    posted: Cell<u32>,
     own_qp: u32,
-    remote_qp: u32,
+    remote_qp: Cell<u32>,
     /// `IBV_SEND_SIGNALED` if every send is.
     forced_flags: u32,
     pub eligible: bool,
-    route: Option<Rc<Route>>,
+    route: OnceCell<Rc<Route>>,
 }
 
 impl Sender {
     pub fn new(own_qp: u32, eligible: bool, signal_all: bool) -> Self {
         let forced_flags = if signal_all { IBV_SEND_SIGNALED } else { 0 };
         Self {
-            lane: std::ptr::null(),
-            taken: 0,
-            posted: 0,
+            lane: Cell::new(std::ptr::null()),
+            taken: Cell::new(0),
+            posted: Cell::new(0),
             own_qp,
-            remote_qp: 0,
+            remote_qp: Cell::new(0),
             forced_flags,
             eligible,
-            route: None,
+            route: OnceCell::new(),
         }
     }
 }
@@ -63,28 +64,24 @@ pub extern "C" fn post_send(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_
 #[inline(always)]
 fn open_lane<'a>(qp: Qp) -> Option<&'a Lane> {
     // SAFETY: `route` keeps the lane alive.
-    unsafe { qp.express.lane.as_ref() }.filter(|_| !qp.has_failed())
+    unsafe { qp.express.lane.get().as_ref() }.filter(|_| !qp.has_failed())
 }
 
 /// Sends a payload of one of these lengths that is on the lane's shelf already, if nothing is in its way. Says whether it did.
 #[inline(always)]
-fn repeat(
-    mut qp: Qp,
-    lane: &Lane,
-    wr: &ibv_send_wr,
-    lengths: std::ops::RangeInclusive<u32>,
-) -> bool {
-    let taken = qp.express.taken;
-    if wr.num_sge != 1 || wr.opcode != IBV_WR_SEND || taken == qp.express.posted {
+fn repeat(qp: Qp, lane: &Lane, wr: &ibv_send_wr, lengths: std::ops::RangeInclusive<u32>) -> bool {
+    let taken = qp.express.taken.get();
+    if wr.num_sge != 1 || wr.opcode != IBV_WR_SEND || taken == qp.express.posted.get() {
         return false;
     }
     // SAFETY: the list has one entry, and the program says that this is its buffer.
     let is_sent = unsafe {
         let ibv_sge { addr, length, .. } = *wr.sg_list;
-        lengths.contains(&length) && lane.repeat(qp.express.remote_qp, addr as *const u8, length)
+        lengths.contains(&length)
+            && lane.repeat(qp.express.remote_qp.get(), addr as *const u8, length)
     };
     if is_sent {
-        qp.express.taken = taken.wrapping_add(1);
+        qp.express.taken.set(taken.wrapping_add(1));
     }
     is_sent
 }
@@ -93,7 +90,7 @@ fn repeat(
 fn complete_if_signalled(qp: Qp, wr: &ibv_send_wr) {
     if (wr.send_flags | qp.express.forced_flags) & IBV_SEND_SIGNALED != 0 {
         // SAFETY: only a QP with a send CQ gets a lane.
-        let mut cq = unsafe { qp.send_cq.unwrap_unchecked() };
+        let cq = unsafe { qp.send_cq.unwrap_unchecked() };
         cq.express
             .sent
             .add(wr.wr_id, qp.express.own_qp, IBV_WC_SEND);
@@ -119,7 +116,7 @@ extern "C" fn post_repeats(qp: Qp, mut wr: &ibv_send_wr, bad: *mut *const ibv_se
 
 #[inline(never)]
 extern "C" fn post_small_sends(
-    mut qp: Qp,
+    qp: Qp,
     mut wr: &ibv_send_wr,
     bad: *mut *const ibv_send_wr,
 ) -> c_int {
@@ -139,17 +136,17 @@ extern "C" fn post_small_sends(
             IBV_WR_SEND_WITH_IMM => Some(unsafe { wr.__bindgen_anon_1.imm_data }),
             _ => break,
         };
-        let has_receive = qp.express.taken != qp.express.posted;
+        let has_receive = qp.express.taken.get() != qp.express.posted.get();
         if span.length > MAX_CARRIED || !has_receive || !lane.fits(record_len(span.length)) {
             lane.publish();
             return wait_and_post(qp, wr, bad);
         }
-        qp.express.taken = qp.express.taken.wrapping_add(1);
+        qp.express.taken.update(|n| n.wrapping_add(1));
         complete_if_signalled(qp, wr);
         // SAFETY: it fits, and the program says that this is its buffer.
         unsafe {
             lane.write(
-                Record::new(qp.express.remote_qp, span.length, imm),
+                Record::new(qp.express.remote_qp.get(), span.length, imm),
                 span.addr as *const u8,
             )
         };
@@ -167,8 +164,8 @@ extern "C" fn post_small_sends(
 #[cold]
 #[inline(never)]
 extern "C" fn wait_and_post(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
-    // SAFETY: `post_send` has seen that the list has this entry.
     let len = if wr.num_sge == 1 {
+        // SAFETY: `post_send` has seen that the list has this entry.
         unsafe { (*wr.sg_list).length }
     } else {
         0
@@ -182,48 +179,48 @@ extern "C" fn wait_and_post(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_
 }
 
 /// Looks at the peer's counters, for some microseconds if need be: that costs less than queueing the send.
-fn wait_for_room(mut qp: Qp, len: u32) -> Attempt {
-    let (Some(route), Some(mut cq)) = (qp.express.route.clone(), qp.send_cq) else {
+fn wait_for_room(qp: Qp, len: u32) -> Attempt {
+    let (Some(route), Some(cq)) = (qp.express.route.get(), qp.send_cq) else {
         return Err(Setback::Busy);
     };
     let mut setback = Setback::Busy;
-    for _ in 0..if cq.express.impatient { 1 } else { 50 } {
-        if qp.express.taken == qp.express.posted {
-            qp.express.posted = route.qp.posted.0.load(Acquire);
+    for _ in 0..if cq.express.impatient.get() { 1 } else { 50 } {
+        if qp.express.taken.get() == qp.express.posted.get() {
+            qp.express.posted.set(route.qp.posted.0.load(Acquire));
         }
         if route.qp.is_destroyed() {
-            qp.express.posted = qp.express.taken;
+            qp.express.posted.set(qp.express.taken.get());
             return Err(Setback::NoAnswer);
         }
         let lane_has_room = route
             .outlet
             .as_ref()
             .is_some_and(|outlet| outlet.lane.has_room(record_len(len)));
-        setback = if qp.express.taken == qp.express.posted {
+        setback = if qp.express.taken.get() == qp.express.posted.get() {
             Setback::NoReceive
         } else {
             Setback::Busy
         };
         if setback == Setback::Busy && lane_has_room {
-            cq.express.impatient = false;
+            cq.express.impatient.set(false);
             return Ok(());
         }
-        if !cq.express.impatient {
+        if !cq.express.impatient.get() {
             hold_off(20);
         }
     }
-    cq.express.impatient = true;
+    cq.express.impatient.set(true);
     Err(setback)
 }
 
 /// Sends a request that came the ordinary way, if it is a small send. Otherwise gets the peer's counter ready for it.
-pub fn transmit(mut qp: Qp, route: &Rc<Route>, request: &Request) -> Option<Attempt> {
-    if qp.express.route.is_none() {
-        qp.express.route = Some(route.clone());
-        qp.express.remote_qp = route.qp_num;
-    }
+pub fn transmit(qp: Qp, route: &Rc<Route>, request: &Request) -> Option<Attempt> {
+    qp.express.route.get_or_init(|| {
+        qp.express.remote_qp.set(route.qp_num);
+        route.clone()
+    });
     if !matches!(request.operation, Operation::Send) || request.len > MAX_CARRIED {
-        route.qp.taken.store(qp.express.taken, Release);
+        route.qp.taken.store(qp.express.taken.get(), Release);
         return None;
     }
     let lane = &route.outlet.as_ref()?.lane;
@@ -232,28 +229,28 @@ pub fn transmit(mut qp: Qp, route: &Rc<Route>, request: &Request) -> Option<Atte
         // SAFETY: it fits, and the payload has that length.
         unsafe { lane.write(record, request.bytes().as_ptr()) };
         lane.publish();
-        qp.express.taken = qp.express.taken.wrapping_add(1);
+        qp.express.taken.update(|n| n.wrapping_add(1));
     }))
 }
 
 /// Catches up with any receive that a request took the ordinary way.
-pub fn resume(mut qp: Qp, route: &Route) {
+pub fn resume(qp: Qp, route: &Route) {
     let taken = route.qp.taken.load(Acquire);
-    qp.express.taken = taken;
-    qp.express.posted = taken;
+    qp.express.taken.set(taken);
+    qp.express.posted.set(taken);
 }
 
-pub fn suspend(mut qp: Qp) {
-    qp.express.lane = std::ptr::null();
+pub fn suspend(qp: Qp) {
+    qp.express.lane.set(std::ptr::null());
 }
 
-pub fn reopen(mut qp: Qp) {
+pub fn reopen(qp: Qp) {
     if let Some(outlet) = qp
         .express
         .route
-        .as_ref()
+        .get()
         .and_then(|route| route.outlet.as_ref())
     {
-        qp.express.lane = &raw const outlet.lane;
+        qp.express.lane.set(&raw const outlet.lane);
     }
 }

@@ -1,5 +1,6 @@
 //! A CQ's successful sends, which need no more than a ring.
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 
 use super::Success;
@@ -32,71 +33,72 @@ impl Entry {
 }
 
 pub struct Sent {
-    ring: Box<[Entry]>,
+    ring: Box<[Cell<Entry>]>,
     mask: usize,
     /// How many have been put in and taken out.
-    added: usize,
-    polled: usize,
+    added: Cell<usize>,
+    polled: Cell<usize>,
 }
 
 impl Sent {
     pub fn with_room_for(completions: usize) -> Self {
         let room = completions.next_power_of_two();
         Self {
-            ring: vec![Entry::default(); room].into(),
+            ring: vec![Cell::default(); room].into(),
             mask: room - 1,
-            added: 0,
-            polled: 0,
+            added: Cell::new(0),
+            polled: Cell::new(0),
         }
     }
 
     /// An overrun is found by the next poll.
     #[inline(always)]
-    pub fn add(&mut self, wr_id: u64, qp_num: u32, opcode: ibv_wc_opcode) {
-        let place = self.added & self.mask;
-        self.added += 1;
+    pub fn add(&self, wr_id: u64, qp_num: u32, opcode: ibv_wc_opcode) {
+        let place = self.added.get() & self.mask;
+        self.added.update(|n| n + 1);
         let entry = Entry {
             wr_id,
             qp_num,
             opcode,
         };
         // SAFETY: the length is a power of two, and one more than the mask.
-        unsafe { *self.ring.get_unchecked_mut(place) = entry };
+        unsafe { self.ring.get_unchecked(place).set(entry) };
     }
 
     /// Takes up to `most`, as far as the ring's end.
     #[inline(always)]
-    fn take(&mut self, most: usize) -> &[Entry] {
-        let waiting = self.added - self.polled;
-        let first = self.polled & self.mask;
+    fn take(&self, most: usize) -> &[Cell<Entry>] {
+        let waiting = self.added.get() - self.polled.get();
+        let first = self.polled.get() & self.mask;
         if waiting > self.ring.len() {
             crate::report::abort("CQ overrun: more sends completed than it holds");
         }
         let count = waiting.min(most).min(self.ring.len() - first);
-        self.polled += count;
+        self.polled.update(|n| n + count);
         &self.ring[first..first + count]
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.added == self.polled
+        self.added.get() == self.polled.get()
     }
 
     #[inline(always)]
-    pub fn take_one(&mut self) -> Option<Success> {
+    pub fn take_one(&self) -> Option<Success> {
         if self.is_empty() {
             None
         } else {
-            self.take(1).first().map(|entry| entry.success())
+            self.take(1).first().map(|entry| entry.get().success())
         }
     }
 
     #[inline(never)]
-    pub fn take_into(&mut self, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
+    pub fn take_into(&self, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
         let taken = self.take(into.len());
         let Some(first) = taken.first() else { return 0 };
-        let alike = first.success().to_whole_c();
+        let alike = first.get().success().to_whole_c();
         for (place, entry) in into.iter_mut().zip(taken) {
+            let entry = entry.get();
             *place = alike;
             // SAFETY: it has just been written.
             let wc = unsafe { place.assume_init_mut() };
@@ -107,7 +109,7 @@ impl Sent {
         taken.len()
     }
 
-    pub fn forget(&mut self, qp_num: u32) {
+    pub fn forget(&self, qp_num: u32) {
         let waiting: Vec<Success> = std::iter::from_fn(|| self.take_one()).collect();
         for kept in waiting.into_iter().filter(|send| send.qp_num != qp_num) {
             self.add(kept.wr_id, kept.qp_num, kept.opcode);
