@@ -53,11 +53,9 @@ impl Counts {
                 Some(("fn", name)) => function = name.split(['\'', '@']).next().unwrap_or(name),
                 Some(("cfn", name)) => callee = name.split(['\'', '@']).next().unwrap_or(name),
                 Some(("calls", call)) => {
-                    counts.allocations += if ALLOCATORS.contains(&callee) {
-                        column(call, 0)?
-                    } else {
-                        0.0
-                    };
+                    if ALLOCATORS.contains(&callee) {
+                        counts.allocations += column(call, 0)?;
+                    }
                     // The callee's cost, which is also listed under its own name.
                     lines.next();
                 }

@@ -32,7 +32,9 @@ pub fn measure(programs: &Path, report: &mut Report) -> Result<()> {
             first_line("qemu-system-x86_64", &["--version"])?
         ),
     );
-    figures.into_iter().for_each(|figure| report.add(figure));
+    for figure in figures {
+        report.add(figure);
+    }
     Ok(())
 }
 

@@ -23,7 +23,10 @@ fn take_log(bed: &Bed, mark: &str) -> Result<String> {
     for entry in fs::read_dir(bed.scratch())? {
         let entry = entry?;
         if entry.file_name().to_string_lossy().starts_with(LOG) {
-            marked.extend(Some(fs::read_to_string(entry.path())?).filter(|log| log.contains(mark)));
+            let log = fs::read_to_string(entry.path())?;
+            if log.contains(mark) {
+                marked.push(log);
+            }
             fs::remove_file(entry.path())?;
         }
     }
@@ -101,8 +104,9 @@ fn page_faults(bed: &Bed, count: u64) -> Result<f64> {
         let mut samples = Vec::new();
         while Instant::now() < deadline {
             match ends.into_iter().map(polling_faults).sum::<Option<f64>>() {
-                None if !samples.is_empty() => break,
-                sample => samples.extend(sample),
+                Some(sample) => samples.push(sample),
+                None if samples.is_empty() => {}
+                None => break,
             }
             std::thread::sleep(Duration::from_millis(2));
         }

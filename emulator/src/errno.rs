@@ -27,21 +27,37 @@ pub fn checked<T: Default + PartialOrd>(returned: T) -> Result<T> {
     }
 }
 
-/// For calls that create something: a null pointer, with `errno` set.
-pub fn or_null<T>(result: Result<T>) -> Option<T> {
+fn set(errno: c_int) {
     // SAFETY: the location is this thread's own `errno`.
-    result
-        .map_err(|error| unsafe { *libc::__errno_location() = error })
-        .ok()
+    unsafe { *libc::__errno_location() = errno };
 }
 
-/// For most verbs: the error is the return value.
+/// Reports an error as calls that create something do: a null pointer, with `errno` set.
+pub fn or_null<T>(result: Result<T>) -> Option<T> {
+    if let Err(errno) = result {
+        set(errno);
+    }
+    result.ok()
+}
+
+/// Reports an error as most verbs do: as the return value, and in `errno` too.
 pub fn or_code(result: Result) -> c_int {
-    or_null(result);
-    result.err().unwrap_or(0)
+    match result {
+        Ok(()) => 0,
+        Err(errno) => {
+            set(errno);
+            errno
+        }
+    }
 }
 
-/// For rdma_cm: -1, with `errno` set.
+/// Reports an error as rdma_cm does: -1, with `errno` set.
 pub fn or_minus_one(result: Result) -> c_int {
-    or_null(result).map_or(-1, |()| 0)
+    match result {
+        Ok(()) => 0,
+        Err(errno) => {
+            set(errno);
+            -1
+        }
+    }
 }

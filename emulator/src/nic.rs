@@ -66,7 +66,9 @@ pub fn set_up<T>(call: &str, work: impl FnOnce(&mut Nic) -> Result<T>) -> Result
         Some(nic) => nic,
         empty => empty.insert(Nic::start()?),
     };
-    fault::strikes(Kind::SignalAtCall, call, None).inspect(|fault| fault.send_signal());
+    if let Some(fault) = fault::strikes(Kind::SignalAtCall, call, None) {
+        fault.send_signal();
+    }
     if fault::strikes(Kind::RemoveAtCall, call, None).is_some() {
         nic.remove_device();
     }
@@ -126,7 +128,8 @@ impl Nic {
     }
 
     pub fn remove_device(&mut self) {
-        if !std::mem::replace(&mut self.removed, true) {
+        if !self.removed {
+            self.removed = true;
             crate::cm::connect::device_removed(self);
             for qp in self.qps.values().copied().collect::<Vec<_>>() {
                 wire::queue::fail(self, qp);
@@ -153,18 +156,23 @@ impl Nic {
     }
 }
 
+/// Gives up after a second, because a signal handler may call `exit` on the thread that holds the lock.
+fn lock_with_timeout() -> Option<MutexGuard<'static, Option<Nic>>> {
+    for _ in 0..1000 {
+        if let Ok(guard) = NIC.try_lock() {
+            return Some(guard);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    None
+}
+
 extern "C" fn at_exit() {
     // A forked child has the handler but not the thread.
     if STARTED_BY.load(Relaxed) != std::process::id() {
         return;
     }
-    // A signal handler may call `exit` on a thread that holds the lock.
-    let patient_lock = (0..1000).find_map(|_| {
-        NIC.try_lock()
-            .map_err(|_| std::thread::sleep(Duration::from_millis(1)))
-            .ok()
-    });
-    let Some(mut guard) = patient_lock else {
+    let Some(mut guard) = lock_with_timeout() else {
         return;
     };
     let Some(nic) = guard.as_mut() else { return };
@@ -178,5 +186,7 @@ extern "C" fn at_exit() {
     let thread = nic.fabric.thread.take();
     nic.fabric.wake_at(0);
     drop(guard);
-    thread.map(std::thread::JoinHandle::join);
+    if let Some(thread) = thread {
+        let _ = thread.join();
+    }
 }

@@ -77,7 +77,9 @@ fn defaults(responder_resources: u8, initiator_depth: u8) -> rdma_conn_param {
 }
 
 fn tell_partner(nic: &mut Nic, id: Id, message: Message) {
-    if let Some((link, to)) = id.partner.get().filter(|_| !nic.link_is_down()) {
+    if let Some((link, to)) = id.partner.get()
+        && !nic.link_is_down()
+    {
         nic.fabric.send(
             link,
             Message {
@@ -304,7 +306,9 @@ fn hang_up(nic: &mut Nic, id: Id) {
 fn disconnected(nic: &mut Nic, id: Id) {
     id.state.set(State::Disconnected);
     CmEvent::new(id, RDMA_CM_EVENT_DISCONNECTED, 0).raise();
-    if let Some(qp) = id.qp.get().filter(|_| SETTINGS.profile.is_iwarp()) {
+    if let Some(qp) = id.qp.get()
+        && SETTINGS.profile.is_iwarp()
+    {
         queue::fail(nic, qp);
     }
 }
@@ -403,7 +407,10 @@ pub fn receive(nic: &mut Nic, link: LinkId, message: &Message) {
         )
     };
     if message.kind == REQUEST {
-        return requested(nic, link, message).unwrap_or_else(|| refuse(nic, NO_LISTENER));
+        if requested(nic, link, message).is_err() {
+            refuse(nic, NO_LISTENER);
+        }
+        return;
     }
     let id = nic
         .cm
@@ -433,7 +440,8 @@ fn is_reply_lost(id: Id) -> bool {
         && fault::strikes(Kind::LoseLookupReply, "a reply", None).is_some()
 }
 
-fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Option<()> {
+fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Result {
+    require(!nic.removed, libc::ENODEV)?;
     let destination = SocketAddr::from(request.destination);
     let qp_type = if request.qp_type == IBV_QPT_XRC_SEND {
         IBV_QPT_XRC_RECV
@@ -457,15 +465,14 @@ fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Option<()> {
         .values()
         .copied()
         .find(listens)
-        .filter(|_| !nic.removed)?;
+        .ok_or(libc::ECONNREFUSED)?;
     let id = id::create(
         nic,
         Some(listener.channel.get()),
         listener.raw.context(),
         listener.raw.ps(),
         qp_type,
-    )
-    .ok()?;
+    )?;
     id.set_local(nic, destination);
     id.set_remote(request.source.into());
     id.state.set(State::Requested);
@@ -477,7 +484,7 @@ fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Option<()> {
     event.owner = listener;
     event.raw.get_mut().listen_id = listener.as_c();
     event.raise();
-    Some(())
+    Ok(())
 }
 
 fn replied(nic: &mut Nic, id: Id, link: LinkId, reply: &Message) {

@@ -35,7 +35,8 @@ fn look_up(
     };
     // SAFETY: zeros are empty hints, the strings are the program's, and the list is freed after its first entry is read.
     unsafe {
-        let (mut wanted, mut found): (libc::addrinfo, _) = std::mem::zeroed();
+        let mut wanted: libc::addrinfo = std::mem::zeroed();
+        let mut found = std::ptr::null_mut();
         wanted.ai_flags =
             flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST);
         wanted.ai_family = hints.ai_family;

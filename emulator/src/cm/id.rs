@@ -61,6 +61,14 @@ pub struct Identifier {
     pub qp_template: Cell<Option<ibv_qp_init_attr>>,
 }
 
+/// An id that is given no channel is synchronous, and gets a channel of its own.
+fn given_or_new(nic: &mut Nic, channel: Option<Channel>) -> Result<Channel> {
+    match channel {
+        Some(channel) => Ok(channel),
+        None => Channel::create(nic),
+    }
+}
+
 pub fn create(
     nic: &mut Nic,
     channel: Option<Channel>,
@@ -73,7 +81,7 @@ pub fn create(
         libc::EINVAL,
     )?;
     let synchronous = channel.is_none();
-    let channel = channel.map_or_else(|| Channel::create(nic), Ok)?.hold();
+    let channel = given_or_new(nic, channel)?.hold();
     nic.cm.last_serial += 1;
     let id = Id::new(Identifier {
         raw: CStruct::new(rdma_cm_id {
@@ -174,7 +182,7 @@ extern "C" fn rdma_migrate_id(id: Id, channel: Option<Channel>) -> c_int {
     event::acknowledge_kept(id);
     nic::await_acknowledgements("rdma_migrate_id", || id.unacknowledged.get());
     or_minus_one(nic::set_up("rdma_migrate_id", |nic| {
-        let destination = channel.map_or_else(|| Channel::create(nic), Ok)?;
+        let destination = given_or_new(nic, channel)?;
         move_to(nic, id, destination);
         id.synchronous.set(channel.is_none());
         Ok(())

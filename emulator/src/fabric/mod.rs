@@ -69,17 +69,11 @@ impl Fabric {
             .write(true)
             .open("/proc/self/mem")
             .map_err(from_io)?;
-        // SAFETY: neither call takes a pointer.
-        let (epoll, timer) = unsafe {
-            let epoll = owned(libc::epoll_create1(libc::EPOLL_CLOEXEC))?;
-            (
-                epoll,
-                owned(libc::timerfd_create(
-                    libc::CLOCK_MONOTONIC,
-                    libc::TFD_CLOEXEC,
-                ))?,
-            )
-        };
+        // SAFETY: the call takes no pointer.
+        let epoll = owned(unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) })?;
+        // SAFETY: the call takes no pointer.
+        let timer =
+            owned(unsafe { libc::timerfd_create(libc::CLOCK_MONOTONIC, libc::TFD_CLOEXEC) })?;
         name.listen()?;
         let fabric = Self {
             node,
@@ -183,7 +177,10 @@ impl Fabric {
             .iter()
             .find(|(_, link)| link.node == Some(node))
             .map(|(id, _)| *id);
-        let id = known.map_or_else(|| self.dial(host, &format!("node/{node}")), Ok)?;
+        let id = match known {
+            Some(id) => id,
+            None => self.dial(host, &format!("node/{node}"))?,
+        };
         let link = self.links.get_mut(&id).expect("it was just found or made");
         link.node.get_or_insert(node);
         Ok(link.peer.clone())

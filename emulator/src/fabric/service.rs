@@ -22,7 +22,8 @@ pub fn spawn(fabric: &Fabric) -> Result<JoinHandle<()>> {
     // SAFETY: the sets are this function's own. The thread inherits a full mask, so that it takes none of the
     // program's signals.
     unsafe {
-        let (mut all, mut before) = std::mem::zeroed();
+        let mut all = std::mem::zeroed();
+        let mut before = std::mem::zeroed();
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
         let thread = builder.spawn(move || serve(epoll));
@@ -116,9 +117,9 @@ fn close(nic: &mut Nic, id: LinkId) {
         heard &= peer.host.directory.link.load(SeqCst) == LINK_UP;
         // If both dialled at once there is a second link, and the process has gone only when that has too.
         if nic.fabric.peers().all(|other| other.node != peer.node) {
-            nic.cqs
-                .values()
-                .for_each(|cq| cq.inbox.shared.close_lanes_of(peer.node));
+            for cq in nic.cqs.values() {
+                cq.inbox.shared.close_lanes_of(peer.node);
+            }
         }
     }
     if heard {

@@ -59,11 +59,9 @@ impl Socket {
             sun_family: libc::AF_UNIX as u16,
             sun_path: [0; 108],
         };
-        address
-            .sun_path
-            .iter_mut()
-            .zip(name.bytes())
-            .for_each(|(place, byte)| *place = byte as _);
+        for (place, byte) in address.sun_path.iter_mut().zip(name.bytes()) {
+            *place = byte as _;
+        }
         let len = (2 + name.len()).min(size_of_val(&address)) as u32;
         // SAFETY: `address` holds `len` bytes.
         unsafe {
@@ -110,7 +108,8 @@ impl Socket {
                 &mut len,
             )
         })?;
-        require(peer.uid == user(), libc::EACCES).map(|()| peer.pid)
+        require(peer.uid == user(), libc::EACCES)?;
+        Ok(peer.pid)
     }
 
     pub fn send(&self, mut message: Message, files: Option<[RawFd; 2]>) -> Result {
@@ -147,7 +146,8 @@ impl Socket {
                     .collect(),
             ))
         })?;
-        require(len as usize == size_of::<Message>(), libc::EPIPE).map(|()| (message, files))
+        require(len as usize == size_of::<Message>(), libc::EPIPE)?;
+        Ok((message, files))
     }
 }
 
@@ -159,15 +159,16 @@ fn with_header<T>(
         iov_base: std::ptr::from_mut(message).cast(),
         iov_len: size_of::<Message>(),
     };
-    // SAFETY: both are C structs for which zeros are valid.
-    let (mut header, rights): (libc::msghdr, _) = unsafe { std::mem::zeroed() };
+    // SAFETY: zeros are a valid `msghdr`.
+    let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
     header.msg_iov = &mut part;
     header.msg_iovlen = 1;
     header.msg_controllen = size_of::<Rights>() as _;
     call(
         &mut header,
         &mut Rights {
-            header: rights,
+            // SAFETY: zeros are a valid `cmsghdr`.
+            header: unsafe { std::mem::zeroed() },
             files: [-1; 2],
         },
     )

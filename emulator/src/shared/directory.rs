@@ -157,8 +157,11 @@ impl Directory {
         let fault = &self.receive_fault;
         let ordinal = fault.ordinal.load(Relaxed);
         let counts = ordinal != 0 && [u64::MAX, len as u64].contains(&fault.len.load(Relaxed));
-        let strikes = counts && fault.seen.fetch_add(1, Relaxed) + 1 == ordinal;
-        strikes.then(|| (fault.status.load(Relaxed), fault.vendor.load(Relaxed)))
+        if counts && fault.seen.fetch_add(1, Relaxed) + 1 == ordinal {
+            Some((fault.status.load(Relaxed), fault.vendor.load(Relaxed)))
+        } else {
+            None
+        }
     }
 
     pub fn register(&self, key: u32, domain: u32, access: u32, start: u64, len: u64) {

@@ -259,7 +259,9 @@ impl Cq {
                         }
                         qp.last_arrival
                             .set(qp.last_arrival.get().max(completion.due));
-                        broken.extend((completion.status != IBV_WC_SUCCESS).then_some(qp));
+                        if completion.status != IBV_WC_SUCCESS {
+                            broken.push(qp);
+                        }
                         self.insert(completion);
                     }
                     (None, Some(mut orphan)) => super::poll::give_back(nic, &mut orphan),
@@ -269,7 +271,9 @@ impl Cq {
             }
             lane.look();
         }
-        broken.into_iter().for_each(|qp| queue::fail(nic, qp));
+        for qp in broken {
+            queue::fail(nic, qp);
+        }
     }
 
     /// Makes pollable what has fallen due, and raises the event or sets the timer if the CQ is armed.
@@ -292,7 +296,10 @@ impl Cq {
             self.ripe.update(|n| n + 1);
         }
         self.check_overrun(nic);
-        let Some(channel) = self.channel.filter(|_| self.armed.get()) else {
+        if !self.armed.get() {
+            return;
+        }
+        let Some(channel) = self.channel else {
             return;
         };
         if self.ripe.get() > before {
@@ -328,7 +335,9 @@ impl Cq {
             let unwanted = completion.qp_num == number || completion.queue == number;
             if unwanted {
                 super::poll::give_back(nic, completion);
-                ripe -= usize::from(index < ripe_before);
+                if index < ripe_before {
+                    ripe -= 1;
+                }
             }
             index += 1;
             !unwanted

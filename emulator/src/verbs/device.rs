@@ -165,9 +165,10 @@ unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
     });
     // SAFETY: it is the tail of what `ibv_open_device` made, and the program gives it up.
     unsafe {
-        Context::from_c(context.byte_sub(offset_of!(verbs_context, context)))
-            .map(|whole| whole.free())
-    };
+        if let Some(whole) = Context::from_c(context.byte_sub(offset_of!(verbs_context, context))) {
+            whole.free();
+        }
+    }
     0
 }
 

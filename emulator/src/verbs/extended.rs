@@ -94,15 +94,15 @@ pub fn install(raw: &mut ibv_cq_ex, wc_flags: u32, is_express: bool) {
         CLOCK.wallclock(stamped(current))
     });
     raw.read_tm_info = entry!(read_tm_info);
-    (raw.start_poll, raw.next_poll, raw.end_poll) = if is_express {
-        (
-            entry!(start_express),
-            entry!(next_express),
-            entry!(end_express),
-        )
+    if is_express {
+        raw.start_poll = entry!(start_express);
+        raw.next_poll = entry!(next_express);
+        raw.end_poll = entry!(end_express);
     } else {
-        (entry!(start_poll), entry!(next_poll), entry!(end_poll))
-    };
+        raw.start_poll = entry!(start_poll);
+        raw.next_poll = entry!(next_poll);
+        raw.end_poll = entry!(end_poll);
+    }
 }
 
 const WALLCLOCK: u32 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
@@ -153,26 +153,33 @@ extern "C" fn start_poll(cq: Cq, attr: Option<&ibv_poll_cq_attr>) -> c_int {
     let wallclock = cq.wc_flags.unwrap_or(0) & WALLCLOCK != 0;
     let busy = |kind| wallclock && fault::strikes(kind, "start_poll", None).is_some();
     let taken = cq.when_ready(|nic| {
-        let completion = if busy(Kind::Busy) { None } else { cq.pop(nic) };
-        completion.filter(|_| !busy(Kind::BusyLose))
+        if busy(Kind::Busy) {
+            return Err(libc::EBUSY);
+        }
+        let completion = cq.pop(nic).ok_or(libc::EBUSY)?;
+        if busy(Kind::BusyLose) {
+            return Err(libc::EBUSY);
+        }
+        Ok(completion)
     });
-    if let Some(Some(completion)) = taken {
-        OPEN_BATCHES.set(OPEN_BATCHES.get() + 1);
-        return present(cq, completion);
-    }
-    cq.batch_owner.store(0, Release);
-    if taken.is_some() {
-        libc::EBUSY
-    } else {
-        libc::ENOENT
+    match taken.unwrap_or(Err(libc::ENOENT)) {
+        Ok(completion) => {
+            OPEN_BATCHES.set(OPEN_BATCHES.get() + 1);
+            present(cq, completion)
+        }
+        Err(errno) => {
+            cq.batch_owner.store(0, Release);
+            errno
+        }
     }
 }
 
 extern "C" fn next_poll(cq: Cq) -> c_int {
     require_batch(cq, "next_poll");
-    cq.when_ready(|nic| cq.pop(nic))
-        .flatten()
-        .map_or(libc::ENOENT, |completion| present(cq, completion))
+    match cq.when_ready(|nic| cq.pop(nic)).flatten() {
+        Some(completion) => present(cq, completion),
+        None => libc::ENOENT,
+    }
 }
 
 extern "C" fn end_poll(cq: Cq) {

@@ -174,9 +174,9 @@ unsafe extern "C" fn ibv_dereg_mr(region: Handle<Region>) -> c_int {
     nic::with(|nic| {
         let key = region.raw.lkey;
         nic.host.directory.deregister(key);
-        nic.fabric
-            .peers()
-            .for_each(|peer| peer.revoke(nic.fabric.node, key));
+        for peer in nic.fabric.peers() {
+            peer.revoke(nic.fabric.node, key);
+        }
         nic.keys.release(key);
         nic.locked_bytes -= region.locked_bytes;
         nic.census.remove("MR");

@@ -126,7 +126,11 @@ impl Cq {
             } else {
                 self.refresh(nic)
             }
-            (self.ripe.get() > 0).then(|| take(nic))
+            if self.ripe.get() > 0 {
+                Some(take(nic))
+            } else {
+                None
+            }
         };
         let taken = if worth_a_look { nic::with(look) } else { None };
         EMPTY_POLLS.set(if taken.is_some() {
@@ -187,8 +191,9 @@ pub fn give_back(nic: &mut Nic, completion: &mut Completion) {
             .update(|n| n.saturating_sub(completion.amount)),
         (FREES_RECEIVE, Some(qp), _) => qp.reaped.update(|n| n.wrapping_add(1)),
         (_, _, Some(srq)) => {
-            srq.unpolled
-                .set(srq.unpolled.get() - u32::from(completion.frees == FREES_SRQ_RECEIVE));
+            if completion.frees == FREES_SRQ_RECEIVE {
+                srq.unpolled.update(|n| n - 1);
+            }
             if let Some(list) = &srq.tag_list {
                 list.borrow_mut().note_polled(completion);
             }

@@ -206,11 +206,10 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
         attr.qp_type == IBV_QPT_RC && srq.is_none() && is_express(send_cq) && is_express(recv_cq);
     endpoint.qp_type.store(attr.qp_type, Relaxed);
     if target {
-        &endpoint.xrc_domain
+        endpoint.xrc_domain.store(domain.raw.handle, Relaxed);
     } else {
-        &endpoint.domain
+        endpoint.domain.store(domain.raw.handle, Relaxed);
     }
-    .store(domain.raw.handle, Relaxed);
     endpoint
         .srq
         .store(srq.map_or(0, |srq| srq.raw.handle), Relaxed);
@@ -294,10 +293,11 @@ pub fn extend(attr: &ibv_qp_init_attr, pd: *mut ibv_pd) -> ibv_qp_init_attr_ex {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_qp(pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Option<Qp> {
     let mut extended = extend(attr, pd);
-    or_null(nic::set_up("ibv_create_qp", |nic| {
+    let qp = or_null(nic::set_up("ibv_create_qp", |nic| {
         create(nic, &mut extended)
-    }))
-    .inspect(|_| attr.cap = extended.cap)
+    }))?;
+    attr.cap = extended.cap;
+    Some(qp)
 }
 
 pub extern "C" fn create_qp_ex(_: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> Option<Qp> {

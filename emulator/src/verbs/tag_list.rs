@@ -95,25 +95,21 @@ impl TagList {
         };
         self.unpolled_ops += 1;
         self.unreported_ops += 1;
-        Ok(
-            (op.flags as u32 & IBV_OPS_SIGNALED != 0 || status != IBV_WC_SUCCESS).then(|| {
-                let now = clock::now();
-                let wr_id = op.wr_id;
-                let amount = std::mem::take(&mut self.unreported_ops);
-                let frees = FREES_LIST_OPERATIONS;
-                Completion {
-                    due: now,
-                    posted: now,
-                    wr_id,
-                    opcode,
-                    status,
-                    flags,
-                    frees,
-                    amount,
-                    ..Completion::default()
-                }
-            }),
-        )
+        if op.flags as u32 & IBV_OPS_SIGNALED == 0 && status == IBV_WC_SUCCESS {
+            return Ok(None);
+        }
+        let now = clock::now();
+        Ok(Some(Completion {
+            due: now,
+            posted: now,
+            wr_id: op.wr_id,
+            opcode,
+            status,
+            flags,
+            frees: FREES_LIST_OPERATIONS,
+            amount: std::mem::take(&mut self.unreported_ops),
+            ..Completion::default()
+        }))
     }
 }
 

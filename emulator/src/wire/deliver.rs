@@ -61,14 +61,10 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> Attempt {
         wr_id: receive.wr_id,
         ..arrival.completion
     };
-    let injected = route
-        .peer
-        .host
-        .directory
-        .receive_fault(arrival.posted_len)
-        .inspect(|_| {
-            report::note("fault recv-error struck a message");
-        });
+    let injected = route.peer.host.directory.receive_fault(arrival.posted_len);
+    if injected.is_some() {
+        report::note("fault recv-error struck a message");
+    }
     (completion.status, completion.vendor_err) =
         match injected.or(arrival.forced_error.map(|status| (status, 0))) {
             Some(error) => error,
@@ -150,11 +146,13 @@ fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> Attempt<Recei
             arrival.bytes = payload;
             Ok(receive)
         }
-        Match::Unexpected => route
-            .receives
-            .take()
-            .ok_or(Setback::NoReceive)
-            .inspect_err(|_| tags.uncount()),
+        Match::Unexpected => {
+            let receive = route.receives.take();
+            if receive.is_none() {
+                tags.uncount();
+            }
+            receive.ok_or(Setback::NoReceive)
+        }
         Match::NoRoom => Err(Setback::NoReceive),
     }
 }

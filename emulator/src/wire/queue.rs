@@ -33,7 +33,9 @@ pub fn submit(nic: &mut Nic, qp: Qp, mut request: Request) {
             nic.host.directory.link.store(state, SeqCst);
         }
     }
-    fault::strikes(Kind::Signal, "after a message", len).inspect(|fault| fault.send_signal());
+    if let Some(fault) = fault::strikes(Kind::Signal, "after a message", len) {
+        fault.send_signal();
+    }
     if fault::strikes(Kind::Remove, "after a message", len).is_some() {
         nic.remove_device();
     }
@@ -111,10 +113,10 @@ fn give_up(nic: &Nic, qp: Qp, request: &mut Request, setback: Setback) -> Option
         _ => (NEVER, IBV_WC_SUCCESS),
     };
     let now = clock::now();
-    let since = request
-        .waiting
-        .filter(|(earlier, _)| *earlier == setback)
-        .map_or(now, |(_, since)| since);
+    let since = match request.waiting {
+        Some((earlier, since)) if earlier == setback => since,
+        _ => now,
+    };
     request.waiting = Some((setback, since));
     (now - since >= patience).then_some(status)
 }
@@ -129,10 +131,10 @@ fn complete(
 ) {
     qp.last_due.set(qp.last_due.get().max(timing.due));
     qp.unreported.update(|n| n + 1);
-    let Some(cq) = qp
-        .send_cq
-        .filter(|_| request.signalled || status != IBV_WC_SUCCESS)
-    else {
+    if !request.signalled && status == IBV_WC_SUCCESS {
+        return;
+    }
+    let Some(cq) = qp.send_cq else {
         return;
     };
     let completion = Completion {
@@ -191,7 +193,7 @@ fn flush(nic: &mut Nic, qp: Qp) {
             0,
         );
     }
-    let Some(cq) = qp.recv_cq.filter(|_| qp.srq.is_none()) else {
+    let (Some(cq), None) = (qp.recv_cq, qp.srq) else {
         return;
     };
     cq.collect(nic);

@@ -82,13 +82,12 @@ impl Route {
         };
         let target = endpoint(destination.qp_num).map_err(unreachable)?;
         let xrc = qp.raw.qp_type() == IBV_QPT_XRC_SEND;
-        if target.qp_type.load(Relaxed)
-            != if xrc {
-                IBV_QPT_XRC_RECV
-            } else {
-                qp.raw.qp_type()
-            }
-        {
+        let expected_type = if xrc {
+            IBV_QPT_XRC_RECV
+        } else {
+            qp.raw.qp_type()
+        };
+        if target.qp_type.load(Relaxed) != expected_type {
             return Err(Setback::NoAnswer);
         }
 
@@ -110,10 +109,10 @@ impl Route {
         };
 
         let express = qp.express.eligible && target.takes_express.load(Relaxed) != 0;
-        let lane_owner = qp
-            .send_cq
-            .filter(|_| express)
-            .map(|cq| cq.inbox.shared.offset);
+        let lane_owner = match qp.send_cq {
+            Some(cq) if express => Some(cq.inbox.shared.offset),
+            _ => None,
+        };
         let inbox = [&receives, &target]
             .map(|queue| queue.inbox.load(Relaxed))
             .into_iter()
@@ -152,11 +151,9 @@ impl Route {
     /// The protection domain in which the peer checks keys. An XRC QP has none, and uses its SRQ's.
     pub fn domain(&self) -> u32 {
         if self.qp.qp_type.load(Relaxed) == IBV_QPT_XRC_RECV {
-            &self.receives
+            self.receives.domain.load(Relaxed)
         } else {
-            &self.qp
+            self.qp.domain.load(Relaxed)
         }
-        .domain
-        .load(Relaxed)
     }
 }

@@ -72,24 +72,12 @@ pub fn transmit(nic: &mut Nic, qp: Qp, request: &Request) -> Attempt<Timing> {
             bytes = request.bytes();
             deliver(nic, &route, arrival(IBV_WC_RECV, &bytes, None))
         }
-        Operation::Write if request.imm.is_some() => check_room(&route)
-            .and_then(|_| {
-                if route.receives.has_receive() {
-                    Ok(())
-                } else {
-                    Err(Setback::NoReceive)
-                }
-            })
-            .and_then(|()| {
-                write(
-                    nic,
-                    &route,
-                    request,
-                    IBV_ACCESS_REMOTE_WRITE,
-                    &request.bytes(),
-                )
-            })
-            .and_then(|()| deliver(nic, &route, arrival(IBV_WC_RECV_RDMA_WITH_IMM, &[], None))),
+        Operation::Write if request.imm.is_some() => write_with_imm(
+            nic,
+            &route,
+            request,
+            arrival(IBV_WC_RECV_RDMA_WITH_IMM, &[], None),
+        ),
         Operation::Write => write(
             nic,
             &route,
@@ -187,7 +175,8 @@ fn access_remote(
     copy: impl FnOnce(&Nic) -> Result<(), Denied>,
 ) -> Attempt {
     let enabled = route.qp.access.load(Relaxed) & access != 0;
-    match if enabled { copy(nic) } else { Err(Denied::Key) } {
+    let copied = if enabled { copy(nic) } else { Err(Denied::Key) };
+    match copied {
         Ok(()) => Ok(()),
         Err(Denied::Gone) => Err(Setback::NoAnswer),
         Err(Denied::Key) => {
@@ -203,6 +192,22 @@ fn write(nic: &mut Nic, route: &Route, request: &Request, access: u32, bytes: &[
             .peer
             .write(&nic.host, &request.remote, route.domain(), access, bytes)
     })
+}
+
+/// Checks for a receive before writing, so that an RNR retry does not write twice.
+fn write_with_imm(nic: &mut Nic, route: &Route, request: &Request, arrival: Arrival) -> Attempt {
+    check_room(route)?;
+    if !route.receives.has_receive() {
+        return Err(Setback::NoReceive);
+    }
+    write(
+        nic,
+        route,
+        request,
+        IBV_ACCESS_REMOTE_WRITE,
+        &request.bytes(),
+    )?;
+    deliver(nic, route, arrival)
 }
 
 fn read(nic: &mut Nic, route: &Route, request: &Request, access: u32) -> Attempt<Vec<u8>> {
@@ -248,7 +253,9 @@ fn land(request: &Request, bytes: &[u8]) {
         // SAFETY: the key has shown that this is registered memory of the program's.
         unsafe { (span.addr as *mut u8).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
     }
-    if let Some(fault) = request.faults.corrupt.filter(|_| spans[0].length > 0) {
+    if let Some(fault) = request.faults.corrupt
+        && spans[0].length > 0
+    {
         // SAFETY: a byte of the first span.
         unsafe {
             *(spans[0].addr as *mut u8).add(fault.offset.min(spans[0].length as usize - 1)) ^= 0xff
@@ -289,14 +296,11 @@ fn send_datagram(nic: &mut Nic, qp: Qp, request: &Request, left: u64) -> Attempt
         if land_datagram(nic, qp, &datagram, left) == Err(Setback::Busy) {
             return Err(Setback::Busy);
         }
-        for extra in request
-            .faults
-            .duplicate
-            .then_some(datagram)
-            .into_iter()
-            .chain(qp.overtaken.take())
-        {
-            let _ = land_datagram(nic, qp, &extra, left);
+        if request.faults.duplicate {
+            let _ = land_datagram(nic, qp, &datagram, left);
+        }
+        if let Some(delayed) = qp.overtaken.take() {
+            let _ = land_datagram(nic, qp, &delayed, left);
         }
     }
     Ok(())

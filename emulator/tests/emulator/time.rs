@@ -81,13 +81,14 @@ fn nothing_is_seen_early_and_a_channel_wakes_when_it_is_due() {
 #[test]
 fn the_truth_file_follows_a_drifting_clock_through_a_wrap() {
     // The scenario's process runs these lines again, and must arrive at the same path.
-    let inherited = std::env::var("EMULATED_NIC_TRUTH").ok();
-    let folder = inherited.is_none().then(|| tempfile::tempdir().unwrap());
-    let path = inherited
-        .or(folder
-            .as_ref()
-            .map(|folder| format!("{}/truth.csv", folder.path().display())))
-        .unwrap();
+    let folder;
+    let path = match std::env::var("EMULATED_NIC_TRUTH") {
+        Ok(inherited) => inherited,
+        Err(_) => {
+            folder = tempfile::tempdir().unwrap();
+            format!("{}/truth.csv", folder.path().display())
+        }
+    };
     passes(
         &format!("TRUTH={path} CLOCK_KHZ=1000000 CLOCK_DRIFT_PPM=100 CLOCK_BITS=20"),
         || {

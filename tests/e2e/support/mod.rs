@@ -137,7 +137,9 @@ pub fn in_each_case<T: Sync>(bed: Bed, cases: &[T], test: impl Fn(&T) + Sync) {
     std::thread::scope(|scope| {
         for _ in 0..threads {
             scope.spawn(|| {
-                std::iter::from_fn(|| cases.get(next.fetch_add(1, Relaxed))).for_each(&test)
+                while let Some(case) = cases.get(next.fetch_add(1, Relaxed)) {
+                    test(case);
+                }
             });
         }
     });

@@ -198,7 +198,7 @@ impl Process {
             Some(text(&process.stdout) + &process.stderr()).filter(|all| all.contains(wanted))
         };
         eventually(&format!("`{wanted}` from {}", self.line), || {
-            self.has_ended().then_some(()).or(has_it(self).map(drop))
+            (self.has_ended() || has_it(self).is_some()).then_some(())
         });
         has_it(self)
             .unwrap_or_else(|| panic!("{} ended without `{wanted}`:\n{}", self.line, self.stderr()))
@@ -252,9 +252,8 @@ impl Drop for Process {
         if std::thread::panicking() {
             eprintln!("--- {}\n{}", self.line, self.stderr());
         } else if self.ends_gently && !self.has_ended() {
-            [Signal::SIGTERM, Signal::SIGCONT]
-                .into_iter()
-                .for_each(|signal| self.signal(signal));
+            self.signal(Signal::SIGTERM);
+            self.signal(Signal::SIGCONT);
             // Thawed, it may stop itself again.
             patiently(|| (self.has_ended() || self.is_stopped()).then_some(()));
         }

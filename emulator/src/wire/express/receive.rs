@@ -60,13 +60,11 @@ pub extern "C" fn post_recv(qp: Qp, first: &ibv_recv_wr, bad: *mut *const ibv_re
     let has_moved = posted != qp.posted.replace(posted);
     qp.endpoint.posted.0.store(posted, Release);
     // It may only have reached the ring's end.
-    left.map_or(0, |wr| {
-        if has_moved {
-            post_recv(qp, wr, bad)
-        } else {
-            post::post_recv(qp, wr, bad)
-        }
-    })
+    match left {
+        None => 0,
+        Some(wr) if has_moved => post_recv(qp, wr, bad),
+        Some(wr) => post::post_recv(qp, wr, bad),
+    }
 }
 
 /// Turns to a lane that has something to read, if the current one has been read as far as the last look.
