@@ -81,7 +81,7 @@ impl Counts {
     }
 
     /// What a longer run added to `shorter`, with its instructions divided among the further messages.
-    pub fn beyond(mut self, shorter: &Self, messages: u64) -> Self {
+    pub fn per_extra_message(mut self, shorter: &Self, messages: u64) -> Self {
         for (name, count) in &shorter.instructions {
             *self.instructions.entry(name.clone()).or_default() -= count;
         }

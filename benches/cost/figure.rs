@@ -15,12 +15,12 @@ pub fn median(samples: &[f64]) -> f64 {
 /// Runs each of `N` contenders once a round. A different one goes first each time, so that none always follows another.
 pub fn alternate<T, const N: usize>(
     rounds: usize,
-    contenders: [&dyn Fn() -> Result<T>; N],
+    candidates: [&dyn Fn() -> Result<T>; N],
 ) -> Result<[Vec<T>; N]> {
     let mut outcomes = std::array::from_fn(|_| Vec::new());
     for round in 0..rounds {
         for turn in (round..round + N).map(|turn| turn % N) {
-            outcomes[turn].push(contenders[turn]()?);
+            outcomes[turn].push(candidates[turn]()?);
         }
     }
     Ok(outcomes)
@@ -29,8 +29,10 @@ pub fn alternate<T, const N: usize>(
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Series {
     median: f64,
-    least: f64,
-    most: f64,
+    #[serde(rename = "least")]
+    min: f64,
+    #[serde(rename = "most")]
+    max: f64,
     samples: Vec<f64>,
 }
 
@@ -43,8 +45,8 @@ impl Series {
         let extreme = |pick: fn(f64, f64) -> f64| samples.iter().copied().fold(samples[0], pick);
         Ok(Self {
             median: median(&samples),
-            least: extreme(f64::min),
-            most: extreme(f64::max),
+            min: extreme(f64::min),
+            max: extreme(f64::max),
             samples,
         })
     }
@@ -58,15 +60,15 @@ impl fmt::Display for Series {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self {
             median,
-            least,
-            most,
+            min,
+            max,
             samples,
         } = self;
         let places =
             usize::from(median.abs() < 100.0 && samples.iter().any(|sample| sample.fract() != 0.0));
         write!(f, "{median:.places$}")?;
         if samples.len() > 1 {
-            write!(f, " ({least:.places$} to {most:.places$})")
+            write!(f, " ({min:.places$} to {max:.places$})")
         } else {
             Ok(())
         }
@@ -90,11 +92,11 @@ pub enum Target {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::AtLeast(least) => write!(f, "at least {least}"),
-            Self::AtMost(most) => write!(f, "at most {most}"),
-            Self::RatioAtLeast(least) => write!(f, "ratio at least {least:.1}"),
-            Self::RatioAtMost(most) => write!(f, "ratio at most {most:.1}"),
-            Self::FlatAndUnder(most) => write!(f, "ratio 0.9 to 1.1, both under {most}"),
+            Self::AtLeast(min) => write!(f, "at least {min}"),
+            Self::AtMost(max) => write!(f, "at most {max}"),
+            Self::RatioAtLeast(min) => write!(f, "ratio at least {min:.1}"),
+            Self::RatioAtMost(max) => write!(f, "ratio at most {max:.1}"),
+            Self::FlatAndUnder(max) => write!(f, "ratio 0.9 to 1.1, both under {max}"),
             Self::NoLower => write!(f, "no lower, within the spread"),
             Self::NoHigher => write!(f, "no higher, within the spread"),
         }
@@ -141,15 +143,15 @@ impl Figure {
         let ratio = || self.ratio.expect(compared);
         let other = || &self.against.as_ref().expect(compared).1;
         let met = match target {
-            Target::AtLeast(least) => own.median >= least,
-            Target::AtMost(most) => own.median <= most,
-            Target::RatioAtLeast(least) => ratio() >= least,
-            Target::RatioAtMost(most) => ratio() <= most,
-            Target::FlatAndUnder(most) => {
-                (0.9..=1.1).contains(&ratio()) && own.most.max(other().most) < most
+            Target::AtLeast(min) => own.median >= min,
+            Target::AtMost(max) => own.median <= max,
+            Target::RatioAtLeast(min) => ratio() >= min,
+            Target::RatioAtMost(max) => ratio() <= max,
+            Target::FlatAndUnder(max) => {
+                (0.9..=1.1).contains(&ratio()) && own.max.max(other().max) < max
             }
-            Target::NoLower => own.most >= other().least,
-            Target::NoHigher => own.least <= other().most,
+            Target::NoLower => own.max >= other().min,
+            Target::NoHigher => own.min <= other().max,
         };
         Self {
             target: Some(target),

@@ -4,11 +4,11 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::Result;
+use crate::environment::{Environment, Wrappers};
 use crate::figure::{Figure, Series, Target, alternate};
 use crate::process::{Process, first_line};
 use crate::report::Report;
 use crate::speed::median_round_trips;
-use crate::tools::{Bed, Wrappers};
 
 const ROUNDS: usize = 5;
 const MESSAGES: u64 = 16_000;
@@ -38,9 +38,16 @@ pub fn measure(programs: &Path, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub fn measure_inside(bed: &Bed) -> Result<()> {
-    let stream = || bed.stream(MESSAGES, 1, "", &Wrappers::default())?.rate();
-    let [own, perftest] = alternate(ROUNDS, [&stream, &|| bed.ib_send_bw(MESSAGES, 1, &[])])?;
+pub fn measure_inside(environment: &Environment) -> Result<()> {
+    let stream = || {
+        environment
+            .stream(MESSAGES, 1, "", &Wrappers::default())?
+            .rate()
+    };
+    let [own, perftest] = alternate(
+        ROUNDS,
+        [&stream, &|| environment.ib_send_bw(MESSAGES, 1, &[])],
+    )?;
     let thousands = |rates| Series::of(rates, |rate: &f64| Ok(rate / 1e3));
     let rate = Figure::new("Soft-RoCE: thousand messages a second", thousands(&own)?)
         .against("`ib_send_bw`", thousands(&perftest)?)
@@ -48,9 +55,10 @@ pub fn measure_inside(bed: &Bed) -> Result<()> {
 
     let [own, perftest] = alternate(
         ROUNDS,
-        [&|| bed.pingpong(ROUND_TRIPS, &Wrappers::default()), &|| {
-            bed.ib_send_lat(ROUND_TRIPS)
-        }],
+        [
+            &|| environment.pingpong(ROUND_TRIPS, &Wrappers::default()),
+            &|| environment.ib_send_lat(ROUND_TRIPS),
+        ],
     )?;
     let round_trip = Figure::new(
         "Soft-RoCE: median round trip, µs",

@@ -4,14 +4,15 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Read};
 use std::time::Instant;
 
+use crate::environment::{Environment, Run, SIDES, Wrappers};
 use crate::figure::{Figure, Series, Target, alternate};
 use crate::report::Report;
-use crate::tools::{Bed, ENDS, Run, Wrappers};
 use crate::{Result, Scale};
 
-pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
+pub fn measure(environment: &Environment, scale: &Scale, report: &mut Report) -> Result<()> {
     let stream = |count, flags| {
-        bed.stream(count, 1, flags, &Wrappers::default())?
+        environment
+            .stream(count, 1, flags, &Wrappers::default())?
             .spooled(false)
     };
     let short_and_long = |[short, long]: [u64; 2], flags| {
@@ -31,7 +32,7 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
     add_row_rates(report, "CSV and summary", [&short, &long], 5.0)?;
 
     let saved = (0..scale.rounds)
-        .map(|_| save_and_copy(bed, scale.exported[1]))
+        .map(|_| save_and_copy(environment, scale.exported[1]))
         .collect::<Result<Vec<_>>>()?;
     report.add(
         Figure::new(
@@ -44,13 +45,13 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
         )
         .target(Target::AtLeast(5.0)),
     );
-    measure_spooling(bed, scale, report)
+    measure_spooling(environment, scale, report)
 }
 
 /// Rows a second: of an export, and of just writing and syncing a file of its size.
-fn save_and_copy(bed: &Bed, count: u64) -> Result<[f64; 2]> {
-    let run = bed.stream(count, 1, "--csv trace.csv", &Wrappers::default())?;
-    let path = bed.scratch().join("trace.csv");
+fn save_and_copy(environment: &Environment, count: u64) -> Result<[f64; 2]> {
+    let run = environment.stream(count, 1, "--csv trace.csv", &Wrappers::default())?;
+    let path = environment.scratch().join("trace.csv");
     let bytes = fs::metadata(&path)?.len();
     // Or the next would pay for deleting it.
     fs::remove_file(&path)?;
@@ -71,7 +72,7 @@ fn add_row_rates(
     report: &mut Report,
     output: &str,
     [short, long]: [&[Run]; 2],
-    least: f64,
+    min: f64,
 ) -> Result<()> {
     let rates = |runs| Series::of(runs, |run: &Run| Ok(run.rows_per_second()? / 1e6));
     let rows = |runs: &[Run]| {
@@ -85,8 +86,8 @@ fn add_row_rates(
             rates(runs)?,
         ))
     };
-    report.add(figure(short)?.target(Target::AtLeast(least)));
-    report.add(figure(long)?.target(Target::AtLeast(least)));
+    report.add(figure(short)?.target(Target::AtLeast(min)));
+    report.add(figure(long)?.target(Target::AtLeast(min)));
     let linear = Figure::new(format!("The same, for linearity ({output})"), rates(long)?);
     report.add(
         linear
@@ -96,16 +97,16 @@ fn add_row_rates(
     Ok(())
 }
 
-/// The run, and the most memory that each of [`ENDS`] held, in MiB.
-fn spool(bed: &Bed, count: u64) -> Result<(Run, [f64; 2])> {
+/// The run, and the most memory that each of [`SIDES`] held, in MiB.
+fn spool(environment: &Environment, count: u64) -> Result<(Run, [f64; 2])> {
     // `time` forks, so ending it would not end what it measures.
-    let timed = |end| {
+    let timed = |side| {
         [
             "time",
             "-f",
             "%M",
             "-o",
-            end,
+            side,
             "setpriv",
             "--pdeathsig",
             "KILL",
@@ -113,36 +114,36 @@ fn spool(bed: &Bed, count: u64) -> Result<(Run, [f64; 2])> {
         .map(str::to_owned)
         .into()
     };
-    let run = bed
+    let run = environment
         .stream(
             count,
             1,
             "",
             &Wrappers {
-                client: timed(ENDS[0]),
-                server: timed(ENDS[1]),
+                client: timed(SIDES[0]),
+                server: timed(SIDES[1]),
             },
         )?
         .spooled(true)?;
-    let peak = |end| -> Result<f64> {
-        Ok(fs::read_to_string(bed.scratch().join(end))?
+    let peak = |side| -> Result<f64> {
+        Ok(fs::read_to_string(environment.scratch().join(side))?
             .trim()
             .parse::<f64>()?
             / 1024.0)
     };
-    Ok((run, [peak(ENDS[0])?, peak(ENDS[1])?]))
+    Ok((run, [peak(SIDES[0])?, peak(SIDES[1])?]))
 }
 
-fn measure_spooling(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
+fn measure_spooling(environment: &Environment, scale: &Scale, report: &mut Report) -> Result<()> {
     let [short_count, long_count] = scale.spooled;
-    let [short] = alternate(scale.rounds, [&|| spool(bed, short_count)])?;
-    let long = vec![spool(bed, long_count)?];
-    for (index, end) in ENDS.iter().enumerate() {
+    let [short] = alternate(scale.rounds, [&|| spool(environment, short_count)])?;
+    let long = vec![spool(environment, long_count)?];
+    for (index, side) in SIDES.iter().enumerate() {
         let peaks = |runs| Series::of(runs, |(_, peaks): &(Run, [f64; 2])| Ok(peaks[index]));
         report.add(
             Figure::new(
                 format!(
-                    "Peak MiB of the {end}, {} messages",
+                    "Peak MiB of the {side}, {} messages",
                     in_millions(long_count)
                 ),
                 peaks(&long)?,

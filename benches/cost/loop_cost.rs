@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::callgrind::{self, Counts};
+use crate::environment::{Environment, Wrappers};
 use crate::figure::{Figure, Series, Target};
 use crate::report::Report;
-use crate::tools::{Bed, Wrappers};
 use crate::{Result, Scale};
 
 const LOOP: &str = "poll_until_done";
@@ -18,9 +18,9 @@ const LOG: &str = "thread-log";
 const WATCHED: u64 = 20_000_000;
 
 /// Deletes the logs, and gives the one that has `mark` in it.
-fn take_log(bed: &Bed, mark: &str) -> Result<String> {
+fn take_log(environment: &Environment, mark: &str) -> Result<String> {
     let mut marked = Vec::new();
-    for entry in fs::read_dir(bed.scratch())? {
+    for entry in fs::read_dir(environment.scratch())? {
         let entry = entry?;
         if entry.file_name().to_string_lossy().starts_with(LOG) {
             let log = fs::read_to_string(entry.path())?;
@@ -37,7 +37,7 @@ fn take_log(bed: &Bed, mark: &str) -> Result<String> {
 }
 
 /// One end at a time, so that the other runs at full speed.
-fn each_end(wrapper: &[String]) -> [Wrappers; 2] {
+fn each_side(wrapper: &[String]) -> [Wrappers; 2] {
     [
         Wrappers {
             client: wrapper.into(),
@@ -56,7 +56,7 @@ fn middle(start: f64, end: f64) -> Range<f64> {
 }
 
 /// Of both polling threads. Each asks for its usage just before and after its loop.
-fn system_calls(bed: &Bed, count: u64) -> Result<f64> {
+fn system_calls(environment: &Environment, count: u64) -> Result<f64> {
     let strace = [
         "strace",
         "--follow-forks",
@@ -66,9 +66,9 @@ fn system_calls(bed: &Bed, count: u64) -> Result<f64> {
         LOG,
     ]
     .map(str::to_owned);
-    let of_end = |wrappers: &Wrappers| -> Result<f64> {
-        bed.stream(count, 1, "", wrappers)?;
-        let log = take_log(bed, r#"PR_SET_NAME, "poll""#)?;
+    let of_side = |wrappers: &Wrappers| -> Result<f64> {
+        environment.stream(count, 1, "", wrappers)?;
+        let log = take_log(environment, r#"PR_SET_NAME, "poll""#)?;
         let times = |call| {
             log.lines()
                 .filter(move |line| line.contains(call))
@@ -81,7 +81,7 @@ fn system_calls(bed: &Bed, count: u64) -> Result<f64> {
             .filter(|time| middle(start, end).contains(time))
             .count() as f64)
     };
-    each_end(&strace).iter().map(of_end).sum()
+    each_side(&strace).iter().map(of_side).sum()
 }
 
 /// The faults so far of a process's polling thread, if it has one.
@@ -98,12 +98,12 @@ fn polling_faults(process: u32) -> Option<f64> {
 }
 
 /// Of both polling threads, read from outside every few milliseconds.
-fn page_faults(bed: &Bed, count: u64) -> Result<f64> {
-    let watch = |ends: [u32; 2]| {
+fn page_faults(environment: &Environment, count: u64) -> Result<f64> {
+    let watch = |pids: [u32; 2]| {
         let deadline = Instant::now() + Duration::from_secs(120);
         let mut samples = Vec::new();
         while Instant::now() < deadline {
-            match ends.into_iter().map(polling_faults).sum::<Option<f64>>() {
+            match pids.into_iter().map(polling_faults).sum::<Option<f64>>() {
                 Some(sample) => samples.push(sample),
                 None if samples.is_empty() => {}
                 None => break,
@@ -112,7 +112,7 @@ fn page_faults(bed: &Bed, count: u64) -> Result<f64> {
         }
         samples
     };
-    let (_, samples) = bed.watched_cqtrace(
+    let (_, samples) = environment.watched_cqtrace(
         &format!("--pattern stream --count {count}"),
         &Wrappers::default(),
         watch,
@@ -124,7 +124,7 @@ fn page_faults(bed: &Bed, count: u64) -> Result<f64> {
     Ok(samples[end as usize] - samples[start as usize])
 }
 
-pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
+pub fn measure(environment: &Environment, scale: &Scale, report: &mut Report) -> Result<()> {
     let [short, long] = scale.under_callgrind;
     let difference = |run: &dyn Fn(u64) -> Result<String>| -> Result<Counts> {
         let shorter = Counts::parse(&run(short)?)?;
@@ -132,26 +132,28 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
         if shorter.allocations == 0.0 {
             return Err("callgrind shows no allocation even in set-up".into());
         }
-        Ok(longer.beyond(&shorter, long - short))
+        Ok(longer.per_extra_message(&shorter, long - short))
     };
     let counted = |wrappers: &Wrappers| {
         difference(&|count| {
-            bed.stream(count, 1, "", wrappers)
-                .and_then(|_| take_log(bed, LOOP))
+            environment
+                .stream(count, 1, "", wrappers)
+                .and_then(|_| take_log(environment, LOOP))
         })
     };
     let in_loop = callgrind::wrapper(LOG, Some(LOOP));
     let mut extended = Wrappers::extended_cqs();
     extended.client.extend(in_loop.clone());
-    let [sender, receiver] = each_end(&in_loop);
+    let [sender, receiver] = each_side(&in_loop);
     let sender = counted(&sender)?;
     let receiver = counted(&receiver)?;
     let extended = counted(&extended)?;
     // Debian's perftest has no symbols, so all of it is counted.
     let whole = callgrind::wrapper(LOG, None);
     let perftest = difference(&|count| {
-        bed.ib_send_bw(count, 1, &whole)
-            .and_then(|_| take_log(bed, "events:"))
+        environment
+            .ib_send_bw(count, 1, &whole)
+            .and_then(|_| take_log(environment, "events:"))
     })?;
 
     let instructions = |counts: &Counts| Series::single(counts.own_instructions());
@@ -180,9 +182,13 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
         (
             "System calls",
             WATCHED / 10 * 8,
-            system_calls(bed, WATCHED)?,
+            system_calls(environment, WATCHED)?,
         ),
-        ("Page faults", WATCHED / 10 * 8, page_faults(bed, WATCHED)?),
+        (
+            "Page faults",
+            WATCHED / 10 * 8,
+            page_faults(environment, WATCHED)?,
+        ),
     ] {
         let measure = format!(
             "{what} in both loops, over {} million messages",

@@ -1,6 +1,7 @@
 //! Measures cqtrace's own cost beside perftest's. `scripts/bench` starts it, and docs/performance.md has the method.
 
 mod callgrind;
+mod environment;
 mod figure;
 mod lab;
 mod long_runs;
@@ -9,15 +10,14 @@ mod process;
 mod report;
 mod speed;
 mod time_profile;
-mod tools;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
 
+use crate::environment::Environment;
 use crate::report::Report;
-use crate::tools::Bed;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -80,21 +80,21 @@ const QUICK: Scale = Scale {
 fn measure(args: &Args) -> Result<()> {
     let programs = args.programs.canonicalize()?;
     if args.inside_lab {
-        return lab::measure_inside(&Bed::in_lab(&programs)?);
+        return lab::measure_inside(&Environment::in_lab(&programs)?);
     }
-    let bed = Bed::emulated(&programs)?;
+    let environment = Environment::emulated(&programs)?;
     let scale = if args.quick { &QUICK } else { &FULL };
     let mut report = Report::new(&programs)?;
-    loop_cost::measure(&bed, scale, &mut report)?;
+    loop_cost::measure(&environment, scale, &mut report)?;
     if !args.loops {
-        speed::measure(&bed, scale, &mut report)?;
-        time_profile::measure(&bed, scale, &mut report)?;
-        long_runs::measure(&bed, scale, &mut report)?;
+        speed::measure(&environment, scale, &mut report)?;
+        time_profile::measure(&environment, scale, &mut report)?;
+        long_runs::measure(&environment, scale, &mut report)?;
     }
     if !args.loops && !args.quick {
         lab::measure(&programs, &mut report)?;
     }
-    report.save(args.out.as_deref().unwrap_or(bed.scratch()))
+    report.save(args.out.as_deref().unwrap_or(environment.scratch()))
 }
 
 fn main() -> ExitCode {

@@ -1,8 +1,8 @@
 //! Runs that fit in memory: message rates and round trips beside perftest's, and many connections beside one.
 
+use crate::environment::{Environment, RoundTrips, Wrappers};
 use crate::figure::{Figure, Series, Target, alternate};
 use crate::report::Report;
-use crate::tools::{Bed, RoundTrips, Wrappers};
 use crate::{Result, Scale};
 
 const MANY_CONNECTIONS: u64 = 1024;
@@ -15,21 +15,26 @@ pub fn median_round_trips(runs: &[RoundTrips], unit_ns: f64) -> Result<Series> {
     Series::of(runs, |run| Ok(run.median_ns / unit_ns))
 }
 
-pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
+pub fn measure(environment: &Environment, scale: &Scale, report: &mut Report) -> Result<()> {
     let rounds = scale.compared_rounds;
     let count = scale.in_memory[1];
     let rate = |connections, flags| {
-        bed.stream(count, connections, flags, &Wrappers::default())?
+        environment
+            .stream(count, connections, flags, &Wrappers::default())?
             .spooled(false)?
             .rate()
     };
 
-    let extended = || bed.stream(count, 1, "", &Wrappers::extended_cqs())?.rate();
+    let extended = || {
+        environment
+            .stream(count, 1, "", &Wrappers::extended_cqs())?
+            .rate()
+    };
     let [one, perftest, many, extended] = alternate(
         rounds,
         [
             &|| rate(1, ""),
-            &|| bed.ib_send_bw(count, 1, &[]),
+            &|| environment.ib_send_bw(count, 1, &[]),
             &|| rate(MANY_CONNECTIONS, ""),
             &extended,
         ],
@@ -46,7 +51,7 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
     let [listed, perftest] = alternate(
         rounds,
         [&|| rate(1, "--post-list 16"), &|| {
-            bed.ib_send_bw(count, 16, &[])
+            environment.ib_send_bw(count, 16, &[])
         }],
     )?;
     report.add(
@@ -69,9 +74,10 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
     let count = scale.round_trips;
     let [own, perftest] = alternate(
         rounds,
-        [&|| bed.pingpong(count, &Wrappers::default()), &|| {
-            bed.ib_send_lat(count)
-        }],
+        [
+            &|| environment.pingpong(count, &Wrappers::default()),
+            &|| environment.ib_send_lat(count),
+        ],
     )?;
     report.add(
         Figure::new("Median round trip, ns", median_round_trips(&own, 1.0)?)

@@ -2,14 +2,14 @@
 
 use std::process::Command;
 
+use crate::environment::{Environment, SIDES, Wrappers};
 use crate::report::Report;
-use crate::tools::{Bed, ENDS, Wrappers};
 use crate::{Result, Scale};
 
-fn perf(bed: &Bed, arguments: &str) -> Result<String> {
+fn perf(environment: &Environment, arguments: &str) -> Result<String> {
     let output = Command::new("perf")
         .args(arguments.split(' '))
-        .current_dir(bed.scratch())
+        .current_dir(environment.scratch())
         .output()?;
     if output.status.success() {
         Ok(String::from_utf8(output.stdout)?)
@@ -23,7 +23,7 @@ fn first_number(line: &str) -> Option<f64> {
 }
 
 /// The samples at a clock reading. An instruction's time is charged to the one after it.
-fn at_the_clock(annotated: &str) -> f64 {
+fn clock_read_samples(annotated: &str) -> f64 {
     let instructions: Vec<&str> = annotated
         .lines()
         .filter(|line| first_number(line).is_some() && line.contains(':'))
@@ -40,10 +40,10 @@ fn at_the_clock(annotated: &str) -> f64 {
         .sum()
 }
 
-fn profile(bed: &Bed, end: &str) -> Result<String> {
+fn profile(environment: &Environment, side: &str) -> Result<String> {
     let listed = perf(
-        bed,
-        &format!("report --input {end}.perf --stdio --comms poll --fields sample,symbol"),
+        environment,
+        &format!("report --input {side}.perf --stdio --comms poll --fields sample,symbol"),
     )?;
     let function = |line: &'_ str| {
         Some((
@@ -58,9 +58,9 @@ fn profile(bed: &Bed, end: &str) -> Result<String> {
         .iter()
         .filter(|(_, name)| name.starts_with("cqtrace::engine"))
     {
-        clock += at_the_clock(&perf(
-            bed,
-            &format!("annotate --input {end}.perf --stdio --show-nr-samples --symbol {name}"),
+        clock += clock_read_samples(&perf(
+            environment,
+            &format!("annotate --input {side}.perf --stdio --show-nr-samples --symbol {name}"),
         )?);
     }
     let line = |samples: f64, name: &str| format!("{:7.1}%  {name}\n", 100.0 * samples / all);
@@ -73,16 +73,16 @@ fn profile(bed: &Bed, end: &str) -> Result<String> {
         .collect())
 }
 
-pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
-    if let Err(refusal) = perf(bed, "record --output client.perf true") {
+pub fn measure(environment: &Environment, scale: &Scale, report: &mut Report) -> Result<()> {
+    if let Err(refusal) = perf(environment, "record --output client.perf true") {
         report.add_profile(
             "Time by function: perf cannot sample here",
             &refusal.to_string(),
         );
         return Ok(());
     }
-    let [client, server] = ENDS.map(|end| {
-        ["perf", "record", "--output", &format!("{end}.perf")]
+    let [client, server] = SIDES.map(|side| {
+        ["perf", "record", "--output", &format!("{side}.perf")]
             .map(str::to_owned)
             .into()
     });
@@ -90,21 +90,25 @@ pub fn measure(bed: &Bed, scale: &Scale, report: &mut Report) -> Result<()> {
     let count = scale.in_memory[1];
     let runs: [(&str, &dyn Fn() -> Result<()>); 3] = [
         ("post list 1", &|| {
-            bed.stream(count, 1, "", &wrappers).map(drop)
+            environment.stream(count, 1, "", &wrappers).map(drop)
         }),
         ("post list 16", &|| {
-            bed.stream(count, 1, "--post-list 16", &wrappers).map(drop)
+            environment
+                .stream(count, 1, "--post-list 16", &wrappers)
+                .map(drop)
         }),
         ("ping-pong", &|| {
-            bed.pingpong(4 * scale.round_trips, &wrappers).map(drop)
+            environment
+                .pingpong(4 * scale.round_trips, &wrappers)
+                .map(drop)
         }),
     ];
     for (name, run) in runs {
         run()?;
-        for end in ENDS {
+        for side in SIDES {
             report.add_profile(
-                &format!("Time by function: {name}, the {end}'s polling thread"),
-                &profile(bed, end)?,
+                &format!("Time by function: {name}, the {side}'s polling thread"),
+                &profile(environment, side)?,
             );
         }
     }

@@ -2,9 +2,9 @@
 
 use std::sync::LazyLock;
 
-use crate::profile::Stamps;
+use crate::profile::TimestampKind;
 use crate::settings::SETTINGS;
-use crate::shared::completion::Completion;
+use crate::shared::cqe::Cqe;
 
 pub const NEVER: u64 = u64::MAX;
 pub const SECOND: u64 = 1_000_000_000;
@@ -31,7 +31,7 @@ pub struct NicClock {
     ticks_at_start: u64,
     millihertz: i128,
     wallclock_at_start: u64,
-    stamps: Stamps,
+    timestamp_kind: TimestampKind,
     pub mask: u64,
 }
 
@@ -47,7 +47,7 @@ impl NicClock {
             ticks_at_start: SETTINGS.clock_start,
             millihertz: (profile.clock_khz as f64 * (1e6 + profile.clock_drift_ppm)) as i128,
             wallclock_at_start: real_time.wrapping_add_signed(SETTINGS.wallclock_offset_ns),
-            stamps: profile.stamps,
+            timestamp_kind: profile.timestamp_kind,
             mask: ((1u128 << profile.clock_bits) - 1) as u64,
         }
     }
@@ -59,23 +59,27 @@ impl NicClock {
             .wrapping_add((elapsed * self.millihertz / (1000 * i128::from(SECOND))) as u64)
     }
 
-    pub fn timestamp(&self, completion: &Completion) -> u64 {
+    pub fn timestamp(&self, completion: &Cqe) -> u64 {
         let ticks = self.ticks(completion.due);
         self.mask
-            & match self.stamps {
-                Stamps::RoundTrip => u64::from(completion.round_trip_ns) / 800 + completion.due % 3,
-                Stamps::TicksWithLateCarry if ticks & 0xffff == 0 => ticks.wrapping_sub(0x1_0000),
+            & match self.timestamp_kind {
+                TimestampKind::RoundTrip => {
+                    u64::from(completion.round_trip_ns) / 800 + completion.due % 3
+                }
+                TimestampKind::TicksWithLateCarry if ticks & 0xffff == 0 => {
+                    ticks.wrapping_sub(0x1_0000)
+                }
                 _ => ticks,
             }
     }
 
-    pub fn wallclock(&self, completion: &Completion) -> u64 {
+    pub fn wallclock(&self, completion: &Cqe) -> u64 {
         let time = self
             .wallclock_at_start
             .wrapping_add(completion.due.wrapping_sub(self.started));
-        match self.stamps {
-            Stamps::RoundTrip => self.timestamp(completion) * 1000,
-            Stamps::PackedRealTime => ((time / SECOND) << 32) | (time % SECOND),
+        match self.timestamp_kind {
+            TimestampKind::RoundTrip => self.timestamp(completion) * 1000,
+            TimestampKind::PackedRealTime => ((time / SECOND) << 32) | (time % SECOND),
             _ => time,
         }
     }
@@ -85,7 +89,7 @@ impl NicClock {
 mod tests {
     use super::*;
 
-    fn clock(stamps: Stamps, bits: u32) -> NicClock {
+    fn clock(timestamp_kind: TimestampKind, bits: u32) -> NicClock {
         let started = SECOND;
         let millihertz = 1_000_100_000_000;
         let mask = (1 << bits) - 1;
@@ -94,21 +98,21 @@ mod tests {
             ticks_at_start: 0xffff,
             millihertz,
             wallclock_at_start: 7 * SECOND,
-            stamps,
+            timestamp_kind,
             mask,
         }
     }
 
-    fn at(due: u64) -> Completion {
-        Completion {
+    fn at(due: u64) -> Cqe {
+        Cqe {
             due,
-            ..Completion::default()
+            ..Cqe::default()
         }
     }
 
     #[test]
     fn ticks_drift_and_stamps_wrap() {
-        let clock = clock(Stamps::Ticks, 32);
+        let clock = clock(TimestampKind::Ticks, 32);
         assert_eq!(clock.ticks(11 * SECOND), 0xffff + 10_001_000_000);
         assert_eq!(
             clock.timestamp(&at(11 * SECOND)),
@@ -118,7 +122,7 @@ mod tests {
 
     #[test]
     fn a_late_carry_makes_one_stamp_early() {
-        let clock = clock(Stamps::TicksWithLateCarry, 48);
+        let clock = clock(TimestampKind::TicksWithLateCarry, 48);
         assert_eq!(
             [0, 1, 2].map(|ns| clock.timestamp(&at(SECOND + ns))),
             [0xffff, 0, 0x1_0001]
@@ -128,7 +132,7 @@ mod tests {
     #[test]
     fn real_time_is_packed() {
         assert_eq!(
-            clock(Stamps::PackedRealTime, 63).wallclock(&at(2 * SECOND + 5)),
+            clock(TimestampKind::PackedRealTime, 63).wallclock(&at(2 * SECOND + 5)),
             (8 << 32) | 5
         );
     }

@@ -8,7 +8,7 @@ use crate::settings::{SETTINGS, number};
 use crate::sys::*;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum FaultKind {
     SendError,
     RecvError,
     Corrupt,
@@ -27,27 +27,27 @@ pub enum Kind {
     LoseLookupReply,
 }
 
-const KINDS: [(&str, Kind); 16] = [
-    ("send-error", Kind::SendError),
-    ("recv-error", Kind::RecvError),
-    ("corrupt", Kind::Corrupt),
-    ("drop", Kind::Drop),
-    ("duplicate", Kind::Duplicate),
-    ("swap", Kind::Swap),
-    ("remove", Kind::Remove),
-    ("link-down", Kind::LinkDown),
-    ("link-silent", Kind::LinkSilent),
-    ("fail-call", Kind::FailCall),
-    ("remove-at-call", Kind::RemoveAtCall),
-    ("busy", Kind::Busy),
-    ("busy-lose", Kind::BusyLose),
-    ("signal", Kind::Signal),
-    ("signal-at-call", Kind::SignalAtCall),
-    ("lose-lookup-reply", Kind::LoseLookupReply),
+const KINDS: [(&str, FaultKind); 16] = [
+    ("send-error", FaultKind::SendError),
+    ("recv-error", FaultKind::RecvError),
+    ("corrupt", FaultKind::Corrupt),
+    ("drop", FaultKind::Drop),
+    ("duplicate", FaultKind::Duplicate),
+    ("swap", FaultKind::Swap),
+    ("remove", FaultKind::Remove),
+    ("link-down", FaultKind::LinkDown),
+    ("link-silent", FaultKind::LinkSilent),
+    ("fail-call", FaultKind::FailCall),
+    ("remove-at-call", FaultKind::RemoveAtCall),
+    ("busy", FaultKind::Busy),
+    ("busy-lose", FaultKind::BusyLose),
+    ("signal", FaultKind::Signal),
+    ("signal-at-call", FaultKind::SignalAtCall),
+    ("lose-lookup-reply", FaultKind::LoseLookupReply),
 ];
 
 pub struct Fault {
-    pub kind: Kind,
+    pub kind: FaultKind,
     name: &'static str,
     /// Which occasions it strikes, counted from 1.
     pub ordinals: Vec<u64>,
@@ -59,7 +59,7 @@ pub struct Fault {
     pub offset: usize,
     pub errno: c_int,
     signal: c_int,
-    occasions: AtomicU64,
+    count: AtomicU64,
 }
 
 impl Fault {
@@ -78,7 +78,7 @@ impl Fault {
             ordinals: ordinals.split('+').map(number).collect::<Result<_, _>>()?,
             len: None,
             not_len: None,
-            status: if kind == Kind::RecvError {
+            status: if kind == FaultKind::RecvError {
                 IBV_WC_LOC_LEN_ERR
             } else {
                 IBV_WC_RETRY_EXC_ERR
@@ -87,7 +87,7 @@ impl Fault {
             offset: 0,
             errno: libc::ENOMEM,
             signal: libc::SIGKILL,
-            occasions: AtomicU64::new(0),
+            count: AtomicU64::new(0),
         };
         for part in parts {
             match part? {
@@ -121,18 +121,18 @@ impl Fault {
 }
 
 /// Counts an occasion for the faults of one kind, and returns the one that strikes now. `len` is a message's length.
-pub fn strikes(kind: Kind, occasion: &str, len: Option<u32>) -> Option<&'static Fault> {
-    let mut struck = None;
+pub fn triggered(kind: FaultKind, what: &str, len: Option<u32>) -> Option<&'static Fault> {
+    let mut triggered = None;
     for fault in SETTINGS
         .faults
         .iter()
         .filter(|fault| fault.kind == kind && fault.counts(len))
     {
-        let ordinal = fault.occasions.fetch_add(1, Relaxed) + 1;
+        let ordinal = fault.count.fetch_add(1, Relaxed) + 1;
         if fault.ordinals.contains(&ordinal) {
-            report::note(&format!("fault {}={ordinal} struck {occasion}", fault.name));
-            struck = Some(fault);
+            report::note(&format!("fault {}={ordinal} struck {what}", fault.name));
+            triggered = Some(fault);
         }
     }
-    struck
+    triggered
 }

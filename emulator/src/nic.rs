@@ -6,13 +6,13 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::clock::{CLOCK, NEVER};
-use crate::cm::Manager;
+use crate::cm::ConnectionManager;
 use crate::errno::{Result, require};
 use crate::fabric::{Fabric, service};
-use crate::fault::{self, Kind};
-use crate::report::{Census, Truth};
+use crate::fault::{self, FaultKind};
+use crate::report::{ObjectCounts, TruthFile};
 use crate::settings::SETTINGS;
-use crate::shared::directory::{Host, Numbers};
+use crate::shared::directory::{HostMemory, NumberAllocator};
 use crate::verbs::cq::Cq;
 use crate::verbs::qp::Qp;
 use crate::verbs::srq::Srq;
@@ -22,24 +22,24 @@ static NIC: Mutex<Option<Nic>> = Mutex::new(None);
 static STARTED_BY: AtomicU32 = AtomicU32::new(0);
 
 pub struct Nic {
-    pub host: Host,
+    pub host: HostMemory,
     pub fabric: Fabric,
-    pub cm: Manager,
+    pub cm: ConnectionManager,
     /// By the offset of their inbox, which is how peers name them.
     pub cqs: BTreeMap<u64, Cq>,
     pub qps: BTreeMap<u32, Qp>,
     pub srqs: BTreeMap<u32, Srq>,
     /// QPs with sends to try again or requests to flush.
-    pub restless: BTreeSet<u32>,
+    pub qps_to_retry: BTreeSet<u32>,
     /// CQs to look at when the timer goes off, because they are armed and a completion is on its way.
-    pub expectant: BTreeSet<u64>,
-    pub queue_numbers: Numbers,
-    pub keys: Numbers,
+    pub cqs_awaiting_timer: BTreeSet<u64>,
+    pub queue_numbers: NumberAllocator,
+    pub keys: NumberAllocator,
     last_domain: u32,
     pub locked_bytes: u64,
     pub removed: bool,
-    pub census: Census,
-    pub truth: Option<Truth>,
+    pub live_objects: ObjectCounts,
+    pub truth: Option<TruthFile>,
 }
 
 // SAFETY: the `Rc`s and cells that the NIC reaches are used under its lock, or by the one thread that polls; see
@@ -66,13 +66,13 @@ pub fn set_up<T>(call: &str, work: impl FnOnce(&mut Nic) -> Result<T>) -> Result
         Some(nic) => nic,
         empty => empty.insert(Nic::start()?),
     };
-    if let Some(fault) = fault::strikes(Kind::SignalAtCall, call, None) {
+    if let Some(fault) = fault::triggered(FaultKind::SignalAtCall, call, None) {
         fault.send_signal();
     }
-    if fault::strikes(Kind::RemoveAtCall, call, None).is_some() {
+    if fault::triggered(FaultKind::RemoveAtCall, call, None).is_some() {
         nic.remove_device();
     }
-    if let Some(fault) = fault::strikes(Kind::FailCall, call, None) {
+    if let Some(fault) = fault::triggered(FaultKind::FailCall, call, None) {
         return Err(fault.errno);
     }
     require(!nic.removed, libc::ENODEV)?;
@@ -95,7 +95,7 @@ pub fn await_acknowledgements(call: &str, unacknowledged: impl Fn() -> u32) {
 impl Nic {
     fn start() -> Result<Self> {
         LazyLock::force(&CLOCK);
-        let host = Host::create()?;
+        let host = HostMemory::create()?;
         let mut fabric = Fabric::join()?;
         host.describe(fabric.node);
         fabric.thread = Some(service::spawn(&fabric)?);
@@ -105,19 +105,19 @@ impl Nic {
         Ok(Self {
             host,
             fabric,
-            cm: Manager::default(),
+            cm: ConnectionManager::default(),
             cqs: BTreeMap::new(),
             qps: BTreeMap::new(),
             srqs: BTreeMap::new(),
-            restless: BTreeSet::new(),
-            expectant: BTreeSet::new(),
-            queue_numbers: Numbers::default(),
-            keys: Numbers::default(),
+            qps_to_retry: BTreeSet::new(),
+            cqs_awaiting_timer: BTreeSet::new(),
+            queue_numbers: NumberAllocator::default(),
+            keys: NumberAllocator::default(),
             last_domain: 0,
             locked_bytes: 0,
             removed: false,
-            census: Census::default(),
-            truth: SETTINGS.truth.as_deref().map(Truth::open),
+            live_objects: ObjectCounts::default(),
+            truth: SETTINGS.truth.as_deref().map(TruthFile::open),
         })
     }
 
@@ -142,16 +142,16 @@ impl Nic {
     }
 
     pub fn timer_expired(&mut self) {
-        self.fabric.alarm = NEVER;
+        self.fabric.timer_deadline = NEVER;
         wire::queue::retry_in_background(self);
-        for inbox in std::mem::take(&mut self.expectant) {
-            self.review_cq(inbox);
+        for offset in std::mem::take(&mut self.cqs_awaiting_timer) {
+            self.check_cq(offset);
         }
     }
 
-    pub fn review_cq(&mut self, inbox: u64) {
-        if let Some(&cq) = self.cqs.get(&inbox) {
-            cq.ripen(self);
+    pub fn check_cq(&mut self, offset: u64) {
+        if let Some(&cq) = self.cqs.get(&offset) {
+            cq.update_ready(self);
         }
     }
 }
@@ -180,7 +180,7 @@ extern "C" fn at_exit() {
         truth.flush();
     }
     if SETTINGS.report_leaks {
-        nic.census.report();
+        nic.live_objects.report();
     }
     // Leak checkers would report a running thread's memory.
     let thread = nic.fabric.thread.take();

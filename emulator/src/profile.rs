@@ -4,7 +4,7 @@ use crate::sys::*;
 
 /// What a completion's timestamp holds.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Stamps {
+pub enum TimestampKind {
     Ticks,
     /// Ticks, but 65,536 too few whenever the low 16 bits are zero.
     TicksWithLateCarry,
@@ -30,7 +30,7 @@ pub struct Profile {
     /// Fields that share their bytes with the timestamp.
     pub excluded_by_timestamp: u32,
     pub cq_flags: u32,
-    pub stamps: Stamps,
+    pub timestamp_kind: TimestampKind,
     pub clock_bits: u32,
     pub clock_khz: u64,
     pub clock_drift_ppm: f64,
@@ -48,7 +48,7 @@ pub const MAX_SGE: usize = 4;
 pub const MAX_WR: u32 = 32_768;
 pub const MAX_CQE: u32 = (1 << 22) - 1;
 pub const MAX_MESSAGE: u32 = 1 << 30;
-pub const MAX_READS: u8 = 16;
+pub const MAX_RD_ATOMIC: u8 = 16;
 pub const MAX_TAGS: u32 = 127;
 pub const COMP_VECTORS: u32 = 4;
 
@@ -61,7 +61,7 @@ const MLX5: Profile = Profile {
     wc_flags: Some(IBV_CREATE_CQ_SUP_WC_FLAGS),
     excluded_by_timestamp: 0,
     cq_flags: IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
-    stamps: Stamps::Ticks,
+    timestamp_kind: TimestampKind::Ticks,
     clock_bits: 63,
     clock_khz: 156_250,
     clock_drift_ppm: 0.0,
@@ -79,7 +79,7 @@ const MLX4: Profile = Profile {
     wc_flags: Some(IBV_WC_STANDARD_FLAGS | TIMESTAMP),
     excluded_by_timestamp: IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL,
     cq_flags: IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
-    stamps: Stamps::TicksWithLateCarry,
+    timestamp_kind: TimestampKind::TicksWithLateCarry,
     clock_bits: 48,
     clock_khz: 427_000,
     clock_drift_ppm: 800.0,
@@ -92,7 +92,7 @@ const IRDMA: Profile = Profile {
     name: "irdma",
     network: Network::Roce,
     wc_flags: Some(IBV_WC_STANDARD_FLAGS | TIMESTAMP | WALLCLOCK),
-    stamps: Stamps::RoundTrip,
+    timestamp_kind: TimestampKind::RoundTrip,
     clock_bits: 17,
     clock_khz: 0,
     clock_query: false,
@@ -118,7 +118,7 @@ const PROFILES: [Profile; 9] = [
     MLX5,
     Profile {
         name: "mlx5-realtime",
-        stamps: Stamps::PackedRealTime,
+        timestamp_kind: TimestampKind::PackedRealTime,
         clock_khz: 1_000_000,
         ..MLX5
     },
@@ -127,7 +127,7 @@ const PROFILES: [Profile; 9] = [
     Profile {
         name: "irdma-gen3",
         wc_flags: Some(IBV_WC_STANDARD_FLAGS & !IBV_WC_EX_WITH_DLID_PATH_BITS | TIMESTAMP),
-        stamps: Stamps::Ticks,
+        timestamp_kind: TimestampKind::Ticks,
         clock_bits: 32,
         clock_khz: 1_000_000,
         srq: true,

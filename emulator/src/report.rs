@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::Path;
 
 use crate::settings::SETTINGS;
-use crate::shared::completion::Completion;
+use crate::shared::cqe::Cqe;
 use crate::sys::IBV_WC_RECV;
 
 /// Ends a program that did what would hang, crash or mislead it on real hardware.
@@ -31,9 +31,9 @@ fn append_to(path: &Path) -> File {
 
 /// How many objects of each kind the program holds.
 #[derive(Default)]
-pub struct Census(BTreeMap<&'static str, usize>);
+pub struct ObjectCounts(BTreeMap<&'static str, usize>);
 
-impl Census {
+impl ObjectCounts {
     pub fn add(&mut self, kind: &'static str) {
         *self.0.entry(kind).or_default() += 1;
     }
@@ -58,13 +58,13 @@ impl Census {
 }
 
 /// The truth file. It is written in whole lines, so that processes can share one.
-pub struct Truth {
+pub struct TruthFile {
     file: File,
     pid: u32,
     lines: Vec<u8>,
 }
 
-impl Truth {
+impl TruthFile {
     pub fn open(path: &Path) -> Self {
         if let Ok(mut file) = File::options().append(true).create_new(true).open(path) {
             let _ = file.write_all(b"pid,qp_num,wr_id,direction,bytes,posted_ns,true_ns,stamp\n");
@@ -76,8 +76,8 @@ impl Truth {
         }
     }
 
-    pub fn record(&mut self, completion: &Completion, stamp: Option<u64>) {
-        let Completion {
+    pub fn record(&mut self, completion: &Cqe, stamp: Option<u64>) {
+        let Cqe {
             qp_num,
             wr_id,
             byte_len,

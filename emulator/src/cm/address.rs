@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 
 use super::event::{self, CmEvent};
-use super::id::{Id, State};
+use super::id::{Id, IdState};
 use crate::errno::{Result, or_minus_one, require};
 use crate::fabric::address::Gid;
 use crate::fabric::socket::Socket;
@@ -124,7 +124,7 @@ impl Id {
 }
 
 fn claim(id: Id, ip: IpAddr, port: u16) -> Result<Vec<Socket>> {
-    let both_families = ip == Ipv6Addr::UNSPECIFIED && !id.only_its_family.get();
+    let both_families = ip == Ipv6Addr::UNSPECIFIED && !id.af_only.get();
     let addresses = [
         Some(ip),
         both_families.then_some(Ipv4Addr::UNSPECIFIED.into()),
@@ -142,7 +142,7 @@ fn claim(id: Id, ip: IpAddr, port: u16) -> Result<Vec<Socket>> {
 }
 
 fn bind(nic: &mut Nic, id: Id, mut address: SocketAddr) -> Result {
-    require(id.state.get() == State::Idle, libc::EINVAL)?;
+    require(id.state.get() == IdState::Idle, libc::EINVAL)?;
     require(
         address.ip().is_unspecified() || is_on_device(address.ip()),
         libc::ENODEV,
@@ -159,7 +159,7 @@ fn bind(nic: &mut Nic, id: Id, mut address: SocketAddr) -> Result {
         }
     };
     id.set_local(nic, address);
-    id.state.set(State::Bound);
+    id.state.set(IdState::Bound);
     Ok(())
 }
 
@@ -173,17 +173,17 @@ pub extern "C" fn rdma_bind_addr(id: Id, address: *const sockaddr) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn rdma_listen(id: Id, _backlog: c_int) -> c_int {
     or_minus_one(nic::set_up("rdma_listen", |nic| {
-        if id.state.get() == State::Idle {
+        if id.state.get() == IdState::Idle {
             bind(nic, id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
-        require(id.state.get() == State::Bound, libc::EINVAL)?;
-        if id.only_its_family.get() {
+        require(id.state.get() == IdState::Bound, libc::EINVAL)?;
+        if id.af_only.get() {
             id.ports.borrow_mut().truncate(1);
         }
         for port in id.ports.borrow().iter() {
             nic.fabric.listen(port)?;
         }
-        id.state.set(State::Listening);
+        id.state.set(IdState::Listening);
         Ok(())
     }))
 }
@@ -197,7 +197,7 @@ pub extern "C" fn rdma_resolve_addr(
 ) -> c_int {
     let started = nic::set_up("rdma_resolve_addr", |nic| {
         require(
-            matches!(id.state.get(), State::Idle | State::Bound),
+            matches!(id.state.get(), IdState::Idle | IdState::Bound),
             libc::EINVAL,
         )?;
         let mut remote = from_c(destination)?;
@@ -228,7 +228,7 @@ pub extern "C" fn rdma_resolve_addr(
         id.ports.borrow_mut().clear();
         id.set_local(nic, local);
         id.set_remote(remote);
-        id.state.set(State::AddressResolved);
+        id.state.set(IdState::AddressResolved);
         CmEvent::new(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0).raise();
         Ok(())
     });
@@ -238,8 +238,8 @@ pub extern "C" fn rdma_resolve_addr(
 #[unsafe(no_mangle)]
 pub extern "C" fn rdma_resolve_route(id: Id, _ms: c_int) -> c_int {
     let started = nic::set_up("rdma_resolve_route", |_| {
-        require(id.state.get() == State::AddressResolved, libc::EINVAL)?;
-        id.state.set(State::RouteResolved);
+        require(id.state.get() == IdState::AddressResolved, libc::EINVAL)?;
+        id.state.set(IdState::RouteResolved);
         CmEvent::new(id, RDMA_CM_EVENT_ROUTE_RESOLVED, 0).raise();
         Ok(())
     });

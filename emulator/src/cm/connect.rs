@@ -6,26 +6,26 @@ use std::time::{Duration, Instant};
 
 use super::address::{port_name, wildcard};
 use super::event::{self, CmEvent};
-use super::id::{self, Id, State};
+use super::id::{self, Id, IdState};
 use crate::errno::{Result, or_minus_one, require};
-use crate::fabric::LinkId;
+use crate::fabric::PeerLinkId;
 use crate::fabric::address::Gid;
 use crate::fabric::message::*;
-use crate::fault::{self, Kind};
+use crate::fault::{self, FaultKind};
 use crate::nic::{self, Nic};
-use crate::profile::MAX_READS;
+use crate::profile::MAX_RD_ATOMIC;
 use crate::settings::SETTINGS;
 use crate::sys::*;
 use crate::verbs::qp::Qp;
 use crate::wire::queue;
 
 // InfiniBand's reasons for a reject.
-const TIMED_OUT: i32 = 4;
-const NO_LISTENER: i32 = 8;
-const BY_APPLICATION: i32 = 28;
+const REJ_TIMEOUT: i32 = 4;
+const REJ_INVALID_SERVICE_ID: i32 = 8;
+const REJ_CONSUMER_DEFINED: i32 = 28;
 
 /// How much private data a message of this kind holds.
-fn private_room(kind: u32, qp_type: u32) -> u8 {
+fn max_private_data(kind: u32, qp_type: u32) -> u8 {
     match (kind, qp_type == IBV_QPT_UD) {
         _ if SETTINGS.profile.is_iwarp() => 255,
         (REQUEST, false) => 56,
@@ -37,10 +37,10 @@ fn private_room(kind: u32, qp_type: u32) -> u8 {
 }
 
 /// A message with the program's parameters, checked against the device's limits.
-fn compose(id: Id, kind: u32, param: &rdma_conn_param) -> Result<Message> {
+fn build_message(id: Id, kind: u32, param: &rdma_conn_param) -> Result<Message> {
     let mut message = Message::new(kind, 0);
     require(
-        param.private_data_len <= private_room(kind, id.raw.qp_type()),
+        param.private_data_len <= max_private_data(kind, id.raw.qp_type()),
         libc::EINVAL,
     )?;
     if !param.private_data.is_null() {
@@ -53,8 +53,8 @@ fn compose(id: Id, kind: u32, param: &rdma_conn_param) -> Result<Message> {
     }
     // The largest value asks for the most that the device can do.
     let reads = |count| match count {
-        u8::MAX => Ok(MAX_READS),
-        _ => require(count <= MAX_READS, libc::EINVAL).map(|()| count),
+        u8::MAX => Ok(MAX_RD_ATOMIC),
+        _ => require(count <= MAX_RD_ATOMIC, libc::EINVAL).map(|()| count),
     };
     message.responder_resources = reads(param.responder_resources)?;
     message.initiator_depth = reads(param.initiator_depth)?;
@@ -76,8 +76,8 @@ fn defaults(responder_resources: u8, initiator_depth: u8) -> rdma_conn_param {
     }
 }
 
-fn tell_partner(nic: &mut Nic, id: Id, message: Message) {
-    if let Some((link, to)) = id.partner.get()
+fn send_to_peer(nic: &mut Nic, id: Id, message: Message) {
+    if let Some((link, to)) = id.remote_id.get()
         && !nic.link_is_down()
     {
         nic.fabric.send(
@@ -111,7 +111,7 @@ fn event_for(id: Id, kind: rdma_cm_event_type, status: c_int, message: &Message)
             ..Default::default()
         };
     }
-    let padded = private_room(message.kind, id.raw.qp_type());
+    let padded = max_private_data(message.kind, id.raw.qp_type());
     let reported_len = if SETTINGS.profile.is_iwarp() {
         message.private_len
     } else {
@@ -121,11 +121,11 @@ fn event_for(id: Id, kind: rdma_cm_event_type, status: c_int, message: &Message)
 }
 
 /// Notes which NIC the other end is on, and returns its address.
-fn meet_partner(nic: &Nic, id: Id) -> Option<Gid> {
+fn resolve_peer_gid(nic: &Nic, id: Id) -> Option<Gid> {
     let gid = Gid::new(
         nic.fabric
             .links
-            .get(&id.partner.get()?.0)?
+            .get(&id.remote_id.get()?.0)?
             .peer
             .as_ref()?
             .node,
@@ -135,26 +135,32 @@ fn meet_partner(nic: &Nic, id: Id) -> Option<Gid> {
     Some(gid)
 }
 
-/// Makes the id's QP ready to send. `theirs` is the other end's request or reply.
-fn start_qp(id: Id, gid: Option<Gid>, theirs: &Message, issues: u8, serves: u8) {
+/// Makes the id's QP ready to send. `peer_message` is the other end's request or reply.
+fn start_qp(
+    id: Id,
+    gid: Option<Gid>,
+    peer_message: &Message,
+    max_rd_atomic: u8,
+    max_dest_rd_atomic: u8,
+) {
     let (Some(qp), Some(gid)) = (id.qp.get().filter(|qp| !qp.has_failed()), gid) else {
         return;
     };
-    qp.passive.set(theirs.kind == REQUEST);
-    let remote_reads = if serves > 0 {
+    qp.passive.set(peer_message.kind == REQUEST);
+    let remote_reads = if max_dest_rd_atomic > 0 {
         IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC
     } else {
         0
     };
     let attr = ibv_qp_attr {
         ah_attr: gid.to_ah_attr(),
-        dest_qp_num: theirs.qp_num,
+        dest_qp_num: peer_message.qp_num,
         qp_access_flags: IBV_ACCESS_REMOTE_WRITE | remote_reads,
         timeout: id.ack_timeout.get(),
         retry_cnt: id.request.get().retry_count,
-        rnr_retry: theirs.rnr_retry_count,
-        max_rd_atomic: issues,
-        max_dest_rd_atomic: serves,
+        rnr_retry: peer_message.rnr_retry_count,
+        max_rd_atomic,
+        max_dest_rd_atomic,
         ..*qp.attr.borrow()
     };
     qp.attr.replace(attr);
@@ -164,15 +170,15 @@ fn start_qp(id: Id, gid: Option<Gid>, theirs: &Message, issues: u8, serves: u8) 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_connect(id: Id, param: Option<&rdma_conn_param>) -> c_int {
     let started = nic::set_up("rdma_connect", |nic| {
-        let (State::RouteResolved, Some(local), Some(remote)) =
+        let (IdState::RouteResolved, Some(local), Some(remote)) =
             (id.state.get(), id.local.get(), id.remote.get())
         else {
             return Err(libc::EINVAL);
         };
-        let request = compose(
+        let request = build_message(
             id,
             REQUEST,
-            param.unwrap_or(&defaults(MAX_READS, MAX_READS)),
+            param.unwrap_or(&defaults(MAX_RD_ATOMIC, MAX_RD_ATOMIC)),
         )?;
         id.request.set(Message {
             source: local.into(),
@@ -194,15 +200,15 @@ extern "C" fn rdma_connect(id: Id, param: Option<&rdma_conn_param>) -> c_int {
         };
         match dialled {
             Ok(link) => {
-                id.state.set(State::Connecting);
-                id.partner.set(Some((link, 0)));
+                id.state.set(IdState::Connecting);
+                id.remote_id.set(Some((link, 0)));
             }
             Err(libc::ECONNREFUSED | libc::EPIPE | libc::ECONNRESET) => {
-                rejected(nic, id, &reject_message(NO_LISTENER))
+                handle_reject(nic, id, &reject_message(REJ_INVALID_SERVICE_ID))
             }
             Err(errno) => return Err(errno),
         }
-        tell_partner(nic, id, id.request.get());
+        send_to_peer(nic, id, id.request.get());
         Ok(())
     });
     or_minus_one(started.and_then(|()| event::finish(id)))
@@ -212,9 +218,9 @@ extern "C" fn rdma_connect(id: Id, param: Option<&rdma_conn_param>) -> c_int {
 extern "C" fn rdma_accept(id: Id, param: Option<&rdma_conn_param>) -> c_int {
     let datagram = id.raw.qp_type() == IBV_QPT_UD;
     let started = nic::set_up("rdma_accept", |nic| {
-        require(id.state.get() == State::Requested, libc::EINVAL)?;
+        require(id.state.get() == IdState::Requested, libc::EINVAL)?;
         let request = id.request.get();
-        let reply = compose(
+        let reply = build_message(
             id,
             REPLY,
             param.unwrap_or(&defaults(
@@ -225,17 +231,17 @@ extern "C" fn rdma_accept(id: Id, param: Option<&rdma_conn_param>) -> c_int {
         if !datagram {
             start_qp(
                 id,
-                meet_partner(nic, id),
+                resolve_peer_gid(nic, id),
                 &request,
                 reply.initiator_depth,
                 reply.responder_resources,
             );
         }
-        tell_partner(nic, id, reply);
+        send_to_peer(nic, id, reply);
         id.state.set(if datagram {
-            State::Finished
+            IdState::Finished
         } else {
-            State::Accepted
+            IdState::Accepted
         });
         Ok(())
     });
@@ -249,8 +255,8 @@ extern "C" fn rdma_reject(
     private_data_len: u8,
 ) -> c_int {
     or_minus_one(nic::with(|nic| {
-        require(id.state.get() == State::Requested, libc::EINVAL)?;
-        let reject = compose(
+        require(id.state.get() == IdState::Requested, libc::EINVAL)?;
+        let reject = build_message(
             id,
             REJECT,
             &rdma_conn_param {
@@ -259,15 +265,15 @@ extern "C" fn rdma_reject(
                 ..Default::default()
             },
         )?;
-        tell_partner(
+        send_to_peer(
             nic,
             id,
             Message {
-                status: BY_APPLICATION,
+                status: REJ_CONSUMER_DEFINED,
                 ..reject
             },
         );
-        id.state.set(State::Finished);
+        id.state.set(IdState::Finished);
         Ok(())
     }))
 }
@@ -277,14 +283,14 @@ extern "C" fn rdma_disconnect(id: Id) -> c_int {
     let started = nic::with(|nic| {
         require(id.raw.qp_type() != IBV_QPT_UD, libc::EINVAL)?;
         let state = id.state.get();
-        hang_up(nic, id);
+        disconnect(nic, id);
         if let Some(qp) = id.qp.get() {
             queue::fail(nic, qp);
         }
         require(
             matches!(
                 state,
-                State::Accepted | State::Connected | State::Disconnected
+                IdState::Accepted | IdState::Connected | IdState::Disconnected
             ),
             libc::EINVAL,
         )
@@ -296,15 +302,15 @@ extern "C" fn rdma_disconnect(id: Id) -> c_int {
     or_minus_one(started.and_then(|()| if had_event { Ok(()) } else { event::finish(id) }))
 }
 
-fn hang_up(nic: &mut Nic, id: Id) {
-    if matches!(id.state.get(), State::Accepted | State::Connected) {
-        tell_partner(nic, id, Message::new(DISCONNECT, 0));
-        disconnected(nic, id);
+fn disconnect(nic: &mut Nic, id: Id) {
+    if matches!(id.state.get(), IdState::Accepted | IdState::Connected) {
+        send_to_peer(nic, id, Message::new(DISCONNECT, 0));
+        handle_disconnect(nic, id);
     }
 }
 
-fn disconnected(nic: &mut Nic, id: Id) {
-    id.state.set(State::Disconnected);
+fn handle_disconnect(nic: &mut Nic, id: Id) {
+    id.state.set(IdState::Disconnected);
     CmEvent::new(id, RDMA_CM_EVENT_DISCONNECTED, 0).raise();
     if let Some(qp) = id.qp.get()
         && SETTINGS.profile.is_iwarp()
@@ -319,10 +325,10 @@ pub fn stream_ended(nic: &mut Nic, qp: Qp) {
         .cm
         .ids
         .get(&qp.cm_id.get())
-        .filter(|id| matches!(id.state.get(), State::Accepted | State::Connected))
+        .filter(|id| matches!(id.state.get(), IdState::Accepted | IdState::Connected))
     {
-        tell_partner(nic, id, Message::new(DISCONNECT, 0));
-        id.state.set(State::Disconnected);
+        send_to_peer(nic, id, Message::new(DISCONNECT, 0));
+        id.state.set(IdState::Disconnected);
         CmEvent::new(id, RDMA_CM_EVENT_DISCONNECTED, 0).raise();
     }
 }
@@ -330,13 +336,13 @@ pub fn stream_ended(nic: &mut Nic, qp: Qp) {
 /// Tells the other end what the kernel would when an id goes without a word.
 pub fn abandon(nic: &mut Nic, id: Id) {
     match id.state.get() {
-        State::Requested => tell_partner(nic, id, reject_message(BY_APPLICATION)),
-        State::Accepted | State::Connected if id.raw.qp_type() != IBV_QPT_XRC_RECV => {
-            tell_partner(nic, id, Message::new(DISCONNECT, 0));
+        IdState::Requested => send_to_peer(nic, id, reject_message(REJ_CONSUMER_DEFINED)),
+        IdState::Accepted | IdState::Connected if id.raw.qp_type() != IBV_QPT_XRC_RECV => {
+            send_to_peer(nic, id, Message::new(DISCONNECT, 0));
         }
         _ => {}
     }
-    id.state.set(State::Finished);
+    id.state.set(IdState::Finished);
 }
 
 pub fn device_removed(nic: &mut Nic) {
@@ -353,14 +359,14 @@ pub fn device_removed(nic: &mut Nic) {
     }
 }
 
-fn rejected(nic: &mut Nic, id: Id, message: &Message) {
+fn handle_reject(nic: &mut Nic, id: Id, message: &Message) {
     let (kind, status) = match message.status {
-        BY_APPLICATION if id.raw.qp_type() == IBV_QPT_UD => (RDMA_CM_EVENT_UNREACHABLE, 2),
+        REJ_CONSUMER_DEFINED if id.raw.qp_type() == IBV_QPT_UD => (RDMA_CM_EVENT_UNREACHABLE, 2),
         _ if id.raw.qp_type() == IBV_QPT_UD => (RDMA_CM_EVENT_UNREACHABLE, 1),
         _ if SETTINGS.profile.is_iwarp() => (RDMA_CM_EVENT_REJECTED, -libc::ECONNREFUSED),
         reason => (RDMA_CM_EVENT_REJECTED, reason),
     };
-    id.state.set(State::Finished);
+    id.state.set(IdState::Finished);
     event_for(id, kind, status, message).raise();
     if let Some(qp) = id.qp.get().filter(|qp| qp.raw.qp_type() != IBV_QPT_UD) {
         queue::fail(nic, qp);
@@ -368,9 +374,9 @@ fn rejected(nic: &mut Nic, id: Id, message: &Message) {
 }
 
 /// A process has gone, and the kernel has destroyed its ids.
-pub fn link_closed(nic: &mut Nic, link: LinkId) {
+pub fn link_closed(nic: &mut Nic, link: PeerLinkId) {
     let on_link = |id: &Id| {
-        id.partner
+        id.remote_id
             .get()
             .is_some_and(|(its_link, _)| its_link == link)
     };
@@ -383,17 +389,17 @@ pub fn link_closed(nic: &mut Nic, link: LinkId) {
         .collect::<Vec<_>>()
     {
         match id.state.get() {
-            State::Connecting => rejected(nic, id, &reject_message(NO_LISTENER)),
-            State::Requested | State::Accepted if id.raw.qp_type() != IBV_QPT_UD => {
-                rejected(nic, id, &reject_message(TIMED_OUT));
+            IdState::Connecting => handle_reject(nic, id, &reject_message(REJ_INVALID_SERVICE_ID)),
+            IdState::Requested | IdState::Accepted if id.raw.qp_type() != IBV_QPT_UD => {
+                handle_reject(nic, id, &reject_message(REJ_TIMEOUT));
             }
-            State::Connected => disconnected(nic, id),
+            IdState::Connected => handle_disconnect(nic, id),
             _ => {}
         }
     }
 }
 
-pub fn receive(nic: &mut Nic, link: LinkId, message: &Message) {
+pub fn receive(nic: &mut Nic, link: PeerLinkId, message: &Message) {
     if nic.link_is_down() {
         return;
     }
@@ -407,29 +413,32 @@ pub fn receive(nic: &mut Nic, link: LinkId, message: &Message) {
         )
     };
     if message.kind == REQUEST {
-        if requested(nic, link, message).is_err() {
-            refuse(nic, NO_LISTENER);
+        if handle_request(nic, link, message).is_err() {
+            refuse(nic, REJ_INVALID_SERVICE_ID);
         }
         return;
     }
-    let id = nic
-        .cm
-        .ids
-        .get(&message.to)
-        .copied()
-        .filter(|id| id.partner.get().is_some_and(|partner| partner.0 == link));
+    let id = nic.cm.ids.get(&message.to).copied().filter(|id| {
+        id.remote_id
+            .get()
+            .is_some_and(|remote_id| remote_id.0 == link)
+    });
     match (message.kind, id.map(|id| (id, id.state.get()))) {
-        (REPLY, Some((id, State::Connecting))) if is_reply_lost(id) => {
-            tell_partner(nic, id, id.request.get())
+        (REPLY, Some((id, IdState::Connecting))) if is_reply_lost(id) => {
+            send_to_peer(nic, id, id.request.get())
         }
-        (REPLY, Some((id, State::Connecting))) => replied(nic, id, link, message),
-        (REPLY, _) => refuse(nic, TIMED_OUT),
-        (READY, Some((id, State::Accepted))) => {
-            id.state.set(State::Connected);
+        (REPLY, Some((id, IdState::Connecting))) => handle_reply(nic, id, link, message),
+        (REPLY, _) => refuse(nic, REJ_TIMEOUT),
+        (READY, Some((id, IdState::Accepted))) => {
+            id.state.set(IdState::Connected);
             CmEvent::new(id, RDMA_CM_EVENT_ESTABLISHED, 0).raise();
         }
-        (REJECT, Some((id, State::Connecting | State::Accepted))) => rejected(nic, id, message),
-        (DISCONNECT, Some((id, State::Accepted | State::Connected))) => disconnected(nic, id),
+        (REJECT, Some((id, IdState::Connecting | IdState::Accepted))) => {
+            handle_reject(nic, id, message)
+        }
+        (DISCONNECT, Some((id, IdState::Accepted | IdState::Connected))) => {
+            handle_disconnect(nic, id)
+        }
         _ => {}
     }
 }
@@ -437,10 +446,10 @@ pub fn receive(nic: &mut Nic, link: LinkId, message: &Message) {
 /// The kernel then repeats the lookup, which the other end takes for a new one.
 fn is_reply_lost(id: Id) -> bool {
     id.raw.qp_type() == IBV_QPT_UD
-        && fault::strikes(Kind::LoseLookupReply, "a reply", None).is_some()
+        && fault::triggered(FaultKind::LoseLookupReply, "a reply", None).is_some()
 }
 
-fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Result {
+fn handle_request(nic: &mut Nic, link: PeerLinkId, request: &Message) -> Result {
     require(!nic.removed, libc::ENODEV)?;
     let destination = SocketAddr::from(request.destination);
     let qp_type = if request.qp_type == IBV_QPT_XRC_SEND {
@@ -455,7 +464,7 @@ fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Result {
             local.port() == destination.port()
                 && (any || local.ip().to_canonical() == destination.ip())
         };
-        id.state.get() == State::Listening
+        id.state.get() == IdState::Listening
             && (id.raw.ps(), id.raw.qp_type()) == (request.port_space, qp_type)
             && id.local.get().is_some_and(reaches)
     };
@@ -475,11 +484,11 @@ fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Result {
     )?;
     id.set_local(nic, destination);
     id.set_remote(request.source.into());
-    id.state.set(State::Requested);
-    id.partner.set(Some((link, request.from)));
+    id.state.set(IdState::Requested);
+    id.remote_id.set(Some((link, request.from)));
     id.request.set(*request);
     id.ack_timeout.set(listener.ack_timeout.get());
-    meet_partner(nic, id);
+    resolve_peer_gid(nic, id);
     let mut event = event_for(id, RDMA_CM_EVENT_CONNECT_REQUEST, 0, request);
     event.owner = listener;
     event.raw.get_mut().listen_id = listener.as_c();
@@ -487,17 +496,17 @@ fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Result {
     Ok(())
 }
 
-fn replied(nic: &mut Nic, id: Id, link: LinkId, reply: &Message) {
-    id.partner.set(Some((link, reply.from)));
-    let gid = meet_partner(nic, id);
+fn handle_reply(nic: &mut Nic, id: Id, link: PeerLinkId, reply: &Message) {
+    id.remote_id.set(Some((link, reply.from)));
+    let gid = resolve_peer_gid(nic, id);
     let mut event = event_for(id, RDMA_CM_EVENT_ESTABLISHED, 0, reply);
     if id.raw.qp_type() == IBV_QPT_UD {
-        id.state.set(State::Finished);
+        id.state.set(IdState::Finished);
         event.raw.get_mut().param.ud.ah_attr = gid.unwrap_or_default().to_ah_attr();
         event.raw.get_mut().param.ud.qp_num = reply.qp_num;
         event.raw.get_mut().param.ud.qkey = RDMA_UDP_QKEY;
     } else {
-        id.state.set(State::Connected);
+        id.state.set(IdState::Connected);
         start_qp(
             id,
             gid,
@@ -507,7 +516,7 @@ fn replied(nic: &mut Nic, id: Id, link: LinkId, reply: &Message) {
                 .min(id.request.get().initiator_depth),
             reply.initiator_depth,
         );
-        tell_partner(nic, id, Message::new(READY, 0));
+        send_to_peer(nic, id, Message::new(READY, 0));
         if id.qp.get().is_none() {
             event.raw.get_mut().event = RDMA_CM_EVENT_CONNECT_RESPONSE;
         }

@@ -4,8 +4,8 @@ use std::ffi::{c_char, c_int};
 use std::net::SocketAddr;
 
 use super::address::{self, rdma_bind_addr, rdma_resolve_addr, rdma_resolve_route};
-use super::event::{self, Channel, rdma_ack_cm_event};
-use super::id::{self, Id, State, default_qp_type, rdma_destroy_id};
+use super::event::{self, CmChannel, rdma_ack_cm_event};
+use super::id::{self, Id, IdState, default_qp_type, rdma_destroy_id};
 use super::queues::{rdma_create_qp, rdma_destroy_qp, rdma_destroy_srq};
 use crate::c_struct::CStruct;
 use crate::errno::{Result, checked, or_minus_one, require};
@@ -113,7 +113,7 @@ extern "C" fn rdma_getaddrinfo(
         info.raw.set_ai_dst_addr(info.destination.as_ptr().cast());
         info.raw.set_ai_dst_len(storage(destination).1);
     }
-    nic::with(|nic| nic.census.add("address info"));
+    nic::with(|nic| nic.live_objects.add("address info"));
     *into = info.as_c();
     0
 }
@@ -121,7 +121,7 @@ extern "C" fn rdma_getaddrinfo(
 #[unsafe(no_mangle)]
 extern "C" fn rdma_freeaddrinfo(info: Option<Box<AddressInfo>>) {
     if info.is_some() {
-        nic::with(|nic| nic.census.remove("address info"));
+        nic::with(|nic| nic.live_objects.remove("address info"));
     }
 }
 
@@ -192,7 +192,7 @@ unsafe extern "C" fn rdma_destroy_ep(id: Id) {
 
 fn next_request(listener: Id) -> Result<Id> {
     require(
-        listener.synchronous.get() && nic::with(|_| listener.state.get()) == State::Listening,
+        listener.synchronous.get() && nic::with(|_| listener.state.get()) == IdState::Listening,
         libc::EINVAL,
     )?;
     event::acknowledge_kept(listener);
@@ -205,7 +205,8 @@ fn next_request(listener: Id) -> Result<Id> {
     let id = event.id;
     id.raw.set_event(event.as_c());
     id.synchronous.set(true);
-    let moved = nic::with(|nic| Channel::create(nic).map(|channel| id::move_to(nic, id, channel)));
+    let moved =
+        nic::with(|nic| CmChannel::create(nic).map(|channel| id::move_to(nic, id, channel)));
     let prepared = moved.and_then(|()| match listener.qp_template.get() {
         Some(mut attr) => checked(rdma_create_qp(id, listener.raw.pd(), &mut attr)),
         None => Ok(0),

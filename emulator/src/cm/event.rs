@@ -11,7 +11,7 @@ use crate::handle::Handle;
 use crate::nic::{self, Nic};
 use crate::sys::*;
 
-pub type Channel = Handle<EventChannel>;
+pub type CmChannel = Handle<EventChannel>;
 pub type Event = Handle<CmEvent>;
 
 #[repr(C)]
@@ -32,7 +32,7 @@ pub struct CmEvent {
     private_data_len: u8,
 }
 
-impl Channel {
+impl CmChannel {
     pub fn create(nic: &mut Nic) -> Result<Self> {
         let events = Events::new()?;
         let channel = Self::new(EventChannel {
@@ -114,10 +114,10 @@ impl Event {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_create_event_channel() -> Option<Channel> {
+extern "C" fn rdma_create_event_channel() -> Option<CmChannel> {
     or_null(nic::set_up("rdma_create_event_channel", |nic| {
-        let channel = Channel::create(nic)?.hold();
-        nic.census.add("event channel");
+        let channel = CmChannel::create(nic)?.hold();
+        nic.live_objects.add("event channel");
         Ok(channel)
     }))
 }
@@ -125,16 +125,16 @@ extern "C" fn rdma_create_event_channel() -> Option<Channel> {
 /// # Safety
 /// `channel` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_destroy_event_channel(channel: Channel) {
+unsafe extern "C" fn rdma_destroy_event_channel(channel: CmChannel) {
     nic::with(|nic| {
-        nic.census.remove("event channel");
+        nic.live_objects.remove("event channel");
         // SAFETY: the program gives up the count taken by `rdma_create_event_channel`.
         unsafe { channel.release(nic) };
     });
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_get_cm_event(channel: Channel, into: &mut *mut rdma_cm_event) -> c_int {
+extern "C" fn rdma_get_cm_event(channel: CmChannel, into: &mut *mut rdma_cm_event) -> c_int {
     // rping destroys its channel while a thread is on its way back here. Teardown on hardware takes so long that the
     // thread is asleep in the kernel by then, and stays so.
     let exists = nic::with(|nic| {

@@ -5,10 +5,10 @@ use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
 
 use super::connect;
-use super::event::{self, Channel};
+use super::event::{self, CmChannel};
 use crate::c_struct::CStruct;
 use crate::errno::{Result, or_minus_one, require};
-use crate::fabric::LinkId;
+use crate::fabric::PeerLinkId;
 use crate::fabric::message::Message;
 use crate::fabric::socket::Socket;
 use crate::handle::Handle;
@@ -19,10 +19,10 @@ use crate::verbs::qp::Qp;
 /// 4.096 µs x 2^14 is 67 ms a try.
 const DEFAULT_ACK_TIMEOUT: u8 = 14;
 
-pub type Id = Handle<Identifier>;
+pub type Id = Handle<CmId>;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum State {
+pub enum IdState {
     Idle,
     Bound,
     Listening,
@@ -39,22 +39,22 @@ pub enum State {
 }
 
 #[repr(C)]
-pub struct Identifier {
+pub struct CmId {
     pub raw: CStruct<rdma_cm_id>,
     pub serial: u64,
-    pub state: Cell<State>,
-    pub channel: Cell<Channel>,
+    pub state: Cell<IdState>,
+    pub channel: Cell<CmChannel>,
     pub synchronous: Cell<bool>,
     pub unacknowledged: Cell<u32>,
     pub local: Cell<Option<SocketAddr>>,
     pub remote: Cell<Option<SocketAddr>>,
     /// The names that hold its port.
     pub ports: RefCell<Vec<Socket>>,
-    pub only_its_family: Cell<bool>,
+    pub af_only: Cell<bool>,
     pub ack_timeout: Cell<u8>,
     pub qp: Cell<Option<Qp>>,
     /// The link to the other end, and that end's serial number.
-    pub partner: Cell<Option<(LinkId, u64)>>,
+    pub remote_id: Cell<Option<(PeerLinkId, u64)>>,
     /// The connection request, whichever side made it.
     pub request: Cell<Message>,
     /// What `rdma_get_request` makes each new id's QP from.
@@ -62,16 +62,16 @@ pub struct Identifier {
 }
 
 /// An id that is given no channel is synchronous, and gets a channel of its own.
-fn given_or_new(nic: &mut Nic, channel: Option<Channel>) -> Result<Channel> {
+fn given_or_new(nic: &mut Nic, channel: Option<CmChannel>) -> Result<CmChannel> {
     match channel {
         Some(channel) => Ok(channel),
-        None => Channel::create(nic),
+        None => CmChannel::create(nic),
     }
 }
 
 pub fn create(
     nic: &mut Nic,
-    channel: Option<Channel>,
+    channel: Option<CmChannel>,
     context: *mut c_void,
     ps: u32,
     qp_type: u32,
@@ -83,7 +83,7 @@ pub fn create(
     let synchronous = channel.is_none();
     let channel = given_or_new(nic, channel)?.hold();
     nic.cm.last_serial += 1;
-    let id = Id::new(Identifier {
+    let id = Id::new(CmId {
         raw: CStruct::new(rdma_cm_id {
             channel: channel.as_c(),
             context,
@@ -92,22 +92,22 @@ pub fn create(
             ..Default::default()
         }),
         serial: nic.cm.last_serial,
-        state: Cell::new(State::Idle),
+        state: Cell::new(IdState::Idle),
         channel: Cell::new(channel),
         synchronous: Cell::new(synchronous),
         unacknowledged: Cell::new(0),
         local: Cell::new(None),
         remote: Cell::new(None),
         ports: RefCell::new(Vec::new()),
-        only_its_family: Cell::new(false),
+        af_only: Cell::new(false),
         ack_timeout: Cell::new(DEFAULT_ACK_TIMEOUT),
         qp: Cell::new(None),
-        partner: Cell::new(None),
+        remote_id: Cell::new(None),
         request: Cell::new(Message::new(0, 0)),
         qp_template: Cell::new(None),
     });
     nic.cm.ids.insert(id.serial, id);
-    nic.census.add("id");
+    nic.live_objects.add("id");
     Ok(id)
 }
 
@@ -121,7 +121,7 @@ pub fn default_qp_type(ps: u32) -> ibv_qp_type {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_create_id(
-    channel: Option<Channel>,
+    channel: Option<CmChannel>,
     into: &mut *mut rdma_cm_id,
     context: *mut c_void,
     ps: u32,
@@ -139,7 +139,7 @@ pub unsafe fn destroy(nic: &mut Nic, id: Id) {
     event::discard(nic, id);
     for port in id.ports.borrow().iter() {
         // A process that has dialled this port may be using that link for other ports too.
-        crate::fabric::service::answer_calls(nic, port.fd());
+        crate::fabric::service::accept_peers(nic, port.fd());
         nic.fabric
             .listeners
             .retain(|listener| *listener != port.fd());
@@ -147,7 +147,7 @@ pub unsafe fn destroy(nic: &mut Nic, id: Id) {
     // SAFETY: the id held this count, and is freed below.
     unsafe { id.channel.get().release(nic) };
     nic.cm.ids.remove(&id.serial);
-    nic.census.remove("id");
+    nic.live_objects.remove("id");
     // SAFETY: no event names it, and the program gives it up or never saw it.
     unsafe { id.free() };
 }
@@ -164,7 +164,7 @@ pub unsafe extern "C" fn rdma_destroy_id(id: Id) -> c_int {
 }
 
 /// Moves an id and the events that wait for it. A listener takes along the ids of requests that are waiting.
-pub fn move_to(nic: &mut Nic, id: Id, channel: Channel) {
+pub fn move_to(nic: &mut Nic, id: Id, channel: CmChannel) {
     let old = id.channel.replace(channel.hold());
     id.raw.set_channel(channel.as_c());
     for event in old.events.withdraw(|event| event.owner == id) {
@@ -178,7 +178,7 @@ pub fn move_to(nic: &mut Nic, id: Id, channel: Channel) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_migrate_id(id: Id, channel: Option<Channel>) -> c_int {
+extern "C" fn rdma_migrate_id(id: Id, channel: Option<CmChannel>) -> c_int {
     event::acknowledge_kept(id);
     nic::await_acknowledgements("rdma_migrate_id", || id.unacknowledged.get());
     or_minus_one(nic::set_up("rdma_migrate_id", |nic| {
@@ -212,10 +212,10 @@ extern "C" fn rdma_set_option(
         match name {
             RDMA_OPTION_ID_AFONLY => {
                 require(
-                    matches!(id.state.get(), State::Idle | State::Bound),
+                    matches!(id.state.get(), IdState::Idle | IdState::Bound),
                     libc::EINVAL,
                 )?;
-                id.only_its_family.set(value.iter().any(|byte| *byte != 0));
+                id.af_only.set(value.iter().any(|byte| *byte != 0));
             }
             RDMA_OPTION_ID_ACK_TIMEOUT => {
                 require(

@@ -19,7 +19,7 @@ use crate::verbs::memory::Pd;
 use crate::verbs::qp::Qp;
 
 #[derive(Default)]
-pub struct Manager {
+pub struct ConnectionManager {
     /// By serial number.
     ids: BTreeMap<u64, Id>,
     last_serial: u64,
@@ -29,7 +29,7 @@ pub struct Manager {
     domains: Option<(Pd, Pd)>,
 }
 
-impl Manager {
+impl ConnectionManager {
     pub fn forget_qp(&mut self, qp: Qp) {
         if let Some(id) = self.ids.get(&qp.cm_id.get()) {
             id.qp.set(None);
@@ -65,6 +65,6 @@ extern "C" fn rdma_get_devices(count: Option<&mut c_int>) -> Option<List<ibv_con
 #[unsafe(no_mangle)]
 extern "C" fn rdma_free_devices(list: Option<List<ibv_context>>) {
     if list.is_some() {
-        nic::with(|nic| nic.census.remove("device list"));
+        nic::with(|nic| nic.live_objects.remove("device list"));
     }
 }

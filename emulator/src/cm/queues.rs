@@ -101,8 +101,11 @@ fn create_qp(id: Id, attr: &mut ibv_qp_init_attr_ex) -> Result {
         require(context == id.raw.verbs(), libc::EINVAL)?;
         let qp = qp::create(nic, attr)?;
         qp.cm_id.set(id.serial);
-        qp.address_tag
-            .set(id.local.get().map_or(0, |local| Gid::tag_of(local.ip())));
+        qp.ip_bits.set(
+            id.local
+                .get()
+                .map_or(0, |local| Gid::ip_bits_of(local.ip())),
+        );
         qp.attr.borrow_mut().port_num = 1;
         qp.attr.borrow_mut().path_mtu = SETTINGS.profile.mtu();
         if attr.qp_type == IBV_QPT_UD {

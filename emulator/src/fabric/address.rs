@@ -9,18 +9,18 @@ use crate::sys::*;
 pub struct Gid {
     pub node: u16,
     /// Which loopback address was used, so that one address can be slow; 0 without rdma_cm.
-    pub tag: u32,
+    pub ip_bits: u32,
 }
 
 impl Gid {
     pub fn new(node: u16, address: IpAddr) -> Self {
         Self {
             node,
-            tag: Self::tag_of(address),
+            ip_bits: Self::ip_bits_of(address),
         }
     }
 
-    pub fn tag_of(address: IpAddr) -> u32 {
+    pub fn ip_bits_of(address: IpAddr) -> u32 {
         match address.to_canonical() {
             IpAddr::V4(address) => address.to_bits(),
             IpAddr::V6(address) => address.to_bits() as u32,
@@ -28,7 +28,7 @@ impl Gid {
     }
 
     pub fn to_bytes(self) -> [u8; 16] {
-        ((0xfe80 << 112) | (u128::from(self.node) << 32) | u128::from(self.tag)).to_be_bytes()
+        ((0xfe80 << 112) | (u128::from(self.node) << 32) | u128::from(self.ip_bits)).to_be_bytes()
     }
 
     pub fn to_c(self) -> ibv_gid {
@@ -42,7 +42,7 @@ impl Gid {
         let bits = u128::from_be_bytes(unsafe { gid.raw });
         Self {
             node: (bits >> 32) as u16,
-            tag: bits as u32,
+            ip_bits: bits as u32,
         }
     }
 
@@ -50,7 +50,7 @@ impl Gid {
         if attr.is_global == 0 {
             Self {
                 node: attr.dlid,
-                tag: 0,
+                ip_bits: 0,
             }
         } else {
             Self::from_c(&attr.grh.dgid)

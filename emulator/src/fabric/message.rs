@@ -7,7 +7,7 @@ pub const HELLO: u32 = 1;
 /// The armed CQ whose inbox is `to` has a new completion.
 pub const WAKE: u32 = 2;
 /// The QP numbered `to` has been put into the error state.
-pub const BROKEN: u32 = 3;
+pub const QP_ERROR: u32 = 3;
 // For rdma_cm, `to` and `from` are the serial numbers of ids.
 pub const REQUEST: u32 = 4;
 pub const REPLY: u32 = 5;

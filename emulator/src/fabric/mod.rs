@@ -17,18 +17,18 @@ use self::peer::Peer;
 use self::socket::{Socket, owned};
 use crate::clock::{self, NEVER, SECOND};
 use crate::errno::{Result, checked, from_io};
-use crate::shared::directory::Host;
+use crate::shared::directory::HostMemory;
 
 /// Node numbers are LIDs, and those above this one are for multicast.
 const LAST_NODE: u32 = 0xbfff;
 
 /// What woke the service thread. A listening socket's token is its descriptor.
 const TIMER: u64 = 1 << 32;
-const FIRST_LINK: LinkId = TIMER + 1;
+const FIRST_LINK: PeerLinkId = TIMER + 1;
 
-pub type LinkId = u64;
+pub type PeerLinkId = u64;
 
-pub struct Link {
+pub struct PeerLink {
     socket: Socket,
     pid: libc::pid_t,
     dialled: bool,
@@ -43,11 +43,11 @@ pub struct Fabric {
     pub node: u16,
     /// Descriptors of the sockets on which other processes call.
     pub listeners: Vec<RawFd>,
-    pub links: BTreeMap<LinkId, Link>,
+    pub links: BTreeMap<PeerLinkId, PeerLink>,
     pub thread: Option<JoinHandle<()>>,
     /// When the timer goes off.
-    pub alarm: u64,
-    next_link: LinkId,
+    pub timer_deadline: u64,
+    next_link: PeerLinkId,
     /// `/proc/self/mem`. Handing this over lets a peer reach registered memory with no right to trace this process.
     memory: File,
     epoll: OwnedFd,
@@ -80,7 +80,7 @@ impl Fabric {
             listeners: vec![name.fd()],
             links: BTreeMap::new(),
             thread: None,
-            alarm: NEVER,
+            timer_deadline: NEVER,
             next_link: FIRST_LINK,
             memory,
             epoll,
@@ -111,8 +111,8 @@ impl Fabric {
 
     /// Has the service thread look at the NIC no later than `time`.
     pub fn wake_at(&mut self, time: u64) {
-        if time < self.alarm {
-            self.alarm = time;
+        if time < self.timer_deadline {
+            self.timer_deadline = time;
             let wait = time.saturating_sub(clock::now()).max(1);
             let it_value = libc::timespec {
                 tv_sec: (wait / SECOND) as _,
@@ -133,7 +133,7 @@ impl Fabric {
     }
 
     /// The link to whichever process listens under `name`. This does not wait for that process.
-    pub fn dial(&mut self, host: &Host, name: &str) -> Result<LinkId> {
+    pub fn dial(&mut self, host: &HostMemory, name: &str) -> Result<PeerLinkId> {
         let socket = Socket::dial(name)?;
         let pid = socket.trusted_pid()?;
         // A call that was only answered may be one like this, about to hang up.
@@ -147,7 +147,7 @@ impl Fabric {
         }
     }
 
-    fn add_link(&mut self, host: &Host, socket: Socket, dialled: bool) -> Result<LinkId> {
+    fn add_link(&mut self, host: &HostMemory, socket: Socket, dialled: bool) -> Result<PeerLinkId> {
         let id = self.next_link;
         let pid = socket.trusted_pid()?;
         self.next_link += 1;
@@ -158,7 +158,7 @@ impl Fabric {
         self.watch(socket.fd(), id)?;
         self.links.insert(
             id,
-            Link {
+            PeerLink {
                 socket,
                 pid,
                 dialled,
@@ -171,7 +171,7 @@ impl Fabric {
     }
 
     /// The process with this node number: `None` until it has said hello, and an error if there is none.
-    pub fn peer(&mut self, host: &Host, node: u16) -> Result<Option<Rc<Peer>>> {
+    pub fn peer(&mut self, host: &HostMemory, node: u16) -> Result<Option<Rc<Peer>>> {
         let known = self
             .links
             .iter()
@@ -191,7 +191,7 @@ impl Fabric {
     }
 
     /// Never waits. A message for a process that has gone is dropped.
-    pub fn send(&mut self, link: LinkId, message: Message) {
+    pub fn send(&mut self, link: PeerLinkId, message: Message) {
         if let Some(link) = self.links.get_mut(&link) {
             link.unsent.push_back(message);
             link.flush();
@@ -199,7 +199,7 @@ impl Fabric {
     }
 }
 
-impl Link {
+impl PeerLink {
     fn flush(&mut self) {
         while self
             .unsent

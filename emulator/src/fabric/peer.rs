@@ -9,120 +9,120 @@ use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use super::LinkId;
+use super::PeerLinkId;
 use crate::errno::Result;
-use crate::shared::directory::Host;
-use crate::shared::endpoint::Endpoint;
-use crate::shared::inbox::Outlet;
+use crate::shared::cq::RemoteCq;
+use crate::shared::directory::HostMemory;
+use crate::shared::queue::MappedQueue;
 use crate::sys::ibv_sge;
 
 pub struct Peer {
     pub node: u16,
-    pub link: LinkId,
-    pub host: Host,
+    pub link: PeerLinkId,
+    pub host: HostMemory,
     pub dead: Cell<bool>,
     memory: File,
-    pub endpoints: Mappings<u32, Endpoint>,
+    pub queues: Mappings<u32, MappedQueue>,
     /// By inbox, and for express lanes by the sending CQ.
-    pub outlets: Mappings<(u64, Option<u64>), Outlet>,
+    pub cqs: Mappings<(u64, Option<u64>), RemoteCq>,
 }
 
 /// Why a peer's memory could not be reached.
-pub enum Denied {
+pub enum AccessError {
     /// The key does not allow it.
-    Key,
+    Protection,
     /// The process has exited.
-    Gone,
+    PeerExited,
 }
 
 impl Peer {
-    pub fn new(link: LinkId, file: File, memory: File) -> Result<Self> {
-        let host = Host::open(file)?;
+    pub fn new(link: PeerLinkId, file: File, memory: File) -> Result<Self> {
+        let host = HostMemory::open(file)?;
         let node = host.directory.node.load(Relaxed) as u16;
-        let endpoints = Mappings(RefCell::default());
-        let outlets = Mappings(RefCell::default());
+        let queues = Mappings(RefCell::default());
+        let cqs = Mappings(RefCell::default());
         Ok(Self {
             node,
             link,
             host,
             dead: Cell::new(false),
             memory,
-            endpoints,
-            outlets,
+            queues,
+            cqs,
         })
     }
 
     pub fn read(
         &self,
-        span: &ibv_sge,
+        sge: &ibv_sge,
         domain: u32,
         access: u32,
         into: &mut [u8],
-    ) -> std::result::Result<(), Denied> {
-        if !self.host.directory.allows(span, domain, access) {
-            return Err(Denied::Key);
+    ) -> std::result::Result<(), AccessError> {
+        if !self.host.directory.allows(sge, domain, access) {
+            return Err(AccessError::Protection);
         }
         self.memory
-            .read_exact_at(into, span.addr)
+            .read_exact_at(into, sge.addr)
             .map_err(|error| match error.raw_os_error() {
-                Some(_) => Denied::Key,
-                None => Denied::Gone,
+                Some(_) => AccessError::Protection,
+                None => AccessError::PeerExited,
             })
     }
 
-    /// Copies `bytes` to `span`.
+    /// Copies `bytes` to `sge`.
     ///
     /// This process may be stopped between checking the key and copying, and go on when the peer has long reused the
     /// memory. So the kernel reads the length from shared memory, where [`Self::revoke`] can clear it.
     pub fn write(
         &self,
-        own: &Host,
-        span: &ibv_sge,
+        own: &HostMemory,
+        sge: &ibv_sge,
         domain: u32,
         access: u32,
         bytes: &[u8],
-    ) -> std::result::Result<(), Denied> {
-        let window = &own.directory.window;
-        window.base.store(bytes.as_ptr() as usize, Relaxed);
+    ) -> std::result::Result<(), AccessError> {
+        let active_copy = &own.directory.active_copy;
+        active_copy.base.store(bytes.as_ptr() as usize, Relaxed);
         let result = loop {
-            window.len.store(bytes.len(), Relaxed);
-            window
+            active_copy.len.store(bytes.len(), Relaxed);
+            active_copy
                 .target
-                .store(window_target(self.node, span.lkey), SeqCst);
-            if !self.host.directory.allows(span, domain, access) {
-                break Err(Denied::Key);
+                .store(copy_target(self.node, sge.lkey), SeqCst);
+            if !self.host.directory.allows(sge, domain, access) {
+                break Err(AccessError::Protection);
             }
-            let iovec = std::ptr::from_ref(window).cast();
+            let iovec = std::ptr::from_ref(active_copy).cast();
             // SAFETY: the window starts with an iovec that covers `bytes` or nothing.
             let written = unsafe {
-                libc::pwritev(self.memory.as_raw_fd(), iovec, 1, span.addr as libc::off_t)
+                libc::pwritev(self.memory.as_raw_fd(), iovec, 1, sge.addr as libc::off_t)
             };
             match usize::try_from(written) {
                 Ok(written) if written == bytes.len() => break Ok(()),
-                Ok(0) if window.len.load(SeqCst) == 0 => {}
-                Ok(0) => break Err(Denied::Gone),
-                _ => break Err(Denied::Key),
+                Ok(0) if active_copy.len.load(SeqCst) == 0 => {}
+                Ok(0) => break Err(AccessError::PeerExited),
+                _ => break Err(AccessError::Protection),
             }
         };
-        window.target.store(0, SeqCst);
+        active_copy.target.store(0, SeqCst);
         result
     }
 
     /// Makes sure that this peer writes no more with a key that `node` has just withdrawn.
     pub fn revoke(&self, node: u16, key: u32) {
-        let window = &self.host.directory.window;
+        let active_copy = &self.host.directory.active_copy;
         // A copy that the kernel has begun ends by itself. One that has not begun by now never will.
         for _ in 0..200 {
-            if window.target.load(SeqCst) != window_target(node, key) {
+            if active_copy.target.load(SeqCst) != copy_target(node, key) {
                 return;
             }
-            window.len.store(0, SeqCst);
+            active_copy.len.store(0, SeqCst);
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 }
 
-fn window_target(node: u16, key: u32) -> u64 {
+fn copy_target(node: u16, key: u32) -> u64 {
     (u64::from(node) << 32) | u64::from(key)
 }
 

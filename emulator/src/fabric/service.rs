@@ -5,10 +5,10 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
-use super::message::{BROKEN, HELLO, Message, WAKE};
+use super::message::{HELLO, Message, QP_ERROR, WAKE};
 use super::peer::Peer;
 use super::socket::Socket;
-use super::{FIRST_LINK, Fabric, LinkId, TIMER};
+use super::{FIRST_LINK, Fabric, PeerLinkId, TIMER};
 use crate::errno::{Result, from_io};
 use crate::nic::{self, Nic};
 use crate::shared::directory::LINK_UP;
@@ -34,8 +34,8 @@ pub fn spawn(fabric: &Fabric) -> Result<JoinHandle<()>> {
 
 fn serve(epoll: RawFd) {
     let mut events = [libc::epoll_event { events: 0, u64: 0 }; 16];
-    let mut wanted = true;
-    while wanted {
+    let mut running = true;
+    while running {
         // SAFETY: `events` has room for 16.
         let count = unsafe { libc::epoll_wait(epoll, events.as_mut_ptr(), 16, -1) };
         if count < 0 && crate::errno::last() != libc::EINTR {
@@ -46,15 +46,15 @@ fn serve(epoll: RawFd) {
                 match event.u64 {
                     TIMER => nic.timer_expired(),
                     link @ FIRST_LINK.. => read_link(nic, link),
-                    listener => answer_calls(nic, listener as RawFd),
+                    listener => accept_peers(nic, listener as RawFd),
                 }
             }
-            wanted = nic.fabric.thread.is_some();
+            running = nic.fabric.thread.is_some();
         });
     }
 }
 
-pub fn answer_calls(nic: &mut Nic, listener: RawFd) {
+pub fn accept_peers(nic: &mut Nic, listener: RawFd) {
     while nic.fabric.listeners.contains(&listener)
         && let Ok(socket) = Socket::accept(listener)
     {
@@ -63,19 +63,19 @@ pub fn answer_calls(nic: &mut Nic, listener: RawFd) {
     }
 }
 
-fn read_link(nic: &mut Nic, id: LinkId) {
+fn read_link(nic: &mut Nic, id: PeerLinkId) {
     while let Some(link) = nic.fabric.links.get_mut(&id) {
         link.flush();
         match link.socket.receive() {
             Ok((Message { kind: HELLO, .. }, files)) => {
-                if greet(nic, id, files).is_err() {
+                if handle_hello(nic, id, files).is_err() {
                     close(nic, id);
                 }
             }
-            Ok((Message { kind: WAKE, to, .. }, _)) => nic.review_cq(to),
+            Ok((Message { kind: WAKE, to, .. }, _)) => nic.check_cq(to),
             Ok((
                 Message {
-                    kind: BROKEN, to, ..
+                    kind: QP_ERROR, to, ..
                 },
                 _,
             )) => {
@@ -92,7 +92,7 @@ fn read_link(nic: &mut Nic, id: LinkId) {
     }
 }
 
-fn greet(nic: &mut Nic, id: LinkId, files: Vec<OwnedFd>) -> Result {
+fn handle_hello(nic: &mut Nic, id: PeerLinkId, files: Vec<OwnedFd>) -> Result {
     let [file, memory] = <[OwnedFd; 2]>::try_from(files).map_err(|_| libc::EMFILE)?;
     let peer = Peer::new(id, file.into(), memory.into())?;
     let link = nic
@@ -106,23 +106,23 @@ fn greet(nic: &mut Nic, id: LinkId, files: Vec<OwnedFd>) -> Result {
     Ok(())
 }
 
-fn close(nic: &mut Nic, id: LinkId) {
+fn close(nic: &mut Nic, id: PeerLinkId) {
     let Some(link) = nic.fabric.links.remove(&id) else {
         return;
     };
     // A caller that never said hello only wanted to know who listens. News does not cross a link that is down.
-    let mut heard = (link.dialled || link.peer.is_some()) && !nic.link_is_down();
+    let mut notify_cm = (link.dialled || link.peer.is_some()) && !nic.link_is_down();
     if let Some(peer) = link.peer {
         peer.dead.set(true);
-        heard &= peer.host.directory.link.load(SeqCst) == LINK_UP;
+        notify_cm &= peer.host.directory.link.load(SeqCst) == LINK_UP;
         // If both dialled at once there is a second link, and the process has gone only when that has too.
         if nic.fabric.peers().all(|other| other.node != peer.node) {
             for cq in nic.cqs.values() {
-                cq.inbox.shared.close_lanes_of(peer.node);
+                cq.mapped.header.close_rings_of(peer.node);
             }
         }
     }
-    if heard {
+    if notify_cm {
         cm::connect::link_closed(nic, id);
     }
 }

@@ -13,7 +13,7 @@ pub struct Socket(OwnedFd);
 
 /// Room for the two descriptors of a greeting.
 #[repr(C)]
-struct Rights {
+struct ScmRights {
     header: libc::cmsghdr,
     files: [RawFd; 2],
 }
@@ -116,7 +116,7 @@ impl Socket {
         with_header(&mut message, |header, rights| {
             match files {
                 Some(files) => {
-                    rights.header.cmsg_len = size_of::<Rights>() as _;
+                    rights.header.cmsg_len = size_of::<ScmRights>() as _;
                     rights.header.cmsg_level = libc::SOL_SOCKET;
                     rights.header.cmsg_type = libc::SCM_RIGHTS;
                     rights.files = files;
@@ -153,7 +153,7 @@ impl Socket {
 
 fn with_header<T>(
     message: &mut Message,
-    call: impl FnOnce(&mut libc::msghdr, &mut Rights) -> T,
+    call: impl FnOnce(&mut libc::msghdr, &mut ScmRights) -> T,
 ) -> T {
     let mut part = libc::iovec {
         iov_base: std::ptr::from_mut(message).cast(),
@@ -163,10 +163,10 @@ fn with_header<T>(
     let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
     header.msg_iov = &mut part;
     header.msg_iovlen = 1;
-    header.msg_controllen = size_of::<Rights>() as _;
+    header.msg_controllen = size_of::<ScmRights>() as _;
     call(
         &mut header,
-        &mut Rights {
+        &mut ScmRights {
             // SAFETY: zeros are a valid `cmsghdr`.
             header: unsafe { std::mem::zeroed() },
             files: [-1; 2],

@@ -1,6 +1,6 @@
 //! Moving and comparing small payloads with no call, which would make the caller save its registers.
 
-use self::sixteen::{differences, is_zero};
+use self::chunk::{differences, is_zero};
 
 #[inline(always)]
 pub fn prefetch_for_writing(_address: *const u8) {
@@ -64,7 +64,7 @@ pub unsafe fn are_equal(one: *const u8, other: *const u8, len: usize) -> bool {
 }
 
 #[cfg(target_arch = "x86_64")]
-mod sixteen {
+mod chunk {
     use std::arch::x86_64::*;
 
     /// # Safety
@@ -88,7 +88,7 @@ mod sixteen {
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-mod sixteen {
+mod chunk {
     /// # Safety
     /// Both point to 16 bytes.
     pub unsafe fn differences(one: *const u8, other: *const u8) -> u128 {

@@ -5,10 +5,10 @@ use std::os::fd::FromRawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
-use super::segment::{Atomics, GRANULE, Segment};
+use super::segment::{AllAtomic, GRANULE, Segment};
 use crate::errno::{Result, checked, from_io, require};
 use crate::fabric::address::Gid;
-use crate::fault::Kind;
+use crate::fault::FaultKind;
 use crate::settings::SETTINGS;
 use crate::sys::{ibv_sge, ibv_wc_status};
 
@@ -32,14 +32,14 @@ pub struct Directory {
     /// An address's tag, and the further delay towards it.
     delay_to: [[AtomicU64; 2]; MAX_SLOW_ADDRESSES],
     receive_fault: ReceiveFault,
-    pub window: Window,
+    pub active_copy: ActiveCopy,
     /// Where each QP and SRQ is, by the slot of its number.
     queues: [AtomicU64; SLOTS],
-    regions: [Region; SLOTS],
+    mrs: [MrEntry; SLOTS],
 }
 
 // SAFETY: only atomic integers.
-unsafe impl Atomics for Directory {}
+unsafe impl AllAtomic for Directory {}
 
 /// Senders complete this process's receives, so they need to know which one is to fail.
 #[repr(C)]
@@ -53,7 +53,7 @@ struct ReceiveFault {
 
 /// The copy that this process is making into another's memory. `base` and `len` are the `iovec` that the kernel reads.
 #[repr(C)]
-pub struct Window {
+pub struct ActiveCopy {
     pub base: AtomicUsize,
     pub len: AtomicUsize,
     /// The target's node in the upper half and its key in the lower; 0 between copies.
@@ -61,7 +61,7 @@ pub struct Window {
 }
 
 #[repr(C)]
-struct Region {
+struct MrEntry {
     key: AtomicU32,
     domain: AtomicU32,
     access: AtomicU32,
@@ -70,12 +70,12 @@ struct Region {
 }
 
 /// A process's memory file, as it or a peer sees it.
-pub struct Host {
+pub struct HostMemory {
     pub file: File,
     pub directory: Segment<Directory>,
 }
 
-impl Host {
+impl HostMemory {
     pub fn create() -> Result<Self> {
         // SAFETY: the name is a C string, and the new descriptor has no other owner.
         let file = unsafe {
@@ -106,15 +106,16 @@ impl Host {
         directory
             .link_delay_ns
             .store(SETTINGS.link_delay_ns, Relaxed);
-        for ([tag, delay], (address, delay_ns)) in directory.delay_to.iter().zip(&SETTINGS.delay_to)
+        for ([ip_bits, delay], (address, delay_ns)) in
+            directory.delay_to.iter().zip(&SETTINGS.delay_to)
         {
-            tag.store(Gid::tag_of(*address).into(), Relaxed);
+            ip_bits.store(Gid::ip_bits_of(*address).into(), Relaxed);
             delay.store(*delay_ns, Relaxed);
         }
         if let Some(fault) = SETTINGS
             .faults
             .iter()
-            .find(|fault| fault.kind == Kind::RecvError)
+            .find(|fault| fault.kind == FaultKind::RecvError)
         {
             let shared = &directory.receive_fault;
             shared.ordinal.store(fault.ordinals[0], Relaxed);
@@ -126,7 +127,7 @@ impl Host {
         }
     }
 
-    pub fn allocate<H: Atomics>(&self, body_bytes: usize) -> Result<Segment<H>> {
+    pub fn allocate<H: AllAtomic>(&self, body_bytes: usize) -> Result<Segment<H>> {
         let len = Segment::<H>::len_for(body_bytes);
         let offset = self.directory.next_offset.fetch_add(len, Relaxed);
         require(
@@ -142,12 +143,12 @@ impl Directory {
         &self.queues[slot(number)]
     }
 
-    /// The one-way delay from this host to `other`, which is addressed by `tag`.
-    pub fn delay_towards(&self, other: &Self, tag: u32) -> u64 {
+    /// The one-way delay from this host to `other`, which is addressed by `ip_bits`.
+    pub fn delay_towards(&self, other: &Self, ip_bits: u32) -> u64 {
         let slow = self
             .delay_to
             .iter()
-            .find(|[slow, _]| slow.load(Relaxed) == u64::from(tag));
+            .find(|[slow, _]| slow.load(Relaxed) == u64::from(ip_bits));
         let links = self.link_delay_ns.load(Relaxed) + other.link_delay_ns.load(Relaxed);
         self.delay_ns.load(Relaxed) + links + slow.map_or(0, |[_, delay]| delay.load(Relaxed))
     }
@@ -165,27 +166,27 @@ impl Directory {
     }
 
     pub fn register(&self, key: u32, domain: u32, access: u32, start: u64, len: u64) {
-        let region = &self.regions[slot(key)];
-        region.domain.store(domain, Relaxed);
-        region.access.store(access, Relaxed);
-        region.start.store(start, Relaxed);
-        region.len.store(len, Relaxed);
-        region.key.store(key, SeqCst);
+        let mr = &self.mrs[slot(key)];
+        mr.domain.store(domain, Relaxed);
+        mr.access.store(access, Relaxed);
+        mr.start.store(start, Relaxed);
+        mr.len.store(len, Relaxed);
+        mr.key.store(key, SeqCst);
     }
 
     pub fn deregister(&self, key: u32) {
-        self.regions[slot(key)].key.store(0, SeqCst);
+        self.mrs[slot(key)].key.store(0, SeqCst);
     }
 
-    /// Whether a queue in `domain` may use `span` in the ways given by `access`.
-    pub fn allows(&self, span: &ibv_sge, domain: u32, access: u32) -> bool {
-        let region = &self.regions[slot(span.lkey)];
-        span.length == 0
-            || region.key.load(SeqCst) == span.lkey
-                && region.domain.load(Relaxed) == domain
-                && region.access.load(Relaxed) & access == access
-                && (span.addr.checked_sub(region.start.load(Relaxed))).is_some_and(|offset| {
-                    offset.saturating_add(span.length.into()) <= region.len.load(Relaxed)
+    /// Whether a queue in `domain` may use `sge` in the ways given by `access`.
+    pub fn allows(&self, sge: &ibv_sge, domain: u32, access: u32) -> bool {
+        let mr = &self.mrs[slot(sge.lkey)];
+        sge.length == 0
+            || mr.key.load(SeqCst) == sge.lkey
+                && mr.domain.load(Relaxed) == domain
+                && mr.access.load(Relaxed) & access == access
+                && (sge.addr.checked_sub(mr.start.load(Relaxed))).is_some_and(|offset| {
+                    offset.saturating_add(sge.length.into()) <= mr.len.load(Relaxed)
                 })
     }
 }
@@ -196,12 +197,12 @@ pub fn slot(number: u32) -> usize {
 
 /// Hands out 24-bit numbers: a slot, and above it a generation that tells the slot's users apart.
 #[derive(Default)]
-pub struct Numbers {
+pub struct NumberAllocator {
     slots_used: u32,
     released: Vec<u32>,
 }
 
-impl Numbers {
+impl NumberAllocator {
     pub fn take(&mut self) -> Result<u32> {
         if let Some(old) = self.released.pop() {
             return Ok((((old >> 16) % 254 + 1) << 16) | slot(old) as u32);

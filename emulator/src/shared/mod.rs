@@ -4,10 +4,10 @@
 //! stopped or killed at any instant holds nobody up.
 
 pub mod bytes;
-pub mod completion;
+pub mod cq;
+pub mod cq_ring;
+pub mod cqe;
 pub mod directory;
-pub mod endpoint;
-pub mod inbox;
-pub mod lane;
+pub mod queue;
 pub mod segment;
 pub mod tags;

@@ -17,13 +17,13 @@ pub const GRANULE: u64 = 1 << 16;
 
 /// Keeps a value that one process writes away from those that another does.
 #[repr(C, align(128))]
-pub struct OwnLine<T>(pub T);
+pub struct CacheAligned<T>(pub T);
 
 /// A type made only of atomic integers, so that any bytes, changing at any time, are a valid value.
 ///
 /// # Safety
 /// It is so made, and is aligned to at most 128 bytes.
-pub unsafe trait Atomics {}
+pub unsafe trait AllAtomic {}
 
 /// A mapping that holds its own length, then a header, then a body of words.
 pub struct Segment<H> {
@@ -35,7 +35,7 @@ pub struct Segment<H> {
     pub owned: bool,
 }
 
-impl<H: Atomics> Segment<H> {
+impl<H: AllAtomic> Segment<H> {
     pub fn len_for(body_bytes: usize) -> u64 {
         ((4096 + size_of::<H>() + body_bytes) as u64).next_multiple_of(GRANULE)
     }
@@ -102,7 +102,7 @@ impl<H> Segment<H> {
     }
 }
 
-impl<H: Atomics> Deref for Segment<H> {
+impl<H: AllAtomic> Deref for Segment<H> {
     type Target = H;
 
     fn deref(&self) -> &H {

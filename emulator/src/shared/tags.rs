@@ -7,7 +7,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::endpoint::{Receive, load_span, store_span};
+use super::queue::{RecvWr, load_sge, store_sge};
 use crate::sys::ibv_sge;
 
 /// The tag's number (0 once it is used or deleted), the tag, its mask, a `wr_id` and a span.
@@ -19,10 +19,10 @@ pub struct Tags<'a> {
     slots: &'a [[AtomicU64; TAG_WORDS]],
 }
 
-pub enum Match {
+pub enum TagMatch {
     Expected {
         slot: u32,
-        receive: Receive,
+        receive: RecvWr,
     },
     /// The message has been counted, and is to land in an ordinary receive.
     Unexpected,
@@ -38,12 +38,12 @@ impl<'a> Tags<'a> {
     }
 
     /// Lists a tag, which matches only after the next successful [`Self::synchronise`].
-    pub fn add(&self, slot: u32, number: u32, tag: u64, mask: u64, wr_id: u64, span: &ibv_sge) {
+    pub fn add(&self, slot: u32, number: u32, tag: u64, mask: u64, wr_id: u64, sge: &ibv_sge) {
         let words = &self.slots[slot as usize];
         words[1].store(tag, Relaxed);
         words[2].store(mask, Relaxed);
         words[3].store(wr_id, Relaxed);
-        store_span(&words[4], &words[5], span);
+        store_sge(&words[4], &words[5], sge);
         words[0].store(LISTED | u64::from(number), SeqCst);
     }
 
@@ -62,7 +62,7 @@ impl<'a> Tags<'a> {
     }
 
     /// Uses the oldest tag that matches, for a sender.
-    pub fn find(&self, wire_tag: u64, room_for_unexpected: bool) -> Match {
+    pub fn find(&self, wire_tag: u64, room_for_unexpected: bool) -> TagMatch {
         loop {
             let phase = self.phase.load(SeqCst);
             let candidates = self.slots.iter().enumerate().filter_map(|(slot, words)| {
@@ -75,28 +75,28 @@ impl<'a> Tags<'a> {
             });
             if let Some((_, slot, listing)) = candidates.max() {
                 let words = &self.slots[slot];
-                let mut receive = Receive {
+                let mut receive = RecvWr {
                     wr_id: words[3].load(Relaxed),
-                    ..Receive::default()
+                    ..RecvWr::default()
                 };
-                receive.spans[0] = load_span(&words[4], &words[5]);
+                receive.sges[0] = load_sge(&words[4], &words[5]);
                 if words[0]
                     .compare_exchange(listing, 0, SeqCst, Relaxed)
                     .is_ok()
                 {
-                    return Match::Expected {
+                    return TagMatch::Expected {
                         slot: slot as u32,
                         receive,
                     };
                 }
             } else if !room_for_unexpected {
-                return Match::NoRoom;
+                return TagMatch::NoRoom;
             } else if self
                 .phase
                 .compare_exchange(phase, recount(phase, 1), SeqCst, Relaxed)
                 .is_ok()
             {
-                return Match::Unexpected;
+                return TagMatch::Unexpected;
             }
         }
     }

@@ -29,7 +29,7 @@ fn create(call: &str, pd: Pd, gid: Gid, port: u8, global: bool) -> Result<Ah> {
         )?;
         // Say hello now, so that the first datagram need not wait. If nobody is there, datagrams are lost.
         let _ = nic.fabric.peer(&nic.host, gid.node);
-        nic.census.add("AH");
+        nic.live_objects.add("AH");
         pd.users.update(|n| n + 1);
         Ok(Ah::new(AddressHandle {
             raw: ibv_ah {
@@ -68,7 +68,7 @@ extern "C" fn ibv_create_ah_from_wc(
     } else {
         Gid {
             node: wc.slid,
-            tag: 0,
+            ip_bits: 0,
         }
     };
     or_null(create("ibv_create_ah_from_wc", pd, gid, port, global))
@@ -79,7 +79,7 @@ extern "C" fn ibv_create_ah_from_wc(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_ah(ah: Ah) -> c_int {
     nic::with(|nic| {
-        nic.census.remove("AH");
+        nic.live_objects.remove("AH");
         ah.pd.users.update(|n| n - 1);
         // SAFETY: the program gives it up.
         unsafe { ah.free() };

@@ -10,7 +10,7 @@ use crate::handle::Handle;
 use crate::sys::*;
 use crate::{nic, report};
 
-pub type Channel = Handle<CompletionChannel>;
+pub type CompChannel = Handle<CompletionChannel>;
 
 #[repr(C)]
 pub struct CompletionChannel {
@@ -19,11 +19,11 @@ pub struct CompletionChannel {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> Option<Channel> {
+pub extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> Option<CompChannel> {
     or_null(nic::set_up("ibv_create_comp_channel", |nic| {
         let events = Events::new()?;
-        nic.census.add("completion channel");
-        Ok(Channel::new(CompletionChannel {
+        nic.live_objects.add("completion channel");
+        Ok(CompChannel::new(CompletionChannel {
             raw: CStruct::new(ibv_comp_channel {
                 context,
                 fd: events.fd(),
@@ -37,10 +37,10 @@ pub extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> Option<C
 /// # Safety
 /// `channel` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: Channel) -> c_int {
+pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: CompChannel) -> c_int {
     or_code(nic::with(|nic| {
         require(channel.raw.refcnt() == 0, libc::EBUSY)?;
-        nic.census.remove("completion channel");
+        nic.live_objects.remove("completion channel");
         // SAFETY: no CQ uses it, and the program gives it up.
         unsafe { channel.free() };
         Ok(())
@@ -49,7 +49,7 @@ pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: Channel) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_cq_event(
-    channel: Channel,
+    channel: CompChannel,
     cq: &mut *mut ibv_cq,
     context: &mut *mut c_void,
 ) -> c_int {

@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use super::channel::Channel;
+use super::channel::CompChannel;
 use super::extended;
 use crate::c_struct::CStruct;
 use crate::clock::{self, NEVER};
@@ -16,8 +16,8 @@ use crate::nic::{self, Nic};
 use crate::profile::{COMP_VECTORS, MAX_CQE};
 use crate::report;
 use crate::settings::SETTINGS;
-use crate::shared::completion::{Completion, FREES_RECEIVE};
-use crate::shared::inbox::Inbox;
+use crate::shared::cq::MappedCq;
+use crate::shared::cqe::{Cqe, FREES_RECEIVE};
 use crate::sys::*;
 use crate::wire::{express, queue};
 
@@ -27,24 +27,24 @@ pub type Cq = Handle<CompletionQueue>;
 pub struct CompletionQueue {
     pub raw: CStruct<ibv_cq_ex>,
     /// The completion that an extended CQ's readers read.
-    pub current: RefCell<Completion>,
-    pub express: express::Poller,
-    pub inbox: Inbox,
+    pub current: RefCell<Cqe>,
+    pub express: express::ExpressCq,
+    pub mapped: MappedCq,
     /// Whether its poller goes without the NIC's lock, so that no other thread may empty its lanes.
     pub is_express: bool,
     /// Whether one of its QPs has work to try again.
-    pub restless: AtomicBool,
+    pub needs_retry: AtomicBool,
     /// When the first of `completions` falls due.
     pub next_due: AtomicU64,
-    /// In order of time. The first `ripe` have fallen due, and any event for them has been raised.
-    pub completions: RefCell<VecDeque<Completion>>,
-    pub ripe: Cell<usize>,
+    /// In order of time. The first `ready` have fallen due, and any event for them has been raised.
+    pub completions: RefCell<VecDeque<Cqe>>,
+    pub ready: Cell<usize>,
     /// The thread that is between `start_poll` and `end_poll`, or 0.
     pub batch_owner: AtomicUsize,
     /// The fields asked for, if it is extended.
     pub wc_flags: Option<u32>,
     pub flags: u32,
-    channel: Option<Channel>,
+    channel: Option<CompChannel>,
     armed: Cell<bool>,
     pub unacknowledged: Cell<u32>,
     pub users: Cell<u32>,
@@ -61,7 +61,7 @@ fn create(
         libc::EINVAL,
     )?;
     // SAFETY: the program got it from `ibv_create_comp_channel`.
-    let channel = unsafe { Channel::from_c(attr.channel) };
+    let channel = unsafe { CompChannel::from_c(attr.channel) };
     let is_express = SETTINGS.profile.express && channel.is_none();
     let mut raw = ibv_cq_ex {
         context,
@@ -75,14 +75,14 @@ fn create(
     }
     let cq = Cq::new(CompletionQueue {
         raw: CStruct::new(raw),
-        current: RefCell::new(Completion::default()),
-        express: express::Poller::with_room_for(if is_express { attr.cqe as usize } else { 0 }),
-        inbox: Inbox::create(&nic.host, attr.cqe)?,
+        current: RefCell::new(Cqe::default()),
+        express: express::ExpressCq::with_capacity(if is_express { attr.cqe as usize } else { 0 }),
+        mapped: MappedCq::create(&nic.host, attr.cqe)?,
         is_express,
-        restless: AtomicBool::new(false),
+        needs_retry: AtomicBool::new(false),
         next_due: AtomicU64::new(NEVER),
         completions: RefCell::new(VecDeque::new()),
-        ripe: Cell::new(0),
+        ready: Cell::new(0),
         batch_owner: AtomicUsize::new(0),
         wc_flags,
         flags: if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 {
@@ -99,8 +99,8 @@ fn create(
     if let Some(channel) = channel {
         channel.raw.set_refcnt(channel.raw.refcnt() + 1);
     }
-    nic.cqs.insert(cq.inbox.shared.offset, cq);
-    nic.census.add("CQ");
+    nic.cqs.insert(cq.mapped.header.offset, cq);
+    nic.live_objects.add("CQ");
     Ok(cq)
 }
 
@@ -171,9 +171,9 @@ pub unsafe extern "C" fn ibv_destroy_cq(cq: Cq) -> c_int {
             channel.raw.set_refcnt(channel.raw.refcnt() - 1);
         }
         // Lanes are retired by whoever has adopted them.
-        cq.inbox.update_lanes(&nic.host);
-        nic.cqs.remove(&cq.inbox.shared.offset);
-        nic.census.remove("CQ");
+        cq.mapped.update_rings(&nic.host);
+        nic.cqs.remove(&cq.mapped.header.offset);
+        nic.live_objects.remove("CQ");
         if let Some(truth) = &mut nic.truth {
             truth.flush();
         }
@@ -187,9 +187,9 @@ pub extern "C" fn req_notify_cq(cq: Cq, _solicited_only: c_int) -> c_int {
     if cq.channel.is_some() {
         nic::with(|nic| {
             // What is due already raises no event.
-            cq.ripen(nic);
+            cq.update_ready(nic);
             cq.armed.set(true);
-            cq.ripen(nic);
+            cq.update_ready(nic);
         });
     }
     0
@@ -197,27 +197,27 @@ pub extern "C" fn req_notify_cq(cq: Cq, _solicited_only: c_int) -> c_int {
 
 impl Cq {
     /// Adds a completion that this process made.
-    pub fn add(self, nic: &mut Nic, completion: Completion) {
+    pub fn add(self, nic: &mut Nic, completion: Cqe) {
         self.insert(completion);
         if self.armed.get() {
-            self.ripen(nic);
+            self.update_ready(nic);
         }
     }
 
-    fn insert(self, mut completion: Completion) {
+    fn insert(self, mut completion: Cqe) {
         if self.is_express {
             completion.due = 0;
         }
         let mut completions = self.completions.borrow_mut();
         let place = completions
             .partition_point(|earlier| earlier.due <= completion.due)
-            .max(self.ripe.get());
+            .max(self.ready.get());
         completions.insert(place, completion);
         drop(completions);
-        self.note_next_due();
+        self.update_next_due();
     }
 
-    pub fn note_next_due(self) {
+    pub fn update_next_due(self) {
         self.next_due.store(
             self.completions
                 .borrow()
@@ -229,71 +229,71 @@ impl Cq {
 
     /// Whether senders have added anything since the last [`Self::collect`].
     #[inline]
-    pub fn has_news(self) -> bool {
-        self.inbox.shared.doorbell.load(SeqCst) != self.express.doorbell_seen.load(Relaxed)
+    pub fn doorbell_changed(self) -> bool {
+        self.mapped.header.doorbell.load(SeqCst) != self.express.doorbell_seen.load(Relaxed)
     }
 
     /// Takes in what senders have left in the lanes.
     pub fn collect(self, nic: &mut Nic) {
         self.express
             .doorbell_seen
-            .store(self.inbox.shared.doorbell.load(SeqCst), Relaxed);
-        self.inbox.update_lanes(&nic.host);
-        let mut broken = Vec::new();
-        for lane in self.inbox.lanes.borrow().iter() {
-            lane.look();
-            while let Some((record, payload)) = lane.peek() {
-                let carried = (record.qp_num() == 0).then(|| Completion::from_payload(payload));
+            .store(self.mapped.header.doorbell.load(SeqCst), Relaxed);
+        self.mapped.update_rings(&nic.host);
+        let mut failed_qps = Vec::new();
+        for ring in self.mapped.rings.borrow().iter() {
+            ring.refresh();
+            while let Some((record, payload)) = ring.peek() {
+                let written_cqe = (record.qp_num() == 0).then(|| Cqe::from_payload(payload));
                 let qp = nic
                     .qps
-                    .get(&carried.map_or(record.qp_num(), |completion| completion.qp_num))
+                    .get(&written_cqe.map_or(record.qp_num(), |completion| completion.qp_num))
                     .copied();
-                match (qp, carried) {
+                match (qp, written_cqe) {
                     // The receive that it took has been flushed in the meantime.
                     (Some(qp), _) if qp.flushed.get() => {}
                     (Some(qp), _) => {
                         let completion =
-                            carried.unwrap_or_else(|| express::unpack(qp, &record, payload));
+                            written_cqe.unwrap_or_else(|| express::unpack(qp, &record, payload));
                         if completion.frees == FREES_RECEIVE {
-                            qp.arrived.update(|n| n.wrapping_add(1));
+                            qp.recvs_completed.update(|n| n.wrapping_add(1));
                         }
-                        qp.last_arrival
-                            .set(qp.last_arrival.get().max(completion.due));
+                        qp.last_recv_due
+                            .set(qp.last_recv_due.get().max(completion.due));
                         if completion.status != IBV_WC_SUCCESS {
-                            broken.push(qp);
+                            failed_qps.push(qp);
                         }
                         self.insert(completion);
                     }
-                    (None, Some(mut orphan)) => super::poll::give_back(nic, &mut orphan),
+                    (None, Some(mut orphan)) => super::poll::free_queue_slots(nic, &mut orphan),
                     (None, None) => {}
                 }
-                lane.skip(record.size());
+                ring.skip(record.size());
             }
-            lane.look();
+            ring.refresh();
         }
-        for qp in broken {
+        for qp in failed_qps {
             queue::fail(nic, qp);
         }
     }
 
     /// Makes pollable what has fallen due, and raises the event or sets the timer if the CQ is armed.
-    pub fn ripen(self, nic: &mut Nic) {
+    pub fn update_ready(self, nic: &mut Nic) {
         if self.armed.get() {
             // Before the look, so that a sender either is seen or sees this.
-            self.inbox.shared.wants_waking.store(1, SeqCst);
+            self.mapped.header.wake_requested.store(1, SeqCst);
         }
-        if self.has_news() {
+        if self.doorbell_changed() {
             self.collect(nic);
         }
         let now = if self.is_express { 0 } else { clock::now() };
-        let before = self.ripe.get();
+        let before = self.ready.get();
         while self
             .completions
             .borrow()
-            .get(self.ripe.get())
+            .get(self.ready.get())
             .is_some_and(|completion| completion.due <= now)
         {
-            self.ripe.update(|n| n + 1);
+            self.ready.update(|n| n + 1);
         }
         self.check_overrun(nic);
         if !self.armed.get() {
@@ -302,22 +302,22 @@ impl Cq {
         let Some(channel) = self.channel else {
             return;
         };
-        if self.ripe.get() > before {
+        if self.ready.get() > before {
             self.armed.set(false);
-            self.inbox.shared.wants_waking.store(0, SeqCst);
+            self.mapped.header.wake_requested.store(0, SeqCst);
             channel.events.push(self);
-        } else if let Some(next) = self.completions.borrow().get(self.ripe.get()) {
-            nic.expectant.insert(self.inbox.shared.offset);
+        } else if let Some(next) = self.completions.borrow().get(self.ready.get()) {
+            nic.cqs_awaiting_timer.insert(self.mapped.header.offset);
             nic.fabric.wake_at(next.due);
         }
     }
 
     fn check_overrun(self, nic: &mut Nic) {
-        for _ in self.raw.cqe() as usize..self.ripe.get() {
+        for _ in self.raw.cqe() as usize..self.ready.get() {
             if self.flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN == 0 {
                 report::abort(&format!(
                     "CQ overrun: {} completions in a queue of {}",
-                    self.ripe.get(),
+                    self.ready.get(),
                     self.raw.cqe()
                 ));
             }
@@ -327,22 +327,22 @@ impl Cq {
 
     /// Removes the completions of a queue that is being destroyed, as providers do.
     pub fn purge(self, nic: &mut Nic, number: u32) {
-        self.express.sent.forget(number);
+        self.express.send_cqes.forget(number);
         let mut index = 0;
-        let mut ripe = self.ripe.get();
-        let ripe_before = ripe;
+        let mut ready = self.ready.get();
+        let ready_before = ready;
         self.completions.borrow_mut().retain_mut(|completion| {
             let unwanted = completion.qp_num == number || completion.queue == number;
             if unwanted {
-                super::poll::give_back(nic, completion);
-                if index < ripe_before {
-                    ripe -= 1;
+                super::poll::free_queue_slots(nic, completion);
+                if index < ready_before {
+                    ready -= 1;
                 }
             }
             index += 1;
             !unwanted
         });
-        self.ripe.set(ripe);
-        self.note_next_due();
+        self.ready.set(ready);
+        self.update_next_due();
     }
 }

@@ -109,7 +109,7 @@ pub fn new_context() -> Context {
 pub type List<T> = Box<[*mut T; 2]>;
 
 pub fn list<T>(nic: &mut Nic, only: *mut T, count: Option<&mut c_int>) -> List<T> {
-    nic.census.add("device list");
+    nic.live_objects.add("device list");
     if let Some(count) = count {
         *count = 1;
     }
@@ -126,7 +126,7 @@ extern "C" fn ibv_get_device_list(count: Option<&mut c_int>) -> Option<List<ibv_
 #[unsafe(no_mangle)]
 extern "C" fn ibv_free_device_list(list: Option<List<ibv_device>>) {
     if list.is_some() {
-        nic::with(|nic| nic.census.remove("device list"));
+        nic::with(|nic| nic.live_objects.remove("device list"));
     }
 }
 
@@ -147,7 +147,7 @@ fn guid(nic: &Nic) -> u64 {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_open_device(_: &ibv_device) -> *mut ibv_context {
     let opened = nic::set_up("ibv_open_device", |nic| {
-        nic.census.add("context");
+        nic.live_objects.add("context");
         Ok(new_context().tail())
     });
     or_null(opened).unwrap_or_default()
@@ -161,7 +161,7 @@ unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
         if nic.cm.context.is_some_and(|own| own.tail() == context) {
             crate::report::abort("ibv_close_device on rdma_cm's own context");
         }
-        nic.census.remove("context");
+        nic.live_objects.remove("context");
     });
     // SAFETY: it is the tail of what `ibv_open_device` made, and the program gives it up.
     unsafe {
@@ -175,7 +175,7 @@ unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
 fn attributes(nic: &Nic) -> ibv_device_attr_ex {
     let profile = &SETTINGS.profile;
     let many = SLOTS as c_int;
-    let reads = MAX_READS.into();
+    let reads = MAX_RD_ATOMIC.into();
     let sge = MAX_SGE as c_int;
     let srq = |limit| if profile.srq { limit } else { 0 };
     let device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | if profile.xrc { IBV_DEVICE_XRC } else { 0 };
@@ -303,7 +303,7 @@ fn gid(port: u32, index: u32) -> Result<ibv_gid> {
     require((port, index) == (1, 0), libc::EINVAL)?;
     Ok(Gid {
         node: nic::with(|nic| nic.fabric.node),
-        tag: 0,
+        ip_bits: 0,
     }
     .to_c())
 }

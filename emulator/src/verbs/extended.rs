@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::cq::Cq;
 use crate::clock::{CLOCK, NEVER};
-use crate::fault::{self, Kind};
+use crate::fault::{self, FaultKind};
 use crate::handle::entry;
 use crate::report::abort;
-use crate::shared::completion::Completion;
+use crate::shared::cqe::Cqe;
 use crate::sys::*;
-use crate::wire::express::{self, Success};
+use crate::wire::express::{self, ExpressCqe};
 
 thread_local! {
     static OPEN_BATCHES: Cell<u32> = const { Cell::new(0) };
@@ -51,7 +51,7 @@ pub fn install(raw: &mut ibv_cq_ex, wc_flags: u32, is_express: bool) {
                 unchecked(cq)
             }
             extern "C" fn unchecked(cq: Cq) -> $type {
-                let value: fn(&Completion) -> $type = $value;
+                let value: fn(&Cqe) -> $type = $value;
                 value(&cq.current.borrow())
             }
             raw.$name = if is_express && wc_flags & $flag == $flag {
@@ -116,7 +116,7 @@ fn check_read(cq: Cq, reader: &str, flag: u32) {
     require_batch(cq, reader);
 }
 
-fn stamped(completion: &Completion) -> &Completion {
+fn stamped(completion: &Cqe) -> &Cqe {
     if completion.status != IBV_WC_SUCCESS {
         abort("a timestamp was read from a failed completion");
     }
@@ -151,13 +151,13 @@ extern "C" fn start_poll(cq: Cq, attr: Option<&ibv_poll_cq_attr>) -> c_int {
         std::thread::yield_now();
     }
     let wallclock = cq.wc_flags.unwrap_or(0) & WALLCLOCK != 0;
-    let busy = |kind| wallclock && fault::strikes(kind, "start_poll", None).is_some();
+    let busy = |kind| wallclock && fault::triggered(kind, "start_poll", None).is_some();
     let taken = cq.when_ready(|nic| {
-        if busy(Kind::Busy) {
+        if busy(FaultKind::Busy) {
             return Err(libc::EBUSY);
         }
         let completion = cq.pop(nic).ok_or(libc::EBUSY)?;
-        if busy(Kind::BusyLose) {
+        if busy(FaultKind::BusyLose) {
             return Err(libc::EBUSY);
         }
         Ok(completion)
@@ -188,7 +188,7 @@ extern "C" fn end_poll(cq: Cq) {
     cq.batch_owner.store(0, Release);
 }
 
-fn present(cq: Cq, completion: Completion) -> c_int {
+fn present(cq: Cq, completion: Cqe) -> c_int {
     cq.raw.set_wr_id(completion.wr_id);
     cq.raw.set_status(completion.status);
     cq.current.replace(completion);
@@ -197,7 +197,9 @@ fn present(cq: Cq, completion: Completion) -> c_int {
 
 extern "C" fn start_express(cq: Cq) -> c_int {
     cq.catch_up();
-    if cq.express.sent.is_empty() && cq.next_due.load(Relaxed) == NEVER && !express::look_around(cq)
+    if cq.express.send_cqes.is_empty()
+        && cq.next_due.load(Relaxed) == NEVER
+        && !express::select_ring(cq)
     {
         return libc::ENOENT;
     }
@@ -205,7 +207,7 @@ extern "C" fn start_express(cq: Cq) -> c_int {
 }
 
 extern "C" fn next_express(cq: Cq) -> c_int {
-    match cq.express.sent.take_one() {
+    match cq.express.send_cqes.take_one() {
         Some(send) => present_success(cq, send),
         None => next_express_receive(cq),
     }
@@ -224,14 +226,14 @@ extern "C" fn end_express(_: Cq) {}
 #[inline(always)]
 fn present_success(
     cq: Cq,
-    Success {
+    ExpressCqe {
         wr_id,
         qp_num,
         opcode,
         byte_len,
         imm,
         flags,
-    }: Success,
+    }: ExpressCqe,
 ) -> c_int {
     cq.raw.set_wr_id(wr_id);
     cq.raw.set_status(IBV_WC_SUCCESS);

@@ -31,7 +31,7 @@ impl Pd {
 
     fn open(call: &str, kind: &'static str, context: *mut ibv_context) -> Result<Self> {
         nic::set_up(call, |nic| {
-            nic.census.add(kind);
+            nic.live_objects.add(kind);
             Ok(Self::create(nic, context))
         })
     }
@@ -41,7 +41,7 @@ impl Pd {
     unsafe fn close(self, kind: &'static str) -> c_int {
         or_code(nic::with(|nic| {
             require(self.users.get() == 0, libc::EBUSY)?;
-            nic.census.remove(kind);
+            nic.live_objects.remove(kind);
             // SAFETY: nothing uses it, and the program gives it up.
             unsafe { self.free() };
             Ok(())
@@ -78,7 +78,7 @@ pub unsafe extern "C" fn close_xrcd(xrcd: Pd) -> c_int {
 }
 
 #[repr(C)]
-struct Region {
+struct MemoryRegion {
     raw: ibv_mr,
     pd: Pd,
     locked_bytes: u64,
@@ -90,7 +90,7 @@ extern "C" fn ibv_reg_mr(
     addr: *mut c_void,
     length: usize,
     access: u32,
-) -> Option<Handle<Region>> {
+) -> Option<Handle<MemoryRegion>> {
     or_null(nic::set_up("ibv_reg_mr", |nic| {
         let writes = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
         require(
@@ -107,7 +107,7 @@ extern "C" fn ibv_reg_mr(
             .directory
             .register(key, pd.raw.handle, access, addr as u64, length as u64);
         nic.locked_bytes += locked_bytes;
-        nic.census.add("MR");
+        nic.live_objects.add("MR");
         pd.users.update(|n| n + 1);
         let raw = ibv_mr {
             context: pd.raw.context,
@@ -118,7 +118,7 @@ extern "C" fn ibv_reg_mr(
             lkey: key,
             rkey: key,
         };
-        Ok(Handle::new(Region {
+        Ok(Handle::new(MemoryRegion {
             raw,
             pd,
             locked_bytes,
@@ -133,13 +133,13 @@ extern "C" fn ibv_reg_mr_iova2(
     len: usize,
     iova: u64,
     access: u32,
-) -> Option<Handle<Region>> {
+) -> Option<Handle<MemoryRegion>> {
     or_null(require(iova == addr as u64, libc::EOPNOTSUPP))?;
     ibv_reg_mr(pd, addr, len, access)
 }
 
-/// Checks that the whole pages around a region are mapped and within `allowance`, and returns their size.
-fn pin(address: usize, len: usize, allowance: u64) -> Result<u64> {
+/// Checks that the whole pages around a region are mapped and within `max_bytes`, and returns their size.
+fn pin(address: usize, len: usize, max_bytes: u64) -> Result<u64> {
     // SAFETY: it has no preconditions.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let end = address
@@ -147,7 +147,7 @@ fn pin(address: usize, len: usize, allowance: u64) -> Result<u64> {
         .and_then(|end| end.checked_next_multiple_of(page))
         .ok_or(libc::EINVAL)?;
     let start = address / page * page;
-    require((end - start) as u64 <= allowance, libc::ENOMEM)?;
+    require((end - start) as u64 <= max_bytes, libc::ENOMEM)?;
     // SAFETY: this advice changes no contents, and fails if part of the range is not mapped.
     let mapped =
         unsafe { libc::madvise(start as *mut c_void, end - start, libc::MADV_NORMAL) } == 0;
@@ -168,21 +168,21 @@ fn memlock_limit() -> u64 {
 }
 
 /// # Safety
-/// `region` is not used again once it has been destroyed.
+/// `mr` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_dereg_mr(region: Handle<Region>) -> c_int {
+unsafe extern "C" fn ibv_dereg_mr(mr: Handle<MemoryRegion>) -> c_int {
     nic::with(|nic| {
-        let key = region.raw.lkey;
+        let key = mr.raw.lkey;
         nic.host.directory.deregister(key);
         for peer in nic.fabric.peers() {
             peer.revoke(nic.fabric.node, key);
         }
         nic.keys.release(key);
-        nic.locked_bytes -= region.locked_bytes;
-        nic.census.remove("MR");
-        region.pd.users.update(|n| n - 1);
+        nic.locked_bytes -= mr.locked_bytes;
+        nic.live_objects.remove("MR");
+        mr.pd.users.update(|n| n - 1);
         // SAFETY: the program gives it up.
-        unsafe { region.free() };
+        unsafe { mr.free() };
     });
     0
 }

@@ -9,7 +9,7 @@ use super::cq::Cq;
 use super::extended;
 use crate::clock::{self, CLOCK, NEVER};
 use crate::nic::{self, Nic};
-use crate::shared::completion::*;
+use crate::shared::cqe::*;
 use crate::sys::*;
 use crate::wire::express;
 use crate::wire::queue;
@@ -21,12 +21,12 @@ thread_local! {
     static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
 }
 
-pub extern "C" fn poll_cq(cq: Cq, room: c_int, into: *mut MaybeUninit<ibv_wc>) -> c_int {
-    if room <= 0 {
+pub extern "C" fn poll_cq(cq: Cq, max_cqes: c_int, into: *mut MaybeUninit<ibv_wc>) -> c_int {
+    if max_cqes <= 0 {
         return 0;
     }
     // SAFETY: the program says that it has room for this many.
-    let into = unsafe { std::slice::from_raw_parts_mut(into, room as usize) };
+    let into = unsafe { std::slice::from_raw_parts_mut(into, max_cqes as usize) };
     (if cq.is_express {
         poll_express(cq, into)
     } else {
@@ -37,19 +37,19 @@ pub extern "C" fn poll_cq(cq: Cq, room: c_int, into: *mut MaybeUninit<ibv_wc>) -
 #[inline(always)]
 fn poll_express(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
     cq.catch_up();
-    if !cq.express.sent.is_empty() {
-        cq.express.sent.take_into(into)
+    if !cq.express.send_cqes.is_empty() {
+        cq.express.send_cqes.take_into(into)
     } else if cq.next_due.load(Relaxed) != NEVER {
         poll_locked(cq, into)
-    } else if express::look_around(cq) {
-        poll_lane(cq, into)
+    } else if express::select_ring(cq) {
+        poll_ring(cq, into)
     } else {
         0
     }
 }
 
 #[inline(never)]
-fn poll_lane(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
+fn poll_ring(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
     let repeats = express::receive_repeats(cq, into);
     repeats
         + fill(&mut into[repeats..], || {
@@ -74,7 +74,7 @@ fn fill(into: &mut [MaybeUninit<ibv_wc>], mut next: impl FnMut() -> Option<ibv_w
 }
 
 #[inline(always)]
-fn to_c(completion: &Completion) -> ibv_wc {
+fn to_c(completion: &Cqe) -> ibv_wc {
     ibv_wc {
         wr_id: completion.wr_id,
         status: completion.status,
@@ -102,37 +102,38 @@ impl Cq {
         fn locked(cq: Cq) {
             nic::with(|nic| cq.refresh(nic));
         }
-        if self.restless.load(Relaxed) || self.has_news() {
+        if self.needs_retry.load(Relaxed) || self.doorbell_changed() {
             locked(self);
         }
     }
 
     fn refresh(self, nic: &mut Nic) {
-        if self.restless.load(Relaxed) {
+        if self.needs_retry.load(Relaxed) {
             queue::retry_for_poller(nic, self);
         }
-        self.ripen(nic);
+        self.update_ready(nic);
     }
 
     /// Runs `take` under the lock if a completion is due. Most empty polls take no lock.
     pub fn when_ready<T>(self, take: impl FnOnce(&mut Nic) -> T) -> Option<T> {
         let due = |time| time == 0 || time != NEVER && time <= clock::now();
-        let worth_a_look =
-            self.restless.load(Relaxed) || self.has_news() || due(self.next_due.load(Relaxed));
-        let look = |nic: &mut Nic| {
+        let has_work = self.needs_retry.load(Relaxed)
+            || self.doorbell_changed()
+            || due(self.next_due.load(Relaxed));
+        let poll = |nic: &mut Nic| {
             // An express poller has just caught up, and doing so again could put these ahead of earlier sends.
             if self.is_express {
-                self.ripen(nic)
+                self.update_ready(nic)
             } else {
                 self.refresh(nic)
             }
-            if self.ripe.get() > 0 {
+            if self.ready.get() > 0 {
                 Some(take(nic))
             } else {
                 None
             }
         };
-        let taken = if worth_a_look { nic::with(look) } else { None };
+        let taken = if has_work { nic::with(poll) } else { None };
         EMPTY_POLLS.set(if taken.is_some() {
             0
         } else {
@@ -144,26 +145,26 @@ impl Cq {
         taken
     }
 
-    pub fn pop(self, nic: &mut Nic) -> Option<Completion> {
-        self.ripe.set(self.ripe.get().checked_sub(1)?);
+    pub fn pop(self, nic: &mut Nic) -> Option<Cqe> {
+        self.ready.set(self.ready.get().checked_sub(1)?);
         let mut completion = self.completions.borrow_mut().pop_front()?;
-        self.note_next_due();
-        give_back(nic, &mut completion);
+        self.update_next_due();
+        free_queue_slots(nic, &mut completion);
         if completion.status != IBV_WC_SUCCESS {
             // Only these fields mean anything.
-            let Completion {
+            let Cqe {
                 wr_id,
                 status,
                 vendor_err,
                 qp_num,
                 ..
             } = completion;
-            return Some(Completion {
+            return Some(Cqe {
                 wr_id,
                 status,
                 vendor_err,
                 qp_num,
-                ..Completion::default()
+                ..Cqe::default()
             });
         }
         if let Some(truth) = &mut nic.truth {
@@ -172,7 +173,7 @@ impl Cq {
         Some(completion)
     }
 
-    fn stamp(self, completion: &Completion) -> Option<u64> {
+    fn stamp(self, completion: &Cqe) -> Option<u64> {
         let asked = |flag| self.wc_flags.is_some_and(|flags| flags & flag != 0);
         if asked(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP) {
             return Some(CLOCK.timestamp(completion));
@@ -182,14 +183,14 @@ impl Cq {
 }
 
 /// Frees the places in a queue that a completion stands for. As on mlx5, only polling does that.
-pub fn give_back(nic: &mut Nic, completion: &mut Completion) {
+pub fn free_queue_slots(nic: &mut Nic, completion: &mut Cqe) {
     let qp = nic.qps.get(&completion.queue).copied();
     let srq = nic.srqs.get(&completion.queue).copied();
     match (completion.frees, qp, srq) {
         (FREES_SENDS, Some(qp), _) => qp
             .unpolled_sends
             .update(|n| n.saturating_sub(completion.amount)),
-        (FREES_RECEIVE, Some(qp), _) => qp.reaped.update(|n| n.wrapping_add(1)),
+        (FREES_RECEIVE, Some(qp), _) => qp.recvs_polled.update(|n| n.wrapping_add(1)),
         (_, _, Some(srq)) => {
             if completion.frees == FREES_SRQ_RECEIVE {
                 srq.unpolled.update(|n| n - 1);

@@ -12,12 +12,12 @@ use crate::report::abort;
 use crate::settings::SETTINGS;
 use crate::sys::*;
 use crate::wire::queue;
-use crate::wire::request::Request;
+use crate::wire::send_wr::SendWr;
 
 /// Posts each request of a list until one is refused, and names that one in `bad`.
 /// `post` returns the request that follows.
 pub fn post_list<W>(
-    mut request: *const W,
+    mut wr: *const W,
     bad: *mut *const W,
     mut post: impl FnMut(&mut Nic, *const W) -> Result<*const W>,
 ) -> c_int {
@@ -25,12 +25,12 @@ pub fn post_list<W>(
         abort("a post inside a poll batch, which can deadlock on mlx5");
     }
     nic::with(|nic| {
-        while !request.is_null() {
-            match require(!nic.removed, libc::EIO).and_then(|()| post(nic, request)) {
-                Ok(next) => request = next,
+        while !wr.is_null() {
+            match require(!nic.removed, libc::EIO).and_then(|()| post(nic, wr)) {
+                Ok(next) => wr = next,
                 Err(errno) => {
                     // SAFETY: the program must say where to name it.
-                    unsafe { bad.write(request) };
+                    unsafe { bad.write(wr) };
                     return errno;
                 }
             }
@@ -39,8 +39,8 @@ pub fn post_list<W>(
     })
 }
 
-pub fn spans<'a>(list: *const ibv_sge, count: c_int, most: u32) -> Result<&'a [ibv_sge]> {
-    require(count as u32 <= most, libc::EINVAL)?;
+pub fn sg_list<'a>(list: *const ibv_sge, count: c_int, max_sge: u32) -> Result<&'a [ibv_sge]> {
+    require(count as u32 <= max_sge, libc::EINVAL)?;
     Ok(if count == 0 {
         &[]
     } else {
@@ -61,13 +61,13 @@ pub extern "C" fn post_send(qp: Qp, first: &ibv_send_wr, bad: *mut *const ibv_se
         if SETTINGS.profile.is_iwarp()
             && qp.passive.get()
             && !qp.has_failed()
-            && qp.endpoint.heard.load(Relaxed) == 0
+            && qp.mapped.has_received.load(Relaxed) == 0
         {
             abort("the passive side sent first, which iWARP forbids");
         }
         // Express sends complete without being counted.
         let outstanding = if qp.express.eligible {
-            qp.backlog.borrow().len() as u32
+            qp.pending_sends.borrow().len() as u32
         } else {
             qp.unpolled_sends.get()
         };
@@ -77,9 +77,9 @@ pub extern "C" fn post_send(qp: Qp, first: &ibv_send_wr, bad: *mut *const ibv_se
             }
             return Err(libc::ENOMEM);
         }
-        let request = Request::new(qp, wr)?;
+        let send = SendWr::new(qp, wr)?;
         qp.unpolled_sends.set(outstanding + 1);
-        queue::submit(nic, qp, request);
+        queue::submit(nic, qp, send);
         Ok(wr.next)
     })
 }
@@ -93,13 +93,13 @@ pub extern "C" fn post_recv(qp: Qp, first: &ibv_recv_wr, bad: *mut *const ibv_re
             qp.recv_cq.is_some() && qp.srq.is_none() && qp.raw.state() != IBV_QPS_RESET,
             libc::EINVAL,
         )?;
-        require(qp.has_room_to_receive(), libc::ENOMEM)?;
-        qp.endpoint.post(
-            qp.posted.get(),
+        require(qp.recv_queue_has_room(), libc::ENOMEM)?;
+        qp.mapped.post(
+            qp.recvs_posted.get(),
             wr.wr_id,
-            spans(wr.sg_list, wr.num_sge, qp.cap.max_recv_sge)?,
+            sg_list(wr.sg_list, wr.num_sge, qp.cap.max_recv_sge)?,
         );
-        qp.posted.update(|n| n.wrapping_add(1));
+        qp.recvs_posted.update(|n| n.wrapping_add(1));
         if qp.has_failed() {
             queue::fail(nic, qp);
         }
@@ -116,11 +116,11 @@ pub extern "C" fn post_srq_recv(
         // SAFETY: the list is the program's.
         let wr = unsafe { &*wr };
         require(srq.unpolled.get() < srq.attr.max_wr, libc::ENOMEM)?;
-        let index = srq.endpoint.posted.0.load(Relaxed);
-        srq.endpoint.post(
+        let index = srq.mapped.posted.0.load(Relaxed);
+        srq.mapped.post(
             index,
             wr.wr_id,
-            spans(wr.sg_list, wr.num_sge, srq.attr.max_sge)?,
+            sg_list(wr.sg_list, wr.num_sge, srq.attr.max_sge)?,
         );
         srq.unpolled.update(|n| n + 1);
         Ok(wr.next)

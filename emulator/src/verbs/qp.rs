@@ -15,17 +15,17 @@ use crate::errno::{Result, or_null, require};
 use crate::fabric::address::Gid;
 use crate::handle::{Handle, as_c_or_null};
 use crate::nic::{self, Nic};
-use crate::profile::{MAX_SGE, MAX_WR, Stamps};
+use crate::profile::{MAX_SGE, MAX_WR, TimestampKind};
 use crate::settings::SETTINGS;
-use crate::shared::endpoint::Endpoint;
+use crate::shared::queue::MappedQueue;
 use crate::sys::*;
 use crate::wire::express;
-use crate::wire::request::Request;
 use crate::wire::route::{Destination, Route};
+use crate::wire::send_wr::SendWr;
 use crate::wire::transmit::Datagram;
 
 /// What a QP can send inline even if it asks for nothing.
-const FREE_INLINE: u32 = 28;
+const MIN_INLINE: u32 = 28;
 
 pub type Qp = Handle<QueuePair>;
 
@@ -38,12 +38,12 @@ pub struct QueuePair {
     /// Whether receives have been flushed, so that one that a sender completes late is not counted twice.
     pub flushed: Cell<bool>,
     /// Receives: how many have been posted, have reached the CQ, and have been polled.
-    pub posted: Cell<u32>,
-    pub arrived: Cell<u32>,
-    pub reaped: Cell<u32>,
+    pub recvs_posted: Cell<u32>,
+    pub recvs_completed: Cell<u32>,
+    pub recvs_polled: Cell<u32>,
     pub cap: ibv_qp_cap,
-    pub express: express::Sender,
-    pub endpoint: Endpoint,
+    pub express: express::ExpressQp,
+    pub mapped: MappedQueue,
 
     pub recv_cq: Option<Cq>,
     pub srq: Option<Srq>,
@@ -54,18 +54,18 @@ pub struct QueuePair {
     /// From rdma_cm: the serial number of its id, whether that accepted the connection, and the tag of its address.
     pub cm_id: Cell<u64>,
     pub passive: Cell<bool>,
-    pub address_tag: Cell<u32>,
+    pub ip_bits: Cell<u32>,
     /// Sends that have not left yet.
-    pub backlog: RefCell<VecDeque<Request>>,
+    pub pending_sends: RefCell<VecDeque<SendWr>>,
     pub unpolled_sends: Cell<u32>,
     /// Unsignalled sends whose places the next completion frees.
-    pub unreported: Cell<u32>,
+    pub unsignalled_sends: Cell<u32>,
     /// When its latest send and its latest receive complete.
-    pub last_due: Cell<u64>,
-    pub last_arrival: Cell<u64>,
+    pub last_send_due: Cell<u64>,
+    pub last_recv_due: Cell<u64>,
     pub routes: RefCell<BTreeMap<Destination, Rc<Route>>>,
     /// A datagram that a fault is holding back.
-    pub overtaken: RefCell<Option<Datagram>>,
+    pub delayed_datagram: RefCell<Option<Datagram>>,
 }
 
 impl Qp {
@@ -75,12 +75,15 @@ impl Qp {
     }
 
     #[inline]
-    pub fn has_room_to_receive(self) -> bool {
-        self.posted.get().wrapping_sub(self.reaped.get()) < self.cap.max_recv_wr
+    pub fn recv_queue_has_room(self) -> bool {
+        self.recvs_posted
+            .get()
+            .wrapping_sub(self.recvs_polled.get())
+            < self.cap.max_recv_wr
     }
 
     /// Whether a thread polls for it without the lock, so that only that thread may do its work.
-    pub fn belongs_to_poller(self) -> bool {
+    pub fn has_express_cq(self) -> bool {
         [self.send_cq, self.recv_cq]
             .into_iter()
             .flatten()
@@ -98,11 +101,11 @@ impl Qp {
 
     pub fn set_state(self, state: ibv_qp_state) {
         self.raw.set_state(state);
-        self.endpoint.qkey.store(self.attr.borrow().qkey, Relaxed);
-        self.endpoint
+        self.mapped.qkey.store(self.attr.borrow().qkey, Relaxed);
+        self.mapped
             .access
             .store(self.attr.borrow().qp_access_flags, Relaxed);
-        self.endpoint.state.store(state, SeqCst);
+        self.mapped.state.store(state, SeqCst);
     }
 
     fn count_as_user(self, change: i32) {
@@ -150,15 +153,15 @@ fn grant(mut cap: ibv_qp_cap, sends: bool, receives: bool) -> Result<ibv_qp_cap>
         libc::EINVAL,
     )?;
     Ok(ibv_qp_cap {
-        max_inline_data: cap.max_inline_data.max(FREE_INLINE),
+        max_inline_data: cap.max_inline_data.max(MIN_INLINE),
         ..cap
     })
 }
 
 pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     check_type(attr)?;
-    let target = attr.qp_type == IBV_QPT_XRC_RECV;
-    let initiator = attr.qp_type == IBV_QPT_XRC_SEND;
+    let is_xrc_recv = attr.qp_type == IBV_QPT_XRC_RECV;
+    let is_xrc_send = attr.qp_type == IBV_QPT_XRC_SEND;
     // SAFETY: the program made these objects, and the QP's type and the mask say which are given.
     let (domain, send_cq, recv_cq, srq) = unsafe {
         let given = |flag| attr.comp_mask & flag != 0;
@@ -166,7 +169,7 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
             IBV_QPT_XRC_RECV if given(IBV_QP_INIT_ATTR_XRCD) => {
                 (Pd::from_c(attr.xrcd), None, None, None)
             }
-            _ if target || !given(IBV_QP_INIT_ATTR_PD) => return Err(libc::EINVAL),
+            _ if is_xrc_recv || !given(IBV_QP_INIT_ATTR_PD) => return Err(libc::EINVAL),
             IBV_QPT_XRC_SEND => (Pd::from_c(attr.pd), Cq::from_c(attr.send_cq), None, None),
             _ => (
                 Pd::from_c(attr.pd),
@@ -179,7 +182,7 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     let domain = domain.ok_or(libc::EINVAL)?;
     let context = domain.raw.context;
     require(
-        (target || send_cq.is_some()) && (target || initiator || recv_cq.is_some()),
+        (is_xrc_recv || send_cq.is_some()) && (is_xrc_recv || is_xrc_send || recv_cq.is_some()),
         libc::EINVAL,
     )?;
     require(
@@ -192,36 +195,36 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
         require(cq.raw.context() == context, libc::EINVAL)?;
         let wants_ticks = cq.wc_flags.unwrap_or(0) & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0;
         require(
-            !wants_ticks || SETTINGS.profile.stamps != Stamps::PackedRealTime,
+            !wants_ticks || SETTINGS.profile.timestamp_kind != TimestampKind::PackedRealTime,
             libc::EOPNOTSUPP,
         )?;
     }
-    let cap = grant(attr.cap, !target, recv_cq.is_some() && srq.is_none())?;
+    let cap = grant(attr.cap, !is_xrc_recv, recv_cq.is_some() && srq.is_none())?;
 
     let qp_num = nic.queue_numbers.take()?;
-    let endpoint = Endpoint::create(&nic.host, qp_num, cap.max_recv_wr, cap.max_recv_sge, 0)
+    let mapped = MappedQueue::create(&nic.host, qp_num, cap.max_recv_wr, cap.max_recv_sge, 0)
         .inspect_err(|_| nic.queue_numbers.release(qp_num))?;
     let is_express = |cq: Option<Cq>| cq.is_some_and(|cq| cq.is_express);
     let eligible =
         attr.qp_type == IBV_QPT_RC && srq.is_none() && is_express(send_cq) && is_express(recv_cq);
-    endpoint.qp_type.store(attr.qp_type, Relaxed);
-    if target {
-        endpoint.xrc_domain.store(domain.raw.handle, Relaxed);
+    mapped.qp_type.store(attr.qp_type, Relaxed);
+    if is_xrc_recv {
+        mapped.xrc_domain.store(domain.raw.handle, Relaxed);
     } else {
-        endpoint.domain.store(domain.raw.handle, Relaxed);
+        mapped.domain.store(domain.raw.handle, Relaxed);
     }
-    endpoint
+    mapped
         .srq
         .store(srq.map_or(0, |srq| srq.raw.handle), Relaxed);
-    endpoint
-        .inbox
-        .store(recv_cq.map_or(0, |cq| cq.inbox.shared.offset), Relaxed);
-    endpoint.takes_express.store(eligible.into(), Relaxed);
+    mapped
+        .recv_cq
+        .store(recv_cq.map_or(0, |cq| cq.mapped.header.offset), Relaxed);
+    mapped.takes_express.store(eligible.into(), Relaxed);
 
     let raw = ibv_qp {
         context,
         qp_context: attr.qp_context,
-        pd: as_c_or_null((!target).then_some(domain)),
+        pd: as_c_or_null((!is_xrc_recv).then_some(domain)),
         send_cq: as_c_or_null(send_cq),
         recv_cq: as_c_or_null(recv_cq),
         srq: as_c_or_null(srq),
@@ -235,12 +238,12 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
         send_cq,
         failed: AtomicBool::new(false),
         flushed: Cell::new(false),
-        posted: Cell::new(0),
-        arrived: Cell::new(0),
-        reaped: Cell::new(0),
+        recvs_posted: Cell::new(0),
+        recvs_completed: Cell::new(0),
+        recvs_polled: Cell::new(0),
         cap,
-        express: express::Sender::new(qp_num, eligible, signal_all),
-        endpoint,
+        express: express::ExpressQp::new(qp_num, eligible, signal_all),
+        mapped,
         recv_cq,
         srq,
         domain,
@@ -248,20 +251,20 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
         signal_all,
         cm_id: Cell::new(0),
         passive: Cell::new(false),
-        address_tag: Cell::new(0),
-        backlog: RefCell::new(VecDeque::new()),
+        ip_bits: Cell::new(0),
+        pending_sends: RefCell::new(VecDeque::new()),
         unpolled_sends: Cell::new(0),
-        unreported: Cell::new(0),
-        last_due: Cell::new(0),
-        last_arrival: Cell::new(0),
+        unsignalled_sends: Cell::new(0),
+        last_send_due: Cell::new(0),
+        last_recv_due: Cell::new(0),
         routes: RefCell::new(BTreeMap::new()),
-        overtaken: RefCell::new(None),
+        delayed_datagram: RefCell::new(None),
     });
     attr.cap = cap;
     qp.count_as_user(1);
     express::register(qp_num, Some(qp));
     nic.qps.insert(qp_num, qp);
-    nic.census.add("QP");
+    nic.live_objects.add("QP");
     Ok(qp)
 }
 
@@ -326,10 +329,10 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: Qp) -> c_int {
         express::register(number, None);
         nic.host.directory.queue(number).store(0, SeqCst);
         nic.qps.remove(&number);
-        nic.restless.remove(&number);
+        nic.qps_to_retry.remove(&number);
         nic.queue_numbers.release(number);
         nic.cm.forget_qp(qp);
-        nic.census.remove("QP");
+        nic.live_objects.remove("QP");
         // SAFETY: the NIC has forgotten it, and the program gives it up.
         unsafe { qp.free() };
     });

@@ -58,7 +58,7 @@ extern "C" fn ibv_query_qp(
     init: &mut ibv_qp_init_attr,
 ) -> c_int {
     or_code(nic::set_up("ibv_query_qp", |_| {
-        let state = qp.endpoint.state.load(SeqCst);
+        let state = qp.mapped.state.load(SeqCst);
         let cap = qp.cap;
         *attr = ibv_qp_attr {
             qp_state: state,

@@ -12,7 +12,7 @@ use crate::handle::Handle;
 use crate::nic::{self, Nic};
 use crate::profile::{MAX_SGE, MAX_TAGS, MAX_WR};
 use crate::settings::SETTINGS;
-use crate::shared::endpoint::Endpoint;
+use crate::shared::queue::MappedQueue;
 use crate::sys::*;
 
 pub type Srq = Handle<SharedReceiveQueue>;
@@ -22,7 +22,7 @@ pub struct SharedReceiveQueue {
     /// Its `handle` is the SRQ's number.
     pub raw: ibv_srq,
     pub attr: ibv_srq_attr,
-    pub endpoint: Endpoint,
+    pub mapped: MappedQueue,
     pd: Pd,
     pub xrcd: Option<Pd>,
     /// Where receives complete, unless that is up to each QP.
@@ -89,7 +89,7 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
 
     let number = nic.queue_numbers.take()?;
     let max_tags = tags.map_or(0, |tags| tags.max_num_tags);
-    let endpoint = Endpoint::create(
+    let mapped = MappedQueue::create(
         &nic.host,
         number,
         attr.attr.max_wr,
@@ -97,13 +97,13 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
         max_tags,
     )
     .inspect_err(|_| nic.queue_numbers.release(number))?;
-    endpoint.domain.store(pd.raw.handle, Relaxed);
-    endpoint
+    mapped.domain.store(pd.raw.handle, Relaxed);
+    mapped
         .xrc_domain
         .store(xrcd.map_or(0, |xrcd| xrcd.raw.handle), Relaxed);
-    endpoint
-        .inbox
-        .store(cq.map_or(0, |cq| cq.inbox.shared.offset), SeqCst);
+    mapped
+        .recv_cq
+        .store(cq.map_or(0, |cq| cq.mapped.header.offset), SeqCst);
     let context = pd.raw.context;
     let srq_context = attr.srq_context;
     let raw = ibv_srq {
@@ -118,7 +118,7 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
     let srq = Srq::new(SharedReceiveQueue {
         raw,
         attr: attr.attr,
-        endpoint,
+        mapped,
         pd,
         xrcd,
         cq,
@@ -128,7 +128,7 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
     });
     srq.count_as_user(1);
     nic.srqs.insert(number, srq);
-    nic.census.add("SRQ");
+    nic.live_objects.add("SRQ");
     Ok(srq)
 }
 
@@ -172,7 +172,7 @@ pub unsafe extern "C" fn ibv_destroy_srq(srq: Srq) -> c_int {
         nic.host.directory.queue(number).store(0, SeqCst);
         nic.srqs.remove(&number);
         nic.queue_numbers.release(number);
-        nic.census.remove("SRQ");
+        nic.live_objects.remove("SRQ");
         // SAFETY: no QP uses it, and the program gives it up.
         unsafe { srq.free() };
         Ok(())

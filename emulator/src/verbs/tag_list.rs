@@ -2,11 +2,11 @@
 
 use std::ffi::c_int;
 
-use super::post::{post_list, spans};
+use super::post::{post_list, sg_list};
 use super::srq::Srq;
 use crate::clock;
 use crate::errno::{Result, require};
-use crate::shared::completion::*;
+use crate::shared::cqe::*;
 use crate::shared::tags::Tags;
 use crate::sys::*;
 
@@ -20,7 +20,7 @@ pub struct TagList {
     max_ops: u32,
     /// Operations whose places have not been freed, and those of them that no completion stands for yet.
     unpolled_ops: u32,
-    unreported_ops: u32,
+    unsignalled_ops: u32,
     /// Unexpected messages: how many have been polled, and how many software says that it has seen.
     polled: u32,
     reported: u32,
@@ -35,13 +35,13 @@ impl TagList {
             newest_tag: 0,
             max_ops,
             unpolled_ops: 0,
-            unreported_ops: 0,
+            unsignalled_ops: 0,
             polled: 0,
             reported: 0,
         }
     }
 
-    pub fn note_polled(&mut self, completion: &mut Completion) {
+    pub fn note_polled(&mut self, completion: &mut Cqe) {
         match completion.frees {
             FREES_TAG => self.free_slots.push(completion.amount),
             FREES_LIST_OPERATIONS => self.unpolled_ops -= completion.amount,
@@ -56,12 +56,12 @@ impl TagList {
     }
 
     /// Returns the operation's completion, if it has one.
-    fn apply(&mut self, tags: &Tags, op: &mut ibv_ops_wr) -> Result<Option<Completion>> {
+    fn apply(&mut self, tags: &Tags, op: &mut ibv_ops_wr) -> Result<Option<Cqe>> {
         require(self.unpolled_ops < self.max_ops, libc::ENOMEM)?;
         let (opcode, status) = match op.opcode {
             IBV_WR_TAG_ADD => {
                 let add = op.tm.add;
-                let span = spans(add.sg_list, add.num_sge, 1)?
+                let sge = sg_list(add.sg_list, add.num_sge, 1)?
                     .first()
                     .copied()
                     .unwrap_or_default();
@@ -73,7 +73,7 @@ impl TagList {
                     add.tag,
                     add.mask,
                     add.recv_wr_id,
-                    &span,
+                    &sge,
                 );
                 (IBV_WC_TM_ADD, IBV_WC_SUCCESS)
             }
@@ -94,12 +94,12 @@ impl TagList {
             IBV_WC_TM_SYNC_REQ
         };
         self.unpolled_ops += 1;
-        self.unreported_ops += 1;
+        self.unsignalled_ops += 1;
         if op.flags as u32 & IBV_OPS_SIGNALED == 0 && status == IBV_WC_SUCCESS {
             return Ok(None);
         }
         let now = clock::now();
-        Ok(Some(Completion {
+        Ok(Some(Cqe {
             due: now,
             posted: now,
             wr_id: op.wr_id,
@@ -107,8 +107,8 @@ impl TagList {
             status,
             flags,
             frees: FREES_LIST_OPERATIONS,
-            amount: std::mem::take(&mut self.unreported_ops),
-            ..Completion::default()
+            amount: std::mem::take(&mut self.unsignalled_ops),
+            ..Cqe::default()
         }))
     }
 }
@@ -119,8 +119,7 @@ pub extern "C" fn post_srq_ops(
     bad: *mut *const ibv_ops_wr,
 ) -> c_int {
     post_list(first, bad, |nic, op| {
-        let (Some(tags), Some(list), Some(cq)) = (srq.endpoint.tags(), &srq.tag_list, srq.cq)
-        else {
+        let (Some(tags), Some(list), Some(cq)) = (srq.mapped.tags(), &srq.tag_list, srq.cq) else {
             return Err(libc::EINVAL);
         };
         // SAFETY: the list is the program's, and it expects the handle to be written.
@@ -129,7 +128,7 @@ pub extern "C" fn post_srq_ops(
         if let Some(completion) = completion {
             cq.add(
                 nic,
-                Completion {
+                Cqe {
                     queue: srq.raw.handle,
                     ..completion
                 },

@@ -3,17 +3,17 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::route::Route;
-use super::{Attempt, Setback, failed};
+use super::{TransmitError, TransmitResult, failed};
 use crate::fabric::message::{Message, WAKE};
-use crate::fabric::peer::Denied;
+use crate::fabric::peer::AccessError;
 use crate::nic::Nic;
 use crate::report;
 use crate::settings::SETTINGS;
-use crate::shared::completion::*;
-use crate::shared::endpoint::Receive;
-use crate::shared::inbox::Outlet;
-use crate::shared::lane::COMPLETION_RECORD;
-use crate::shared::tags::{Match, Tags};
+use crate::shared::cq::RemoteCq;
+use crate::shared::cq_ring::CQE_RECORD_BYTES;
+use crate::shared::cqe::*;
+use crate::shared::queue::RecvWr;
+use crate::shared::tags::{TagMatch, Tags};
 use crate::sys::*;
 
 pub const GRH_BYTES: usize = size_of::<ibv_grh>();
@@ -21,7 +21,7 @@ pub const GRH_BYTES: usize = size_of::<ibv_grh>();
 /// A message on its way into a receive.
 pub struct Arrival<'a> {
     /// Filled in with all that the sender knows.
-    pub completion: Completion,
+    pub completion: Cqe,
     pub bytes: &'a [u8],
     /// The length that the sender posted, which is what faults go by.
     pub posted_len: usize,
@@ -30,34 +30,34 @@ pub struct Arrival<'a> {
 }
 
 /// Succeeds if a receive could be completed now.
-pub fn check_room(route: &Route) -> Attempt<&Outlet> {
-    let outlet = route.outlet.as_deref().ok_or(Setback::NoReceive)?;
+pub fn check_room(route: &Route) -> TransmitResult<&RemoteCq> {
+    let remote_cq = route.remote_cq.as_deref().ok_or(TransmitError::Rnr)?;
     // A tagged message may complete twice.
-    if outlet.lane.has_room(2 * COMPLETION_RECORD) {
-        Ok(outlet)
+    if remote_cq.ring.has_room(2 * CQE_RECORD_BYTES) {
+        Ok(remote_cq)
     } else {
-        Err(Setback::Busy)
+        Err(TransmitError::Busy)
     }
 }
 
-pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> Attempt {
-    let outlet = check_room(route)?;
-    let shared = route.receives_num != route.qp_num;
+pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> TransmitResult {
+    let remote_cq = check_room(route)?;
+    let shared = route.recv_queue_num != route.qp_num;
     arrival.completion.qp_num = route.qp_num;
-    arrival.completion.queue = route.receives_num;
+    arrival.completion.queue = route.recv_queue_num;
     arrival.completion.frees = if shared {
         FREES_SRQ_RECEIVE
     } else {
         FREES_RECEIVE
     };
-    let receive = match route.receives.tags() {
+    let receive = match route.recv_queue.tags() {
         Some(tags) if arrival.completion.opcode == IBV_WC_RECV => {
             match_tag(route, &tags, &mut arrival)?
         }
-        _ => route.receives.take().ok_or(Setback::NoReceive)?,
+        _ => route.recv_queue.take().ok_or(TransmitError::Rnr)?,
     };
 
-    let mut completion = Completion {
+    let mut completion = Cqe {
         wr_id: receive.wr_id,
         ..arrival.completion
     };
@@ -75,7 +75,7 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> Attempt {
     if matched && arrival.posted_len > SETTINGS.profile.mtu_bytes() {
         // The first packet settles the match, and the last one the data.
         let flags = completion.flags & !IBV_WC_TM_DATA_VALID;
-        outlet.lane.write_completion(&Completion {
+        remote_cq.ring.write_completion(&Cqe {
             flags,
             frees: FREES_NOTHING,
             byte_len: 0,
@@ -83,13 +83,13 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> Attempt {
         });
         completion.flags &= !IBV_WC_TM_MATCH;
     }
-    outlet.lane.write_completion(&completion);
-    if outlet.ring() {
+    remote_cq.ring.write_completion(&completion);
+    if remote_cq.publish() {
         nic.fabric
-            .send(route.peer.link, Message::new(WAKE, outlet.inbox.offset));
+            .send(route.peer.link, Message::new(WAKE, remote_cq.header.offset));
     }
     if completion.status != IBV_WC_SUCCESS {
-        route.break_peer(nic);
+        route.fail_remote_qp(nic);
         return failed(if completion.status == IBV_WC_LOC_LEN_ERR {
             IBV_WC_REM_INV_REQ_ERR
         } else {
@@ -100,26 +100,26 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> Attempt {
 }
 
 /// Copies a message into a receive, and returns the receive's status.
-fn fill(nic: &Nic, route: &Route, receive: &Receive, bytes: &[u8]) -> Attempt<ibv_wc_status> {
+fn fill(nic: &Nic, route: &Route, receive: &RecvWr, bytes: &[u8]) -> TransmitResult<ibv_wc_status> {
     let Some(parts) = receive.scatter(bytes) else {
         return Ok(IBV_WC_LOC_LEN_ERR);
     };
-    let domain = route.receives.domain.load(Relaxed);
-    for (span, part) in parts {
+    let domain = route.recv_queue.domain.load(Relaxed);
+    for (sge, part) in parts {
         match route
             .peer
-            .write(&nic.host, &span, domain, IBV_ACCESS_LOCAL_WRITE, part)
+            .write(&nic.host, &sge, domain, IBV_ACCESS_LOCAL_WRITE, part)
         {
             Ok(()) => {}
-            Err(Denied::Key) => return Ok(IBV_WC_LOC_PROT_ERR),
-            Err(Denied::Gone) => return Err(Setback::NoAnswer),
+            Err(AccessError::Protection) => return Ok(IBV_WC_LOC_PROT_ERR),
+            Err(AccessError::PeerExited) => return Err(TransmitError::NoAck),
         }
     }
     Ok(IBV_WC_SUCCESS)
 }
 
 /// Chooses the receive on a tag-matching SRQ. A match lands without its header; anything else lands whole.
-fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> Attempt<Receive> {
+fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> TransmitResult<RecvWr> {
     let completion = &mut arrival.completion;
     let tagged = |opcode: u8| [IBV_TMH_EAGER, IBV_TMH_RNDV].contains(&opcode.into());
     let Some((header, payload)) = arrival
@@ -128,7 +128,7 @@ fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> Attempt<Recei
         .filter(|(header, _)| tagged(header[0]))
     else {
         completion.opcode = IBV_WC_TM_NO_TAG;
-        return route.receives.take().ok_or(Setback::NoReceive);
+        return route.recv_queue.take().ok_or(TransmitError::Rnr);
     };
     if u32::from(header[0]) == IBV_TMH_RNDV {
         report::abort("a rendezvous message was sent, and only eager tag matching is emulated");
@@ -137,8 +137,8 @@ fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> Attempt<Recei
     completion.opcode = IBV_WC_TM_RECV;
     completion.tag = fields as u64;
     completion.app_ctx = (fields >> 64) as u32;
-    match tags.find(completion.tag, route.receives.has_receive()) {
-        Match::Expected { slot, receive } => {
+    match tags.find(completion.tag, route.recv_queue.has_receive()) {
+        TagMatch::Expected { slot, receive } => {
             completion.flags |= IBV_WC_TM_MATCH | IBV_WC_TM_DATA_VALID;
             completion.frees = FREES_TAG;
             completion.amount = slot;
@@ -146,13 +146,13 @@ fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> Attempt<Recei
             arrival.bytes = payload;
             Ok(receive)
         }
-        Match::Unexpected => {
-            let receive = route.receives.take();
+        TagMatch::Unexpected => {
+            let receive = route.recv_queue.take();
             if receive.is_none() {
                 tags.uncount();
             }
-            receive.ok_or(Setback::NoReceive)
+            receive.ok_or(TransmitError::Rnr)
         }
-        Match::NoRoom => Err(Setback::NoReceive),
+        TagMatch::NoRoom => Err(TransmitError::Rnr),
     }
 }

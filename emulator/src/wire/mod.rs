@@ -4,25 +4,25 @@
 pub mod deliver;
 pub mod express;
 pub mod queue;
-pub mod request;
 pub mod route;
+pub mod send_wr;
 pub mod transmit;
 
 use crate::sys::ibv_wc_status;
 
 /// Why a request has not succeeded.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Setback {
+pub enum TransmitError {
     /// The emulator is not ready, which no program should notice.
     Busy,
-    NoReceive,
-    NoAnswer,
+    Rnr,
+    NoAck,
     /// A status and a vendor code.
     Failed(ibv_wc_status, u32),
 }
 
-pub type Attempt<T = ()> = Result<T, Setback>;
+pub type TransmitResult<T = ()> = Result<T, TransmitError>;
 
-pub fn failed<T>(status: ibv_wc_status) -> Attempt<T> {
-    Err(Setback::Failed(status, 0))
+pub fn failed<T>(status: ibv_wc_status) -> TransmitResult<T> {
+    Err(TransmitError::Failed(status, 0))
 }

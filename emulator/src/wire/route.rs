@@ -3,14 +3,14 @@
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::{Attempt, Setback, failed};
+use super::{TransmitError, TransmitResult, failed};
 use crate::fabric::address::Gid;
-use crate::fabric::message::{BROKEN, Message};
+use crate::fabric::message::{Message, QP_ERROR};
 use crate::fabric::peer::Peer;
 use crate::nic::Nic;
+use crate::shared::cq::RemoteCq;
 use crate::shared::directory::LINK_UP;
-use crate::shared::endpoint::Endpoint;
-use crate::shared::inbox::Outlet;
+use crate::shared::queue::MappedQueue;
 use crate::sys::*;
 use crate::verbs::qp::Qp;
 
@@ -25,11 +25,11 @@ pub struct Destination {
 pub struct Route {
     pub peer: Rc<Peer>,
     pub qp_num: u32,
-    pub qp: Rc<Endpoint>,
+    pub qp: Rc<MappedQueue>,
     /// Where the receives are: the QP itself, or an SRQ.
-    pub receives: Rc<Endpoint>,
-    pub receives_num: u32,
-    pub outlet: Option<Rc<Outlet>>,
+    pub recv_queue: Rc<MappedQueue>,
+    pub recv_queue_num: u32,
+    pub remote_cq: Option<Rc<RemoteCq>>,
     pub express: bool,
     pub delay_out: u64,
     pub delay_back: u64,
@@ -37,7 +37,7 @@ pub struct Route {
 
 impl Route {
     /// The route to a QP that is able to answer now.
-    pub fn find(nic: &mut Nic, qp: Qp, destination: Destination) -> Attempt<Rc<Self>> {
+    pub fn find(nic: &mut Nic, qp: Qp, destination: Destination) -> TransmitResult<Rc<Self>> {
         let known = qp.routes.borrow().get(&destination).cloned();
         let route = match known {
             Some(route) => route,
@@ -53,34 +53,34 @@ impl Route {
             || nic.link_is_down()
             || route.peer.host.directory.link.load(SeqCst) != LINK_UP
         {
-            return Err(Setback::NoAnswer);
+            return Err(TransmitError::NoAck);
         }
         match route.qp.state.load(SeqCst) {
             IBV_QPS_RTR | IBV_QPS_RTS => Ok(route),
             // The passive side may send before the other's service thread has read its reply.
-            IBV_QPS_INIT if qp.raw.qp_type() != IBV_QPT_UD => Err(Setback::Busy),
-            _ => Err(Setback::NoAnswer),
+            IBV_QPS_INIT if qp.raw.qp_type() != IBV_QPT_UD => Err(TransmitError::Busy),
+            _ => Err(TransmitError::NoAck),
         }
     }
 
-    fn open(nic: &mut Nic, qp: Qp, destination: Destination) -> Attempt<Self> {
+    fn open(nic: &mut Nic, qp: Qp, destination: Destination) -> TransmitResult<Self> {
         let unreachable = |errno| {
             if errno == libc::ENOMEM {
-                Setback::Busy
+                TransmitError::Busy
             } else {
-                Setback::NoAnswer
+                TransmitError::NoAck
             }
         };
         let peer = nic
             .fabric
             .peer(&nic.host, destination.gid.node)
             .map_err(unreachable)?
-            .ok_or(Setback::Busy)?;
-        let endpoint = |number| {
-            peer.endpoints
-                .get(number, || Endpoint::open(&peer.host, number))
+            .ok_or(TransmitError::Busy)?;
+        let map_queue = |number| {
+            peer.queues
+                .get(number, || MappedQueue::open(&peer.host, number))
         };
-        let target = endpoint(destination.qp_num).map_err(unreachable)?;
+        let target = map_queue(destination.qp_num).map_err(unreachable)?;
         let xrc = qp.raw.qp_type() == IBV_QPT_XRC_SEND;
         let expected_type = if xrc {
             IBV_QPT_XRC_RECV
@@ -88,50 +88,50 @@ impl Route {
             qp.raw.qp_type()
         };
         if target.qp_type.load(Relaxed) != expected_type {
-            return Err(Setback::NoAnswer);
+            return Err(TransmitError::NoAck);
         }
 
-        let receives_num = match target.srq.load(Relaxed) {
+        let recv_queue_num = match target.srq.load(Relaxed) {
             _ if xrc => destination.srq_num,
             0 => destination.qp_num,
             srq => srq,
         };
         let same_domain =
-            |srq: &Rc<Endpoint>| srq.xrc_domain.load(Relaxed) == target.xrc_domain.load(Relaxed);
-        let receives = match endpoint(receives_num) {
-            Ok(receives)
-                if !xrc || receives_num != destination.qp_num && same_domain(&receives) =>
+            |srq: &Rc<MappedQueue>| srq.xrc_domain.load(Relaxed) == target.xrc_domain.load(Relaxed);
+        let recv_queue = match map_queue(recv_queue_num) {
+            Ok(recv_queue)
+                if !xrc || recv_queue_num != destination.qp_num && same_domain(&recv_queue) =>
             {
-                receives
+                recv_queue
             }
             _ if xrc => return failed(IBV_WC_REM_INV_REQ_ERR),
-            _ => return Err(Setback::NoAnswer),
+            _ => return Err(TransmitError::NoAck),
         };
 
         let express = qp.express.eligible && target.takes_express.load(Relaxed) != 0;
-        let lane_owner = match qp.send_cq {
-            Some(cq) if express => Some(cq.inbox.shared.offset),
+        let ring_owner = match qp.send_cq {
+            Some(cq) if express => Some(cq.mapped.header.offset),
             _ => None,
         };
-        let inbox = [&receives, &target]
-            .map(|queue| queue.inbox.load(Relaxed))
+        let cq_offset = [&recv_queue, &target]
+            .map(|queue| queue.recv_cq.load(Relaxed))
             .into_iter()
-            .find(|inbox| *inbox != 0);
-        let outlet = |inbox| {
-            peer.outlets.get((inbox, lane_owner), || {
-                Outlet::open(&peer.host, inbox, nic.fabric.node, express)
+            .find(|cq_offset| *cq_offset != 0);
+        let remote_cq = |cq_offset| {
+            peer.cqs.get((cq_offset, ring_owner), || {
+                RemoteCq::open(&peer.host, cq_offset, nic.fabric.node, express)
             })
         };
-        let here = &nic.host.directory;
-        let there = &peer.host.directory;
+        let local = &nic.host.directory;
+        let remote = &peer.host.directory;
         Ok(Self {
-            outlet: inbox.map(outlet).transpose().map_err(unreachable)?,
-            delay_out: here.delay_towards(there, destination.gid.tag),
-            delay_back: there.delay_towards(here, qp.address_tag.get()),
+            remote_cq: cq_offset.map(remote_cq).transpose().map_err(unreachable)?,
+            delay_out: local.delay_towards(remote, destination.gid.ip_bits),
+            delay_back: remote.delay_towards(local, qp.ip_bits.get()),
             qp_num: destination.qp_num,
             qp: target,
-            receives,
-            receives_num,
+            recv_queue,
+            recv_queue_num,
             express,
             peer,
         })
@@ -142,16 +142,16 @@ impl Route {
     }
 
     /// Puts the peer's QP into the error state, as its NIC would on refusing a request.
-    pub fn break_peer(&self, nic: &mut Nic) {
+    pub fn fail_remote_qp(&self, nic: &mut Nic) {
         self.qp.state.store(IBV_QPS_ERR, SeqCst);
         nic.fabric
-            .send(self.peer.link, Message::new(BROKEN, self.qp_num.into()));
+            .send(self.peer.link, Message::new(QP_ERROR, self.qp_num.into()));
     }
 
     /// The protection domain in which the peer checks keys. An XRC QP has none, and uses its SRQ's.
     pub fn domain(&self) -> u32 {
         if self.qp.qp_type.load(Relaxed) == IBV_QPT_XRC_RECV {
-            self.receives.domain.load(Relaxed)
+            self.recv_queue.domain.load(Relaxed)
         } else {
             self.qp.domain.load(Relaxed)
         }

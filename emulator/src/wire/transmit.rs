@@ -3,24 +3,24 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::deliver::{Arrival, GRH_BYTES, check_room, deliver};
-use super::request::{Operation, Payload, Request};
 use super::route::{Destination, Route};
-use super::{Attempt, Setback, express, failed};
+use super::send_wr::{Operation, Payload, SendWr};
+use super::{TransmitError, TransmitResult, express, failed};
 use crate::clock;
 use crate::fabric::address::Gid;
-use crate::fabric::peer::Denied;
+use crate::fabric::peer::AccessError;
 use crate::fault::Fault;
 use crate::nic::Nic;
 use crate::settings::SETTINGS;
-use crate::shared::completion::Completion;
-use crate::shared::endpoint::Receive;
+use crate::shared::cqe::Cqe;
+use crate::shared::queue::RecvWr;
 use crate::sys::*;
 use crate::verbs::qp::Qp;
 
 /// True times: when a request left, and when it completes.
 #[derive(Clone, Copy, Default)]
 pub struct Timing {
-    pub left: u64,
+    pub posted: u64,
     pub due: u64,
 }
 
@@ -31,108 +31,105 @@ pub struct Datagram {
     bytes: Vec<u8>,
 }
 
-pub fn transmit(nic: &mut Nic, qp: Qp, request: &Request) -> Attempt<Timing> {
-    let left = clock::now();
-    check_local_keys(nic, qp, request)?;
+pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr) -> TransmitResult<Timing> {
+    let posted = clock::now();
+    check_local_keys(nic, qp, wr)?;
     if qp.raw.qp_type() == IBV_QPT_UD {
-        return send_datagram(nic, qp, request, left).map(|()| Timing { left, due: left });
+        return send_datagram(nic, qp, wr, posted).map(|()| Timing {
+            posted,
+            due: posted,
+        });
     }
-    let route = Route::find(nic, qp, request.destination)?;
-    let due = left + route.delay_out + route.delay_back;
+    let route = Route::find(nic, qp, wr.destination)?;
+    let due = posted + route.delay_out + route.delay_back;
     if route.express
-        && let Some(sent) = express::transmit(qp, &route, request)
+        && let Some(sent) = express::transmit(qp, &route, wr)
     {
-        return sent.map(|()| Timing { left, due });
+        return sent.map(|()| Timing { posted, due });
     }
 
     // Before the message, which the peer may answer at once.
-    route.qp.heard.store(1, Relaxed);
-    let completion = completion(nic, qp, &route, request.imm, left, request.len as usize);
+    route.qp.has_received.store(1, Relaxed);
+    let completion = completion(nic, qp, &route, wr.imm, posted, wr.len as usize);
     let arrival = |opcode, bytes, forced_error| Arrival {
-        completion: Completion {
+        completion: Cqe {
             opcode,
             ..completion
         },
         bytes,
-        posted_len: request.len as usize,
+        posted_len: wr.len as usize,
         forced_error,
     };
-    if let Some(fault) = request.faults.error {
+    if let Some(fault) = wr.faults.error {
         return Err(inject(
             nic,
             &route,
-            request,
+            wr,
             fault,
             arrival(IBV_WC_RECV, &[], Some(IBV_WC_LOC_LEN_ERR)),
         ));
     }
     let bytes;
-    let result = match request.operation {
+    let result = match wr.operation {
         Operation::Send => {
-            bytes = request.bytes();
+            bytes = wr.bytes();
             deliver(nic, &route, arrival(IBV_WC_RECV, &bytes, None))
         }
-        Operation::Write if request.imm.is_some() => write_with_imm(
+        Operation::Write if wr.imm.is_some() => write_with_imm(
             nic,
             &route,
-            request,
+            wr,
             arrival(IBV_WC_RECV_RDMA_WITH_IMM, &[], None),
         ),
-        Operation::Write => write(
-            nic,
-            &route,
-            request,
-            IBV_ACCESS_REMOTE_WRITE,
-            &request.bytes(),
-        ),
+        Operation::Write => write(nic, &route, wr, IBV_ACCESS_REMOTE_WRITE, &wr.bytes()),
         Operation::Read => {
-            read(nic, &route, request, IBV_ACCESS_REMOTE_READ).map(|bytes| land(request, &bytes))
+            read(nic, &route, wr, IBV_ACCESS_REMOTE_READ).map(|bytes| scatter_response(wr, &bytes))
         }
-        Operation::FetchAdd(add) => atomic(nic, &route, request, |old| old.wrapping_add(add)),
-        Operation::CompareSwap(compare, swap) => atomic(nic, &route, request, |old| {
-            if old == compare { swap } else { old }
-        }),
+        Operation::FetchAdd(add) => atomic(nic, &route, wr, |old| old.wrapping_add(add)),
+        Operation::CompareSwap(compare, swap) => {
+            atomic(
+                nic,
+                &route,
+                wr,
+                |old| {
+                    if old == compare { swap } else { old }
+                },
+            )
+        }
     };
     if route.express {
         express::resume(qp, &route);
     }
-    if result == Err(Setback::NoReceive) && SETTINGS.profile.is_iwarp() {
-        route.break_peer(nic);
+    if result == Err(TransmitError::Rnr) && SETTINGS.profile.is_iwarp() {
+        route.fail_remote_qp(nic);
         return failed(IBV_WC_REM_INV_REQ_ERR);
     }
-    result.map(|()| Timing { left, due })
+    result.map(|()| Timing { posted, due })
 }
 
-fn check_local_keys(nic: &Nic, qp: Qp, request: &Request) -> Attempt {
-    let access = match request.operation {
+fn check_local_keys(nic: &Nic, qp: Qp, wr: &SendWr) -> TransmitResult {
+    let access = match wr.operation {
         Operation::Send | Operation::Write => 0,
         // iWARP's read response is a write from the peer.
         _ if SETTINGS.profile.is_iwarp() => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
         _ => IBV_ACCESS_LOCAL_WRITE,
     };
-    let allowed = |span| {
+    let allowed = |sge| {
         nic.host
             .directory
-            .allows(span, qp.endpoint.domain.load(Relaxed), access)
+            .allows(sge, qp.mapped.domain.load(Relaxed), access)
     };
-    match &request.payload {
+    match &wr.payload {
         Payload::Registered(list) if !list.iter().all(allowed) => failed(IBV_WC_LOC_PROT_ERR),
         _ => Ok(()),
     }
 }
 
 /// The receiver's completion, as far as the sender knows it.
-fn completion(
-    nic: &Nic,
-    qp: Qp,
-    route: &Route,
-    imm: Option<u32>,
-    left: u64,
-    len: usize,
-) -> Completion {
-    Completion {
-        due: left + route.delay_out,
-        posted: left,
+fn completion(nic: &Nic, qp: Qp, route: &Route, imm: Option<u32>, posted: u64, len: usize) -> Cqe {
+    Cqe {
+        due: posted + route.delay_out,
+        posted,
         opcode: IBV_WC_RECV,
         flags: if imm.is_some() { IBV_WC_WITH_IMM } else { 0 },
         imm: imm.unwrap_or(0),
@@ -140,7 +137,7 @@ fn completion(
         src_qp: qp.raw.qp_num(),
         slid: crate::verbs::device::lid(nic.fabric.node).into(),
         round_trip_ns: (route.delay_out + route.delay_back) as u32,
-        ..Completion::default()
+        ..Cqe::default()
     }
 }
 
@@ -148,11 +145,11 @@ fn completion(
 fn inject(
     nic: &mut Nic,
     route: &Route,
-    request: &Request,
+    wr: &SendWr,
     fault: &Fault,
     too_long: Arrival,
-) -> Setback {
-    if fault.status == IBV_WC_REM_INV_REQ_ERR && matches!(request.operation, Operation::Send) {
+) -> TransmitError {
+    if fault.status == IBV_WC_REM_INV_REQ_ERR && matches!(wr.operation, Operation::Send) {
         // This fails, as it is meant to.
         let _ = deliver(nic, route, too_long);
     }
@@ -163,155 +160,152 @@ fn inject(
     ]
     .contains(&fault.status)
     {
-        route.break_peer(nic);
+        route.fail_remote_qp(nic);
     }
-    Setback::Failed(fault.status, fault.vendor)
+    TransmitError::Failed(fault.status, fault.vendor)
 }
 
 fn access_remote(
     nic: &mut Nic,
     route: &Route,
     access: u32,
-    copy: impl FnOnce(&Nic) -> Result<(), Denied>,
-) -> Attempt {
+    copy: impl FnOnce(&Nic) -> Result<(), AccessError>,
+) -> TransmitResult {
     let enabled = route.qp.access.load(Relaxed) & access != 0;
-    let copied = if enabled { copy(nic) } else { Err(Denied::Key) };
+    let copied = if enabled {
+        copy(nic)
+    } else {
+        Err(AccessError::Protection)
+    };
     match copied {
         Ok(()) => Ok(()),
-        Err(Denied::Gone) => Err(Setback::NoAnswer),
-        Err(Denied::Key) => {
-            route.break_peer(nic);
+        Err(AccessError::PeerExited) => Err(TransmitError::NoAck),
+        Err(AccessError::Protection) => {
+            route.fail_remote_qp(nic);
             failed(IBV_WC_REM_ACCESS_ERR)
         }
     }
 }
 
-fn write(nic: &mut Nic, route: &Route, request: &Request, access: u32, bytes: &[u8]) -> Attempt {
+fn write(nic: &mut Nic, route: &Route, wr: &SendWr, access: u32, bytes: &[u8]) -> TransmitResult {
     access_remote(nic, route, access, |nic| {
         route
             .peer
-            .write(&nic.host, &request.remote, route.domain(), access, bytes)
+            .write(&nic.host, &wr.remote, route.domain(), access, bytes)
     })
 }
 
 /// Checks for a receive before writing, so that an RNR retry does not write twice.
-fn write_with_imm(nic: &mut Nic, route: &Route, request: &Request, arrival: Arrival) -> Attempt {
+fn write_with_imm(nic: &mut Nic, route: &Route, wr: &SendWr, arrival: Arrival) -> TransmitResult {
     check_room(route)?;
-    if !route.receives.has_receive() {
-        return Err(Setback::NoReceive);
+    if !route.recv_queue.has_receive() {
+        return Err(TransmitError::Rnr);
     }
-    write(
-        nic,
-        route,
-        request,
-        IBV_ACCESS_REMOTE_WRITE,
-        &request.bytes(),
-    )?;
+    write(nic, route, wr, IBV_ACCESS_REMOTE_WRITE, &wr.bytes())?;
     deliver(nic, route, arrival)
 }
 
-fn read(nic: &mut Nic, route: &Route, request: &Request, access: u32) -> Attempt<Vec<u8>> {
-    let mut bytes = vec![0; request.len as usize];
+fn read(nic: &mut Nic, route: &Route, wr: &SendWr, access: u32) -> TransmitResult<Vec<u8>> {
+    let mut bytes = vec![0; wr.len as usize];
     access_remote(nic, route, access, |_| {
         route
             .peer
-            .read(&request.remote, route.domain(), access, &mut bytes)
+            .read(&wr.remote, route.domain(), access, &mut bytes)
     })?;
     Ok(bytes)
 }
 
-fn atomic(nic: &mut Nic, route: &Route, request: &Request, change: impl Fn(u64) -> u64) -> Attempt {
-    if !request.remote.addr.is_multiple_of(8) {
-        route.break_peer(nic);
+fn atomic(
+    nic: &mut Nic,
+    route: &Route,
+    wr: &SendWr,
+    change: impl Fn(u64) -> u64,
+) -> TransmitResult {
+    if !wr.remote.addr.is_multiple_of(8) {
+        route.fail_remote_qp(nic);
         return failed(IBV_WC_REM_INV_REQ_ERR);
     }
-    let old = read(nic, route, request, IBV_ACCESS_REMOTE_ATOMIC)?;
+    let old = read(nic, route, wr, IBV_ACCESS_REMOTE_ATOMIC)?;
     let new = change(u64::from_ne_bytes(
         old[..].try_into().expect("an atomic is 8 bytes long"),
     ));
-    write(
-        nic,
-        route,
-        request,
-        IBV_ACCESS_REMOTE_ATOMIC,
-        &new.to_ne_bytes(),
-    )?;
-    land(request, &old);
+    write(nic, route, wr, IBV_ACCESS_REMOTE_ATOMIC, &new.to_ne_bytes())?;
+    scatter_response(wr, &old);
     Ok(())
 }
 
 /// Puts what a read or an atomic fetched into the request's own buffers.
-fn land(request: &Request, bytes: &[u8]) {
-    let Payload::Registered(spans) = request.payload else {
+fn scatter_response(wr: &SendWr, bytes: &[u8]) {
+    let Payload::Registered(sges) = wr.payload else {
         return;
     };
-    for (span, part) in (Receive { wr_id: 0, spans })
+    for (sge, part) in (RecvWr { wr_id: 0, sges })
         .scatter(bytes)
         .into_iter()
         .flatten()
     {
         // SAFETY: the key has shown that this is registered memory of the program's.
-        unsafe { (span.addr as *mut u8).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+        unsafe { (sge.addr as *mut u8).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
     }
-    if let Some(fault) = request.faults.corrupt
-        && spans[0].length > 0
+    if let Some(fault) = wr.faults.corrupt
+        && sges[0].length > 0
     {
         // SAFETY: a byte of the first span.
         unsafe {
-            *(spans[0].addr as *mut u8).add(fault.offset.min(spans[0].length as usize - 1)) ^= 0xff
+            *(sges[0].addr as *mut u8).add(fault.offset.min(sges[0].length as usize - 1)) ^= 0xff
         };
     }
 }
 
-fn send_datagram(nic: &mut Nic, qp: Qp, request: &Request, left: u64) -> Attempt {
-    if let Some(fault) = request.faults.error {
-        return Err(Setback::Failed(fault.status, fault.vendor));
+fn send_datagram(nic: &mut Nic, qp: Qp, wr: &SendWr, posted: u64) -> TransmitResult {
+    if let Some(fault) = wr.faults.error {
+        return Err(TransmitError::Failed(fault.status, fault.vendor));
     }
-    if request.len as usize > SETTINGS.profile.mtu_bytes() {
+    if wr.len as usize > SETTINGS.profile.mtu_bytes() {
         return failed(IBV_WC_LOC_LEN_ERR);
     }
     let source = Gid {
         node: nic.fabric.node,
-        tag: qp.address_tag.get(),
+        ip_bits: qp.ip_bits.get(),
     };
-    let destination = request.destination;
-    let [length_high, length_low] = (request.len as u16).to_be_bytes();
+    let destination = wr.destination;
+    let [length_high, length_low] = (wr.len as u16).to_be_bytes();
     let grh_start = [0x60, 0, 0, 0, length_high, length_low, 0x1b, 64];
     let bytes = [
         &grh_start[..],
         &source.to_bytes(),
         &destination.gid.to_bytes(),
-        &request.bytes(),
+        &wr.bytes(),
     ]
     .concat();
     let datagram = Datagram {
         destination,
-        imm: request.imm,
+        imm: wr.imm,
         bytes,
     };
-    if request.faults.swap && qp.overtaken.borrow().is_none() {
-        qp.overtaken.replace(Some(datagram));
-    } else if !request.faults.drop {
+    if wr.faults.swap && qp.delayed_datagram.borrow().is_none() {
+        qp.delayed_datagram.replace(Some(datagram));
+    } else if !wr.faults.drop {
         // Losing a datagram is no error, but one must not be lost just because the emulator is not ready.
-        if land_datagram(nic, qp, &datagram, left) == Err(Setback::Busy) {
-            return Err(Setback::Busy);
+        if deliver_datagram(nic, qp, &datagram, posted) == Err(TransmitError::Busy) {
+            return Err(TransmitError::Busy);
         }
-        if request.faults.duplicate {
-            let _ = land_datagram(nic, qp, &datagram, left);
+        if wr.faults.duplicate {
+            let _ = deliver_datagram(nic, qp, &datagram, posted);
         }
-        if let Some(delayed) = qp.overtaken.take() {
-            let _ = land_datagram(nic, qp, &delayed, left);
+        if let Some(delayed) = qp.delayed_datagram.take() {
+            let _ = deliver_datagram(nic, qp, &delayed, posted);
         }
     }
     Ok(())
 }
 
-fn land_datagram(nic: &mut Nic, qp: Qp, datagram: &Datagram, left: u64) -> Attempt {
+fn deliver_datagram(nic: &mut Nic, qp: Qp, datagram: &Datagram, posted: u64) -> TransmitResult {
     let route = Route::find(nic, qp, datagram.destination)?;
     if route.qp.qkey.load(Relaxed) != datagram.destination.qkey {
-        return Err(Setback::NoAnswer);
+        return Err(TransmitError::NoAck);
     }
-    let mut completion = completion(nic, qp, &route, datagram.imm, left, datagram.bytes.len());
+    let mut completion = completion(nic, qp, &route, datagram.imm, posted, datagram.bytes.len());
     completion.flags |= IBV_WC_GRH;
     let bytes = &datagram.bytes;
     let posted_len = datagram.bytes.len() - GRH_BYTES;

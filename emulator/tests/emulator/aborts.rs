@@ -2,32 +2,32 @@
 
 use std::ptr::null_mut;
 
-use crate::rig::*;
 use crate::scenario::{aborts, passes};
+use crate::support::*;
 use crate::sys::*;
 
 #[test]
 fn end_poll_after_an_empty_start() {
     aborts("", "end_poll without a successful start_poll", || {
-        let (_, server) = pair(STAMPED);
-        assert_eq!(server.receives.start_poll(), libc::ENOENT);
-        server.receives.end_poll();
+        let (_, server) = pair(TIMESTAMPED);
+        assert_eq!(server.recv_cq.start_poll(), libc::ENOENT);
+        server.recv_cq.end_poll();
     });
 }
 
 #[test]
 fn a_batch_left_open() {
     aborts("", "start_poll was not paired with end_poll", || {
-        let (_, server) = pair_with_message(STAMPED);
-        server.receives.await_batch();
-        server.receives.start_poll();
+        let (_, server) = pair_with_message(TIMESTAMPED);
+        server.recv_cq.await_batch();
+        server.recv_cq.start_poll();
     });
 }
 
 #[test]
 fn a_null_poll_attribute() {
     aborts("", "null attribute", || {
-        let cq = pair(STAMPED).1.receives;
+        let cq = pair(TIMESTAMPED).1.recv_cq;
         c!(cq.ex().start_poll.unwrap()(cq.0.cast(), null_mut()));
     });
 }
@@ -35,10 +35,13 @@ fn a_null_poll_attribute() {
 #[test]
 fn a_post_inside_a_batch() {
     let post_in_batch = |depth| {
-        let (client, server) = pair(Plan { depth, ..STAMPED });
-        server.expect_messages(1, 64);
+        let (client, server) = pair(Config {
+            depth,
+            ..TIMESTAMPED
+        });
+        server.post_receives(1, 64);
         client.send(1, b"hello");
-        client.sends.await_batch();
+        client.send_cq.await_batch();
         client.send(2, b"one");
         client.send(3, b"two");
     };
@@ -57,7 +60,7 @@ fn a_field_that_was_not_requested() {
         "",
         "read_byte_len on a CQ where that field was not requested",
         || {
-            let cq = pair_with_message(STAMPED).1.receives;
+            let cq = pair_with_message(TIMESTAMPED).1.recv_cq;
             cq.next_field(cq.ex().read_byte_len);
         },
     );
@@ -69,7 +72,7 @@ fn a_stamp_of_a_failed_completion() {
         "FAULT=send-error=1",
         "timestamp was read from a failed completion",
         || {
-            pair_with_message(STAMPED).0.sends.next_stamp();
+            pair_with_message(TIMESTAMPED).0.send_cq.next_stamp();
         },
     );
 }
@@ -80,10 +83,10 @@ fn an_overrun_cq() {
         "DELAY_NS=0",
         "CQ overrun: 3 completions in a queue of 2",
         || {
-            let (client, server) = pair(Plan { cqe: 2, ..RC });
-            server.expect_messages(3, 64);
+            let (client, server) = pair(Config { cqe: 2, ..RC });
+            server.post_receives(3, 64);
             (0..3).for_each(|wr_id| client.send(wr_id, b"hello"));
-            server.receives.poll();
+            server.recv_cq.poll();
         },
     );
 }
@@ -91,14 +94,14 @@ fn an_overrun_cq() {
 #[test]
 fn destroying_a_cq_with_an_unacknowledged_event() {
     aborts("", "ibv_destroy_cq with unacknowledged events", || {
-        let (client, server) = pair(Plan {
+        let (client, server) = pair(Config {
             channel: true,
             ..RC
         });
-        server.receives.arm();
-        server.expect_messages(1, 64);
+        server.recv_cq.arm();
+        server.post_receives(1, 64);
         client.send(1, b"hello");
-        server.receives.get_event();
+        server.recv_cq.get_event();
         server.destroy();
     });
 }
@@ -120,9 +123,9 @@ fn the_passive_side_sending_first_on_iwarp() {
     });
     passes("iwarp", || {
         let (client, server) = pair_with_message(RC);
-        client.expect_messages(1, 64);
+        client.post_receives(1, 64);
         server.send(2, b"reply");
-        assert_eq!(client.receives.outcome(), (0, IBV_WC_SUCCESS));
+        assert_eq!(client.recv_cq.next_status(), (0, IBV_WC_SUCCESS));
     });
 }
 

@@ -1,7 +1,7 @@
 //! rdma_cm, and the lifetimes of objects.
 
-use crate::rig::*;
 use crate::scenario::{passes, reports};
+use crate::support::*;
 use crate::sys::*;
 
 #[test]
@@ -33,7 +33,7 @@ fn one_listener_serves_both_families_and_holds_its_port() {
             Err(libc::EADDRINUSE)
         );
         for (address, family) in [("127.0.0.9", libc::AF_INET), ("::1", libc::AF_INET6)] {
-            End::dialling(Plan { address, ..RC });
+            Endpoint::connecting(Config { address, ..RC });
             let peer = listener.next_request().raw().route.addr.__bindgen_anon_2;
             assert_eq!(c!(peer.dst_addr.sa_family), family as u16);
         }
@@ -45,10 +45,10 @@ fn private_data_is_padded_except_on_iwarp() {
     for (profile, lengths) in [("mlx5", [56, 196]), ("iwarp", [3, 3])] {
         passes(profile, || {
             let listener = Id::listening(RC);
-            let client = End::new(Id::new(RC).resolve(RC), RC);
+            let client = Endpoint::new(Id::new(RC).resolve(RC), RC);
             assert_eq!(client.id.connect(RC, b"ask"), 0);
             let request = listener.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
-            End::new(Id(request.raw.id), RC).id.accept(RC, b"yes");
+            Endpoint::new(Id(request.raw.id), RC).id.accept(RC, b"yes");
             let reply = client.id.expect(RDMA_CM_EVENT_ESTABLISHED);
             assert_eq!(
                 [&request.private[..3], &reply.private[..3]],
@@ -77,11 +77,11 @@ fn refusals_look_as_they_do_on_each_network() {
             [-libc::ECONNREFUSED; 2],
         ),
     ];
-    for (profile, plan, kind, statuses) in cases {
+    for (profile, config, kind, statuses) in cases {
         passes(profile, || {
-            let nobody = End::dialling(plan).id.expect(kind);
-            let listener = Id::listening(plan);
-            let client = End::dialling(plan);
+            let nobody = Endpoint::connecting(config).id.expect(kind);
+            let listener = Id::listening(config);
+            let client = Endpoint::connecting(config);
             assert_eq!(
                 c!(rdma_reject(
                     listener.next_request().0,
@@ -101,14 +101,14 @@ fn refusals_look_as_they_do_on_each_network() {
 fn only_its_own_disconnect_flushes_a_qp() {
     passes("", || {
         let (client, server) = pair(RC);
-        server.expect_messages(2, 64);
+        server.post_receives(2, 64);
         assert_eq!(c!(rdma_disconnect(client.id.0)), 0);
         client.id.expect(RDMA_CM_EVENT_DISCONNECTED);
         server.id.expect(RDMA_CM_EVENT_DISCONNECTED);
-        assert!(server.receives.poll().is_none());
+        assert!(server.recv_cq.poll().is_none());
         assert_eq!(c!(rdma_disconnect(server.id.0)), 0);
         assert_eq!(
-            [(); 2].map(|()| server.receives.outcome()),
+            [(); 2].map(|()| server.recv_cq.next_status()),
             [0, 1].map(|wr_id| (wr_id, IBV_WC_WR_FLUSH_ERR))
         );
     });
@@ -117,15 +117,15 @@ fn only_its_own_disconnect_flushes_a_qp() {
 #[test]
 fn objects_in_use_cannot_be_destroyed() {
     passes("", || {
-        let (_, server) = pair(Plan {
+        let (_, server) = pair(Config {
             channel: true,
-            receives: Receives::Shared,
+            recv_queue: RecvQueue::Srq,
             ..RC
         });
         assert_eq!(c!(ibv_destroy_srq(server.srq)), libc::EBUSY);
-        assert_eq!(c!(ibv_destroy_cq(server.sends.0)), libc::EBUSY);
+        assert_eq!(c!(ibv_destroy_cq(server.send_cq.0)), libc::EBUSY);
         assert_eq!(
-            c!(ibv_destroy_comp_channel((*server.sends.0).channel)),
+            c!(ibv_destroy_comp_channel((*server.send_cq.0).channel)),
             libc::EBUSY
         );
         assert_eq!(c!(ibv_dealloc_pd(server.pd)), libc::EBUSY);
@@ -140,9 +140,9 @@ fn leaks_are_reported_at_exit() {
         || pair(RC).0.destroy(),
     );
     reports("LEAKS=1", "no leaks", || {
-        <[End; 2]>::from(pair_with_message(RC))
+        <[Endpoint; 2]>::from(pair_with_message(RC))
             .into_iter()
-            .for_each(End::destroy)
+            .for_each(Endpoint::destroy)
     });
 }
 
@@ -156,7 +156,7 @@ fn the_locked_memory_limit_can_be_enforced() {
         };
         assert_eq!(c!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit)), 0);
         assert_eq!(
-            (End::without_qp(id, RC).mr.is_null(), errno()),
+            (Endpoint::without_qp(id, RC).mr.is_null(), errno()),
             (true, libc::ENOMEM)
         );
     });

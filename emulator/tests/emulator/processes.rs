@@ -2,14 +2,14 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::rig::*;
 use crate::scenario::{eventually, passes};
+use crate::support::*;
 use crate::sys::*;
 
 /// A process that starts on its body when told to. It must be made before this one's first call to the emulator.
-struct Child(libc::pid_t);
+struct ForkedChild(libc::pid_t);
 
-impl Child {
+impl ForkedChild {
     fn stopped(body: impl FnOnce()) -> Self {
         let child = Self(c!(libc::fork()));
         if child.0 == 0 {
@@ -46,20 +46,20 @@ impl Child {
 #[test]
 fn a_stopped_receivers_buffers_still_complete() {
     passes("", || {
-        let receiver = Child::stopped(|| {
-            let end = End::dialling(RC).established();
-            end.expect_messages(3, 64);
+        let receiver = ForkedChild::stopped(|| {
+            let endpoint = Endpoint::connecting(RC).established();
+            endpoint.post_receives(3, 64);
             c!(libc::raise(libc::SIGSTOP));
-            assert_eq!([(); 3].map(|()| end.receives.next().byte_len), [5; 3]);
-            assert_eq!(end.load(128, 5), b"hello");
+            assert_eq!([(); 3].map(|()| endpoint.recv_cq.next().byte_len), [5; 3]);
+            assert_eq!(endpoint.load(128, 5), b"hello");
         });
         let listener = Id::listening(RC);
         receiver.resume();
-        let sender = End::accepting(listener, RC).established();
+        let sender = Endpoint::accepting(listener, RC).established();
         receiver.wait();
         for wr_id in 0..3 {
             sender.send(wr_id, b"hello");
-            assert_eq!(sender.sends.outcome(), (wr_id, IBV_WC_SUCCESS));
+            assert_eq!(sender.send_cq.next_status(), (wr_id, IBV_WC_SUCCESS));
         }
         receiver.resume();
         assert_eq!(receiver.wait(), 0);
@@ -69,53 +69,53 @@ fn a_stopped_receivers_buffers_still_complete() {
 #[test]
 fn a_killed_peer_disconnects_and_sends_run_out_of_retries() {
     passes("", || {
-        let peer = Child::stopped(flood);
+        let peer = ForkedChild::stopped(flood);
         let listener = Id::listening(RC);
         peer.resume();
-        let end = End::accepting(listener, RC).established();
+        let endpoint = Endpoint::accepting(listener, RC).established();
         peer.signal(libc::SIGKILL);
-        end.id.expect(RDMA_CM_EVENT_DISCONNECTED);
-        end.send(1, b"hello");
-        assert_eq!(end.sends.outcome(), (1, IBV_WC_RETRY_EXC_ERR));
+        endpoint.id.expect(RDMA_CM_EVENT_DISCONNECTED);
+        endpoint.send(1, b"hello");
+        assert_eq!(endpoint.send_cq.next_status(), (1, IBV_WC_RETRY_EXC_ERR));
     });
 }
 
 fn flood() {
-    let end = End::dialling(RC).established();
-    end.store(0, &[1; 64]);
+    let endpoint = Endpoint::connecting(RC).established();
+    endpoint.store(0, &[1; 64]);
     loop {
-        end.post(0, &[end.span(0, 64)], |_| ());
-        end.sends.poll();
+        endpoint.post(0, &[endpoint.sge(0, 64)], |_| ());
+        endpoint.send_cq.poll();
     }
 }
 
 #[test]
 fn a_sender_stopped_at_any_instant_holds_up_no_other() {
     passes("", || {
-        let senders = [(); 2].map(|()| Child::stopped(flood));
+        let senders = [(); 2].map(|()| ForkedChild::stopped(flood));
         let listener = Id::listening(RC);
-        let plan = Plan {
-            receives: Receives::Shared,
+        let config = Config {
+            recv_queue: RecvQueue::Srq,
             ..RC
         };
         senders[0].resume();
-        let server = End::accepting(listener, plan);
+        let server = Endpoint::accepting(listener, config);
         senders[1].resume();
-        let second = server.with_qp(listener.next_request(), plan).unwrap();
-        second.id.accept(plan, b"");
-        server.expect_messages(32, 64);
-        let receive_from = |end: End| loop {
-            let wc = server.receives.next();
-            server.post_receive(0, &[server.span(0, 64)]);
-            if wc.qp_num == c!((*end.id.raw().qp).qp_num) {
+        let second = server.with_qp(listener.next_request(), config).unwrap();
+        second.id.accept(config, b"");
+        server.post_receives(32, 64);
+        let receive_from = |endpoint: Endpoint| loop {
+            let wc = server.recv_cq.next();
+            server.post_receive(0, &[server.sge(0, 64)]);
+            if wc.qp_num == c!((*endpoint.id.raw().qp).qp_num) {
                 break assert_eq!(wc.status, IBV_WC_SUCCESS);
             }
         };
         senders[1].signal(libc::SIGSTOP);
         for _ in 0..5 {
-            for (running, end) in senders.iter().zip([server, second]) {
+            for (running, endpoint) in senders.iter().zip([server, second]) {
                 running.resume();
-                (0..100).for_each(|_| receive_from(end));
+                (0..100).for_each(|_| receive_from(endpoint));
                 running.signal(libc::SIGSTOP);
             }
         }
@@ -136,33 +136,34 @@ fn a_thousand_connections_need_few_descriptors() {
                 )),
                 0
             );
-            let plan = Plan { cqe: 2000, ..RC };
-            let (client, server) = pair(plan);
-            let listener = Id::listening(plan);
+            let config = Config { cqe: 2000, ..RC };
+            let (client, server) = pair(config);
+            let listener = Id::listening(config);
             let ids: Vec<_> = (0..1100)
-                .map(|_| Id::on(client.id.raw().channel, plan).resolve(plan))
+                .map(|_| Id::on(client.id.raw().channel, config).resolve(config))
                 .collect();
             let clients: Vec<_> = ids
                 .into_iter()
-                .map(|id| client.with_qp(id, plan).unwrap())
+                .map(|id| client.with_qp(id, config).unwrap())
                 .collect();
             clients
                 .iter()
-                .for_each(|client| assert_eq!(client.id.connect(plan, b""), 0));
+                .for_each(|client| assert_eq!(client.id.connect(config, b""), 0));
             let ids: Vec<_> = (0..1100)
                 .map(|_| Id(listener.expect(RDMA_CM_EVENT_CONNECT_REQUEST).raw.id))
                 .collect();
             for (wr_id, id) in (0..).zip(ids) {
                 server
-                    .with_qp(id, plan)
+                    .with_qp(id, config)
                     .unwrap()
-                    .post_receive(wr_id, &[server.span(0, 64)]);
-                id.accept(plan, b"");
+                    .post_receive(wr_id, &[server.sge(0, 64)]);
+                id.accept(config, b"");
             }
-            let clients: Vec<_> = clients.into_iter().map(End::established).collect();
+            let clients: Vec<_> = clients.into_iter().map(Endpoint::established).collect();
             clients.iter().for_each(|client| client.send(0, b"hello"));
-            (0..1100)
-                .for_each(|wr_id| assert_eq!(server.receives.outcome(), (wr_id, IBV_WC_SUCCESS)));
+            (0..1100).for_each(|wr_id| {
+                assert_eq!(server.recv_cq.next_status(), (wr_id, IBV_WC_SUCCESS))
+            });
         });
     }
 }
@@ -194,19 +195,19 @@ fn resources() -> (usize, usize, u64) {
 #[test]
 fn clients_leave_nothing_behind_in_a_server() {
     passes("", || {
-        let clients = [(); 20].map(|()| Child::stopped(flood));
+        let clients = [(); 20].map(|()| ForkedChild::stopped(flood));
         let listener = Id::listening(RC);
         let idle = resources();
         let mut blocks = None;
         for client in clients {
             client.resume();
-            let end = End::accepting(listener, RC).established();
-            end.expect_messages(1, 64);
-            end.send(0, b"never received");
-            assert_eq!(end.receives.outcome(), (0, IBV_WC_SUCCESS));
+            let endpoint = Endpoint::accepting(listener, RC).established();
+            endpoint.post_receives(1, 64);
+            endpoint.send(0, b"never received");
+            assert_eq!(endpoint.recv_cq.next_status(), (0, IBV_WC_SUCCESS));
             client.signal(libc::SIGKILL);
-            end.id.expect(RDMA_CM_EVENT_DISCONNECTED);
-            end.destroy();
+            endpoint.id.expect(RDMA_CM_EVENT_DISCONNECTED);
+            endpoint.destroy();
             let after =
                 eventually(|| Some(resources()).filter(|now| (now.0, now.1) == (idle.0, idle.1)));
             assert_eq!(after.2, *blocks.get_or_insert(after.2));

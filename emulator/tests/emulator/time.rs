@@ -1,11 +1,11 @@
 //! The wire's delays and each profile's clock. No test needs the machine to be quick.
 
-use crate::rig::*;
 use crate::scenario::passes;
+use crate::support::*;
 use crate::sys::*;
 
-fn query_clock(end: End) -> u64 {
-    let context = end.id.raw().verbs;
+fn query_clock(endpoint: Endpoint) -> u64 {
+    let context = endpoint.id.raw().verbs;
     let mut values = ibv_values_ex {
         comp_mask: 1,
         ..Default::default()
@@ -30,24 +30,24 @@ fn stamps_are_the_post_time_plus_the_delays() {
     ];
     for (settings, delay) in cases {
         passes(&format!("CLOCK_KHZ=1000000 {settings}"), || {
-            for (plan, round_trip) in [
-                (STAMPED, 2 * delay),
+            for (config, round_trip) in [
+                (TIMESTAMPED, 2 * delay),
                 (
-                    Plan {
+                    Config {
                         datagrams: true,
-                        ..STAMPED
+                        ..TIMESTAMPED
                     },
                     0,
                 ),
             ] {
-                let (client, server) = pair(plan);
-                server.expect_messages(1, 64);
+                let (client, server) = pair(config);
+                server.post_receives(1, 64);
                 let before = query_clock(client);
                 client.send(1, b"hello");
                 let after = query_clock(client);
-                let left = server.receives.next_stamp() - delay;
+                let left = server.recv_cq.next_stamp() - delay;
                 assert!((before..=after).contains(&left));
-                assert_eq!(client.sends.next_stamp(), left + round_trip);
+                assert_eq!(client.send_cq.next_stamp(), left + round_trip);
             }
         });
     }
@@ -57,24 +57,24 @@ fn stamps_are_the_post_time_plus_the_delays() {
 fn nothing_is_seen_early_and_a_channel_wakes_when_it_is_due() {
     const DELAY: u64 = 30_000_000;
     passes(&format!("DELAY_NS={DELAY}"), || {
-        let (client, server) = pair(Plan {
+        let (client, server) = pair(Config {
             channel: true,
             ..RC
         });
-        server.expect_messages(2, 64);
-        server.receives.arm();
+        server.post_receives(2, 64);
+        server.recv_cq.arm();
         let posted = now();
         client.send(1, b"hello");
-        server.receives.get_event();
-        assert!(now() >= posted + DELAY && server.receives.poll().is_some());
-        client.sends.next();
+        server.recv_cq.get_event();
+        assert!(now() >= posted + DELAY && server.recv_cq.poll().is_some());
+        client.send_cq.next();
         assert!(now() >= posted + 2 * DELAY);
 
         // Arming is for one event, and not for what is already there.
         client.send(2, b"hello");
-        client.sends.next();
-        server.receives.arm();
-        assert!(!is_readable(server.receives.channel_fd(), 20));
+        client.send_cq.next();
+        server.recv_cq.arm();
+        assert!(!is_readable(server.recv_cq.channel_fd(), 20));
     });
 }
 
@@ -92,12 +92,12 @@ fn the_truth_file_follows_a_drifting_clock_through_a_wrap() {
     passes(
         &format!("TRUTH={path} CLOCK_KHZ=1000000 CLOCK_DRIFT_PPM=100 CLOCK_BITS=20"),
         || {
-            let (client, server) = pair(STAMPED);
-            server.expect_messages(2, 64);
+            let (client, server) = pair(TIMESTAMPED);
+            server.post_receives(2, 64);
             let stamps = [0, 1].map(|wr_id| {
                 std::thread::sleep(std::time::Duration::from_millis(20));
                 client.send(wr_id, b"hello");
-                server.receives.next_stamp()
+                server.recv_cq.next_stamp()
             });
             server.destroy();
             let truth = std::fs::read_to_string(&path).unwrap();
@@ -135,12 +135,12 @@ fn the_wall_clock_is_real_time_plus_its_offset() {
             &format!("{profile} WALLCLOCK_OFFSET_NS=37000000000"),
             || {
                 let before = read_clock(libc::CLOCK_REALTIME) / SECOND;
-                let cq = pair_with_message(Plan {
-                    fields: Some(WALLCLOCK),
+                let cq = pair_with_message(Config {
+                    wc_flags: Some(WALLCLOCK),
                     ..RC
                 })
                 .1
-                .receives;
+                .recv_cq;
                 let stamp = cq.next_field(cq.ex().read_completion_wallclock_ns);
                 assert!(
                     (before - 1..=read_clock(libc::CLOCK_REALTIME) / SECOND + 1)
@@ -178,7 +178,7 @@ fn profiles_advertise_their_clocks() {
                 ((1 << bits) - 1, khz)
             );
             assert_eq!(extended(context).query_rt_values.is_some(), readable);
-            assert_eq!(Cq::new(context, STAMPED).is_ok(), bits > 0);
+            assert_eq!(Cq::new(context, TIMESTAMPED).is_ok(), bits > 0);
         });
     }
 }
@@ -186,19 +186,21 @@ fn profiles_advertise_their_clocks() {
 #[test]
 fn some_profiles_refuse_timestamps_late() {
     passes("mlx4", || {
-        let plan = Plan {
-            fields: Some(TIMESTAMP | IBV_WC_EX_WITH_SLID),
+        let config = Config {
+            wc_flags: Some(TIMESTAMP | IBV_WC_EX_WITH_SLID),
             ..RC
         };
         assert_eq!(
-            Cq::new(Id::new(RC).resolve(RC).raw().verbs, plan).err(),
+            Cq::new(Id::new(RC).resolve(RC).raw().verbs, config).err(),
             Some(libc::EOPNOTSUPP)
         );
     });
     passes("mlx5-realtime", || {
         let id = Id::new(RC).resolve(RC);
         assert_eq!(
-            End::without_qp(id, STAMPED).with_qp(id, STAMPED).err(),
+            Endpoint::without_qp(id, TIMESTAMPED)
+                .with_qp(id, TIMESTAMPED)
+                .err(),
             Some(libc::EOPNOTSUPP)
         );
     });
@@ -208,7 +210,7 @@ fn some_profiles_refuse_timestamps_late() {
 fn old_irdma_stamps_are_a_round_trip_time() {
     for profile in ["irdma", "irdma-gen3-rtt"] {
         passes(&format!("{profile} DELAY_NS=40000"), || {
-            assert!((100..103).contains(&pair_with_message(STAMPED).0.sends.next_stamp()));
+            assert!((100..103).contains(&pair_with_message(TIMESTAMPED).0.send_cq.next_stamp()));
         });
     }
 }

@@ -51,7 +51,7 @@ fn has_line(table: &str, parts: [&str; 2]) -> bool {
 }
 
 /// Runs a server and then a client, each of which must print `expected`.
-fn converse(settings: &str, server: &str, client: &str, expected: &str) {
+fn run_server_and_client(settings: &str, server: &str, client: &str, expected: &str) {
     if !is_installed(server) || !is_installed(client) {
         return;
     }
@@ -87,14 +87,14 @@ fn converse(settings: &str, server: &str, client: &str, expected: &str) {
 #[test]
 fn ucmatose() {
     for profile in ["mlx5", "irdma", "null"] {
-        converse(
+        run_server_and_client(
             &format!("{profile} LEAKS=1"),
             "ucmatose -c 8 -m",
             "ucmatose -c 8 -m -s 127.0.0.1",
             "no leaks",
         );
     }
-    converse(
+    run_server_and_client(
         "mlx4",
         "ucmatose -f ipv6 -b ::1",
         "ucmatose -f ipv6 -s ::1",
@@ -104,7 +104,7 @@ fn ucmatose() {
 
 #[test]
 fn udaddy() {
-    converse(
+    run_server_and_client(
         "",
         "udaddy -c 3",
         "udaddy -c 3 -s 127.0.0.1",
@@ -115,7 +115,7 @@ fn udaddy() {
 #[test]
 fn rping() {
     for profile in ["mlx5", "iwarp"] {
-        converse(
+        run_server_and_client(
             profile,
             "rping -s -a 127.0.0.1 -C 5 -vV",
             "rping -c -a 127.0.0.1 -C 5 -vV",
@@ -126,7 +126,7 @@ fn rping() {
 
 #[test]
 fn rdma_xclient_and_xserver() {
-    converse("", "rdma_xserver -c x", "rdma_xclient -c x", "end 0");
+    run_server_and_client("", "rdma_xserver -c x", "rdma_xclient -c x", "end 0");
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn ibv_devinfo() {
 #[test]
 fn ibv_rc_pingpong_with_timestamps() {
     let server = "ibv_rc_pingpong -t -n 100 -p TCP_PORT";
-    converse(
+    run_server_and_client(
         "POST_IN_BATCH=1",
         server,
         &format!("{server} 127.0.0.1"),
@@ -162,7 +162,7 @@ const FOR_PERFTEST: &str = "LISTENER_WAIT_MS=30000";
 
 #[test]
 fn ib_send_lat() {
-    converse(
+    run_server_and_client(
         FOR_PERFTEST,
         "ib_send_lat -R -F -n 200",
         "ib_send_lat -R -F -n 200 127.0.0.1",
@@ -174,7 +174,7 @@ fn ib_send_lat() {
 fn ib_send_bw() {
     for profile in ["mlx5", "null"] {
         let server = "ib_send_bw -R -F -s 64 -Q 1 -n 30000";
-        converse(
+        run_server_and_client(
             &format!("{profile} {FOR_PERFTEST}"),
             server,
             &format!("{server} 127.0.0.1"),

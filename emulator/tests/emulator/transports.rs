@@ -2,8 +2,8 @@
 
 use std::ptr::null_mut;
 
-use crate::rig::*;
 use crate::scenario::passes;
+use crate::support::*;
 use crate::sys::*;
 
 fn one_sided(opcode: ibv_wr_opcode, target: ibv_sge) -> impl FnOnce(&mut ibv_send_wr) {
@@ -20,7 +20,7 @@ fn sends_gather_scatter_and_carry_immediates() {
         passes(profile, || {
             let (client, server) = pair(RC);
             assert_eq!(
-                server.post_receive(5, &[server.span(0, 2), server.span(100, 9)]),
+                server.post_receive(5, &[server.sge(0, 2), server.sge(100, 9)]),
                 0
             );
             assert_eq!(server.post_receive(6, &[]), 0);
@@ -30,11 +30,11 @@ fn sends_gather_scatter_and_carry_immediates() {
                 wr.__bindgen_anon_1.imm_data = 77;
             };
             assert_eq!(
-                client.post(1, &[client.span(0, 3), client.span(4, 3)], with_imm),
+                client.post(1, &[client.sge(0, 3), client.sge(4, 3)], with_imm),
                 0
             );
             assert_eq!(client.post(2, &[], |_| ()), 0);
-            let wc = server.receives.next();
+            let wc = server.recv_cq.next();
             assert_eq!(
                 (
                     wc.wr_id,
@@ -45,7 +45,7 @@ fn sends_gather_scatter_and_carry_immediates() {
                 (5, 6, IBV_WC_WITH_IMM, 77)
             );
             assert_eq!([server.load(0, 2), server.load(100, 4)].concat(), b"abcdef");
-            assert_eq!(server.receives.outcome(), (6, IBV_WC_SUCCESS));
+            assert_eq!(server.recv_cq.next_status(), (6, IBV_WC_SUCCESS));
         });
     }
 }
@@ -54,9 +54,9 @@ fn sends_gather_scatter_and_carry_immediates() {
 fn writes_reads_and_atomics_reach_the_peers_memory() {
     passes("", || {
         let (client, server) = pair(RC);
-        server.expect_messages(1, 0);
+        server.post_receives(1, 0);
         client.store(0, &40u64.to_ne_bytes());
-        let word = server.span(64, 8);
+        let word = server.sge(64, 8);
         let atomic = |opcode, compare_add, swap| {
             move |wr: &mut ibv_send_wr| {
                 wr.opcode = opcode;
@@ -68,25 +68,25 @@ fn writes_reads_and_atomics_reach_the_peers_memory() {
         };
         client.post(
             0,
-            &[client.span(0, 8)],
+            &[client.sge(0, 8)],
             one_sided(IBV_WR_RDMA_WRITE_WITH_IMM, word),
         );
         client.post(
             1,
-            &[client.span(8, 8)],
+            &[client.sge(8, 8)],
             atomic(IBV_WR_ATOMIC_FETCH_AND_ADD, 2, 0),
         );
         client.post(
             2,
-            &[client.span(16, 8)],
+            &[client.sge(16, 8)],
             atomic(IBV_WR_ATOMIC_CMP_AND_SWP, 41, 1),
         );
         client.post(
             3,
-            &[client.span(24, 8)],
+            &[client.sge(24, 8)],
             atomic(IBV_WR_ATOMIC_CMP_AND_SWP, 42, 7),
         );
-        client.post(4, &[client.span(32, 8)], one_sided(IBV_WR_RDMA_READ, word));
+        client.post(4, &[client.sge(32, 8)], one_sided(IBV_WR_RDMA_READ, word));
         let opcodes = [
             IBV_WC_RDMA_WRITE,
             IBV_WC_FETCH_ADD,
@@ -94,12 +94,12 @@ fn writes_reads_and_atomics_reach_the_peers_memory() {
             IBV_WC_COMP_SWAP,
             IBV_WC_RDMA_READ,
         ];
-        assert_eq!([(); 5].map(|()| client.sends.next().opcode), opcodes);
+        assert_eq!([(); 5].map(|()| client.send_cq.next().opcode), opcodes);
         assert_eq!(
             client.load(8, 32),
             [40u64, 42, 42, 7].map(u64::to_ne_bytes).concat()
         );
-        let wc = server.receives.next();
+        let wc = server.recv_cq.next();
         assert_eq!((wc.opcode, wc.byte_len), (IBV_WC_RECV_RDMA_WITH_IMM, 8));
     });
 }
@@ -108,51 +108,51 @@ fn writes_reads_and_atomics_reach_the_peers_memory() {
 fn keys_and_lengths_are_checked() {
     passes("", || {
         let (client, server) = pair(RC);
-        server.expect_messages(1, 64);
+        server.post_receives(1, 64);
         client.post(
             1,
-            &[client.span(0, 8)],
-            one_sided(IBV_WR_RDMA_WRITE, server.span(BUFFER_BYTES - 7, 8)),
+            &[client.sge(0, 8)],
+            one_sided(IBV_WR_RDMA_WRITE, server.sge(BUFFER_BYTES - 7, 8)),
         );
-        assert_eq!(client.sends.outcome(), (1, IBV_WC_REM_ACCESS_ERR));
-        assert_eq!(server.receives.outcome(), (0, IBV_WC_WR_FLUSH_ERR));
+        assert_eq!(client.send_cq.next_status(), (1, IBV_WC_REM_ACCESS_ERR));
+        assert_eq!(server.recv_cq.next_status(), (0, IBV_WC_WR_FLUSH_ERR));
 
         let (client, server) = pair(RC);
-        client.post(1, &[server.span(0, 8)], |_| ());
-        assert_eq!(client.sends.outcome(), (1, IBV_WC_LOC_PROT_ERR));
+        client.post(1, &[server.sge(0, 8)], |_| ());
+        assert_eq!(client.send_cq.next_status(), (1, IBV_WC_LOC_PROT_ERR));
 
         let (client, server) = pair(RC);
         let read_only = c!(ibv_reg_mr(server.pd, (*server.mr).addr, 64, 0));
         server.post_receive(
             0,
-            &[End {
+            &[Endpoint {
                 mr: read_only,
                 ..server
             }
-            .span(0, 64)],
+            .sge(0, 64)],
         );
         client.send(1, b"hello");
         assert_eq!(
-            [client.sends.outcome(), server.receives.outcome()],
+            [client.send_cq.next_status(), server.recv_cq.next_status()],
             [(1, IBV_WC_REM_OP_ERR), (0, IBV_WC_LOC_PROT_ERR)]
         );
 
         let (client, server) = pair(RC);
-        server.expect_messages(2, 4);
+        server.post_receives(2, 4);
         client.send(1, b"hello");
-        assert_eq!(client.sends.outcome(), (1, IBV_WC_REM_INV_REQ_ERR));
+        assert_eq!(client.send_cq.next_status(), (1, IBV_WC_REM_INV_REQ_ERR));
         assert_eq!(
-            [(); 2].map(|()| server.receives.outcome()),
+            [(); 2].map(|()| server.recv_cq.next_status()),
             [(0, IBV_WC_LOC_LEN_ERR), (1, IBV_WC_WR_FLUSH_ERR)]
         );
     });
 }
 
 #[test]
-fn queue_places_are_freed_only_by_polling() {
+fn queue_slots_are_freed_only_by_polling() {
     passes("", || {
-        let (client, server) = pair(Plan { depth: 2, ..RC });
-        server.expect_messages(2, 64);
+        let (client, server) = pair(Config { depth: 2, ..RC });
+        server.post_receives(2, 64);
         assert_eq!(client.post(1, &[], |wr| wr.send_flags = 0), 0);
         assert_eq!(client.post(2, &[], |_| ()), 0);
         assert_eq!(
@@ -160,7 +160,10 @@ fn queue_places_are_freed_only_by_polling() {
             [libc::ENOMEM; 2]
         );
         assert_eq!(
-            [client.sends.outcome().0, server.receives.outcome().0],
+            [
+                client.send_cq.next_status().0,
+                server.recv_cq.next_status().0
+            ],
             [2, 0]
         );
         assert_eq!(
@@ -179,28 +182,25 @@ fn a_send_waits_for_a_receive_only_if_the_peer_allows_retries() {
     passes("", || {
         let (client, server) = pair(RC);
         client.store(0, b"inline");
-        client.post(1, &[client.span(0, 6)], |wr| {
+        client.post(1, &[client.sge(0, 6)], |wr| {
             wr.send_flags |= IBV_SEND_INLINE
         });
         client.store(0, b"reused");
-        assert!(client.sends.poll().is_none());
-        server.expect_messages(1, 64);
+        assert!(client.send_cq.poll().is_none());
+        server.post_receives(1, 64);
         assert_eq!(
-            (server.receives.outcome(), server.load(0, 6)),
+            (server.recv_cq.next_status(), server.load(0, 6)),
             ((0, IBV_WC_SUCCESS), b"inline".to_vec())
         );
 
-        let (client, _) = pair(Plan {
-            rnr_retries: 0,
-            ..RC
-        });
+        let (client, _) = pair(Config { rnr_retry: 0, ..RC });
         client.send(1, b"hello");
-        assert_eq!(client.sends.outcome(), (1, IBV_WC_RNR_RETRY_EXC_ERR));
+        assert_eq!(client.send_cq.next_status(), (1, IBV_WC_RNR_RETRY_EXC_ERR));
     });
     passes("iwarp", || {
         let (client, server) = pair(RC);
         client.send(1, b"hello");
-        assert_eq!(client.sends.outcome(), (1, IBV_WC_REM_INV_REQ_ERR));
+        assert_eq!(client.send_cq.next_status(), (1, IBV_WC_REM_INV_REQ_ERR));
         server.id.expect(RDMA_CM_EVENT_DISCONNECTED);
     });
 }
@@ -210,11 +210,11 @@ fn a_datagram_has_a_grh_and_can_be_answered() {
     passes("", || {
         let (client, server) = pair(UD);
         client.send(0, b"nobody is ready");
-        assert_eq!(client.sends.outcome(), (0, IBV_WC_SUCCESS));
-        server.expect_messages(1, 64);
-        client.expect_messages(1, 64);
+        assert_eq!(client.send_cq.next_status(), (0, IBV_WC_SUCCESS));
+        server.post_receives(1, 64);
+        client.post_receives(1, 64);
         client.send(1, b"ping");
-        let mut wc = server.receives.next();
+        let mut wc = server.recv_cq.next();
         assert_eq!((wc.byte_len, server.load(40, 4)), (44, b"ping".to_vec()));
         let ah = c!(ibv_create_ah_from_wc(
             server.pd,
@@ -222,18 +222,18 @@ fn a_datagram_has_a_grh_and_can_be_answered() {
             (*server.mr).addr.cast(),
             1
         ));
-        End {
-            towards: Some((ah, wc.src_qp)),
+        Endpoint {
+            ud_destination: Some((ah, wc.src_qp)),
             ..server
         }
         .send(2, b"pong");
         assert_eq!(
-            (client.receives.next().byte_len, client.load(40, 4)),
+            (client.recv_cq.next().byte_len, client.load(40, 4)),
             (44, b"pong".to_vec())
         );
-        server.post(3, &[server.span(0, 4097)], |wr| wr.wr.ud.ah = ah);
+        server.post(3, &[server.sge(0, 4097)], |wr| wr.wr.ud.ah = ah);
         assert_eq!(
-            [(); 2].map(|()| server.sends.outcome()),
+            [(); 2].map(|()| server.send_cq.next_status()),
             [(2, IBV_WC_SUCCESS), (3, IBV_WC_LOC_LEN_ERR)]
         );
     });
@@ -242,19 +242,19 @@ fn a_datagram_has_a_grh_and_can_be_answered() {
 #[test]
 fn connections_share_an_srq() {
     passes("", || {
-        let (first, server) = pair(Plan {
-            receives: Receives::Shared,
+        let (first, server) = pair(Config {
+            recv_queue: RecvQueue::Srq,
             ..RC
         });
         let listener = Id::listening(RC);
-        let second = End::dialling(RC);
+        let second = Endpoint::connecting(RC);
         let other = server.with_qp(listener.next_request(), RC).unwrap();
         other.id.accept(RC, b"");
-        server.expect_messages(2, 64);
+        server.post_receives(2, 64);
         second.established().send(0, b"two");
         first.send(0, b"one");
         let arrivals = [(); 2]
-            .map(|()| server.receives.next())
+            .map(|()| server.recv_cq.next())
             .map(|wc| (wc.wr_id, wc.qp_num));
         assert_eq!(
             arrivals,
@@ -300,9 +300,9 @@ fn xrc_reaches_only_srqs_of_the_targets_domain() {
     passes("", || {
         let listener = xrc_id(IBV_QPT_XRC_RECV);
         assert_eq!(c!(rdma_listen(listener.0, 1)), 0);
-        let client = End::new(xrc_id(IBV_QPT_XRC_SEND), RC);
+        let client = Endpoint::new(xrc_id(IBV_QPT_XRC_SEND), RC);
         assert_eq!(client.id.connect(RC, b""), 0);
-        let server = End::without_qp(listener.next_request(), RC);
+        let server = Endpoint::without_qp(listener.next_request(), RC);
         let context = server.id.raw().verbs;
         let verbs = extended(server.id.raw().verbs);
         let [(xrcd, own), (_, foreign)] = [(); 2].map(|()| {
@@ -320,7 +320,7 @@ fn xrc_reaches_only_srqs_of_the_targets_domain() {
                 srq_limit: 0,
             };
             let pd = server.pd;
-            let cq = server.receives.0;
+            let cq = server.recv_cq.0;
             let mut attr = ibv_srq_init_attr_ex {
                 attr,
                 comp_mask: 15,
@@ -333,7 +333,7 @@ fn xrc_reaches_only_srqs_of_the_targets_domain() {
             let srq = c!(verbs.create_srq_ex.unwrap()(context, &mut attr));
             let mut number = 0;
             assert_eq!(c!(verbs.get_srq_num.unwrap()(srq, &mut number)), 0);
-            End { srq, ..server }.expect_messages(1, 64);
+            Endpoint { srq, ..server }.post_receives(1, 64);
             (xrcd, number)
         });
         let mut attr = ibv_qp_init_attr_ex {
@@ -347,7 +347,7 @@ fn xrc_reaches_only_srqs_of_the_targets_domain() {
         client.established();
         for (wr_id, srq) in [(1, own), (2, foreign)] {
             assert_eq!(
-                client.post(wr_id, &[client.span(0, 9)], |wr| wr
+                client.post(wr_id, &[client.sge(0, 9)], |wr| wr
                     .qp_type
                     .xrc
                     .remote_srqn = srq),
@@ -355,17 +355,17 @@ fn xrc_reaches_only_srqs_of_the_targets_domain() {
             );
         }
         assert_eq!(
-            [(); 2].map(|()| client.sends.outcome()),
+            [(); 2].map(|()| client.send_cq.next_status()),
             [(1, IBV_WC_SUCCESS), (2, IBV_WC_REM_INV_REQ_ERR)]
         );
-        assert_eq!(server.receives.next().byte_len, 9);
+        assert_eq!(server.recv_cq.next().byte_len, 9);
         assert_eq!(c!(verbs.close_xrcd.unwrap()(xrcd)), libc::EBUSY);
     });
 }
 
 /// Posts a signalled list operation, for a tag whose low byte is ignored.
-fn list_operation(end: End, opcode: u32, tag: u64, seen: u32) -> i32 {
-    let mut span = end.span(1024, 8192);
+fn list_operation(endpoint: Endpoint, opcode: u32, tag: u64, seen: u32) -> i32 {
+    let mut sge = endpoint.sge(1024, 8192);
     let mut op = ibv_ops_wr {
         opcode,
         flags: (IBV_OPS_SIGNALED | IBV_OPS_TM_SYNC) as i32,
@@ -373,19 +373,19 @@ fn list_operation(end: End, opcode: u32, tag: u64, seen: u32) -> i32 {
     };
     op.tm.unexpected_cnt = seen;
     op.tm.add.recv_wr_id = tag;
-    op.tm.add.sg_list = &raw mut span;
+    op.tm.add.sg_list = &raw mut sge;
     op.tm.add.num_sge = 1;
     op.tm.add.tag = tag;
     op.tm.add.mask = !0xff;
-    c!(extended(end.id.raw().verbs).post_srq_ops.unwrap()(
-        end.srq,
+    c!(extended(endpoint.id.raw().verbs).post_srq_ops.unwrap()(
+        endpoint.srq,
         &mut op,
         &mut null_mut()
     ))
 }
 
-fn send_tagged(end: End, tag: u64, payload: &[u8]) {
-    end.send(
+fn send_tagged(endpoint: Endpoint, tag: u64, payload: &[u8]) {
+    endpoint.send(
         0,
         &[
             &[IBV_TMH_EAGER as u8, 0, 0, 0, 0, 0, 0, 9],
@@ -413,9 +413,9 @@ fn next_tagged(cq: Cq) -> (u64, u32, u32, u32, u64) {
     fields
 }
 
-const TAGGED: Plan = Plan {
-    receives: Receives::Tagged,
-    fields: Some(IBV_WC_EX_WITH_TM_INFO | IBV_WC_EX_WITH_BYTE_LEN),
+const TAGGED: Config = Config {
+    recv_queue: RecvQueue::TagMatchingSrq,
+    wc_flags: Some(IBV_WC_EX_WITH_TM_INFO | IBV_WC_EX_WITH_BYTE_LEN),
     ..RC
 };
 const MATCHED: u32 = IBV_WC_TM_MATCH | IBV_WC_TM_DATA_VALID;
@@ -427,25 +427,25 @@ fn a_tag_matches_once_and_a_long_match_completes_twice() {
         let added = [0x100, 0x200, 0x300].map(|tag| list_operation(server, IBV_WR_TAG_ADD, tag, 0));
         assert_eq!(added, [0, 0, libc::ENOMEM]);
         assert_eq!(
-            [(); 2].map(|()| next_tagged(server.receives).1),
+            [(); 2].map(|()| next_tagged(server.recv_cq).1),
             [IBV_WC_TM_ADD; 2]
         );
         send_tagged(client, 0x207, b"short");
         assert_eq!(
-            next_tagged(server.receives),
+            next_tagged(server.recv_cq),
             (0x200, IBV_WC_TM_RECV, MATCHED, 5, 0x207)
         );
         assert_eq!(server.load(1024, 5), b"short");
         send_tagged(client, 0x101, &[1; 5000]);
-        assert_eq!(next_tagged(server.receives).2, IBV_WC_TM_MATCH);
+        assert_eq!(next_tagged(server.recv_cq).2, IBV_WC_TM_MATCH);
         assert_eq!(
-            next_tagged(server.receives),
+            next_tagged(server.recv_cq),
             (0x100, IBV_WC_TM_RECV, IBV_WC_TM_DATA_VALID, 5000, 0x101)
         );
-        server.expect_messages(1, 64);
+        server.post_receives(1, 64);
         send_tagged(client, 0x207, b"again");
         assert_eq!(
-            next_tagged(server.receives),
+            next_tagged(server.recv_cq),
             (0, IBV_WC_TM_RECV, 0, 21, 0x207)
         );
     });
@@ -455,18 +455,18 @@ fn a_tag_matches_once_and_a_long_match_completes_twice() {
 fn tags_wait_until_software_has_seen_unexpected_messages() {
     passes("DELAY_NS=0", || {
         let (client, server) = pair(TAGGED);
-        server.expect_messages(3, 64);
+        server.post_receives(3, 64);
         client.send(0, &[0; 16]);
-        assert_eq!(next_tagged(server.receives).1, IBV_WC_TM_NO_TAG);
+        assert_eq!(next_tagged(server.recv_cq).1, IBV_WC_TM_NO_TAG);
         send_tagged(client, 0x100, b"early");
-        assert_eq!(next_tagged(server.receives).2, 0);
+        assert_eq!(next_tagged(server.recv_cq).2, 0);
         list_operation(server, IBV_WR_TAG_ADD, 0x100, 0);
-        assert_eq!(next_tagged(server.receives).2, IBV_WC_TM_SYNC_REQ);
+        assert_eq!(next_tagged(server.recv_cq).2, IBV_WC_TM_SYNC_REQ);
         send_tagged(client, 0x100, b"still early");
-        assert_eq!(next_tagged(server.receives).2, 0);
+        assert_eq!(next_tagged(server.recv_cq).2, 0);
         list_operation(server, IBV_WR_TAG_SYNC, 0, 2);
-        assert_eq!(next_tagged(server.receives), (0, IBV_WC_TM_SYNC, 0, 0, 0));
+        assert_eq!(next_tagged(server.recv_cq), (0, IBV_WC_TM_SYNC, 0, 0, 0));
         send_tagged(client, 0x100, b"on time");
-        assert_eq!(next_tagged(server.receives).2, MATCHED);
+        assert_eq!(next_tagged(server.recv_cq).2, MATCHED);
     });
 }

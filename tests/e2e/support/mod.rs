@@ -58,7 +58,7 @@ pub fn emulator_library() -> PathBuf {
 }
 
 /// Asks again and again, for far longer than a loaded machine needs.
-fn patiently<T>(mut found: impl FnMut() -> Option<T>) -> Option<T> {
+fn poll_until_deadline<T>(mut found: impl FnMut() -> Option<T>) -> Option<T> {
     let deadline = Instant::now() + stretched(Duration::from_secs(120));
     loop {
         let value = found();
@@ -75,7 +75,7 @@ fn patiently<T>(mut found: impl FnMut() -> Option<T>) -> Option<T> {
 
 #[track_caller]
 pub fn eventually<T>(what: &str, found: impl FnMut() -> Option<T>) -> T {
-    let Some(value) = patiently(found) else {
+    let Some(value) = poll_until_deadline(found) else {
         panic!("gave up waiting for {what}")
     };
     value
@@ -238,7 +238,7 @@ impl Server {
     #[track_caller]
     pub fn start(command: Command) -> Self {
         let mut process = command.spawn();
-        process.ends_gently = is_under_valgrind();
+        process.terminate_on_drop = is_under_valgrind();
         let log = process.wait_for("listening on port ");
         let port = log
             .split("listening on port ")

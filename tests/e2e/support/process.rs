@@ -9,7 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-use super::{eventually, is_under_valgrind, patiently};
+use super::{eventually, is_under_valgrind, poll_until_deadline};
 
 pub struct Command(std::process::Command);
 
@@ -61,7 +61,7 @@ impl Command {
             line,
             stdout,
             stderr,
-            ends_gently: false,
+            terminate_on_drop: false,
         }
     }
 
@@ -102,7 +102,7 @@ pub struct Process {
     stdout: NamedTempFile,
     stderr: NamedTempFile,
     /// With SIGTERM instead, since valgrind cannot look for a killed process's leaks.
-    pub(super) ends_gently: bool,
+    pub(super) terminate_on_drop: bool,
 }
 
 fn text(file: &NamedTempFile) -> String {
@@ -251,11 +251,11 @@ impl Drop for Process {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("--- {}\n{}", self.line, self.stderr());
-        } else if self.ends_gently && !self.has_ended() {
+        } else if self.terminate_on_drop && !self.has_ended() {
             self.signal(Signal::SIGTERM);
             self.signal(Signal::SIGCONT);
             // Thawed, it may stop itself again.
-            patiently(|| (self.has_ended() || self.is_stopped()).then_some(()));
+            poll_until_deadline(|| (self.has_ended() || self.is_stopped()).then_some(()));
         }
         self.child.kill().and_then(|()| self.child.wait()).unwrap();
     }

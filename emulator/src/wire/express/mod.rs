@@ -5,44 +5,44 @@
 
 mod receive;
 mod send;
-mod sent;
+mod send_cqes;
 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU32;
 
-pub use self::receive::{look_around, next_receive, post_recv, receive_repeats, register, unpack};
-pub use self::send::{Sender, post_send, reopen, resume, suspend, transmit};
-use self::sent::Sent;
+pub use self::receive::{next_receive, post_recv, receive_repeats, register, select_ring, unpack};
+pub use self::send::{ExpressQp, post_send, reopen, resume, suspend, transmit};
+use self::send_cqes::SendCqes;
 use crate::sys::*;
 
 /// A CQ's part.
-pub struct Poller {
-    pub sent: Sent,
+pub struct ExpressCq {
+    pub send_cqes: SendCqes,
     /// The lane being read, and whether it had only a few messages when it was last looked at.
-    turn: Cell<usize>,
-    trickling: Cell<bool>,
+    current_ring: Cell<usize>,
+    caught_up: Cell<bool>,
     /// Whether a sender has waited for the peer in vain since the last send.
-    impatient: Cell<bool>,
+    skip_spinning: Cell<bool>,
     pub doorbell_seen: AtomicU32,
 }
 
-impl Poller {
-    pub fn with_room_for(completions: usize) -> Self {
-        let sent = Sent::with_room_for(completions);
+impl ExpressCq {
+    pub fn with_capacity(completions: usize) -> Self {
+        let send_cqes = SendCqes::with_capacity(completions);
         let doorbell_seen = AtomicU32::new(0);
         Self {
-            sent,
-            turn: Cell::new(0),
-            trickling: Cell::new(false),
-            impatient: Cell::new(false),
+            send_cqes,
+            current_ring: Cell::new(0),
+            caught_up: Cell::new(false),
+            skip_spinning: Cell::new(false),
             doorbell_seen,
         }
     }
 }
 
 /// A successful completion.
-pub struct Success {
+pub struct ExpressCqe {
     pub wr_id: u64,
     pub qp_num: u32,
     pub opcode: ibv_wc_opcode,
@@ -51,7 +51,7 @@ pub struct Success {
     pub flags: u32,
 }
 
-impl Success {
+impl ExpressCqe {
     #[inline(always)]
     pub fn to_c(&self) -> ibv_wc {
         let Self {
@@ -82,6 +82,6 @@ impl Success {
 }
 
 /// Leaves the other core's cache lines alone, for some 20 ns a pause.
-fn hold_off(pauses: u32) {
+fn spin(pauses: u32) {
     (0..pauses).for_each(|_| std::hint::spin_loop());
 }

@@ -5,23 +5,23 @@ use std::ffi::c_int;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::hold_off;
-use crate::shared::lane::{Lane, MAX_CARRIED, Record, SHELVED, record_len};
+use super::spin;
+use crate::shared::cq_ring::{CACHED_LENGTHS, CqRing, MAX_RECORD_PAYLOAD, Record, record_len};
 use crate::sys::*;
 use crate::verbs::post;
 use crate::verbs::qp::Qp;
-use crate::wire::request::{Operation, Request};
 use crate::wire::route::Route;
-use crate::wire::{Attempt, Setback};
+use crate::wire::send_wr::{Operation, SendWr};
+use crate::wire::{TransmitError, TransmitResult};
 
 /// Payloads that two comparisons cover.
 const SHORT: std::ops::RangeInclusive<u32> = 32..=64;
 
 /// A QP's part.
 #[repr(C)]
-pub struct Sender {
+pub struct ExpressQp {
     /// The lane of `route`, while nothing is waiting to go ahead of a new send; otherwise null.
-    lane: Cell<*const Lane>,
+    ring: Cell<*const CqRing>,
     /// How many of the peer's receives have been used, and how many it had posted at the last look.
     taken: Cell<u32>,
     posted: Cell<u32>,
@@ -33,11 +33,11 @@ pub struct Sender {
     route: OnceCell<Rc<Route>>,
 }
 
-impl Sender {
+impl ExpressQp {
     pub fn new(own_qp: u32, eligible: bool, signal_all: bool) -> Self {
         let forced_flags = if signal_all { IBV_SEND_SIGNALED } else { 0 };
         Self {
-            lane: Cell::new(std::ptr::null()),
+            ring: Cell::new(std::ptr::null()),
             taken: Cell::new(0),
             posted: Cell::new(0),
             own_qp,
@@ -51,9 +51,9 @@ impl Sender {
 
 /// Split by how common a request is, so that the commonest saves no registers and takes no branch.
 pub extern "C" fn post_send(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
-    match open_lane(qp) {
-        Some(lane) if wr.next.is_null() && repeat(qp, lane, wr, SHORT) => {
-            lane.publish();
+    match open_ring(qp) {
+        Some(ring) if wr.next.is_null() && repeat(qp, ring, wr, SHORT) => {
+            ring.publish();
             complete_if_signalled(qp, wr);
             0
         }
@@ -62,14 +62,14 @@ pub extern "C" fn post_send(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_
 }
 
 #[inline(always)]
-fn open_lane<'a>(qp: Qp) -> Option<&'a Lane> {
+fn open_ring<'a>(qp: Qp) -> Option<&'a CqRing> {
     // SAFETY: `route` keeps the lane alive.
-    unsafe { qp.express.lane.get().as_ref() }.filter(|_| !qp.has_failed())
+    unsafe { qp.express.ring.get().as_ref() }.filter(|_| !qp.has_failed())
 }
 
 /// Sends a payload of one of these lengths that is on the lane's shelf already, if nothing is in its way. Says whether it did.
 #[inline(always)]
-fn repeat(qp: Qp, lane: &Lane, wr: &ibv_send_wr, lengths: std::ops::RangeInclusive<u32>) -> bool {
+fn repeat(qp: Qp, ring: &CqRing, wr: &ibv_send_wr, lengths: std::ops::RangeInclusive<u32>) -> bool {
     let taken = qp.express.taken.get();
     if wr.num_sge != 1 || wr.opcode != IBV_WR_SEND || taken == qp.express.posted.get() {
         return false;
@@ -78,7 +78,7 @@ fn repeat(qp: Qp, lane: &Lane, wr: &ibv_send_wr, lengths: std::ops::RangeInclusi
     let is_sent = unsafe {
         let ibv_sge { addr, length, .. } = *wr.sg_list;
         lengths.contains(&length)
-            && lane.repeat(qp.express.remote_qp.get(), addr as *const u8, length)
+            && ring.repeat(qp.express.remote_qp.get(), addr as *const u8, length)
     };
     if is_sent {
         qp.express.taken.set(taken.wrapping_add(1));
@@ -92,21 +92,21 @@ fn complete_if_signalled(qp: Qp, wr: &ibv_send_wr) {
         // SAFETY: only a QP with a send CQ gets a lane.
         let cq = unsafe { qp.send_cq.unwrap_unchecked() };
         cq.express
-            .sent
+            .send_cqes
             .add(wr.wr_id, qp.express.own_qp, IBV_WC_SEND);
     }
 }
 
 #[inline(never)]
 extern "C" fn post_repeats(qp: Qp, mut wr: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
-    let Some(lane) = open_lane(qp) else {
+    let Some(ring) = open_ring(qp) else {
         return post::post_send(qp, wr, bad);
     };
-    while repeat(qp, lane, wr, SHORT) || repeat(qp, lane, wr, SHELVED) {
+    while repeat(qp, ring, wr, SHORT) || repeat(qp, ring, wr, CACHED_LENGTHS) {
         complete_if_signalled(qp, wr);
         // SAFETY: the list is the program's.
         let Some(next) = (unsafe { wr.next.as_ref() }) else {
-            lane.publish();
+            ring.publish();
             return 0;
         };
         wr = next;
@@ -120,11 +120,11 @@ extern "C" fn post_small_sends(
     mut wr: &ibv_send_wr,
     bad: *mut *const ibv_send_wr,
 ) -> c_int {
-    let Some(lane) = open_lane(qp) else {
+    let Some(ring) = open_ring(qp) else {
         return post::post_send(qp, wr, bad);
     };
     loop {
-        let span = match wr.num_sge {
+        let sge = match wr.num_sge {
             // SAFETY: the list has one entry.
             1 => unsafe { *wr.sg_list },
             0 => ibv_sge::default(),
@@ -137,27 +137,27 @@ extern "C" fn post_small_sends(
             _ => break,
         };
         let has_receive = qp.express.taken.get() != qp.express.posted.get();
-        if span.length > MAX_CARRIED || !has_receive || !lane.fits(record_len(span.length)) {
-            lane.publish();
+        if sge.length > MAX_RECORD_PAYLOAD || !has_receive || !ring.fits(record_len(sge.length)) {
+            ring.publish();
             return wait_and_post(qp, wr, bad);
         }
         qp.express.taken.update(|n| n.wrapping_add(1));
         complete_if_signalled(qp, wr);
         // SAFETY: it fits, and the program says that this is its buffer.
         unsafe {
-            lane.write(
-                Record::new(qp.express.remote_qp.get(), span.length, imm),
-                span.addr as *const u8,
+            ring.write(
+                Record::new(qp.express.remote_qp.get(), sge.length, imm),
+                sge.addr as *const u8,
             )
         };
         // SAFETY: the list is the program's.
         let Some(next) = (unsafe { wr.next.as_ref() }) else {
-            lane.publish();
+            ring.publish();
             return 0;
         };
         wr = next;
     }
-    lane.publish();
+    ring.publish();
     post::post_send(qp, wr, bad)
 }
 
@@ -170,7 +170,7 @@ extern "C" fn wait_and_post(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_
     } else {
         0
     };
-    let ready = len <= MAX_CARRIED && wait_for_room(qp, len).is_ok();
+    let ready = len <= MAX_RECORD_PAYLOAD && wait_for_room(qp, len).is_ok();
     if ready {
         post_send(qp, wr, bad)
     } else {
@@ -179,56 +179,60 @@ extern "C" fn wait_and_post(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_
 }
 
 /// Looks at the peer's counters, for some microseconds if need be: that costs less than queueing the send.
-fn wait_for_room(qp: Qp, len: u32) -> Attempt {
+fn wait_for_room(qp: Qp, len: u32) -> TransmitResult {
     let (Some(route), Some(cq)) = (qp.express.route.get(), qp.send_cq) else {
-        return Err(Setback::Busy);
+        return Err(TransmitError::Busy);
     };
-    let mut setback = Setback::Busy;
-    for _ in 0..if cq.express.impatient.get() { 1 } else { 50 } {
+    let mut error = TransmitError::Busy;
+    for _ in 0..if cq.express.skip_spinning.get() {
+        1
+    } else {
+        50
+    } {
         if qp.express.taken.get() == qp.express.posted.get() {
             qp.express.posted.set(route.qp.posted.0.load(Acquire));
         }
         if route.qp.is_destroyed() {
             qp.express.posted.set(qp.express.taken.get());
-            return Err(Setback::NoAnswer);
+            return Err(TransmitError::NoAck);
         }
-        let lane_has_room = route
-            .outlet
+        let ring_has_room = route
+            .remote_cq
             .as_ref()
-            .is_some_and(|outlet| outlet.lane.has_room(record_len(len)));
-        setback = if qp.express.taken.get() == qp.express.posted.get() {
-            Setback::NoReceive
+            .is_some_and(|remote_cq| remote_cq.ring.has_room(record_len(len)));
+        error = if qp.express.taken.get() == qp.express.posted.get() {
+            TransmitError::Rnr
         } else {
-            Setback::Busy
+            TransmitError::Busy
         };
-        if setback == Setback::Busy && lane_has_room {
-            cq.express.impatient.set(false);
+        if error == TransmitError::Busy && ring_has_room {
+            cq.express.skip_spinning.set(false);
             return Ok(());
         }
-        if !cq.express.impatient.get() {
-            hold_off(20);
+        if !cq.express.skip_spinning.get() {
+            spin(20);
         }
     }
-    cq.express.impatient.set(true);
-    Err(setback)
+    cq.express.skip_spinning.set(true);
+    Err(error)
 }
 
 /// Sends a request that came the ordinary way, if it is a small send. Otherwise gets the peer's counter ready for it.
-pub fn transmit(qp: Qp, route: &Rc<Route>, request: &Request) -> Option<Attempt> {
+pub fn transmit(qp: Qp, route: &Rc<Route>, wr: &SendWr) -> Option<TransmitResult> {
     qp.express.route.get_or_init(|| {
         qp.express.remote_qp.set(route.qp_num);
         route.clone()
     });
-    if !matches!(request.operation, Operation::Send) || request.len > MAX_CARRIED {
+    if !matches!(wr.operation, Operation::Send) || wr.len > MAX_RECORD_PAYLOAD {
         route.qp.taken.store(qp.express.taken.get(), Release);
         return None;
     }
-    let lane = &route.outlet.as_ref()?.lane;
-    Some(wait_for_room(qp, request.len).map(|()| {
-        let record = Record::new(route.qp_num, request.len, request.imm);
+    let ring = &route.remote_cq.as_ref()?.ring;
+    Some(wait_for_room(qp, wr.len).map(|()| {
+        let record = Record::new(route.qp_num, wr.len, wr.imm);
         // SAFETY: it fits, and the payload has that length.
-        unsafe { lane.write(record, request.bytes().as_ptr()) };
-        lane.publish();
+        unsafe { ring.write(record, wr.bytes().as_ptr()) };
+        ring.publish();
         qp.express.taken.update(|n| n.wrapping_add(1));
     }))
 }
@@ -241,16 +245,16 @@ pub fn resume(qp: Qp, route: &Route) {
 }
 
 pub fn suspend(qp: Qp) {
-    qp.express.lane.set(std::ptr::null());
+    qp.express.ring.set(std::ptr::null());
 }
 
 pub fn reopen(qp: Qp) {
-    if let Some(outlet) = qp
+    if let Some(remote_cq) = qp
         .express
         .route
         .get()
-        .and_then(|route| route.outlet.as_ref())
+        .and_then(|route| route.remote_cq.as_ref())
     {
-        qp.express.lane.set(&raw const outlet.lane);
+        qp.express.ring.set(&raw const remote_cq.ring);
     }
 }

@@ -31,9 +31,9 @@ fn socket_address(ip: &str, port: u16) -> rdma_addr__bindgen_ty_1 {
 }
 
 impl Id {
-    pub fn on(channel: *mut rdma_event_channel, plan: Plan) -> Self {
+    pub fn on(channel: *mut rdma_event_channel, config: Config) -> Self {
         let mut id = null_mut();
-        let ps = if plan.datagrams {
+        let ps = if config.datagrams {
             RDMA_PS_UDP
         } else {
             RDMA_PS_TCP
@@ -42,8 +42,8 @@ impl Id {
         Self(id)
     }
 
-    pub fn new(plan: Plan) -> Self {
-        Self::on(c!(rdma_create_event_channel()), plan)
+    pub fn new(config: Config) -> Self {
+        Self::on(c!(rdma_create_event_channel()), config)
     }
 
     pub fn raw(self) -> rdma_cm_id {
@@ -60,8 +60,8 @@ impl Id {
         }
     }
 
-    pub fn listening(plan: Plan) -> Self {
-        let id = Self::new(plan);
+    pub fn listening(config: Config) -> Self {
+        let id = Self::new(config);
         id.bind(&format!("[::]:{PORT}")).unwrap();
         assert_eq!(c!(rdma_listen(id.0, 1024)), 0);
         id
@@ -80,20 +80,20 @@ impl Id {
         );
     }
 
-    pub fn resolve(self, plan: Plan) -> Self {
-        self.resolve_address(plan.address);
+    pub fn resolve(self, config: Config) -> Self {
+        self.resolve_address(config.address);
         self.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
         assert_eq!(c!(rdma_resolve_route(self.0, 1000)), 0);
         self.expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
         self
     }
 
-    pub fn connect(self, plan: Plan, private: &[u8]) -> i32 {
-        c!(rdma_connect(self.0, &mut parameters(plan, private)))
+    pub fn connect(self, config: Config, private: &[u8]) -> i32 {
+        c!(rdma_connect(self.0, &mut parameters(config, private)))
     }
 
-    pub fn accept(self, plan: Plan, private: &[u8]) {
-        assert_eq!(c!(rdma_accept(self.0, &mut parameters(plan, private))), 0);
+    pub fn accept(self, config: Config, private: &[u8]) {
+        assert_eq!(c!(rdma_accept(self.0, &mut parameters(config, private))), 0);
     }
 
     /// Takes the next event of this id's channel, which must be of this kind.
@@ -121,14 +121,14 @@ impl Id {
     }
 }
 
-fn parameters(plan: Plan, private: &[u8]) -> rdma_conn_param {
+fn parameters(config: Config, private: &[u8]) -> rdma_conn_param {
     rdma_conn_param {
         private_data: private.as_ptr().cast(),
         private_data_len: private.len() as u8,
         responder_resources: 1,
         initiator_depth: 1,
         retry_count: 1,
-        rnr_retry_count: plan.rnr_retries,
+        rnr_retry_count: config.rnr_retry,
         ..Default::default()
     }
 }

@@ -9,25 +9,25 @@ use crate::scenario::eventually;
 pub struct Cq(pub *mut ibv_cq);
 
 impl Cq {
-    pub fn new(context: *mut ibv_context, plan: Plan) -> Result<Self, i32> {
-        let channel = if plan.channel {
+    pub fn new(context: *mut ibv_context, config: Config) -> Result<Self, i32> {
+        let channel = if config.channel {
             c!(ibv_create_comp_channel(context))
         } else {
             null_mut()
         };
-        let cq = match plan.fields {
+        let cq = match config.wc_flags {
             None => c!(ibv_create_cq(
                 context,
-                plan.cqe as i32,
+                config.cqe as i32,
                 null_mut(),
                 channel,
                 0
             )),
-            Some(fields) => {
+            Some(wc_flags) => {
                 let mut attr = ibv_cq_init_attr_ex {
-                    cqe: plan.cqe,
+                    cqe: config.cqe,
                     channel,
-                    wc_flags: fields.into(),
+                    wc_flags: wc_flags.into(),
                     ..Default::default()
                 };
                 unsafe {
@@ -54,7 +54,7 @@ impl Cq {
     }
 
     /// The `wr_id` and status of the next completion.
-    pub fn outcome(self) -> (u64, ibv_wc_status) {
+    pub fn next_status(self) -> (u64, ibv_wc_status) {
         let wc = self.next();
         (wc.wr_id, wc.status)
     }

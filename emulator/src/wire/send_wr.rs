@@ -2,20 +2,20 @@
 
 use std::borrow::Cow;
 
-use super::Setback;
+use super::TransmitError;
 use super::route::Destination;
 use crate::errno::{Result, require};
-use crate::fault::{self, Fault, Kind};
+use crate::fault::{self, Fault, FaultKind};
 use crate::profile::MAX_MESSAGE;
 use crate::settings::SETTINGS;
-use crate::shared::endpoint::Spans;
+use crate::shared::queue::SgList;
 use crate::sys::*;
 use crate::verbs::address::Ah;
-use crate::verbs::post::spans;
+use crate::verbs::post::sg_list;
 use crate::verbs::qp::Qp;
 
 pub enum Payload {
-    Registered(Spans),
+    Registered(SgList),
     Inline(Vec<u8>),
 }
 
@@ -28,7 +28,7 @@ pub enum Operation {
     CompareSwap(u64, u64),
 }
 
-pub struct Request {
+pub struct SendWr {
     pub wr_id: u64,
     pub operation: Operation,
     pub signalled: bool,
@@ -38,14 +38,14 @@ pub struct Request {
     pub destination: Destination,
     /// The peer's memory, for writes, reads and atomics.
     pub remote: ibv_sge,
-    pub faults: Faults,
+    pub faults: WrFaults,
     /// What it is waiting for, and since when.
-    pub waiting: Option<(Setback, u64)>,
+    pub waiting: Option<(TransmitError, u64)>,
 }
 
 /// The faults that were drawn for one request when it was posted.
 #[derive(Default)]
-pub struct Faults {
+pub struct WrFaults {
     pub error: Option<&'static Fault>,
     pub corrupt: Option<&'static Fault>,
     pub drop: bool,
@@ -53,11 +53,11 @@ pub struct Faults {
     pub swap: bool,
 }
 
-impl Request {
+impl SendWr {
     pub fn new(qp: Qp, wr: &ibv_send_wr) -> Result<Self> {
         let profile = &SETTINGS.profile;
-        let list = spans(wr.sg_list, wr.num_sge, qp.cap.max_send_sge)?;
-        let len = list.iter().map(|span| u64::from(span.length)).sum::<u64>();
+        let list = sg_list(wr.sg_list, wr.num_sge, qp.cap.max_send_sge)?;
+        let len = list.iter().map(|sge| u64::from(sge.length)).sum::<u64>();
         require(len <= MAX_MESSAGE.into(), libc::EINVAL)?;
         let len = len as u32;
         let (operation, imm, remote) = operation(wr, len)?;
@@ -85,7 +85,7 @@ impl Request {
         };
         let signalled = qp.signal_all || wr.send_flags & IBV_SEND_SIGNALED != 0;
         let destination = destination(qp, wr)?;
-        let faults = Faults::default();
+        let faults = WrFaults::default();
         Ok(Self {
             wr_id: wr.wr_id,
             operation,
@@ -100,14 +100,14 @@ impl Request {
         })
     }
 
-    pub fn draw_faults(&mut self, datagram: bool) {
-        let strikes = |kind| fault::strikes(kind, "a message", Some(self.len));
-        self.faults = Faults {
-            error: strikes(Kind::SendError),
-            corrupt: strikes(Kind::Corrupt),
-            drop: datagram && strikes(Kind::Drop).is_some(),
-            duplicate: datagram && strikes(Kind::Duplicate).is_some(),
-            swap: datagram && strikes(Kind::Swap).is_some(),
+    pub fn assign_faults(&mut self, datagram: bool) {
+        let triggered = |kind| fault::triggered(kind, "a message", Some(self.len));
+        self.faults = WrFaults {
+            error: triggered(FaultKind::SendError),
+            corrupt: triggered(FaultKind::Corrupt),
+            drop: datagram && triggered(FaultKind::Drop).is_some(),
+            duplicate: datagram && triggered(FaultKind::Duplicate).is_some(),
+            swap: datagram && triggered(FaultKind::Swap).is_some(),
         };
     }
 
@@ -195,10 +195,10 @@ fn destination(qp: Qp, wr: &ibv_send_wr) -> Result<Destination> {
 
 fn gather(list: &[ibv_sge]) -> Cow<'_, [u8]> {
     // SAFETY: the program says that these are its buffers.
-    let bytes = |span: &ibv_sge| unsafe {
-        std::slice::from_raw_parts(span.addr as *const u8, span.length as usize)
+    let bytes = |sge: &ibv_sge| unsafe {
+        std::slice::from_raw_parts(sge.addr as *const u8, sge.length as usize)
     };
-    let mut parts = list.iter().filter(|span| span.length > 0).map(bytes);
+    let mut parts = list.iter().filter(|sge| sge.length > 0).map(bytes);
     let mut whole = Cow::Borrowed(parts.next().unwrap_or_default());
     parts.for_each(|part| whole.to_mut().extend_from_slice(part));
     whole

@@ -4,14 +4,14 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod cq;
-mod end;
+mod endpoint;
 mod id;
 
 use std::mem::offset_of;
 use std::sync::LazyLock;
 
 pub use self::cq::Cq;
-pub use self::end::{End, pair, pair_with_message};
+pub use self::endpoint::{Endpoint, pair, pair_with_message};
 pub use self::id::Id;
 use crate::sys::*;
 
@@ -22,7 +22,7 @@ pub static API: LazyLock<Functions> = LazyLock::new(|| unsafe {
 
 /// Calls C on a test's own objects.
 macro_rules! c {
-    ($function:ident($($argument:expr),*)) => { crate::rig::c!(crate::rig::API.$function($($argument),*)) };
+    ($function:ident($($argument:expr),*)) => { crate::support::c!(crate::support::API.$function($($argument),*)) };
     ($anything:expr) => {{
         #[allow(clippy::undocumented_unsafe_blocks, clippy::macro_metavars_in_unsafe)]
         unsafe { $anything }
@@ -71,43 +71,43 @@ pub fn extended(context: *mut ibv_context) -> &'static verbs_context {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Receives {
+pub enum RecvQueue {
     #[default]
-    Own,
-    Shared,
-    Tagged,
+    PerQp,
+    Srq,
+    TagMatchingSrq,
 }
 
 #[derive(Clone, Copy)]
-pub struct Plan {
+pub struct Config {
     pub address: &'static str,
     pub datagrams: bool,
     pub depth: u32,
     pub cqe: u32,
     /// Makes the CQs extended.
-    pub fields: Option<u32>,
+    pub wc_flags: Option<u32>,
     pub channel: bool,
-    pub rnr_retries: u8,
-    pub receives: Receives,
-    pub receive_spans: u32,
+    pub rnr_retry: u8,
+    pub recv_queue: RecvQueue,
+    pub max_recv_sge: u32,
 }
 
-pub const RC: Plan = Plan {
+pub const RC: Config = Config {
     address: "127.0.0.1",
     datagrams: false,
     depth: 32,
     cqe: 64,
-    fields: None,
+    wc_flags: None,
     channel: false,
-    rnr_retries: 7,
-    receives: Receives::Own,
-    receive_spans: 2,
+    rnr_retry: 7,
+    recv_queue: RecvQueue::PerQp,
+    max_recv_sge: 2,
 };
-pub const UD: Plan = Plan {
+pub const UD: Config = Config {
     datagrams: true,
     ..RC
 };
-pub const STAMPED: Plan = Plan {
-    fields: Some(TIMESTAMP),
+pub const TIMESTAMPED: Config = Config {
+    wc_flags: Some(TIMESTAMP),
     ..RC
 };

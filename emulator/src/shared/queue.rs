@@ -4,15 +4,15 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::directory::Host;
-use super::segment::{Atomics, OwnLine, Segment};
+use super::directory::HostMemory;
+use super::segment::{AllAtomic, CacheAligned, Segment};
 use super::tags::{TAG_WORDS, Tags};
 use crate::errno::{Result, require};
 use crate::profile::MAX_SGE;
 use crate::sys::*;
 
 #[repr(C)]
-pub struct Header {
+pub struct QueueHeader {
     /// 0 once it is destroyed.
     pub number: AtomicU32,
     pub qp_type: AtomicU32,
@@ -24,43 +24,43 @@ pub struct Header {
     /// The SRQ that holds this QP's receives, or 0.
     pub srq: AtomicU32,
     /// The offset of the inbox where receives complete, or 0.
-    pub inbox: AtomicU64,
+    pub recv_cq: AtomicU64,
     pub takes_express: AtomicU32,
     /// Set once anything has arrived.
-    pub heard: AtomicU32,
+    pub has_received: AtomicU32,
     ring_len: AtomicU32,
     max_sge: AtomicU32,
     max_tags: AtomicU32,
     tag_phase: AtomicU64,
     pub taken: AtomicU32,
-    pub posted: OwnLine<AtomicU32>,
+    pub posted: CacheAligned<AtomicU32>,
 }
 
 // SAFETY: only atomic integers.
-unsafe impl Atomics for Header {}
+unsafe impl AllAtomic for QueueHeader {}
 
 /// A scatter or gather list. Unused entries have no length.
-pub type Spans = [ibv_sge; MAX_SGE];
+pub type SgList = [ibv_sge; MAX_SGE];
 
 #[derive(Clone, Copy, Default)]
-pub struct Receive {
+pub struct RecvWr {
     pub wr_id: u64,
-    pub spans: Spans,
+    pub sges: SgList,
 }
 
-impl Receive {
+impl RecvWr {
     /// Pairs each part of a message with the place where it lands, or gives `None` if the message does not fit.
     pub fn scatter<'a>(
         &self,
         mut bytes: &'a [u8],
     ) -> Option<impl Iterator<Item = (ibv_sge, &'a [u8])>> {
-        let room: usize = self.spans.iter().map(|span| span.length as usize).sum();
-        (bytes.len() <= room).then_some(self.spans.into_iter().filter_map(move |span| {
-            let part = bytes.split_off(..bytes.len().min(span.length as usize))?;
+        let capacity: usize = self.sges.iter().map(|sge| sge.length as usize).sum();
+        (bytes.len() <= capacity).then_some(self.sges.into_iter().filter_map(move |sge| {
+            let part = bytes.split_off(..bytes.len().min(sge.length as usize))?;
             (!part.is_empty()).then_some((
                 ibv_sge {
                     length: part.len() as u32,
-                    ..span
+                    ..sge
                 },
                 part,
             ))
@@ -69,17 +69,17 @@ impl Receive {
 }
 
 /// The body is a ring of receives, each a `wr_id` and two words for each SGE, and then the tags.
-pub struct Endpoint {
-    segment: Segment<Header>,
+pub struct MappedQueue {
+    segment: Segment<QueueHeader>,
     // Copied out of the header, which turns to zeros when the owner destroys the queue.
     mask: u32,
     stride: u32,
     max_tags: u32,
 }
 
-impl Endpoint {
+impl MappedQueue {
     pub fn create(
-        host: &Host,
+        host: &HostMemory,
         number: u32,
         max_wr: u32,
         max_sge: u32,
@@ -88,7 +88,7 @@ impl Endpoint {
         let ring_len = max_wr.next_power_of_two();
         let max_sge = max_sge.max(1);
         let words = (ring_len * (1 + 2 * max_sge)) as usize + max_tags as usize * TAG_WORDS;
-        let segment = host.allocate::<Header>(8 * words)?;
+        let segment = host.allocate::<QueueHeader>(8 * words)?;
         segment.ring_len.store(ring_len, Relaxed);
         segment.max_sge.store(max_sge, Relaxed);
         segment.max_tags.store(max_tags, Relaxed);
@@ -97,13 +97,13 @@ impl Endpoint {
         Self::from_segment(segment, number)
     }
 
-    pub fn open(host: &Host, number: u32) -> Result<Self> {
+    pub fn open(host: &HostMemory, number: u32) -> Result<Self> {
         let offset = host.directory.queue(number).load(Acquire);
         require(offset != 0, libc::ENOENT)?;
         Self::from_segment(Segment::open(&host.file, offset)?, number)
     }
 
-    fn from_segment(segment: Segment<Header>, number: u32) -> Result<Self> {
+    fn from_segment(segment: Segment<QueueHeader>, number: u32) -> Result<Self> {
         let [ring_len, max_sge, max_tags] =
             [&segment.ring_len, &segment.max_sge, &segment.max_tags]
                 .map(|field| field.load(SeqCst));
@@ -124,8 +124,8 @@ impl Endpoint {
     }
 
     #[inline]
-    pub fn ring(&self) -> Ring<'_> {
-        Ring {
+    pub fn recv_ring(&self) -> RecvRing<'_> {
+        RecvRing {
             words: self.segment.body(),
             mask: self.mask,
             stride: self.stride,
@@ -133,33 +133,33 @@ impl Endpoint {
     }
 
     /// Posts receive number `index`, for the owner.
-    pub fn post(&self, index: u32, wr_id: u64, spans: &[ibv_sge]) {
-        let entry = self.ring().entry(index);
+    pub fn post(&self, index: u32, wr_id: u64, sges: &[ibv_sge]) {
+        let entry = self.recv_ring().entry(index);
         entry[0].store(wr_id, Relaxed);
         for (position, words) in entry[1..].chunks_exact(2).enumerate() {
-            store_span(
+            store_sge(
                 &words[0],
                 &words[1],
-                &spans.get(position).copied().unwrap_or_default(),
+                &sges.get(position).copied().unwrap_or_default(),
             );
         }
         self.posted.0.store(index.wrapping_add(1), Release);
     }
 
-    pub fn receive(&self, index: u32) -> Receive {
-        let entry = self.ring().entry(index);
-        let mut receive = Receive {
+    pub fn receive(&self, index: u32) -> RecvWr {
+        let entry = self.recv_ring().entry(index);
+        let mut receive = RecvWr {
             wr_id: entry[0].load(Relaxed),
-            ..Receive::default()
+            ..RecvWr::default()
         };
-        for (span, words) in receive.spans.iter_mut().zip(entry[1..].chunks_exact(2)) {
-            *span = load_span(&words[0], &words[1]);
+        for (sge, words) in receive.sges.iter_mut().zip(entry[1..].chunks_exact(2)) {
+            *sge = load_sge(&words[0], &words[1]);
         }
         receive
     }
 
     /// Takes the oldest receive, for a sender.
-    pub fn take(&self) -> Option<Receive> {
+    pub fn take(&self) -> Option<RecvWr> {
         loop {
             let index = self.taken.load(Acquire);
             if index == self.posted.0.load(Acquire) || self.is_destroyed() {
@@ -193,13 +193,13 @@ impl Endpoint {
 
 /// The receives, in a form that a loop can keep in registers.
 #[derive(Clone, Copy)]
-pub struct Ring<'a> {
+pub struct RecvRing<'a> {
     words: &'a [AtomicU64],
     mask: u32,
     stride: u32,
 }
 
-impl<'a> Ring<'a> {
+impl<'a> RecvRing<'a> {
     #[inline]
     fn entry(self, index: u32) -> &'a [AtomicU64] {
         let start = ((index & self.mask) * self.stride) as usize;
@@ -215,7 +215,7 @@ impl<'a> Ring<'a> {
     #[inline]
     pub fn peek(self, index: u32) -> (u64, ibv_sge) {
         let entry = self.entry(index);
-        (entry[0].load(Relaxed), load_span(&entry[1], &entry[2]))
+        (entry[0].load(Relaxed), load_sge(&entry[1], &entry[2]))
     }
 
     /// The receives from `index` to the ring's end, if each has room for just one SGE.
@@ -229,27 +229,27 @@ impl<'a> Ring<'a> {
     }
 }
 
-impl Deref for Endpoint {
-    type Target = Header;
+impl Deref for MappedQueue {
+    type Target = QueueHeader;
 
-    fn deref(&self) -> &Header {
+    fn deref(&self) -> &QueueHeader {
         &self.segment
     }
 }
 
 #[inline]
-pub fn store_span(address: &AtomicU64, rest: &AtomicU64, span: &ibv_sge) {
-    let ibv_sge { addr, length, lkey } = *span;
+pub fn store_sge(address: &AtomicU64, length_and_lkey: &AtomicU64, sge: &ibv_sge) {
+    let ibv_sge { addr, length, lkey } = *sge;
     address.store(addr, Relaxed);
-    rest.store((u64::from(lkey) << 32) | u64::from(length), Relaxed);
+    length_and_lkey.store((u64::from(lkey) << 32) | u64::from(length), Relaxed);
 }
 
 #[inline]
-pub fn load_span(address: &AtomicU64, rest: &AtomicU64) -> ibv_sge {
-    let rest = rest.load(Relaxed);
+pub fn load_sge(address: &AtomicU64, length_and_lkey: &AtomicU64) -> ibv_sge {
+    let length_and_lkey = length_and_lkey.load(Relaxed);
     ibv_sge {
         addr: address.load(Relaxed),
-        length: rest as u32,
-        lkey: (rest >> 32) as u32,
+        length: length_and_lkey as u32,
+        lkey: (length_and_lkey >> 32) as u32,
     }
 }

@@ -6,43 +6,43 @@ use super::*;
 
 /// One end of a connection, with a registered buffer.
 #[derive(Clone, Copy)]
-pub struct End {
+pub struct Endpoint {
     pub id: Id,
     pub pd: *mut ibv_pd,
-    pub sends: Cq,
-    pub receives: Cq,
+    pub send_cq: Cq,
+    pub recv_cq: Cq,
     pub srq: *mut ibv_srq,
     pub mr: *mut ibv_mr,
     /// Where datagrams go: an address handle and a QP number.
-    pub towards: Option<(*mut ibv_ah, u32)>,
+    pub ud_destination: Option<(*mut ibv_ah, u32)>,
 }
 
-impl End {
-    pub fn without_qp(id: Id, plan: Plan) -> Self {
+impl Endpoint {
+    pub fn without_qp(id: Id, config: Config) -> Self {
         let context = id.raw().verbs;
         let pd = c!(ibv_alloc_pd(context));
-        let [sends, receives] = [(); 2].map(|()| Cq::new(context, plan).unwrap());
+        let [send_cq, recv_cq] = [(); 2].map(|()| Cq::new(context, config).unwrap());
         let attr = ibv_srq_attr {
-            max_wr: plan.depth,
+            max_wr: config.depth,
             max_sge: 1,
             srq_limit: 0,
         };
-        let srq = match plan.receives {
-            Receives::Own => null_mut(),
-            Receives::Shared => c!(ibv_create_srq(
+        let srq = match config.recv_queue {
+            RecvQueue::PerQp => null_mut(),
+            RecvQueue::Srq => c!(ibv_create_srq(
                 pd,
                 &mut ibv_srq_init_attr {
                     attr,
                     ..Default::default()
                 }
             )),
-            Receives::Tagged => {
+            RecvQueue::TagMatchingSrq => {
                 let comp_mask = IBV_SRQ_INIT_ATTR_TYPE
                     | IBV_SRQ_INIT_ATTR_PD
                     | IBV_SRQ_INIT_ATTR_CQ
                     | IBV_SRQ_INIT_ATTR_TM;
                 let srq_type = IBV_SRQT_TM;
-                let cq = receives.0;
+                let cq = recv_cq.0;
                 let tm_cap = ibv_tm_cap {
                     max_num_tags: 2,
                     max_ops: 8,
@@ -68,27 +68,27 @@ impl End {
         Self {
             id,
             pd,
-            sends,
-            receives,
+            send_cq,
+            recv_cq,
             srq,
             mr,
-            towards: None,
+            ud_destination: None,
         }
     }
 
     /// These resources, with a new QP on `id`.
-    pub fn with_qp(self, id: Id, plan: Plan) -> Result<Self, i32> {
-        let depth = plan.depth;
+    pub fn with_qp(self, id: Id, config: Config) -> Result<Self, i32> {
+        let depth = config.depth;
         let qp_type = id.raw().qp_type;
         let cap = ibv_qp_cap {
             max_send_wr: depth,
             max_recv_wr: depth,
             max_send_sge: 2,
-            max_recv_sge: plan.receive_spans,
+            max_recv_sge: config.max_recv_sge,
             max_inline_data: 64,
         };
-        let send_cq = self.sends.0;
-        let recv_cq = self.receives.0;
+        let send_cq = self.send_cq.0;
+        let recv_cq = self.recv_cq.0;
         let srq = self.srq;
         let mut attr = ibv_qp_init_attr {
             send_cq,
@@ -105,32 +105,33 @@ impl End {
         }
     }
 
-    pub fn new(id: Id, plan: Plan) -> Self {
-        Self::without_qp(id, plan).with_qp(id, plan).unwrap()
+    pub fn new(id: Id, config: Config) -> Self {
+        Self::without_qp(id, config).with_qp(id, config).unwrap()
     }
 
-    pub fn dialling(plan: Plan) -> Self {
-        let end = Self::new(Id::new(plan).resolve(plan), plan);
-        assert_eq!(end.id.connect(plan, b""), 0);
-        end
+    pub fn connecting(config: Config) -> Self {
+        let endpoint = Self::new(Id::new(config).resolve(config), config);
+        assert_eq!(endpoint.id.connect(config, b""), 0);
+        endpoint
     }
 
-    pub fn accepting(listener: Id, plan: Plan) -> Self {
-        let end = Self::new(listener.next_request(), plan);
-        end.id.accept(plan, b"");
-        end
+    pub fn accepting(listener: Id, config: Config) -> Self {
+        let endpoint = Self::new(listener.next_request(), config);
+        endpoint.id.accept(config, b"");
+        endpoint
     }
 
     pub fn established(mut self) -> Self {
         let event = self.id.expect(RDMA_CM_EVENT_ESTABLISHED).raw;
         if self.id.raw().qp_type == IBV_QPT_UD {
             let mut found = unsafe { event.param.ud };
-            self.towards = Some((c!(ibv_create_ah(self.pd, &mut found.ah_attr)), found.qp_num));
+            self.ud_destination =
+                Some((c!(ibv_create_ah(self.pd, &mut found.ah_attr)), found.qp_num));
         }
         self
     }
 
-    pub fn span(self, offset: usize, len: usize) -> ibv_sge {
+    pub fn sge(self, offset: usize, len: usize) -> ibv_sge {
         unsafe {
             ibv_sge {
                 addr: (*self.mr).addr as u64 + offset as u64,
@@ -141,16 +142,16 @@ impl End {
     }
 
     pub fn store(self, offset: usize, bytes: &[u8]) {
-        unsafe { (self.span(offset, 0).addr as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) }
+        unsafe { (self.sge(offset, 0).addr as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) }
     }
 
     pub fn load(self, offset: usize, len: usize) -> Vec<u8> {
-        unsafe { std::slice::from_raw_parts(self.span(offset, 0).addr as *const u8, len).to_vec() }
+        unsafe { std::slice::from_raw_parts(self.sge(offset, 0).addr as *const u8, len).to_vec() }
     }
 
-    pub fn post_receive(self, wr_id: u64, spans: &[ibv_sge]) -> i32 {
-        let sg_list = spans.as_ptr().cast_mut();
-        let num_sge = spans.len() as i32;
+    pub fn post_receive(self, wr_id: u64, sges: &[ibv_sge]) -> i32 {
+        let sg_list = sges.as_ptr().cast_mut();
+        let num_sge = sges.len() as i32;
         let mut wr = ibv_recv_wr {
             wr_id,
             next: null_mut(),
@@ -165,19 +166,19 @@ impl End {
     }
 
     /// Posts `count` receives. Number N lands at offset N x `len`.
-    pub fn expect_messages(self, count: usize, len: usize) {
+    pub fn post_receives(self, count: usize, len: usize) {
         (0..count).for_each(|index| {
             assert_eq!(
-                self.post_receive(index as u64, &[self.span(index * len, len)]),
+                self.post_receive(index as u64, &[self.sge(index * len, len)]),
                 0
             )
         });
     }
 
     /// Posts a signalled send, or what `adjust` makes of it.
-    pub fn post(self, wr_id: u64, spans: &[ibv_sge], adjust: impl FnOnce(&mut ibv_send_wr)) -> i32 {
-        let sg_list = spans.as_ptr().cast_mut();
-        let num_sge = spans.len() as i32;
+    pub fn post(self, wr_id: u64, sges: &[ibv_sge], adjust: impl FnOnce(&mut ibv_send_wr)) -> i32 {
+        let sg_list = sges.as_ptr().cast_mut();
+        let num_sge = sges.len() as i32;
         let opcode = IBV_WR_SEND;
         let send_flags = IBV_SEND_SIGNALED;
         let mut wr = ibv_send_wr {
@@ -188,7 +189,7 @@ impl End {
             send_flags,
             ..Default::default()
         };
-        if let Some((ah, remote_qpn)) = self.towards {
+        if let Some((ah, remote_qpn)) = self.ud_destination {
             wr.wr.ud.ah = ah;
             wr.wr.ud.remote_qpn = remote_qpn;
             wr.wr.ud.remote_qkey = RDMA_UDP_QKEY;
@@ -208,7 +209,7 @@ impl End {
         let offset = BUFFER_BYTES / 2 + wr_id as usize % 64 * 256;
         self.store(offset, bytes);
         assert_eq!(
-            self.post(wr_id, &[self.span(offset, bytes.len())], |_| ()),
+            self.post(wr_id, &[self.sge(offset, bytes.len())], |_| ()),
             0
         );
     }
@@ -219,8 +220,8 @@ impl End {
         assert_eq!(
             [
                 c!(ibv_dereg_mr(self.mr)),
-                c!(ibv_destroy_cq(self.sends.0)),
-                c!(ibv_destroy_cq(self.receives.0))
+                c!(ibv_destroy_cq(self.send_cq.0)),
+                c!(ibv_destroy_cq(self.recv_cq.0))
             ],
             [0; 3]
         );
@@ -233,16 +234,16 @@ impl End {
 }
 
 /// A client and a server in this process. The listener is gone afterwards.
-pub fn pair(plan: Plan) -> (End, End) {
-    let listener = Id::listening(plan);
-    let client = End::dialling(Plan {
-        receives: Receives::Own,
-        ..plan
+pub fn pair(config: Config) -> (Endpoint, Endpoint) {
+    let listener = Id::listening(config);
+    let client = Endpoint::connecting(Config {
+        recv_queue: RecvQueue::PerQp,
+        ..config
     });
-    let server = End::accepting(listener, plan);
-    let ends = (
+    let server = Endpoint::accepting(listener, config);
+    let endpoints = (
         client.established(),
-        if plan.datagrams {
+        if config.datagrams {
             server
         } else {
             server.established()
@@ -251,13 +252,13 @@ pub fn pair(plan: Plan) -> (End, End) {
     let channel = listener.raw().channel;
     c!(rdma_destroy_id(listener.0));
     c!(rdma_destroy_event_channel(channel));
-    ends
+    endpoints
 }
 
 /// A pair with one message in the server's CQ.
-pub fn pair_with_message(plan: Plan) -> (End, End) {
-    let (client, server) = pair(plan);
-    server.expect_messages(1, 64);
+pub fn pair_with_message(config: Config) -> (Endpoint, Endpoint) {
+    let (client, server) = pair(config);
+    server.post_receives(1, 64);
     client.send(1, b"hello");
     (client, server)
 }

@@ -17,7 +17,7 @@ use crate::process::Process;
 const CQTRACE: &str = "--size 64 --inline 0 --rx-depth 512 --signal-every 1 --timeout 60s";
 const PERFTEST: &str =
     "--size 64 --inline_size 0 --rx-depth 512 --rdma_cm --use_old_post_send --CPU-freq";
-pub const ENDS: [&str; 2] = ["client", "server"];
+pub const SIDES: [&str; 2] = ["client", "server"];
 const DEPTH: u32 = 128;
 /// cqtrace replaces a poll's receives in one call, so perftest gets to as well.
 const RECEIVE_LIST: u32 = 16;
@@ -45,7 +45,7 @@ impl Wrappers {
 }
 
 /// A device, and the two cores that use it.
-pub struct Bed {
+pub struct Environment {
     cqtrace: PathBuf,
     emulator: Option<PathBuf>,
     address: &'static str,
@@ -53,7 +53,7 @@ pub struct Bed {
     scratch: TempDir,
 }
 
-impl Bed {
+impl Environment {
     pub fn emulated(programs: &Path) -> Result<Self> {
         // The spool and the CSV go to the scratch folder, and /tmp is often in memory.
         let scratch =
@@ -98,11 +98,17 @@ impl Bed {
         self.scratch.path()
     }
 
-    fn start(&self, end: usize, wrapper: &[String], program: &Path, args: &str) -> Result<Process> {
+    fn start(
+        &self,
+        side: usize,
+        wrapper: &[String],
+        program: &Path,
+        args: &str,
+    ) -> Result<Process> {
         let mut command = Command::new("taskset");
         command
             .arg("--cpu-list")
-            .arg(self.cores[end].to_string())
+            .arg(self.cores[side].to_string())
             .args(wrapper);
         command
             .arg(program)
@@ -116,7 +122,10 @@ impl Bed {
                 .env("EMULATED_NIC_FABRIC", fabric);
             command.env("EMULATED_NIC_LISTENER_WAIT_MS", "60000");
         }
-        Process::start(&mut command, &self.scratch().join(format!("printed-{end}")))
+        Process::start(
+            &mut command,
+            &self.scratch().join(format!("printed-{side}")),
+        )
     }
 
     fn cqtrace(&self, flags: &str, wrappers: &Wrappers) -> Result<Run> {

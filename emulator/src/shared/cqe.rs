@@ -10,7 +10,7 @@ pub const FREES_LIST_OPERATIONS: u32 = 5;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub struct Completion {
+pub struct Cqe {
     /// True times: when it completes, and when the sender posted it.
     pub due: u64,
     pub posted: u64,
@@ -34,7 +34,7 @@ pub struct Completion {
     pub amount: u32,
 }
 
-impl Completion {
+impl Cqe {
     pub fn from_payload(payload: &[u8]) -> Self {
         assert_eq!(
             payload.len(),

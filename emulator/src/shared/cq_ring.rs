@@ -9,33 +9,33 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::bytes::{are_equal, copy, prefetch, prefetch_for_writing};
-use super::completion::Completion;
-use super::directory::Host;
-use super::segment::{Atomics, OwnLine, Segment};
+use super::cqe::Cqe;
+use super::directory::HostMemory;
+use super::segment::{AllAtomic, CacheAligned, Segment};
 use crate::errno::{Result, require};
 use crate::sys::IBV_WC_WITH_IMM;
 
 /// The longest payload that travels in a record.
-pub const MAX_CARRIED: u32 = 4096;
-pub const COMPLETION_RECORD: u64 = record_len(size_of::<Completion>() as u32);
+pub const MAX_RECORD_PAYLOAD: u32 = 4096;
+pub const CQE_RECORD_BYTES: u64 = record_len(size_of::<Cqe>() as u32);
 
-const SHELF_PLACES: usize = 128;
+const CACHE_SLOTS: usize = 128;
 /// The lengths of the payloads that go on the shelf.
-pub const SHELVED: RangeInclusive<u32> = 32..=256;
+pub const CACHED_LENGTHS: RangeInclusive<u32> = 32..=256;
 /// Padded by a line, so that short payloads spread over the cache's sets.
-const PLACE_BYTES: usize = *SHELVED.end() as usize + 64;
+const CACHE_SLOT_BYTES: usize = *CACHED_LENGTHS.end() as usize + 64;
 
 /// What every record starts with. The payload follows, unless it is on the shelf: then the first word is all there is.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Record([u64; 2]);
 
-const SHELVED_RECORD: u64 = 8;
+const CACHED_RECORD_BYTES: u64 = 8;
 /// The first word has the QP's number in its high half. Below are this bit, the length, and 16 bits of offset on the shelf.
-const IS_SHELVED: u64 = 1 << 31;
+const IS_CACHED: u64 = 1 << 31;
 
 impl Record {
-    /// `qp_num` is the QP that the payload is for, or 0 if the payload is a [`Completion`].
+    /// `qp_num` is the QP that the payload is for, or 0 if the payload is a [`Cqe`].
     #[inline]
     pub fn new(qp_num: u32, len: u32, imm: Option<u32>) -> Self {
         let imm = imm.map_or(0, |imm| (u64::from(IBV_WC_WITH_IMM) << 32) | u64::from(imm));
@@ -47,7 +47,7 @@ impl Record {
     }
 
     pub fn len(self) -> u32 {
-        ((self.0[0] & !IS_SHELVED) as u32) >> 16
+        ((self.0[0] & !IS_CACHED) as u32) >> 16
     }
 
     pub fn imm(self) -> u32 {
@@ -59,20 +59,20 @@ impl Record {
     }
 
     /// The payload's offset on the shelf, unless it follows the record.
-    fn shelved(self) -> Option<usize> {
-        (self.0[0] & IS_SHELVED != 0).then_some(usize::from(self.0[0] as u16))
+    fn cache_offset(self) -> Option<usize> {
+        (self.0[0] & IS_CACHED != 0).then_some(usize::from(self.0[0] as u16))
     }
 
-    fn may_be_shelved(self) -> bool {
-        self.0[1] == 0 && SHELVED.contains(&self.len())
+    fn may_be_cached(self) -> bool {
+        self.0[1] == 0 && CACHED_LENGTHS.contains(&self.len())
     }
 
     /// How much of the ring it takes.
     pub fn size(self) -> u64 {
-        if self.shelved().is_none() {
+        if self.cache_offset().is_none() {
             record_len(self.len())
         } else {
-            SHELVED_RECORD
+            CACHED_RECORD_BYTES
         }
     }
 }
@@ -83,25 +83,25 @@ pub const fn record_len(payload: u32) -> u64 {
 
 /// Where on the shelf a payload from this address goes.
 #[inline]
-fn place_for(payload: *const u8) -> usize {
-    payload as usize / 64 % SHELF_PLACES
+fn cache_slot_for(payload: *const u8) -> usize {
+    payload as usize / 64 % CACHE_SLOTS
 }
 
 #[repr(C)]
-pub struct Header {
+pub struct RingHeader {
     capacity: AtomicU64,
-    written: OwnLine<AtomicU64>,
-    read: OwnLine<AtomicU64>,
-    shelf: [[AtomicU64; PLACE_BYTES / 8]; SHELF_PLACES],
+    written: CacheAligned<AtomicU64>,
+    read: CacheAligned<AtomicU64>,
+    cache: [[AtomicU64; CACHE_SLOT_BYTES / 8]; CACHE_SLOTS],
 }
 
 // SAFETY: only atomic integers.
-unsafe impl Atomics for Header {}
+unsafe impl AllAtomic for RingHeader {}
 
 #[derive(Clone, Copy)]
 pub struct Unread<'a> {
     pub words: &'a [u64],
-    shelf: *const u8,
+    cache: *const u8,
 }
 
 impl Unread<'_> {
@@ -109,54 +109,55 @@ impl Unread<'_> {
     #[inline(always)]
     pub fn payload_if_like(self, first: Record, word: u64) -> Option<*const u8> {
         ((word ^ first.0[0]) <= u16::MAX.into())
-            .then(|| self.shelf.wrapping_add((word as u16).into()))
+            .then(|| self.cache.wrapping_add((word as u16).into()))
     }
 }
 
 /// One end of the ring. A record that starts near the end runs on into spare room, so none is ever split.
 #[repr(C)]
-pub struct Lane {
-    pub segment: Segment<Header>,
+pub struct CqRing {
+    pub segment: Segment<RingHeader>,
     /// The capacity less one.
     mask: u64,
     position: Cell<u64>,
     /// How far this end may go, by its last look at the other's counter.
     limit: Cell<u64>,
     /// For the writer: the end of the last record that points to each place on the shelf.
-    shelf_needed_until: [Cell<u64>; SHELF_PLACES],
+    slot_needed_until: [Cell<u64>; CACHE_SLOTS],
 }
 
-impl Lane {
-    pub fn create(host: &Host, capacity: u64) -> Result<Self> {
-        let mut segment = host.allocate::<Header>((capacity + record_len(MAX_CARRIED)) as usize)?;
+impl CqRing {
+    pub fn create(host: &HostMemory, capacity: u64) -> Result<Self> {
+        let mut segment =
+            host.allocate::<RingHeader>((capacity + record_len(MAX_RECORD_PAYLOAD)) as usize)?;
         segment.capacity.store(capacity, Relaxed);
         segment.owned = false;
         Ok(Self::new(segment, capacity, capacity))
     }
 
-    pub fn adopt(host: &Host, offset: u64) -> Result<Self> {
-        let mut segment = Segment::<Header>::open(&host.file, offset)?;
+    pub fn adopt(host: &HostMemory, offset: u64) -> Result<Self> {
+        let mut segment = Segment::<RingHeader>::open(&host.file, offset)?;
         segment.owned = true;
         let capacity = segment.capacity.load(Relaxed);
         require(capacity.is_power_of_two(), libc::ENOENT)?;
         Ok(Self::new(segment, capacity, 0))
     }
 
-    fn new(segment: Segment<Header>, capacity: u64, limit: u64) -> Self {
-        let shelf_needed_until = [const { Cell::new(0) }; SHELF_PLACES];
+    fn new(segment: Segment<RingHeader>, capacity: u64, limit: u64) -> Self {
+        let slot_needed_until = [const { Cell::new(0) }; CACHE_SLOTS];
         Self {
             segment,
             mask: capacity - 1,
             position: Cell::new(0),
             limit: Cell::new(limit),
-            shelf_needed_until,
+            slot_needed_until,
         }
     }
 
     #[inline]
-    fn shelf(&self, offset: usize) -> *mut u8 {
+    fn cache(&self, offset: usize) -> *mut u8 {
         self.segment
-            .shelf
+            .cache
             .as_ptr()
             .wrapping_byte_add(offset)
             .cast_mut()
@@ -164,7 +165,7 @@ impl Lane {
     }
 
     #[inline]
-    fn here(&self) -> *mut Record {
+    fn cursor(&self) -> *mut Record {
         let offset = (self.position.get() & self.mask) as usize;
         self.segment
             .body()
@@ -191,21 +192,21 @@ impl Lane {
     /// Adds a record that points to the shelf, if it fits and an equal payload is there. Says whether it did.
     ///
     /// # Safety
-    /// `payload` points to `len` bytes, and `len` is among [`SHELVED`].
+    /// `payload` points to `len` bytes, and `len` is among [`CACHED_LENGTHS`].
     #[inline(always)]
     pub unsafe fn repeat(&self, qp_num: u32, payload: *const u8, len: u32) -> bool {
         // SAFETY: both have that many bytes.
-        let is_there = unsafe {
+        let is_cached = unsafe {
             are_equal(
                 payload,
-                self.shelf(place_for(payload) * PLACE_BYTES),
+                self.cache(cache_slot_for(payload) * CACHE_SLOT_BYTES),
                 len as usize,
             )
         };
-        let repeats = is_there && self.position.get() < self.limit.get();
+        let repeats = is_cached && self.position.get() < self.limit.get();
         if repeats {
             // SAFETY: positions are whole words apart, so it fits.
-            unsafe { self.point_to_shelf(Record::new(qp_num, len, None), place_for(payload)) };
+            unsafe { self.point_to_cache(Record::new(qp_num, len, None), cache_slot_for(payload)) };
         }
         repeats
     }
@@ -213,55 +214,55 @@ impl Lane {
     /// # Safety
     /// The record fits.
     #[inline(always)]
-    unsafe fn point_to_shelf(&self, record: Record, place: usize) {
-        let here = self.here();
-        let end = self.position.get() + SHELVED_RECORD;
+    unsafe fn point_to_cache(&self, record: Record, slot: usize) {
+        let cursor = self.cursor();
+        let end = self.position.get() + CACHED_RECORD_BYTES;
         // The reader's core holds the lines ahead, and the store would wait for them.
-        prefetch_for_writing(here.wrapping_byte_add(512).cast());
-        self.shelf_needed_until[place].set(end);
+        prefetch_for_writing(cursor.wrapping_byte_add(512).cast());
+        self.slot_needed_until[slot].set(end);
         self.position.set(end);
         // SAFETY: the reader has left this part of the ring.
         unsafe {
-            here.cast::<u64>()
-                .write(record.0[0] | IS_SHELVED | (place * PLACE_BYTES) as u64)
+            cursor
+                .cast::<u64>()
+                .write(record.0[0] | IS_CACHED | (slot * CACHE_SLOT_BYTES) as u64)
         };
     }
 
     /// Adds a record, which the reader sees after [`Self::publish`].
     ///
     /// # Safety
-    /// The record fits, and `payload` points to `record.len()` bytes, at most [`MAX_CARRIED`].
+    /// The record fits, and `payload` points to `record.len()` bytes, at most [`MAX_RECORD_PAYLOAD`].
     #[inline(always)]
     pub unsafe fn write(&self, record: Record, payload: *const u8) {
-        let place = place_for(payload);
-        let may_shelve = record.qp_num() != 0 && record.may_be_shelved();
+        let slot = cache_slot_for(payload);
+        let may_cache = record.qp_num() != 0 && record.may_be_cached();
         // SAFETY: the reader has left this part of the ring, and any place on the shelf that is written.
         unsafe {
-            if may_shelve && self.repeat(record.qp_num(), payload, record.len()) {
+            if may_cache && self.repeat(record.qp_num(), payload, record.len()) {
                 return;
             }
-            let target = if may_shelve
-                && self.shelf_needed_until[place].get() + self.mask < self.limit.get()
-            {
-                self.point_to_shelf(record, place);
-                self.shelf(place * PLACE_BYTES)
-            } else {
-                let here = self.here();
-                prefetch_for_writing(here.wrapping_byte_add(512).cast());
-                here.write(record);
-                self.position.set(self.position.get() + record.size());
-                here.add(1).cast()
-            };
+            let target =
+                if may_cache && self.slot_needed_until[slot].get() + self.mask < self.limit.get() {
+                    self.point_to_cache(record, slot);
+                    self.cache(slot * CACHE_SLOT_BYTES)
+                } else {
+                    let cursor = self.cursor();
+                    prefetch_for_writing(cursor.wrapping_byte_add(512).cast());
+                    cursor.write(record);
+                    self.position.set(self.position.get() + record.size());
+                    cursor.add(1).cast()
+                };
             copy(payload, target, record.len() as usize);
         }
     }
 
-    pub fn write_completion(&self, completion: &Completion) {
+    pub fn write_completion(&self, completion: &Cqe) {
         assert!(
-            self.fits(COMPLETION_RECORD),
+            self.fits(CQE_RECORD_BYTES),
             "the sender looks for room before it takes a receive"
         );
-        let record = Record::new(0, size_of::<Completion>() as u32, None);
+        let record = Record::new(0, size_of::<Cqe>() as u32, None);
         // SAFETY: it fits, and the length is the completion's.
         unsafe { self.write(record, std::ptr::from_ref(completion).cast()) };
     }
@@ -273,7 +274,7 @@ impl Lane {
 
     /// Gives the writer back what has been read, and returns how many bytes are waiting.
     #[inline]
-    pub fn look(&self) -> u64 {
+    pub fn refresh(&self) -> u64 {
         let position = self.position.get();
         if self.segment.read.0.load(Relaxed) != position {
             self.segment.read.0.store(position, Release);
@@ -283,11 +284,11 @@ impl Lane {
         // So that the lines cross between the cores together, not one after another.
         (0..waiting.min(2048) as usize)
             .step_by(64)
-            .for_each(|ahead| prefetch(self.here().wrapping_byte_add(ahead).cast()));
+            .for_each(|ahead| prefetch(self.cursor().wrapping_byte_add(ahead).cast()));
         waiting
     }
 
-    /// Whether the last [`Self::look`] saw records that are still unread.
+    /// Whether the last [`Self::refresh`] saw records that are still unread.
     #[inline]
     pub fn has_next(&self) -> bool {
         self.position.get() != self.limit.get()
@@ -295,13 +296,13 @@ impl Lane {
 
     /// The next of those, if its payload is on the shelf.
     #[inline(always)]
-    pub fn peek_shelved(&self) -> Option<(Record, &[u8])> {
+    pub fn peek_cached(&self) -> Option<(Record, &[u8])> {
         // SAFETY: the writer has published this record, and leaves it and its payload alone until it is skipped.
         unsafe {
             let record = self
                 .has_next()
-                .then(|| Record([self.here().cast::<u64>().read(), 0]))?;
-            let payload = self.shelf(record.shelved()?);
+                .then(|| Record([self.cursor().cast::<u64>().read(), 0]))?;
+            let payload = self.cache(record.cache_offset()?);
             Some((
                 record,
                 std::slice::from_raw_parts(payload, record.len() as usize),
@@ -316,23 +317,23 @@ impl Lane {
         let bytes = (self.limit.get() - position).min(self.mask + 1 - (position & self.mask));
         // SAFETY: the writer has published these words, and leaves them alone until they are skipped.
         let words =
-            unsafe { std::slice::from_raw_parts(self.here().cast::<u64>(), bytes as usize / 8) };
+            unsafe { std::slice::from_raw_parts(self.cursor().cast::<u64>(), bytes as usize / 8) };
         Unread {
             words,
-            shelf: self.shelf(0),
+            cache: self.cache(0),
         }
     }
 
     /// The next of those, and its payload.
     #[inline]
     pub fn peek(&self) -> Option<(Record, &[u8])> {
-        self.peek_shelved().or_else(|| {
+        self.peek_cached().or_else(|| {
             // SAFETY: as above.
             self.has_next().then(|| unsafe {
-                let record = self.here().read();
+                let record = self.cursor().read();
                 (
                     record,
-                    std::slice::from_raw_parts(self.here().add(1).cast(), record.len() as usize),
+                    std::slice::from_raw_parts(self.cursor().add(1).cast(), record.len() as usize),
                 )
             })
         })

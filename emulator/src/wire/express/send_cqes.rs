@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 
-use super::Success;
+use super::ExpressCqe;
 use crate::sys::*;
 
 #[derive(Clone, Copy, Default)]
@@ -15,13 +15,13 @@ struct Entry {
 
 impl Entry {
     #[inline(always)]
-    fn success(self) -> Success {
+    fn success(self) -> ExpressCqe {
         let Self {
             wr_id,
             qp_num,
             opcode,
         } = self;
-        Success {
+        ExpressCqe {
             wr_id,
             qp_num,
             opcode,
@@ -32,7 +32,7 @@ impl Entry {
     }
 }
 
-pub struct Sent {
+pub struct SendCqes {
     ring: Box<[Cell<Entry>]>,
     mask: usize,
     /// How many have been put in and taken out.
@@ -40,12 +40,12 @@ pub struct Sent {
     polled: Cell<usize>,
 }
 
-impl Sent {
-    pub fn with_room_for(completions: usize) -> Self {
-        let room = completions.next_power_of_two();
+impl SendCqes {
+    pub fn with_capacity(completions: usize) -> Self {
+        let capacity = completions.next_power_of_two();
         Self {
-            ring: vec![Cell::default(); room].into(),
-            mask: room - 1,
+            ring: vec![Cell::default(); capacity].into(),
+            mask: capacity - 1,
             added: Cell::new(0),
             polled: Cell::new(0),
         }
@@ -65,15 +65,15 @@ impl Sent {
         unsafe { self.ring.get_unchecked(place).set(entry) };
     }
 
-    /// Takes up to `most`, as far as the ring's end.
+    /// Takes up to `max`, as far as the ring's end.
     #[inline(always)]
-    fn take(&self, most: usize) -> &[Cell<Entry>] {
+    fn take(&self, max: usize) -> &[Cell<Entry>] {
         let waiting = self.added.get() - self.polled.get();
         let first = self.polled.get() & self.mask;
         if waiting > self.ring.len() {
             crate::report::abort("CQ overrun: more sends completed than it holds");
         }
-        let count = waiting.min(most).min(self.ring.len() - first);
+        let count = waiting.min(max).min(self.ring.len() - first);
         self.polled.update(|n| n + count);
         &self.ring[first..first + count]
     }
@@ -84,7 +84,7 @@ impl Sent {
     }
 
     #[inline(always)]
-    pub fn take_one(&self) -> Option<Success> {
+    pub fn take_one(&self) -> Option<ExpressCqe> {
         if self.is_empty() {
             None
         } else {
@@ -96,10 +96,10 @@ impl Sent {
     pub fn take_into(&self, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
         let taken = self.take(into.len());
         let Some(first) = taken.first() else { return 0 };
-        let alike = first.get().success().to_whole_c();
+        let template = first.get().success().to_whole_c();
         for (place, entry) in into.iter_mut().zip(taken) {
             let entry = entry.get();
-            *place = alike;
+            *place = template;
             // SAFETY: it has just been written.
             let wc = unsafe { place.assume_init_mut() };
             wc.wr_id = entry.wr_id;
@@ -110,7 +110,7 @@ impl Sent {
     }
 
     pub fn forget(&self, qp_num: u32) {
-        let waiting: Vec<Success> = std::iter::from_fn(|| self.take_one()).collect();
+        let waiting: Vec<ExpressCqe> = std::iter::from_fn(|| self.take_one()).collect();
         for kept in waiting.into_iter().filter(|send| send.qp_num != qp_num) {
             self.add(kept.wr_id, kept.qp_num, kept.opcode);
         }
