@@ -31,7 +31,7 @@ pub fn wrapper(file: &str, inside: Option<&str>) -> Vec<String> {
 
 #[derive(Default)]
 pub struct Counts {
-    /// By the name of the program or library, and then of the function, without what that calls.
+    /// Instructions by object file and function, excluding those of callees.
     pub instructions: BTreeMap<(String, String), f64>,
     pub allocations: f64,
 }
@@ -56,7 +56,7 @@ impl Counts {
                     if ALLOCATORS.contains(&callee) {
                         counts.allocations += column(call, 0)?;
                     }
-                    // The callee's cost, which is also listed under its own name.
+                    // Skip the callee's cost, which is also listed under its own name.
                     lines.next();
                 }
                 None if line.starts_with(|first: char| first.is_ascii_digit()) => {
@@ -80,7 +80,7 @@ impl Counts {
         }
     }
 
-    /// What a longer run added to `shorter`, with its instructions divided among the further messages.
+    /// Subtracts a shorter run's counts, and divides the remaining instructions by the number of extra messages.
     pub fn per_extra_message(mut self, shorter: &Self, messages: u64) -> Self {
         for (name, count) in &shorter.instructions {
             *self.instructions.entry(name.clone()).or_default() -= count;
@@ -92,7 +92,7 @@ impl Counts {
         self
     }
 
-    /// All but the emulator's.
+    /// The instructions outside the emulator.
     pub fn own_instructions(&self) -> f64 {
         self.instructions
             .iter()
@@ -115,7 +115,7 @@ impl Counts {
     }
 }
 
-/// Zeros at the end of a line are left out.
+/// Parses one column of a line. Callgrind omits trailing zeros.
 fn column(line: &str, index: usize) -> Result<f64> {
     Ok(line.split_whitespace().nth(index).unwrap_or("0").parse()?)
 }

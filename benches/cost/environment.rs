@@ -1,4 +1,4 @@
-//! Runs cqtrace and perftest with equal settings, one core an end, and reads what they report.
+//! Runs cqtrace and perftest with equal settings and one core for each side, and reads their results.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -19,7 +19,7 @@ const PERFTEST: &str =
     "--size 64 --inline_size 0 --rx-depth 512 --rdma_cm --use_old_post_send --CPU-freq";
 pub const SIDES: [&str; 2] = ["client", "server"];
 const DEPTH: u32 = 128;
-/// cqtrace replaces a poll's receives in one call, so perftest gets to as well.
+/// cqtrace reposts a poll's receive WRs in one call, so perftest is given a receive post list too.
 const RECEIVE_LIST: u32 = 16;
 
 /// Programs to run each end under, with their arguments.
@@ -44,7 +44,7 @@ impl Wrappers {
     }
 }
 
-/// A device, and the two cores that use it.
+/// A test environment: a device, and the two cores that use it.
 pub struct Environment {
     cqtrace: PathBuf,
     emulator: Option<PathBuf>,
@@ -159,7 +159,7 @@ impl Environment {
         Ok((Run { summary, exited }, seen))
     }
 
-    /// A stream of about `count` messages in all, each of which must have got its two rows.
+    /// Runs a stream of about `count` messages in all, and checks that each has its two rows.
     pub fn stream(
         &self,
         count: u64,
@@ -179,7 +179,7 @@ impl Environment {
         }
     }
 
-    /// With the depth and the poll size that `ib_send_lat` has.
+    /// Runs a ping-pong with the depth and the poll batch that `ib_send_lat` uses.
     pub fn pingpong(&self, count: u64, wrappers: &Wrappers) -> Result<RoundTrips> {
         let run = self.cqtrace(
             &format!("--pattern pingpong --poll-batch 1 --depth 1 --count {count}"),
@@ -191,12 +191,12 @@ impl Environment {
         })
     }
 
-    /// What the client printed.
+    /// Runs a perftest server and client, and returns the client's output.
     fn perftest(&self, program: &str, flags: &str, client_wrapper: &[String]) -> Result<String> {
         let program = Path::new(program);
         let args = format!("{PERFTEST} {flags}");
         let server = self.start(0, &[], program, &args)?;
-        // Its server does not say when it listens, and its client does not wait. The emulator does that for it.
+        // perftest's client does not wait for its server to listen. The emulator waits for it; in the lab, wait here.
         let lists_a_listener = || {
             Ok::<_, std::io::Error>(
                 String::from_utf8_lossy(
@@ -223,7 +223,7 @@ impl Environment {
         server.finish().map(|_| printed)
     }
 
-    /// Messages a second, with no time kept for any of them.
+    /// Returns `ib_send_bw`'s messages a second. With `--noPeak` it times no individual message.
     pub fn ib_send_bw(&self, count: u64, post_list: u32, client_wrapper: &[String]) -> Result<f64> {
         let lists = format!("--post_list {post_list} --recv_post_list {RECEIVE_LIST}");
         let flags = format!("--iters {count} --tx-depth {DEPTH} --cq-mod 1 --noPeak {lists}");
@@ -240,7 +240,7 @@ impl Environment {
         Ok(millions.parse::<f64>()? * 1e6)
     }
 
-    /// Its "typical" is the median of these samples, each half a round trip, but rounded to 10 ns.
+    /// Uses `ib_send_lat`'s samples, each half a round trip, because it rounds their median ("typical") to 10 ns.
     pub fn ib_send_lat(&self, count: u64) -> Result<RoundTrips> {
         let printed = self.perftest(
             "ib_send_lat",
@@ -272,7 +272,7 @@ impl Environment {
 
 pub struct RoundTrips {
     pub median_ns: f64,
-    /// From one request's post to the next's.
+    /// The mean time from one request's post to the next request's.
     pub mean_cycle_ns: f64,
 }
 
@@ -293,12 +293,12 @@ impl Run {
         self.number("/streams/0/messages_per_second")
     }
 
-    /// Of a stream.
+    /// The rows of a stream run: the client's sends and the server's receives.
     pub fn rows(&self) -> Result<f64> {
         Ok(self.number("/streams/0/rows")? + self.number("/streams/1/rows")?)
     }
 
-    /// Over all the time from the last message to the client's exit, so with fetching the server's records.
+    /// Rows a second from the last message to the client's exit, which includes fetching the server's records.
     pub fn rows_per_second(&self) -> Result<f64> {
         let ended_ns =
             self.number("/started_unix_ns")? + self.number("/totals/0/last_polled_ns")?;
@@ -312,7 +312,7 @@ impl Run {
             + self.number(&format!("/server/polling/{key}"))?)
     }
 
-    /// Fails unless the records went where the figure says that they did.
+    /// Fails unless the run spooled to disk exactly when `expected` says so.
     pub fn spooled(self, expected: bool) -> Result<Self> {
         let bytes = self.polling("spooled_bytes")?;
         if (bytes > 0.0) == expected {

@@ -12,7 +12,7 @@ pub fn median(samples: &[f64]) -> f64 {
     sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
 }
 
-/// Runs each of `N` contenders once a round. A different one goes first each time, so that none always follows another.
+/// Runs each of `N` candidates once a round. The order rotates, so that no candidate always runs first.
 pub fn alternate<T, const N: usize>(
     rounds: usize,
     candidates: [&dyn Fn() -> Result<T>; N],
@@ -82,9 +82,9 @@ pub enum Target {
     AtMost(f64),
     RatioAtLeast(f64),
     RatioAtMost(f64),
-    /// Under this, as is what it is compared with, and within a tenth of that.
+    /// Both series stay under this value, and their medians are within a tenth of each other.
     FlatAndUnder(f64),
-    /// On the right side of what it is compared with, or else their spreads overlap.
+    /// No lower (or no higher) than the other series, counting an overlap of their ranges as equal.
     NoLower,
     NoHigher,
 }
@@ -108,7 +108,7 @@ pub struct Figure {
     measure: String,
     cqtrace: Series,
     against: Option<(String, Series)>,
-    /// Of the medians.
+    /// The ratio of the two medians.
     ratio: Option<f64>,
     target: Option<Target>,
     met: Option<bool>,
@@ -161,7 +161,7 @@ impl Figure {
     }
 }
 
-/// As a row under [`Figure::HEADING`].
+/// Formats the figure as a table row under [`Figure::HEADING`].
 impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let cells = [

@@ -14,7 +14,7 @@ const ROUNDS: usize = 5;
 const MESSAGES: u64 = 16_000;
 const ROUND_TRIPS: u64 = 2000;
 
-/// Starts this program again, inside.
+/// Runs this program again inside the lab, and adds its figures to the report.
 pub fn measure(programs: &Path, report: &mut Report) -> Result<()> {
     let mut lab = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/lab/lab"));
     lab.args(["one", r#""$BENCH" --inside-lab --programs "$PROGRAMS""#]);

@@ -48,12 +48,12 @@ pub fn measure(environment: &Environment, scale: &Scale, report: &mut Report) ->
     measure_spooling(environment, scale, report)
 }
 
-/// Rows a second: of an export, and of just writing and syncing a file of its size.
+/// Returns two rates in rows a second: an export's, and that of only writing and syncing a file of the same size.
 fn save_and_copy(environment: &Environment, count: u64) -> Result<[f64; 2]> {
     let run = environment.stream(count, 1, "--csv trace.csv", &Wrappers::default())?;
     let path = environment.scratch().join("trace.csv");
     let bytes = fs::metadata(&path)?.len();
-    // Or the next would pay for deleting it.
+    // Delete the file now, or truncating it would be timed with the next write.
     fs::remove_file(&path)?;
     let started = Instant::now();
     let mut file = BufWriter::with_capacity(1 << 18, File::create(&path)?);
@@ -97,9 +97,9 @@ fn add_row_rates(
     Ok(())
 }
 
-/// The run, and the most memory that each of [`SIDES`] held, in MiB.
+/// Returns the run, and the peak resident memory of each of [`SIDES`] in MiB.
 fn spool(environment: &Environment, count: u64) -> Result<(Run, [f64; 2])> {
-    // `time` forks, so ending it would not end what it measures.
+    // `time` forks, so killing it would leave cqtrace running without `--pdeathsig`.
     let timed = |side| {
         [
             "time",

@@ -1,5 +1,5 @@
-//! What the loops do for each message. Starting and ending are left out: callgrind's figures are a long run less a short
-//! one, and the others are of a run's middle.
+//! The polling loops' cost for each message. To exclude start-up and shutdown, callgrind's figures are a long run minus
+//! a short one, and the others cover the middle of a run.
 
 use std::fs;
 use std::ops::Range;
@@ -14,10 +14,10 @@ use crate::{Result, Scale};
 const LOOP: &str = "poll_until_done";
 /// What the names of callgrind's and strace's files start with.
 const LOG: &str = "thread-log";
-/// The messages of a run whose middle is watched.
+/// The message count of the runs in which system calls and page faults are counted.
 const WATCHED: u64 = 20_000_000;
 
-/// Deletes the logs, and gives the one that has `mark` in it.
+/// Deletes the logs, and returns the one that contains `mark`.
 fn take_log(environment: &Environment, mark: &str) -> Result<String> {
     let mut marked = Vec::new();
     for entry in fs::read_dir(environment.scratch())? {
@@ -36,7 +36,7 @@ fn take_log(environment: &Environment, mark: &str) -> Result<String> {
     Ok(log)
 }
 
-/// One end at a time, so that the other runs at full speed.
+/// Wraps one side at a time, so that the other runs at full speed.
 fn each_side(wrapper: &[String]) -> [Wrappers; 2] {
     [
         Wrappers {
@@ -50,12 +50,12 @@ fn each_side(wrapper: &[String]) -> [Wrappers; 2] {
     ]
 }
 
-/// All but the first and last tenth.
+/// The range without its first and last tenth.
 fn middle(start: f64, end: f64) -> Range<f64> {
     start + (end - start) / 10.0..end - (end - start) / 10.0
 }
 
-/// Of both polling threads. Each asks for its usage just before and after its loop.
+/// Counts both polling threads' system calls. Each calls `getrusage` just before and after its loop, which marks it.
 fn system_calls(environment: &Environment, count: u64) -> Result<f64> {
     let strace = [
         "strace",
@@ -84,7 +84,7 @@ fn system_calls(environment: &Environment, count: u64) -> Result<f64> {
     each_side(&strace).iter().map(of_side).sum()
 }
 
-/// The faults so far of a process's polling thread, if it has one.
+/// The page faults so far of a process's polling thread, if it has one.
 fn polling_faults(process: u32) -> Option<f64> {
     fs::read_dir(format!("/proc/{process}/task"))
         .ok()?
@@ -92,12 +92,12 @@ fn polling_faults(process: u32) -> Option<f64> {
         .find_map(|task| {
             let stat = fs::read_to_string(task.path().join("stat")).ok()?;
             let fields: Vec<&str> = stat.split_once("(poll) ")?.1.split(' ').collect();
-            // Minor and major.
+            // The sum of minor and major faults.
             Some(fields.get(7)?.parse::<f64>().ok()? + fields.get(9)?.parse::<f64>().ok()?)
         })
 }
 
-/// Of both polling threads, read from outside every few milliseconds.
+/// Counts both polling threads' page faults, by reading /proc every few milliseconds.
 fn page_faults(environment: &Environment, count: u64) -> Result<f64> {
     let watch = |pids: [u32; 2]| {
         let deadline = Instant::now() + Duration::from_secs(120);

@@ -43,9 +43,9 @@ struct Args {
     bench: bool,
 }
 
-/// Rounds, and the messages in each kind of run.
+/// How many rounds are run, and how many messages each kind of run has.
 pub struct Scale {
-    /// For runs that are compared with each other, and for the slower ones that are not.
+    /// Runs that are compared with each other get `compared_rounds`, and the slower ones get `rounds`.
     compared_rounds: usize,
     rounds: usize,
     round_trips: u64,
@@ -72,7 +72,7 @@ const QUICK: Scale = Scale {
     round_trips: 1000,
     in_memory: [128_000, 512_000],
     exported: [25_000, 100_000],
-    // Just too many for the sender's memory.
+    // Just too many messages for the sender to record in memory, so it spools.
     spooled: [21_000_000, 22_000_000],
     under_callgrind: [16_000, 64_000],
 };

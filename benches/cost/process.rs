@@ -20,7 +20,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// What it prints goes to a file, since reading a pipe would take a core from it.
+    /// Starts a program. Its output goes to a file, because a thread reading a pipe would compete for its core.
     pub fn start(command: &mut Command, output: &Path) -> Result<Self> {
         let description = format!("{command:?}");
         let file = File::create(output)?;
@@ -41,13 +41,13 @@ impl Process {
         self.child.id()
     }
 
-    /// What it printed, if it succeeded.
+    /// Waits for the program, and returns its output if it succeeded.
     pub fn finish(mut self) -> Result<String> {
         let (finished, watched) = mpsc::channel::<()>();
         let pid = Pid::from_raw(self.child.id().try_into()?);
         std::thread::spawn(move || {
             if watched.recv_timeout(DEADLINE) == Err(RecvTimeoutError::Timeout) {
-                // If it has just ended, so much the better.
+                // The error is ignored, because the program may have just exited.
                 let _ = kill(pid, Signal::SIGKILL);
             }
         });
@@ -64,7 +64,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Both do nothing once it has been waited for.
+        // Both calls do nothing if the child has already been waited for.
         let _ = self.child.kill();
         let _ = self.child.wait();
     }

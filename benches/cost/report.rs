@@ -14,7 +14,7 @@ const PREAMBLE: &str = "\
 # What cqtrace costs
 
 Written by `scripts/bench`; docs/performance.md has the method. These figures show the tools' own cost on emulated
-devices, not any NIC's speed. Each is a median, with the least and the most of its rounds in brackets.";
+devices, not any NIC's speed. Each is a median, with the minimum and maximum of its rounds in brackets.";
 
 pub struct Report {
     started: Instant,
@@ -82,7 +82,7 @@ impl Report {
         self.setting.push((name, value));
     }
 
-    /// Also prints it, since a run takes minutes.
+    /// Adds a figure and prints it at once, because the benchmark takes minutes.
     pub fn add(&mut self, figure: Figure) {
         println!("{figure}");
         self.figures.push(figure);

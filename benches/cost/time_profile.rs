@@ -1,4 +1,4 @@
-//! Where the polling threads' time goes, by perf's sampling, for the targets that clock readings stand in the way of.
+//! Samples the polling threads with perf, to show how much of their time is spent reading the clock.
 
 use std::process::Command;
 
@@ -22,7 +22,7 @@ fn first_number(line: &str) -> Option<f64> {
     line.split_whitespace().next()?.parse().ok()
 }
 
-/// The samples at a clock reading. An instruction's time is charged to the one after it.
+/// Counts the samples in clock reads. perf charges an instruction's time to the next instruction.
 fn clock_read_samples(annotated: &str) -> f64 {
     let instructions: Vec<&str> = annotated
         .lines()

@@ -1,4 +1,4 @@
-//! True time, and what the NIC's clock makes of it.
+//! True time, and the NIC clock and timestamps that are derived from it.
 
 use std::sync::LazyLock;
 

@@ -18,7 +18,7 @@ pub fn last() -> c_int {
     from_io(io::Error::last_os_error())
 }
 
-/// Checks the result of a system call.
+/// Turns a system call's negative return value into `errno`.
 pub fn checked<T: Default + PartialOrd>(returned: T) -> Result<T> {
     if returned < T::default() {
         Err(last())

@@ -16,7 +16,7 @@ pub struct Events<T> {
 
 impl<T> Events<T> {
     pub fn new() -> Result<Self> {
-        // SAFETY: no pointers.
+        // SAFETY: the call takes no pointer.
         let count = owned(unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_SEMAPHORE) })?;
         Ok(Self {
             count,
@@ -30,11 +30,11 @@ impl<T> Events<T> {
 
     pub fn push(&self, event: T) {
         self.queue.borrow_mut().push_back(event);
-        // SAFETY: no pointers.
+        // SAFETY: the call takes no pointer.
         unsafe { libc::eventfd_write(self.fd(), 1) };
     }
 
-    /// For a caller of [`wait`], which has already counted the event off.
+    /// Takes the oldest event. Only for use inside [`wait`], which has already decremented the eventfd.
     pub fn pop(&self) -> Option<T> {
         self.queue.borrow_mut().pop_front()
     }
@@ -48,7 +48,8 @@ impl<T> Events<T> {
                 iov_base: (&raw mut one).cast(),
                 iov_len: 8,
             };
-            // SAFETY: `part` covers `one`. If a reader has taken the count, it finds no event and reads again.
+            // SAFETY: `part` covers `one`. The read does not block: if a waiter has already taken the count, that
+            // waiter finds no event and waits again.
             unsafe { libc::preadv2(self.fd(), &part, 1, -1, libc::RWF_NOWAIT) };
         }
         withdrawn

@@ -49,9 +49,9 @@ const KINDS: [(&str, FaultKind); 16] = [
 pub struct Fault {
     pub kind: FaultKind,
     name: &'static str,
-    /// Which occasions it strikes, counted from 1.
+    /// Which of the counted calls or messages trigger the fault, from 1.
     pub ordinals: Vec<u64>,
-    /// Only messages of this length are occasions, and never those of that.
+    /// Only messages of length `len` are counted, and none of length `not_len`.
     pub len: Option<u32>,
     not_len: Option<u32>,
     pub status: ibv_wc_status,
@@ -120,7 +120,8 @@ impl Fault {
     }
 }
 
-/// Counts an occasion for the faults of one kind, and returns the one that strikes now. `len` is a message's length.
+/// Counts a call or message for the faults of one kind, and returns the fault that it triggers, if any. `what` names it
+/// in the report, and `len` is a message's length.
 pub fn triggered(kind: FaultKind, what: &str, len: Option<u32>) -> Option<&'static Fault> {
     let mut triggered = None;
     for fault in SETTINGS

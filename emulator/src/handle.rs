@@ -67,7 +67,7 @@ impl<T> PartialEq for Handle<T> {
     }
 }
 
-/// Makes an entry for one of C's tables of functions from a function that takes handles and references.
+/// Makes an entry for a C table of function pointers from a function that takes handles and references.
 macro_rules! entry {
     ($function:expr) => {{
         let address = $function as *const ();

@@ -1,15 +1,15 @@
 //! An RDMA NIC in user space. Preloaded, it stands in for libibverbs and librdmacm.
 //!
-//! Each process is one host with one NIC. The sender does a NIC's work for both ends: inside the post call it takes
-//! one of the peer's receives, copies the bytes, and leaves both completions marked with the time they fall due.
+//! Each process is one host with one NIC. The sender does the NIC's work for both sides: inside the post call it takes
+//! one of the peer's receive WRs, copies the bytes, and writes both CQEs, each with the time at which it is due.
 //!
 //! - [`verbs`] and [`cm`] are the two libraries' C interfaces.
 //! - [`wire`] carries out work requests.
 //! - [`fabric`] finds other processes and listens to them, on one sleeping thread.
 //! - [`shared`] is the memory that other processes see. It holds no locks.
 //!
-//! The entry points take references and [`handle::Handle`]s where C has pointers, so a program that passes a dangling
-//! pointer fares as it would with the real libraries.
+//! The entry points take references and [`handle::Handle`]s where C has pointers. Passing a dangling pointer is
+//! undefined behaviour, as it is with the real libraries.
 
 mod c_struct;
 mod clock;

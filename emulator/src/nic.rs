@@ -25,13 +25,13 @@ pub struct Nic {
     pub host: HostMemory,
     pub fabric: Fabric,
     pub cm: ConnectionManager,
-    /// By the offset of their inbox, which is how peers name them.
+    /// CQs by their offset in the memory file, which is how peers identify them.
     pub cqs: BTreeMap<u64, Cq>,
     pub qps: BTreeMap<u32, Qp>,
     pub srqs: BTreeMap<u32, Srq>,
     /// QPs with sends to try again or requests to flush.
     pub qps_to_retry: BTreeSet<u32>,
-    /// CQs to look at when the timer goes off, because they are armed and a completion is on its way.
+    /// Armed CQs with a CQE that is not yet due. They are checked when the timer expires.
     pub cqs_awaiting_timer: BTreeSet<u64>,
     pub queue_numbers: NumberAllocator,
     pub keys: NumberAllocator,
@@ -50,7 +50,7 @@ fn lock() -> MutexGuard<'static, Option<Nic>> {
     NIC.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// For calls on an object that exists, which shows that the NIC has started.
+/// Runs `work` under the lock. Only for calls on an existing object, since the NIC must have started.
 pub fn with<T>(work: impl FnOnce(&mut Nic) -> T) -> T {
     work(
         lock()
@@ -59,7 +59,7 @@ pub fn with<T>(work: impl FnOnce(&mut Nic) -> T) -> T {
     )
 }
 
-/// For set-up calls: starts the NIC if need be, and fails if a fault says so.
+/// Runs a set-up call under the lock. Starts the NIC if necessary, and applies any fault that the call triggers.
 pub fn set_up<T>(call: &str, work: impl FnOnce(&mut Nic) -> Result<T>) -> Result<T> {
     let mut guard = lock();
     let nic = match &mut *guard {
@@ -79,7 +79,7 @@ pub fn set_up<T>(call: &str, work: impl FnOnce(&mut Nic) -> Result<T>) -> Result
     work(nic)
 }
 
-/// Waits, as the real libraries do, for another thread to acknowledge events, but not for ever.
+/// Waits for another thread to acknowledge events, as the real libraries do, but aborts after two seconds.
 pub fn await_acknowledgements(call: &str, unacknowledged: impl Fn() -> u32) {
     for _ in 0..2000 {
         if with(|_| unacknowledged()) == 0 {
@@ -121,7 +121,7 @@ impl Nic {
         })
     }
 
-    /// A number for a protection domain or an XRC domain.
+    /// Allocates a number for a PD or an XRCD.
     pub fn new_domain(&mut self) -> u32 {
         self.last_domain += 1;
         self.last_domain
@@ -182,7 +182,7 @@ extern "C" fn at_exit() {
     if SETTINGS.report_leaks {
         nic.live_objects.report();
     }
-    // Leak checkers would report a running thread's memory.
+    // Stop the service thread, or leak checkers would report its memory.
     let thread = nic.fabric.thread.take();
     nic.fabric.wake_at(0);
     drop(guard);

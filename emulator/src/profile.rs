@@ -10,7 +10,7 @@ pub enum TimestampKind {
     TicksWithLateCarry,
     /// Wall-clock time only, with seconds in the upper half and nanoseconds in the lower.
     PackedRealTime,
-    /// No clock at all, but the round-trip time.
+    /// The round-trip time instead of a clock reading.
     RoundTrip,
 }
 
@@ -27,7 +27,7 @@ pub struct Profile {
     pub network: Network,
     /// The completion fields that an extended CQ offers; `None` if there is no extended CQ.
     pub wc_flags: Option<u32>,
-    /// Fields that share their bytes with the timestamp.
+    /// Fields that cannot be requested with a timestamp, because they share its bytes in the CQE.
     pub excluded_by_timestamp: u32,
     pub cq_flags: u32,
     pub timestamp_kind: TimestampKind,

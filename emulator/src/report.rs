@@ -1,4 +1,4 @@
-//! What the emulator tells a test: misuse, faults that struck, leaks, and the true time of each completion.
+//! Reports for tests: misuse, triggered faults, leaks, and the true time of each completion.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,7 +9,7 @@ use crate::settings::SETTINGS;
 use crate::shared::cqe::Cqe;
 use crate::sys::IBV_WC_RECV;
 
-/// Ends a program that did what would hang, crash or mislead it on real hardware.
+/// Aborts a program for misuse that would hang, crash or give wrong results on real hardware.
 #[cold]
 pub fn abort(message: &str) -> ! {
     let _ = std::io::stderr().write_all(format!("emulated-nic: {message}\n").as_bytes());

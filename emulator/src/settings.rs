@@ -58,7 +58,7 @@ impl Settings {
     }
 }
 
-/// A mistyped setting would make a test prove nothing, so it ends the program.
+/// Reads one variable. An invalid value aborts the program, because ignoring it would let a test pass vacuously.
 fn read<T>(suffix: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
     let name = format!("EMULATED_NIC{suffix}");
     let text = std::env::var(&name).ok().filter(|text| !text.is_empty())?;

@@ -49,7 +49,7 @@ pub fn from_c(address: *const sockaddr) -> Result<SocketAddr> {
     }
 }
 
-/// The address as C has it, and its length.
+/// Converts an address to a `sockaddr_storage` and its length.
 pub fn to_c(address: SocketAddr) -> (sockaddr_storage, u32) {
     let mut all = rdma_addr__bindgen_ty_1::default();
     let len = match address {
@@ -96,7 +96,7 @@ fn is_on_device(ip: IpAddr) -> bool {
 }
 
 impl Id {
-    /// Records its own address. Any but a wildcard ties it to the device.
+    /// Sets the id's source address. Any address but a wildcard also binds the id to the device.
     pub fn set_local(self, nic: &mut Nic, local: SocketAddr) {
         self.local.set(Some(local));
         self.raw.set_src_addr(to_c(local).0);
@@ -224,7 +224,8 @@ pub extern "C" fn rdma_resolve_addr(
         if local.port() == 0 {
             local.set_port(id.ephemeral_port(nic, 0));
         }
-        // Nobody dials an active id, and its port would cost a descriptor for each connection.
+        // Release the port: nothing connects to an active id, and its socket would cost a descriptor for each
+        // connection.
         id.ports.borrow_mut().clear();
         id.set_local(nic, local);
         id.set_remote(remote);

@@ -19,7 +19,7 @@ use crate::sys::*;
 use crate::verbs::qp::Qp;
 use crate::wire::queue;
 
-// InfiniBand's reasons for a reject.
+// InfiniBand CM reject reasons.
 const REJ_TIMEOUT: i32 = 4;
 const REJ_INVALID_SERVICE_ID: i32 = 8;
 const REJ_CONSUMER_DEFINED: i32 = 28;
@@ -36,7 +36,7 @@ fn max_private_data(kind: u32, qp_type: u32) -> u8 {
     }
 }
 
-/// A message with the program's parameters, checked against the device's limits.
+/// Builds a message from the program's parameters, which are checked against the device's limits.
 fn build_message(id: Id, kind: u32, param: &rdma_conn_param) -> Result<Message> {
     let mut message = Message::new(kind, 0);
     require(
@@ -45,13 +45,13 @@ fn build_message(id: Id, kind: u32, param: &rdma_conn_param) -> Result<Message> 
     )?;
     if !param.private_data.is_null() {
         message.private_len = param.private_data_len;
-        // SAFETY: the program says that it is this long.
+        // SAFETY: the program says that the private data is this long.
         let data = unsafe {
             std::slice::from_raw_parts(param.private_data.cast(), param.private_data_len.into())
         };
         message.private[..data.len()].copy_from_slice(data);
     }
-    // The largest value asks for the most that the device can do.
+    // 255 (`RDMA_MAX_RESP_RES`, `RDMA_MAX_INIT_DEPTH`) asks for the device's maximum.
     let reads = |count| match count {
         u8::MAX => Ok(MAX_RD_ATOMIC),
         _ => require(count <= MAX_RD_ATOMIC, libc::EINVAL).map(|()| count),
@@ -98,7 +98,7 @@ fn reject_message(status: i32) -> Message {
     }
 }
 
-/// The event for a message, with its numbers turned to the receiver's point of view.
+/// Builds the event for a message. Initiator depth and responder resources are swapped to the receiver's view.
 fn event_for(id: Id, kind: rdma_cm_event_type, status: c_int, message: &Message) -> CmEvent {
     let mut event = CmEvent::new(id, kind, status);
     if id.raw.qp_type() != IBV_QPT_UD {
@@ -120,7 +120,7 @@ fn event_for(id: Id, kind: rdma_cm_event_type, status: c_int, message: &Message)
     event.with_private_data(&message.private[..message.private_len.into()], reported_len)
 }
 
-/// Notes which NIC the other end is on, and returns its address.
+/// Sets the id's destination GID from the peer's node and address, and returns it.
 fn resolve_peer_gid(nic: &Nic, id: Id) -> Option<Gid> {
     let gid = Gid::new(
         nic.fabric
@@ -135,7 +135,7 @@ fn resolve_peer_gid(nic: &Nic, id: Id) -> Option<Gid> {
     Some(gid)
 }
 
-/// Makes the id's QP ready to send. `peer_message` is the other end's request or reply.
+/// Moves the id's QP to RTS. `peer_message` is the peer's request or reply.
 fn start_qp(
     id: Id,
     gid: Option<Gid>,
@@ -295,7 +295,7 @@ extern "C" fn rdma_disconnect(id: Id) -> c_int {
             libc::EINVAL,
         )
     });
-    // The event of a disconnection is raised once, and an earlier call may have had it.
+    // `DISCONNECTED` is raised only once, so do not wait for it if an earlier call has already received it.
     // SAFETY: only this library sets the field.
     let had_event = unsafe { id.raw.event().as_ref() }
         .is_some_and(|kept| kept.event == RDMA_CM_EVENT_DISCONNECTED);
@@ -319,7 +319,7 @@ fn handle_disconnect(nic: &mut Nic, id: Id) {
     }
 }
 
-/// On iWARP a QP and its connection end together.
+/// Disconnects the id of a QP that has failed, because on iWARP a QP and its connection end together.
 pub fn stream_ended(nic: &mut Nic, qp: Qp) {
     if let Some(&id) = nic
         .cm
@@ -333,7 +333,7 @@ pub fn stream_ended(nic: &mut Nic, qp: Qp) {
     }
 }
 
-/// Tells the other end what the kernel would when an id goes without a word.
+/// Sends the reject or disconnect that the kernel sends when an id is destroyed without either.
 pub fn abandon(nic: &mut Nic, id: Id) {
     match id.state.get() {
         IdState::Requested => send_to_peer(nic, id, reject_message(REJ_CONSUMER_DEFINED)),
@@ -373,7 +373,7 @@ fn handle_reject(nic: &mut Nic, id: Id, message: &Message) {
     }
 }
 
-/// A process has gone, and the kernel has destroyed its ids.
+/// Handles the exit of a peer process as if the kernel had destroyed its ids.
 pub fn link_closed(nic: &mut Nic, link: PeerLinkId) {
     let on_link = |id: &Id| {
         id.remote_id
@@ -443,7 +443,7 @@ pub fn receive(nic: &mut Nic, link: PeerLinkId, message: &Message) {
     }
 }
 
-/// The kernel then repeats the lookup, which the other end takes for a new one.
+/// Whether a fault drops this reply to a UD lookup. The kernel then repeats the lookup, which the peer sees as new.
 fn is_reply_lost(id: Id) -> bool {
     id.raw.qp_type() == IBV_QPT_UD
         && fault::triggered(FaultKind::LoseLookupReply, "a reply", None).is_some()

@@ -1,4 +1,4 @@
-//! The synchronous conveniences: `rdma_getaddrinfo`, `rdma_create_ep` and `rdma_get_request`.
+//! The synchronous helpers: `rdma_getaddrinfo`, `rdma_create_ep` and `rdma_get_request`.
 
 use std::ffi::{c_char, c_int};
 use std::net::SocketAddr;
@@ -20,7 +20,7 @@ struct AddressInfo {
     destination: CStruct<libc::sockaddr_storage>,
 }
 
-/// The error is one of `getaddrinfo`'s codes.
+/// Resolves a host and service. The error is one of `getaddrinfo`'s codes, not an errno.
 fn look_up(
     node: *const c_char,
     service: *const c_char,

@@ -18,7 +18,7 @@ pub type Event = Handle<CmEvent>;
 pub struct EventChannel {
     raw: rdma_event_channel,
     pub events: Events<Event>,
-    /// Its ids, its readers and the program. It is freed when the last lets go.
+    /// A reference count: the channel's ids, threads in `rdma_get_cm_event`, and the program.
     users: Cell<u32>,
 }
 
@@ -55,7 +55,7 @@ impl CmChannel {
         self.users.update(|n| n - 1);
         if self.users.get() == 0 {
             nic.cm.channels.remove(&self.as_c());
-            // SAFETY: nobody holds it.
+            // SAFETY: the reference count is zero.
             unsafe { self.free() };
         }
     }
@@ -135,8 +135,8 @@ unsafe extern "C" fn rdma_destroy_event_channel(channel: CmChannel) {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_get_cm_event(channel: CmChannel, into: &mut *mut rdma_cm_event) -> c_int {
-    // rping destroys its channel while a thread is on its way back here. Teardown on hardware takes so long that the
-    // thread is asleep in the kernel by then, and stays so.
+    // rping destroys its channel while another thread is about to call this again. On hardware, teardown is slow enough
+    // that the thread is already blocked in the kernel and stays there, so block for ever here too.
     let exists = nic::with(|nic| {
         let exists = nic.cm.channels.contains(&channel.as_c());
         if exists {
@@ -180,7 +180,7 @@ pub fn acknowledge_kept(id: Id) {
     }
 }
 
-/// Ends an operation: a synchronous id waits for its event.
+/// Ends an operation. On a synchronous id, waits for its event and returns that event's status.
 pub fn finish(id: Id) -> Result {
     if !id.synchronous.get() {
         return Ok(());
@@ -195,14 +195,14 @@ pub fn finish(id: Id) -> Result {
     }
 }
 
-/// Drops the events of an id that is being destroyed, and the ids of requests that nobody has seen.
+/// Drops the events of an id that is being destroyed, and the ids of connection requests that were never reported.
 pub fn discard(nic: &mut Nic, id: Id) {
     for event in id.channel.get().events.withdraw(|event| event.owner == id) {
         if event.id != id {
             // SAFETY: this event was the only way for the program to learn of the request's id.
             unsafe { id::destroy(nic, event.id) };
         }
-        // SAFETY: the program never saw it.
+        // SAFETY: the event has left its channel, and the program never saw it.
         unsafe { event.free() };
     }
 }

@@ -1,4 +1,4 @@
-//! Identifiers: making, moving and destroying them, and their options.
+//! rdma_cm ids: creating, migrating and destroying them, and their options.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
@@ -16,7 +16,7 @@ use crate::nic::{self, Nic};
 use crate::sys::*;
 use crate::verbs::qp::Qp;
 
-/// 4.096 µs x 2^14 is 67 ms a try.
+/// The default ACK timeout: 4.096 µs x 2^14, or 67 ms for each try.
 const DEFAULT_ACK_TIMEOUT: u8 = 14;
 
 pub type Id = Handle<CmId>;
@@ -29,7 +29,7 @@ pub enum IdState {
     AddressResolved,
     RouteResolved,
     Connecting,
-    /// The passive side, before and after it accepts.
+    /// The passive side has a connection request, and has not yet accepted it.
     Requested,
     Accepted,
     Connected,
@@ -48,16 +48,16 @@ pub struct CmId {
     pub unacknowledged: Cell<u32>,
     pub local: Cell<Option<SocketAddr>>,
     pub remote: Cell<Option<SocketAddr>>,
-    /// The names that hold its port.
+    /// The bound sockets that reserve the id's port.
     pub ports: RefCell<Vec<Socket>>,
     pub af_only: Cell<bool>,
     pub ack_timeout: Cell<u8>,
     pub qp: Cell<Option<Qp>>,
-    /// The link to the other end, and that end's serial number.
+    /// The link to the peer, and the serial number of the peer's id.
     pub remote_id: Cell<Option<(PeerLinkId, u64)>>,
     /// The connection request, whichever side made it.
     pub request: Cell<Message>,
-    /// What `rdma_get_request` makes each new id's QP from.
+    /// The attributes with which `rdma_get_request` creates each new id's QP.
     pub qp_template: Cell<Option<ibv_qp_init_attr>>,
 }
 
@@ -138,7 +138,7 @@ pub unsafe fn destroy(nic: &mut Nic, id: Id) {
     connect::abandon(nic, id);
     event::discard(nic, id);
     for port in id.ports.borrow().iter() {
-        // A process that has dialled this port may be using that link for other ports too.
+        // Accept pending sockets before closing the port: a peer may be using one as its link for other ports too.
         crate::fabric::service::accept_peers(nic, port.fd());
         nic.fabric
             .listeners
@@ -148,7 +148,7 @@ pub unsafe fn destroy(nic: &mut Nic, id: Id) {
     unsafe { id.channel.get().release(nic) };
     nic.cm.ids.remove(&id.serial);
     nic.live_objects.remove("id");
-    // SAFETY: no event names it, and the program gives it up or never saw it.
+    // SAFETY: no event names it, and the caller does not use it again or never saw it.
     unsafe { id.free() };
 }
 
@@ -163,7 +163,7 @@ pub unsafe extern "C" fn rdma_destroy_id(id: Id) -> c_int {
     0
 }
 
-/// Moves an id and the events that wait for it. A listener takes along the ids of requests that are waiting.
+/// Moves an id and its queued events to `channel`. A listener's queued connection requests move with their ids.
 pub fn move_to(nic: &mut Nic, id: Id, channel: CmChannel) {
     let old = id.channel.replace(channel.hold());
     id.raw.set_channel(channel.as_c());
@@ -224,7 +224,8 @@ extern "C" fn rdma_set_option(
                 )?;
                 id.ack_timeout.set(value[0]);
             }
-            // The wire has no classes of service, and a port is free as soon as its id is gone.
+            // TOS and REUSEADDR have no effect: there are no service classes, and a port is free once its id is
+            // destroyed.
             _ => {}
         }
         Ok(())

@@ -20,7 +20,7 @@ use crate::verbs::qp::Qp;
 
 #[derive(Default)]
 pub struct ConnectionManager {
-    /// By serial number.
+    /// All ids, by serial number.
     ids: BTreeMap<u64, Id>,
     last_serial: u64,
     channels: BTreeSet<*mut rdma_event_channel>,

@@ -1,4 +1,4 @@
-//! The QP and the SRQ of an id, and the CQs that the library makes when it is given none.
+//! An id's QP and SRQ, and the CQs that librdmacm creates when the program passes none.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;

@@ -1,14 +1,14 @@
-//! How one emulated NIC names another.
+//! GIDs, by which one emulated NIC addresses another.
 
 use std::net::IpAddr;
 
 use crate::sys::*;
 
-/// What a GID says. The node number doubles as the LID.
+/// The contents of a GID. The node number is also the LID.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Gid {
     pub node: u16,
-    /// Which loopback address was used, so that one address can be slow; 0 without rdma_cm.
+    /// The low 32 bits of the loopback address, which select a `DELAY_TO` entry; 0 without rdma_cm.
     pub ip_bits: u32,
 }
 

@@ -1,10 +1,10 @@
-//! What processes tell each other over their sockets.
+//! The messages that processes exchange over their sockets.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-/// The first message in each direction. It carries the sender's memory file and its memory.
+/// The first message in each direction. It carries descriptors of the sender's memory file and `/proc/self/mem`.
 pub const HELLO: u32 = 1;
-/// The armed CQ whose inbox is `to` has a new completion.
+/// The armed CQ at offset `to` of the memory file has a new CQE.
 pub const WAKE: u32 = 2;
 /// The QP numbered `to` has been put into the error state.
 pub const QP_ERROR: u32 = 3;
@@ -15,7 +15,7 @@ pub const READY: u32 = 6;
 pub const REJECT: u32 = 7;
 pub const DISCONNECT: u32 = 8;
 
-/// Laid out without padding, since it is sent as it is.
+/// One message. It has no padding, because its bytes are sent directly.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Message {

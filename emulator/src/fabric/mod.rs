@@ -1,4 +1,4 @@
-//! The other processes: one socket to each, whatever the number of connections.
+//! Connections to the other processes: one socket to each, however many QPs there are.
 
 pub mod address;
 pub mod message;
@@ -22,7 +22,7 @@ use crate::shared::directory::HostMemory;
 /// Node numbers are LIDs, and those above this one are for multicast.
 const LAST_NODE: u32 = 0xbfff;
 
-/// What woke the service thread. A listening socket's token is its descriptor.
+/// The timer's epoll token. A listening socket's token is its descriptor, and a link's is its id.
 const TIMER: u64 = 1 << 32;
 const FIRST_LINK: PeerLinkId = TIMER + 1;
 
@@ -32,20 +32,20 @@ pub struct PeerLink {
     socket: Socket,
     pid: libc::pid_t,
     dialled: bool,
-    /// Known once it has been dialled by number or has said hello.
+    /// The peer's node number, known once it has been dialled by number or has sent `HELLO`.
     node: Option<u16>,
     pub peer: Option<Rc<Peer>>,
-    /// What a stopped or busy process has had no room for.
+    /// Messages that did not fit in the socket, because the peer is stopped or busy.
     unsent: VecDeque<Message>,
 }
 
 pub struct Fabric {
     pub node: u16,
-    /// Descriptors of the sockets on which other processes call.
+    /// Descriptors of the listening sockets.
     pub listeners: Vec<RawFd>,
     pub links: BTreeMap<PeerLinkId, PeerLink>,
     pub thread: Option<JoinHandle<()>>,
-    /// When the timer goes off.
+    /// The true time at which the timer expires.
     pub timer_deadline: u64,
     next_link: PeerLinkId,
     /// `/proc/self/mem`. Handing this over lets a peer reach registered memory with no right to trace this process.
@@ -109,7 +109,7 @@ impl Fabric {
         Ok(())
     }
 
-    /// Has the service thread look at the NIC no later than `time`.
+    /// Makes the service thread wake no later than `time`.
     pub fn wake_at(&mut self, time: u64) {
         if time < self.timer_deadline {
             self.timer_deadline = time;
@@ -136,7 +136,8 @@ impl Fabric {
     pub fn dial(&mut self, host: &HostMemory, name: &str) -> Result<PeerLinkId> {
         let socket = Socket::dial(name)?;
         let pid = socket.trusted_pid()?;
-        // A call that was only answered may be one like this, about to hang up.
+        // Reuse an existing link, unless it was accepted and has had no `HELLO`: that may be a duplicate like this
+        // socket, about to be closed.
         match self
             .links
             .iter()
@@ -170,7 +171,8 @@ impl Fabric {
         Ok(id)
     }
 
-    /// The process with this node number: `None` until it has said hello, and an error if there is none.
+    /// The process with this node number. `None` until its `HELLO` has arrived, and an error if there is no such
+    /// process.
     pub fn peer(&mut self, host: &HostMemory, node: u16) -> Result<Option<Rc<Peer>>> {
         let known = self
             .links
@@ -190,7 +192,7 @@ impl Fabric {
         self.links.values().filter_map(|link| link.peer.as_ref())
     }
 
-    /// Never waits. A message for a process that has gone is dropped.
+    /// Sends without blocking. A message for a process that has exited is dropped.
     pub fn send(&mut self, link: PeerLinkId, message: Message) {
         if let Some(link) = self.links.get_mut(&link) {
             link.unsent.push_back(message);

@@ -23,13 +23,13 @@ pub struct Peer {
     pub dead: Cell<bool>,
     memory: File,
     pub queues: Mappings<u32, MappedQueue>,
-    /// By inbox, and for express lanes by the sending CQ.
+    /// The peer's CQs, by their offset and, for express rings, the offset of the sending CQ.
     pub cqs: Mappings<(u64, Option<u64>), RemoteCq>,
 }
 
 /// Why a peer's memory could not be reached.
 pub enum AccessError {
-    /// The key does not allow it.
+    /// The lkey or rkey does not allow the access.
     Protection,
     /// The process has exited.
     PeerExited,
@@ -72,8 +72,8 @@ impl Peer {
 
     /// Copies `bytes` to `sge`.
     ///
-    /// This process may be stopped between checking the key and copying, and go on when the peer has long reused the
-    /// memory. So the kernel reads the length from shared memory, where [`Self::revoke`] can clear it.
+    /// This process may be stopped between checking the key and copying, and resume after the peer has deregistered and
+    /// reused the memory. So the kernel reads the length from shared memory, where [`Self::revoke`] can clear it.
     pub fn write(
         &self,
         own: &HostMemory,
@@ -93,7 +93,7 @@ impl Peer {
                 break Err(AccessError::Protection);
             }
             let iovec = std::ptr::from_ref(active_copy).cast();
-            // SAFETY: the window starts with an iovec that covers `bytes` or nothing.
+            // SAFETY: `ActiveCopy` starts with an iovec that covers `bytes` or nothing.
             let written = unsafe {
                 libc::pwritev(self.memory.as_raw_fd(), iovec, 1, sge.addr as libc::off_t)
             };
@@ -108,10 +108,10 @@ impl Peer {
         result
     }
 
-    /// Makes sure that this peer writes no more with a key that `node` has just withdrawn.
+    /// Stops this peer from writing with a key that `node` has just deregistered.
     pub fn revoke(&self, node: u16, key: u32) {
         let active_copy = &self.host.directory.active_copy;
-        // A copy that the kernel has begun ends by itself. One that has not begun by now never will.
+        // Clearing the length cancels a copy that has not begun. One that has begun finishes, so wait for it.
         for _ in 0..200 {
             if active_copy.target.load(SeqCst) != copy_target(node, key) {
                 return;

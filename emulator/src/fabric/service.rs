@@ -1,4 +1,4 @@
-//! The one thread of the emulator's own. It sleeps until a process calls, writes or dies, or a timer goes off.
+//! The emulator's service thread. It sleeps until a peer connects, sends a message or exits, or the timer expires.
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::rc::Rc;
@@ -58,7 +58,7 @@ pub fn accept_peers(nic: &mut Nic, listener: RawFd) {
     while nic.fabric.listeners.contains(&listener)
         && let Ok(socket) = Socket::accept(listener)
     {
-        // This fails when the caller only wanted to know who listens, and has hung up.
+        // This fails if the peer only wanted the listener's process id, and has already closed the socket.
         let _ = nic.fabric.add_link(&nic.host, socket, false);
     }
 }
@@ -110,12 +110,13 @@ fn close(nic: &mut Nic, id: PeerLinkId) {
     let Some(link) = nic.fabric.links.remove(&id) else {
         return;
     };
-    // A caller that never said hello only wanted to know who listens. News does not cross a link that is down.
+    // rdma_cm is not told about a socket that never sent `HELLO`, which only asked for the listener's process id. Nor
+    // is it told while either port is down.
     let mut notify_cm = (link.dialled || link.peer.is_some()) && !nic.link_is_down();
     if let Some(peer) = link.peer {
         peer.dead.set(true);
         notify_cm &= peer.host.directory.link.load(SeqCst) == LINK_UP;
-        // If both dialled at once there is a second link, and the process has gone only when that has too.
+        // If both processes dialled at once there are two links, and the peer has exited only when both are closed.
         if nic.fabric.peers().all(|other| other.node != peer.node) {
             for cq in nic.cqs.values() {
                 cq.mapped.header.close_rings_of(peer.node);

@@ -11,25 +11,25 @@ const FLAGS: i32 = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
 
 pub struct Socket(OwnedFd);
 
-/// Room for the two descriptors of a greeting.
+/// An `SCM_RIGHTS` control message with the two descriptors that `HELLO` carries.
 #[repr(C)]
 struct ScmRights {
     header: libc::cmsghdr,
     files: [RawFd; 2],
 }
 
-/// Takes over the result of a system call that makes a descriptor.
+/// Takes ownership of the descriptor that a system call returned.
 pub fn owned(returned: RawFd) -> Result<OwnedFd> {
     // SAFETY: a new descriptor has no other owner.
     checked(returned).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 fn user() -> libc::uid_t {
-    // SAFETY: it has no preconditions.
+    // SAFETY: `geteuid` has no preconditions.
     unsafe { libc::geteuid() }
 }
 
-/// As it is, for `ss -xl` to show, unless it would not fit in a socket's name.
+/// The fabric's name, readable in `ss -xl`, or its hash if it is too long for a socket's name.
 fn fabric_name() -> String {
     let mut hasher = DefaultHasher::new();
     SETTINGS.fabric.hash(&mut hasher);
@@ -41,7 +41,7 @@ fn fabric_name() -> String {
 }
 
 impl Socket {
-    /// Takes a name in this fabric, or fails with EADDRINUSE.
+    /// Binds a name in this fabric, or fails with EADDRINUSE.
     pub fn claim(name: &str) -> Result<Self> {
         Self::open(name, libc::bind)
     }
@@ -80,7 +80,7 @@ impl Socket {
     }
 
     pub fn listen(&self) -> Result {
-        // SAFETY: no pointers.
+        // SAFETY: the call takes no pointer.
         checked(unsafe { libc::listen(self.fd(), 4096) }).map(drop)
     }
 
@@ -90,7 +90,7 @@ impl Socket {
             .map(Self)
     }
 
-    /// The process at the other end. It will be given this one's memory, so it must be the same user's.
+    /// The peer's process id. The peer will get access to this process's memory, so it must belong to the same user.
     pub fn trusted_pid(&self) -> Result<libc::pid_t> {
         let mut peer = libc::ucred {
             pid: 0,

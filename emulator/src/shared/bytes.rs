@@ -1,4 +1,4 @@
-//! Moving and comparing small payloads with no call, which would make the caller save its registers.
+//! Copies and compares small payloads inline. A call to `memcpy` would make the caller save its registers.
 
 use self::chunk::{differences, is_zero};
 
@@ -14,7 +14,7 @@ pub fn prefetch_for_writing(_address: *const u8) {
 #[inline(always)]
 pub fn prefetch(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: as above.
+    // SAFETY: these instructions cannot fault, and every x86-64 processor has them.
     unsafe {
         std::arch::asm!("prefetcht0 [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
     }
@@ -77,7 +77,7 @@ mod chunk {
 
     #[inline(always)]
     pub fn is_zero<const N: usize>(pieces: [__m128i; N]) -> bool {
-        // SAFETY: as above.
+        // SAFETY: these instructions cannot fault, and every x86-64 processor has them.
         unsafe {
             let any = pieces
                 .into_iter()

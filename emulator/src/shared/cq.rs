@@ -1,4 +1,4 @@
-//! A CQ as senders see it: a list of lanes, one for each sender, and a doorbell.
+//! The part of a CQ that senders map: a table of rings, one for each sender, and a doorbell.
 
 use std::cell::RefCell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -10,25 +10,25 @@ use super::segment::{AllAtomic, GRANULE, Segment};
 use crate::errno::Result;
 
 const MAX_RINGS: usize = 4096;
-/// A listing is a lane's offset with the sender's node in the low bits, and this bit once the sender has gone.
+/// A ring entry is the ring's offset, with the sender's node in the low bits. This bit is set once the sender has gone.
 const CLOSED: u64 = 1 << 63;
 
 #[repr(C)]
 pub struct CqHeader {
-    /// Counts everything that the owner must take the NIC's lock to see.
+    /// Incremented for every change that the CQ's owner must take the NIC's lock to process.
     pub doorbell: AtomicU32,
-    /// Set while the owner may be asleep.
+    /// Set while the CQ is armed, so that a sender knows to send `WAKE`.
     pub wake_requested: AtomicU32,
     cqe: AtomicU32,
     ring_entries_used: AtomicU32,
     ring_entries: [AtomicU64; MAX_RINGS],
 }
 
-// SAFETY: only atomic integers.
+// SAFETY: the struct contains only atomic integers.
 unsafe impl AllAtomic for CqHeader {}
 
 impl CqHeader {
-    /// Returns whether the owner needs waking.
+    /// Increments the doorbell. Returns whether the CQ's owner must be sent `WAKE`.
     fn ring_doorbell(&self) -> bool {
         self.doorbell.fetch_add(1, SeqCst);
         self.wake_requested.load(SeqCst) != 0 && self.wake_requested.swap(0, SeqCst) != 0
@@ -38,7 +38,7 @@ impl CqHeader {
         &self.ring_entries[..self.ring_entries_used.load(SeqCst) as usize]
     }
 
-    /// Closes the lanes of a process that has died.
+    /// Closes the rings of a process that has exited.
     pub fn close_rings_of(&self, node: u16) {
         for entry in self
             .ring_entries()
@@ -51,7 +51,7 @@ impl CqHeader {
     }
 }
 
-/// The owner's side.
+/// A CQ's shared memory, as its owner maps it.
 pub struct MappedCq {
     pub header: Segment<CqHeader>,
     pub rings: RefCell<Vec<CqRing>>,
@@ -67,7 +67,7 @@ impl MappedCq {
         })
     }
 
-    /// Maps lanes that senders have added, and lets go of those that are closed and empty.
+    /// Maps the rings that senders have added, and unmaps those that are closed and empty.
     pub fn update_rings(&self, host: &HostMemory) {
         let mut rings = self.rings.borrow_mut();
         for entry in self.header.ring_entries() {
@@ -90,7 +90,7 @@ impl MappedCq {
     }
 }
 
-/// A sender's side.
+/// A peer's CQ as a sender maps it, with that sender's ring.
 pub struct RemoteCq {
     pub ring: CqRing,
     pub header: Segment<CqHeader>,
@@ -101,7 +101,8 @@ pub struct RemoteCq {
 impl RemoteCq {
     pub fn open(host: &HostMemory, cq_offset: u64, sender: u16, express: bool) -> Result<Self> {
         let header = Segment::<CqHeader>::open(&host.file, cq_offset)?;
-        // Longer than the CQ, so that it is the owner who finds an overrun. Express lanes stay small enough to cache.
+        // The ring is larger than the CQ, so that the CQ's owner is the one to detect an overrun. Express rings are
+        // kept small enough to stay in the CPU's cache.
         let bytes = (u64::from(header.cqe.load(Relaxed)) + 3) * CQE_RECORD_BYTES;
         let bytes = if express {
             bytes.clamp(1 << 15, 1 << 18)
@@ -129,7 +130,7 @@ impl RemoteCq {
         })
     }
 
-    /// Publishes what has been written. Returns whether the owner needs waking.
+    /// Publishes the records written so far. Returns whether the CQ's owner must be sent `WAKE`.
     pub fn publish(&self) -> bool {
         self.ring.publish();
         self.header.ring_doorbell()

@@ -1,7 +1,7 @@
 //! A ring of records from one sender to one CQ.
 //!
-//! Moving a cache line between cores costs more than all else that a small message needs. So beside the ring is a shelf
-//! of recent payloads, which both cores keep in their caches, and a record whose payload is there just points to it.
+//! A record holds a CQE or, on the express path, a payload. Moving a cache line between cores is the largest cost of a
+//! small message, so beside the ring is a cache of recent payloads. A record whose payload is cached only points to it.
 
 use std::cell::Cell;
 use std::ops::RangeInclusive;
@@ -20,18 +20,18 @@ pub const MAX_RECORD_PAYLOAD: u32 = 4096;
 pub const CQE_RECORD_BYTES: u64 = record_len(size_of::<Cqe>() as u32);
 
 const CACHE_SLOTS: usize = 128;
-/// The lengths of the payloads that go on the shelf.
+/// The payload lengths that are cached.
 pub const CACHED_LENGTHS: RangeInclusive<u32> = 32..=256;
-/// Padded by a line, so that short payloads spread over the cache's sets.
+/// A slot is padded by one cache line, so that short payloads spread over the CPU cache's sets.
 const CACHE_SLOT_BYTES: usize = *CACHED_LENGTHS.end() as usize + 64;
 
-/// What every record starts with. The payload follows, unless it is on the shelf: then the first word is all there is.
+/// A record's header, which the payload follows. A record with a cached payload is only the first word.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Record([u64; 2]);
 
 const CACHED_RECORD_BYTES: u64 = 8;
-/// The first word has the QP's number in its high half. Below are this bit, the length, and 16 bits of offset on the shelf.
+/// The first word holds, from the top: the QP number (32 bits), this bit, the length (15) and the cache offset (16).
 const IS_CACHED: u64 = 1 << 31;
 
 impl Record {
@@ -58,7 +58,7 @@ impl Record {
         (self.0[1] >> 32) as u32
     }
 
-    /// The payload's offset on the shelf, unless it follows the record.
+    /// The payload's offset in the cache, or `None` if the payload follows the header.
     fn cache_offset(self) -> Option<usize> {
         (self.0[0] & IS_CACHED != 0).then_some(usize::from(self.0[0] as u16))
     }
@@ -67,7 +67,7 @@ impl Record {
         self.0[1] == 0 && CACHED_LENGTHS.contains(&self.len())
     }
 
-    /// How much of the ring it takes.
+    /// The bytes that the record takes in the ring.
     pub fn size(self) -> u64 {
         if self.cache_offset().is_none() {
             record_len(self.len())
@@ -81,7 +81,7 @@ pub const fn record_len(payload: u32) -> u64 {
     (size_of::<Record>() as u64 + payload as u64).next_multiple_of(8)
 }
 
-/// Where on the shelf a payload from this address goes.
+/// The cache slot for a payload at this address.
 #[inline]
 fn cache_slot_for(payload: *const u8) -> usize {
     payload as usize / 64 % CACHE_SLOTS
@@ -95,7 +95,7 @@ pub struct RingHeader {
     cache: [[AtomicU64; CACHE_SLOT_BYTES / 8]; CACHE_SLOTS],
 }
 
-// SAFETY: only atomic integers.
+// SAFETY: the struct contains only atomic integers.
 unsafe impl AllAtomic for RingHeader {}
 
 #[derive(Clone, Copy)]
@@ -105,7 +105,8 @@ pub struct Unread<'a> {
 }
 
 impl Unread<'_> {
-    /// The payload of the record that starts with `word`, if it differs from a shelved `first` only in its place.
+    /// The payload of the record that starts with `word`, if that differs from the cached record `first` only in its
+    /// cache offset.
     #[inline(always)]
     pub fn payload_if_like(self, first: Record, word: u64) -> Option<*const u8> {
         ((word ^ first.0[0]) <= u16::MAX.into())
@@ -113,16 +114,16 @@ impl Unread<'_> {
     }
 }
 
-/// One end of the ring. A record that starts near the end runs on into spare room, so none is ever split.
+/// The writer's or the reader's view of a ring. A record near the end runs into spare room, so none is ever split.
 #[repr(C)]
 pub struct CqRing {
     pub segment: Segment<RingHeader>,
     /// The capacity less one.
     mask: u64,
     position: Cell<u64>,
-    /// How far this end may go, by its last look at the other's counter.
+    /// How far `position` may advance, as of the last read of the other side's counter.
     limit: Cell<u64>,
-    /// For the writer: the end of the last record that points to each place on the shelf.
+    /// For the writer: the end of the last record that points to each cache slot.
     slot_needed_until: [Cell<u64>; CACHE_SLOTS],
 }
 
@@ -175,7 +176,7 @@ impl CqRing {
             .wrapping_byte_add(offset)
     }
 
-    /// Whether `bytes` more fit, going by the last look.
+    /// Whether `bytes` more fit, as of the last read of the reader's counter.
     #[inline]
     pub fn fits(&self, bytes: u64) -> bool {
         self.position.get() + bytes <= self.limit.get()
@@ -189,13 +190,14 @@ impl CqRing {
         self.fits(bytes)
     }
 
-    /// Adds a record that points to the shelf, if it fits and an equal payload is there. Says whether it did.
+    /// Adds a record that points to the cache, if there is room and the cache holds an equal payload. Returns whether
+    /// it added one.
     ///
     /// # Safety
     /// `payload` points to `len` bytes, and `len` is among [`CACHED_LENGTHS`].
     #[inline(always)]
     pub unsafe fn repeat(&self, qp_num: u32, payload: *const u8, len: u32) -> bool {
-        // SAFETY: both have that many bytes.
+        // SAFETY: the payload and the cache slot both have `len` bytes.
         let is_cached = unsafe {
             are_equal(
                 payload,
@@ -205,7 +207,7 @@ impl CqRing {
         };
         let repeats = is_cached && self.position.get() < self.limit.get();
         if repeats {
-            // SAFETY: positions are whole words apart, so it fits.
+            // SAFETY: positions are multiples of a word, so a one-word record fits.
             unsafe { self.point_to_cache(Record::new(qp_num, len, None), cache_slot_for(payload)) };
         }
         repeats
@@ -237,7 +239,7 @@ impl CqRing {
     pub unsafe fn write(&self, record: Record, payload: *const u8) {
         let slot = cache_slot_for(payload);
         let may_cache = record.qp_num() != 0 && record.may_be_cached();
-        // SAFETY: the reader has left this part of the ring, and any place on the shelf that is written.
+        // SAFETY: the reader has left this part of the ring, and any cache slot that is written.
         unsafe {
             if may_cache && self.repeat(record.qp_num(), payload, record.len()) {
                 return;
@@ -272,7 +274,7 @@ impl CqRing {
         self.segment.written.0.store(self.position.get(), Release);
     }
 
-    /// Gives the writer back what has been read, and returns how many bytes are waiting.
+    /// Publishes the read position, rereads the writer's, and returns how many bytes are unread.
     #[inline]
     pub fn refresh(&self) -> u64 {
         let position = self.position.get();
@@ -281,7 +283,7 @@ impl CqRing {
         }
         self.limit.set(self.segment.written.0.load(Acquire));
         let waiting = self.limit.get() - position;
-        // So that the lines cross between the cores together, not one after another.
+        // Prefetch, so that the cache lines move between the cores together instead of one by one.
         (0..waiting.min(2048) as usize)
             .step_by(64)
             .for_each(|ahead| prefetch(self.cursor().wrapping_byte_add(ahead).cast()));
@@ -294,7 +296,7 @@ impl CqRing {
         self.position.get() != self.limit.get()
     }
 
-    /// The next of those, if its payload is on the shelf.
+    /// The next unread record and its payload, if that is cached.
     #[inline(always)]
     pub fn peek_cached(&self) -> Option<(Record, &[u8])> {
         // SAFETY: the writer has published this record, and leaves it and its payload alone until it is skipped.
@@ -310,7 +312,7 @@ impl CqRing {
         }
     }
 
-    /// What the last look saw and is unread, as far as the ring's end.
+    /// The unread words as of the last [`Self::refresh`], up to the ring's end.
     #[inline(always)]
     pub fn unread(&self) -> Unread<'_> {
         let position = self.position.get();
@@ -324,11 +326,11 @@ impl CqRing {
         }
     }
 
-    /// The next of those, and its payload.
+    /// The next unread record and its payload.
     #[inline]
     pub fn peek(&self) -> Option<(Record, &[u8])> {
         self.peek_cached().or_else(|| {
-            // SAFETY: as above.
+            // SAFETY: the writer has published this record, and leaves it alone until it is skipped.
             self.has_next().then(|| unsafe {
                 let record = self.cursor().read();
                 (
@@ -343,7 +345,7 @@ impl CqRing {
     pub fn skip(&self, bytes: u64) {
         let after = self.position.get() + bytes;
         self.position.set(after);
-        // A page at a time, so that a writer who is waiting for room does not take the counter's cache line often.
+        // Publish once a page, so that a writer that is waiting for room seldom takes the counter's cache line.
         if after % 4096 < bytes {
             self.segment.read.0.store(after, Release);
         }

@@ -1,6 +1,6 @@
-//! A completion, as it travels between processes and waits in a CQ.
+//! A CQE, as it passes between processes and waits in a CQ.
 
-/// What polling a completion gives back to a queue.
+/// Values of `Cqe::frees`: which queue slots are freed when the CQE is polled.
 pub const FREES_NOTHING: u32 = 0;
 pub const FREES_SENDS: u32 = 1;
 pub const FREES_RECEIVE: u32 = 2;
@@ -11,7 +11,7 @@ pub const FREES_LIST_OPERATIONS: u32 = 5;
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Cqe {
-    /// True times: when it completes, and when the sender posted it.
+    /// True times: when the WR completes, and when it left the sender.
     pub due: u64,
     pub posted: u64,
     pub wr_id: u64,
@@ -28,9 +28,9 @@ pub struct Cqe {
     pub app_ctx: u32,
     pub round_trip_ns: u32,
     pub frees: u32,
-    /// The number of the QP or SRQ that gets something back.
+    /// The number of the QP or SRQ whose slots are freed.
     pub queue: u32,
-    /// How many requests, or which tag.
+    /// How many WRs are freed, or for `FREES_TAG` the tag's slot.
     pub amount: u32,
 }
 

@@ -1,4 +1,4 @@
-//! The start of a process's memory file: its settings, its queues and its memory keys.
+//! The start of a process's memory file: its settings, and tables of its queues and MRs.
 
 use std::fs::File;
 use std::os::fd::FromRawFd;
@@ -16,10 +16,10 @@ pub const SLOTS: usize = 1 << 16;
 pub const MAX_SLOW_ADDRESSES: usize = 16;
 pub const LINK_UP: u32 = 0;
 pub const LINK_DOWN: u32 = 1;
-/// Down, and senders never give up.
+/// The port is down, and sends to or from it never time out.
 pub const LINK_SILENT: u32 = 2;
 
-/// The file is sparse. Offsets are never reused, and this many last for a billion queues.
+/// The size of the sparse file. Offsets are never reused, and this is enough for a billion queues.
 const FILE_BYTES: u64 = 1 << 50;
 
 #[repr(C)]
@@ -29,19 +29,19 @@ pub struct Directory {
     pub link: AtomicU32,
     delay_ns: AtomicU64,
     link_delay_ns: AtomicU64,
-    /// An address's tag, and the further delay towards it.
+    /// Pairs of an address's low 32 bits and the extra delay towards it.
     delay_to: [[AtomicU64; 2]; MAX_SLOW_ADDRESSES],
     receive_fault: ReceiveFault,
     pub active_copy: ActiveCopy,
-    /// Where each QP and SRQ is, by the slot of its number.
+    /// The offset of each QP and SRQ, indexed by the slot of its number.
     queues: [AtomicU64; SLOTS],
     mrs: [MrEntry; SLOTS],
 }
 
-// SAFETY: only atomic integers.
+// SAFETY: the struct contains only atomic integers.
 unsafe impl AllAtomic for Directory {}
 
-/// Senders complete this process's receives, so they need to know which one is to fail.
+/// The `recv-error` fault. It is shared because senders, not this process, complete its receives.
 #[repr(C)]
 struct ReceiveFault {
     ordinal: AtomicU64,
@@ -143,7 +143,7 @@ impl Directory {
         &self.queues[slot(number)]
     }
 
-    /// The one-way delay from this host to `other`, which is addressed by `ip_bits`.
+    /// The one-way delay from this host to `other`, at the address that ends in `ip_bits`.
     pub fn delay_towards(&self, other: &Self, ip_bits: u32) -> u64 {
         let slow = self
             .delay_to
@@ -195,7 +195,7 @@ pub fn slot(number: u32) -> usize {
     number as usize % SLOTS
 }
 
-/// Hands out 24-bit numbers: a slot, and above it a generation that tells the slot's users apart.
+/// Allocates 24-bit queue numbers and keys: a 16-bit slot, and above it a generation that changes with each reuse.
 #[derive(Default)]
 pub struct NumberAllocator {
     slots_used: u32,

@@ -1,7 +1,7 @@
 //! Memory that other processes see.
 //!
-//! Nothing here is a lock: every structure has one writer or changes by a single atomic step, so a process that is
-//! stopped or killed at any instant holds nobody up.
+//! There are no locks here: every structure has one writer or changes in a single atomic step. So a process that is
+//! stopped or killed at any instant blocks no other.
 
 pub mod bytes;
 pub mod cq;

@@ -1,4 +1,4 @@
-//! A QP or an SRQ as senders see it: its state, and its posted receives.
+//! The part of a QP or SRQ that senders map: its state and its receive WRs.
 
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -13,7 +13,7 @@ use crate::sys::*;
 
 #[repr(C)]
 pub struct QueueHeader {
-    /// 0 once it is destroyed.
+    /// The QP's or SRQ's number, or 0 once it is destroyed.
     pub number: AtomicU32,
     pub qp_type: AtomicU32,
     pub state: AtomicU32,
@@ -23,10 +23,10 @@ pub struct QueueHeader {
     pub access: AtomicU32,
     /// The SRQ that holds this QP's receives, or 0.
     pub srq: AtomicU32,
-    /// The offset of the inbox where receives complete, or 0.
+    /// The offset of the CQ on which receives complete, or 0.
     pub recv_cq: AtomicU64,
     pub takes_express: AtomicU32,
-    /// Set once anything has arrived.
+    /// Set once any message has arrived. iWARP's passive side may not send before that.
     pub has_received: AtomicU32,
     ring_len: AtomicU32,
     max_sge: AtomicU32,
@@ -36,7 +36,7 @@ pub struct QueueHeader {
     pub posted: CacheAligned<AtomicU32>,
 }
 
-// SAFETY: only atomic integers.
+// SAFETY: the struct contains only atomic integers.
 unsafe impl AllAtomic for QueueHeader {}
 
 /// A scatter or gather list. Unused entries have no length.
@@ -49,7 +49,7 @@ pub struct RecvWr {
 }
 
 impl RecvWr {
-    /// Pairs each part of a message with the place where it lands, or gives `None` if the message does not fit.
+    /// Splits a message among the SGEs, or returns `None` if it does not fit.
     pub fn scatter<'a>(
         &self,
         mut bytes: &'a [u8],
@@ -68,7 +68,8 @@ impl RecvWr {
     }
 }
 
-/// The body is a ring of receives, each a `wr_id` and two words for each SGE, and then the tags.
+/// A mapping of a QP or SRQ. Its body is a ring of receive WRs, each a `wr_id` and two words for each SGE, followed by
+/// the tag list.
 pub struct MappedQueue {
     segment: Segment<QueueHeader>,
     // Copied out of the header, which turns to zeros when the owner destroys the queue.
@@ -132,7 +133,7 @@ impl MappedQueue {
         }
     }
 
-    /// Posts receive number `index`, for the owner.
+    /// Posts receive WR number `index`. Only the queue's owner calls this.
     pub fn post(&self, index: u32, wr_id: u64, sges: &[ibv_sge]) {
         let entry = self.recv_ring().entry(index);
         entry[0].store(wr_id, Relaxed);
@@ -158,7 +159,7 @@ impl MappedQueue {
         receive
     }
 
-    /// Takes the oldest receive, for a sender.
+    /// Consumes the oldest receive WR. Senders call this.
     pub fn take(&self) -> Option<RecvWr> {
         loop {
             let index = self.taken.load(Acquire);
@@ -191,7 +192,7 @@ impl MappedQueue {
     }
 }
 
-/// The receives, in a form that a loop can keep in registers.
+/// A view of the receive WRs that is small enough for a loop to keep in registers.
 #[derive(Clone, Copy)]
 pub struct RecvRing<'a> {
     words: &'a [AtomicU64],
@@ -211,14 +212,14 @@ impl<'a> RecvRing<'a> {
         }
     }
 
-    /// A receive's `wr_id` and its first span.
+    /// A receive WR's `wr_id` and its first SGE.
     #[inline]
     pub fn peek(self, index: u32) -> (u64, ibv_sge) {
         let entry = self.entry(index);
         (entry[0].load(Relaxed), load_sge(&entry[1], &entry[2]))
     }
 
-    /// The receives from `index` to the ring's end, if each has room for just one SGE.
+    /// The receive WRs from `index` to the ring's end if the queue has one SGE for each WR, and otherwise none.
     #[inline(always)]
     pub fn simple_from(self, index: u32) -> &'a [[AtomicU64; 3]] {
         if self.stride == 3 {

@@ -1,7 +1,7 @@
-//! Pieces of a process's memory file.
+//! Mapped ranges of a process's memory file.
 //!
-//! An offset is never used twice, so a peer that acts on stale knowledge touches nothing that matters. A retired
-//! segment gives its pages back and reads as zeros, which every header takes to mean "gone".
+//! An offset is never reused, so a peer with a stale offset cannot damage a live object. A retired segment frees its
+//! pages and reads as zeros, which in every header means "destroyed".
 
 use std::fs::File;
 use std::ops::Deref;
@@ -15,14 +15,14 @@ use crate::errno::{self, Result, from_io, require};
 /// Offsets and lengths are multiples of the largest page size in use.
 pub const GRANULE: u64 = 1 << 16;
 
-/// Keeps a value that one process writes away from those that another does.
+/// Puts a value on cache lines of its own, to avoid false sharing between processes.
 #[repr(C, align(128))]
 pub struct CacheAligned<T>(pub T);
 
 /// A type made only of atomic integers, so that any bytes, changing at any time, are a valid value.
 ///
 /// # Safety
-/// It is so made, and is aligned to at most 128 bytes.
+/// The type contains only atomic integers, and is aligned to at most 128 bytes.
 pub unsafe trait AllAtomic {}
 
 /// A mapping that holds its own length, then a header, then a body of words.
@@ -31,7 +31,7 @@ pub struct Segment<H> {
     base: NonNull<AtomicU64>,
     len: usize,
     pub offset: u64,
-    /// Whether dropping it retires it for everyone.
+    /// Whether dropping this mapping retires the segment for every process.
     pub owned: bool,
 }
 
@@ -70,7 +70,7 @@ impl<H: AllAtomic> Segment<H> {
         let base = NonNull::new(base)
             .filter(|_| base != libc::MAP_FAILED)
             .ok_or_else(errno::last)?;
-        // Staggered, or the headers of a thousand QPs would compete for one set of the CPU's cache.
+        // Stagger the headers, or those of a thousand QPs would compete for one set of the CPU's cache.
         let stagger = 128 * (1 + (offset / GRANULE % 23) as usize);
         // SAFETY: `len_for` leaves room for the stagger.
         let header = unsafe { base.byte_add(stagger) }.cast();
@@ -86,7 +86,7 @@ impl<H: AllAtomic> Segment<H> {
 
 impl<H> Segment<H> {
     fn recorded_len(&self) -> &AtomicU64 {
-        // SAFETY: the mapping's first word.
+        // SAFETY: `base` is the first word of a live mapping.
         unsafe { self.base.as_ref() }
     }
 
@@ -106,14 +106,14 @@ impl<H: AllAtomic> Deref for Segment<H> {
     type Target = H;
 
     fn deref(&self) -> &H {
-        // SAFETY: mapped until the drop, and valid whatever it holds.
+        // SAFETY: the header is mapped until the drop, and any bytes are a valid `H`.
         unsafe { self.header.as_ref() }
     }
 }
 
 impl<H> Drop for Segment<H> {
     fn drop(&mut self) {
-        // Looking at a retired segment brings pages back, so whoever looked gives them up again.
+        // Reading a retired segment allocates pages again, so each process frees them when it unmaps.
         let retire = self.owned || self.is_retired();
         // SAFETY: the range is this mapping, and nothing borrows it any longer.
         unsafe {

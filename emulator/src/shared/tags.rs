@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::queue::{RecvWr, load_sge, store_sge};
 use crate::sys::ibv_sge;
 
-/// The tag's number (0 once it is used or deleted), the tag, its mask, a `wr_id` and a span.
+/// The words of a slot: the tag's number (0 once used or deleted), the tag, its mask, a `wr_id` and an SGE.
 pub const TAG_WORDS: usize = 6;
 const LISTED: u64 = 1 << 32;
 
@@ -24,7 +24,7 @@ pub enum TagMatch {
         slot: u32,
         receive: RecvWr,
     },
-    /// The message has been counted, and is to land in an ordinary receive.
+    /// No tag matched. The message has been counted as unexpected, and takes an ordinary receive WR.
     Unexpected,
     NoRoom,
 }
@@ -37,7 +37,7 @@ impl<'a> Tags<'a> {
         }
     }
 
-    /// Lists a tag, which matches only after the next successful [`Self::synchronise`].
+    /// Adds a tag, which can match only after the next successful [`Self::synchronise`].
     pub fn add(&self, slot: u32, number: u32, tag: u64, mask: u64, wr_id: u64, sge: &ibv_sge) {
         let words = &self.slots[slot as usize];
         words[1].store(tag, Relaxed);
@@ -47,7 +47,7 @@ impl<'a> Tags<'a> {
         words[0].store(LISTED | u64::from(number), SeqCst);
     }
 
-    /// Returns false if a message has used the tag.
+    /// Deletes a tag. Returns false if a message has already consumed it.
     pub fn delete(&self, slot: u32) -> bool {
         self.slots
             .get(slot as usize)
@@ -61,7 +61,7 @@ impl<'a> Tags<'a> {
         self.phase.fetch_update(SeqCst, SeqCst, caught_up).is_ok()
     }
 
-    /// Uses the oldest tag that matches, for a sender.
+    /// Consumes the oldest tag that matches. Senders call this.
     pub fn find(&self, wire_tag: u64, room_for_unexpected: bool) -> TagMatch {
         loop {
             let phase = self.phase.load(SeqCst);
@@ -101,7 +101,7 @@ impl<'a> Tags<'a> {
         }
     }
 
-    /// Takes back the count of an unexpected message whose receive another sender took first.
+    /// Undoes the counting of an unexpected message, when another sender took the receive WR first.
     pub fn uncount(&self) {
         let _ = self
             .phase

@@ -27,7 +27,7 @@ fn create(call: &str, pd: Pd, gid: Gid, port: u8, global: bool) -> Result<Ah> {
             port == 1 && (global || SETTINGS.profile.network == Network::InfiniBand),
             libc::EINVAL,
         )?;
-        // Say hello now, so that the first datagram need not wait. If nobody is there, datagrams are lost.
+        // Connect to the peer now, so that the first datagram need not wait. If there is no peer, datagrams are lost.
         let _ = nic.fabric.peer(&nic.host, gid.node);
         nic.live_objects.add("AH");
         pd.users.update(|n| n + 1);
@@ -81,7 +81,7 @@ unsafe extern "C" fn ibv_destroy_ah(ah: Ah) -> c_int {
     nic::with(|nic| {
         nic.live_objects.remove("AH");
         ah.pd.users.update(|n| n - 1);
-        // SAFETY: the program gives it up.
+        // SAFETY: the caller does not use the object again.
         unsafe { ah.free() };
     });
     0

@@ -41,7 +41,7 @@ pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: CompChannel) -> c_int
     or_code(nic::with(|nic| {
         require(channel.raw.refcnt() == 0, libc::EBUSY)?;
         nic.live_objects.remove("completion channel");
-        // SAFETY: no CQ uses it, and the program gives it up.
+        // SAFETY: no CQ uses it, and the caller does not use it again.
         unsafe { channel.free() };
         Ok(())
     }))

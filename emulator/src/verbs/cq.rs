@@ -1,4 +1,4 @@
-//! Completion queues: making them, filling them and announcing what falls due.
+//! CQs: creating and destroying them, adding CQEs, and raising events when those are due.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -26,22 +26,22 @@ pub type Cq = Handle<CompletionQueue>;
 #[repr(C)]
 pub struct CompletionQueue {
     pub raw: CStruct<ibv_cq_ex>,
-    /// The completion that an extended CQ's readers read.
+    /// The CQE that an extended CQ's `read_*` functions return.
     pub current: RefCell<Cqe>,
     pub express: express::ExpressCq,
     pub mapped: MappedCq,
-    /// Whether its poller goes without the NIC's lock, so that no other thread may empty its lanes.
+    /// Whether the CQ is polled without the NIC's lock. If so, only the polling thread may read its rings.
     pub is_express: bool,
-    /// Whether one of its QPs has work to try again.
+    /// Whether one of the CQ's QPs has WRs to retry or flush.
     pub needs_retry: AtomicBool,
-    /// When the first of `completions` falls due.
+    /// When the first of `completions` is due.
     pub next_due: AtomicU64,
-    /// In order of time. The first `ready` have fallen due, and any event for them has been raised.
+    /// CQEs in order of due time. The first `ready` are due, and any event for them has been raised.
     pub completions: RefCell<VecDeque<Cqe>>,
     pub ready: Cell<usize>,
     /// The thread that is between `start_poll` and `end_poll`, or 0.
     pub batch_owner: AtomicUsize,
-    /// The fields asked for, if it is extended.
+    /// The fields requested, if the CQ is extended.
     pub wc_flags: Option<u32>,
     pub flags: u32,
     channel: Option<CompChannel>,
@@ -60,7 +60,7 @@ fn create(
         (1..=MAX_CQE).contains(&attr.cqe) && attr.comp_vector < COMP_VECTORS,
         libc::EINVAL,
     )?;
-    // SAFETY: the program got it from `ibv_create_comp_channel`.
+    // SAFETY: the channel is null or came from `ibv_create_comp_channel`.
     let channel = unsafe { CompChannel::from_c(attr.channel) };
     let is_express = SETTINGS.profile.express && channel.is_none();
     let mut raw = ibv_cq_ex {
@@ -170,14 +170,14 @@ pub unsafe extern "C" fn ibv_destroy_cq(cq: Cq) -> c_int {
             channel.events.withdraw(|source| *source == cq);
             channel.raw.set_refcnt(channel.raw.refcnt() - 1);
         }
-        // Lanes are retired by whoever has adopted them.
+        // A ring's memory is freed by the CQ that has mapped it, so map any new rings first.
         cq.mapped.update_rings(&nic.host);
         nic.cqs.remove(&cq.mapped.header.offset);
         nic.live_objects.remove("CQ");
         if let Some(truth) = &mut nic.truth {
             truth.flush();
         }
-        // SAFETY: no queue uses it, and the program gives it up.
+        // SAFETY: no queue uses it, and the caller does not use it again.
         unsafe { cq.free() };
     });
     0
@@ -186,7 +186,7 @@ pub unsafe extern "C" fn ibv_destroy_cq(cq: Cq) -> c_int {
 pub extern "C" fn req_notify_cq(cq: Cq, _solicited_only: c_int) -> c_int {
     if cq.channel.is_some() {
         nic::with(|nic| {
-            // What is due already raises no event.
+            // Update before arming, because CQEs that are already due must raise no event.
             cq.update_ready(nic);
             cq.armed.set(true);
             cq.update_ready(nic);
@@ -196,7 +196,7 @@ pub extern "C" fn req_notify_cq(cq: Cq, _solicited_only: c_int) -> c_int {
 }
 
 impl Cq {
-    /// Adds a completion that this process made.
+    /// Adds a CQE that this process generated.
     pub fn add(self, nic: &mut Nic, completion: Cqe) {
         self.insert(completion);
         if self.armed.get() {
@@ -233,7 +233,7 @@ impl Cq {
         self.mapped.header.doorbell.load(SeqCst) != self.express.doorbell_seen.load(Relaxed)
     }
 
-    /// Takes in what senders have left in the lanes.
+    /// Moves the records in the senders' rings into `completions`.
     pub fn collect(self, nic: &mut Nic) {
         self.express
             .doorbell_seen
@@ -249,7 +249,7 @@ impl Cq {
                     .get(&written_cqe.map_or(record.qp_num(), |completion| completion.qp_num))
                     .copied();
                 match (qp, written_cqe) {
-                    // The receive that it took has been flushed in the meantime.
+                    // The receive WR that this CQE consumed has since been flushed.
                     (Some(qp), _) if qp.flushed.get() => {}
                     (Some(qp), _) => {
                         let completion =
@@ -276,10 +276,10 @@ impl Cq {
         }
     }
 
-    /// Makes pollable what has fallen due, and raises the event or sets the timer if the CQ is armed.
+    /// Marks the CQEs that are due as ready. If the CQ is armed, raises its event or sets the timer.
     pub fn update_ready(self, nic: &mut Nic) {
         if self.armed.get() {
-            // Before the look, so that a sender either is seen or sees this.
+            // Set this before reading the doorbell, so that a concurrent sender is either seen or sends `WAKE`.
             self.mapped.header.wake_requested.store(1, SeqCst);
         }
         if self.doorbell_changed() {
@@ -325,7 +325,7 @@ impl Cq {
         }
     }
 
-    /// Removes the completions of a queue that is being destroyed, as providers do.
+    /// Removes the CQEs of a QP or SRQ that is being destroyed, as providers do.
     pub fn purge(self, nic: &mut Nic, number: u32) {
         self.express.send_cqes.forget(number);
         let mut index = 0;

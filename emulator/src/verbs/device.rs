@@ -1,4 +1,4 @@
-//! The one device, its contexts, and what it says about itself.
+//! The device, its contexts and its queries.
 
 use std::ffi::{c_char, c_int};
 use std::mem::offset_of;
@@ -51,7 +51,7 @@ pub fn lid(node: u16) -> u16 {
 pub type Context = Handle<verbs_context>;
 
 impl Context {
-    /// What the program holds, which is the tail of the whole.
+    /// The `ibv_context` that the program holds, which is the last field of the `verbs_context`.
     pub fn tail(self) -> *mut ibv_context {
         self.as_c::<ibv_context>()
             .wrapping_byte_add(offset_of!(verbs_context, context))
@@ -163,7 +163,7 @@ unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
         }
         nic.live_objects.remove("context");
     });
-    // SAFETY: it is the tail of what `ibv_open_device` made, and the program gives it up.
+    // SAFETY: it is the tail of what `ibv_open_device` made, and the caller does not use it again.
     unsafe {
         if let Some(whole) = Context::from_c(context.byte_sub(offset_of!(verbs_context, context))) {
             whole.free();
@@ -181,7 +181,7 @@ fn attributes(nic: &Nic) -> ibv_device_attr_ex {
     let device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | if profile.xrc { IBV_DEVICE_XRC } else { 0 };
     let orig_attr = ibv_device_attr {
         fw_ver: text(env!("CARGO_PKG_VERSION")),
-        // From the locally administered range. Programs take 0 for an old Soft-RoCE.
+        // A locally administered OUI, because programs take vendor 0 for an old Soft-RoCE.
         vendor_id: 0x02_454d,
         node_guid: guid(nic),
         sys_image_guid: guid(nic),
@@ -212,7 +212,7 @@ fn attributes(nic: &Nic) -> ibv_device_attr_ex {
         phys_port_cnt: 1,
         ..Default::default()
     };
-    // No flag: that stands for rendezvous, which is not emulated.
+    // `IBV_TM_CAP_RC` is not set, because it advertises rendezvous, which is not emulated.
     let tm_caps = ibv_tm_caps {
         max_rndv_hdr_size: 0,
         max_num_tags: MAX_TAGS,
@@ -290,7 +290,7 @@ extern "C" fn ibv_query_port(_: *mut ibv_context, port: u8, attr: *mut u8) -> c_
             ..Default::default()
         })
     });
-    // SAFETY: this symbol's callers may have the older struct, which ends there.
+    // SAFETY: callers of this symbol have at least the older struct, which ends before `port_cap_flags2`.
     or_code(port.map(|port| unsafe {
         attr.copy_from_nonoverlapping(
             (&raw const port).cast(),

@@ -1,4 +1,4 @@
-//! The extended CQ's batches and readers, and the rules that hardware enforces by crashing or hanging.
+//! An extended CQ's poll batches and `read_*` functions. Misuse that crashes or hangs on hardware aborts here.
 
 use std::cell::Cell;
 use std::ffi::c_int;

@@ -1,4 +1,4 @@
-//! Protection domains, XRC domains and memory regions.
+//! PDs, XRCDs and MRs.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -9,7 +9,7 @@ use crate::nic::{self, Nic};
 use crate::settings::SETTINGS;
 use crate::sys::*;
 
-/// Either kind of domain: `ibv_xrcd` is `ibv_pd` without the handle.
+/// A PD or an XRCD. One type serves both, because `ibv_xrcd` is `ibv_pd` without the `handle` field.
 pub type Pd = Handle<Domain>;
 
 #[repr(C)]
@@ -42,7 +42,7 @@ impl Pd {
         or_code(nic::with(|nic| {
             require(self.users.get() == 0, libc::EBUSY)?;
             nic.live_objects.remove(kind);
-            // SAFETY: nothing uses it, and the program gives it up.
+            // SAFETY: nothing uses it, and the caller does not use it again.
             unsafe { self.free() };
             Ok(())
         }))
@@ -140,7 +140,7 @@ extern "C" fn ibv_reg_mr_iova2(
 
 /// Checks that the whole pages around a region are mapped and within `max_bytes`, and returns their size.
 fn pin(address: usize, len: usize, max_bytes: u64) -> Result<u64> {
-    // SAFETY: it has no preconditions.
+    // SAFETY: `sysconf` has no preconditions.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let end = address
         .checked_add(len)
@@ -181,7 +181,7 @@ unsafe extern "C" fn ibv_dereg_mr(mr: Handle<MemoryRegion>) -> c_int {
         nic.locked_bytes -= mr.locked_bytes;
         nic.live_objects.remove("MR");
         mr.pd.users.update(|n| n - 1);
-        // SAFETY: the program gives it up.
+        // SAFETY: the caller does not use the object again.
         unsafe { mr.free() };
     });
     0

@@ -1,4 +1,4 @@
-//! Taking completions out of a CQ.
+//! Polling a CQ.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -14,7 +14,7 @@ use crate::sys::*;
 use crate::wire::express;
 use crate::wire::queue;
 
-/// After this many empty polls a thread offers its core, which the process that it waits for may need.
+/// After this many empty polls a thread yields its core, which the peer process may need.
 const POLLS_BEFORE_YIELD: u32 = 2048;
 
 thread_local! {
@@ -95,7 +95,7 @@ fn to_c(completion: &Cqe) -> ibv_wc {
 }
 
 impl Cq {
-    /// For an express CQ: does under the lock whatever cannot be done without.
+    /// For an express CQ: takes the lock only if there are WRs to retry or the doorbell has changed.
     #[inline(always)]
     pub fn catch_up(self) {
         #[cold]
@@ -121,7 +121,7 @@ impl Cq {
             || self.doorbell_changed()
             || due(self.next_due.load(Relaxed));
         let poll = |nic: &mut Nic| {
-            // An express poller has just caught up, and doing so again could put these ahead of earlier sends.
+            // An express poller has just retried its sends. Retrying again could put these CQEs ahead of earlier ones.
             if self.is_express {
                 self.update_ready(nic)
             } else {
@@ -151,7 +151,7 @@ impl Cq {
         self.update_next_due();
         free_queue_slots(nic, &mut completion);
         if completion.status != IBV_WC_SUCCESS {
-            // Only these fields mean anything.
+            // Only these fields are valid in an error CQE, so the others are zeroed.
             let Cqe {
                 wr_id,
                 status,
@@ -182,7 +182,7 @@ impl Cq {
     }
 }
 
-/// Frees the places in a queue that a completion stands for. As on mlx5, only polling does that.
+/// Frees the queue slots that a CQE accounts for. As on mlx5, only polling frees them.
 pub fn free_queue_slots(nic: &mut Nic, completion: &mut Cqe) {
     let qp = nic.qps.get(&completion.queue).copied();
     let srq = nic.srqs.get(&completion.queue).copied();

@@ -14,8 +14,7 @@ use crate::sys::*;
 use crate::wire::queue;
 use crate::wire::send_wr::SendWr;
 
-/// Posts each request of a list until one is refused, and names that one in `bad`.
-/// `post` returns the request that follows.
+/// Posts each WR of a list until one is refused, and stores that one in `bad`. `post` returns the next WR.
 pub fn post_list<W>(
     mut wr: *const W,
     bad: *mut *const W,
@@ -29,7 +28,7 @@ pub fn post_list<W>(
             match require(!nic.removed, libc::EIO).and_then(|()| post(nic, wr)) {
                 Ok(next) => wr = next,
                 Err(errno) => {
-                    // SAFETY: the program must say where to name it.
+                    // SAFETY: the verbs API requires `bad_wr` to be writable.
                     unsafe { bad.write(wr) };
                     return errno;
                 }
@@ -52,7 +51,7 @@ pub fn sg_list<'a>(list: *const ibv_sge, count: c_int, max_sge: u32) -> Result<&
 #[inline(never)]
 pub extern "C" fn post_send(qp: Qp, first: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
     post_list(first, bad, |nic, wr| {
-        // SAFETY: the list is the program's.
+        // SAFETY: the program passes a valid list of WRs.
         let wr = unsafe { &*wr };
         require(
             qp.send_cq.is_some() && [IBV_QPS_RTS, IBV_QPS_ERR].contains(&qp.raw.state()),
@@ -65,7 +64,7 @@ pub extern "C" fn post_send(qp: Qp, first: &ibv_send_wr, bad: *mut *const ibv_se
         {
             abort("the passive side sent first, which iWARP forbids");
         }
-        // Express sends complete without being counted.
+        // Express sends are not counted in `unpolled_sends`, so only those still waiting take up slots.
         let outstanding = if qp.express.eligible {
             qp.pending_sends.borrow().len() as u32
         } else {
@@ -87,7 +86,7 @@ pub extern "C" fn post_send(qp: Qp, first: &ibv_send_wr, bad: *mut *const ibv_se
 #[inline(never)]
 pub extern "C" fn post_recv(qp: Qp, first: &ibv_recv_wr, bad: *mut *const ibv_recv_wr) -> c_int {
     post_list(first, bad, |nic, wr| {
-        // SAFETY: the list is the program's.
+        // SAFETY: the program passes a valid list of WRs.
         let wr = unsafe { &*wr };
         require(
             qp.recv_cq.is_some() && qp.srq.is_none() && qp.raw.state() != IBV_QPS_RESET,
@@ -113,7 +112,7 @@ pub extern "C" fn post_srq_recv(
     bad: *mut *const ibv_recv_wr,
 ) -> c_int {
     post_list(first, bad, |_, wr| {
-        // SAFETY: the list is the program's.
+        // SAFETY: the program passes a valid list of WRs.
         let wr = unsafe { &*wr };
         require(srq.unpolled.get() < srq.attr.max_wr, libc::ENOMEM)?;
         let index = srq.mapped.posted.0.load(Relaxed);

@@ -1,4 +1,4 @@
-//! Making and destroying queue pairs.
+//! Creating and destroying QPs.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -24,20 +24,20 @@ use crate::wire::route::{Destination, Route};
 use crate::wire::send_wr::SendWr;
 use crate::wire::transmit::Datagram;
 
-/// What a QP can send inline even if it asks for nothing.
+/// The inline size that a QP gets even if it asks for less.
 const MIN_INLINE: u32 = 28;
 
 pub type Qp = Handle<QueuePair>;
 
-/// The fields that the express path uses come first, to share cache lines.
+/// A QP. The fields that the express path uses come first, so that they share cache lines.
 #[repr(C, align(64))]
 pub struct QueuePair {
     pub raw: CStruct<ibv_qp>,
     pub send_cq: Option<Cq>,
     pub failed: AtomicBool,
-    /// Whether receives have been flushed, so that one that a sender completes late is not counted twice.
+    /// Whether the receive queue has been flushed. A CQE that a sender writes after that is dropped.
     pub flushed: Cell<bool>,
-    /// Receives: how many have been posted, have reached the CQ, and have been polled.
+    /// How many receive WRs have been posted, have reached the CQ, and have been polled.
     pub recvs_posted: Cell<u32>,
     pub recvs_completed: Cell<u32>,
     pub recvs_polled: Cell<u32>,
@@ -51,20 +51,21 @@ pub struct QueuePair {
     domain: Pd,
     pub attr: RefCell<ibv_qp_attr>,
     pub signal_all: bool,
-    /// From rdma_cm: the serial number of its id, whether that accepted the connection, and the tag of its address.
+    /// Set by rdma_cm: the serial number of the QP's id, whether that id accepted the connection, and the low 32 bits
+    /// of its source address.
     pub cm_id: Cell<u64>,
     pub passive: Cell<bool>,
     pub ip_bits: Cell<u32>,
-    /// Sends that have not left yet.
+    /// Send WRs that have not been transmitted yet.
     pub pending_sends: RefCell<VecDeque<SendWr>>,
     pub unpolled_sends: Cell<u32>,
-    /// Unsignalled sends whose places the next completion frees.
+    /// Unsignalled WRs whose slots the next CQE frees.
     pub unsignalled_sends: Cell<u32>,
-    /// When its latest send and its latest receive complete.
+    /// When the latest send and the latest receive are due. Later CQEs are never due before these.
     pub last_send_due: Cell<u64>,
     pub last_recv_due: Cell<u64>,
     pub routes: RefCell<BTreeMap<Destination, Rc<Route>>>,
-    /// A datagram that a fault is holding back.
+    /// A datagram that the `swap` fault is holding back.
     pub delayed_datagram: RefCell<Option<Datagram>>,
 }
 
@@ -82,7 +83,7 @@ impl Qp {
             < self.cap.max_recv_wr
     }
 
-    /// Whether a thread polls for it without the lock, so that only that thread may do its work.
+    /// Whether one of the QP's CQs is polled without the lock. If so, only the polling thread may process its WRs.
     pub fn has_express_cq(self) -> bool {
         [self.send_cq, self.recv_cq]
             .into_iter()
@@ -132,7 +133,7 @@ fn check_type(attr: &ibv_qp_init_attr_ex) -> Result {
     )
 }
 
-/// Exactly what is asked for, so that a program which counts on more is found out.
+/// Grants exactly the capacities requested, so that a program which relies on more fails.
 fn grant(mut cap: ibv_qp_cap, sends: bool, receives: bool) -> Result<ibv_qp_cap> {
     if !receives {
         cap.max_recv_wr = 0;
@@ -307,7 +308,7 @@ pub extern "C" fn create_qp_ex(_: *mut ibv_context, attr: &mut ibv_qp_init_attr_
     or_null(nic::set_up("ibv_create_qp_ex", |nic| create(nic, attr)))
 }
 
-/// No QP has the `ibv_wr_*` interface.
+/// Returns null, because the `ibv_wr_*` interface is not emulated.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_qp_to_qp_ex(_: Qp) -> *mut ibv_qp_ex {
     std::ptr::null_mut()
@@ -333,7 +334,7 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: Qp) -> c_int {
         nic.queue_numbers.release(number);
         nic.cm.forget_qp(qp);
         nic.live_objects.remove("QP");
-        // SAFETY: the NIC has forgotten it, and the program gives it up.
+        // SAFETY: the NIC has forgotten it, and the caller does not use it again.
         unsafe { qp.free() };
     });
     0

@@ -1,4 +1,4 @@
-//! Moving a QP through its states without rdma_cm, and asking about it.
+//! `ibv_modify_qp` and `ibv_query_qp`.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::SeqCst;
@@ -38,7 +38,7 @@ extern "C" fn ibv_modify_qp(qp: Qp, attr: &ibv_qp_attr, mask: u32) -> c_int {
         copy!(IBV_QP_MAX_QP_RD_ATOMIC => max_rd_atomic, IBV_QP_MAX_DEST_RD_ATOMIC => max_dest_rd_atomic);
         drop(qp_attr);
         if needed != 0 {
-            // Say hello now, so that the first send need not wait. If nobody is there, it will time out.
+            // Connect to the peer now, so that the first send need not wait. If there is no peer, the send times out.
             let _ = nic.fabric.peer(&nic.host, qp.destination().gid.node);
         }
         if to == IBV_QPS_ERR {

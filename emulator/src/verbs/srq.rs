@@ -19,13 +19,13 @@ pub type Srq = Handle<SharedReceiveQueue>;
 
 #[repr(C)]
 pub struct SharedReceiveQueue {
-    /// Its `handle` is the SRQ's number.
+    /// `raw.handle` is the SRQ's number.
     pub raw: ibv_srq,
     pub attr: ibv_srq_attr,
     pub mapped: MappedQueue,
     pd: Pd,
     pub xrcd: Option<Pd>,
-    /// Where receives complete, unless that is up to each QP.
+    /// The CQ of an XRC or tag-matching SRQ. A basic SRQ's receives complete on each QP's CQ.
     pub cq: Option<Cq>,
     pub tag_list: Option<RefCell<TagList>>,
     pub unpolled: Cell<u32>,
@@ -173,7 +173,7 @@ pub unsafe extern "C" fn ibv_destroy_srq(srq: Srq) -> c_int {
         nic.srqs.remove(&number);
         nic.queue_numbers.release(number);
         nic.live_objects.remove("SRQ");
-        // SAFETY: no QP uses it, and the program gives it up.
+        // SAFETY: no QP uses it, and the caller does not use it again.
         unsafe { srq.free() };
         Ok(())
     }))

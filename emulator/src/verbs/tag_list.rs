@@ -1,4 +1,4 @@
-//! The owner's side of tag matching: list operations, and keeping count of unexpected messages.
+//! The receiver's side of tag matching: list operations, and the count of unexpected messages.
 
 use std::ffi::c_int;
 
@@ -10,15 +10,15 @@ use crate::shared::cqe::*;
 use crate::shared::tags::Tags;
 use crate::sys::*;
 
-/// How far software may fall behind before unexpected messages ask it to synchronise. mlx5 allows far more, but then
-/// no short test would see a request.
+/// How many unexpected messages software may fall behind before CQEs carry `IBV_WC_TM_SYNC_REQ`. mlx5 allows far more,
+/// but then no short test would see the flag.
 const MAX_LAG: u32 = 16;
 
 pub struct TagList {
     free_slots: Vec<u32>,
     newest_tag: u32,
     max_ops: u32,
-    /// Operations whose places have not been freed, and those of them that no completion stands for yet.
+    /// List operations whose slots have not been freed, and how many of those no CQE accounts for yet.
     unpolled_ops: u32,
     unsignalled_ops: u32,
     /// Unexpected messages: how many have been polled, and how many software says that it has seen.
@@ -55,7 +55,7 @@ impl TagList {
         }
     }
 
-    /// Returns the operation's completion, if it has one.
+    /// Applies a list operation, and returns its CQE if it is signalled or failed.
     fn apply(&mut self, tags: &Tags, op: &mut ibv_ops_wr) -> Result<Option<Cqe>> {
         require(self.unpolled_ops < self.max_ops, libc::ENOMEM)?;
         let (opcode, status) = match op.opcode {

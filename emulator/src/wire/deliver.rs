@@ -1,4 +1,4 @@
-//! The receiving NIC's part: choosing a receive, filling it and completing it.
+//! The responder's work: choosing a receive WR, filling its buffers and writing its CQE.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -18,18 +18,18 @@ use crate::sys::*;
 
 pub const GRH_BYTES: usize = size_of::<ibv_grh>();
 
-/// A message on its way into a receive.
+/// A message to be delivered into a receive WR.
 pub struct Arrival<'a> {
-    /// Filled in with all that the sender knows.
+    /// The receiver's CQE, with the fields that the sender knows.
     pub completion: Cqe,
     pub bytes: &'a [u8],
-    /// The length that the sender posted, which is what faults go by.
+    /// The length that the sender posted, which a fault's `len=` is compared with.
     pub posted_len: usize,
     /// Makes the receive fail with this status.
     pub forced_error: Option<ibv_wc_status>,
 }
 
-/// Succeeds if a receive could be completed now.
+/// Returns the peer's CQ if this sender's ring there has room for a message's CQEs.
 pub fn check_room(route: &Route) -> TransmitResult<&RemoteCq> {
     let remote_cq = route.remote_cq.as_deref().ok_or(TransmitError::Rnr)?;
     // A tagged message may complete twice.
@@ -73,7 +73,7 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> TransmitRe
 
     let matched = completion.flags & IBV_WC_TM_MATCH != 0 && completion.status == IBV_WC_SUCCESS;
     if matched && arrival.posted_len > SETTINGS.profile.mtu_bytes() {
-        // The first packet settles the match, and the last one the data.
+        // A match longer than the MTU completes twice: once for the match, and once when the data is valid.
         let flags = completion.flags & !IBV_WC_TM_DATA_VALID;
         remote_cq.ring.write_completion(&Cqe {
             flags,
@@ -118,7 +118,7 @@ fn fill(nic: &Nic, route: &Route, receive: &RecvWr, bytes: &[u8]) -> TransmitRes
     Ok(IBV_WC_SUCCESS)
 }
 
-/// Chooses the receive on a tag-matching SRQ. A match lands without its header; anything else lands whole.
+/// Chooses the receive WR on a tag-matching SRQ. A matched message is delivered without its header, any other with it.
 fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> TransmitResult<RecvWr> {
     let completion = &mut arrival.completion;
     let tagged = |opcode: u8| [IBV_TMH_EAGER, IBV_TMH_RNDV].contains(&opcode.into());

@@ -1,5 +1,5 @@
-//! Carries out work requests: [`queue`] keeps them in order, [`transmit`] does one, over a [`route`], and [`deliver`]
-//! puts a message into one of the peer's receives. [`express`] is the `null` profile's short cut past all of those.
+//! Executes send WRs: [`queue`] keeps them in order, [`transmit`] sends one over a [`route`], and [`deliver`] puts a
+//! message into one of the peer's receive WRs. [`express`] is the `null` profile's fast path, which bypasses them.
 
 pub mod deliver;
 pub mod express;
@@ -10,14 +10,16 @@ pub mod transmit;
 
 use crate::sys::ibv_wc_status;
 
-/// Why a request has not succeeded.
+/// Why an attempt to transmit a WR did not succeed.
 #[derive(Clone, Copy, PartialEq)]
 pub enum TransmitError {
-    /// The emulator is not ready, which no program should notice.
+    /// The emulator itself is not ready. The WR is retried without limit, and the program sees no error.
     Busy,
+    /// The peer has no receive WR posted (receiver not ready).
     Rnr,
+    /// The peer does not respond, so the WR is subject to the ACK timeout.
     NoAck,
-    /// A status and a vendor code.
+    /// The WR completes with this status and vendor error.
     Failed(ibv_wc_status, u32),
 }
 

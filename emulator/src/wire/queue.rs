@@ -1,4 +1,4 @@
-//! A QP's requests in order: sending, waiting, giving up and flushing.
+//! A QP's send queue: transmitting WRs in order, retrying, timing out and flushing.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -15,7 +15,7 @@ use crate::sys::*;
 use crate::verbs::cq::Cq;
 use crate::verbs::qp::Qp;
 
-/// How often waiting sends are tried again when nobody polls.
+/// How often waiting WRs are retried when no thread polls.
 const RETRY_NS: u64 = 1_000_000;
 /// The RNR timer that rdma_cm sets.
 const RNR_TIMER_NS: u64 = 655_360_000;
@@ -44,12 +44,12 @@ pub fn submit(nic: &mut Nic, qp: Qp, mut wr: SendWr) {
     }
 }
 
-/// A function, so that the borrow ends before the body of a `while let`.
+/// Takes the oldest waiting WR. This is a function so that the borrow ends before the body of a `while let`.
 fn next_pending_send(qp: Qp) -> Option<SendWr> {
     qp.pending_sends.borrow_mut().pop_front()
 }
 
-/// Does as much of a QP's work as can be done now.
+/// Transmits a QP's waiting WRs until one must wait, and flushes them if the QP has failed.
 pub fn advance(nic: &mut Nic, qp: Qp) {
     express::suspend(qp);
     while !qp.has_failed()
@@ -91,7 +91,7 @@ pub fn advance(nic: &mut Nic, qp: Qp) {
     }
 }
 
-/// The status with which a request ends, once it has waited for as long as the QP's retries allow.
+/// The error status for a WR that has used up its RNR or transport retries, or `None` if it may wait longer.
 fn retry_exceeded_status(
     nic: &Nic,
     qp: Qp,

@@ -1,4 +1,4 @@
-//! The way from a QP to one of a peer's.
+//! The mappings and delays that a QP needs to reach a remote QP.
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -26,7 +26,7 @@ pub struct Route {
     pub peer: Rc<Peer>,
     pub qp_num: u32,
     pub qp: Rc<MappedQueue>,
-    /// Where the receives are: the QP itself, or an SRQ.
+    /// The queue that holds the receive WRs: the remote QP itself, or an SRQ.
     pub recv_queue: Rc<MappedQueue>,
     pub recv_queue_num: u32,
     pub remote_cq: Option<Rc<RemoteCq>>,
@@ -36,7 +36,7 @@ pub struct Route {
 }
 
 impl Route {
-    /// The route to a QP that is able to answer now.
+    /// Returns the route to `destination`, if the remote QP can respond now.
     pub fn find(nic: &mut Nic, qp: Qp, destination: Destination) -> TransmitResult<Rc<Self>> {
         let known = qp.routes.borrow().get(&destination).cloned();
         let route = match known {
@@ -57,7 +57,7 @@ impl Route {
         }
         match route.qp.state.load(SeqCst) {
             IBV_QPS_RTR | IBV_QPS_RTS => Ok(route),
-            // The passive side may send before the other's service thread has read its reply.
+            // The passive side may send before the active side's service thread has handled the reply and left INIT.
             IBV_QPS_INIT if qp.raw.qp_type() != IBV_QPT_UD => Err(TransmitError::Busy),
             _ => Err(TransmitError::NoAck),
         }
@@ -148,7 +148,7 @@ impl Route {
             .send(self.peer.link, Message::new(QP_ERROR, self.qp_num.into()));
     }
 
-    /// The protection domain in which the peer checks keys. An XRC QP has none, and uses its SRQ's.
+    /// The PD in which the peer checks rkeys. An XRC QP has none, and uses its SRQ's.
     pub fn domain(&self) -> u32 {
         if self.qp.qp_type.load(Relaxed) == IBV_QPT_XRC_RECV {
             self.recv_queue.domain.load(Relaxed)

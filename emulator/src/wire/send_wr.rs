@@ -1,4 +1,4 @@
-//! A send work request, checked and copied so that it can wait its turn.
+//! A send WR, validated and copied so that it can be queued.
 
 use std::borrow::Cow;
 
@@ -36,14 +36,14 @@ pub struct SendWr {
     pub payload: Payload,
     pub len: u32,
     pub destination: Destination,
-    /// The peer's memory, for writes, reads and atomics.
+    /// The remote address, length and rkey (in `lkey`) of a write, read or atomic.
     pub remote: ibv_sge,
     pub faults: WrFaults,
-    /// What it is waiting for, and since when.
+    /// Why the WR is waiting, and since when.
     pub waiting: Option<(TransmitError, u64)>,
 }
 
-/// The faults that were drawn for one request when it was posted.
+/// The faults that a WR triggered when it was posted.
 #[derive(Default)]
 pub struct WrFaults {
     pub error: Option<&'static Fault>,
@@ -111,7 +111,7 @@ impl SendWr {
         };
     }
 
-    /// What goes on the wire. The caller has checked the keys.
+    /// The payload to transmit. The caller must have checked the lkeys.
     pub fn bytes(&self) -> Cow<'_, [u8]> {
         let mut bytes = match &self.payload {
             Payload::Registered(list) => gather(list),
@@ -176,7 +176,7 @@ fn destination(qp: Qp, wr: &ibv_send_wr) -> Result<Destination> {
             IBV_QPT_UD => Destination {
                 gid: Ah::from_c(wr.wr.ud.ah).ok_or(libc::EINVAL)?.gid,
                 qp_num: wr.wr.ud.remote_qpn,
-                // A key with its top bit set stands for the QP's own.
+                // A Q_Key with its top bit set means the QP's own Q_Key.
                 qkey: if wr.wr.ud.remote_qkey >> 31 == 0 {
                     wr.wr.ud.remote_qkey
                 } else {

@@ -1,4 +1,4 @@
-//! One attempt at one request.
+//! One attempt to transmit one send WR.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -17,7 +17,7 @@ use crate::shared::queue::RecvWr;
 use crate::sys::*;
 use crate::verbs::qp::Qp;
 
-/// True times: when a request left, and when it completes.
+/// True times: when a WR left the sender, and when it completes.
 #[derive(Clone, Copy, Default)]
 pub struct Timing {
     pub posted: u64,
@@ -48,7 +48,7 @@ pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr) -> TransmitResult<Timing> {
         return sent.map(|()| Timing { posted, due });
     }
 
-    // Before the message, which the peer may answer at once.
+    // Set this before delivering, because the peer may answer the message at once.
     route.qp.has_received.store(1, Relaxed);
     let completion = completion(nic, qp, &route, wr.imm, posted, wr.len as usize);
     let arrival = |opcode, bytes, forced_error| Arrival {
@@ -125,7 +125,7 @@ fn check_local_keys(nic: &Nic, qp: Qp, wr: &SendWr) -> TransmitResult {
     }
 }
 
-/// The receiver's completion, as far as the sender knows it.
+/// The receiver's CQE, with the fields that the sender knows.
 fn completion(nic: &Nic, qp: Qp, route: &Route, imm: Option<u32>, posted: u64, len: usize) -> Cqe {
     Cqe {
         due: posted + route.delay_out,
@@ -141,7 +141,7 @@ fn completion(nic: &Nic, qp: Qp, route: &Route, imm: Option<u32>, posted: u64, l
     }
 }
 
-/// Fails a request on demand, and leaves the peer as the real cause of that status would.
+/// Fails a WR for the `send-error` fault, and leaves the peer in the state that a real error of that status would.
 fn inject(
     nic: &mut Nic,
     route: &Route,
@@ -150,7 +150,7 @@ fn inject(
     too_long: Arrival,
 ) -> TransmitError {
     if fault.status == IBV_WC_REM_INV_REQ_ERR && matches!(wr.operation, Operation::Send) {
-        // This fails, as it is meant to.
+        // The delivery is meant to fail: it gives the peer's receive a length error.
         let _ = deliver(nic, route, too_long);
     }
     if [
@@ -234,7 +234,7 @@ fn atomic(
     Ok(())
 }
 
-/// Puts what a read or an atomic fetched into the request's own buffers.
+/// Copies the response to a read or an atomic into the WR's SGEs.
 fn scatter_response(wr: &SendWr, bytes: &[u8]) {
     let Payload::Registered(sges) = wr.payload else {
         return;
@@ -244,13 +244,13 @@ fn scatter_response(wr: &SendWr, bytes: &[u8]) {
         .into_iter()
         .flatten()
     {
-        // SAFETY: the key has shown that this is registered memory of the program's.
+        // SAFETY: the lkey check has shown that this is the program's registered memory.
         unsafe { (sge.addr as *mut u8).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
     }
     if let Some(fault) = wr.faults.corrupt
         && sges[0].length > 0
     {
-        // SAFETY: a byte of the first span.
+        // SAFETY: the offset is within the first SGE.
         unsafe {
             *(sges[0].addr as *mut u8).add(fault.offset.min(sges[0].length as usize - 1)) ^= 0xff
         };
@@ -286,7 +286,7 @@ fn send_datagram(nic: &mut Nic, qp: Qp, wr: &SendWr, posted: u64) -> TransmitRes
     if wr.faults.swap && qp.delayed_datagram.borrow().is_none() {
         qp.delayed_datagram.replace(Some(datagram));
     } else if !wr.faults.drop {
-        // Losing a datagram is no error, but one must not be lost just because the emulator is not ready.
+        // A lost datagram is not an error, but retry if the only obstacle is that the emulator is not ready.
         if deliver_datagram(nic, qp, &datagram, posted) == Err(TransmitError::Busy) {
             return Err(TransmitError::Busy);
         }

@@ -1,4 +1,4 @@
-//! What would crash or hang on hardware ends the program, with the reason.
+//! Misuse that would crash or hang on hardware aborts the program, with the reason.
 
 use std::ptr::null_mut;
 

@@ -1,4 +1,4 @@
-//! Faults strike where they are told to, and both ends see what they would on hardware.
+//! Faults trigger where they are configured to, and both sides see what they would on hardware.
 
 use crate::scenario::{eventually, passes, reports};
 use crate::support::*;

@@ -1,4 +1,4 @@
-//! The `null` profile's short cut keeps order and contents.
+//! The `null` profile's express path keeps order and contents.
 
 use crate::scenario::{eventually, passes};
 use crate::support::*;

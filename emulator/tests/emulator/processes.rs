@@ -6,7 +6,7 @@ use crate::scenario::{eventually, passes};
 use crate::support::*;
 use crate::sys::*;
 
-/// A process that starts on its body when told to. It must be made before this one's first call to the emulator.
+/// A forked process that runs its body once resumed. Fork it before this process first calls the emulator.
 struct ForkedChild(libc::pid_t);
 
 impl ForkedChild {

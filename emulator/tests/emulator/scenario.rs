@@ -7,7 +7,7 @@ use std::process::{Command, Output};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// Only a hang takes this long.
+/// A timeout long enough that only a hang reaches it.
 const DEADLINE: Duration = Duration::from_secs(60);
 
 pub fn new_fabric() -> String {
@@ -41,7 +41,8 @@ pub fn preloaded(program: impl AsRef<OsStr>, fabric: &str, settings: &str) -> Co
     command
 }
 
-/// Runs the calling test again in a new process, where only this call runs its body. There it returns `None`.
+/// Runs the calling test again in a new process, in which only this call runs its body. In that process, other calls
+/// return `None`.
 #[track_caller]
 fn run(settings: &str, body: impl FnOnce()) -> Option<(Output, String)> {
     let this_call = format!("{} {settings}", Location::caller());

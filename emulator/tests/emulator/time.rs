@@ -70,7 +70,7 @@ fn nothing_is_seen_early_and_a_channel_wakes_when_it_is_due() {
         client.send_cq.next();
         assert!(now() >= posted + 2 * DELAY);
 
-        // Arming is for one event, and not for what is already there.
+        // Arming gives one event, and none for CQEs that are already in the CQ.
         client.send(2, b"hello");
         client.send_cq.next();
         server.recv_cq.arm();

@@ -35,7 +35,7 @@ fn start(command_line: &str, fabric: &str, settings: &str) -> Child {
         .unwrap()
 }
 
-/// Everything that it printed, once it has succeeded.
+/// Waits for the program to succeed, and returns all of its output.
 fn finish(child: Child) -> String {
     let output = child.wait_with_output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
@@ -157,7 +157,7 @@ fn ibv_rc_pingpong_with_timestamps() {
     );
 }
 
-/// Its server tells its client to connect, and only then listens.
+/// perftest's server tells its client to connect before it listens, so the client must wait for the listener.
 const FOR_PERFTEST: &str = "LISTENER_WAIT_MS=30000";
 
 #[test]

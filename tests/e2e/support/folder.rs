@@ -46,7 +46,7 @@ impl World {
             .unwrap()
     }
 
-    /// The page as Chromium reads it, if that is installed.
+    /// The page's DOM as Chromium parses it, or `None` if Chromium is not installed.
     pub fn browse(&self, name: &str) -> Option<String> {
         let found = browser::BROWSERS
             .into_iter()

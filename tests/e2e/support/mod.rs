@@ -1,4 +1,4 @@
-//! Test beds, and running programs on them with a deadline.
+//! The test environments, and running programs in them with a deadline.
 
 mod folder;
 mod process;
@@ -29,7 +29,7 @@ impl Bed {
             Ok("emulator") | Err(_) => Self::Emulator,
             Ok("rxe") => Self::Rxe,
             Ok("siw") => Self::Siw,
-            Ok(other) => panic!("there is no bed called {other}"),
+            Ok(other) => panic!("there is no test environment called {other}"),
         }
     }
 
@@ -50,14 +50,14 @@ impl Bed {
     }
 }
 
-/// Cargo builds it beside this test, since the emulator is a dev-dependency.
+/// The emulator's library. Cargo builds it beside this test, because it is a dev-dependency.
 pub fn emulator_library() -> PathBuf {
     std::env::current_exe()
         .unwrap()
         .with_file_name("libemulated_nic.so")
 }
 
-/// Asks again and again, for far longer than a loaded machine needs.
+/// Calls `found` until it returns a value. The deadline is far longer than a loaded machine needs.
 fn poll_until_deadline<T>(mut found: impl FnMut() -> Option<T>) -> Option<T> {
     let deadline = Instant::now() + stretched(Duration::from_secs(120));
     loop {
@@ -86,7 +86,7 @@ pub fn on_path(program: &str) -> bool {
         .any(|folder| folder.join(program).exists())
 }
 
-/// A test that needs something from outside is skipped without it, unless `CQTRACE_REQUIRE_TOOLS=1`.
+/// Returns `found`. A test that lacks an outside tool is skipped, or fails under `CQTRACE_REQUIRE_TOOLS=1`.
 pub fn is_available(what: &str, found: bool) -> bool {
     if !found {
         assert!(
@@ -114,7 +114,7 @@ pub fn has_tool(program: &str) -> bool {
     is_available(program, on_path(program))
 }
 
-/// The flags of each transport and wait mode that a bed has.
+/// The flags for each transport and wait mode that a test environment supports.
 pub fn modes(bed: Bed) -> Vec<String> {
     let transports: &[&str] = match bed {
         Bed::Siw => &["rc"],
@@ -126,7 +126,7 @@ pub fn modes(bed: Bed) -> Vec<String> {
     transports.iter().flat_map(waits).collect()
 }
 
-/// On the emulator all cases run at once, since they mostly wait.
+/// Runs `test` for each case. On the emulator they all run at once, because they mostly wait.
 pub fn in_each_case<T: Sync>(bed: Bed, cases: &[T], test: impl Fn(&T) + Sync) {
     let threads = match bed {
         Bed::Emulator if is_under_valgrind() => 2,
@@ -145,7 +145,7 @@ pub fn in_each_case<T: Sync>(bed: Bed, cases: &[T], test: impl Fn(&T) + Sync) {
     });
 }
 
-/// Calls `test` with a new world and each of its bed's [`modes`].
+/// Calls `test` with a new [`World`] for each of its test environment's [`modes`].
 pub fn in_every_mode(new_world: fn() -> World, test: impl Fn(&World, &str) + Sync) {
     let bed = new_world().bed;
     in_each_case(bed, &modes(bed), |mode| test(&new_world(), mode));
@@ -176,7 +176,8 @@ impl World {
         self.folder.path().join(name)
     }
 
-    /// `line` is split at spaces, and the word `cqtrace` is the binary under test. So is `$CQTRACE` in a script.
+    /// Builds a command from `line`, split at spaces. The word `cqtrace`, and `$CQTRACE` in a script, name the binary
+    /// under test.
     pub fn command(&self, line: &str) -> Command {
         let program = valgrind::program();
         let words = line
@@ -234,7 +235,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Waits until it listens.
+    /// Starts the server and waits until it listens.
     #[track_caller]
     pub fn start(command: Command) -> Self {
         let mut process = command.spawn();

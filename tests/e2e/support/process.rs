@@ -20,7 +20,7 @@ impl Command {
         Self(command)
     }
 
-    /// An argument that has spaces.
+    /// Adds one argument, which may contain spaces.
     pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
         self.0.arg(argument);
         self
@@ -31,7 +31,7 @@ impl Command {
         self
     }
 
-    /// One of the emulator's settings, without `EMULATED_NIC_`.
+    /// Sets one of the emulator's variables, named without `EMULATED_NIC_`.
     pub fn nic(self, setting: &str, value: impl AsRef<OsStr>) -> Self {
         self.env(&format!("EMULATED_NIC_{setting}"), value)
     }
@@ -76,12 +76,12 @@ pub struct Usage {
     pub threads: usize,
     pub descriptors: usize,
     pub resident_kib: u64,
-    /// Into a sleep.
+    /// Voluntary context switches only, which count how often a thread went to sleep.
     pub context_switches: u64,
 }
 
 impl Usage {
-    /// Under valgrind the memory is mostly its own, such as the freed blocks that it holds back, and it finds leaks itself.
+    /// Memory is not checked under valgrind, which holds back freed blocks and finds leaks itself.
     #[track_caller]
     pub fn assert_grew_less_than(&self, kib: u64, early: &Self) {
         assert_eq!(
@@ -95,13 +95,13 @@ impl Usage {
     }
 }
 
-/// Killed when dropped.
+/// A child process, which is killed when this is dropped.
 pub struct Process {
     child: Child,
     line: String,
     stdout: NamedTempFile,
     stderr: NamedTempFile,
-    /// With SIGTERM instead, since valgrind cannot look for a killed process's leaks.
+    /// Whether dropping sends SIGTERM first, because valgrind cannot check a killed process for leaks.
     pub(super) terminate_on_drop: bool,
 }
 
@@ -122,7 +122,7 @@ impl Process {
         eventually("it to stop", || self.is_stopped().then_some(()));
     }
 
-    /// Stops it for at least this long.
+    /// Stops the process for at least `time`.
     pub fn pause(&self, time: Duration) {
         self.signal(Signal::SIGSTOP);
         self.wait_until_stopped();
@@ -168,7 +168,7 @@ impl Process {
         }
     }
 
-    /// Once it is a server with no run, and nothing more changes.
+    /// A server's usage, once it has no run and the figures have stopped changing.
     pub fn settled_usage(&self) -> Usage {
         eventually("the server to settle", || {
             let before = self.usage();
@@ -191,7 +191,7 @@ impl Process {
         self.child.try_wait().unwrap().is_some()
     }
 
-    /// All that it has printed, once that includes `wanted`.
+    /// Waits until the process has printed `wanted`, and returns all of its output.
     #[track_caller]
     pub fn wait_for(&mut self, wanted: &str) -> String {
         let has_it = |process: &Self| {
@@ -204,7 +204,7 @@ impl Process {
             .unwrap_or_else(|| panic!("{} ended without `{wanted}`:\n{}", self.line, self.stderr()))
     }
 
-    /// The names of its threads.
+    /// The names of the process's threads.
     pub fn threads(&self) -> Vec<String> {
         self.of_each_thread("comm")
             .iter()
@@ -212,7 +212,7 @@ impl Process {
             .collect()
     }
 
-    /// Waits until it is a cqtrace that is moving messages.
+    /// Waits until the process has a polling thread, which means that messages are moving.
     #[track_caller]
     pub fn wait_until_polling(&mut self) {
         eventually("polling to start", || {
@@ -254,7 +254,7 @@ impl Drop for Process {
         } else if self.terminate_on_drop && !self.has_ended() {
             self.signal(Signal::SIGTERM);
             self.signal(Signal::SIGCONT);
-            // Thawed, it may stop itself again.
+            // After SIGCONT the process may stop itself again instead of exiting.
             poll_until_deadline(|| (self.has_ended() || self.is_stopped()).then_some(()));
         }
         self.child.kill().and_then(|()| self.child.wait()).unwrap();
@@ -263,11 +263,11 @@ impl Drop for Process {
 
 pub struct Finished {
     line: String,
-    /// None if a signal ended it.
+    /// The exit status, or `None` if a signal ended the process.
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
-    /// From the call of `finish`.
+    /// How long `finish` waited for the process to exit.
     pub waited: Duration,
 }
 
@@ -290,7 +290,7 @@ impl Finished {
         self.exits(0)
     }
 
-    /// Standard error has each of these.
+    /// Asserts that standard error contains each of `parts`.
     #[track_caller]
     pub fn says(self, parts: &[&str]) -> Self {
         for part in parts {
@@ -304,7 +304,7 @@ impl Finished {
         self
     }
 
-    /// Standard output has each of these, however its lines are wrapped.
+    /// Asserts that standard output contains each of `parts`, however its lines are wrapped.
     #[track_caller]
     pub fn prints(self, parts: &[&str]) -> Self {
         let unwrapped = self.stdout.split_whitespace().collect::<Vec<_>>().join(" ");

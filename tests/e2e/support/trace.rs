@@ -20,7 +20,7 @@ impl Row {
             .unwrap_or_else(|| panic!("no column {column}"))]
     }
 
-    /// `None` if the cell is empty.
+    /// The cell as an integer, or `None` if it is empty.
     #[track_caller]
     pub fn get(&self, column: &str) -> Option<i64> {
         Some(self.text(column))
@@ -109,7 +109,7 @@ impl Trace {
             .any(|warning| warning["code"] == code)
     }
 
-    /// These streams, and no others, each have `count` messages on each connection, in order and once each.
+    /// Asserts that these streams, and no others, have `count` messages on each connection, in order and once each.
     #[track_caller]
     pub fn assert_complete(&self, streams: &[(&str, &str)], connections: i64, count: i64) {
         assert_eq!(self.json["status"], "complete");

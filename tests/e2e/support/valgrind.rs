@@ -15,7 +15,7 @@ pub(super) fn program() -> String {
     std::env::var(WRAPPER).unwrap_or_else(|_| CQTRACE.to_owned())
 }
 
-/// A timeout, deadline or pause. Valgrind stops all threads to translate each new piece of code.
+/// Lengthens a timeout or pause under valgrind, which stops all threads to translate each new piece of code.
 pub fn stretched(time: Duration) -> Duration {
     if is_under_valgrind() { 5 * time } else { time }
 }

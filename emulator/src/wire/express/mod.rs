@@ -1,7 +1,7 @@
 //! The `null` profile's path for small RC sends: no lock, clock, system call or key check.
 //!
-//! The sender writes the payload into a lane that all QPs between two CQs share, and completes at once. The receiver
-//! copies it to the next posted buffer when it polls. Whatever this path cannot do goes the ordinary way, in order.
+//! The sender writes the payload into a ring that all QPs between two CQs share, and completes at once. The receiver
+//! copies it to the next posted buffer when it polls. All other WRs take the ordinary path, in order.
 
 mod receive;
 mod send;
@@ -16,13 +16,13 @@ pub use self::send::{ExpressQp, post_send, reopen, resume, suspend, transmit};
 use self::send_cqes::SendCqes;
 use crate::sys::*;
 
-/// A CQ's part.
+/// A CQ's state for the express path.
 pub struct ExpressCq {
     pub send_cqes: SendCqes,
-    /// The lane being read, and whether it had only a few messages when it was last looked at.
+    /// The ring being read, and whether it held only a few messages at its last refresh.
     current_ring: Cell<usize>,
     caught_up: Cell<bool>,
-    /// Whether a sender has waited for the peer in vain since the last send.
+    /// Whether a spin for the peer has timed out since the last successful send.
     skip_spinning: Cell<bool>,
     pub doorbell_seen: AtomicU32,
 }
@@ -74,14 +74,14 @@ impl ExpressCqe {
         }
     }
 
-    /// For a loop to copy. It is hidden from the compiler, which would write its fields one by one.
+    /// A template for a loop to copy. `black_box` stops the compiler from writing the fields one by one.
     #[inline(always)]
     fn to_whole_c(&self) -> MaybeUninit<ibv_wc> {
         std::hint::black_box(MaybeUninit::new(self.to_c()))
     }
 }
 
-/// Leaves the other core's cache lines alone, for some 20 ns a pause.
+/// Spins without touching the other core's cache lines, for about 20 ns a pause.
 fn spin(pauses: u32) {
     (0..pauses).for_each(|_| std::hint::spin_loop());
 }

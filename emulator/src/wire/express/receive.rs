@@ -1,4 +1,4 @@
-//! Posting receives, and filling them from the lanes.
+//! Posting receive WRs, and filling them from the rings.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -16,7 +16,7 @@ use crate::verbs::cq::Cq;
 use crate::verbs::post;
 use crate::verbs::qp::{Qp, QueuePair};
 
-/// QPs by the slot of their number, for pollers, who hold no lock.
+/// QPs by the slot of their number, so that a poller can find one without the lock.
 static QPS: [AtomicPtr<QueuePair>; SLOTS] = [const { AtomicPtr::new(std::ptr::null_mut()) }; SLOTS];
 
 pub fn register(number: u32, qp: Option<Qp>) {
@@ -59,7 +59,7 @@ pub extern "C" fn post_recv(qp: Qp, first: &ibv_recv_wr, bad: *mut *const ibv_re
     }
     let has_moved = posted != qp.recvs_posted.replace(posted);
     qp.mapped.posted.0.store(posted, Release);
-    // It may only have reached the ring's end.
+    // If the loop posted anything, it may have stopped only at the ring's end, so try the express path again.
     match next_wr {
         None => 0,
         Some(wr) if has_moved => post_recv(qp, wr, bad),
@@ -67,8 +67,7 @@ pub extern "C" fn post_recv(qp: Qp, first: &ibv_recv_wr, bad: *mut *const ibv_re
     }
 }
 
-/// Turns to a lane that has something to read, if the current one has been read as far as the last look.
-/// Says whether there is one.
+/// Selects a ring with unread records, keeping the current one while it has any. Returns whether there is one.
 #[inline]
 pub fn select_ring(cq: Cq) -> bool {
     let rings = cq.mapped.rings.borrow();
@@ -78,8 +77,8 @@ pub fn select_ring(cq: Cq) -> bool {
     {
         return true;
     }
-    // A stream that has just been caught up with. Looking again at once would take the cache line from under the
-    // sender after every message. A ping-pong gives one message a look, and is not delayed.
+    // After catching up with a stream, pause: rereading at once would take the sender's cache line after every message.
+    // A ping-pong has one message at each refresh, and is not delayed.
     if cq.express.caught_up.take() {
         spin(40);
     }
@@ -94,7 +93,7 @@ pub fn select_ring(cq: Cq) -> bool {
         let ring = &rings[cq.express.current_ring.get()];
         let waiting = ring.refresh();
         if let Some((first, _)) = ring.peek() {
-            // A short queue would run dry during the pause.
+            // Do not pause with a small CQ, whose sender would stall meanwhile.
             cq.express.caught_up.set(
                 cq.raw.cqe() >= 128
                     && (first.size() + 1..64 * first.size().min(16)).contains(&waiting),
@@ -105,7 +104,7 @@ pub fn select_ring(cq: Cq) -> bool {
     false
 }
 
-/// Takes the next receives, as long as they are one QP's, equally long, on the shelf, and fit. Says how many.
+/// Completes receives while the records are for one QP, equally long, cached, and fit. Returns how many.
 #[inline(always)]
 pub fn receive_repeats(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
     let rings = cq.mapped.rings.borrow();
@@ -129,7 +128,7 @@ pub fn receive_repeats(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
     count
 }
 
-/// On its own, so that its loop has the registers. A `SHORT` payload's copy needs no loop.
+/// Not inlined, so that its loop has all the registers. A `SHORT` payload is copied without a loop.
 #[inline(never)]
 fn fill<const SHORT: bool>(
     first: Record,
@@ -149,7 +148,7 @@ fn fill<const SHORT: bool>(
         else {
             return at;
         };
-        // With a thousand rings in use, the CPU no longer foresees this.
+        // With a thousand receive queues in use, the hardware prefetcher no longer predicts this.
         prefetch_for_writing(wr_id.as_ptr().wrapping_byte_add(128).cast());
         into[at] = template;
         // SAFETY: the program says that this is its buffer, and it is long enough. The completion has just been written.
@@ -184,7 +183,7 @@ pub fn next_receive(cq: Cq) -> Option<ExpressCqe> {
     let (record, payload) = ring.peek()?;
     let success = receive(ring, record, payload);
     if success.is_none() {
-        // Leave it to the next poll, under the lock.
+        // Mark the doorbell as changed, so that the next poll handles this record under the lock.
         cq.express.doorbell_seen.store(
             cq.mapped.header.doorbell.load(Relaxed).wrapping_sub(1),
             Relaxed,
@@ -208,7 +207,7 @@ fn receive(ring: &CqRing, record: Record, payload: &[u8]) -> Option<ExpressCqe> 
     Some(success(wr_id, record))
 }
 
-/// What [`next_receive`] does, for any receive and under the lock.
+/// Like [`next_receive`], but for any receive WR, and under the lock.
 pub fn unpack(qp: Qp, record: &Record, payload: &[u8]) -> Cqe {
     let receive = qp.mapped.receive(qp.recvs_completed.get());
     let parts = receive.scatter(payload);

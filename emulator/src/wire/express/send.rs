@@ -14,15 +14,15 @@ use crate::wire::route::Route;
 use crate::wire::send_wr::{Operation, SendWr};
 use crate::wire::{TransmitError, TransmitResult};
 
-/// Payloads that two comparisons cover.
+/// Payload lengths that are compared without a loop.
 const SHORT: std::ops::RangeInclusive<u32> = 32..=64;
 
-/// A QP's part.
+/// A QP's state for the express path.
 #[repr(C)]
 pub struct ExpressQp {
-    /// The lane of `route`, while nothing is waiting to go ahead of a new send; otherwise null.
+    /// The ring of `route`, or null while an earlier WR is waiting.
     ring: Cell<*const CqRing>,
-    /// How many of the peer's receives have been used, and how many it had posted at the last look.
+    /// How many of the peer's receive WRs have been consumed, and how many it had posted when last read.
     taken: Cell<u32>,
     posted: Cell<u32>,
     own_qp: u32,
@@ -49,7 +49,7 @@ impl ExpressQp {
     }
 }
 
-/// Split by how common a request is, so that the commonest saves no registers and takes no branch.
+/// The work is split among functions so that the commonest case, one cached payload, saves no registers.
 pub extern "C" fn post_send(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
     match open_ring(qp) {
         Some(ring) if wr.next.is_null() && repeat(qp, ring, wr, SHORT) => {
@@ -63,11 +63,11 @@ pub extern "C" fn post_send(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_
 
 #[inline(always)]
 fn open_ring<'a>(qp: Qp) -> Option<&'a CqRing> {
-    // SAFETY: `route` keeps the lane alive.
+    // SAFETY: `route` is set only once, and keeps the ring alive as long as the QP.
     unsafe { qp.express.ring.get().as_ref() }.filter(|_| !qp.has_failed())
 }
 
-/// Sends a payload of one of these lengths that is on the lane's shelf already, if nothing is in its way. Says whether it did.
+/// Sends a WR if its length is in `lengths`, its payload is cached, and the peer has room. Returns whether it did.
 #[inline(always)]
 fn repeat(qp: Qp, ring: &CqRing, wr: &ibv_send_wr, lengths: std::ops::RangeInclusive<u32>) -> bool {
     let taken = qp.express.taken.get();
@@ -89,7 +89,7 @@ fn repeat(qp: Qp, ring: &CqRing, wr: &ibv_send_wr, lengths: std::ops::RangeInclu
 #[inline(always)]
 fn complete_if_signalled(qp: Qp, wr: &ibv_send_wr) {
     if (wr.send_flags | qp.express.forced_flags) & IBV_SEND_SIGNALED != 0 {
-        // SAFETY: only a QP with a send CQ gets a lane.
+        // SAFETY: only a QP with a send CQ gets a ring.
         let cq = unsafe { qp.send_cq.unwrap_unchecked() };
         cq.express
             .send_cqes
@@ -104,7 +104,7 @@ extern "C" fn post_repeats(qp: Qp, mut wr: &ibv_send_wr, bad: *mut *const ibv_se
     };
     while repeat(qp, ring, wr, SHORT) || repeat(qp, ring, wr, CACHED_LENGTHS) {
         complete_if_signalled(qp, wr);
-        // SAFETY: the list is the program's.
+        // SAFETY: the program passes a valid list of WRs.
         let Some(next) = (unsafe { wr.next.as_ref() }) else {
             ring.publish();
             return 0;
@@ -150,7 +150,7 @@ extern "C" fn post_small_sends(
                 sge.addr as *const u8,
             )
         };
-        // SAFETY: the list is the program's.
+        // SAFETY: the program passes a valid list of WRs.
         let Some(next) = (unsafe { wr.next.as_ref() }) else {
             ring.publish();
             return 0;
@@ -178,7 +178,7 @@ extern "C" fn wait_and_post(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_
     }
 }
 
-/// Looks at the peer's counters, for some microseconds if need be: that costs less than queueing the send.
+/// Spins for a few microseconds until the peer has a receive WR and ring space, which is cheaper than queueing.
 fn wait_for_room(qp: Qp, len: u32) -> TransmitResult {
     let (Some(route), Some(cq)) = (qp.express.route.get(), qp.send_cq) else {
         return Err(TransmitError::Busy);
@@ -217,7 +217,7 @@ fn wait_for_room(qp: Qp, len: u32) -> TransmitResult {
     Err(error)
 }
 
-/// Sends a request that came the ordinary way, if it is a small send. Otherwise gets the peer's counter ready for it.
+/// Sends a queued WR through the ring if it is a small send. For any other, publishes `taken` and returns `None`.
 pub fn transmit(qp: Qp, route: &Rc<Route>, wr: &SendWr) -> Option<TransmitResult> {
     qp.express.route.get_or_init(|| {
         qp.express.remote_qp.set(route.qp_num);
@@ -237,7 +237,7 @@ pub fn transmit(qp: Qp, route: &Rc<Route>, wr: &SendWr) -> Option<TransmitResult
     }))
 }
 
-/// Catches up with any receive that a request took the ordinary way.
+/// Rereads `taken` after a WR has gone by the ordinary path, which may have consumed a receive.
 pub fn resume(qp: Qp, route: &Route) {
     let taken = route.qp.taken.load(Acquire);
     qp.express.taken.set(taken);

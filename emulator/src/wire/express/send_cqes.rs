@@ -1,4 +1,4 @@
-//! A CQ's successful sends, which need no more than a ring.
+//! A ring of a CQ's successful send CQEs on the express path.
 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
@@ -35,7 +35,7 @@ impl Entry {
 pub struct SendCqes {
     ring: Box<[Cell<Entry>]>,
     mask: usize,
-    /// How many have been put in and taken out.
+    /// How many CQEs have been added, and how many polled.
     added: Cell<usize>,
     polled: Cell<usize>,
 }
@@ -51,7 +51,7 @@ impl SendCqes {
         }
     }
 
-    /// An overrun is found by the next poll.
+    /// Adds a CQE. The next poll detects an overrun.
     #[inline(always)]
     pub fn add(&self, wr_id: u64, qp_num: u32, opcode: ibv_wc_opcode) {
         let place = self.added.get() & self.mask;

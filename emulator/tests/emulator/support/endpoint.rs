@@ -1,4 +1,4 @@
-//! Connected ends.
+//! Connected endpoints.
 
 use std::ptr::null_mut;
 
@@ -76,7 +76,7 @@ impl Endpoint {
         }
     }
 
-    /// These resources, with a new QP on `id`.
+    /// Shares this endpoint's PD, CQs, SRQ and MR with a new QP on `id`.
     pub fn with_qp(self, id: Id, config: Config) -> Result<Self, i32> {
         let depth = config.depth;
         let qp_type = id.raw().qp_type;
@@ -165,7 +165,7 @@ impl Endpoint {
         }
     }
 
-    /// Posts `count` receives. Number N lands at offset N x `len`.
+    /// Posts `count` receive WRs. WR N has the buffer at offset N x `len`.
     pub fn post_receives(self, count: usize, len: usize) {
         (0..count).for_each(|index| {
             assert_eq!(
@@ -175,7 +175,7 @@ impl Endpoint {
         });
     }
 
-    /// Posts a signalled send, or what `adjust` makes of it.
+    /// Posts a signalled send WR, after `adjust` has changed it.
     pub fn post(self, wr_id: u64, sges: &[ibv_sge], adjust: impl FnOnce(&mut ibv_send_wr)) -> i32 {
         let sg_list = sges.as_ptr().cast_mut();
         let num_sge = sges.len() as i32;
@@ -204,7 +204,7 @@ impl Endpoint {
         }
     }
 
-    /// Sends from a place of its own, since a send may wait.
+    /// Sends `bytes` from a part of the buffer chosen by `wr_id`, so that a later send cannot overwrite a waiting one.
     pub fn send(self, wr_id: u64, bytes: &[u8]) {
         let offset = BUFFER_BYTES / 2 + wr_id as usize % 64 * 256;
         self.store(offset, bytes);

@@ -110,7 +110,7 @@ impl Id {
         Event { raw, private }
     }
 
-    /// The id of the next request, on a channel of its own.
+    /// The id of the next connection request, migrated to a channel of its own.
     pub fn next_request(self) -> Self {
         let id = Self(self.expect(RDMA_CM_EVENT_CONNECT_REQUEST).raw.id);
         assert_eq!(

@@ -1,6 +1,6 @@
-//! Just enough of an RDMA program for the tests. Nothing is freed unless a test asks.
+//! A minimal RDMA program for the tests. Objects are freed only when a test asks.
 
-// Every block calls C with objects that the rig made and has not destroyed.
+// Every unsafe block calls C with objects that this module created and has not destroyed.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod cq;
@@ -84,7 +84,7 @@ pub struct Config {
     pub datagrams: bool,
     pub depth: u32,
     pub cqe: u32,
-    /// Makes the CQs extended.
+    /// If set, the CQs are extended and have these fields.
     pub wc_flags: Option<u32>,
     pub channel: bool,
     pub rnr_retry: u8,
