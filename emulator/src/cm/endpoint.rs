@@ -33,7 +33,7 @@ fn look_up(
             flag
         }
     };
-    // SAFETY: zeros are empty hints, the strings are the program's, and the list is freed after its first entry is read.
+    // SAFETY: zeros are empty hints, the strings are the program's, and the list is freed only after it is read.
     unsafe {
         let mut wanted: libc::addrinfo = std::mem::zeroed();
         let mut found = std::ptr::null_mut();

@@ -129,7 +129,14 @@ extern "C" fn rdma_create_qp_ex(id: Id, attr: &mut ibv_qp_init_attr_ex) -> c_int
         !id.raw.verbs().is_null() && id.raw.qp().is_null(),
         libc::EINVAL,
     );
-    or_minus_one(usable.and_then(|()| create_qp(id, attr).inspect_err(|_| destroy_cqs(id))))
+    if usable.is_err() {
+        return or_minus_one(usable);
+    }
+    let created = create_qp(id, attr);
+    if created.is_err() {
+        destroy_cqs(id);
+    }
+    or_minus_one(created)
 }
 
 #[unsafe(no_mangle)]
@@ -179,7 +186,14 @@ extern "C" fn rdma_create_srq_ex(id: Id, attr: &mut ibv_srq_init_attr_ex) -> c_i
         !id.raw.verbs().is_null() && id.raw.srq().is_null(),
         libc::EINVAL,
     );
-    or_minus_one(usable.and_then(|()| create_srq(id, attr).inspect_err(|_| destroy_cqs(id))))
+    if usable.is_err() {
+        return or_minus_one(usable);
+    }
+    let created = create_srq(id, attr);
+    if created.is_err() {
+        destroy_cqs(id);
+    }
+    or_minus_one(created)
 }
 
 #[unsafe(no_mangle)]

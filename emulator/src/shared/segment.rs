@@ -67,9 +67,10 @@ impl<H: AllAtomic> Segment<H> {
                 offset as libc::off_t,
             )
         };
-        let base = NonNull::new(base)
-            .filter(|_| base != libc::MAP_FAILED)
-            .ok_or_else(errno::last)?;
+        if base == libc::MAP_FAILED {
+            return Err(errno::last());
+        }
+        let base = NonNull::new(base).ok_or_else(errno::last)?;
         // Stagger the headers, or those of a thousand QPs would compete for one set of the CPU's cache.
         let stagger = 128 * (1 + (offset / GRANULE % 23) as usize);
         // SAFETY: `len_for` leaves room for the stagger.

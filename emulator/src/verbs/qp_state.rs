@@ -32,7 +32,8 @@ extern "C" fn ibv_modify_qp(qp: Qp, attr: &ibv_qp_attr, mask: u32) -> c_int {
                 $(if mask & $flag != 0 { qp_attr.$field = attr.$field; })*
             };
         }
-        copy!(IBV_QP_ACCESS_FLAGS => qp_access_flags, IBV_QP_PORT => port_num, IBV_QP_QKEY => qkey, IBV_QP_AV => ah_attr);
+        copy!(IBV_QP_ACCESS_FLAGS => qp_access_flags, IBV_QP_PORT => port_num, IBV_QP_QKEY => qkey);
+        copy!(IBV_QP_AV => ah_attr);
         copy!(IBV_QP_PATH_MTU => path_mtu, IBV_QP_DEST_QPN => dest_qp_num, IBV_QP_MIN_RNR_TIMER => min_rnr_timer);
         copy!(IBV_QP_TIMEOUT => timeout, IBV_QP_RETRY_CNT => retry_cnt, IBV_QP_RNR_RETRY => rnr_retry);
         copy!(IBV_QP_MAX_QP_RD_ATOMIC => max_rd_atomic, IBV_QP_MAX_DEST_RD_ATOMIC => max_dest_rd_atomic);

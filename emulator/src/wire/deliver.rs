@@ -65,12 +65,14 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> TransmitRe
     if injected.is_some() {
         report::note("fault recv-error struck a message");
     }
-    (completion.status, completion.vendor_err) =
-        match injected.or(arrival.forced_error.map(|status| (status, 0))) {
-            Some(error) => error,
-            None => (fill(nic, route, &receive, arrival.bytes)?, 0),
-        };
-
+    if let Some((status, vendor_err)) = injected {
+        completion.status = status;
+        completion.vendor_err = vendor_err;
+    } else if let Some(status) = arrival.forced_error {
+        completion.status = status;
+    } else {
+        completion.status = fill(nic, route, &receive, arrival.bytes)?;
+    }
     let matched = completion.flags & IBV_WC_TM_MATCH != 0 && completion.status == IBV_WC_SUCCESS;
     if matched && arrival.posted_len > SETTINGS.profile.mtu_bytes() {
         // A match longer than the MTU completes twice: once for the match, and once when the data is valid.

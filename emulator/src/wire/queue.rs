@@ -201,7 +201,10 @@ fn flush(nic: &mut Nic, qp: Qp) {
             0,
         );
     }
-    let (Some(cq), None) = (qp.recv_cq, qp.srq) else {
+    if qp.srq.is_some() {
+        return;
+    }
+    let Some(cq) = qp.recv_cq else {
         return;
     };
     cq.collect(nic);

@@ -200,6 +200,8 @@ fn gather(list: &[ibv_sge]) -> Cow<'_, [u8]> {
     };
     let mut parts = list.iter().filter(|sge| sge.length > 0).map(bytes);
     let mut whole = Cow::Borrowed(parts.next().unwrap_or_default());
-    parts.for_each(|part| whole.to_mut().extend_from_slice(part));
+    for part in parts {
+        whole.to_mut().extend_from_slice(part);
+    }
     whole
 }

@@ -151,7 +151,7 @@ fn fill<const SHORT: bool>(
         // With a thousand receive queues in use, the hardware prefetcher no longer predicts this.
         prefetch_for_writing(wr_id.as_ptr().wrapping_byte_add(128).cast());
         into[at] = template;
-        // SAFETY: the program says that this is its buffer, and it is long enough. The completion has just been written.
+        // SAFETY: the SGE is the program's buffer, and is long enough. `into[at]` has just been initialised.
         unsafe {
             copy(payload, sge.addr as *mut u8, len);
             into[at].assume_init_mut().wr_id = wr_id.load(Relaxed);

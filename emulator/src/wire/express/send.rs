@@ -64,7 +64,8 @@ pub extern "C" fn post_send(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_
 #[inline(always)]
 fn open_ring<'a>(qp: Qp) -> Option<&'a CqRing> {
     // SAFETY: `route` is set only once, and keeps the ring alive as long as the QP.
-    unsafe { qp.express.ring.get().as_ref() }.filter(|_| !qp.has_failed())
+    let ring = unsafe { qp.express.ring.get().as_ref() };
+    if qp.has_failed() { None } else { ring }
 }
 
 /// Sends a WR if its length is in `lengths`, its payload is cached, and the peer has room. Returns whether it did.
