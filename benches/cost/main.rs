@@ -1,6 +1,7 @@
 //! Measures cqtrace's own cost beside perftest's. `scripts/bench` starts it, and docs/performance.md has the method.
 
 mod callgrind;
+mod environment;
 mod figure;
 mod lab;
 mod long_runs;
@@ -9,15 +10,14 @@ mod process;
 mod report;
 mod speed;
 mod time_profile;
-mod tools;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
 
+use crate::environment::Environment;
 use crate::report::Report;
-use crate::tools::Bed;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -43,9 +43,9 @@ struct Args {
     bench: bool,
 }
 
-/// Rounds, and the messages in each kind of run.
+/// How many rounds are run, and how many messages each kind of run has.
 pub struct Scale {
-    /// For runs that are compared with each other, and for the slower ones that are not.
+    /// Runs that are compared with each other get `compared_rounds`, and the slower ones get `rounds`.
     compared_rounds: usize,
     rounds: usize,
     round_trips: u64,
@@ -72,7 +72,7 @@ const QUICK: Scale = Scale {
     round_trips: 1000,
     in_memory: [128_000, 512_000],
     exported: [25_000, 100_000],
-    // Just too many for the sender's memory.
+    // Just too many messages for the sender to record in memory, so it spools.
     spooled: [21_000_000, 22_000_000],
     under_callgrind: [16_000, 64_000],
 };
@@ -80,23 +80,21 @@ const QUICK: Scale = Scale {
 fn measure(args: &Args) -> Result<()> {
     let programs = args.programs.canonicalize()?;
     if args.inside_lab {
-        return lab::measure_inside(&Bed::in_lab(&programs)?);
+        return lab::measure_inside(&Environment::in_lab(&programs)?);
     }
-    let (bed, scale) = (
-        Bed::emulated(&programs)?,
-        if args.quick { &QUICK } else { &FULL },
-    );
+    let environment = Environment::emulated(&programs)?;
+    let scale = if args.quick { &QUICK } else { &FULL };
     let mut report = Report::new(&programs)?;
-    loop_cost::measure(&bed, scale, &mut report)?;
+    loop_cost::measure(&environment, scale, &mut report)?;
     if !args.loops {
-        speed::measure(&bed, scale, &mut report)?;
-        time_profile::measure(&bed, scale, &mut report)?;
-        long_runs::measure(&bed, scale, &mut report)?;
+        speed::measure(&environment, scale, &mut report)?;
+        time_profile::measure(&environment, scale, &mut report)?;
+        long_runs::measure(&environment, scale, &mut report)?;
     }
     if !args.loops && !args.quick {
         lab::measure(&programs, &mut report)?;
     }
-    report.save(args.out.as_deref().unwrap_or(bed.scratch()))
+    report.save(args.out.as_deref().unwrap_or(environment.scratch()))
 }
 
 fn main() -> ExitCode {

@@ -6,13 +6,13 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::clock::{CLOCK, NEVER};
-use crate::cm::Manager;
+use crate::cm::ConnectionManager;
 use crate::errno::{Result, require};
 use crate::fabric::{Fabric, service};
-use crate::fault::{self, Kind};
-use crate::report::{Census, Truth};
+use crate::fault::{self, FaultKind};
+use crate::report::{ObjectCounts, TruthFile};
 use crate::settings::SETTINGS;
-use crate::shared::directory::{Host, Numbers};
+use crate::shared::directory::{HostMemory, NumberAllocator};
 use crate::verbs::cq::Cq;
 use crate::verbs::qp::Qp;
 use crate::verbs::srq::Srq;
@@ -22,34 +22,35 @@ static NIC: Mutex<Option<Nic>> = Mutex::new(None);
 static STARTED_BY: AtomicU32 = AtomicU32::new(0);
 
 pub struct Nic {
-    pub host: Host,
+    pub host: HostMemory,
     pub fabric: Fabric,
-    pub cm: Manager,
-    /// By the offset of their inbox, which is how peers name them.
+    pub cm: ConnectionManager,
+    /// CQs by their offset in the memory file, which is how peers identify them.
     pub cqs: BTreeMap<u64, Cq>,
     pub qps: BTreeMap<u32, Qp>,
     pub srqs: BTreeMap<u32, Srq>,
     /// QPs with sends to try again or requests to flush.
-    pub restless: BTreeSet<u32>,
-    /// CQs to look at when the timer goes off, because they are armed and a completion is on its way.
-    pub expectant: BTreeSet<u64>,
-    pub queue_numbers: Numbers,
-    pub keys: Numbers,
+    pub qps_to_retry: BTreeSet<u32>,
+    /// Armed CQs with a CQE that is not yet due. They are checked when the timer expires.
+    pub cqs_awaiting_timer: BTreeSet<u64>,
+    pub queue_numbers: NumberAllocator,
+    pub keys: NumberAllocator,
     last_domain: u32,
     pub locked_bytes: u64,
     pub removed: bool,
-    pub census: Census,
-    pub truth: Option<Truth>,
+    pub live_objects: ObjectCounts,
+    pub truth: Option<TruthFile>,
 }
 
-// SAFETY: the handles and reference counts inside are only used under the lock; see `Handle`.
+// SAFETY: the `Rc`s and cells that the NIC reaches are used under its lock, or by the one thread that polls; see
+// `Handle`.
 unsafe impl Send for Nic {}
 
 fn lock() -> MutexGuard<'static, Option<Nic>> {
     NIC.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// For calls on an object that exists, which shows that the NIC has started.
+/// Runs `work` under the lock. Only for calls on an existing object, since the NIC must have started.
 pub fn with<T>(work: impl FnOnce(&mut Nic) -> T) -> T {
     work(
         lock()
@@ -58,25 +59,27 @@ pub fn with<T>(work: impl FnOnce(&mut Nic) -> T) -> T {
     )
 }
 
-/// For set-up calls: starts the NIC if need be, and fails if a fault says so.
+/// Runs a set-up call under the lock. Starts the NIC if necessary, and applies any fault that the call triggers.
 pub fn set_up<T>(call: &str, work: impl FnOnce(&mut Nic) -> Result<T>) -> Result<T> {
     let mut guard = lock();
     let nic = match &mut *guard {
         Some(nic) => nic,
         empty => empty.insert(Nic::start()?),
     };
-    fault::strikes(Kind::SignalAtCall, call, None).inspect(|fault| fault.send_signal());
-    if fault::strikes(Kind::RemoveAtCall, call, None).is_some() {
+    if let Some(fault) = fault::triggered(FaultKind::SignalAtCall, call, None) {
+        fault.send_signal();
+    }
+    if fault::triggered(FaultKind::RemoveAtCall, call, None).is_some() {
         nic.remove_device();
     }
-    if let Some(fault) = fault::strikes(Kind::FailCall, call, None) {
+    if let Some(fault) = fault::triggered(FaultKind::FailCall, call, None) {
         return Err(fault.errno);
     }
     require(!nic.removed, libc::ENODEV)?;
     work(nic)
 }
 
-/// Waits, as the real libraries do, for another thread to acknowledge events, but not for ever.
+/// Waits for another thread to acknowledge events, as the real libraries do, but aborts after two seconds.
 pub fn await_acknowledgements(call: &str, unacknowledged: impl Fn() -> u32) {
     for _ in 0..2000 {
         if with(|_| unacknowledged()) == 0 {
@@ -92,7 +95,7 @@ pub fn await_acknowledgements(call: &str, unacknowledged: impl Fn() -> u32) {
 impl Nic {
     fn start() -> Result<Self> {
         LazyLock::force(&CLOCK);
-        let host = Host::create()?;
+        let host = HostMemory::create()?;
         let mut fabric = Fabric::join()?;
         host.describe(fabric.node);
         fabric.thread = Some(service::spawn(&fabric)?);
@@ -102,30 +105,31 @@ impl Nic {
         Ok(Self {
             host,
             fabric,
-            cm: Manager::default(),
+            cm: ConnectionManager::default(),
             cqs: BTreeMap::new(),
             qps: BTreeMap::new(),
             srqs: BTreeMap::new(),
-            restless: BTreeSet::new(),
-            expectant: BTreeSet::new(),
-            queue_numbers: Numbers::default(),
-            keys: Numbers::default(),
+            qps_to_retry: BTreeSet::new(),
+            cqs_awaiting_timer: BTreeSet::new(),
+            queue_numbers: NumberAllocator::default(),
+            keys: NumberAllocator::default(),
             last_domain: 0,
             locked_bytes: 0,
             removed: false,
-            census: Census::default(),
-            truth: SETTINGS.truth.as_deref().map(Truth::open),
+            live_objects: ObjectCounts::default(),
+            truth: SETTINGS.truth.as_deref().map(TruthFile::open),
         })
     }
 
-    /// A number for a protection domain or an XRC domain.
+    /// Allocates a number for a PD or an XRCD.
     pub fn new_domain(&mut self) -> u32 {
         self.last_domain += 1;
         self.last_domain
     }
 
     pub fn remove_device(&mut self) {
-        if !std::mem::replace(&mut self.removed, true) {
+        if !self.removed {
+            self.removed = true;
             crate::cm::connect::device_removed(self);
             for qp in self.qps.values().copied().collect::<Vec<_>>() {
                 wire::queue::fail(self, qp);
@@ -138,18 +142,29 @@ impl Nic {
     }
 
     pub fn timer_expired(&mut self) {
-        self.fabric.alarm = NEVER;
+        self.fabric.timer_deadline = NEVER;
         wire::queue::retry_in_background(self);
-        for inbox in std::mem::take(&mut self.expectant) {
-            self.review_cq(inbox);
+        for offset in std::mem::take(&mut self.cqs_awaiting_timer) {
+            self.check_cq(offset);
         }
     }
 
-    pub fn review_cq(&mut self, inbox: u64) {
-        if let Some(&cq) = self.cqs.get(&inbox) {
-            cq.ripen(self);
+    pub fn check_cq(&mut self, offset: u64) {
+        if let Some(&cq) = self.cqs.get(&offset) {
+            cq.update_ready(self);
         }
     }
+}
+
+/// Gives up after a second, because a signal handler may call `exit` on the thread that holds the lock.
+fn lock_with_timeout() -> Option<MutexGuard<'static, Option<Nic>>> {
+    for _ in 0..1000 {
+        if let Ok(guard) = NIC.try_lock() {
+            return Some(guard);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    None
 }
 
 extern "C" fn at_exit() {
@@ -157,13 +172,7 @@ extern "C" fn at_exit() {
     if STARTED_BY.load(Relaxed) != std::process::id() {
         return;
     }
-    // A signal handler may call `exit` on a thread that holds the lock.
-    let patient_lock = (0..1000).find_map(|_| {
-        NIC.try_lock()
-            .map_err(|_| std::thread::sleep(Duration::from_millis(1)))
-            .ok()
-    });
-    let Some(mut guard) = patient_lock else {
+    let Some(mut guard) = lock_with_timeout() else {
         return;
     };
     let Some(nic) = guard.as_mut() else { return };
@@ -171,11 +180,13 @@ extern "C" fn at_exit() {
         truth.flush();
     }
     if SETTINGS.report_leaks {
-        nic.census.report();
+        nic.live_objects.report();
     }
-    // Leak checkers would report a running thread's memory.
+    // Stop the service thread, or leak checkers would report its memory.
     let thread = nic.fabric.thread.take();
     nic.fabric.wake_at(0);
     drop(guard);
-    thread.map(std::thread::JoinHandle::join);
+    if let Some(thread) = thread {
+        let _ = thread.join();
+    }
 }

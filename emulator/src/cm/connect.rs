@@ -5,27 +5,27 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::address::{port_name, wildcard};
-use super::event::{self, Event};
-use super::id::{self, Id, State};
+use super::event::{self, CmEvent};
+use super::id::{self, Id, IdState};
 use crate::errno::{Result, or_minus_one, require};
-use crate::fabric::LinkId;
+use crate::fabric::PeerLinkId;
 use crate::fabric::address::Gid;
 use crate::fabric::message::*;
-use crate::fault::{self, Kind};
+use crate::fault::{self, FaultKind};
 use crate::nic::{self, Nic};
-use crate::profile::MAX_READS;
+use crate::profile::MAX_RD_ATOMIC;
 use crate::settings::SETTINGS;
 use crate::sys::*;
 use crate::verbs::qp::Qp;
 use crate::wire::queue;
 
-// InfiniBand's reasons for a reject.
-const TIMED_OUT: i32 = 4;
-const NO_LISTENER: i32 = 8;
-const BY_APPLICATION: i32 = 28;
+// InfiniBand CM reject reasons.
+const REJ_TIMEOUT: i32 = 4;
+const REJ_INVALID_SERVICE_ID: i32 = 8;
+const REJ_CONSUMER_DEFINED: i32 = 28;
 
 /// How much private data a message of this kind holds.
-fn private_room(kind: u32, qp_type: u32) -> u8 {
+fn max_private_data(kind: u32, qp_type: u32) -> u8 {
     match (kind, qp_type == IBV_QPT_UD) {
         _ if SETTINGS.profile.is_iwarp() => 255,
         (REQUEST, false) => 56,
@@ -36,34 +36,33 @@ fn private_room(kind: u32, qp_type: u32) -> u8 {
     }
 }
 
-/// A message with the program's parameters, checked against the device's limits.
-fn compose(id: Id, kind: u32, param: &rdma_conn_param) -> Result<Message> {
+/// Builds a message from the program's parameters, which are checked against the device's limits.
+fn build_message(id: Id, kind: u32, param: &rdma_conn_param) -> Result<Message> {
     let mut message = Message::new(kind, 0);
     require(
-        param.private_data_len <= private_room(kind, id.raw.qp_type),
+        param.private_data_len <= max_private_data(kind, id.raw.qp_type()),
         libc::EINVAL,
     )?;
     if !param.private_data.is_null() {
         message.private_len = param.private_data_len;
-        // SAFETY: the program says that it is this long.
+        // SAFETY: the program says that the private data is this long.
         let data = unsafe {
             std::slice::from_raw_parts(param.private_data.cast(), param.private_data_len.into())
         };
         message.private[..data.len()].copy_from_slice(data);
     }
-    // The largest value asks for the most that the device can do.
+    // 255 (`RDMA_MAX_RESP_RES`, `RDMA_MAX_INIT_DEPTH`) asks for the device's maximum.
     let reads = |count| match count {
-        u8::MAX => Ok(MAX_READS),
-        _ => require(count <= MAX_READS, libc::EINVAL).map(|()| count),
+        u8::MAX => Ok(MAX_RD_ATOMIC),
+        _ => require(count <= MAX_RD_ATOMIC, libc::EINVAL).map(|()| count),
     };
-    (message.responder_resources, message.initiator_depth) = (
-        reads(param.responder_resources)?,
-        reads(param.initiator_depth)?,
-    );
-    (message.retry_count, message.rnr_retry_count) =
-        (param.retry_count.min(7), param.rnr_retry_count.min(7));
-    (message.port_space, message.qp_type) = (id.raw.ps, id.raw.qp_type);
-    message.qp_num = id.qp.map_or(param.qp_num, |qp| qp.raw.qp_num);
+    message.responder_resources = reads(param.responder_resources)?;
+    message.initiator_depth = reads(param.initiator_depth)?;
+    message.retry_count = param.retry_count.min(7);
+    message.rnr_retry_count = param.rnr_retry_count.min(7);
+    message.port_space = id.raw.ps();
+    message.qp_type = id.raw.qp_type();
+    message.qp_num = id.qp.get().map_or(param.qp_num, |qp| qp.raw.qp_num());
     Ok(message)
 }
 
@@ -77,8 +76,10 @@ fn defaults(responder_resources: u8, initiator_depth: u8) -> rdma_conn_param {
     }
 }
 
-fn tell_partner(nic: &mut Nic, id: Id, message: Message) {
-    if let Some((link, to)) = id.partner.filter(|_| !nic.link_is_down()) {
+fn send_to_peer(nic: &mut Nic, id: Id, message: Message) {
+    if let Some((link, to)) = id.remote_id.get()
+        && !nic.link_is_down()
+    {
         nic.fabric.send(
             link,
             Message {
@@ -97,11 +98,11 @@ fn reject_message(status: i32) -> Message {
     }
 }
 
-/// The event for a message, with its numbers turned to the receiver's point of view.
-fn event_for(id: Id, kind: rdma_cm_event_type, status: c_int, message: &Message) -> Event {
-    let mut event = Event::create(id, kind, status);
-    if id.raw.qp_type != IBV_QPT_UD {
-        event.raw.param.conn = rdma_conn_param {
+/// Builds the event for a message. Initiator depth and responder resources are swapped to the receiver's view.
+fn event_for(id: Id, kind: rdma_cm_event_type, status: c_int, message: &Message) -> CmEvent {
+    let mut event = CmEvent::new(id, kind, status);
+    if id.raw.qp_type() != IBV_QPT_UD {
+        event.raw.get_mut().param.conn = rdma_conn_param {
             responder_resources: message.initiator_depth,
             initiator_depth: message.responder_resources,
             retry_count: message.retry_count,
@@ -110,7 +111,7 @@ fn event_for(id: Id, kind: rdma_cm_event_type, status: c_int, message: &Message)
             ..Default::default()
         };
     }
-    let padded = private_room(message.kind, id.raw.qp_type);
+    let padded = max_private_data(message.kind, id.raw.qp_type());
     let reported_len = if SETTINGS.profile.is_iwarp() {
         message.private_len
     } else {
@@ -119,61 +120,74 @@ fn event_for(id: Id, kind: rdma_cm_event_type, status: c_int, message: &Message)
     event.with_private_data(&message.private[..message.private_len.into()], reported_len)
 }
 
-/// Notes which NIC the other end is on, and returns its address.
-fn meet_partner(nic: &Nic, mut id: Id) -> Option<Gid> {
+/// Sets the id's destination GID from the peer's node and address, and returns it.
+fn resolve_peer_gid(nic: &Nic, id: Id) -> Option<Gid> {
     let gid = Gid::new(
-        nic.fabric.links.get(&id.partner?.0)?.peer.as_ref()?.node,
-        id.remote?.ip(),
+        nic.fabric
+            .links
+            .get(&id.remote_id.get()?.0)?
+            .peer
+            .as_ref()?
+            .node,
+        id.remote.get()?.ip(),
     );
-    id.raw.route.addr.addr.ibaddr.dgid = gid.to_c();
+    id.raw.set_dgid(gid.to_c());
     Some(gid)
 }
 
-/// Makes the id's QP ready to send. `theirs` is the other end's request or reply.
-fn start_qp(id: Id, gid: Option<Gid>, theirs: &Message, issues: u8, serves: u8) {
-    let (Some(mut qp), Some(gid)) = (id.qp.filter(|qp| !qp.has_failed()), gid) else {
+/// Moves the id's QP to RTS. `peer_message` is the peer's request or reply.
+fn start_qp(
+    id: Id,
+    gid: Option<Gid>,
+    peer_message: &Message,
+    max_rd_atomic: u8,
+    max_dest_rd_atomic: u8,
+) {
+    let (Some(qp), Some(gid)) = (id.qp.get().filter(|qp| !qp.has_failed()), gid) else {
         return;
     };
-    qp.passive = theirs.kind == REQUEST;
-    let remote_reads = if serves > 0 {
+    qp.passive.set(peer_message.kind == REQUEST);
+    let remote_reads = if max_dest_rd_atomic > 0 {
         IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC
     } else {
         0
     };
-    qp.attr = ibv_qp_attr {
+    let attr = ibv_qp_attr {
         ah_attr: gid.to_ah_attr(),
-        dest_qp_num: theirs.qp_num,
+        dest_qp_num: peer_message.qp_num,
         qp_access_flags: IBV_ACCESS_REMOTE_WRITE | remote_reads,
-        timeout: id.ack_timeout,
-        retry_cnt: id.request.retry_count,
-        rnr_retry: theirs.rnr_retry_count,
-        max_rd_atomic: issues,
-        max_dest_rd_atomic: serves,
-        ..qp.attr
+        timeout: id.ack_timeout.get(),
+        retry_cnt: id.request.get().retry_count,
+        rnr_retry: peer_message.rnr_retry_count,
+        max_rd_atomic,
+        max_dest_rd_atomic,
+        ..*qp.attr.borrow()
     };
+    qp.attr.replace(attr);
     qp.set_state(IBV_QPS_RTS);
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_connect(mut id: Id, param: Option<&rdma_conn_param>) -> c_int {
+extern "C" fn rdma_connect(id: Id, param: Option<&rdma_conn_param>) -> c_int {
     let started = nic::set_up("rdma_connect", |nic| {
-        let (State::RouteResolved, Some(local), Some(remote)) = (id.state, id.local, id.remote)
+        let (IdState::RouteResolved, Some(local), Some(remote)) =
+            (id.state.get(), id.local.get(), id.remote.get())
         else {
             return Err(libc::EINVAL);
         };
-        let request = compose(
+        let request = build_message(
             id,
             REQUEST,
-            param.unwrap_or(&defaults(MAX_READS, MAX_READS)),
+            param.unwrap_or(&defaults(MAX_RD_ATOMIC, MAX_RD_ATOMIC)),
         )?;
-        id.request = Message {
+        id.request.set(Message {
             source: local.into(),
             destination: remote.into(),
             ..request
-        };
+        });
         let mut dial = |ip| {
             nic.fabric
-                .dial(&nic.host, &port_name(id.raw.ps, ip, remote.port()))
+                .dial(&nic.host, &port_name(id.raw.ps(), ip, remote.port()))
         };
         let deadline = Instant::now() + Duration::from_millis(SETTINGS.listener_wait_ms);
         let dialled = loop {
@@ -185,25 +199,28 @@ extern "C" fn rdma_connect(mut id: Id, param: Option<&rdma_conn_param>) -> c_int
             }
         };
         match dialled {
-            Ok(link) => (id.state, id.partner) = (State::Connecting, Some((link, 0))),
+            Ok(link) => {
+                id.state.set(IdState::Connecting);
+                id.remote_id.set(Some((link, 0)));
+            }
             Err(libc::ECONNREFUSED | libc::EPIPE | libc::ECONNRESET) => {
-                rejected(nic, id, &reject_message(NO_LISTENER))
+                handle_reject(nic, id, &reject_message(REJ_INVALID_SERVICE_ID))
             }
             Err(errno) => return Err(errno),
         }
-        tell_partner(nic, id, id.request);
+        send_to_peer(nic, id, id.request.get());
         Ok(())
     });
     or_minus_one(started.and_then(|()| event::finish(id)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_accept(mut id: Id, param: Option<&rdma_conn_param>) -> c_int {
-    let datagram = id.raw.qp_type == IBV_QPT_UD;
+extern "C" fn rdma_accept(id: Id, param: Option<&rdma_conn_param>) -> c_int {
+    let datagram = id.raw.qp_type() == IBV_QPT_UD;
     let started = nic::set_up("rdma_accept", |nic| {
-        require(id.state == State::Requested, libc::EINVAL)?;
-        let request = id.request;
-        let reply = compose(
+        require(id.state.get() == IdState::Requested, libc::EINVAL)?;
+        let request = id.request.get();
+        let reply = build_message(
             id,
             REPLY,
             param.unwrap_or(&defaults(
@@ -214,18 +231,18 @@ extern "C" fn rdma_accept(mut id: Id, param: Option<&rdma_conn_param>) -> c_int 
         if !datagram {
             start_qp(
                 id,
-                meet_partner(nic, id),
+                resolve_peer_gid(nic, id),
                 &request,
                 reply.initiator_depth,
                 reply.responder_resources,
             );
         }
-        tell_partner(nic, id, reply);
-        id.state = if datagram {
-            State::Finished
+        send_to_peer(nic, id, reply);
+        id.state.set(if datagram {
+            IdState::Finished
         } else {
-            State::Accepted
-        };
+            IdState::Accepted
+        });
         Ok(())
     });
     or_minus_one(started.and_then(|()| if datagram { Ok(()) } else { event::finish(id) }))
@@ -233,13 +250,13 @@ extern "C" fn rdma_accept(mut id: Id, param: Option<&rdma_conn_param>) -> c_int 
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_reject(
-    mut id: Id,
+    id: Id,
     private_data: *const std::ffi::c_void,
     private_data_len: u8,
 ) -> c_int {
     or_minus_one(nic::with(|nic| {
-        require(id.state == State::Requested, libc::EINVAL)?;
-        let reject = compose(
+        require(id.state.get() == IdState::Requested, libc::EINVAL)?;
+        let reject = build_message(
             id,
             REJECT,
             &rdma_conn_param {
@@ -248,15 +265,15 @@ extern "C" fn rdma_reject(
                 ..Default::default()
             },
         )?;
-        tell_partner(
+        send_to_peer(
             nic,
             id,
             Message {
-                status: BY_APPLICATION,
+                status: REJ_CONSUMER_DEFINED,
                 ..reject
             },
         );
-        id.state = State::Finished;
+        id.state.set(IdState::Finished);
         Ok(())
     }))
 }
@@ -264,66 +281,68 @@ extern "C" fn rdma_reject(
 #[unsafe(no_mangle)]
 extern "C" fn rdma_disconnect(id: Id) -> c_int {
     let started = nic::with(|nic| {
-        require(id.raw.qp_type != IBV_QPT_UD, libc::EINVAL)?;
-        let state = id.state;
-        hang_up(nic, id);
-        if let Some(qp) = id.qp {
+        require(id.raw.qp_type() != IBV_QPT_UD, libc::EINVAL)?;
+        let state = id.state.get();
+        disconnect(nic, id);
+        if let Some(qp) = id.qp.get() {
             queue::fail(nic, qp);
         }
         require(
             matches!(
                 state,
-                State::Accepted | State::Connected | State::Disconnected
+                IdState::Accepted | IdState::Connected | IdState::Disconnected
             ),
             libc::EINVAL,
         )
     });
-    // The event of a disconnection is raised once, and an earlier call may have had it.
+    // `DISCONNECTED` is raised only once, so do not wait for it if an earlier call has already received it.
     // SAFETY: only this library sets the field.
-    let had_event = unsafe { id.raw.event.as_ref() }
+    let had_event = unsafe { id.raw.event().as_ref() }
         .is_some_and(|kept| kept.event == RDMA_CM_EVENT_DISCONNECTED);
     or_minus_one(started.and_then(|()| if had_event { Ok(()) } else { event::finish(id) }))
 }
 
-fn hang_up(nic: &mut Nic, id: Id) {
-    if matches!(id.state, State::Accepted | State::Connected) {
-        tell_partner(nic, id, Message::new(DISCONNECT, 0));
-        disconnected(nic, id);
+fn disconnect(nic: &mut Nic, id: Id) {
+    if matches!(id.state.get(), IdState::Accepted | IdState::Connected) {
+        send_to_peer(nic, id, Message::new(DISCONNECT, 0));
+        handle_disconnect(nic, id);
     }
 }
 
-fn disconnected(nic: &mut Nic, mut id: Id) {
-    id.state = State::Disconnected;
-    Event::create(id, RDMA_CM_EVENT_DISCONNECTED, 0).raise();
-    if let Some(qp) = id.qp.filter(|_| SETTINGS.profile.is_iwarp()) {
+fn handle_disconnect(nic: &mut Nic, id: Id) {
+    id.state.set(IdState::Disconnected);
+    CmEvent::new(id, RDMA_CM_EVENT_DISCONNECTED, 0).raise();
+    if let Some(qp) = id.qp.get()
+        && SETTINGS.profile.is_iwarp()
+    {
         queue::fail(nic, qp);
     }
 }
 
-/// On iWARP a QP and its connection end together.
+/// Disconnects the id of a QP that has failed, because on iWARP a QP and its connection end together.
 pub fn stream_ended(nic: &mut Nic, qp: Qp) {
-    if let Some(&(mut id)) = nic
+    if let Some(&id) = nic
         .cm
         .ids
-        .get(&qp.cm_id)
-        .filter(|id| matches!(id.state, State::Accepted | State::Connected))
+        .get(&qp.cm_id.get())
+        .filter(|id| matches!(id.state.get(), IdState::Accepted | IdState::Connected))
     {
-        tell_partner(nic, id, Message::new(DISCONNECT, 0));
-        id.state = State::Disconnected;
-        Event::create(id, RDMA_CM_EVENT_DISCONNECTED, 0).raise();
+        send_to_peer(nic, id, Message::new(DISCONNECT, 0));
+        id.state.set(IdState::Disconnected);
+        CmEvent::new(id, RDMA_CM_EVENT_DISCONNECTED, 0).raise();
     }
 }
 
-/// Tells the other end what the kernel would when an id goes without a word.
-pub fn abandon(nic: &mut Nic, mut id: Id) {
-    match id.state {
-        State::Requested => tell_partner(nic, id, reject_message(BY_APPLICATION)),
-        State::Accepted | State::Connected if id.raw.qp_type != IBV_QPT_XRC_RECV => {
-            tell_partner(nic, id, Message::new(DISCONNECT, 0));
+/// Sends the reject or disconnect that the kernel sends when an id is destroyed without either.
+pub fn abandon(nic: &mut Nic, id: Id) {
+    match id.state.get() {
+        IdState::Requested => send_to_peer(nic, id, reject_message(REJ_CONSUMER_DEFINED)),
+        IdState::Accepted | IdState::Connected if id.raw.qp_type() != IBV_QPT_XRC_RECV => {
+            send_to_peer(nic, id, Message::new(DISCONNECT, 0));
         }
         _ => {}
     }
-    id.state = State::Finished;
+    id.state.set(IdState::Finished);
 }
 
 pub fn device_removed(nic: &mut Nic) {
@@ -332,31 +351,35 @@ pub fn device_removed(nic: &mut Nic) {
         .ids
         .values()
         .copied()
-        .filter(|id| !id.raw.verbs.is_null())
+        .filter(|id| !id.raw.verbs().is_null())
         .collect::<Vec<_>>()
     {
         abandon(nic, id);
-        Event::create(id, RDMA_CM_EVENT_DEVICE_REMOVAL, 0).raise();
+        CmEvent::new(id, RDMA_CM_EVENT_DEVICE_REMOVAL, 0).raise();
     }
 }
 
-fn rejected(nic: &mut Nic, mut id: Id, message: &Message) {
+fn handle_reject(nic: &mut Nic, id: Id, message: &Message) {
     let (kind, status) = match message.status {
-        BY_APPLICATION if id.raw.qp_type == IBV_QPT_UD => (RDMA_CM_EVENT_UNREACHABLE, 2),
-        _ if id.raw.qp_type == IBV_QPT_UD => (RDMA_CM_EVENT_UNREACHABLE, 1),
+        REJ_CONSUMER_DEFINED if id.raw.qp_type() == IBV_QPT_UD => (RDMA_CM_EVENT_UNREACHABLE, 2),
+        _ if id.raw.qp_type() == IBV_QPT_UD => (RDMA_CM_EVENT_UNREACHABLE, 1),
         _ if SETTINGS.profile.is_iwarp() => (RDMA_CM_EVENT_REJECTED, -libc::ECONNREFUSED),
         reason => (RDMA_CM_EVENT_REJECTED, reason),
     };
-    id.state = State::Finished;
+    id.state.set(IdState::Finished);
     event_for(id, kind, status, message).raise();
-    if let Some(qp) = id.qp.filter(|qp| qp.raw.qp_type != IBV_QPT_UD) {
+    if let Some(qp) = id.qp.get().filter(|qp| qp.raw.qp_type() != IBV_QPT_UD) {
         queue::fail(nic, qp);
     }
 }
 
-/// A process has gone, and the kernel has destroyed its ids.
-pub fn link_closed(nic: &mut Nic, link: LinkId) {
-    let on_link = |id: &Id| id.partner.is_some_and(|(its_link, _)| its_link == link);
+/// Handles the exit of a peer process as if the kernel had destroyed its ids.
+pub fn link_closed(nic: &mut Nic, link: PeerLinkId) {
+    let on_link = |id: &Id| {
+        id.remote_id
+            .get()
+            .is_some_and(|(its_link, _)| its_link == link)
+    };
     for id in nic
         .cm
         .ids
@@ -365,18 +388,18 @@ pub fn link_closed(nic: &mut Nic, link: LinkId) {
         .filter(on_link)
         .collect::<Vec<_>>()
     {
-        match id.state {
-            State::Connecting => rejected(nic, id, &reject_message(NO_LISTENER)),
-            State::Requested | State::Accepted if id.raw.qp_type != IBV_QPT_UD => {
-                rejected(nic, id, &reject_message(TIMED_OUT));
+        match id.state.get() {
+            IdState::Connecting => handle_reject(nic, id, &reject_message(REJ_INVALID_SERVICE_ID)),
+            IdState::Requested | IdState::Accepted if id.raw.qp_type() != IBV_QPT_UD => {
+                handle_reject(nic, id, &reject_message(REJ_TIMEOUT));
             }
-            State::Connected => disconnected(nic, id),
+            IdState::Connected => handle_disconnect(nic, id),
             _ => {}
         }
     }
 }
 
-pub fn receive(nic: &mut Nic, link: LinkId, message: &Message) {
+pub fn receive(nic: &mut Nic, link: PeerLinkId, message: &Message) {
     if nic.link_is_down() {
         return;
     }
@@ -390,36 +413,44 @@ pub fn receive(nic: &mut Nic, link: LinkId, message: &Message) {
         )
     };
     if message.kind == REQUEST {
-        return requested(nic, link, message).unwrap_or_else(|| refuse(nic, NO_LISTENER));
+        if handle_request(nic, link, message).is_err() {
+            refuse(nic, REJ_INVALID_SERVICE_ID);
+        }
+        return;
     }
-    let id = nic
-        .cm
-        .ids
-        .get(&message.to)
-        .copied()
-        .filter(|id| id.partner.is_some_and(|partner| partner.0 == link));
-    match (message.kind, id.map(|id| (id, id.state))) {
-        (REPLY, Some((id, State::Connecting))) if is_reply_lost(id) => {
-            tell_partner(nic, id, id.request)
+    let id = nic.cm.ids.get(&message.to).copied().filter(|id| {
+        id.remote_id
+            .get()
+            .is_some_and(|remote_id| remote_id.0 == link)
+    });
+    match (message.kind, id.map(|id| (id, id.state.get()))) {
+        (REPLY, Some((id, IdState::Connecting))) if is_reply_lost(id) => {
+            send_to_peer(nic, id, id.request.get())
         }
-        (REPLY, Some((id, State::Connecting))) => replied(nic, id, link, message),
-        (REPLY, _) => refuse(nic, TIMED_OUT),
-        (READY, Some((mut id, State::Accepted))) => {
-            id.state = State::Connected;
-            Event::create(id, RDMA_CM_EVENT_ESTABLISHED, 0).raise();
+        (REPLY, Some((id, IdState::Connecting))) => handle_reply(nic, id, link, message),
+        (REPLY, _) => refuse(nic, REJ_TIMEOUT),
+        (READY, Some((id, IdState::Accepted))) => {
+            id.state.set(IdState::Connected);
+            CmEvent::new(id, RDMA_CM_EVENT_ESTABLISHED, 0).raise();
         }
-        (REJECT, Some((id, State::Connecting | State::Accepted))) => rejected(nic, id, message),
-        (DISCONNECT, Some((id, State::Accepted | State::Connected))) => disconnected(nic, id),
+        (REJECT, Some((id, IdState::Connecting | IdState::Accepted))) => {
+            handle_reject(nic, id, message)
+        }
+        (DISCONNECT, Some((id, IdState::Accepted | IdState::Connected))) => {
+            handle_disconnect(nic, id)
+        }
         _ => {}
     }
 }
 
-/// The kernel then repeats the lookup, which the other end takes for a new one.
+/// Whether a fault drops this reply to a UD lookup. The kernel then repeats the lookup, which the peer sees as new.
 fn is_reply_lost(id: Id) -> bool {
-    id.raw.qp_type == IBV_QPT_UD && fault::strikes(Kind::LoseLookupReply, "a reply", None).is_some()
+    id.raw.qp_type() == IBV_QPT_UD
+        && fault::triggered(FaultKind::LoseLookupReply, "a reply", None).is_some()
 }
 
-fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Option<()> {
+fn handle_request(nic: &mut Nic, link: PeerLinkId, request: &Message) -> Result {
+    require(!nic.removed, libc::ENODEV)?;
     let destination = SocketAddr::from(request.destination);
     let qp_type = if request.qp_type == IBV_QPT_XRC_SEND {
         IBV_QPT_XRC_RECV
@@ -429,13 +460,13 @@ fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Option<()> {
     let listens = |id: &Id| {
         let reaches = |local: SocketAddr| {
             let any = local.ip().is_unspecified()
-                && (local.is_ipv4() == destination.is_ipv4() || id.ports.len() > 1);
+                && (local.is_ipv4() == destination.is_ipv4() || id.ports.borrow().len() > 1);
             local.port() == destination.port()
                 && (any || local.ip().to_canonical() == destination.ip())
         };
-        id.state == State::Listening
-            && (id.raw.ps, id.raw.qp_type) == (request.port_space, qp_type)
-            && id.local.is_some_and(reaches)
+        id.state.get() == IdState::Listening
+            && (id.raw.ps(), id.raw.qp_type()) == (request.port_space, qp_type)
+            && id.local.get().is_some_and(reaches)
     };
     let listener = nic
         .cm
@@ -443,46 +474,51 @@ fn requested(nic: &mut Nic, link: LinkId, request: &Message) -> Option<()> {
         .values()
         .copied()
         .find(listens)
-        .filter(|_| !nic.removed)?;
-    let mut id = id::create(
+        .ok_or(libc::ECONNREFUSED)?;
+    let id = id::create(
         nic,
-        Some(listener.channel),
-        listener.raw.context,
-        listener.raw.ps,
+        Some(listener.channel.get()),
+        listener.raw.context(),
+        listener.raw.ps(),
         qp_type,
-    )
-    .ok()?;
+    )?;
     id.set_local(nic, destination);
     id.set_remote(request.source.into());
-    (id.state, id.partner, id.request) = (State::Requested, Some((link, request.from)), *request);
-    id.ack_timeout = listener.ack_timeout;
-    meet_partner(nic, id);
+    id.state.set(IdState::Requested);
+    id.remote_id.set(Some((link, request.from)));
+    id.request.set(*request);
+    id.ack_timeout.set(listener.ack_timeout.get());
+    resolve_peer_gid(nic, id);
     let mut event = event_for(id, RDMA_CM_EVENT_CONNECT_REQUEST, 0, request);
-    (event.owner, event.raw.listen_id) = (listener, listener.as_c());
+    event.owner = listener;
+    event.raw.get_mut().listen_id = listener.as_c();
     event.raise();
-    Some(())
+    Ok(())
 }
 
-fn replied(nic: &mut Nic, mut id: Id, link: LinkId, reply: &Message) {
-    id.partner = Some((link, reply.from));
-    let gid = meet_partner(nic, id);
+fn handle_reply(nic: &mut Nic, id: Id, link: PeerLinkId, reply: &Message) {
+    id.remote_id.set(Some((link, reply.from)));
+    let gid = resolve_peer_gid(nic, id);
     let mut event = event_for(id, RDMA_CM_EVENT_ESTABLISHED, 0, reply);
-    if id.raw.qp_type == IBV_QPT_UD {
-        id.state = State::Finished;
-        event.raw.param.ud.ah_attr = gid.unwrap_or_default().to_ah_attr();
-        (event.raw.param.ud.qp_num, event.raw.param.ud.qkey) = (reply.qp_num, RDMA_UDP_QKEY);
+    if id.raw.qp_type() == IBV_QPT_UD {
+        id.state.set(IdState::Finished);
+        event.raw.get_mut().param.ud.ah_attr = gid.unwrap_or_default().to_ah_attr();
+        event.raw.get_mut().param.ud.qp_num = reply.qp_num;
+        event.raw.get_mut().param.ud.qkey = RDMA_UDP_QKEY;
     } else {
-        id.state = State::Connected;
+        id.state.set(IdState::Connected);
         start_qp(
             id,
             gid,
             reply,
-            reply.responder_resources.min(id.request.initiator_depth),
+            reply
+                .responder_resources
+                .min(id.request.get().initiator_depth),
             reply.initiator_depth,
         );
-        tell_partner(nic, id, Message::new(READY, 0));
-        if id.qp.is_none() {
-            event.raw.event = RDMA_CM_EVENT_CONNECT_RESPONSE;
+        send_to_peer(nic, id, Message::new(READY, 0));
+        if id.qp.get().is_none() {
+            event.raw.get_mut().event = RDMA_CM_EVENT_CONNECT_RESPONSE;
         }
     }
     event.raise();

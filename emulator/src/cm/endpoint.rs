@@ -1,12 +1,13 @@
-//! The synchronous conveniences: `rdma_getaddrinfo`, `rdma_create_ep` and `rdma_get_request`.
+//! The synchronous helpers: `rdma_getaddrinfo`, `rdma_create_ep` and `rdma_get_request`.
 
 use std::ffi::{c_char, c_int};
 use std::net::SocketAddr;
 
 use super::address::{self, rdma_bind_addr, rdma_resolve_addr, rdma_resolve_route};
-use super::event::{self, Channel, rdma_ack_cm_event};
-use super::id::{self, Id, State, default_qp_type, rdma_destroy_id};
+use super::event::{self, CmChannel, rdma_ack_cm_event};
+use super::id::{self, Id, IdState, default_qp_type, rdma_destroy_id};
 use super::queues::{rdma_create_qp, rdma_destroy_qp, rdma_destroy_srq};
+use crate::c_struct::CStruct;
 use crate::errno::{Result, checked, or_minus_one, require};
 use crate::handle::Handle;
 use crate::nic;
@@ -14,12 +15,12 @@ use crate::sys::*;
 
 #[repr(C)]
 struct AddressInfo {
-    raw: rdma_addrinfo,
-    source: libc::sockaddr_storage,
-    destination: libc::sockaddr_storage,
+    raw: CStruct<rdma_addrinfo>,
+    source: CStruct<libc::sockaddr_storage>,
+    destination: CStruct<libc::sockaddr_storage>,
 }
 
-/// The error is one of `getaddrinfo`'s codes.
+/// Resolves a host and service. The error is one of `getaddrinfo`'s codes, not an errno.
 fn look_up(
     node: *const c_char,
     service: *const c_char,
@@ -32,12 +33,14 @@ fn look_up(
             flag
         }
     };
-    // SAFETY: zeros are empty hints, the strings are the program's, and the list is freed after its first entry is read.
+    // SAFETY: zeros are empty hints, the strings are the program's, and the list is freed only after it is read.
     unsafe {
-        let (mut wanted, mut found): (libc::addrinfo, _) = std::mem::zeroed();
+        let mut wanted: libc::addrinfo = std::mem::zeroed();
+        let mut found = std::ptr::null_mut();
         wanted.ai_flags =
             flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST);
-        (wanted.ai_family, wanted.ai_socktype) = (hints.ai_family, libc::SOCK_STREAM);
+        wanted.ai_family = hints.ai_family;
+        wanted.ai_socktype = libc::SOCK_STREAM;
         let code = libc::getaddrinfo(node, service, &wanted, &mut found);
         require(code == 0, code)?;
         let address = address::from_c((*found).ai_addr);
@@ -64,10 +67,8 @@ extern "C" fn rdma_getaddrinfo(
             address::from_c(address).ok()
         }
     };
-    let (mut source, mut destination) = (
-        hinted(hints.ai_src_addr, hints.ai_src_len),
-        hinted(hints.ai_dst_addr, hints.ai_dst_len),
-    );
+    let mut source = hinted(hints.ai_src_addr, hints.ai_src_len);
+    let mut destination = hinted(hints.ai_dst_addr, hints.ai_dst_len);
     if !node.is_null() || !service.is_null() {
         match look_up(node, service, &hints) {
             Ok(found) if hints.ai_flags as u32 & RAI_PASSIVE != 0 => source = Some(found),
@@ -99,20 +100,20 @@ extern "C" fn rdma_getaddrinfo(
         ..Default::default()
     };
     let storage = |address: Option<SocketAddr>| address::to_c(address.unwrap_or(main));
-    let mut info = Handle::new(AddressInfo {
-        raw,
-        source: storage(source).0,
-        destination: storage(destination).0,
+    let info = Handle::new(AddressInfo {
+        raw: CStruct::new(raw),
+        source: CStruct::new(storage(source).0),
+        destination: CStruct::new(storage(destination).0),
     });
     if source.is_some() {
-        (info.raw.ai_src_addr, info.raw.ai_src_len) =
-            ((&raw mut info.source).cast(), storage(source).1);
+        info.raw.set_ai_src_addr(info.source.as_ptr().cast());
+        info.raw.set_ai_src_len(storage(source).1);
     }
     if destination.is_some() {
-        (info.raw.ai_dst_addr, info.raw.ai_dst_len) =
-            ((&raw mut info.destination).cast(), storage(destination).1);
+        info.raw.set_ai_dst_addr(info.destination.as_ptr().cast());
+        info.raw.set_ai_dst_len(storage(destination).1);
     }
-    nic::with(|nic| nic.census.add("address info"));
+    nic::with(|nic| nic.live_objects.add("address info"));
     *into = info.as_c();
     0
 }
@@ -120,12 +121,12 @@ extern "C" fn rdma_getaddrinfo(
 #[unsafe(no_mangle)]
 extern "C" fn rdma_freeaddrinfo(info: Option<Box<AddressInfo>>) {
     if info.is_some() {
-        nic::with(|nic| nic.census.remove("address info"));
+        nic::with(|nic| nic.live_objects.remove("address info"));
     }
 }
 
 fn prepare(
-    mut id: Id,
+    id: Id,
     info: &rdma_addrinfo,
     pd: *mut ibv_pd,
     attr: Option<&mut ibv_qp_init_attr>,
@@ -143,12 +144,12 @@ fn prepare(
         checked(rdma_resolve_route(id, 2000))?;
     }
     if !pd.is_null() {
-        id.raw.pd = pd;
+        id.raw.set_pd(pd);
     }
     if let Some(attr) = attr {
-        attr.qp_type = id.raw.qp_type;
+        attr.qp_type = id.raw.qp_type();
         if passive {
-            id.qp_template = Some(*attr);
+            id.qp_template.set(Some(*attr));
         } else {
             checked(rdma_create_qp(id, pd, attr))?;
         }
@@ -163,44 +164,59 @@ extern "C" fn rdma_create_ep(
     pd: *mut ibv_pd,
     attr: Option<&mut ibv_qp_init_attr>,
 ) -> c_int {
-    let (ps, qp_type) = (info.ai_port_space as u32, info.ai_qp_type as u32);
+    let ps = info.ai_port_space as u32;
+    let qp_type = info.ai_qp_type as u32;
     let id = nic::set_up("rdma_create_ep", |nic| {
         id::create(nic, None, std::ptr::null_mut(), ps, qp_type)
     });
     or_minus_one(id.and_then(|id| {
-        prepare(id, info, pd, attr)
-            .map(|()| *into = id.as_c())
-            .inspect_err(|_| rdma_destroy_ep(id))
+        if let Err(errno) = prepare(id, info, pd, attr) {
+            // SAFETY: the program has not been given the id.
+            unsafe { rdma_destroy_ep(id) };
+            return Err(errno);
+        }
+        *into = id.as_c();
+        Ok(())
     }))
 }
 
+/// # Safety
+/// `id` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-extern "C" fn rdma_destroy_ep(id: Id) {
+unsafe extern "C" fn rdma_destroy_ep(id: Id) {
     rdma_destroy_qp(id);
     rdma_destroy_srq(id);
-    rdma_destroy_id(id);
+    // SAFETY: the caller gives up the id.
+    unsafe { rdma_destroy_id(id) };
 }
 
 fn next_request(listener: Id) -> Result<Id> {
     require(
-        listener.synchronous && listener.state == State::Listening,
+        listener.synchronous.get() && nic::with(|_| listener.state.get()) == IdState::Listening,
         libc::EINVAL,
     )?;
     event::acknowledge_kept(listener);
-    let event = listener.channel.next_event()?;
-    if event.raw.event != RDMA_CM_EVENT_CONNECT_REQUEST {
-        rdma_ack_cm_event(Some(event));
+    let event = listener.channel.get().next_event()?;
+    if event.raw.event() != RDMA_CM_EVENT_CONNECT_REQUEST {
+        // SAFETY: the program has not been given the event.
+        unsafe { rdma_ack_cm_event(Some(event)) };
         return Err(libc::EINVAL);
     }
-    let mut id = event.id;
-    (id.raw.event, id.synchronous) = (event.as_c(), true);
-    let moved = nic::with(|nic| Channel::create(nic).map(|channel| id::move_to(nic, id, channel)));
-    let prepared = moved.and_then(|()| {
-        listener.qp_template.map_or(Ok(0), |mut attr| {
-            checked(rdma_create_qp(id, listener.raw.pd, &mut attr))
-        })
+    let id = event.id;
+    id.raw.set_event(event.as_c());
+    id.synchronous.set(true);
+    let moved =
+        nic::with(|nic| CmChannel::create(nic).map(|channel| id::move_to(nic, id, channel)));
+    let prepared = moved.and_then(|()| match listener.qp_template.get() {
+        Some(mut attr) => checked(rdma_create_qp(id, listener.raw.pd(), &mut attr)),
+        None => Ok(0),
     });
-    prepared.map(|_| id).inspect_err(|_| rdma_destroy_ep(id))
+    if let Err(errno) = prepared {
+        // SAFETY: the program has not been given the id.
+        unsafe { rdma_destroy_ep(id) };
+        return Err(errno);
+    }
+    Ok(id)
 }
 
 #[unsafe(no_mangle)]

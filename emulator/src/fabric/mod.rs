@@ -1,4 +1,4 @@
-//! The other processes: one socket to each, whatever the number of connections.
+//! Connections to the other processes: one socket to each, however many QPs there are.
 
 pub mod address;
 pub mod message;
@@ -17,37 +17,37 @@ use self::peer::Peer;
 use self::socket::{Socket, owned};
 use crate::clock::{self, NEVER, SECOND};
 use crate::errno::{Result, checked, from_io};
-use crate::shared::directory::Host;
+use crate::shared::directory::HostMemory;
 
 /// Node numbers are LIDs, and those above this one are for multicast.
 const LAST_NODE: u32 = 0xbfff;
 
-/// What woke the service thread. A listening socket's token is its descriptor.
+/// The timer's epoll token. A listening socket's token is its descriptor, and a link's is its id.
 const TIMER: u64 = 1 << 32;
-const FIRST_LINK: LinkId = TIMER + 1;
+const FIRST_LINK: PeerLinkId = TIMER + 1;
 
-pub type LinkId = u64;
+pub type PeerLinkId = u64;
 
-pub struct Link {
+pub struct PeerLink {
     socket: Socket,
     pid: libc::pid_t,
     dialled: bool,
-    /// Known once it has been dialled by number or has said hello.
+    /// The peer's node number, known once it has been dialled by number or has sent `HELLO`.
     node: Option<u16>,
     pub peer: Option<Rc<Peer>>,
-    /// What a stopped or busy process has had no room for.
+    /// Messages that did not fit in the socket, because the peer is stopped or busy.
     unsent: VecDeque<Message>,
 }
 
 pub struct Fabric {
     pub node: u16,
-    /// Descriptors of the sockets on which other processes call.
+    /// Descriptors of the listening sockets.
     pub listeners: Vec<RawFd>,
-    pub links: BTreeMap<LinkId, Link>,
+    pub links: BTreeMap<PeerLinkId, PeerLink>,
     pub thread: Option<JoinHandle<()>>,
-    /// When the timer goes off.
-    pub alarm: u64,
-    next_link: LinkId,
+    /// The true time at which the timer expires.
+    pub timer_deadline: u64,
+    next_link: PeerLinkId,
     /// `/proc/self/mem`. Handing this over lets a peer reach registered memory with no right to trace this process.
     memory: File,
     epoll: OwnedFd,
@@ -69,24 +69,18 @@ impl Fabric {
             .write(true)
             .open("/proc/self/mem")
             .map_err(from_io)?;
-        // SAFETY: neither call takes a pointer.
-        let (epoll, timer) = unsafe {
-            let epoll = owned(libc::epoll_create1(libc::EPOLL_CLOEXEC))?;
-            (
-                epoll,
-                owned(libc::timerfd_create(
-                    libc::CLOCK_MONOTONIC,
-                    libc::TFD_CLOEXEC,
-                ))?,
-            )
-        };
+        // SAFETY: the call takes no pointer.
+        let epoll = owned(unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) })?;
+        // SAFETY: the call takes no pointer.
+        let timer =
+            owned(unsafe { libc::timerfd_create(libc::CLOCK_MONOTONIC, libc::TFD_CLOEXEC) })?;
         name.listen()?;
         let fabric = Self {
             node,
             listeners: vec![name.fd()],
             links: BTreeMap::new(),
             thread: None,
-            alarm: NEVER,
+            timer_deadline: NEVER,
             next_link: FIRST_LINK,
             memory,
             epoll,
@@ -115,10 +109,10 @@ impl Fabric {
         Ok(())
     }
 
-    /// Has the service thread look at the NIC no later than `time`.
+    /// Makes the service thread wake no later than `time`.
     pub fn wake_at(&mut self, time: u64) {
-        if time < self.alarm {
-            self.alarm = time;
+        if time < self.timer_deadline {
+            self.timer_deadline = time;
             let wait = time.saturating_sub(clock::now()).max(1);
             let it_value = libc::timespec {
                 tv_sec: (wait / SECOND) as _,
@@ -139,10 +133,11 @@ impl Fabric {
     }
 
     /// The link to whichever process listens under `name`. This does not wait for that process.
-    pub fn dial(&mut self, host: &Host, name: &str) -> Result<LinkId> {
+    pub fn dial(&mut self, host: &HostMemory, name: &str) -> Result<PeerLinkId> {
         let socket = Socket::dial(name)?;
         let pid = socket.trusted_pid()?;
-        // A call that was only answered may be one like this, about to hang up.
+        // Reuse an existing link, unless it was accepted and has had no `HELLO`: that may be a duplicate like this
+        // socket, about to be closed.
         match self
             .links
             .iter()
@@ -153,8 +148,9 @@ impl Fabric {
         }
     }
 
-    fn add_link(&mut self, host: &Host, socket: Socket, dialled: bool) -> Result<LinkId> {
-        let (id, pid) = (self.next_link, socket.trusted_pid()?);
+    fn add_link(&mut self, host: &HostMemory, socket: Socket, dialled: bool) -> Result<PeerLinkId> {
+        let id = self.next_link;
+        let pid = socket.trusted_pid()?;
         self.next_link += 1;
         socket.send(
             Message::new(HELLO, 0),
@@ -163,7 +159,7 @@ impl Fabric {
         self.watch(socket.fd(), id)?;
         self.links.insert(
             id,
-            Link {
+            PeerLink {
                 socket,
                 pid,
                 dialled,
@@ -175,14 +171,18 @@ impl Fabric {
         Ok(id)
     }
 
-    /// The process with this node number: `None` until it has said hello, and an error if there is none.
-    pub fn peer(&mut self, host: &Host, node: u16) -> Result<Option<Rc<Peer>>> {
+    /// The process with this node number. `None` until its `HELLO` has arrived, and an error if there is no such
+    /// process.
+    pub fn peer(&mut self, host: &HostMemory, node: u16) -> Result<Option<Rc<Peer>>> {
         let known = self
             .links
             .iter()
             .find(|(_, link)| link.node == Some(node))
             .map(|(id, _)| *id);
-        let id = known.map_or_else(|| self.dial(host, &format!("node/{node}")), Ok)?;
+        let id = match known {
+            Some(id) => id,
+            None => self.dial(host, &format!("node/{node}"))?,
+        };
         let link = self.links.get_mut(&id).expect("it was just found or made");
         link.node.get_or_insert(node);
         Ok(link.peer.clone())
@@ -192,8 +192,8 @@ impl Fabric {
         self.links.values().filter_map(|link| link.peer.as_ref())
     }
 
-    /// Never waits. A message for a process that has gone is dropped.
-    pub fn send(&mut self, link: LinkId, message: Message) {
+    /// Sends without blocking. A message for a process that has exited is dropped.
+    pub fn send(&mut self, link: PeerLinkId, message: Message) {
         if let Some(link) = self.links.get_mut(&link) {
             link.unsent.push_back(message);
             link.flush();
@@ -201,7 +201,7 @@ impl Fabric {
     }
 }
 
-impl Link {
+impl PeerLink {
     fn flush(&mut self) {
         while self
             .unsent

@@ -1,14 +1,14 @@
-//! The one thread of the emulator's own. It sleeps until a process calls, writes or dies, or a timer goes off.
+//! The emulator's service thread. It sleeps until a peer connects, sends a message or exits, or the timer expires.
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
-use super::message::{BROKEN, HELLO, Message, WAKE};
+use super::message::{HELLO, Message, QP_ERROR, WAKE};
 use super::peer::Peer;
 use super::socket::Socket;
-use super::{FIRST_LINK, Fabric, LinkId, TIMER};
+use super::{FIRST_LINK, Fabric, PeerLinkId, TIMER};
 use crate::errno::{Result, from_io};
 use crate::nic::{self, Nic};
 use crate::shared::directory::LINK_UP;
@@ -22,7 +22,8 @@ pub fn spawn(fabric: &Fabric) -> Result<JoinHandle<()>> {
     // SAFETY: the sets are this function's own. The thread inherits a full mask, so that it takes none of the
     // program's signals.
     unsafe {
-        let (mut all, mut before) = std::mem::zeroed();
+        let mut all = std::mem::zeroed();
+        let mut before = std::mem::zeroed();
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
         let thread = builder.spawn(move || serve(epoll));
@@ -33,8 +34,8 @@ pub fn spawn(fabric: &Fabric) -> Result<JoinHandle<()>> {
 
 fn serve(epoll: RawFd) {
     let mut events = [libc::epoll_event { events: 0, u64: 0 }; 16];
-    let mut wanted = true;
-    while wanted {
+    let mut running = true;
+    while running {
         // SAFETY: `events` has room for 16.
         let count = unsafe { libc::epoll_wait(epoll, events.as_mut_ptr(), 16, -1) };
         if count < 0 && crate::errno::last() != libc::EINTR {
@@ -45,36 +46,36 @@ fn serve(epoll: RawFd) {
                 match event.u64 {
                     TIMER => nic.timer_expired(),
                     link @ FIRST_LINK.. => read_link(nic, link),
-                    listener => answer_calls(nic, listener as RawFd),
+                    listener => accept_peers(nic, listener as RawFd),
                 }
             }
-            wanted = nic.fabric.thread.is_some();
+            running = nic.fabric.thread.is_some();
         });
     }
 }
 
-pub fn answer_calls(nic: &mut Nic, listener: RawFd) {
+pub fn accept_peers(nic: &mut Nic, listener: RawFd) {
     while nic.fabric.listeners.contains(&listener)
         && let Ok(socket) = Socket::accept(listener)
     {
-        // This fails when the caller only wanted to know who listens, and has hung up.
+        // This fails if the peer only wanted the listener's process id, and has already closed the socket.
         let _ = nic.fabric.add_link(&nic.host, socket, false);
     }
 }
 
-fn read_link(nic: &mut Nic, id: LinkId) {
+fn read_link(nic: &mut Nic, id: PeerLinkId) {
     while let Some(link) = nic.fabric.links.get_mut(&id) {
         link.flush();
         match link.socket.receive() {
             Ok((Message { kind: HELLO, .. }, files)) => {
-                if greet(nic, id, files).is_err() {
+                if handle_hello(nic, id, files).is_err() {
                     close(nic, id);
                 }
             }
-            Ok((Message { kind: WAKE, to, .. }, _)) => nic.review_cq(to),
+            Ok((Message { kind: WAKE, to, .. }, _)) => nic.check_cq(to),
             Ok((
                 Message {
-                    kind: BROKEN, to, ..
+                    kind: QP_ERROR, to, ..
                 },
                 _,
             )) => {
@@ -91,7 +92,7 @@ fn read_link(nic: &mut Nic, id: LinkId) {
     }
 }
 
-fn greet(nic: &mut Nic, id: LinkId, files: Vec<OwnedFd>) -> Result {
+fn handle_hello(nic: &mut Nic, id: PeerLinkId, files: Vec<OwnedFd>) -> Result {
     let [file, memory] = <[OwnedFd; 2]>::try_from(files).map_err(|_| libc::EMFILE)?;
     let peer = Peer::new(id, file.into(), memory.into())?;
     let link = nic
@@ -99,28 +100,30 @@ fn greet(nic: &mut Nic, id: LinkId, files: Vec<OwnedFd>) -> Result {
         .links
         .get_mut(&id)
         .expect("the greeting came over it");
-    (link.node, link.peer) = (Some(peer.node), Some(Rc::new(peer)));
+    link.node = Some(peer.node);
+    link.peer = Some(Rc::new(peer));
     wire::queue::retry_in_background(nic);
     Ok(())
 }
 
-fn close(nic: &mut Nic, id: LinkId) {
+fn close(nic: &mut Nic, id: PeerLinkId) {
     let Some(link) = nic.fabric.links.remove(&id) else {
         return;
     };
-    // A caller that never said hello only wanted to know who listens. News does not cross a link that is down.
-    let mut heard = (link.dialled || link.peer.is_some()) && !nic.link_is_down();
+    // rdma_cm is not told about a socket that never sent `HELLO`, which only asked for the listener's process id. Nor
+    // is it told while either port is down.
+    let mut notify_cm = (link.dialled || link.peer.is_some()) && !nic.link_is_down();
     if let Some(peer) = link.peer {
         peer.dead.set(true);
-        heard &= peer.host.directory.link.load(SeqCst) == LINK_UP;
-        // If both dialled at once there is a second link, and the process has gone only when that has too.
+        notify_cm &= peer.host.directory.link.load(SeqCst) == LINK_UP;
+        // If both processes dialled at once there are two links, and the peer has exited only when both are closed.
         if nic.fabric.peers().all(|other| other.node != peer.node) {
-            nic.cqs
-                .values()
-                .for_each(|cq| cq.inbox.shared.close_lanes_of(peer.node));
+            for cq in nic.cqs.values() {
+                cq.mapped.header.close_rings_of(peer.node);
+            }
         }
     }
-    if heard {
+    if notify_cm {
         cm::connect::link_closed(nic, id);
     }
 }

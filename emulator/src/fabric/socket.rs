@@ -11,25 +11,25 @@ const FLAGS: i32 = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
 
 pub struct Socket(OwnedFd);
 
-/// Room for the two descriptors of a greeting.
+/// An `SCM_RIGHTS` control message with the two descriptors that `HELLO` carries.
 #[repr(C)]
-struct Rights {
+struct ScmRights {
     header: libc::cmsghdr,
     files: [RawFd; 2],
 }
 
-/// Takes over the result of a system call that makes a descriptor.
+/// Takes ownership of the descriptor that a system call returned.
 pub fn owned(returned: RawFd) -> Result<OwnedFd> {
     // SAFETY: a new descriptor has no other owner.
     checked(returned).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 fn user() -> libc::uid_t {
-    // SAFETY: it has no preconditions.
+    // SAFETY: `geteuid` has no preconditions.
     unsafe { libc::geteuid() }
 }
 
-/// As it is, for `ss -xl` to show, unless it would not fit in a socket's name.
+/// The fabric's name, readable in `ss -xl`, or its hash if it is too long for a socket's name.
 fn fabric_name() -> String {
     let mut hasher = DefaultHasher::new();
     SETTINGS.fabric.hash(&mut hasher);
@@ -41,7 +41,7 @@ fn fabric_name() -> String {
 }
 
 impl Socket {
-    /// Takes a name in this fabric, or fails with EADDRINUSE.
+    /// Binds a name in this fabric, or fails with EADDRINUSE.
     pub fn claim(name: &str) -> Result<Self> {
         Self::open(name, libc::bind)
     }
@@ -59,11 +59,9 @@ impl Socket {
             sun_family: libc::AF_UNIX as u16,
             sun_path: [0; 108],
         };
-        address
-            .sun_path
-            .iter_mut()
-            .zip(name.bytes())
-            .for_each(|(place, byte)| *place = byte as _);
+        for (place, byte) in address.sun_path.iter_mut().zip(name.bytes()) {
+            *place = byte as _;
+        }
         let len = (2 + name.len()).min(size_of_val(&address)) as u32;
         // SAFETY: `address` holds `len` bytes.
         unsafe {
@@ -82,7 +80,7 @@ impl Socket {
     }
 
     pub fn listen(&self) -> Result {
-        // SAFETY: no pointers.
+        // SAFETY: the call takes no pointer.
         checked(unsafe { libc::listen(self.fd(), 4096) }).map(drop)
     }
 
@@ -92,7 +90,7 @@ impl Socket {
             .map(Self)
     }
 
-    /// The process at the other end. It will be given this one's memory, so it must be the same user's.
+    /// The peer's process id. The peer will get access to this process's memory, so it must belong to the same user.
     pub fn trusted_pid(&self) -> Result<libc::pid_t> {
         let mut peer = libc::ucred {
             pid: 0,
@@ -110,16 +108,17 @@ impl Socket {
                 &mut len,
             )
         })?;
-        require(peer.uid == user(), libc::EACCES).map(|()| peer.pid)
+        require(peer.uid == user(), libc::EACCES)?;
+        Ok(peer.pid)
     }
 
     pub fn send(&self, mut message: Message, files: Option<[RawFd; 2]>) -> Result {
         with_header(&mut message, |header, rights| {
             match files {
                 Some(files) => {
-                    rights.header.cmsg_len = size_of::<Rights>() as _;
-                    (rights.header.cmsg_level, rights.header.cmsg_type) =
-                        (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+                    rights.header.cmsg_len = size_of::<ScmRights>() as _;
+                    rights.header.cmsg_level = libc::SOL_SOCKET;
+                    rights.header.cmsg_type = libc::SCM_RIGHTS;
                     rights.files = files;
                     header.msg_control = std::ptr::from_mut(rights).cast();
                 }
@@ -147,26 +146,29 @@ impl Socket {
                     .collect(),
             ))
         })?;
-        require(len as usize == size_of::<Message>(), libc::EPIPE).map(|()| (message, files))
+        require(len as usize == size_of::<Message>(), libc::EPIPE)?;
+        Ok((message, files))
     }
 }
 
 fn with_header<T>(
     message: &mut Message,
-    call: impl FnOnce(&mut libc::msghdr, &mut Rights) -> T,
+    call: impl FnOnce(&mut libc::msghdr, &mut ScmRights) -> T,
 ) -> T {
     let mut part = libc::iovec {
         iov_base: std::ptr::from_mut(message).cast(),
         iov_len: size_of::<Message>(),
     };
-    // SAFETY: both are C structs for which zeros are valid.
-    let (mut header, rights): (libc::msghdr, _) = unsafe { std::mem::zeroed() };
-    (header.msg_iov, header.msg_iovlen, header.msg_controllen) =
-        (&mut part, 1, size_of::<Rights>() as _);
+    // SAFETY: zeros are a valid `msghdr`.
+    let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+    header.msg_iov = &mut part;
+    header.msg_iovlen = 1;
+    header.msg_controllen = size_of::<ScmRights>() as _;
     call(
         &mut header,
-        &mut Rights {
-            header: rights,
+        &mut ScmRights {
+            // SAFETY: zeros are a valid `cmsghdr`.
+            header: unsafe { std::mem::zeroed() },
             files: [-1; 2],
         },
     )

@@ -1,6 +1,6 @@
-//! Moving and comparing small payloads with no call, which would make the caller save its registers.
+//! Copies and compares small payloads inline. A call to `memcpy` would make the caller save its registers.
 
-use self::sixteen::{differences, is_zero};
+use self::chunk::{differences, is_zero};
 
 #[inline(always)]
 pub fn prefetch_for_writing(_address: *const u8) {
@@ -14,7 +14,7 @@ pub fn prefetch_for_writing(_address: *const u8) {
 #[inline(always)]
 pub fn prefetch(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: as above.
+    // SAFETY: these instructions cannot fault, and every x86-64 processor has them.
     unsafe {
         std::arch::asm!("prefetcht0 [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
     }
@@ -64,7 +64,7 @@ pub unsafe fn are_equal(one: *const u8, other: *const u8, len: usize) -> bool {
 }
 
 #[cfg(target_arch = "x86_64")]
-mod sixteen {
+mod chunk {
     use std::arch::x86_64::*;
 
     /// # Safety
@@ -77,7 +77,7 @@ mod sixteen {
 
     #[inline(always)]
     pub fn is_zero<const N: usize>(pieces: [__m128i; N]) -> bool {
-        // SAFETY: as above.
+        // SAFETY: these instructions cannot fault, and every x86-64 processor has them.
         unsafe {
             let any = pieces
                 .into_iter()
@@ -88,7 +88,7 @@ mod sixteen {
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-mod sixteen {
+mod chunk {
     /// # Safety
     /// Both point to 16 bytes.
     pub unsafe fn differences(one: *const u8, other: *const u8) -> u128 {

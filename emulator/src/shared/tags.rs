@@ -7,10 +7,10 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::endpoint::{Receive, load_span, store_span};
+use super::queue::{RecvWr, load_sge, store_sge};
 use crate::sys::ibv_sge;
 
-/// The tag's number (0 once it is used or deleted), the tag, its mask, a `wr_id` and a span.
+/// The words of a slot: the tag's number (0 once used or deleted), the tag, its mask, a `wr_id` and an SGE.
 pub const TAG_WORDS: usize = 6;
 const LISTED: u64 = 1 << 32;
 
@@ -19,12 +19,12 @@ pub struct Tags<'a> {
     slots: &'a [[AtomicU64; TAG_WORDS]],
 }
 
-pub enum Match {
+pub enum TagMatch {
     Expected {
         slot: u32,
-        receive: Receive,
+        receive: RecvWr,
     },
-    /// The message has been counted, and is to land in an ordinary receive.
+    /// No tag matched. The message has been counted as unexpected, and takes an ordinary receive WR.
     Unexpected,
     NoRoom,
 }
@@ -37,17 +37,17 @@ impl<'a> Tags<'a> {
         }
     }
 
-    /// Lists a tag, which matches only after the next successful [`Self::synchronise`].
-    pub fn add(&self, slot: u32, number: u32, tag: u64, mask: u64, wr_id: u64, span: &ibv_sge) {
+    /// Adds a tag, which can match only after the next successful [`Self::synchronise`].
+    pub fn add(&self, slot: u32, number: u32, tag: u64, mask: u64, wr_id: u64, sge: &ibv_sge) {
         let words = &self.slots[slot as usize];
         words[1].store(tag, Relaxed);
         words[2].store(mask, Relaxed);
         words[3].store(wr_id, Relaxed);
-        store_span(&words[4], &words[5], span);
+        store_sge(&words[4], &words[5], sge);
         words[0].store(LISTED | u64::from(number), SeqCst);
     }
 
-    /// Returns false if a message has used the tag.
+    /// Deletes a tag. Returns false if a message has already consumed it.
     pub fn delete(&self, slot: u32) -> bool {
         self.slots
             .get(slot as usize)
@@ -61,8 +61,8 @@ impl<'a> Tags<'a> {
         self.phase.fetch_update(SeqCst, SeqCst, caught_up).is_ok()
     }
 
-    /// Uses the oldest tag that matches, for a sender.
-    pub fn find(&self, wire_tag: u64, room_for_unexpected: bool) -> Match {
+    /// Consumes the oldest tag that matches. Senders call this.
+    pub fn find(&self, wire_tag: u64, room_for_unexpected: bool) -> TagMatch {
         loop {
             let phase = self.phase.load(SeqCst);
             let candidates = self.slots.iter().enumerate().filter_map(|(slot, words)| {
@@ -75,33 +75,33 @@ impl<'a> Tags<'a> {
             });
             if let Some((_, slot, listing)) = candidates.max() {
                 let words = &self.slots[slot];
-                let mut receive = Receive {
+                let mut receive = RecvWr {
                     wr_id: words[3].load(Relaxed),
-                    ..Receive::default()
+                    ..RecvWr::default()
                 };
-                receive.spans[0] = load_span(&words[4], &words[5]);
+                receive.sges[0] = load_sge(&words[4], &words[5]);
                 if words[0]
                     .compare_exchange(listing, 0, SeqCst, Relaxed)
                     .is_ok()
                 {
-                    return Match::Expected {
+                    return TagMatch::Expected {
                         slot: slot as u32,
                         receive,
                     };
                 }
             } else if !room_for_unexpected {
-                return Match::NoRoom;
+                return TagMatch::NoRoom;
             } else if self
                 .phase
                 .compare_exchange(phase, recount(phase, 1), SeqCst, Relaxed)
                 .is_ok()
             {
-                return Match::Unexpected;
+                return TagMatch::Unexpected;
             }
         }
     }
 
-    /// Takes back the count of an unexpected message whose receive another sender took first.
+    /// Undoes the counting of an unexpected message, when another sender took the receive WR first.
     pub fn uncount(&self) {
         let _ = self
             .phase

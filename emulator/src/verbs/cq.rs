@@ -1,12 +1,14 @@
-//! Completion queues: making them, filling them and announcing what falls due.
+//! CQs: creating and destroying them, adding CQEs, and raising events when those are due.
 
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use super::channel::Channel;
+use super::channel::CompChannel;
 use super::extended;
+use crate::c_struct::CStruct;
 use crate::clock::{self, NEVER};
 use crate::errno::{Result, or_code, or_null, require};
 use crate::handle::Handle;
@@ -14,8 +16,8 @@ use crate::nic::{self, Nic};
 use crate::profile::{COMP_VECTORS, MAX_CQE};
 use crate::report;
 use crate::settings::SETTINGS;
-use crate::shared::completion::{Completion, FREES_RECEIVE};
-use crate::shared::inbox::Inbox;
+use crate::shared::cq::MappedCq;
+use crate::shared::cqe::{Cqe, FREES_RECEIVE};
 use crate::sys::*;
 use crate::wire::{express, queue};
 
@@ -23,29 +25,29 @@ pub type Cq = Handle<CompletionQueue>;
 
 #[repr(C)]
 pub struct CompletionQueue {
-    pub raw: ibv_cq_ex,
-    /// The completion that an extended CQ's readers read.
-    pub current: Completion,
-    pub express: express::Poller,
-    pub inbox: Inbox,
-    /// Whether its poller goes without the NIC's lock, so that no other thread may empty its lanes.
+    pub raw: CStruct<ibv_cq_ex>,
+    /// The CQE that an extended CQ's `read_*` functions return.
+    pub current: RefCell<Cqe>,
+    pub express: express::ExpressCq,
+    pub mapped: MappedCq,
+    /// Whether the CQ is polled without the NIC's lock. If so, only the polling thread may read its rings.
     pub is_express: bool,
-    /// Whether one of its QPs has work to try again.
-    pub restless: AtomicBool,
-    /// When the first of `completions` falls due.
+    /// Whether one of the CQ's QPs has WRs to retry or flush.
+    pub needs_retry: AtomicBool,
+    /// When the first of `completions` is due.
     pub next_due: AtomicU64,
-    /// In order of time. The first `ripe` have fallen due, and any event for them has been raised.
-    pub completions: VecDeque<Completion>,
-    pub ripe: usize,
+    /// CQEs in order of due time. The first `ready` are due, and any event for them has been raised.
+    pub completions: RefCell<VecDeque<Cqe>>,
+    pub ready: Cell<usize>,
     /// The thread that is between `start_poll` and `end_poll`, or 0.
     pub batch_owner: AtomicUsize,
-    /// The fields asked for, if it is extended.
+    /// The fields requested, if the CQ is extended.
     pub wc_flags: Option<u32>,
     pub flags: u32,
-    channel: Option<Channel>,
-    armed: bool,
-    pub unacknowledged: u32,
-    pub users: u32,
+    channel: Option<CompChannel>,
+    armed: Cell<bool>,
+    pub unacknowledged: Cell<u32>,
+    pub users: Cell<u32>,
 }
 
 fn create(
@@ -58,26 +60,29 @@ fn create(
         (1..=MAX_CQE).contains(&attr.cqe) && attr.comp_vector < COMP_VECTORS,
         libc::EINVAL,
     )?;
-    // SAFETY: the program got it from `ibv_create_comp_channel`.
-    let channel = unsafe { Channel::from_c(attr.channel) };
+    // SAFETY: the channel is null or came from `ibv_create_comp_channel`.
+    let channel = unsafe { CompChannel::from_c(attr.channel) };
     let is_express = SETTINGS.profile.express && channel.is_none();
-    let (cq_context, cqe) = (attr.cq_context, attr.cqe as c_int);
-    let mut cq = Cq::new(CompletionQueue {
-        raw: ibv_cq_ex {
-            context,
-            channel: attr.channel,
-            cq_context,
-            cqe,
-            ..Default::default()
-        },
-        current: Completion::default(),
-        express: express::Poller::with_room_for(if is_express { attr.cqe as usize } else { 0 }),
-        inbox: Inbox::create(&nic.host, attr.cqe)?,
+    let mut raw = ibv_cq_ex {
+        context,
+        channel: attr.channel,
+        cq_context: attr.cq_context,
+        cqe: attr.cqe as c_int,
+        ..Default::default()
+    };
+    if let Some(wc_flags) = wc_flags {
+        extended::install(&mut raw, wc_flags, is_express);
+    }
+    let cq = Cq::new(CompletionQueue {
+        raw: CStruct::new(raw),
+        current: RefCell::new(Cqe::default()),
+        express: express::ExpressCq::with_capacity(if is_express { attr.cqe as usize } else { 0 }),
+        mapped: MappedCq::create(&nic.host, attr.cqe)?,
         is_express,
-        restless: AtomicBool::new(false),
+        needs_retry: AtomicBool::new(false),
         next_due: AtomicU64::new(NEVER),
-        completions: VecDeque::new(),
-        ripe: 0,
+        completions: RefCell::new(VecDeque::new()),
+        ready: Cell::new(0),
         batch_owner: AtomicUsize::new(0),
         wc_flags,
         flags: if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 {
@@ -86,18 +91,16 @@ fn create(
             attr.flags
         },
         channel,
-        armed: false,
-        unacknowledged: 0,
-        users: 0,
+        armed: Cell::new(false),
+        unacknowledged: Cell::new(0),
+        users: Cell::new(0),
     });
-    if let Some(wc_flags) = wc_flags {
-        extended::install(&mut cq.raw, wc_flags, is_express);
+
+    if let Some(channel) = channel {
+        channel.raw.set_refcnt(channel.raw.refcnt() + 1);
     }
-    if let Some(mut channel) = channel {
-        channel.raw.refcnt += 1;
-    }
-    nic.cqs.insert(cq.inbox.shared.offset, cq);
-    nic.census.add("CQ");
+    nic.cqs.insert(cq.mapped.header.offset, cq);
+    nic.live_objects.add("CQ");
     Ok(cq)
 }
 
@@ -149,9 +152,11 @@ pub extern "C" fn create_cq_ex(
     }))
 }
 
+/// # Safety
+/// `cq` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_destroy_cq(mut cq: Cq) -> c_int {
-    if nic::with(|_| cq.users) > 0 {
+pub unsafe extern "C" fn ibv_destroy_cq(cq: Cq) -> c_int {
+    if nic::with(|_| cq.users.get()) > 0 {
         return or_code(Err(libc::EBUSY));
     }
     if cq.batch_owner.load(Relaxed) != 0 {
@@ -159,167 +164,185 @@ pub extern "C" fn ibv_destroy_cq(mut cq: Cq) -> c_int {
             "ibv_destroy_cq inside a poll batch: start_poll was not paired with end_poll",
         );
     }
-    nic::await_acknowledgements("ibv_destroy_cq", || cq.unacknowledged);
+    nic::await_acknowledgements("ibv_destroy_cq", || cq.unacknowledged.get());
     nic::with(|nic| {
-        if let Some(mut channel) = cq.channel {
+        if let Some(channel) = cq.channel {
             channel.events.withdraw(|source| *source == cq);
-            channel.raw.refcnt -= 1;
+            channel.raw.set_refcnt(channel.raw.refcnt() - 1);
         }
-        // Lanes are retired by whoever has adopted them.
-        cq.inbox.update_lanes(&nic.host);
-        nic.cqs.remove(&cq.inbox.shared.offset);
-        nic.census.remove("CQ");
+        // A ring's memory is freed by the CQ that has mapped it, so map any new rings first.
+        cq.mapped.update_rings(&nic.host);
+        nic.cqs.remove(&cq.mapped.header.offset);
+        nic.live_objects.remove("CQ");
         if let Some(truth) = &mut nic.truth {
             truth.flush();
         }
-        // SAFETY: no queue uses it, and the program gives it up.
+        // SAFETY: no queue uses it, and the caller does not use it again.
         unsafe { cq.free() };
     });
     0
 }
 
-pub extern "C" fn req_notify_cq(mut cq: Cq, _solicited_only: c_int) -> c_int {
+pub extern "C" fn req_notify_cq(cq: Cq, _solicited_only: c_int) -> c_int {
     if cq.channel.is_some() {
         nic::with(|nic| {
-            // What is due already raises no event.
-            cq.ripen(nic);
-            cq.armed = true;
-            cq.ripen(nic);
+            // Update before arming, because CQEs that are already due must raise no event.
+            cq.update_ready(nic);
+            cq.armed.set(true);
+            cq.update_ready(nic);
         });
     }
     0
 }
 
 impl Cq {
-    /// Adds a completion that this process made.
-    pub fn add(self, nic: &mut Nic, completion: Completion) {
+    /// Adds a CQE that this process generated.
+    pub fn add(self, nic: &mut Nic, completion: Cqe) {
         self.insert(completion);
-        if self.armed {
-            self.ripen(nic);
+        if self.armed.get() {
+            self.update_ready(nic);
         }
     }
 
-    fn insert(mut self, mut completion: Completion) {
+    fn insert(self, mut completion: Cqe) {
         if self.is_express {
             completion.due = 0;
         }
-        let place = self
-            .completions
+        let mut completions = self.completions.borrow_mut();
+        let place = completions
             .partition_point(|earlier| earlier.due <= completion.due)
-            .max(self.ripe);
-        self.completions.insert(place, completion);
-        self.note_next_due();
+            .max(self.ready.get());
+        completions.insert(place, completion);
+        drop(completions);
+        self.update_next_due();
     }
 
-    pub fn note_next_due(self) {
+    pub fn update_next_due(self) {
         self.next_due.store(
-            self.completions.front().map_or(NEVER, |first| first.due),
+            self.completions
+                .borrow()
+                .front()
+                .map_or(NEVER, |first| first.due),
             Relaxed,
         );
     }
 
     /// Whether senders have added anything since the last [`Self::collect`].
     #[inline]
-    pub fn has_news(self) -> bool {
-        self.inbox.shared.doorbell.load(SeqCst) != self.express.doorbell_seen.load(Relaxed)
+    pub fn doorbell_changed(self) -> bool {
+        self.mapped.header.doorbell.load(SeqCst) != self.express.doorbell_seen.load(Relaxed)
     }
 
-    /// Takes in what senders have left in the lanes.
-    pub fn collect(mut self, nic: &mut Nic) {
+    /// Moves the records in the senders' rings into `completions`.
+    pub fn collect(self, nic: &mut Nic) {
         self.express
             .doorbell_seen
-            .store(self.inbox.shared.doorbell.load(SeqCst), Relaxed);
-        self.inbox.update_lanes(&nic.host);
-        let mut broken = Vec::new();
-        for lane in &self.inbox.lanes {
-            lane.look();
-            while let Some((record, payload)) = lane.peek() {
-                let carried = (record.qp_num() == 0).then(|| Completion::from_payload(payload));
+            .store(self.mapped.header.doorbell.load(SeqCst), Relaxed);
+        self.mapped.update_rings(&nic.host);
+        let mut failed_qps = Vec::new();
+        for ring in self.mapped.rings.borrow().iter() {
+            ring.refresh();
+            while let Some((record, payload)) = ring.peek() {
+                let written_cqe = (record.qp_num() == 0).then(|| Cqe::from_payload(payload));
                 let qp = nic
                     .qps
-                    .get(&carried.map_or(record.qp_num(), |completion| completion.qp_num))
+                    .get(&written_cqe.map_or(record.qp_num(), |completion| completion.qp_num))
                     .copied();
-                match (qp, carried) {
-                    // The receive that it took has been flushed in the meantime.
-                    (Some(qp), _) if qp.flushed => {}
-                    (Some(mut qp), _) => {
+                match (qp, written_cqe) {
+                    // The receive WR that this CQE consumed has since been flushed.
+                    (Some(qp), _) if qp.flushed.get() => {}
+                    (Some(qp), _) => {
                         let completion =
-                            carried.unwrap_or_else(|| express::unpack(qp, &record, payload));
-                        qp.arrived = qp
-                            .arrived
-                            .wrapping_add((completion.frees == FREES_RECEIVE).into());
-                        qp.last_arrival = qp.last_arrival.max(completion.due);
-                        broken.extend((completion.status != IBV_WC_SUCCESS).then_some(qp));
+                            written_cqe.unwrap_or_else(|| express::unpack(qp, &record, payload));
+                        if completion.frees == FREES_RECEIVE {
+                            qp.recvs_completed.update(|n| n.wrapping_add(1));
+                        }
+                        qp.last_recv_due
+                            .set(qp.last_recv_due.get().max(completion.due));
+                        if completion.status != IBV_WC_SUCCESS {
+                            failed_qps.push(qp);
+                        }
                         self.insert(completion);
                     }
-                    (None, Some(mut orphan)) => super::poll::give_back(nic, &mut orphan),
+                    (None, Some(mut orphan)) => super::poll::free_queue_slots(nic, &mut orphan),
                     (None, None) => {}
                 }
-                lane.skip(record.size());
+                ring.skip(record.size());
             }
-            lane.look();
+            ring.refresh();
         }
-        broken.into_iter().for_each(|qp| queue::fail(nic, qp));
+        for qp in failed_qps {
+            queue::fail(nic, qp);
+        }
     }
 
-    /// Makes pollable what has fallen due, and raises the event or sets the timer if the CQ is armed.
-    pub fn ripen(mut self, nic: &mut Nic) {
-        if self.armed {
-            // Before the look, so that a sender either is seen or sees this.
-            self.inbox.shared.wants_waking.store(1, SeqCst);
+    /// Marks the CQEs that are due as ready. If the CQ is armed, raises its event or sets the timer.
+    pub fn update_ready(self, nic: &mut Nic) {
+        if self.armed.get() {
+            // Set this before reading the doorbell, so that a concurrent sender is either seen or sends `WAKE`.
+            self.mapped.header.wake_requested.store(1, SeqCst);
         }
-        if self.has_news() {
+        if self.doorbell_changed() {
             self.collect(nic);
         }
-        let (now, before) = (if self.is_express { 0 } else { clock::now() }, self.ripe);
+        let now = if self.is_express { 0 } else { clock::now() };
+        let before = self.ready.get();
         while self
             .completions
-            .get(self.ripe)
+            .borrow()
+            .get(self.ready.get())
             .is_some_and(|completion| completion.due <= now)
         {
-            self.ripe += 1;
+            self.ready.update(|n| n + 1);
         }
         self.check_overrun(nic);
-        let Some(mut channel) = self.channel.filter(|_| self.armed) else {
+        if !self.armed.get() {
+            return;
+        }
+        let Some(channel) = self.channel else {
             return;
         };
-        if self.ripe > before {
-            self.armed = false;
-            self.inbox.shared.wants_waking.store(0, SeqCst);
+        if self.ready.get() > before {
+            self.armed.set(false);
+            self.mapped.header.wake_requested.store(0, SeqCst);
             channel.events.push(self);
-        } else if let Some(next) = self.completions.get(self.ripe) {
-            nic.expectant.insert(self.inbox.shared.offset);
+        } else if let Some(next) = self.completions.borrow().get(self.ready.get()) {
+            nic.cqs_awaiting_timer.insert(self.mapped.header.offset);
             nic.fabric.wake_at(next.due);
         }
     }
 
     fn check_overrun(self, nic: &mut Nic) {
-        for _ in self.raw.cqe as usize..self.ripe {
+        for _ in self.raw.cqe() as usize..self.ready.get() {
             if self.flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN == 0 {
                 report::abort(&format!(
                     "CQ overrun: {} completions in a queue of {}",
-                    self.ripe, self.raw.cqe
+                    self.ready.get(),
+                    self.raw.cqe()
                 ));
             }
             self.pop(nic);
         }
     }
 
-    /// Removes the completions of a queue that is being destroyed, as providers do.
-    pub fn purge(mut self, nic: &mut Nic, number: u32) {
-        self.express.sent.forget(number);
-        let (mut index, mut ripe) = (0, self.ripe);
-        let ripe_before = ripe;
-        self.completions.retain_mut(|completion| {
+    /// Removes the CQEs of a QP or SRQ that is being destroyed, as providers do.
+    pub fn purge(self, nic: &mut Nic, number: u32) {
+        self.express.send_cqes.forget(number);
+        let mut index = 0;
+        let mut ready = self.ready.get();
+        let ready_before = ready;
+        self.completions.borrow_mut().retain_mut(|completion| {
             let unwanted = completion.qp_num == number || completion.queue == number;
             if unwanted {
-                super::poll::give_back(nic, completion);
-                ripe -= usize::from(index < ripe_before);
+                super::poll::free_queue_slots(nic, completion);
+                if index < ready_before {
+                    ready -= 1;
+                }
             }
             index += 1;
             !unwanted
         });
-        self.ripe = ripe;
-        self.note_next_due();
+        self.ready.set(ready);
+        self.update_next_due();
     }
 }

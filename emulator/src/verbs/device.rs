@@ -1,4 +1,4 @@
-//! The one device, its contexts, and what it says about itself.
+//! The device, its contexts and its queries.
 
 use std::ffi::{c_char, c_int};
 use std::mem::offset_of;
@@ -51,18 +51,19 @@ pub fn lid(node: u16) -> u16 {
 pub type Context = Handle<verbs_context>;
 
 impl Context {
-    /// What the program holds, which is the tail of the whole.
-    pub fn tail(mut self) -> *mut ibv_context {
-        &raw mut self.context
+    /// The `ibv_context` that the program holds, which is the last field of the `verbs_context`.
+    pub fn tail(self) -> *mut ibv_context {
+        self.as_c::<ibv_context>()
+            .wrapping_byte_add(offset_of!(verbs_context, context))
     }
 }
 
 pub fn new_context() -> Context {
     let profile = &SETTINGS.profile;
-    let mut extended = Handle::new(verbs_context {
+    let mut extended = verbs_context {
         sz: size_of::<verbs_context>(),
         ..Default::default()
-    });
+    };
     extended.query_device_ex = entry!(query_device_ex);
     extended.create_qp_ex = entry!(qp::create_qp_ex);
     if profile.wc_flags.is_some() {
@@ -83,7 +84,9 @@ pub fn new_context() -> Context {
 
     let context = &mut extended.context;
     context.device = std::ptr::from_ref(&*DEVICE).cast_mut();
-    (context.cmd_fd, context.async_fd, context.num_comp_vectors) = (-1, -1, COMP_VECTORS as c_int);
+    context.cmd_fd = -1;
+    context.async_fd = -1;
+    context.num_comp_vectors = COMP_VECTORS as c_int;
     // This marks a context as the tail of a `verbs_context`.
     context.abi_compat = std::ptr::without_provenance_mut(usize::MAX);
     context.ops.poll_cq = entry!(poll::poll_cq);
@@ -99,14 +102,14 @@ pub fn new_context() -> Context {
     } else {
         entry!(post::post_recv)
     };
-    extended
+    Handle::new(extended)
 }
 
 /// A list that ends in a null pointer, as both libraries return them.
 pub type List<T> = Box<[*mut T; 2]>;
 
 pub fn list<T>(nic: &mut Nic, only: *mut T, count: Option<&mut c_int>) -> List<T> {
-    nic.census.add("device list");
+    nic.live_objects.add("device list");
     if let Some(count) = count {
         *count = 1;
     }
@@ -123,7 +126,7 @@ extern "C" fn ibv_get_device_list(count: Option<&mut c_int>) -> Option<List<ibv_
 #[unsafe(no_mangle)]
 extern "C" fn ibv_free_device_list(list: Option<List<ibv_device>>) {
     if list.is_some() {
-        nic::with(|nic| nic.census.remove("device list"));
+        nic::with(|nic| nic.live_objects.remove("device list"));
     }
 }
 
@@ -144,36 +147,41 @@ fn guid(nic: &Nic) -> u64 {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_open_device(_: &ibv_device) -> *mut ibv_context {
     let opened = nic::set_up("ibv_open_device", |nic| {
-        nic.census.add("context");
+        nic.live_objects.add("context");
         Ok(new_context().tail())
     });
     or_null(opened).unwrap_or_default()
 }
 
+/// # Safety
+/// `context` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
+unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
     nic::with(|nic| {
         if nic.cm.context.is_some_and(|own| own.tail() == context) {
             crate::report::abort("ibv_close_device on rdma_cm's own context");
         }
-        nic.census.remove("context");
+        nic.live_objects.remove("context");
     });
-    // SAFETY: it is the tail of what `ibv_open_device` made, and the program gives it up.
+    // SAFETY: it is the tail of what `ibv_open_device` made, and the caller does not use it again.
     unsafe {
-        Context::from_c(context.byte_sub(offset_of!(verbs_context, context)))
-            .map(|whole| whole.free())
-    };
+        if let Some(whole) = Context::from_c(context.byte_sub(offset_of!(verbs_context, context))) {
+            whole.free();
+        }
+    }
     0
 }
 
 fn attributes(nic: &Nic) -> ibv_device_attr_ex {
     let profile = &SETTINGS.profile;
-    let (many, reads, sge) = (SLOTS as c_int, MAX_READS.into(), MAX_SGE as c_int);
+    let many = SLOTS as c_int;
+    let reads = MAX_RD_ATOMIC.into();
+    let sge = MAX_SGE as c_int;
     let srq = |limit| if profile.srq { limit } else { 0 };
     let device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | if profile.xrc { IBV_DEVICE_XRC } else { 0 };
     let orig_attr = ibv_device_attr {
         fw_ver: text(env!("CARGO_PKG_VERSION")),
-        // From the locally administered range. Programs take 0 for an old Soft-RoCE.
+        // A locally administered OUI, because programs take vendor 0 for an old Soft-RoCE.
         vendor_id: 0x02_454d,
         node_guid: guid(nic),
         sys_image_guid: guid(nic),
@@ -204,7 +212,7 @@ fn attributes(nic: &Nic) -> ibv_device_attr_ex {
         phys_port_cnt: 1,
         ..Default::default()
     };
-    // No flag: that stands for rendezvous, which is not emulated.
+    // `IBV_TM_CAP_RC` is not set, because it advertises rendezvous, which is not emulated.
     let tm_caps = ibv_tm_caps {
         max_rndv_hdr_size: 0,
         max_num_tags: MAX_TAGS,
@@ -282,7 +290,7 @@ extern "C" fn ibv_query_port(_: *mut ibv_context, port: u8, attr: *mut u8) -> c_
             ..Default::default()
         })
     });
-    // SAFETY: this symbol's callers may have the older struct, which ends there.
+    // SAFETY: callers of this symbol have at least the older struct, which ends before `port_cap_flags2`.
     or_code(port.map(|port| unsafe {
         attr.copy_from_nonoverlapping(
             (&raw const port).cast(),
@@ -295,7 +303,7 @@ fn gid(port: u32, index: u32) -> Result<ibv_gid> {
     require((port, index) == (1, 0), libc::EINVAL)?;
     Ok(Gid {
         node: nic::with(|nic| nic.fabric.node),
-        tag: 0,
+        ip_bits: 0,
     }
     .to_c())
 }

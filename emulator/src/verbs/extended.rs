@@ -1,4 +1,4 @@
-//! The extended CQ's batches and readers, and the rules that hardware enforces by crashing or hanging.
+//! An extended CQ's poll batches and `read_*` functions. Misuse that crashes or hangs on hardware aborts here.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::cq::Cq;
 use crate::clock::{CLOCK, NEVER};
-use crate::fault::{self, Kind};
+use crate::fault::{self, FaultKind};
 use crate::handle::entry;
 use crate::report::abort;
-use crate::shared::completion::Completion;
+use crate::shared::cqe::Cqe;
 use crate::sys::*;
-use crate::wire::express::{self, Success};
+use crate::wire::express::{self, ExpressCqe};
 
 thread_local! {
     static OPEN_BATCHES: Cell<u32> = const { Cell::new(0) };
@@ -51,8 +51,8 @@ pub fn install(raw: &mut ibv_cq_ex, wc_flags: u32, is_express: bool) {
                 unchecked(cq)
             }
             extern "C" fn unchecked(cq: Cq) -> $type {
-                let value: fn(&Completion) -> $type = $value;
-                value(&cq.current)
+                let value: fn(&Cqe) -> $type = $value;
+                value(&cq.current.borrow())
             }
             raw.$name = if is_express && wc_flags & $flag == $flag {
                 entry!(unchecked)
@@ -94,15 +94,15 @@ pub fn install(raw: &mut ibv_cq_ex, wc_flags: u32, is_express: bool) {
         CLOCK.wallclock(stamped(current))
     });
     raw.read_tm_info = entry!(read_tm_info);
-    (raw.start_poll, raw.next_poll, raw.end_poll) = if is_express {
-        (
-            entry!(start_express),
-            entry!(next_express),
-            entry!(end_express),
-        )
+    if is_express {
+        raw.start_poll = entry!(start_express);
+        raw.next_poll = entry!(next_express);
+        raw.end_poll = entry!(end_express);
     } else {
-        (entry!(start_poll), entry!(next_poll), entry!(end_poll))
-    };
+        raw.start_poll = entry!(start_poll);
+        raw.next_poll = entry!(next_poll);
+        raw.end_poll = entry!(end_poll);
+    }
 }
 
 const WALLCLOCK: u32 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
@@ -116,7 +116,7 @@ fn check_read(cq: Cq, reader: &str, flag: u32) {
     require_batch(cq, reader);
 }
 
-fn stamped(completion: &Completion) -> &Completion {
+fn stamped(completion: &Cqe) -> &Cqe {
     if completion.status != IBV_WC_SUCCESS {
         abort("a timestamp was read from a failed completion");
     }
@@ -125,9 +125,10 @@ fn stamped(completion: &Completion) -> &Completion {
 
 extern "C" fn read_tm_info(cq: Cq, info: &mut ibv_wc_tm_info) {
     check_read(cq, "read_tm_info", IBV_WC_EX_WITH_TM_INFO);
+    let current = cq.current.borrow();
     *info = ibv_wc_tm_info {
-        tag: cq.current.tag,
-        priv_: cq.current.app_ctx,
+        tag: current.tag,
+        priv_: current.app_ctx,
     };
 }
 
@@ -150,28 +151,35 @@ extern "C" fn start_poll(cq: Cq, attr: Option<&ibv_poll_cq_attr>) -> c_int {
         std::thread::yield_now();
     }
     let wallclock = cq.wc_flags.unwrap_or(0) & WALLCLOCK != 0;
-    let busy = |kind| wallclock && fault::strikes(kind, "start_poll", None).is_some();
+    let busy = |kind| wallclock && fault::triggered(kind, "start_poll", None).is_some();
     let taken = cq.when_ready(|nic| {
-        let completion = if busy(Kind::Busy) { None } else { cq.pop(nic) };
-        completion.filter(|_| !busy(Kind::BusyLose))
+        if busy(FaultKind::Busy) {
+            return Err(libc::EBUSY);
+        }
+        let completion = cq.pop(nic).ok_or(libc::EBUSY)?;
+        if busy(FaultKind::BusyLose) {
+            return Err(libc::EBUSY);
+        }
+        Ok(completion)
     });
-    if let Some(Some(completion)) = taken {
-        OPEN_BATCHES.set(OPEN_BATCHES.get() + 1);
-        return present(cq, completion);
-    }
-    cq.batch_owner.store(0, Release);
-    if taken.is_some() {
-        libc::EBUSY
-    } else {
-        libc::ENOENT
+    match taken.unwrap_or(Err(libc::ENOENT)) {
+        Ok(completion) => {
+            OPEN_BATCHES.set(OPEN_BATCHES.get() + 1);
+            present(cq, completion)
+        }
+        Err(errno) => {
+            cq.batch_owner.store(0, Release);
+            errno
+        }
     }
 }
 
 extern "C" fn next_poll(cq: Cq) -> c_int {
     require_batch(cq, "next_poll");
-    cq.when_ready(|nic| cq.pop(nic))
-        .flatten()
-        .map_or(libc::ENOENT, |completion| present(cq, completion))
+    match cq.when_ready(|nic| cq.pop(nic)).flatten() {
+        Some(completion) => present(cq, completion),
+        None => libc::ENOENT,
+    }
 }
 
 extern "C" fn end_poll(cq: Cq) {
@@ -180,23 +188,26 @@ extern "C" fn end_poll(cq: Cq) {
     cq.batch_owner.store(0, Release);
 }
 
-fn present(mut cq: Cq, completion: Completion) -> c_int {
-    (cq.raw.wr_id, cq.raw.status) = (completion.wr_id, completion.status);
-    cq.current = completion;
+fn present(cq: Cq, completion: Cqe) -> c_int {
+    cq.raw.set_wr_id(completion.wr_id);
+    cq.raw.set_status(completion.status);
+    cq.current.replace(completion);
     0
 }
 
 extern "C" fn start_express(cq: Cq) -> c_int {
     cq.catch_up();
-    if cq.express.sent.is_empty() && cq.next_due.load(Relaxed) == NEVER && !express::look_around(cq)
+    if cq.express.send_cqes.is_empty()
+        && cq.next_due.load(Relaxed) == NEVER
+        && !express::select_ring(cq)
     {
         return libc::ENOENT;
     }
     next_express(cq)
 }
 
-extern "C" fn next_express(mut cq: Cq) -> c_int {
-    match cq.express.sent.take_one() {
+extern "C" fn next_express(cq: Cq) -> c_int {
+    match cq.express.send_cqes.take_one() {
         Some(send) => present_success(cq, send),
         None => next_express_receive(cq),
     }
@@ -214,24 +225,23 @@ extern "C" fn end_express(_: Cq) {}
 
 #[inline(always)]
 fn present_success(
-    mut cq: Cq,
-    Success {
+    cq: Cq,
+    ExpressCqe {
         wr_id,
         qp_num,
         opcode,
         byte_len,
         imm,
         flags,
-    }: Success,
+    }: ExpressCqe,
 ) -> c_int {
-    (cq.raw.wr_id, cq.raw.status) = (wr_id, IBV_WC_SUCCESS);
-    let current = &mut cq.current;
-    (
-        current.opcode,
-        current.flags,
-        current.byte_len,
-        current.imm,
-        current.qp_num,
-    ) = (opcode, flags, byte_len, imm, qp_num);
+    cq.raw.set_wr_id(wr_id);
+    cq.raw.set_status(IBV_WC_SUCCESS);
+    let mut current = cq.current.borrow_mut();
+    current.opcode = opcode;
+    current.flags = flags;
+    current.byte_len = byte_len;
+    current.imm = imm;
+    current.qp_num = qp_num;
     0
 }

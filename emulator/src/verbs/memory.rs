@@ -1,5 +1,6 @@
-//! Protection domains, XRC domains and memory regions.
+//! PDs, XRCDs and MRs.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 
 use crate::errno::{Result, or_code, or_null, require};
@@ -8,13 +9,13 @@ use crate::nic::{self, Nic};
 use crate::settings::SETTINGS;
 use crate::sys::*;
 
-/// Either kind of domain: `ibv_xrcd` is `ibv_pd` without the handle.
+/// A PD or an XRCD. One type serves both, because `ibv_xrcd` is `ibv_pd` without the `handle` field.
 pub type Pd = Handle<Domain>;
 
 #[repr(C)]
 pub struct Domain {
     pub raw: ibv_pd,
-    pub users: u32,
+    pub users: Cell<u32>,
 }
 
 impl Pd {
@@ -24,22 +25,24 @@ impl Pd {
                 context,
                 handle: nic.new_domain(),
             },
-            users: 0,
+            users: Cell::new(0),
         })
     }
 
     fn open(call: &str, kind: &'static str, context: *mut ibv_context) -> Result<Self> {
         nic::set_up(call, |nic| {
-            nic.census.add(kind);
+            nic.live_objects.add(kind);
             Ok(Self::create(nic, context))
         })
     }
 
-    fn close(self, kind: &'static str) -> c_int {
+    /// # Safety
+    /// The domain is not used again if this succeeds.
+    unsafe fn close(self, kind: &'static str) -> c_int {
         or_code(nic::with(|nic| {
-            require(self.users == 0, libc::EBUSY)?;
-            nic.census.remove(kind);
-            // SAFETY: nothing uses it, and the program gives it up.
+            require(self.users.get() == 0, libc::EBUSY)?;
+            nic.live_objects.remove(kind);
+            // SAFETY: nothing uses it, and the caller does not use it again.
             unsafe { self.free() };
             Ok(())
         }))
@@ -51,9 +54,12 @@ extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> Option<Pd> {
     or_null(Pd::open("ibv_alloc_pd", "PD", context))
 }
 
+/// # Safety
+/// `pd` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_dealloc_pd(pd: Pd) -> c_int {
-    pd.close("PD")
+unsafe extern "C" fn ibv_dealloc_pd(pd: Pd) -> c_int {
+    // SAFETY: the caller gives up the PD.
+    unsafe { pd.close("PD") }
 }
 
 pub extern "C" fn open_xrcd(context: *mut ibv_context, attr: &ibv_xrcd_init_attr) -> Option<Pd> {
@@ -64,12 +70,15 @@ pub extern "C" fn open_xrcd(context: *mut ibv_context, attr: &ibv_xrcd_init_attr
     )
 }
 
-pub extern "C" fn close_xrcd(xrcd: Pd) -> c_int {
-    xrcd.close("XRCD")
+/// # Safety
+/// `xrcd` is not used again once it has been destroyed.
+pub unsafe extern "C" fn close_xrcd(xrcd: Pd) -> c_int {
+    // SAFETY: the caller gives up the XRCD.
+    unsafe { xrcd.close("XRCD") }
 }
 
 #[repr(C)]
-struct Region {
+struct MemoryRegion {
     raw: ibv_mr,
     pd: Pd,
     locked_bytes: u64,
@@ -77,11 +86,11 @@ struct Region {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_reg_mr(
-    mut pd: Pd,
+    pd: Pd,
     addr: *mut c_void,
     length: usize,
     access: u32,
-) -> Option<Handle<Region>> {
+) -> Option<Handle<MemoryRegion>> {
     or_null(nic::set_up("ibv_reg_mr", |nic| {
         let writes = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
         require(
@@ -98,8 +107,8 @@ extern "C" fn ibv_reg_mr(
             .directory
             .register(key, pd.raw.handle, access, addr as u64, length as u64);
         nic.locked_bytes += locked_bytes;
-        nic.census.add("MR");
-        pd.users += 1;
+        nic.live_objects.add("MR");
+        pd.users.update(|n| n + 1);
         let raw = ibv_mr {
             context: pd.raw.context,
             pd: pd.as_c(),
@@ -109,7 +118,7 @@ extern "C" fn ibv_reg_mr(
             lkey: key,
             rkey: key,
         };
-        Ok(Handle::new(Region {
+        Ok(Handle::new(MemoryRegion {
             raw,
             pd,
             locked_bytes,
@@ -124,21 +133,21 @@ extern "C" fn ibv_reg_mr_iova2(
     len: usize,
     iova: u64,
     access: u32,
-) -> Option<Handle<Region>> {
+) -> Option<Handle<MemoryRegion>> {
     or_null(require(iova == addr as u64, libc::EOPNOTSUPP))?;
     ibv_reg_mr(pd, addr, len, access)
 }
 
-/// Checks that the whole pages around a region are mapped and within `allowance`, and returns their size.
-fn pin(address: usize, len: usize, allowance: u64) -> Result<u64> {
-    // SAFETY: it has no preconditions.
+/// Checks that the whole pages around a region are mapped and within `max_bytes`, and returns their size.
+fn pin(address: usize, len: usize, max_bytes: u64) -> Result<u64> {
+    // SAFETY: `sysconf` has no preconditions.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let end = address
         .checked_add(len)
         .and_then(|end| end.checked_next_multiple_of(page))
         .ok_or(libc::EINVAL)?;
     let start = address / page * page;
-    require((end - start) as u64 <= allowance, libc::ENOMEM)?;
+    require((end - start) as u64 <= max_bytes, libc::ENOMEM)?;
     // SAFETY: this advice changes no contents, and fails if part of the range is not mapped.
     let mapped =
         unsafe { libc::madvise(start as *mut c_void, end - start, libc::MADV_NORMAL) } == 0;
@@ -158,20 +167,22 @@ fn memlock_limit() -> u64 {
     limit.rlim_cur
 }
 
+/// # Safety
+/// `mr` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-extern "C" fn ibv_dereg_mr(mut region: Handle<Region>) -> c_int {
+unsafe extern "C" fn ibv_dereg_mr(mr: Handle<MemoryRegion>) -> c_int {
     nic::with(|nic| {
-        let key = region.raw.lkey;
+        let key = mr.raw.lkey;
         nic.host.directory.deregister(key);
-        nic.fabric
-            .peers()
-            .for_each(|peer| peer.revoke(nic.fabric.node, key));
+        for peer in nic.fabric.peers() {
+            peer.revoke(nic.fabric.node, key);
+        }
         nic.keys.release(key);
-        nic.locked_bytes -= region.locked_bytes;
-        nic.census.remove("MR");
-        region.pd.users -= 1;
-        // SAFETY: the program gives it up.
-        unsafe { region.free() };
+        nic.locked_bytes -= mr.locked_bytes;
+        nic.live_objects.remove("MR");
+        mr.pd.users.update(|n| n - 1);
+        // SAFETY: the caller does not use the object again.
+        unsafe { mr.free() };
     });
     0
 }

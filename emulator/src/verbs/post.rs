@@ -12,12 +12,11 @@ use crate::report::abort;
 use crate::settings::SETTINGS;
 use crate::sys::*;
 use crate::wire::queue;
-use crate::wire::request::Request;
+use crate::wire::send_wr::SendWr;
 
-/// Posts each request of a list until one is refused, and names that one in `bad`.
-/// `post` returns the request that follows.
+/// Posts each WR of a list until one is refused, and stores that one in `bad`. `post` returns the next WR.
 pub fn post_list<W>(
-    mut request: *const W,
+    mut wr: *const W,
     bad: *mut *const W,
     mut post: impl FnMut(&mut Nic, *const W) -> Result<*const W>,
 ) -> c_int {
@@ -25,12 +24,12 @@ pub fn post_list<W>(
         abort("a post inside a poll batch, which can deadlock on mlx5");
     }
     nic::with(|nic| {
-        while !request.is_null() {
-            match require(!nic.removed, libc::EIO).and_then(|()| post(nic, request)) {
-                Ok(next) => request = next,
+        while !wr.is_null() {
+            match require(!nic.removed, libc::EIO).and_then(|()| post(nic, wr)) {
+                Ok(next) => wr = next,
                 Err(errno) => {
-                    // SAFETY: the program must say where to name it.
-                    unsafe { bad.write(request) };
+                    // SAFETY: the verbs API requires `bad_wr` to be writable.
+                    unsafe { bad.write(wr) };
                     return errno;
                 }
             }
@@ -39,41 +38,37 @@ pub fn post_list<W>(
     })
 }
 
-pub fn spans<'a>(list: *const ibv_sge, count: c_int, most: u32) -> Result<&'a [ibv_sge]> {
-    require(count as u32 <= most, libc::EINVAL)?;
-    // SAFETY: the program says that the list is this long. An empty one may be null.
+pub fn sg_list<'a>(list: *const ibv_sge, count: c_int, max_sge: u32) -> Result<&'a [ibv_sge]> {
+    require(count as u32 <= max_sge, libc::EINVAL)?;
     Ok(if count == 0 {
         &[]
     } else {
+        // SAFETY: the program says that the list is this long. An empty one may be null.
         unsafe { std::slice::from_raw_parts(list, count as usize) }
     })
 }
 
 #[inline(never)]
-pub extern "C" fn post_send(
-    mut qp: Qp,
-    first: &ibv_send_wr,
-    bad: *mut *const ibv_send_wr,
-) -> c_int {
+pub extern "C" fn post_send(qp: Qp, first: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
     post_list(first, bad, |nic, wr| {
-        // SAFETY: the list is the program's.
+        // SAFETY: the program passes a valid list of WRs.
         let wr = unsafe { &*wr };
         require(
-            qp.send_cq.is_some() && [IBV_QPS_RTS, IBV_QPS_ERR].contains(&qp.raw.state),
+            qp.send_cq.is_some() && [IBV_QPS_RTS, IBV_QPS_ERR].contains(&qp.raw.state()),
             libc::EINVAL,
         )?;
         if SETTINGS.profile.is_iwarp()
-            && qp.passive
+            && qp.passive.get()
             && !qp.has_failed()
-            && qp.endpoint.heard.load(Relaxed) == 0
+            && qp.mapped.has_received.load(Relaxed) == 0
         {
             abort("the passive side sent first, which iWARP forbids");
         }
-        // Express sends complete without being counted.
+        // Express sends are not counted in `unpolled_sends`, so only those still waiting take up slots.
         let outstanding = if qp.express.eligible {
-            qp.backlog.len() as u32
+            qp.pending_sends.borrow().len() as u32
         } else {
-            qp.unpolled_sends
+            qp.unpolled_sends.get()
         };
         if outstanding >= qp.cap.max_send_wr {
             if qp.send_cq.is_some_and(extended::is_in_batch) {
@@ -81,33 +76,29 @@ pub extern "C" fn post_send(
             }
             return Err(libc::ENOMEM);
         }
-        let request = Request::new(qp, wr)?;
-        qp.unpolled_sends = outstanding + 1;
-        queue::submit(nic, qp, request);
+        let send = SendWr::new(qp, wr)?;
+        qp.unpolled_sends.set(outstanding + 1);
+        queue::submit(nic, qp, send);
         Ok(wr.next)
     })
 }
 
 #[inline(never)]
-pub extern "C" fn post_recv(
-    mut qp: Qp,
-    first: &ibv_recv_wr,
-    bad: *mut *const ibv_recv_wr,
-) -> c_int {
+pub extern "C" fn post_recv(qp: Qp, first: &ibv_recv_wr, bad: *mut *const ibv_recv_wr) -> c_int {
     post_list(first, bad, |nic, wr| {
-        // SAFETY: the list is the program's.
+        // SAFETY: the program passes a valid list of WRs.
         let wr = unsafe { &*wr };
         require(
-            qp.recv_cq.is_some() && qp.srq.is_none() && qp.raw.state != IBV_QPS_RESET,
+            qp.recv_cq.is_some() && qp.srq.is_none() && qp.raw.state() != IBV_QPS_RESET,
             libc::EINVAL,
         )?;
-        require(qp.has_room_to_receive(), libc::ENOMEM)?;
-        qp.endpoint.post(
-            qp.posted,
+        require(qp.recv_queue_has_room(), libc::ENOMEM)?;
+        qp.mapped.post(
+            qp.recvs_posted.get(),
             wr.wr_id,
-            spans(wr.sg_list, wr.num_sge, qp.cap.max_recv_sge)?,
+            sg_list(wr.sg_list, wr.num_sge, qp.cap.max_recv_sge)?,
         );
-        qp.posted = qp.posted.wrapping_add(1);
+        qp.recvs_posted.update(|n| n.wrapping_add(1));
         if qp.has_failed() {
             queue::fail(nic, qp);
         }
@@ -116,21 +107,21 @@ pub extern "C" fn post_recv(
 }
 
 pub extern "C" fn post_srq_recv(
-    mut srq: Srq,
+    srq: Srq,
     first: &ibv_recv_wr,
     bad: *mut *const ibv_recv_wr,
 ) -> c_int {
     post_list(first, bad, |_, wr| {
-        // SAFETY: the list is the program's.
+        // SAFETY: the program passes a valid list of WRs.
         let wr = unsafe { &*wr };
-        require(srq.unpolled < srq.attr.max_wr, libc::ENOMEM)?;
-        let index = srq.endpoint.posted.0.load(Relaxed);
-        srq.endpoint.post(
+        require(srq.unpolled.get() < srq.attr.max_wr, libc::ENOMEM)?;
+        let index = srq.mapped.posted.0.load(Relaxed);
+        srq.mapped.post(
             index,
             wr.wr_id,
-            spans(wr.sg_list, wr.num_sge, srq.attr.max_sge)?,
+            sg_list(wr.sg_list, wr.num_sge, srq.attr.max_sge)?,
         );
-        srq.unpolled += 1;
+        srq.unpolled.update(|n| n + 1);
         Ok(wr.next)
     })
 }

@@ -1,5 +1,6 @@
 //! Shared receive queues: basic, XRC and tag-matching.
 
+use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -11,33 +12,33 @@ use crate::handle::Handle;
 use crate::nic::{self, Nic};
 use crate::profile::{MAX_SGE, MAX_TAGS, MAX_WR};
 use crate::settings::SETTINGS;
-use crate::shared::endpoint::Endpoint;
+use crate::shared::queue::MappedQueue;
 use crate::sys::*;
 
 pub type Srq = Handle<SharedReceiveQueue>;
 
 #[repr(C)]
 pub struct SharedReceiveQueue {
-    /// Its `handle` is the SRQ's number.
+    /// `raw.handle` is the SRQ's number.
     pub raw: ibv_srq,
     pub attr: ibv_srq_attr,
-    pub endpoint: Endpoint,
+    pub mapped: MappedQueue,
     pd: Pd,
     pub xrcd: Option<Pd>,
-    /// Where receives complete, unless that is up to each QP.
+    /// The CQ of an XRC or tag-matching SRQ. A basic SRQ's receives complete on each QP's CQ.
     pub cq: Option<Cq>,
-    pub tag_list: Option<TagList>,
-    pub unpolled: u32,
-    pub users: u32,
+    pub tag_list: Option<RefCell<TagList>>,
+    pub unpolled: Cell<u32>,
+    pub users: Cell<u32>,
 }
 
 impl Srq {
     fn count_as_user(self, change: i32) {
-        for mut domain in [Some(self.pd), self.xrcd].into_iter().flatten() {
-            domain.users = domain.users.wrapping_add_signed(change);
+        for domain in [Some(self.pd), self.xrcd].into_iter().flatten() {
+            domain.users.update(|n| n.wrapping_add_signed(change));
         }
-        if let Some(mut cq) = self.cq {
-            cq.users = cq.users.wrapping_add_signed(change);
+        if let Some(cq) = self.cq {
+            cq.users.update(|n| n.wrapping_add_signed(change));
         }
     }
 }
@@ -86,11 +87,9 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
         )?;
     }
 
-    let (number, max_tags) = (
-        nic.queue_numbers.take()?,
-        tags.map_or(0, |tags| tags.max_num_tags),
-    );
-    let endpoint = Endpoint::create(
+    let number = nic.queue_numbers.take()?;
+    let max_tags = tags.map_or(0, |tags| tags.max_num_tags);
+    let mapped = MappedQueue::create(
         &nic.host,
         number,
         attr.attr.max_wr,
@@ -98,14 +97,15 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
         max_tags,
     )
     .inspect_err(|_| nic.queue_numbers.release(number))?;
-    endpoint.domain.store(pd.raw.handle, Relaxed);
-    endpoint
+    mapped.domain.store(pd.raw.handle, Relaxed);
+    mapped
         .xrc_domain
         .store(xrcd.map_or(0, |xrcd| xrcd.raw.handle), Relaxed);
-    endpoint
-        .inbox
-        .store(cq.map_or(0, |cq| cq.inbox.shared.offset), SeqCst);
-    let (context, srq_context) = (pd.raw.context, attr.srq_context);
+    mapped
+        .recv_cq
+        .store(cq.map_or(0, |cq| cq.mapped.header.offset), SeqCst);
+    let context = pd.raw.context;
+    let srq_context = attr.srq_context;
     let raw = ibv_srq {
         context,
         srq_context,
@@ -113,21 +113,22 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
         handle: number,
         ..Default::default()
     };
-    let (attr, tag_list) = (attr.attr, tags.map(TagList::new));
+
+    let tag_list = tags.map(TagList::new).map(RefCell::new);
     let srq = Srq::new(SharedReceiveQueue {
         raw,
-        attr,
-        endpoint,
+        attr: attr.attr,
+        mapped,
         pd,
         xrcd,
         cq,
         tag_list,
-        unpolled: 0,
-        users: 0,
+        unpolled: Cell::new(0),
+        users: Cell::new(0),
     });
     srq.count_as_user(1);
     nic.srqs.insert(number, srq);
-    nic.census.add("SRQ");
+    nic.live_objects.add("SRQ");
     Ok(srq)
 }
 
@@ -157,10 +158,12 @@ pub extern "C" fn get_srq_num(srq: Srq, number: &mut u32) -> c_int {
     or_code(require(srq.xrcd.is_some(), libc::EOPNOTSUPP).map(|()| *number = srq.raw.handle))
 }
 
+/// # Safety
+/// `srq` is not used again once it has been destroyed.
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_destroy_srq(srq: Srq) -> c_int {
+pub unsafe extern "C" fn ibv_destroy_srq(srq: Srq) -> c_int {
     or_code(nic::with(|nic| {
-        require(srq.users == 0, libc::EBUSY)?;
+        require(srq.users.get() == 0, libc::EBUSY)?;
         let number = srq.raw.handle;
         if let Some(cq) = srq.cq {
             cq.purge(nic, number);
@@ -169,8 +172,8 @@ pub extern "C" fn ibv_destroy_srq(srq: Srq) -> c_int {
         nic.host.directory.queue(number).store(0, SeqCst);
         nic.srqs.remove(&number);
         nic.queue_numbers.release(number);
-        nic.census.remove("SRQ");
-        // SAFETY: no QP uses it, and the program gives it up.
+        nic.live_objects.remove("SRQ");
+        // SAFETY: no QP uses it, and the caller does not use it again.
         unsafe { srq.free() };
         Ok(())
     }))

@@ -1,26 +1,26 @@
-//! The owner's side of tag matching: list operations, and keeping count of unexpected messages.
+//! The receiver's side of tag matching: list operations, and the count of unexpected messages.
 
 use std::ffi::c_int;
 
-use super::post::{post_list, spans};
+use super::post::{post_list, sg_list};
 use super::srq::Srq;
 use crate::clock;
 use crate::errno::{Result, require};
-use crate::shared::completion::*;
+use crate::shared::cqe::*;
 use crate::shared::tags::Tags;
 use crate::sys::*;
 
-/// How far software may fall behind before unexpected messages ask it to synchronise. mlx5 allows far more, but then
-/// no short test would see a request.
+/// How many unexpected messages software may fall behind before CQEs carry `IBV_WC_TM_SYNC_REQ`. mlx5 allows far more,
+/// but then no short test would see the flag.
 const MAX_LAG: u32 = 16;
 
 pub struct TagList {
     free_slots: Vec<u32>,
     newest_tag: u32,
     max_ops: u32,
-    /// Operations whose places have not been freed, and those of them that no completion stands for yet.
+    /// List operations whose slots have not been freed, and how many of those no CQE accounts for yet.
     unpolled_ops: u32,
-    unreported_ops: u32,
+    unsignalled_ops: u32,
     /// Unexpected messages: how many have been polled, and how many software says that it has seen.
     polled: u32,
     reported: u32,
@@ -28,19 +28,20 @@ pub struct TagList {
 
 impl TagList {
     pub fn new(cap: ibv_tm_cap) -> Self {
-        let (free_slots, max_ops) = ((0..cap.max_num_tags).rev().collect(), cap.max_ops);
+        let free_slots = (0..cap.max_num_tags).rev().collect();
+        let max_ops = cap.max_ops;
         Self {
             free_slots,
             newest_tag: 0,
             max_ops,
             unpolled_ops: 0,
-            unreported_ops: 0,
+            unsignalled_ops: 0,
             polled: 0,
             reported: 0,
         }
     }
 
-    pub fn note_polled(&mut self, completion: &mut Completion) {
+    pub fn note_polled(&mut self, completion: &mut Cqe) {
         match completion.frees {
             FREES_TAG => self.free_slots.push(completion.amount),
             FREES_LIST_OPERATIONS => self.unpolled_ops -= completion.amount,
@@ -54,13 +55,13 @@ impl TagList {
         }
     }
 
-    /// Returns the operation's completion, if it has one.
-    fn apply(&mut self, tags: &Tags, op: &mut ibv_ops_wr) -> Result<Option<Completion>> {
+    /// Applies a list operation, and returns its CQE if it is signalled or failed.
+    fn apply(&mut self, tags: &Tags, op: &mut ibv_ops_wr) -> Result<Option<Cqe>> {
         require(self.unpolled_ops < self.max_ops, libc::ENOMEM)?;
         let (opcode, status) = match op.opcode {
             IBV_WR_TAG_ADD => {
                 let add = op.tm.add;
-                let span = spans(add.sg_list, add.num_sge, 1)?
+                let sge = sg_list(add.sg_list, add.num_sge, 1)?
                     .first()
                     .copied()
                     .unwrap_or_default();
@@ -72,7 +73,7 @@ impl TagList {
                     add.tag,
                     add.mask,
                     add.recv_wr_id,
-                    &span,
+                    &sge,
                 );
                 (IBV_WC_TM_ADD, IBV_WC_SUCCESS)
             }
@@ -93,50 +94,42 @@ impl TagList {
             IBV_WC_TM_SYNC_REQ
         };
         self.unpolled_ops += 1;
-        self.unreported_ops += 1;
-        Ok(
-            (op.flags as u32 & IBV_OPS_SIGNALED != 0 || status != IBV_WC_SUCCESS).then(|| {
-                let (now, wr_id, amount) = (
-                    clock::now(),
-                    op.wr_id,
-                    std::mem::take(&mut self.unreported_ops),
-                );
-                let frees = FREES_LIST_OPERATIONS;
-                Completion {
-                    due: now,
-                    posted: now,
-                    wr_id,
-                    opcode,
-                    status,
-                    flags,
-                    frees,
-                    amount,
-                    ..Completion::default()
-                }
-            }),
-        )
+        self.unsignalled_ops += 1;
+        if op.flags as u32 & IBV_OPS_SIGNALED == 0 && status == IBV_WC_SUCCESS {
+            return Ok(None);
+        }
+        let now = clock::now();
+        Ok(Some(Cqe {
+            due: now,
+            posted: now,
+            wr_id: op.wr_id,
+            opcode,
+            status,
+            flags,
+            frees: FREES_LIST_OPERATIONS,
+            amount: std::mem::take(&mut self.unsignalled_ops),
+            ..Cqe::default()
+        }))
     }
 }
 
 pub extern "C" fn post_srq_ops(
-    mut srq: Srq,
+    srq: Srq,
     first: *mut ibv_ops_wr,
     bad: *mut *const ibv_ops_wr,
 ) -> c_int {
-    let owner = srq;
     post_list(first, bad, |nic, op| {
-        let (Some(tags), Some(list), Some(cq)) =
-            (owner.endpoint.tags(), &mut srq.tag_list, owner.cq)
-        else {
+        let (Some(tags), Some(list), Some(cq)) = (srq.mapped.tags(), &srq.tag_list, srq.cq) else {
             return Err(libc::EINVAL);
         };
         // SAFETY: the list is the program's, and it expects the handle to be written.
         let op = unsafe { &mut *op.cast_mut() };
-        if let Some(completion) = list.apply(&tags, op)? {
+        let completion = list.borrow_mut().apply(&tags, op)?;
+        if let Some(completion) = completion {
             cq.add(
                 nic,
-                Completion {
-                    queue: owner.raw.handle,
+                Cqe {
+                    queue: srq.raw.handle,
                     ..completion
                 },
             );

@@ -1,85 +1,83 @@
-//! The receiving NIC's part: choosing a receive, filling it and completing it.
+//! The responder's work: choosing a receive WR, filling its buffers and writing its CQE.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::route::Route;
-use super::{Attempt, Setback, failed};
+use super::{TransmitError, TransmitResult, failed};
 use crate::fabric::message::{Message, WAKE};
-use crate::fabric::peer::Denied;
+use crate::fabric::peer::AccessError;
 use crate::nic::Nic;
 use crate::report;
 use crate::settings::SETTINGS;
-use crate::shared::completion::*;
-use crate::shared::endpoint::Receive;
-use crate::shared::inbox::Outlet;
-use crate::shared::lane::COMPLETION_RECORD;
-use crate::shared::tags::{Match, Tags};
+use crate::shared::cq::RemoteCq;
+use crate::shared::cq_ring::CQE_RECORD_BYTES;
+use crate::shared::cqe::*;
+use crate::shared::queue::RecvWr;
+use crate::shared::tags::{TagMatch, Tags};
 use crate::sys::*;
 
 pub const GRH_BYTES: usize = size_of::<ibv_grh>();
 
-/// A message on its way into a receive.
+/// A message to be delivered into a receive WR.
 pub struct Arrival<'a> {
-    /// Filled in with all that the sender knows.
-    pub completion: Completion,
+    /// The receiver's CQE, with the fields that the sender knows.
+    pub completion: Cqe,
     pub bytes: &'a [u8],
-    /// The length that the sender posted, which is what faults go by.
+    /// The length that the sender posted, which a fault's `len=` is compared with.
     pub posted_len: usize,
     /// Makes the receive fail with this status.
     pub forced_error: Option<ibv_wc_status>,
 }
 
-/// Succeeds if a receive could be completed now.
-pub fn check_room(route: &Route) -> Attempt<&Outlet> {
-    let outlet = route.outlet.as_deref().ok_or(Setback::NoReceive)?;
+/// Returns the peer's CQ if this sender's ring there has room for a message's CQEs.
+pub fn check_room(route: &Route) -> TransmitResult<&RemoteCq> {
+    let remote_cq = route.remote_cq.as_deref().ok_or(TransmitError::Rnr)?;
     // A tagged message may complete twice.
-    if outlet.lane.has_room(2 * COMPLETION_RECORD) {
-        Ok(outlet)
+    if remote_cq.ring.has_room(2 * CQE_RECORD_BYTES) {
+        Ok(remote_cq)
     } else {
-        Err(Setback::Busy)
+        Err(TransmitError::Busy)
     }
 }
 
-pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> Attempt {
-    let outlet = check_room(route)?;
-    let shared = route.receives_num != route.qp_num;
+pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> TransmitResult {
+    let remote_cq = check_room(route)?;
+    let shared = route.recv_queue_num != route.qp_num;
     arrival.completion.qp_num = route.qp_num;
-    arrival.completion.queue = route.receives_num;
+    arrival.completion.queue = route.recv_queue_num;
     arrival.completion.frees = if shared {
         FREES_SRQ_RECEIVE
     } else {
         FREES_RECEIVE
     };
-    let receive = match route.receives.tags() {
+    let receive = match route.recv_queue.tags() {
         Some(tags) if arrival.completion.opcode == IBV_WC_RECV => {
             match_tag(route, &tags, &mut arrival)?
         }
-        _ => route.receives.take().ok_or(Setback::NoReceive)?,
+        _ => route.recv_queue.take().ok_or(TransmitError::Rnr)?,
     };
 
-    let mut completion = Completion {
+    let mut completion = Cqe {
         wr_id: receive.wr_id,
         ..arrival.completion
     };
-    let injected = route
-        .peer
-        .host
-        .directory
-        .receive_fault(arrival.posted_len)
-        .inspect(|_| {
-            report::note("fault recv-error struck a message");
-        });
-    (completion.status, completion.vendor_err) =
-        match injected.or(arrival.forced_error.map(|status| (status, 0))) {
-            Some(error) => error,
-            None => (fill(nic, route, &receive, arrival.bytes)?, 0),
-        };
-
+    let injected = route.peer.host.directory.receive_fault(arrival.posted_len);
+    if injected.is_some() {
+        report::note("fault recv-error struck a message");
+    }
+    if let Some((status, vendor_err)) = injected {
+        completion.status = status;
+        completion.vendor_err = vendor_err;
+    } else if let Some(status) = arrival.forced_error {
+        completion.status = status;
+    } else {
+        completion.status = fill(nic, route, &receive, arrival.bytes)?;
+    }
     let matched = completion.flags & IBV_WC_TM_MATCH != 0 && completion.status == IBV_WC_SUCCESS;
     if matched && arrival.posted_len > SETTINGS.profile.mtu_bytes() {
-        // The first packet settles the match, and the last one the data.
+        // A match longer than the MTU completes twice: once for the match, and once when the data is valid.
         let flags = completion.flags & !IBV_WC_TM_DATA_VALID;
-        outlet.lane.write_completion(&Completion {
+        remote_cq.ring.write_completion(&Cqe {
             flags,
             frees: FREES_NOTHING,
             byte_len: 0,
@@ -87,13 +85,13 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> Attempt {
         });
         completion.flags &= !IBV_WC_TM_MATCH;
     }
-    outlet.lane.write_completion(&completion);
-    if outlet.ring() {
+    remote_cq.ring.write_completion(&completion);
+    if remote_cq.publish() {
         nic.fabric
-            .send(route.peer.link, Message::new(WAKE, outlet.inbox.offset));
+            .send(route.peer.link, Message::new(WAKE, remote_cq.header.offset));
     }
     if completion.status != IBV_WC_SUCCESS {
-        route.break_peer(nic);
+        route.fail_remote_qp(nic);
         return failed(if completion.status == IBV_WC_LOC_LEN_ERR {
             IBV_WC_REM_INV_REQ_ERR
         } else {
@@ -104,26 +102,26 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> Attempt {
 }
 
 /// Copies a message into a receive, and returns the receive's status.
-fn fill(nic: &Nic, route: &Route, receive: &Receive, bytes: &[u8]) -> Attempt<ibv_wc_status> {
+fn fill(nic: &Nic, route: &Route, receive: &RecvWr, bytes: &[u8]) -> TransmitResult<ibv_wc_status> {
     let Some(parts) = receive.scatter(bytes) else {
         return Ok(IBV_WC_LOC_LEN_ERR);
     };
-    let domain = route.receives.domain.load(Relaxed);
-    for (span, part) in parts {
+    let domain = route.recv_queue.domain.load(Relaxed);
+    for (sge, part) in parts {
         match route
             .peer
-            .write(&nic.host, &span, domain, IBV_ACCESS_LOCAL_WRITE, part)
+            .write(&nic.host, &sge, domain, IBV_ACCESS_LOCAL_WRITE, part)
         {
             Ok(()) => {}
-            Err(Denied::Key) => return Ok(IBV_WC_LOC_PROT_ERR),
-            Err(Denied::Gone) => return Err(Setback::NoAnswer),
+            Err(AccessError::Protection) => return Ok(IBV_WC_LOC_PROT_ERR),
+            Err(AccessError::PeerExited) => return Err(TransmitError::NoAck),
         }
     }
     Ok(IBV_WC_SUCCESS)
 }
 
-/// Chooses the receive on a tag-matching SRQ. A match lands without its header; anything else lands whole.
-fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> Attempt<Receive> {
+/// Chooses the receive WR on a tag-matching SRQ. A matched message is delivered without its header, any other with it.
+fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> TransmitResult<RecvWr> {
     let completion = &mut arrival.completion;
     let tagged = |opcode: u8| [IBV_TMH_EAGER, IBV_TMH_RNDV].contains(&opcode.into());
     let Some((header, payload)) = arrival
@@ -132,27 +130,31 @@ fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> Attempt<Recei
         .filter(|(header, _)| tagged(header[0]))
     else {
         completion.opcode = IBV_WC_TM_NO_TAG;
-        return route.receives.take().ok_or(Setback::NoReceive);
+        return route.recv_queue.take().ok_or(TransmitError::Rnr);
     };
     if u32::from(header[0]) == IBV_TMH_RNDV {
         report::abort("a rendezvous message was sent, and only eager tag matching is emulated");
     }
     let fields = u128::from_be_bytes(*header);
-    (completion.opcode, completion.tag, completion.app_ctx) =
-        (IBV_WC_TM_RECV, fields as u64, (fields >> 64) as u32);
-    match tags.find(completion.tag, route.receives.has_receive()) {
-        Match::Expected { slot, receive } => {
+    completion.opcode = IBV_WC_TM_RECV;
+    completion.tag = fields as u64;
+    completion.app_ctx = (fields >> 64) as u32;
+    match tags.find(completion.tag, route.recv_queue.has_receive()) {
+        TagMatch::Expected { slot, receive } => {
             completion.flags |= IBV_WC_TM_MATCH | IBV_WC_TM_DATA_VALID;
-            (completion.frees, completion.amount, completion.byte_len) =
-                (FREES_TAG, slot, payload.len() as u32);
+            completion.frees = FREES_TAG;
+            completion.amount = slot;
+            completion.byte_len = payload.len() as u32;
             arrival.bytes = payload;
             Ok(receive)
         }
-        Match::Unexpected => route
-            .receives
-            .take()
-            .ok_or(Setback::NoReceive)
-            .inspect_err(|_| tags.uncount()),
-        Match::NoRoom => Err(Setback::NoReceive),
+        TagMatch::Unexpected => {
+            let receive = route.recv_queue.take();
+            if receive.is_none() {
+                tags.uncount();
+            }
+            receive.ok_or(TransmitError::Rnr)
+        }
+        TagMatch::NoRoom => Err(TransmitError::Rnr),
     }
 }

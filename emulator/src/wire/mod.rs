@@ -1,28 +1,30 @@
-//! Carries out work requests: [`queue`] keeps them in order, [`transmit`] does one, over a [`route`], and [`deliver`]
-//! puts a message into one of the peer's receives. [`express`] is the `null` profile's short cut past all of those.
+//! Executes send WRs: [`queue`] keeps them in order, [`transmit`] sends one over a [`route`], and [`deliver`] puts a
+//! message into one of the peer's receive WRs. [`express`] is the `null` profile's fast path, which bypasses them.
 
 pub mod deliver;
 pub mod express;
 pub mod queue;
-pub mod request;
 pub mod route;
+pub mod send_wr;
 pub mod transmit;
 
 use crate::sys::ibv_wc_status;
 
-/// Why a request has not succeeded.
+/// Why an attempt to transmit a WR did not succeed.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Setback {
-    /// The emulator is not ready, which no program should notice.
+pub enum TransmitError {
+    /// The emulator itself is not ready. The WR is retried without limit, and the program sees no error.
     Busy,
-    NoReceive,
-    NoAnswer,
-    /// A status and a vendor code.
+    /// The peer has no receive WR posted (receiver not ready).
+    Rnr,
+    /// The peer does not respond, so the WR is subject to the ACK timeout.
+    NoAck,
+    /// The WR completes with this status and vendor error.
     Failed(ibv_wc_status, u32),
 }
 
-pub type Attempt<T = ()> = Result<T, Setback>;
+pub type TransmitResult<T = ()> = Result<T, TransmitError>;
 
-pub fn failed<T>(status: ibv_wc_status) -> Attempt<T> {
-    Err(Setback::Failed(status, 0))
+pub fn failed<T>(status: ibv_wc_status) -> TransmitResult<T> {
+    Err(TransmitError::Failed(status, 0))
 }

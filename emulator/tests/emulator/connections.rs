@@ -1,14 +1,15 @@
 //! rdma_cm, and the lifetimes of objects.
 
-use crate::rig::*;
 use crate::scenario::{passes, reports};
+use crate::support::*;
 use crate::sys::*;
 
 #[test]
 fn only_loopback_addresses_are_on_the_device() {
     passes("", || {
         assert_eq!(Id::new(RC).bind("192.0.2.1:0"), Err(libc::ENODEV));
-        let (near, far) = (Id::new(RC), Id::new(RC));
+        let near = Id::new(RC);
+        let far = Id::new(RC);
         near.bind("127.1.2.3:0").unwrap();
         assert!(!near.raw().verbs.is_null());
         assert_ne!(
@@ -32,7 +33,7 @@ fn one_listener_serves_both_families_and_holds_its_port() {
             Err(libc::EADDRINUSE)
         );
         for (address, family) in [("127.0.0.9", libc::AF_INET), ("::1", libc::AF_INET6)] {
-            End::dialling(Plan { address, ..RC });
+            Endpoint::connecting(Config { address, ..RC });
             let peer = listener.next_request().raw().route.addr.__bindgen_anon_2;
             assert_eq!(c!(peer.dst_addr.sa_family), family as u16);
         }
@@ -44,10 +45,10 @@ fn private_data_is_padded_except_on_iwarp() {
     for (profile, lengths) in [("mlx5", [56, 196]), ("iwarp", [3, 3])] {
         passes(profile, || {
             let listener = Id::listening(RC);
-            let client = End::new(Id::new(RC).resolve(RC), RC);
+            let client = Endpoint::new(Id::new(RC).resolve(RC), RC);
             assert_eq!(client.id.connect(RC, b"ask"), 0);
             let request = listener.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
-            End::new(Id(request.raw.id), RC).id.accept(RC, b"yes");
+            Endpoint::new(Id(request.raw.id), RC).id.accept(RC, b"yes");
             let reply = client.id.expect(RDMA_CM_EVENT_ESTABLISHED);
             assert_eq!(
                 [&request.private[..3], &reply.private[..3]],
@@ -76,10 +77,11 @@ fn refusals_look_as_they_do_on_each_network() {
             [-libc::ECONNREFUSED; 2],
         ),
     ];
-    for (profile, plan, kind, statuses) in cases {
+    for (profile, config, kind, statuses) in cases {
         passes(profile, || {
-            let nobody = End::dialling(plan).id.expect(kind);
-            let (listener, client) = (Id::listening(plan), End::dialling(plan));
+            let nobody = Endpoint::connecting(config).id.expect(kind);
+            let listener = Id::listening(config);
+            let client = Endpoint::connecting(config);
             assert_eq!(
                 c!(rdma_reject(
                     listener.next_request().0,
@@ -99,14 +101,14 @@ fn refusals_look_as_they_do_on_each_network() {
 fn only_its_own_disconnect_flushes_a_qp() {
     passes("", || {
         let (client, server) = pair(RC);
-        server.expect_messages(2, 64);
+        server.post_receives(2, 64);
         assert_eq!(c!(rdma_disconnect(client.id.0)), 0);
         client.id.expect(RDMA_CM_EVENT_DISCONNECTED);
         server.id.expect(RDMA_CM_EVENT_DISCONNECTED);
-        assert!(server.receives.poll().is_none());
+        assert!(server.recv_cq.poll().is_none());
         assert_eq!(c!(rdma_disconnect(server.id.0)), 0);
         assert_eq!(
-            [(); 2].map(|()| server.receives.outcome()),
+            [(); 2].map(|()| server.recv_cq.next_status()),
             [0, 1].map(|wr_id| (wr_id, IBV_WC_WR_FLUSH_ERR))
         );
     });
@@ -115,15 +117,15 @@ fn only_its_own_disconnect_flushes_a_qp() {
 #[test]
 fn objects_in_use_cannot_be_destroyed() {
     passes("", || {
-        let (_, server) = pair(Plan {
+        let (_, server) = pair(Config {
             channel: true,
-            receives: Receives::Shared,
+            recv_queue: RecvQueue::Srq,
             ..RC
         });
         assert_eq!(c!(ibv_destroy_srq(server.srq)), libc::EBUSY);
-        assert_eq!(c!(ibv_destroy_cq(server.sends.0)), libc::EBUSY);
+        assert_eq!(c!(ibv_destroy_cq(server.send_cq.0)), libc::EBUSY);
         assert_eq!(
-            c!(ibv_destroy_comp_channel((*server.sends.0).channel)),
+            c!(ibv_destroy_comp_channel((*server.send_cq.0).channel)),
             libc::EBUSY
         );
         assert_eq!(c!(ibv_dealloc_pd(server.pd)), libc::EBUSY);
@@ -138,9 +140,9 @@ fn leaks_are_reported_at_exit() {
         || pair(RC).0.destroy(),
     );
     reports("LEAKS=1", "no leaks", || {
-        <[End; 2]>::from(pair_with_message(RC))
+        <[Endpoint; 2]>::from(pair_with_message(RC))
             .into_iter()
-            .for_each(End::destroy)
+            .for_each(Endpoint::destroy)
     });
 }
 
@@ -154,7 +156,7 @@ fn the_locked_memory_limit_can_be_enforced() {
         };
         assert_eq!(c!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit)), 0);
         assert_eq!(
-            (End::without_qp(id, RC).mr.is_null(), errno()),
+            (Endpoint::without_qp(id, RC).mr.is_null(), errno()),
             (true, libc::ENOMEM)
         );
     });

@@ -35,7 +35,7 @@ fn start(command_line: &str, fabric: &str, settings: &str) -> Child {
         .unwrap()
 }
 
-/// Everything that it printed, once it has succeeded.
+/// Waits for the program to succeed, and returns all of its output.
 fn finish(child: Child) -> String {
     let output = child.wait_with_output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
@@ -51,18 +51,16 @@ fn has_line(table: &str, parts: [&str; 2]) -> bool {
 }
 
 /// Runs a server and then a client, each of which must print `expected`.
-fn converse(settings: &str, server: &str, client: &str, expected: &str) {
+fn run_server_and_client(settings: &str, server: &str, client: &str, expected: &str) {
     if !is_installed(server) || !is_installed(client) {
         return;
     }
-    let (fabric, tcp_port) = (
-        new_fabric(),
-        TcpListener::bind("127.0.0.1:0")
-            .unwrap()
-            .local_addr()
-            .unwrap()
-            .port(),
-    );
+    let fabric = new_fabric();
+    let tcp_port = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port();
     let start = |command_line: &str| {
         start(
             &command_line.replace("TCP_PORT", &tcp_port.to_string()),
@@ -89,14 +87,14 @@ fn converse(settings: &str, server: &str, client: &str, expected: &str) {
 #[test]
 fn ucmatose() {
     for profile in ["mlx5", "irdma", "null"] {
-        converse(
+        run_server_and_client(
             &format!("{profile} LEAKS=1"),
             "ucmatose -c 8 -m",
             "ucmatose -c 8 -m -s 127.0.0.1",
             "no leaks",
         );
     }
-    converse(
+    run_server_and_client(
         "mlx4",
         "ucmatose -f ipv6 -b ::1",
         "ucmatose -f ipv6 -s ::1",
@@ -106,7 +104,7 @@ fn ucmatose() {
 
 #[test]
 fn udaddy() {
-    converse(
+    run_server_and_client(
         "",
         "udaddy -c 3",
         "udaddy -c 3 -s 127.0.0.1",
@@ -117,7 +115,7 @@ fn udaddy() {
 #[test]
 fn rping() {
     for profile in ["mlx5", "iwarp"] {
-        converse(
+        run_server_and_client(
             profile,
             "rping -s -a 127.0.0.1 -C 5 -vV",
             "rping -c -a 127.0.0.1 -C 5 -vV",
@@ -128,7 +126,7 @@ fn rping() {
 
 #[test]
 fn rdma_xclient_and_xserver() {
-    converse("", "rdma_xserver -c x", "rdma_xclient -c x", "end 0");
+    run_server_and_client("", "rdma_xserver -c x", "rdma_xclient -c x", "end 0");
 }
 
 #[test]
@@ -151,7 +149,7 @@ fn ibv_devinfo() {
 #[test]
 fn ibv_rc_pingpong_with_timestamps() {
     let server = "ibv_rc_pingpong -t -n 100 -p TCP_PORT";
-    converse(
+    run_server_and_client(
         "POST_IN_BATCH=1",
         server,
         &format!("{server} 127.0.0.1"),
@@ -159,12 +157,12 @@ fn ibv_rc_pingpong_with_timestamps() {
     );
 }
 
-/// Its server tells its client to connect, and only then listens.
+/// perftest's server tells its client to connect before it listens, so the client must wait for the listener.
 const FOR_PERFTEST: &str = "LISTENER_WAIT_MS=30000";
 
 #[test]
 fn ib_send_lat() {
-    converse(
+    run_server_and_client(
         FOR_PERFTEST,
         "ib_send_lat -R -F -n 200",
         "ib_send_lat -R -F -n 200 127.0.0.1",
@@ -176,7 +174,7 @@ fn ib_send_lat() {
 fn ib_send_bw() {
     for profile in ["mlx5", "null"] {
         let server = "ib_send_bw -R -F -s 64 -Q 1 -n 30000";
-        converse(
+        run_server_and_client(
             &format!("{profile} {FOR_PERFTEST}"),
             server,
             &format!("{server} 127.0.0.1"),

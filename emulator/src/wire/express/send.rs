@@ -1,58 +1,59 @@
 //! Posting sends.
 
+use std::cell::{Cell, OnceCell};
 use std::ffi::c_int;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::hold_off;
-use crate::shared::lane::{Lane, MAX_CARRIED, Record, SHELVED, record_len};
+use super::spin;
+use crate::shared::cq_ring::{CACHED_LENGTHS, CqRing, MAX_RECORD_PAYLOAD, Record, record_len};
 use crate::sys::*;
 use crate::verbs::post;
 use crate::verbs::qp::Qp;
-use crate::wire::request::{Operation, Request};
 use crate::wire::route::Route;
-use crate::wire::{Attempt, Setback};
+use crate::wire::send_wr::{Operation, SendWr};
+use crate::wire::{TransmitError, TransmitResult};
 
-/// Payloads that two comparisons cover.
+/// Payload lengths that are compared without a loop.
 const SHORT: std::ops::RangeInclusive<u32> = 32..=64;
 
-/// A QP's part.
+/// A QP's state for the express path.
 #[repr(C)]
-pub struct Sender {
-    /// The lane of `route`, while nothing is waiting to go ahead of a new send; otherwise null.
-    lane: *const Lane,
-    /// How many of the peer's receives have been used, and how many it had posted at the last look.
-    taken: u32,
-    posted: u32,
+pub struct ExpressQp {
+    /// The ring of `route`, or null while an earlier WR is waiting.
+    ring: Cell<*const CqRing>,
+    /// How many of the peer's receive WRs have been consumed, and how many it had posted when last read.
+    taken: Cell<u32>,
+    posted: Cell<u32>,
     own_qp: u32,
-    remote_qp: u32,
+    remote_qp: Cell<u32>,
     /// `IBV_SEND_SIGNALED` if every send is.
     forced_flags: u32,
     pub eligible: bool,
-    route: Option<Rc<Route>>,
+    route: OnceCell<Rc<Route>>,
 }
 
-impl Sender {
+impl ExpressQp {
     pub fn new(own_qp: u32, eligible: bool, signal_all: bool) -> Self {
         let forced_flags = if signal_all { IBV_SEND_SIGNALED } else { 0 };
         Self {
-            lane: std::ptr::null(),
-            taken: 0,
-            posted: 0,
+            ring: Cell::new(std::ptr::null()),
+            taken: Cell::new(0),
+            posted: Cell::new(0),
             own_qp,
-            remote_qp: 0,
+            remote_qp: Cell::new(0),
             forced_flags,
             eligible,
-            route: None,
+            route: OnceCell::new(),
         }
     }
 }
 
-/// Split by how common a request is, so that the commonest saves no registers and takes no branch.
+/// The work is split among functions so that the commonest case, one cached payload, saves no registers.
 pub extern "C" fn post_send(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
-    match open_lane(qp) {
-        Some(lane) if wr.next.is_null() && repeat(qp, lane, wr, SHORT) => {
-            lane.publish();
+    match open_ring(qp) {
+        Some(ring) if wr.next.is_null() && repeat(qp, ring, wr, SHORT) => {
+            ring.publish();
             complete_if_signalled(qp, wr);
             0
         }
@@ -61,30 +62,27 @@ pub extern "C" fn post_send(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_
 }
 
 #[inline(always)]
-fn open_lane<'a>(qp: Qp) -> Option<&'a Lane> {
-    // SAFETY: `route` keeps the lane alive.
-    unsafe { qp.express.lane.as_ref() }.filter(|_| !qp.has_failed())
+fn open_ring<'a>(qp: Qp) -> Option<&'a CqRing> {
+    // SAFETY: `route` is set only once, and keeps the ring alive as long as the QP.
+    let ring = unsafe { qp.express.ring.get().as_ref() };
+    if qp.has_failed() { None } else { ring }
 }
 
-/// Sends a payload of one of these lengths that is on the lane's shelf already, if nothing is in its way. Says whether it did.
+/// Sends a WR if its length is in `lengths`, its payload is cached, and the peer has room. Returns whether it did.
 #[inline(always)]
-fn repeat(
-    mut qp: Qp,
-    lane: &Lane,
-    wr: &ibv_send_wr,
-    lengths: std::ops::RangeInclusive<u32>,
-) -> bool {
-    let taken = qp.express.taken;
-    if wr.num_sge != 1 || wr.opcode != IBV_WR_SEND || taken == qp.express.posted {
+fn repeat(qp: Qp, ring: &CqRing, wr: &ibv_send_wr, lengths: std::ops::RangeInclusive<u32>) -> bool {
+    let taken = qp.express.taken.get();
+    if wr.num_sge != 1 || wr.opcode != IBV_WR_SEND || taken == qp.express.posted.get() {
         return false;
     }
     // SAFETY: the list has one entry, and the program says that this is its buffer.
     let is_sent = unsafe {
         let ibv_sge { addr, length, .. } = *wr.sg_list;
-        lengths.contains(&length) && lane.repeat(qp.express.remote_qp, addr as *const u8, length)
+        lengths.contains(&length)
+            && ring.repeat(qp.express.remote_qp.get(), addr as *const u8, length)
     };
     if is_sent {
-        qp.express.taken = taken.wrapping_add(1);
+        qp.express.taken.set(taken.wrapping_add(1));
     }
     is_sent
 }
@@ -92,24 +90,24 @@ fn repeat(
 #[inline(always)]
 fn complete_if_signalled(qp: Qp, wr: &ibv_send_wr) {
     if (wr.send_flags | qp.express.forced_flags) & IBV_SEND_SIGNALED != 0 {
-        // SAFETY: only a QP with a send CQ gets a lane.
-        let mut cq = unsafe { qp.send_cq.unwrap_unchecked() };
+        // SAFETY: only a QP with a send CQ gets a ring.
+        let cq = unsafe { qp.send_cq.unwrap_unchecked() };
         cq.express
-            .sent
+            .send_cqes
             .add(wr.wr_id, qp.express.own_qp, IBV_WC_SEND);
     }
 }
 
 #[inline(never)]
 extern "C" fn post_repeats(qp: Qp, mut wr: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
-    let Some(lane) = open_lane(qp) else {
+    let Some(ring) = open_ring(qp) else {
         return post::post_send(qp, wr, bad);
     };
-    while repeat(qp, lane, wr, SHORT) || repeat(qp, lane, wr, SHELVED) {
+    while repeat(qp, ring, wr, SHORT) || repeat(qp, ring, wr, CACHED_LENGTHS) {
         complete_if_signalled(qp, wr);
-        // SAFETY: the list is the program's.
+        // SAFETY: the program passes a valid list of WRs.
         let Some(next) = (unsafe { wr.next.as_ref() }) else {
-            lane.publish();
+            ring.publish();
             return 0;
         };
         wr = next;
@@ -119,15 +117,15 @@ extern "C" fn post_repeats(qp: Qp, mut wr: &ibv_send_wr, bad: *mut *const ibv_se
 
 #[inline(never)]
 extern "C" fn post_small_sends(
-    mut qp: Qp,
+    qp: Qp,
     mut wr: &ibv_send_wr,
     bad: *mut *const ibv_send_wr,
 ) -> c_int {
-    let Some(lane) = open_lane(qp) else {
+    let Some(ring) = open_ring(qp) else {
         return post::post_send(qp, wr, bad);
     };
     loop {
-        let span = match wr.num_sge {
+        let sge = match wr.num_sge {
             // SAFETY: the list has one entry.
             1 => unsafe { *wr.sg_list },
             0 => ibv_sge::default(),
@@ -139,41 +137,41 @@ extern "C" fn post_small_sends(
             IBV_WR_SEND_WITH_IMM => Some(unsafe { wr.__bindgen_anon_1.imm_data }),
             _ => break,
         };
-        let has_receive = qp.express.taken != qp.express.posted;
-        if span.length > MAX_CARRIED || !has_receive || !lane.fits(record_len(span.length)) {
-            lane.publish();
+        let has_receive = qp.express.taken.get() != qp.express.posted.get();
+        if sge.length > MAX_RECORD_PAYLOAD || !has_receive || !ring.fits(record_len(sge.length)) {
+            ring.publish();
             return wait_and_post(qp, wr, bad);
         }
-        qp.express.taken = qp.express.taken.wrapping_add(1);
+        qp.express.taken.update(|n| n.wrapping_add(1));
         complete_if_signalled(qp, wr);
         // SAFETY: it fits, and the program says that this is its buffer.
         unsafe {
-            lane.write(
-                Record::new(qp.express.remote_qp, span.length, imm),
-                span.addr as *const u8,
+            ring.write(
+                Record::new(qp.express.remote_qp.get(), sge.length, imm),
+                sge.addr as *const u8,
             )
         };
-        // SAFETY: the list is the program's.
+        // SAFETY: the program passes a valid list of WRs.
         let Some(next) = (unsafe { wr.next.as_ref() }) else {
-            lane.publish();
+            ring.publish();
             return 0;
         };
         wr = next;
     }
-    lane.publish();
+    ring.publish();
     post::post_send(qp, wr, bad)
 }
 
 #[cold]
 #[inline(never)]
 extern "C" fn wait_and_post(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
-    // SAFETY: `post_send` has seen that the list has this entry.
     let len = if wr.num_sge == 1 {
+        // SAFETY: `post_send` has seen that the list has this entry.
         unsafe { (*wr.sg_list).length }
     } else {
         0
     };
-    let ready = len <= MAX_CARRIED && wait_for_room(qp, len).is_ok();
+    let ready = len <= MAX_RECORD_PAYLOAD && wait_for_room(qp, len).is_ok();
     if ready {
         post_send(qp, wr, bad)
     } else {
@@ -181,77 +179,83 @@ extern "C" fn wait_and_post(qp: Qp, wr: &ibv_send_wr, bad: *mut *const ibv_send_
     }
 }
 
-/// Looks at the peer's counters, for some microseconds if need be: that costs less than queueing the send.
-fn wait_for_room(mut qp: Qp, len: u32) -> Attempt {
-    let (Some(route), Some(mut cq)) = (qp.express.route.clone(), qp.send_cq) else {
-        return Err(Setback::Busy);
+/// Spins for a few microseconds until the peer has a receive WR and ring space, which is cheaper than queueing.
+fn wait_for_room(qp: Qp, len: u32) -> TransmitResult {
+    let (Some(route), Some(cq)) = (qp.express.route.get(), qp.send_cq) else {
+        return Err(TransmitError::Busy);
     };
-    let mut setback = Setback::Busy;
-    for _ in 0..if cq.express.impatient { 1 } else { 50 } {
-        if qp.express.taken == qp.express.posted {
-            qp.express.posted = route.qp.posted.0.load(Acquire);
+    let mut error = TransmitError::Busy;
+    for _ in 0..if cq.express.skip_spinning.get() {
+        1
+    } else {
+        50
+    } {
+        if qp.express.taken.get() == qp.express.posted.get() {
+            qp.express.posted.set(route.qp.posted.0.load(Acquire));
         }
         if route.qp.is_destroyed() {
-            qp.express.posted = qp.express.taken;
-            return Err(Setback::NoAnswer);
+            qp.express.posted.set(qp.express.taken.get());
+            return Err(TransmitError::NoAck);
         }
-        let lane_has_room = route
-            .outlet
+        let ring_has_room = route
+            .remote_cq
             .as_ref()
-            .is_some_and(|outlet| outlet.lane.has_room(record_len(len)));
-        setback = if qp.express.taken == qp.express.posted {
-            Setback::NoReceive
+            .is_some_and(|remote_cq| remote_cq.ring.has_room(record_len(len)));
+        error = if qp.express.taken.get() == qp.express.posted.get() {
+            TransmitError::Rnr
         } else {
-            Setback::Busy
+            TransmitError::Busy
         };
-        if setback == Setback::Busy && lane_has_room {
-            cq.express.impatient = false;
+        if error == TransmitError::Busy && ring_has_room {
+            cq.express.skip_spinning.set(false);
             return Ok(());
         }
-        if !cq.express.impatient {
-            hold_off(20);
+        if !cq.express.skip_spinning.get() {
+            spin(20);
         }
     }
-    cq.express.impatient = true;
-    Err(setback)
+    cq.express.skip_spinning.set(true);
+    Err(error)
 }
 
-/// Sends a request that came the ordinary way, if it is a small send. Otherwise gets the peer's counter ready for it.
-pub fn transmit(mut qp: Qp, route: &Rc<Route>, request: &Request) -> Option<Attempt> {
-    if qp.express.route.is_none() {
-        (qp.express.route, qp.express.remote_qp) = (Some(route.clone()), route.qp_num);
-    }
-    if !matches!(request.operation, Operation::Send) || request.len > MAX_CARRIED {
-        route.qp.taken.store(qp.express.taken, Release);
+/// Sends a queued WR through the ring if it is a small send. For any other, publishes `taken` and returns `None`.
+pub fn transmit(qp: Qp, route: &Rc<Route>, wr: &SendWr) -> Option<TransmitResult> {
+    qp.express.route.get_or_init(|| {
+        qp.express.remote_qp.set(route.qp_num);
+        route.clone()
+    });
+    if !matches!(wr.operation, Operation::Send) || wr.len > MAX_RECORD_PAYLOAD {
+        route.qp.taken.store(qp.express.taken.get(), Release);
         return None;
     }
-    let lane = &route.outlet.as_ref()?.lane;
-    Some(wait_for_room(qp, request.len).map(|()| {
-        let record = Record::new(route.qp_num, request.len, request.imm);
+    let ring = &route.remote_cq.as_ref()?.ring;
+    Some(wait_for_room(qp, wr.len).map(|()| {
+        let record = Record::new(route.qp_num, wr.len, wr.imm);
         // SAFETY: it fits, and the payload has that length.
-        unsafe { lane.write(record, request.bytes().as_ptr()) };
-        lane.publish();
-        qp.express.taken = qp.express.taken.wrapping_add(1);
+        unsafe { ring.write(record, wr.bytes().as_ptr()) };
+        ring.publish();
+        qp.express.taken.update(|n| n.wrapping_add(1));
     }))
 }
 
-/// Catches up with any receive that a request took the ordinary way.
-pub fn resume(mut qp: Qp, route: &Route) {
+/// Rereads `taken` after a WR has gone by the ordinary path, which may have consumed a receive.
+pub fn resume(qp: Qp, route: &Route) {
     let taken = route.qp.taken.load(Acquire);
-    (qp.express.taken, qp.express.posted) = (taken, taken);
+    qp.express.taken.set(taken);
+    qp.express.posted.set(taken);
 }
 
-pub fn suspend(mut qp: Qp) {
-    qp.express.lane = std::ptr::null();
+pub fn suspend(qp: Qp) {
+    qp.express.ring.set(std::ptr::null());
 }
 
-pub fn reopen(mut qp: Qp) {
-    if let Some(outlet) = qp
+pub fn reopen(qp: Qp) {
+    if let Some(remote_cq) = qp
         .express
         .route
-        .as_ref()
-        .and_then(|route| route.outlet.as_ref())
+        .get()
+        .and_then(|route| route.remote_cq.as_ref())
     {
-        qp.express.lane = &raw const outlet.lane;
+        qp.express.ring.set(&raw const remote_cq.ring);
     }
 }

@@ -1,21 +1,21 @@
-//! A send work request, checked and copied so that it can wait its turn.
+//! A send WR, validated and copied so that it can be queued.
 
 use std::borrow::Cow;
 
-use super::Setback;
+use super::TransmitError;
 use super::route::Destination;
 use crate::errno::{Result, require};
-use crate::fault::{self, Fault, Kind};
+use crate::fault::{self, Fault, FaultKind};
 use crate::profile::MAX_MESSAGE;
 use crate::settings::SETTINGS;
-use crate::shared::endpoint::Spans;
+use crate::shared::queue::SgList;
 use crate::sys::*;
 use crate::verbs::address::Ah;
-use crate::verbs::post::spans;
+use crate::verbs::post::sg_list;
 use crate::verbs::qp::Qp;
 
 pub enum Payload {
-    Registered(Spans),
+    Registered(SgList),
     Inline(Vec<u8>),
 }
 
@@ -28,7 +28,7 @@ pub enum Operation {
     CompareSwap(u64, u64),
 }
 
-pub struct Request {
+pub struct SendWr {
     pub wr_id: u64,
     pub operation: Operation,
     pub signalled: bool,
@@ -36,16 +36,16 @@ pub struct Request {
     pub payload: Payload,
     pub len: u32,
     pub destination: Destination,
-    /// The peer's memory, for writes, reads and atomics.
+    /// The remote address, length and rkey (in `lkey`) of a write, read or atomic.
     pub remote: ibv_sge,
-    pub faults: Faults,
-    /// What it is waiting for, and since when.
-    pub waiting: Option<(Setback, u64)>,
+    pub faults: WrFaults,
+    /// Why the WR is waiting, and since when.
+    pub waiting: Option<(TransmitError, u64)>,
 }
 
-/// The faults that were drawn for one request when it was posted.
+/// The faults that a WR triggered when it was posted.
 #[derive(Default)]
-pub struct Faults {
+pub struct WrFaults {
     pub error: Option<&'static Fault>,
     pub corrupt: Option<&'static Fault>,
     pub drop: bool,
@@ -53,22 +53,22 @@ pub struct Faults {
     pub swap: bool,
 }
 
-impl Request {
+impl SendWr {
     pub fn new(qp: Qp, wr: &ibv_send_wr) -> Result<Self> {
         let profile = &SETTINGS.profile;
-        let list = spans(wr.sg_list, wr.num_sge, qp.cap.max_send_sge)?;
-        let len = list.iter().map(|span| u64::from(span.length)).sum::<u64>();
+        let list = sg_list(wr.sg_list, wr.num_sge, qp.cap.max_send_sge)?;
+        let len = list.iter().map(|sge| u64::from(sge.length)).sum::<u64>();
         require(len <= MAX_MESSAGE.into(), libc::EINVAL)?;
         let len = len as u32;
         let (operation, imm, remote) = operation(wr, len)?;
-        let datagram = qp.raw.qp_type == IBV_QPT_UD;
+        let datagram = qp.raw.qp_type() == IBV_QPT_UD;
         let outbound = matches!(operation, Operation::Send | Operation::Write);
         let supported = match operation {
             Operation::Send => true,
             _ if datagram => false,
             Operation::Write => true,
-            Operation::Read => qp.attr.max_rd_atomic > 0,
-            _ => qp.attr.max_rd_atomic > 0 && profile.atomics && len == 8,
+            Operation::Read => qp.attr.borrow().max_rd_atomic > 0,
+            _ => qp.attr.borrow().max_rd_atomic > 0 && profile.atomics && len == 8,
         };
         require(
             supported && !(imm.is_some() && profile.is_iwarp()),
@@ -84,7 +84,8 @@ impl Request {
             }))
         };
         let signalled = qp.signal_all || wr.send_flags & IBV_SEND_SIGNALED != 0;
-        let (destination, faults) = (destination(qp, wr)?, Faults::default());
+        let destination = destination(qp, wr)?;
+        let faults = WrFaults::default();
         Ok(Self {
             wr_id: wr.wr_id,
             operation,
@@ -99,18 +100,18 @@ impl Request {
         })
     }
 
-    pub fn draw_faults(&mut self, datagram: bool) {
-        let strikes = |kind| fault::strikes(kind, "a message", Some(self.len));
-        self.faults = Faults {
-            error: strikes(Kind::SendError),
-            corrupt: strikes(Kind::Corrupt),
-            drop: datagram && strikes(Kind::Drop).is_some(),
-            duplicate: datagram && strikes(Kind::Duplicate).is_some(),
-            swap: datagram && strikes(Kind::Swap).is_some(),
+    pub fn assign_faults(&mut self, datagram: bool) {
+        let triggered = |kind| fault::triggered(kind, "a message", Some(self.len));
+        self.faults = WrFaults {
+            error: triggered(FaultKind::SendError),
+            corrupt: triggered(FaultKind::Corrupt),
+            drop: datagram && triggered(FaultKind::Drop).is_some(),
+            duplicate: datagram && triggered(FaultKind::Duplicate).is_some(),
+            swap: datagram && triggered(FaultKind::Swap).is_some(),
         };
     }
 
-    /// What goes on the wire. The caller has checked the keys.
+    /// The payload to transmit. The caller must have checked the lkeys.
     pub fn bytes(&self) -> Cow<'_, [u8]> {
         let mut bytes = match &self.payload {
             Payload::Registered(list) => gather(list),
@@ -171,15 +172,15 @@ fn destination(qp: Qp, wr: &ibv_send_wr) -> Result<Destination> {
     let connected = qp.destination();
     // SAFETY: the QP's type says which members of the unions are in use.
     unsafe {
-        Ok(match qp.raw.qp_type {
+        Ok(match qp.raw.qp_type() {
             IBV_QPT_UD => Destination {
                 gid: Ah::from_c(wr.wr.ud.ah).ok_or(libc::EINVAL)?.gid,
                 qp_num: wr.wr.ud.remote_qpn,
-                // A key with its top bit set stands for the QP's own.
+                // A Q_Key with its top bit set means the QP's own Q_Key.
                 qkey: if wr.wr.ud.remote_qkey >> 31 == 0 {
                     wr.wr.ud.remote_qkey
                 } else {
-                    qp.attr.qkey
+                    qp.attr.borrow().qkey
                 },
                 srq_num: 0,
             },
@@ -194,11 +195,13 @@ fn destination(qp: Qp, wr: &ibv_send_wr) -> Result<Destination> {
 
 fn gather(list: &[ibv_sge]) -> Cow<'_, [u8]> {
     // SAFETY: the program says that these are its buffers.
-    let bytes = |span: &ibv_sge| unsafe {
-        std::slice::from_raw_parts(span.addr as *const u8, span.length as usize)
+    let bytes = |sge: &ibv_sge| unsafe {
+        std::slice::from_raw_parts(sge.addr as *const u8, sge.length as usize)
     };
-    let mut parts = list.iter().filter(|span| span.length > 0).map(bytes);
+    let mut parts = list.iter().filter(|sge| sge.length > 0).map(bytes);
     let mut whole = Cow::Borrowed(parts.next().unwrap_or_default());
-    parts.for_each(|part| whole.to_mut().extend_from_slice(part));
+    for part in parts {
+        whole.to_mut().extend_from_slice(part);
+    }
     whole
 }
