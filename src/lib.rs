@@ -17,6 +17,7 @@ mod output;
 mod peer;
 mod plan;
 mod rdma;
+mod report;
 mod splitmix;
 mod stats;
 mod sweep;

@@ -134,6 +134,153 @@ pub fn format_duration(duration: Duration) -> String {
     humantime::format_duration(duration).to_string()
 }
 
+/// [`format_nanos`] for a whole number.
+pub fn format_ns(nanos: i64) -> String {
+    format_nanos(nanos as f64)
+}
+
+/// A time since the run's start, precise enough to find its row in the trace: `12.345 ms`.
+pub fn format_moment(nanos: i64) -> String {
+    if nanos.unsigned_abs() < 1_000_000_000 {
+        format!("{:.3} ms", nanos as f64 / 1e6)
+    } else {
+        format!("{:.6} s", nanos as f64 / 1e9)
+    }
+}
+
+/// `1,234,567`.
+pub fn format_count(count: u64) -> String {
+    with_commas(count as f64)
+}
+
+/// `1 row`, `4,000 rows`.
+pub fn format_plural(count: u64, noun: &str) -> String {
+    let ending = if count == 1 { "" } else { "s" };
+    format!("{} {noun}{ending}", format_count(count))
+}
+
+/// A size that is never rounded: `4 KiB`, `1536 B`.
+pub fn format_exact_size(bytes: u64) -> String {
+    let unit = 1 << (bytes.max(1).ilog2() / 10 * 10);
+    if bytes.is_multiple_of(unit) {
+        format_size(bytes)
+    } else {
+        format!("{bytes} B")
+    }
+}
+
+/// A rate that is never rounded: `2M/s`, `1500k/s`, `1234/s`.
+pub fn format_exact_rate(rate: u64) -> String {
+    match rate {
+        1.. if rate.is_multiple_of(1_000_000) => format!("{}M/s", rate / 1_000_000),
+        1.. if rate.is_multiple_of(1000) => format!("{}k/s", rate / 1000),
+        _ => format!("{rate}/s"),
+    }
+}
+
+/// What a statistic is measured in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Nanoseconds,
+    Count,
+    Bytes,
+    MessagesPerSecond,
+    BitsPerSecond,
+}
+
+/// Three significant digits and a decimal prefix: `1.23 M`.
+fn with_prefix(value: f64) -> String {
+    let power = [1e3, 1e6, 1e9, 1e12]
+        .iter()
+        .take_while(|&&step| value.abs() >= 0.9995 * step)
+        .count();
+    let scaled = value / 1e3f64.powi(power as i32);
+    let decimals = [99.95, 9.995, 0.9995, 0.099_95]
+        .iter()
+        .filter(|&&limit| scaled != 0.0 && scaled.abs() < limit)
+        .count();
+    format!("{scaled:.decimals$} {}", ["", "k", "M", "G", "T"][power])
+}
+
+fn with_commas(value: f64) -> String {
+    let mut text = format!("{:.0}", value.abs());
+    for at in (1..text.len()).rev().skip(2).step_by(3) {
+        text.insert(at, ',');
+    }
+    if value <= -0.5 {
+        format!("-{text}")
+    } else {
+        text
+    }
+}
+
+impl Unit {
+    /// `1.23 us`, `4,000`, `2.50 Mmsg/s`, `97.1 Gb/s`.
+    pub fn format(self, value: f64) -> String {
+        match self {
+            Self::Nanoseconds => format_nanos(value),
+            Self::Count => with_commas(value),
+            Self::Bytes => format!("{} B", with_commas(value)),
+            Self::MessagesPerSecond => format!("{}msg/s", with_prefix(value)),
+            Self::BitsPerSecond => format!("{}b/s", with_prefix(value)),
+        }
+    }
+
+    /// Reads a limit. A time needs its unit, since `20` could be meant as any.
+    pub fn parse(self, text: &str) -> Result<f64, String> {
+        const TIMES: &[(&str, i32)] = &[
+            ("ns", 0),
+            ("us", 3),
+            ("µs", 3),
+            ("μs", 3),
+            ("ms", 6),
+            ("s", 9),
+        ];
+        const PREFIXES: &[(&str, i32)] = &[
+            ("k", 3),
+            ("K", 3),
+            ("M", 6),
+            ("G", 9),
+            ("g", 9),
+            ("T", 12),
+            ("", 0),
+        ];
+        let (scales, endings, example): (_, &[&str], _) = match self {
+            Self::Bytes => return parse_size(text).map(|bytes| bytes as f64),
+            Self::Nanoseconds => (
+                TIMES,
+                &[],
+                "a time with its unit, such as 850ns, 20us or 1.5ms",
+            ),
+            Self::Count => (PREFIXES, &[], "a number, such as 0 or 10k"),
+            Self::MessagesPerSecond => (
+                PREFIXES,
+                &["msg/s", "pps", "/s"],
+                "messages a second, such as 2.5M",
+            ),
+            Self::BitsPerSecond => (
+                PREFIXES,
+                &["bit/s", "b/s", "bps", "/s"],
+                "bits a second, such as 90G or 90Gb/s",
+            ),
+        };
+        let text = text.trim();
+        let text = endings
+            .iter()
+            .find_map(|ending| text.strip_suffix(ending))
+            .unwrap_or(text);
+        let value = scales.iter().find_map(|&(suffix, power)| {
+            let number = text.strip_suffix(suffix)?.trim_end();
+            // Multiplying would make 1.1us a hair more than 1100.
+            let exact = format!("{number}e{power}").parse::<f64>().ok();
+            exact.or_else(|| Some(number.parse::<f64>().ok()? * 10f64.powi(power)))
+        });
+        value
+            .filter(|value| value.is_finite())
+            .ok_or_else(|| format!("expected {example}"))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -199,6 +346,30 @@ mod tests {
         assert_eq!(format_size(1536), "1.50 KiB");
         assert_eq!(format_nanos(999.6), "1.00 us");
         assert_eq!(format_nanos(-20_140_000.0), "-20.1 ms");
+    }
+
+    #[test]
+    fn limits_are_read_in_their_unit() {
+        assert_eq!(Unit::Nanoseconds.parse("1.1us"), Ok(1100.0));
+        assert_eq!(Unit::Nanoseconds.parse("-2 ms"), Ok(-2e6));
+        assert_eq!(Unit::BitsPerSecond.parse("90Gb/s"), Ok(9e10));
+        assert_eq!(Unit::MessagesPerSecond.parse("1e6"), Ok(1e6));
+        assert!(Unit::Nanoseconds.parse("20").is_err());
+        assert!(
+            Unit::BitsPerSecond.parse("10GB/s").is_err(),
+            "bytes are not bits"
+        );
+        assert!(Unit::Count.parse("nan").is_err());
+    }
+
+    #[test]
+    fn figures_are_rounded_for_reading() {
+        assert_eq!(Unit::BitsPerSecond.format(999.7e6), "1.00 Gb/s");
+        assert_eq!(Unit::MessagesPerSecond.format(0.5), "0.500 msg/s");
+        assert_eq!(Unit::MessagesPerSecond.format(0.0), "0 msg/s");
+        let counts =
+            [0.0, 999.0, 1000.0, -123_456.0, 1_234_567.0].map(|count| Unit::Count.format(count));
+        assert_eq!(counts, ["0", "999", "1,000", "-123,456", "1,234,567"]);
     }
 
     proptest! {

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::export::ExportArgs;
+use super::export::{ExportArgs, parse_each};
 use crate::error::{Error, Result};
-use crate::output::Exports;
+use crate::output::export::{Exports, csv, html};
 use crate::output::folder::{MESH_JSON, SWEEP_JSON};
 use crate::stats::Threshold;
 use crate::{mesh, sweep};
@@ -32,29 +32,26 @@ impl Folder {
 
 /// `cqtrace report DIR`.
 pub fn report(path: &Path, exports: &ExportArgs) -> Result<()> {
-    let (paths, thresholds) = (
-        exports.paths(),
-        exports.require.iter().map(|text| text.parse()),
-    );
-    let thresholds: Vec<Threshold> = thresholds.collect::<Result<_>>()?;
-    if paths.print || paths.json.is_some() {
+    let paths = &exports.paths;
+    let thresholds: Vec<Threshold> = parse_each(&exports.require)?;
+    let others = paths.clone().without(&csv::FORMAT).without(&html::FORMAT);
+    if let Some(format) = others.formats().next() {
         return Err(Error::usage(format!(
-            "{} holds many runs, and --print and --json are for one",
-            path.display()
+            "{} holds many runs, and --{} is for one",
+            path.display(),
+            format.flag
         ))
         .help("use --csv for a row for each run, or name one run's file"));
     }
-    [SWEEP_JSON, MESH_JSON]
-        .into_iter()
-        .try_for_each(|manifest| paths.spare(&path.join(manifest)))?;
-    // Finds a path that cannot be written, or is given twice, before anything is. Closing a pipe would end its reader.
-    let _held_open = Exports::open(&paths, Vec::new())?;
+    for manifest in [SWEEP_JSON, MESH_JSON] {
+        paths.check_not_overwriting(&path.join(manifest))?;
+    }
+    // Opening the paths finds a bad one before anything is written. They stay open, since closing
+    // a pipe would end its reader.
+    let _held_open = Exports::open(paths)?;
     let score = match Folder::open(path)? {
-        Folder::Sweep(sweep) => {
-            sweep.present(&paths, &thresholds)?;
-            sweep.score(&thresholds)
-        }
-        Folder::Mesh(mesh) => mesh.present(&paths, &thresholds)?,
+        Folder::Sweep(sweep) => sweep.present(paths, &thresholds)?,
+        Folder::Mesh(mesh) => mesh.present(paths, &thresholds)?,
     };
     if thresholds.is_empty() {
         Ok(())

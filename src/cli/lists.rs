@@ -60,7 +60,11 @@ fn number(flag: &Arg, text: &str) -> Result<u64, String> {
         .or(get::<u8>(&matches).map(u64::from));
     let whole = whole.or(get::<Duration>(&matches).map(|time| time.as_nanos() as u64));
     whole.map_or_else(
-        || Scale::hold_rate(get(&matches).expect("a workload flag has one of these types")),
+        || {
+            Scale::rate_to_millionths(
+                get(&matches).expect("a workload flag has one of these types"),
+            )
+        },
         Ok,
     )
 }

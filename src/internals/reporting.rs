@@ -1,9 +1,10 @@
 //! For the tests that make up a run and report on it, and for the fuzzers.
 
 pub use crate::error::{Error, ErrorKind, Result};
-pub use crate::output::html::run_page;
-pub use crate::output::{ExportPaths, Exports, report_on_bytes, summary_text};
+pub use crate::output::export::{ExportPaths, json::FORMAT as JSON_FORMAT};
+pub use crate::output::run::{run_page, summary_text};
 pub use crate::plan::{Direction, Op, Pattern, Plan, Side, Timestamps, WcField};
+pub use crate::report::{Outputs, Source, finalise, report_on_bytes};
 pub use crate::stats::{Distribution, Figures, Summary, Threshold, summarise};
 pub use crate::sweep::expand_every_way;
 pub use crate::trace::{

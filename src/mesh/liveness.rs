@@ -5,16 +5,15 @@ use std::os::fd::AsFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::shared_dir::{RankState, SharedDir};
+use super::shared_dir::{Departure, RankState, SharedDir, StateFile};
 use crate::error::{Error, Result};
-use crate::os::Interrupt;
-use crate::os::wait_for_input;
+use crate::os::{Interrupt, wait_for_input};
 use crate::units::format_duration;
 
 /// The longest pause between two looks at a file.
-pub const MAX_PAUSE: Duration = Duration::from_millis(100);
+pub const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How many ranks to look at for a sign of life, before joining.
-const WITNESSES: usize = 16;
+const MAX_RANKS_WATCHED: usize = 16;
 
 pub enum RankStatus {
     Ready(RankState),
@@ -22,10 +21,17 @@ pub enum RankStatus {
     Gone,
 }
 
+/// How a wait for another rank ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WaitOutcome {
+    Reached,
+    Gone,
+}
+
 struct OwnState {
     state: RankState,
     /// When the main thread last showed that it is not stuck. Nothing while it only computes.
-    pulse: Option<Instant>,
+    last_progress: Option<Instant>,
 }
 
 pub struct Liveness<'a> {
@@ -54,7 +60,7 @@ impl<'a> Liveness<'a> {
     ) -> Self {
         let own = Mutex::new(OwnState {
             state: RankState::default(),
-            pulse: Some(Instant::now()),
+            last_progress: Some(Instant::now()),
         });
         Self {
             shared_dir,
@@ -74,11 +80,11 @@ impl<'a> Liveness<'a> {
 
     /// Beats until `stop`. A main thread that is stuck gets none, or the others would wait for ever.
     pub fn beat_until(&self, stop: &Interrupt) {
-        let longest_stall = 3 * self.timeout + Duration::from_secs(60);
+        let max_stall = 3 * self.timeout + Duration::from_secs(60);
         while wait_for_input([stop.as_fd()], self.beat_interval()).is_ok() && !stop.is_raised() {
             if locked(&self.own)
-                .pulse
-                .is_none_or(|pulse| pulse.elapsed() < longest_stall)
+                .last_progress
+                .is_none_or(|last_progress| last_progress.elapsed() < max_stall)
             {
                 // If this keeps failing, so does the next step, which reports it.
                 let _ = self.update(|_| ());
@@ -98,29 +104,30 @@ impl<'a> Liveness<'a> {
     }
 
     /// It never waits for the file system, since a run in progress calls it.
-    pub fn pulse(&self) {
+    pub fn note_progress(&self) {
         if let Ok(mut own) = self.own.try_lock() {
-            own.pulse = Some(Instant::now());
+            own.last_progress = Some(Instant::now());
         }
     }
 
     /// For work that ends by itself, however long it takes.
     pub fn computing<T>(&self, work: impl FnOnce() -> T) -> T {
-        locked(&self.own).pulse = None;
+        locked(&self.own).last_progress = None;
         let result = work();
-        locked(&self.own).pulse = Some(Instant::now());
+        locked(&self.own).last_progress = Some(Instant::now());
         result
     }
 
     /// Whether a rank is seen to beat. Files that nobody changes are an earlier job's.
-    pub fn sees_life(&self, ranks: usize) -> Result<bool> {
-        let (mut first_seen, since) = (HashMap::new(), Instant::now());
+    pub fn sees_heartbeat(&self, ranks: usize) -> Result<bool> {
+        let mut first_seen = HashMap::new();
+        let since = Instant::now();
         while since.elapsed() < self.timeout {
             self.interrupt.check()?;
             let beats = (0..ranks)
-                .filter_map(|rank| Some((rank, self.shared_dir.state(rank).ok()???.beat)));
+                .filter_map(|rank| Some((rank, self.shared_dir.state(rank).ok()?.state()?.beat)));
             if beats
-                .take(WITNESSES)
+                .take(MAX_RANKS_WATCHED)
                 .any(|(rank, beat)| *first_seen.entry(rank).or_insert(beat) != beat)
             {
                 return Ok(true);
@@ -131,20 +138,21 @@ impl<'a> Liveness<'a> {
     }
 
     /// Looks once at whether a rank has reached a step, and declares it gone if it is overdue.
-    pub fn look(&self, rank: usize, step: u32, waited: Duration) -> Result<RankStatus> {
-        self.pulse();
+    pub fn poll(&self, rank: usize, step: u32, waited: Duration) -> Result<RankStatus> {
+        self.note_progress();
         self.interrupt.check()?;
         if self.shared_dir.gone(rank)?.is_some() {
             return Ok(RankStatus::Gone);
         }
         let overdue = match self.shared_dir.state(rank)? {
-            None => (self.started.elapsed() > self.start_timeout).then(|| {
+            StateFile::Missing => (self.started.elapsed() > self.start_timeout).then(|| {
                 format!(
                     "did not start within {}",
                     format_duration(self.start_timeout)
                 )
             }),
-            Some(state) => {
+            file => {
+                let state = file.state();
                 let silence = self.silence(rank, state.map(|state| state.beat));
                 if let Some(state) = state.filter(|state| state.has_reached(step)) {
                     return Ok(RankStatus::Ready(state));
@@ -162,8 +170,8 @@ impl<'a> Liveness<'a> {
             return Ok(RankStatus::NotYet);
         };
         self.shared_dir
-            .declare_gone(rank, &reason)
-            .map(|()| RankStatus::Gone)
+            .declare_gone(rank, &Departure::Failed(reason))?;
+        Ok(RankStatus::Gone)
     }
 
     fn silence(&self, rank: usize, beat: Option<u64>) -> Duration {
@@ -177,26 +185,27 @@ impl<'a> Liveness<'a> {
 
     /// Says whether the rank reached the step, rather than being gone. A rank waits only for those
     /// that are behind it, so every chain of waits ends at one that is working or silent.
-    pub fn wait_for(&self, rank: usize, step: u32) -> Result<bool> {
+    pub fn wait_for(&self, rank: usize, step: u32) -> Result<WaitOutcome> {
         let since = Instant::now();
         loop {
-            match self.look(rank, step, since.elapsed())? {
-                RankStatus::Ready(_) => return Ok(true),
-                RankStatus::Gone => return Ok(false),
+            match self.poll(rank, step, since.elapsed())? {
+                RankStatus::Ready(_) => return Ok(WaitOutcome::Reached),
+                RankStatus::Gone => return Ok(WaitOutcome::Gone),
                 RankStatus::NotYet => {}
             }
-            let pause = (since.elapsed() / 4).clamp(Duration::from_millis(2), MAX_PAUSE);
+            let pause = (since.elapsed() / 4).clamp(Duration::from_millis(2), MAX_POLL_INTERVAL);
             wait_for_input([self.interrupt.as_fd()], pause)?;
         }
     }
 
     /// A rank that the others have given up on must not disturb their runs.
     pub fn check_not_gone(&self) -> Result<()> {
-        self.shared_dir.gone(self.rank)?.map_or(Ok(()), |reason| {
-            Err(Error::failed(format!(
-                "the others have gone on without this rank, which {reason}"
-            ))
-            .help("if it is only slow, raise --start-timeout or --timeout"))
-        })
+        let Some(reason) = self.shared_dir.gone(self.rank)? else {
+            return Ok(());
+        };
+        Err(Error::failed(format!(
+            "the others have gone on without this rank, which {reason}"
+        ))
+        .help("if it is only slow, raise --start-timeout or --timeout"))
     }
 }

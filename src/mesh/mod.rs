@@ -9,6 +9,7 @@ mod results;
 mod schedule;
 mod shared_dir;
 mod standouts;
+mod summary;
 
 pub use self::launcher::Launch;
 pub use self::rank::{InterfaceChoice, Rank};

@@ -5,16 +5,15 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::liveness::Liveness;
-use super::rank_run::{REPORTED, RankRun};
-use super::shared_dir::{Member, MeshManifest, SharedDir};
+use super::liveness::{Liveness, WaitOutcome};
+use super::rank_run::{Conclusion, REPORTED, RankRun};
+use super::shared_dir::{Creation, Departure, Member, MeshManifest, SharedDir, StateFile};
 use super::{Launch, MeshResults, Schedule};
 use crate::connect::LocalChoice;
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::Interrupt;
-use crate::os::spawn_scoped;
-use crate::output::folder::{REPORT_HTML, SUMMARY_CSV};
-use crate::output::{ExportPaths, print_error};
+use crate::os::{Interrupt, spawn_scoped};
+use crate::output::export::ExportPaths;
+use crate::output::print_error;
 use crate::peer::{HostSettings, Limits, Server, ServerSettings, host_name};
 use crate::plan::Request;
 use crate::rdma::{LocalAddress, no_rdma_address};
@@ -28,10 +27,8 @@ pub struct InterfaceChoice {
 
 impl InterfaceChoice {
     fn choose(&self, timeout: Duration) -> Result<LocalAddress> {
-        let (usable, named) = (
-            LocalAddress::usable(self.local.device.as_ref())?,
-            self.local.addresses(timeout)?,
-        );
+        let usable = LocalAddress::usable(self.local.device.as_ref())?;
+        let named = self.local.addresses(timeout)?;
         let chosen = usable.into_iter().find(|local| {
             let address = local.address.ip();
             self.subnet.is_none_or(|subnet| subnet.contains(&address))
@@ -47,7 +44,7 @@ impl InterfaceChoice {
 
 pub struct Rank {
     pub launch: Launch,
-    pub layout: Schedule,
+    pub schedule: Schedule,
     pub folder: PathBuf,
     pub request: Request,
     pub interface: InterfaceChoice,
@@ -56,6 +53,12 @@ pub struct Rank {
     pub thresholds: Vec<Threshold>,
     pub start_timeout: Duration,
     pub interrupt: Interrupt,
+}
+
+/// Whether a rank was given the same flags and version as the one that wrote `mesh.json`.
+enum Agreement {
+    Same,
+    Differs,
 }
 
 impl Rank {
@@ -76,16 +79,14 @@ impl Rank {
         ] {
             workload[key] = (*asked).into();
         }
-        MeshManifest::new(self.launch.job.clone(), self.layout, workload)
+        MeshManifest::new(self.launch.job.clone(), self.schedule, workload)
     }
 
     fn listen(&self) -> Result<(Server, LocalAddress, HostSettings)> {
-        let (host, local) = (
-            self.host.clone()?,
-            self.interface.choose(self.request.plan.timeout())?,
-        );
+        let host = self.host.clone()?;
+        let local = self.interface.choose(self.request.plan.timeout())?;
         let limits = Limits {
-            clients: 2 * self.layout.ranks as u64,
+            clients: 2 * self.schedule.ranks as u64,
             ..Limits::default()
         };
         let settings = ServerSettings {
@@ -98,22 +99,27 @@ impl Rank {
         Ok((Server::bind(settings)?, local, host))
     }
 
-    /// Takes this rank's place in the folder, unless that is another job's. Says whether the flags agree.
-    fn join(&self, shared_dir: &SharedDir, liveness: &Liveness) -> Result<bool> {
-        let (ours, rank) = (self.manifest(), self.launch.rank);
-        let (is_first, theirs) = (shared_dir.found(&ours)?, shared_dir.manifest()?);
-        let may_be_ours = (&theirs.job, theirs.layout.ranks) == (&ours.job, ours.layout.ranks)
-            && shared_dir.state(rank)?.is_none();
+    /// Claims this rank's number in the folder, unless the folder is another job's.
+    fn join(&self, shared_dir: &SharedDir, liveness: &Liveness) -> Result<Agreement> {
+        let rank = self.launch.rank;
+        let ours = self.manifest();
+        let is_first = shared_dir.create(&ours)? == Creation::Created;
+        let theirs = shared_dir.manifest()?;
+        let may_be_ours = theirs.job == ours.job
+            && theirs.schedule.ranks == ours.schedule.ranks
+            && matches!(shared_dir.state(rank)?, StateFile::Missing);
         if may_be_ours {
             liveness.check_not_gone()?;
-        }
-        // Without an id, only a heartbeat tells this job's files from those of one that was killed.
-        let is_vouched_for = is_first || !ours.job.is_empty();
-        if may_be_ours
-            && (is_vouched_for || liveness.sees_life(self.layout.ranks)?)
-            && shared_dir.claim(rank)?
-        {
-            return Ok(theirs == ours);
+            // Without a job id, only a heartbeat tells this job's files from a killed job's.
+            let is_ours =
+                is_first || !ours.job.is_empty() || liveness.sees_heartbeat(self.schedule.ranks)?;
+            if is_ours && shared_dir.claim(rank)? == Creation::Created {
+                return Ok(if theirs == ours {
+                    Agreement::Same
+                } else {
+                    Agreement::Differs
+                });
+            }
         }
         Err(Error::usage(format!(
             "{} holds the files of another job",
@@ -123,12 +129,10 @@ impl Rank {
     }
 
     pub fn run(&self) -> Result<()> {
-        let (shared_dir, rank) = (
-            SharedDir {
-                folder: self.folder.clone(),
-            },
-            self.launch.rank,
-        );
+        let shared_dir = SharedDir {
+            folder: self.folder.clone(),
+        };
+        let rank = self.launch.rank;
         let liveness = Liveness::new(
             &shared_dir,
             rank,
@@ -136,22 +140,23 @@ impl Rank {
             self.request.plan.timeout(),
             self.start_timeout,
         );
-        let (listening, stop) = (self.listen(), Interrupt::manual()?);
+        let listening = self.listen();
+        let stop = Interrupt::manual()?;
         let listening = match self.join(&shared_dir, &liveness)? {
-            true => listening,
-            false => Err(
-                Error::usage("its flags or its version differ from those in mesh.json")
-                    .help("give every rank the same"),
-            ),
+            Agreement::Same => listening,
+            Agreement::Differs => Err(Error::usage(
+                "its flags or its version differ from those in mesh.json",
+            )
+            .help("give every rank the same")),
         };
 
         std::thread::scope(|scope| {
-            let _stopping = Stopping(&stop);
+            let _stop_on_drop = StopOnDrop(&stop);
             // Even a rank that sits out beats, since those that come later join only a job that lives.
             spawn_scoped(scope, "heartbeat", || liveness.beat_until(&stop))?;
             let (server, local, host) = match listening {
                 Ok(listening) => listening,
-                Err(error) => return self.sit_out(&shared_dir, &liveness, error),
+                Err(error) => return self.fail_after_others(&shared_dir, &liveness, error),
             };
             let member = Member {
                 host: host_name(),
@@ -161,7 +166,7 @@ impl Rank {
             };
             // Whatever goes wrong in a run that it serves reaches that run's client.
             spawn_scoped(scope, "listen", || drop(server.serve(&stop, &|_| ())))?;
-            let part = RankRun {
+            let rank_run = RankRun {
                 rank: self,
                 shared_dir: &shared_dir,
                 liveness: &liveness,
@@ -170,22 +175,29 @@ impl Rank {
             };
             let outcome = shared_dir
                 .announce(rank, &member)
-                .and_then(|()| part.measure())
-                .and_then(|()| part.conclude());
-            outcome.unwrap_or_else(|error| self.leave(&shared_dir, error))
+                .and_then(|()| rank_run.measure())
+                .and_then(|()| rank_run.conclude());
+            match outcome {
+                Ok(Conclusion::Reported(verdict)) => verdict,
+                Ok(Conclusion::AnotherRankReported) => Ok(()),
+                Err(error) => self.leave(&shared_dir, error),
+            }
         })
     }
 
     /// Launchers end a whole job when one rank fails, so this one fails only once the others are done.
-    fn sit_out(&self, shared_dir: &SharedDir, liveness: &Liveness, error: Error) -> Result<()> {
-        shared_dir.declare_gone(
-            self.launch.rank,
-            &format!("could not start on {}: {error}", host_name()),
-        )?;
+    fn fail_after_others(
+        &self,
+        shared_dir: &SharedDir,
+        liveness: &Liveness,
+        error: Error,
+    ) -> Result<()> {
+        let reason = format!("could not start on {}: {error}", host_name());
+        shared_dir.declare_gone(self.launch.rank, &Departure::Failed(reason))?;
         let error = error.within(format_args!("rank {} on {}", self.launch.rank, host_name()));
         print_error(&error);
-        for other in 0..self.layout.ranks {
-            if liveness.wait_for(other, REPORTED)? {
+        for other in 0..self.schedule.ranks {
+            if liveness.wait_for(other, REPORTED)? == WaitOutcome::Reached {
                 break;
             }
         }
@@ -194,43 +206,31 @@ impl Rank {
 
     /// Says why this rank stops early. The last to go reports what there is.
     fn leave(&self, shared_dir: &SharedDir, error: Error) -> Result<()> {
-        let is_interrupted = error.kind() == ErrorKind::Interrupted;
-        let reason = if is_interrupted {
-            MeshResults::INTERRUPTED.to_owned()
-        } else {
-            format!("stopped: {error}")
+        let reason = match error.kind() {
+            ErrorKind::Interrupted => Departure::Interrupted,
+            _ => Departure::Failed(format!("stopped: {error}")),
         };
         let is_gone = |rank| shared_dir.gone(rank).is_ok_and(|reason| reason.is_some());
         if shared_dir.declare_gone(self.launch.rank, &reason).is_ok()
-            && (0..self.layout.ranks).all(is_gone)
+            && (0..self.schedule.ranks).all(is_gone)
+            && let Err(error) = self.report()
         {
-            self.report().err().inspect(print_error);
+            print_error(&error);
         }
         Err(error.within(format_args!("rank {}", self.launch.rank)))
     }
 
     pub(super) fn report(&self) -> Result<()> {
-        let (csv, html) = (
-            Some(self.folder.join(SUMMARY_CSV)),
-            Some(self.folder.join(REPORT_HTML)),
-        );
-        MeshResults::load(&self.folder)?
-            .present(
-                &ExportPaths {
-                    csv,
-                    html,
-                    ..ExportPaths::default()
-                },
-                &self.thresholds,
-            )?
-            .verdict()
+        let paths = ExportPaths::in_folder(&self.folder);
+        let results = MeshResults::load(&self.folder)?;
+        results.present(&paths, &self.thresholds)?.verdict()
     }
 }
 
 /// Ends the other threads, even after a panic.
-struct Stopping<'a>(&'a Interrupt);
+struct StopOnDrop<'a>(&'a Interrupt);
 
-impl Drop for Stopping<'_> {
+impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
         self.0.raise();
     }

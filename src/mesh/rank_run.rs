@@ -3,15 +3,16 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use super::liveness::{Liveness, MAX_PAUSE, RankStatus};
+use super::liveness::{Liveness, MAX_POLL_INTERVAL, RankStatus, WaitOutcome};
 use super::shared_dir::{RunEntry, SharedDir};
 use super::{Rank, Topology};
 use crate::clock::unix_now_ns;
 use crate::connect::LocalChoice;
 use crate::error::{Error, Result};
-use crate::output::{ExportPaths, Exports, ProgressDisplay, print_error};
+use crate::output::{ProgressDisplay, print_error};
 use crate::peer::{Client, Destination, HostSettings, Observer};
 use crate::rdma::LocalAddress;
+use crate::report::Source;
 use crate::stats::Outcome;
 use crate::trace::{RunInfo, Trace};
 
@@ -31,42 +32,49 @@ pub struct RankRun<'a> {
     pub host: HostSettings,
 }
 
+pub enum Conclusion {
+    /// This rank reported on the mesh, and exits with this verdict.
+    Reported(Result<()>),
+    AnotherRankReported,
+}
+
 impl RankRun<'_> {
     pub fn measure(&self) -> Result<()> {
-        let (own, layout) = (self.rank.launch.rank, self.rank.layout);
+        let own = self.rank.launch.rank;
+        let schedule = self.rank.schedule;
         self.liveness.reach(0)?;
-        match layout.topology {
-            Topology::Pairs => self.meet_everyone()?,
-            Topology::Incast if own == layout.target => {
-                for sender in (0..layout.ranks).filter(|&sender| sender != own) {
+        match schedule.topology {
+            Topology::Pairs => self.measure_pairs()?,
+            Topology::Incast if own == schedule.target => {
+                for sender in (0..schedule.ranks).filter(|&sender| sender != own) {
                     self.liveness.wait_for(sender, READY)?;
                 }
                 self.liveness.update(|state| {
                     state.start_unix_ns = unix_now_ns() + START_DELAY.as_nanos() as i64
                 })?;
             }
-            Topology::Incast => self.send(layout.target, 0)?,
+            Topology::Incast => self.send(schedule.target, 0)?,
         }
         self.liveness.reach(FINISHED)
     }
 
     /// A round has two steps: the lower rank of a pair sends, and then the higher.
-    fn meet_everyone(&self) -> Result<()> {
-        let (own, layout) = (self.rank.launch.rank, self.rank.layout);
-        let (mut bar, rounds) = (
-            (own == 0).then(ProgressDisplay::new),
-            layout.partners(own).count() as u64,
-        );
-        for (partner, round) in layout.partners(own).zip(0u32..) {
-            bar.iter_mut()
-                .for_each(|bar| bar.update("Rounds", round.into(), Some(rounds)));
+    fn measure_pairs(&self) -> Result<()> {
+        let own = self.rank.launch.rank;
+        let schedule = self.rank.schedule;
+        let mut bar = (own == 0).then(ProgressDisplay::new);
+        let rounds = schedule.partners(own).count() as u64;
+        for (partner, round) in schedule.partners(own).zip(0u32..) {
+            if let Some(bar) = &mut bar {
+                bar.update("Rounds", round.into(), Some(rounds));
+            }
             let Some(partner) = partner else { continue };
             for (step, sends) in [(2 * round, own < partner), (2 * round + 1, own > partner)] {
                 self.liveness.reach(step)?;
                 if sends {
-                    self.send(partner, step)?
+                    self.send(partner, step)?;
                 } else {
-                    self.liveness.wait_for(partner, step + 1).map(drop)?
+                    self.liveness.wait_for(partner, step + 1)?;
                 }
             }
         }
@@ -75,7 +83,7 @@ impl RankRun<'_> {
 
     /// Runs against a rank once it has reached this step, unless it is gone.
     fn send(&self, to: usize, step: u32) -> Result<()> {
-        let is_there = self.liveness.wait_for(to, step)?;
+        let is_there = self.liveness.wait_for(to, step)? == WaitOutcome::Reached;
         self.liveness.check_not_gone()?;
         let Some(member) = self.shared_dir.member(to)?.filter(|_| is_there) else {
             return Ok(());
@@ -98,12 +106,12 @@ impl RankRun<'_> {
             host: self.host.clone(),
             interrupt: self.rank.interrupt.clone(),
         };
-        let target = (self.rank.layout.topology == Topology::Incast).then_some(to);
+        let target = (self.rank.schedule.topology == Topology::Incast).then_some(to);
         let mut starter = IncastStart {
             liveness: self.liveness,
             target,
             connected: None,
-            next_look: Instant::now(),
+            next_poll: Instant::now(),
             start: None,
         };
         let trace = client
@@ -114,11 +122,11 @@ impl RankRun<'_> {
                 trace.fail(refusal);
                 trace
             });
-        let exports = Exports::open(&ExportPaths::default(), Vec::new())?;
+
         // If the rows cannot be read, the summary is marked as failed.
-        let (summary, _) = self
+        let summary = self
             .liveness
-            .computing(|| exports.finish_with_summary(&trace.facts, &trace));
+            .computing(|| Source::of_run(&trace.facts, &trace).summarise().summary);
         let summary = Outcome::of(summary).summary.expect("it was just given one");
         self.shared_dir
             .append(self.rank.launch.rank, &RunEntry { to, summary })?;
@@ -126,14 +134,14 @@ impl RankRun<'_> {
     }
 
     /// The lowest rank that lives reports, and the verdict inside is its alone.
-    pub fn conclude(&self) -> Result<Result<()>> {
+    pub fn conclude(&self) -> Result<Conclusion> {
         let own = self.rank.launch.rank;
         for lower in 0..own {
-            if self.liveness.wait_for(lower, REPORTED)? {
-                return Ok(Ok(()));
+            if self.liveness.wait_for(lower, REPORTED)? == WaitOutcome::Reached {
+                return Ok(Conclusion::AnotherRankReported);
             }
         }
-        for higher in own + 1..self.rank.layout.ranks {
+        for higher in own + 1..self.rank.schedule.ranks {
             self.liveness.wait_for(higher, FINISHED)?;
         }
         self.liveness.check_not_gone()?;
@@ -142,7 +150,8 @@ impl RankRun<'_> {
         let verdict = verdict
             .inspect_err(print_error)
             .map_err(Error::already_shown);
-        self.liveness.reach(REPORTED).map(|()| verdict)
+        self.liveness.reach(REPORTED)?;
+        Ok(Conclusion::Reported(verdict))
     }
 }
 
@@ -151,13 +160,13 @@ struct IncastStart<'a> {
     liveness: &'a Liveness<'a>,
     target: Option<usize>,
     connected: Option<Instant>,
-    next_look: Instant,
+    next_poll: Instant,
     start: Option<Instant>,
 }
 
 impl Observer for IncastStart<'_> {
     fn progress(&mut self, _: &str, _: u64, _: Option<u64>) {
-        self.liveness.pulse();
+        self.liveness.note_progress();
     }
 
     /// If the folder fails it lets the run go, and the failure shows at the next step.
@@ -169,9 +178,9 @@ impl Observer for IncastStart<'_> {
             return true;
         }
         let waited = self.connected.get_or_insert_with(Instant::now).elapsed();
-        if self.start.is_none() && Instant::now() >= self.next_look {
-            self.next_look = Instant::now() + MAX_PAUSE;
-            self.start = match self.liveness.look(target, READY, waited) {
+        if self.start.is_none() && Instant::now() >= self.next_poll {
+            self.next_poll = Instant::now() + MAX_POLL_INTERVAL;
+            self.start = match self.liveness.poll(target, READY, waited) {
                 Ok(RankStatus::NotYet) => None,
                 Ok(RankStatus::Ready(state)) => {
                     // A host whose clock is wrong starts at once, or at most the delay late.

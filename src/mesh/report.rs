@@ -1,17 +1,17 @@
 //! A mesh's results as a CSV, heat maps, and the names of what stands out.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::standouts::{Costs, MeshStandout};
+use super::summary::MeshSummary;
 use super::{MeshResults, Topology};
 use crate::error::Result;
-use crate::output::html::{Page, heat_chart};
-use crate::output::overview::{self, WarningSummary, listed};
-use crate::output::{ExportPaths, HeatMap, OutputFile, SummaryCsv, Tile};
+use crate::output::export::{ExportPaths, csv};
+use crate::output::{Block, Document, HeatMap, Note, SummaryCsv, Tile, listed, run};
 use crate::plan::{Pattern, Transport};
-use crate::stats::{
-    Aggregate, HeadlineLatency, KeyFigures, Outcome, Score, Summary, Threshold, Unit, sources_name,
-};
+use crate::report::publish;
+use crate::stats::{KeyFigures, Score, Summary, Threshold, sources_name};
+use crate::units::Unit;
 
 /// How much worse than typical stands out.
 const SLOW_LATENCY: f64 = 1.5;
@@ -19,37 +19,8 @@ const SLOW_RATE: f64 = 1.25;
 /// In a shorter run, one preemption moves the throughput by more than that.
 const MIN_WINDOW_NS: i64 = 100_000_000;
 
-const PAIR_COLUMNS: [&str; 7] = [
-    "from",
-    "to",
-    "from_host",
-    "from_device",
-    "to_host",
-    "to_device",
-    "status",
-];
-const LAST_COLUMNS: [&str; 6] = [
-    "one_way_p50_ns",
-    "one_way_p99_ns",
-    "one_way_bound_ns",
-    "require",
-    "error",
-    "started_unix_ns",
-];
-
-/// What is kept of all the pairs.
-#[derive(Default)]
-struct MeshSummary {
-    /// Row by row, from each sender.
-    briefs: Vec<Option<KeyFigures>>,
-    first: Option<Summary>,
-    score: Score,
-    concerns: WarningSummary,
-    /// Each reason, with the first pair that has it and how many do.
-    reasons: BTreeMap<String, ((usize, usize), u64)>,
-    /// The most runs that a server had at the same time.
-    max_at_once: u32,
-}
+const HEAT_MAP_HINT: &str = "A row is a client and a column its server. Red starts at 10% worse \
+    than typical, and is deepest at twice. Point at a cell for its value.";
 
 /// One figure of every pair.
 struct MeshFigure {
@@ -71,123 +42,31 @@ impl MeshFigure {
 }
 
 impl MeshResults {
-    fn row(
-        &self,
-        (from, to): (usize, usize),
-        outcome: &Outcome,
-        brief: Option<&KeyFigures>,
-        verdict: &str,
-    ) -> Vec<String> {
-        let mut row = vec![from.to_string(), to.to_string()];
-        for member in [&self.members[from], &self.members[to]].map(Option::as_ref) {
-            row.extend([
-                SummaryCsv::cell(member.map(|member| &member.host)),
-                SummaryCsv::cell(member.map(|member| &member.device)),
-            ]);
-        }
-        row.push(outcome.ending.to_string());
-        row.extend(SummaryCsv::brief(brief));
-        let one_way = |aggregate| {
-            outcome
-                .complete()
-                .and_then(|summary| HeadlineLatency::ONE_WAY.statistic(aggregate).read(summary))
-        };
-        row.extend(
-            [Aggregate::P50, Aggregate::P99]
-                .map(|aggregate| SummaryCsv::cell(one_way(aggregate).map(|(time, _)| time))),
-        );
-        row.push(SummaryCsv::cell(
-            one_way(Aggregate::P50).and_then(|(_, bound)| bound),
-        ));
-        let facts = outcome
-            .summary
-            .as_ref()
-            .and_then(|summary| summary.facts.as_ref());
-        row.extend([
-            verdict.to_owned(),
-            SummaryCsv::cell(outcome.reason.as_ref()),
-            SummaryCsv::cell(facts.map(|facts| facts.started_unix_ns)),
-        ]);
-        row
-    }
-
-    fn digest(&self, mut csv: Option<SummaryCsv>, thresholds: &[Threshold]) -> Result<MeshSummary> {
-        let ranks = self.layout.ranks;
-        let mut digest = MeshSummary {
-            briefs: vec![None; ranks * ranks],
-            ..MeshSummary::default()
-        };
-        csv.as_mut().map_or(Ok(()), |csv| {
-            csv.push([&PAIR_COLUMNS[..], &SummaryCsv::BRIEF, &LAST_COLUMNS].concat())
-        })?;
-        for from in 0..ranks {
-            for (to, outcome) in self.sent_by(from)? {
-                // A slow link widens the clock bound as much as the one-way time, so only times on one clock are ranked.
-                let brief = outcome
-                    .complete()
-                    .map(|summary| KeyFigures::of(summary, false));
-                let verdict = digest
-                    .score
-                    .add(&format!("{from} → {to}"), &outcome, thresholds);
-                csv.as_mut().map_or(Ok(()), |csv| {
-                    csv.push(self.row((from, to), &outcome, brief.as_ref(), verdict))
-                })?;
-                digest.briefs[from * ranks + to] = brief;
-                let Some(summary) = outcome.complete() else {
-                    digest
-                        .reasons
-                        .entry(outcome.explanation())
-                        .or_insert(((from, to), 0))
-                        .1 += 1;
-                    continue;
-                };
-                let server = summary
-                    .facts
-                    .as_ref()
-                    .and_then(|facts| facts.server.as_ref());
-                digest.max_at_once = digest
-                    .max_at_once
-                    .max(server.map_or(0, |server| server.other_clients.saturating_add(1)));
-                digest.concerns.add(summary);
-                digest.first.get_or_insert_with(|| summary.clone());
-            }
-        }
-        if self.layout.topology == Topology::Incast {
-            digest.concerns.forget("other-clients");
-        }
-        csv.map_or(Ok(()), SummaryCsv::commit).map(|()| digest)
-    }
-
-    fn figures(&self, digest: &MeshSummary) -> Vec<MeshFigure> {
-        let briefs = || digest.briefs.iter().flatten();
+    fn figures(&self, mesh: &MeshSummary) -> Vec<MeshFigure> {
+        let pairs = || mesh.pairs.iter().flatten();
         let costs = |of: &dyn Fn(&KeyFigures) -> Option<f64>| Costs {
-            ranks: self.layout.ranks,
-            cells: digest
-                .briefs
-                .iter()
-                .map(|brief| of(brief.as_ref()?))
-                .collect(),
+            ranks: self.schedule.ranks,
+            cells: mesh.pairs.iter().map(|pair| of(pair.as_ref()?)).collect(),
         };
-        let lead = briefs().find_map(|brief| Some(brief.times?.lead));
-        let latency = lead.map(|lead| MeshFigure {
-            name: format!("median {}", lead.name()),
+        let latency = pairs().find_map(|pair| Some(pair.times?.latency));
+        let latency = latency.map(|latency| MeshFigure {
+            name: format!("median {}", latency.name()),
             unit: Unit::Nanoseconds,
-            costs: costs(&|brief| {
-                brief
-                    .times
-                    .filter(|times| times.lead == lead)
+            costs: costs(&|pair| {
+                pair.times
+                    .filter(|times| times.latency == latency)
                     .map(|times| times.p50)
             }),
             factor: Some(SLOW_LATENCY),
         });
-        let plan = digest.first.as_ref().and_then(Summary::plan);
+        let plan = mesh.first.as_ref().and_then(Summary::plan);
         let has_payload = plan.is_some_and(|plan| plan.size > 0);
-        let long_runs = briefs()
-            .filter(|brief| brief.window_ns >= Some(MIN_WINDOW_NS))
+        let long_runs = pairs()
+            .filter(|pair| pair.window_ns >= Some(MIN_WINDOW_NS))
             .count();
         // In ping-pong it would only repeat the round trip.
         let throughput = plan
-            .filter(|plan| plan.pattern != Pattern::Pingpong || lead.is_none())
+            .filter(|plan| plan.pattern != Pattern::Pingpong || latency.is_none())
             .map(|_| MeshFigure {
                 name: "throughput".to_owned(),
                 unit: if has_payload {
@@ -195,15 +74,15 @@ impl MeshResults {
                 } else {
                     Unit::MessagesPerSecond
                 },
-                costs: costs(&|brief| {
+                costs: costs(&|pair| {
                     if has_payload {
-                        brief.bits_per_second
+                        pair.bits_per_second
                     } else {
-                        brief.messages_per_second
+                        pair.messages_per_second
                     }
                     .map(f64::recip)
                 }),
-                factor: (2 * long_runs > briefs().count()).then_some(SLOW_RATE),
+                factor: (2 * long_runs > pairs().count()).then_some(SLOW_RATE),
             });
         [latency, throughput]
             .into_iter()
@@ -245,14 +124,12 @@ impl MeshResults {
     }
 
     fn heat_map(&self, figure: &MeshFigure) -> HeatMap {
-        let (ranks, typical) = (
-            self.layout.ranks,
-            figure.costs.typical().unwrap_or(f64::NAN),
-        );
+        let ranks = self.schedule.ranks;
+        let typical = figure.costs.typical().unwrap_or(f64::NAN);
         let title = format!("{}: typically {}", figure.name, figure.show(typical));
         let tile = |from, to| match figure.costs.cells[from * ranks + to] {
             Some(cost) => Tile::Measured { cost },
-            None if self.layout.measures(from, to) => Tile::Missing,
+            None if self.schedule.measures(from, to) => Tile::Missing,
             None => Tile::Blank,
         };
         let hosts = self
@@ -265,52 +142,53 @@ impl MeshResults {
     }
 
     /// What a reader must know before trusting the maps.
-    fn caveats(&self, digest: &MeshSummary, figures: &[MeshFigure]) -> Vec<String> {
-        let briefs = || digest.briefs.iter().flatten();
-        let sources: BTreeSet<String> = briefs().map(|brief| sources_name(brief.sources)).collect();
-        let plan = digest.first.as_ref().and_then(Summary::plan);
-        let (senders, lossy) = (
-            briefs().count(),
-            briefs().filter(|brief| brief.lost > Some(0.0)).count(),
-        );
-        let caveats = [
-            (sources.len() > 1).then(|| {
-                format!(
-                    "timestamp sources differ ({}), and times with them: use --timestamps host",
-                    Vec::from_iter(sources).join(", ")
-                )
-            }),
-            (lossy > 0).then(|| format!("{lossy} pairs lost datagrams: see `lost` in summary.csv")),
-            plan.filter(|plan| plan.transport == Transport::Ud && plan.pattern != Pattern::Pingpong).map(|_| {
-                "a datagram completes when it leaves, so these times leave out the network: use --pattern pingpong"
-                    .to_owned()
-            }),
-            figures
-                .iter()
-                .any(|figure| figure.factor.is_none())
-                .then(|| "the runs are too short to judge throughput: use --duration 1s".to_owned()),
-            (self.layout.topology == Topology::Incast && (digest.max_at_once as usize) < senders).then(|| {
-                format!(
-                    "at most {} of the {senders} senders ran at the same time: use a longer --duration",
-                    digest.max_at_once
-                )
-            }),
-        ];
-        caveats.into_iter().flatten().collect()
+    fn caveats(&self, mesh: &MeshSummary, figures: &[MeshFigure]) -> Vec<String> {
+        let pairs = || mesh.pairs.iter().flatten();
+        let sources: BTreeSet<String> = pairs().map(|pair| sources_name(pair.sources)).collect();
+        let plan = mesh.first.as_ref().and_then(Summary::plan);
+        let senders = pairs().count();
+        let lossy = pairs().filter(|pair| pair.lost > Some(0.0)).count();
+        let mut caveats = Vec::new();
+        if sources.len() > 1 {
+            let sources = Vec::from_iter(sources).join(", ");
+            caveats.push(format!(
+                "timestamp sources differ ({sources}), and times with them: use --timestamps host"
+            ));
+        }
+        if lossy > 0 {
+            caveats.push(format!(
+                "{lossy} pairs lost datagrams: see `lost` in summary.csv"
+            ));
+        }
+        if plan.is_some_and(|plan| {
+            plan.transport == Transport::Ud && plan.pattern != Pattern::Pingpong
+        }) {
+            let caveat = "a datagram completes when it leaves, so these times leave out the \
+                          network: use --pattern pingpong";
+            caveats.push(caveat.to_owned());
+        }
+        if figures.iter().any(|figure| figure.factor.is_none()) {
+            caveats
+                .push("the runs are too short to judge throughput: use --duration 1s".to_owned());
+        }
+        let at_once = mesh.max_at_once as usize;
+        if self.schedule.topology == Topology::Incast && at_once < senders {
+            caveats.push(format!(
+                "at most {at_once} of the {senders} senders ran at the same time: \
+                 use a longer --duration"
+            ));
+        }
+        caveats
     }
 
-    fn findings(
-        &self,
-        digest: &MeshSummary,
-        figures: &[MeshFigure],
-    ) -> Vec<(&'static str, String)> {
-        let ranks = self.layout.ranks;
+    fn findings(&self, mesh: &MeshSummary, figures: &[MeshFigure]) -> Vec<Note> {
+        let ranks = self.schedule.ranks;
         let is_cut_off = |&rank: &usize| {
             let has_result = |other: usize| {
-                digest.briefs[rank * ranks + other].is_some()
-                    || digest.briefs[other * ranks + rank].is_some()
+                mesh.pairs[rank * ranks + other].is_some()
+                    || mesh.pairs[other * ranks + rank].is_some()
             };
-            digest.first.is_some() && self.gone[rank].is_none() && !(0..ranks).any(has_result)
+            mesh.first.is_some() && self.gone[rank].is_none() && !(0..ranks).any(has_result)
         };
         let cut_off = (0..ranks)
             .filter(is_cut_off)
@@ -325,19 +203,19 @@ impl MeshResults {
             self.gone.iter().enumerate().filter_map(|(rank, reason)| {
                 Some(format!("{} {}", self.name(rank), reason.as_ref()?))
             });
-        let reasons = digest
+        let reasons = mesh
             .reasons
             .iter()
             .map(|(reason, &((from, to), pairs))| match pairs {
                 1 => format!("{from} → {to}, {reason}"),
                 _ => format!("{from} → {to} and {} more, {reason}", pairs - 1),
             });
-        let counters = Vec::from_iter(digest.concerns.counters());
+        let counters = Vec::from_iter(mesh.warnings.counters());
         [
             listed("Stands out", named),
             listed("Gone", gone),
             listed("Reasons", reasons),
-            listed("Caution", self.caveats(digest, figures)),
+            listed("Caution", self.caveats(mesh, figures)),
             counters,
         ]
         .concat()
@@ -345,55 +223,45 @@ impl MeshResults {
 
     /// Saves the CSV and the page where asked, prints the maps, and says how the runs fared.
     pub fn present(&self, paths: &ExportPaths, thresholds: &[Threshold]) -> Result<Score> {
-        let digest = self.digest(
-            paths.csv.as_deref().map(SummaryCsv::create).transpose()?,
-            thresholds,
-        )?;
-        let title = match self.layout.topology {
-            Topology::Pairs => format!("Mesh of {} ranks: every pair", self.layout.ranks),
+        let csv = paths
+            .get(&csv::FORMAT)
+            .map(SummaryCsv::create)
+            .transpose()?;
+        let mesh = self.summarise(csv, thresholds)?;
+        publish(&self.document(&mesh), paths)?;
+        Ok(mesh.score)
+    }
+
+    fn document(&self, mesh: &MeshSummary) -> Document {
+        let title = match self.schedule.topology {
+            Topology::Pairs => format!("Mesh of {} ranks: every pair", self.schedule.ranks),
             Topology::Incast => {
                 format!(
                     "Mesh of {} ranks: all to {}",
-                    self.layout.ranks,
-                    self.name(self.layout.target)
+                    self.schedule.ranks,
+                    self.name(self.schedule.target)
                 )
             }
         };
         let setting = Vec::from_iter(
-            digest
-                .first
+            mesh.first
                 .as_ref()
-                .map(|first| ("Each run", overview::workload_title(first))),
+                .map(|first| ("Each run", run::title(first))),
         );
-        let figures = self.figures(&digest);
-        let findings = self.findings(&digest, &figures);
-        let maps: Vec<HeatMap> = figures.iter().map(|figure| self.heat_map(figure)).collect();
-
-        if let Some(path) = &paths.html {
-            let mut page = Page::new(&title);
-            digest
-                .score
-                .verdict()
-                .err()
-                .inspect(|error| page.alert(error.message()));
-            page.notes(&[&setting[..], &findings].concat());
-            digest.concerns.show_on(&mut page);
-            let hint = "A row is a client and a column its server. Red starts at 10% worse than typical, and is deepest at twice. Point at a cell for its value.";
-            page.charts(
-                "Every pair",
-                hint,
-                &maps.iter().map(heat_chart).collect::<Vec<_>>(),
-            );
-            OutputFile::save(path, page.finish().as_bytes())?;
+        let figures = self.figures(mesh);
+        let maps = Block::HeatMaps {
+            heading: "Every pair",
+            hint: HEAT_MAP_HINT,
+            maps: figures.iter().map(|figure| self.heat_map(figure)).collect(),
+        };
+        Document {
+            title,
+            error: mesh.score.verdict().err().map(|error| error.to_string()),
+            setting,
+            findings: self.findings(mesh, &figures),
+            warnings: mesh.warnings.warnings(),
+            blocks: vec![maps],
+            ..Document::default()
         }
-        let mut sections = vec![overview::heading_text(&title, &setting)];
-        sections.extend(
-            maps.iter()
-                .map(HeatMap::to_text)
-                .chain([overview::notes_text(&findings)]),
-        );
-        overview::show(paths, &sections)?;
-        digest.concerns.print();
-        Ok(digest.score)
     }
 }

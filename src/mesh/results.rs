@@ -4,36 +4,34 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use super::Schedule;
-use super::shared_dir::{Member, RunEntry, SharedDir};
+use super::shared_dir::{Departure, Member, RunEntry, SharedDir};
 use crate::error::Result;
 use crate::output::folder::damaged;
 use crate::stats::{Ending, Outcome};
 
 pub struct MeshResults {
     shared_dir: SharedDir,
-    pub layout: Schedule,
+    pub schedule: Schedule,
     pub(super) members: Vec<Option<Member>>,
     /// Why each rank is gone, if it is.
-    pub(super) gone: Vec<Option<String>>,
+    pub(super) gone: Vec<Option<Departure>>,
 }
 
 impl MeshResults {
-    pub(super) const INTERRUPTED: &str = "was interrupted";
-
     pub fn load(folder: &Path) -> Result<Self> {
         let shared_dir = SharedDir {
             folder: folder.to_owned(),
         };
-        let layout = shared_dir.manifest()?.layout;
-        let members = (0..layout.ranks)
+        let schedule = shared_dir.manifest()?.schedule;
+        let members = (0..schedule.ranks)
             .map(|rank| shared_dir.member(rank))
             .collect::<Result<_>>()?;
-        let gone = (0..layout.ranks)
+        let gone = (0..schedule.ranks)
             .map(|rank| shared_dir.gone(rank))
             .collect::<Result<_>>()?;
         Ok(Self {
             shared_dir,
-            layout,
+            schedule,
             members,
             gone,
         })
@@ -48,20 +46,19 @@ impl MeshResults {
     }
 
     /// Names that hold from one job to the next, in which a host may have another rank.
-    pub fn lasting_names(&self) -> Vec<String> {
+    pub fn stable_names(&self) -> Vec<String> {
         let place = |member: &Member| format!("{} {}", member.host, member.device);
         let mut counts = HashMap::<String, usize>::new();
-        self.members
-            .iter()
-            .flatten()
-            .for_each(|member| *counts.entry(place(member)).or_default() += 1);
+        for member in self.members.iter().flatten() {
+            *counts.entry(place(member)).or_default() += 1;
+        }
         let unique = |rank: usize| {
             self.members[rank]
                 .as_ref()
                 .map(place)
                 .filter(|place| counts[place] == 1)
         };
-        (0..self.layout.ranks)
+        (0..self.schedule.ranks)
             .map(|rank| unique(rank).unwrap_or_else(|| self.name(rank)))
             .collect()
     }
@@ -70,16 +67,21 @@ impl MeshResults {
         let gone = [from, to]
             .into_iter()
             .filter_map(|rank| Some((rank, self.gone[rank].as_ref()?)));
-        let (ending, reason) = match gone.min_by_key(|(_, reason)| *reason == Self::INTERRUPTED) {
-            Some((rank, reason)) if reason == Self::INTERRUPTED => {
-                (Ending::Interrupted, format!("{} {reason}", self.name(rank)))
-            }
-            Some((rank, reason)) => (Ending::Failed, format!("{} {reason}", self.name(rank))),
-            None => (
-                Ending::Interrupted,
-                "not measured: the job was ended, or is still running".to_owned(),
-            ),
-        };
+        // If one rank failed and the other was interrupted, the failure is the better explanation.
+        let (ending, reason) =
+            match gone.min_by_key(|&(_, reason)| *reason == Departure::Interrupted) {
+                Some((rank, reason)) => {
+                    let ending = match reason {
+                        Departure::Interrupted => Ending::Interrupted,
+                        Departure::Failed(_) => Ending::Failed,
+                    };
+                    (ending, format!("{} {reason}", self.name(rank)))
+                }
+                None => (
+                    Ending::Interrupted,
+                    "not measured: the job was ended, or is still running".to_owned(),
+                ),
+            };
         Outcome {
             ending,
             reason: Some(reason),
@@ -89,10 +91,8 @@ impl MeshResults {
 
     /// Each rank that this one was to send to, and what came of it.
     pub fn sent_by(&self, from: usize) -> Result<Vec<(usize, Outcome)>> {
-        let (text, mut found) = (
-            self.shared_dir.read(from, "jsonl")?.unwrap_or_default(),
-            HashMap::new(),
-        );
+        let text = self.shared_dir.read(from, "jsonl")?.unwrap_or_default();
+        let mut found = HashMap::new();
         for (line, number) in text
             .split_inclusive('\n')
             .zip(1..)
@@ -111,13 +111,14 @@ impl MeshResults {
                 Err(cause) => return Err(wrong(&cause)),
             };
             summary.correct_timed_windows();
-            let is_expected =
-                to < self.layout.ranks && self.layout.measures(from, to) && summary.facts.is_some();
+            let is_expected = to < self.schedule.ranks
+                && self.schedule.measures(from, to)
+                && summary.info.is_some();
             if !is_expected || found.insert(to, Outcome::of(*summary)).is_some() {
-                return Err(wrong(&"it is no run of this mesh, or repeats one"));
+                return Err(wrong(&"it is not a run of this mesh, or repeats one"));
             }
         }
-        let partners = (0..self.layout.ranks).filter(|&to| self.layout.measures(from, to));
+        let partners = (0..self.schedule.ranks).filter(|&to| self.schedule.measures(from, to));
         Ok(partners
             .map(|to| {
                 (

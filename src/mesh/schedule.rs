@@ -38,11 +38,11 @@ impl Schedule {
     }
 
     pub fn check_rank(&self, rank: usize) -> Result<()> {
-        match rank < self.ranks {
-            true => Ok(()),
-            false => Err(Error::usage(format!("there is no rank {rank}"))
-                .help(format!("ranks go from 0 to {}", self.ranks - 1))),
+        if rank < self.ranks {
+            return Ok(());
         }
+        Err(Error::usage(format!("there is no rank {rank}"))
+            .help(format!("ranks go from 0 to {}", self.ranks - 1)))
     }
 
     pub fn measures(&self, from: usize, to: usize) -> bool {
@@ -51,7 +51,9 @@ impl Schedule {
 
     /// A rank's partner in each round of a round robin. With an odd number, one sits out in each.
     pub fn partners(&self, rank: usize) -> impl Iterator<Item = Option<usize>> + use<> {
-        let (ranks, circle) = (self.ranks, self.ranks.next_multiple_of(2) - 1);
+        let ranks = self.ranks;
+        // The circle method: the last of an even number stays put, and the others rotate.
+        let circle = ranks.next_multiple_of(2) - 1;
         (0..circle).map(move |round| {
             let partner = match rank {
                 _ if rank == circle => round,
@@ -70,13 +72,13 @@ mod tests {
     #[test]
     fn everyone_meets_everyone_once_and_both_agree_on_the_round() {
         for ranks in 2..40 {
-            let layout = Schedule {
+            let schedule = Schedule {
                 ranks,
                 topology: Topology::Pairs,
                 target: 0,
             };
             let rounds: Vec<Vec<_>> = (0..ranks)
-                .map(|rank| layout.partners(rank).collect())
+                .map(|rank| schedule.partners(rank).collect())
                 .collect();
             for (rank, partners) in rounds.iter().enumerate() {
                 assert!(partners.len() <= ranks);

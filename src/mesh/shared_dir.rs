@@ -3,6 +3,7 @@
 //! Nothing here needs locks or the hosts' clocks. Each access opens and closes its file, which is
 //! what makes NFS show one host's writes to another.
 
+use std::fmt;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::net::IpAddr;
@@ -24,17 +25,19 @@ pub struct MeshManifest {
     pub job: String,
     pub cqtrace: String,
     #[serde(flatten)]
-    pub layout: Schedule,
+    pub schedule: Schedule,
+    /// The plan as it was asked for. It is only compared, and is kept untyped so that a key from
+    /// another release counts as a difference.
     pub workload: serde_json::Value,
 }
 
 impl MeshManifest {
-    pub fn new(job: String, layout: Schedule, workload: serde_json::Value) -> Self {
+    pub fn new(job: String, schedule: Schedule, workload: serde_json::Value) -> Self {
         Self {
             format: FORMAT,
             job,
             cqtrace: env!("CARGO_PKG_VERSION").to_owned(),
-            layout,
+            schedule,
             workload,
         }
     }
@@ -79,8 +82,60 @@ pub struct SharedDir {
     pub folder: PathBuf,
 }
 
-/// Says whether the file is this call's. It appears whole, and only the first writer's does.
-fn create_once(path: &Path, contents: &[u8]) -> Result<bool> {
+/// What a rank's `.state` file holds.
+pub enum StateFile {
+    /// The rank has not started.
+    Missing,
+    /// The rank has not written its state yet, or is writing it just now.
+    Unreadable,
+    Read(RankState),
+}
+
+impl StateFile {
+    pub fn state(&self) -> Option<RankState> {
+        match self {
+            Self::Read(state) => Some(*state),
+            Self::Missing | Self::Unreadable => None,
+        }
+    }
+}
+
+/// Why a rank is gone: what its `.gone` file holds. It is shown after the rank's name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Departure {
+    Interrupted,
+    Failed(String),
+}
+
+impl Departure {
+    /// This text is part of the folder's format, so it cannot be reworded.
+    const INTERRUPTED: &str = "was interrupted";
+
+    fn parse(text: &str) -> Self {
+        match text.trim_end() {
+            Self::INTERRUPTED => Self::Interrupted,
+            reason => Self::Failed(reason.to_owned()),
+        }
+    }
+}
+
+impl fmt::Display for Departure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Interrupted => Self::INTERRUPTED,
+            Self::Failed(reason) => reason,
+        })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Creation {
+    Created,
+    AlreadyExisted,
+}
+
+/// Creates a file atomically. If several ranks try, the first one's contents stay.
+fn create_once(path: &Path, contents: &[u8]) -> Result<Creation> {
     let create = || {
         let mut names = tempfile::Builder::new();
         let mut file = names
@@ -92,8 +147,8 @@ fn create_once(path: &Path, contents: &[u8]) -> Result<bool> {
             .map_err(|failure| failure.error)
     };
     match create() {
-        Ok(()) => Ok(true),
-        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        Ok(()) => Ok(Creation::Created),
+        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(Creation::AlreadyExisted),
         Err(cause) => Err(cannot_write(path, &cause)),
     }
 }
@@ -108,21 +163,22 @@ impl SharedDir {
     }
 
     /// Says whether this rank is the first.
-    pub fn found(&self, manifest: &MeshManifest) -> Result<bool> {
+    pub fn create(&self, manifest: &MeshManifest) -> Result<Creation> {
         folder::check_unused(&self.folder, MESH_JSON)?;
         folder::create(&self.folder)?;
-        let is_first = create_once(&self.folder.join(MESH_JSON), json(manifest).as_bytes())?;
-        folder::create(&self.folder.join("ranks")).map(|()| is_first)
+        let creation = create_once(&self.folder.join(MESH_JSON), json(manifest).as_bytes())?;
+        folder::create(&self.folder.join("ranks"))?;
+        Ok(creation)
     }
 
     pub fn manifest(&self) -> Result<MeshManifest> {
         let path = self.folder.join(MESH_JSON);
         let manifest: MeshManifest = folder::read_manifest(&path, FORMAT)?;
         manifest
-            .layout
+            .schedule
             .check()
-            .map_err(|error| folder::damaged(&path, error))
-            .map(|()| manifest)
+            .map_err(|error| folder::damaged(&path, error))?;
+        Ok(manifest)
     }
 
     /// Nothing if there is no such file yet.
@@ -145,7 +201,7 @@ impl SharedDir {
     }
 
     /// Says whether the rank's number was free.
-    pub fn claim(&self, rank: usize) -> Result<bool> {
+    pub fn claim(&self, rank: usize) -> Result<Creation> {
         create_once(&self.path(rank, "state"), b"")
     }
 
@@ -164,10 +220,8 @@ impl SharedDir {
     /// In place, since a thousand ranks that rename files in one folder would queue for it. It is
     /// written twice, so that a reader can tell when it has caught half of a write.
     pub fn set_state(&self, rank: usize, state: RankState) -> Result<()> {
-        let (path, line) = (
-            self.path(rank, "state"),
-            format!("{:<99}\n", json(&state).trim_end()),
-        );
+        let path = self.path(rank, "state");
+        let line = format!("{:<99}\n", json(&state).trim_end());
         let written = File::options()
             .write(true)
             .open(&path)
@@ -175,26 +229,31 @@ impl SharedDir {
         written.map_err(|cause| cannot_write(&path, &cause))
     }
 
-    /// Nothing if the rank has not started, and then nothing inside if its state cannot be read just now.
-    pub fn state(&self, rank: usize) -> Result<Option<Option<RankState>>> {
-        Ok(self.read(rank, "state")?.map(|text| {
-            let (first, second) = text.split_once('\n')?;
-            serde_json::from_str(first)
-                .ok()
-                .filter(|_| first.trim() == second.trim())
-        }))
+    pub fn state(&self, rank: usize) -> Result<StateFile> {
+        let Some(text) = self.read(rank, "state")? else {
+            return Ok(StateFile::Missing);
+        };
+        if let Some((first, second)) = text.split_once('\n')
+            && first.trim() == second.trim()
+            && let Ok(state) = serde_json::from_str(first)
+        {
+            return Ok(StateFile::Read(state));
+        }
+        Ok(StateFile::Unreadable)
     }
 
-    /// So that the others need not each wait for it. The first reason stays.
-    pub fn declare_gone(&self, rank: usize, reason: &str) -> Result<()> {
-        create_once(&self.path(rank, "gone"), format!("{reason}\n").as_bytes()).map(drop)
+    /// Tells the other ranks not to wait for this one. The first reason that is given stays.
+    pub fn declare_gone(&self, rank: usize, departure: &Departure) -> Result<()> {
+        create_once(
+            &self.path(rank, "gone"),
+            format!("{departure}\n").as_bytes(),
+        )
+        .map(drop)
     }
 
-    /// Why, if it is.
-    pub fn gone(&self, rank: usize) -> Result<Option<String>> {
-        Ok(self
-            .read(rank, "gone")?
-            .map(|reason| reason.trim_end().to_owned()))
+    /// Why a rank is gone, if it is.
+    pub fn gone(&self, rank: usize) -> Result<Option<Departure>> {
+        Ok(self.read(rank, "gone")?.as_deref().map(Departure::parse))
     }
 
     pub fn append(&self, rank: usize, entry: &RunEntry) -> Result<()> {

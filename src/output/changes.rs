@@ -1,7 +1,8 @@
 //! A comparison, as a table and a CSV.
 
-use super::overview::{listed, notes_text, show};
-use super::{ExportPaths, SummaryCsv, Table};
+use std::path::Path;
+
+use super::{Block, Document, SummaryCsv, Table, listed};
 use crate::error::Result;
 use crate::stats::{Aggregate, Change, Comparer, Measure, Quantity, Significance, Total};
 use crate::units::format_nanos;
@@ -11,7 +12,7 @@ const MAX_ROWS: usize = 5000;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
     /// A few rows for each point.
-    Leading,
+    KeyFigures,
     /// Each stream's throughput, mishaps and main times.
     Streams,
     All,
@@ -19,11 +20,11 @@ pub enum Detail {
 
 impl Detail {
     fn shows(self, change: &Change) -> bool {
-        let is_nil = change.old.most == 0.0 && change.new.most == 0.0;
+        let is_nil = change.old.max == 0.0 && change.new.max == 0.0;
         match (self, change.statistic.quantity) {
             (Self::All, _) => true,
             (_, Quantity::Total(_)) if is_nil => false,
-            (Self::Leading, _) => change.is_leading,
+            (Self::KeyFigures, _) => change.is_key_figure,
             (_, Quantity::Total(total)) => total != Total::Bytes,
             (_, Quantity::Time(measure, aggregate)) => {
                 matches!(
@@ -40,16 +41,18 @@ pub struct ChangeReport {
     table: Table,
     unshown: u64,
     csv: Option<SummaryCsv>,
-    paths: ExportPaths,
+    /// Whether any row that is shown has too few repeats for a spread.
+    lacks_repeats: bool,
 }
 
 impl ChangeReport {
-    pub fn open(detail: Detail, paths: ExportPaths) -> Result<Self> {
-        let mut csv = paths.csv.as_deref().map(SummaryCsv::create).transpose()?;
+    pub fn open(detail: Detail, csv: Option<&Path>) -> Result<Self> {
+        let mut csv = csv.map(SummaryCsv::create).transpose()?;
         let header = "point,statistic,old,old_min,old_max,old_runs,new,new_min,new_max,new_runs,change_percent,\
                       clock_bound_ns,verdict";
-        csv.as_mut()
-            .map_or(Ok(()), |csv| csv.push(header.split(',')))?;
+        if let Some(csv) = &mut csv {
+            csv.push(header.split(','))?;
+        }
         let header = [
             "Point",
             "Statistic",
@@ -70,7 +73,7 @@ impl ChangeReport {
             table,
             unshown: 0,
             csv,
-            paths,
+            lacks_repeats: false,
         })
     }
 
@@ -80,7 +83,7 @@ impl ChangeReport {
             let percent = Some(change.percent()).filter(|percent| percent.is_finite());
             if let Some(csv) = &mut self.csv {
                 let sides = [change.old, change.new]
-                    .map(|side| [side.median, side.least, side.most, side.repeats as f64]);
+                    .map(|side| [side.median, side.min, side.max, side.repeats as f64]);
                 let figures = sides
                     .into_iter()
                     .flatten()
@@ -101,6 +104,7 @@ impl ChangeReport {
                 self.unshown += 1;
                 continue;
             }
+            self.lacks_repeats |= change.significance() == Significance::NoRepeats;
             let unit = change.statistic.unit();
             let bound = change.clock_bound_ns().filter(|&bound| bound > 0.0);
             self.table.push([
@@ -118,7 +122,8 @@ impl ChangeReport {
         Ok(())
     }
 
-    pub fn finish(self, comparer: &Comparer) -> Result<()> {
+    /// Commits the CSV, and returns what to show.
+    pub fn finish(self, comparer: &Comparer) -> Result<Document> {
         let mut notes = listed("Differs", comparer.differences.iter().cloned());
         notes.extend(listed("Left out", comparer.omissions.iter().cloned()));
         notes.extend(
@@ -126,25 +131,23 @@ impl ChangeReport {
                 .refusal()
                 .map(|refusal| ("Refused", refusal.message().to_owned())),
         );
-        if self.table.rows.iter().any(|row| {
-            row.last()
-                .is_some_and(|last| last == Significance::NoRepeats.name())
-        }) {
+        if self.lacks_repeats {
             let hint = "unknown without repeats, so a change may be chance; a sweep with --repeat measures it";
             notes.push(("Spread", hint.to_owned()));
         }
-        notes.extend((self.unshown > 0).then(|| {
-            (
+        if self.unshown > 0 {
+            notes.push((
                 "Not shown",
                 format!("{} more rows; --csv has all", self.unshown),
-            )
-        }));
-        let table = if self.table.rows.is_empty() {
-            String::new()
-        } else {
-            self.table.without_empty_columns().to_text()
-        };
-        self.csv.map_or(Ok(()), SummaryCsv::commit)?;
-        show(&self.paths, &[table, notes_text(&notes)])
+            ));
+        }
+        if let Some(csv) = self.csv {
+            csv.commit()?;
+        }
+        Ok(Document {
+            blocks: vec![Block::Table(self.table.without_empty_columns())],
+            findings: notes,
+            ..Document::default()
+        })
     }
 }

@@ -1,33 +1,28 @@
-//! Everything that is shown or saved: the terminal, CSV, JSON and HTML.
+//! Everything that is shown or saved.
+//!
+//! A result becomes a [`Document`], which `terminal` and `html` render. `run` builds the document
+//! of one run, `export` has the formats that a run can be saved in, and `files` writes them safely.
 
 mod changes;
-mod console;
-mod csv_line;
-mod devices;
-mod exports;
-mod file;
-pub mod folder;
+mod document;
+pub mod export;
+mod files;
 mod heat;
 pub mod html;
-mod logger;
-mod notes;
-pub mod overview;
-mod row_text;
-mod saved;
-mod stream;
+pub mod run;
 mod summary_csv;
-mod summary_tables;
 mod table;
 mod terminal;
+mod warning_summary;
 
 pub use self::changes::{ChangeReport, Detail};
-pub use self::console::{ProgressDisplay, log, plain, print, print_error, print_warning};
-pub use self::devices::survey_text;
-pub use self::exports::{ExportPaths, Exports, Source, companion_of};
-pub use self::file::OutputFile;
+pub use self::document::{Block, Document, Note, listed};
+pub use self::files::{OutputFile, folder};
 pub use self::heat::{HeatMap, Tile};
-pub use self::logger::Logger;
-pub use self::saved::{Companion, Saved, report_on_bytes};
 pub use self::summary_csv::SummaryCsv;
 pub use self::table::Table;
-pub use self::terminal::summary_text;
+pub use self::terminal::{
+    Logger, ProgressDisplay, log, plain, print, print_error, print_to_stderr, print_warning,
+    survey_text,
+};
+pub use self::warning_summary::WarningSummary;

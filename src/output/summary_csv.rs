@@ -12,7 +12,7 @@ pub struct SummaryCsv {
 }
 
 /// A spreadsheet would run a cell that starts like a formula.
-fn inert(cell: &str) -> String {
+fn escape_formula(cell: &str) -> String {
     let is_formula =
         cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
     if is_formula {
@@ -23,8 +23,8 @@ fn inert(cell: &str) -> String {
 }
 
 impl SummaryCsv {
-    /// The columns of [`SummaryCsv::brief`].
-    pub const BRIEF: [&str; 9] = [
+    /// The columns of [`SummaryCsv::key_figure_cells`].
+    pub const KEY_FIGURE_COLUMNS: [&str; 9] = [
         "time",
         "timestamp_source",
         "p50_ns",
@@ -48,43 +48,43 @@ impl SummaryCsv {
         value.map(|value| value.to_string()).unwrap_or_default()
     }
 
-    pub fn brief(brief: Option<&KeyFigures>) -> [String; 9] {
-        let Some(brief) = brief else {
+    pub fn key_figure_cells(figures: Option<&KeyFigures>) -> [String; 9] {
+        let Some(figures) = figures else {
             return Default::default();
         };
         [
-            Self::cell(brief.times.map(|times| times.lead.name())),
-            crate::stats::sources_name(brief.sources),
-            Self::cell(brief.times.map(|times| times.p50)),
-            Self::cell(brief.times.map(|times| times.p99)),
-            Self::cell(brief.times.map(|times| times.max)),
-            Self::cell(brief.times.and_then(|times| times.clock_bound_ns)),
-            Self::cell(brief.messages_per_second),
-            Self::cell(brief.bits_per_second),
-            Self::cell(brief.lost),
+            Self::cell(figures.times.map(|times| times.latency.name())),
+            crate::stats::sources_name(figures.sources),
+            Self::cell(figures.times.map(|times| times.p50)),
+            Self::cell(figures.times.map(|times| times.p99)),
+            Self::cell(figures.times.map(|times| times.max)),
+            Self::cell(figures.times.and_then(|times| times.clock_bound_ns)),
+            Self::cell(figures.messages_per_second),
+            Self::cell(figures.bits_per_second),
+            Self::cell(figures.lost),
         ]
     }
 
     pub fn push(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
-        let cells = cells.into_iter().map(|cell| inert(cell.as_ref()));
+        let cells = cells.into_iter().map(|cell| escape_formula(cell.as_ref()));
         self.pending
             .write_record(cells)
             .expect("every row has the header's columns");
         if self.pending.get_ref().len() < 1 << 16 {
             Ok(())
         } else {
-            self.drain()
+            self.flush()
         }
     }
 
-    fn drain(&mut self) -> Result<()> {
+    fn flush(&mut self) -> Result<()> {
         let full = std::mem::replace(&mut self.pending, csv::Writer::from_writer(Vec::new()));
         self.file
             .append(&full.into_inner().expect("memory takes any write"))
     }
 
     pub fn commit(mut self) -> Result<()> {
-        self.drain()?;
+        self.flush()?;
         self.file.commit()
     }
 }
@@ -95,7 +95,7 @@ mod tests {
 
     #[test]
     fn text_stays_text_and_numbers_stay_numbers() {
-        let cells = ["=1+1", " @SUM(A1)", "-2+3", "-2.5", "a\nb"].map(inert);
+        let cells = ["=1+1", " @SUM(A1)", "-2+3", "-2.5", "a\nb"].map(escape_formula);
         assert_eq!(cells, ["'=1+1", "' @SUM(A1)", "'-2+3", "-2.5", "a\\nb"]);
     }
 }

@@ -12,8 +12,8 @@ use crate::plan::{Direction, Plan, Side, Timestamps};
 use crate::trace::{Row, Rows, RunInfo, Status, StreamTotals};
 
 /// The summary of a run, with nothing written anywhere.
-pub fn summarise(facts: &RunInfo, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
-    Analysis::new(Some(facts), Coverage::of_run(&facts.plan)).of_rows(rows)
+pub fn summarise(info: &RunInfo, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
+    Analysis::new(Some(info), Coverage::of_run(&info.plan)).of_rows(rows)
 }
 
 #[derive(Default)]
@@ -28,7 +28,7 @@ struct StreamState {
 }
 
 pub struct Analysis<'a> {
-    facts: Option<&'a RunInfo>,
+    info: Option<&'a RunInfo>,
     coverage: Coverage,
     for_charts: bool,
     streams: [StreamState; 4],
@@ -67,10 +67,10 @@ fn show_stalls_at_the_ends(
 }
 
 impl<'a> Analysis<'a> {
-    pub fn new(facts: Option<&'a RunInfo>, coverage: Coverage) -> Self {
+    pub fn new(info: Option<&'a RunInfo>, coverage: Coverage) -> Self {
         let (streams, tally) = Default::default();
         Self {
-            facts,
+            info,
             coverage,
             for_charts: true,
             streams,
@@ -147,7 +147,7 @@ impl<'a> Analysis<'a> {
     }
 
     fn is_sampled(&self) -> bool {
-        self.facts.is_some_and(|facts| facts.plan.sample > 1)
+        self.info.is_some_and(|info| info.plan.sample > 1)
     }
 
     /// The window that these rows give, if they are all the messages in it.
@@ -176,8 +176,8 @@ impl<'a> Analysis<'a> {
                 .and_then(TimeWindow::of_timed_run)
                 .is_some();
             let duration_ns = self
-                .facts
-                .and_then(|facts| facts.plan.duration_ns)
+                .info
+                .and_then(|info| info.plan.duration_ns)
                 .filter(|_| is_timed);
             figures.set_window(window.length_ns().max(duration_ns.unwrap_or(0) as i64));
         }
@@ -208,9 +208,8 @@ impl<'a> Analysis<'a> {
 
     /// What the polling loop counted, unless the rows are no longer the ones that it counted.
     fn totals(&self, side: Side, direction: Direction) -> Option<&StreamTotals> {
-        let facts = self.facts.filter(|_| self.coverage != Coverage::Partial)?;
-        facts
-            .totals
+        let info = self.info.filter(|_| self.coverage != Coverage::Partial)?;
+        info.totals
             .iter()
             .find(|totals| (totals.side, totals.direction) == (side, direction))
     }
@@ -223,8 +222,8 @@ impl<'a> Analysis<'a> {
         tally: &RowTally,
     ) -> (Figures, Option<TimeWindow>) {
         let rows_can_tell = tally.counts.rows > 0
-            && self.facts.is_none_or(|facts| {
-                facts.plan.sample == 1 && facts.plan.timestamps != Timestamps::Off
+            && self.info.is_none_or(|info| {
+                info.plan.sample == 1 && info.plan.timestamps != Timestamps::Off
             });
         let totals = self.totals(side, direction);
         let (mut figures, mut window) = match totals {
@@ -243,7 +242,7 @@ impl<'a> Analysis<'a> {
             // The window spans two clocks, even if no row has a time.
             figures.clock_bound_ns = figures
                 .clock_bound_ns
-                .or(self.facts.and_then(|facts| facts.clock.offset_bound_ns));
+                .or(self.info.and_then(|info| info.clock.offset_bound_ns));
         }
         let window = window.filter(|_| figures.window_ns.is_some());
         (figures, window)
@@ -253,8 +252,8 @@ impl<'a> Analysis<'a> {
         Figures {
             messages: Some(totals.messages),
             bytes: self
-                .facts
-                .and_then(|facts| totals.messages.checked_mul(facts.plan.size.into())),
+                .info
+                .and_then(|info| totals.messages.checked_mul(info.plan.size.into())),
             lost: Some(totals.lost),
             errors: Some(totals.errors),
             duplicates: Some(totals.duplicates),
@@ -293,7 +292,7 @@ impl<'a> Analysis<'a> {
                 totals.and_then(TimeWindow::of_timed_run),
             );
         }
-        let plan = self.facts.map(|facts| &facts.plan);
+        let plan = self.info.map(|info| &info.plan);
         let paced = plan.filter(|plan| direction == Direction::Tx && plan.is_paced(side));
         let mut rate = state.pacing.pace(paced.and_then(|plan| plan.rate));
         // The rows' own pace leaves out the time in which nothing more was sent.
@@ -353,13 +352,13 @@ impl<'a> Analysis<'a> {
         let states = std::mem::take(&mut self.streams);
         let streams = names.zip(states).filter_map(|((side, direction), state)| {
             let planned = self
-                .facts
-                .is_some_and(|facts| facts.plan.has_stream(side, direction));
+                .info
+                .is_some_and(|info| info.plan.has_stream(side, direction));
             (planned || state.tally.counts.rows > 0).then(|| self.stream(side, direction, state))
         });
         Summary {
             schema: SCHEMA,
-            facts: self.facts.cloned(),
+            info: self.info.cloned(),
             coverage: self.coverage,
             notices: Vec::new(),
             thresholds: Vec::new(),

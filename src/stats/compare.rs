@@ -5,119 +5,13 @@ use std::str::FromStr;
 
 use super::unsent::UnsentEffect;
 use super::{
-    Aggregate, Comparison, HeadlineLatency, Outcome, Quantity, Score, Spread, Statistic, Summary,
-    Threshold, Total, delivered, plan_settings, sources_name, sources_of,
+    Aggregate, Change, Comparison, HeadlineLatency, Outcome, Quantity, Score, Statistic,
+    StatisticName, Summary, Threshold, Total, delivered, plan_settings, sources_name, sources_of,
 };
-use crate::choice::choice;
+
 use crate::error::{Error, Result};
 use crate::plan::Side;
 use crate::units::format_nanos;
-
-choice! {
-    Significance {
-        Same = "same",
-        BeyondSpread = "beyond spread",
-        WithinSpread = "within spread",
-        WithinClockBound = "within clock bound",
-        /// It takes two runs on each side to have a spread.
-        NoRepeats = "no repeats",
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Change {
-    pub statistic: Statistic,
-    pub old: Spread,
-    pub new: Spread,
-    /// The widest among the old runs, and among the new.
-    pub clock_bounds_ns: [Option<i64>; 2],
-    /// How far below and above each median the truth can lie for those.
-    leeways: [[f64; 2]; 2],
-    /// Whether messages that some run never sent could have changed it.
-    lacks_due_messages: bool,
-    /// One of the few to show when there are many points.
-    pub is_leading: bool,
-}
-
-fn percent_change(old: f64, new: f64) -> f64 {
-    if new == old {
-        0.0
-    } else {
-        100.0 * (new - old) / old.abs()
-    }
-}
-
-impl Change {
-    fn between(statistic: Statistic, old: &[&Summary], new: &[&Summary]) -> Option<Self> {
-        let spread =
-            |runs: &[&Summary]| Spread::of(runs.iter().map(|run| Some(statistic.read(run)?.0)));
-        let clock_bounds_ns =
-            [old, new].map(|runs| runs.iter().filter_map(|run| statistic.read(run)?.1).max());
-        let leeways = [old, new].map(|runs| {
-            let streams = runs.iter().filter_map(|run| statistic.stream(run));
-            streams
-                .map(|stream| statistic.leeway(stream))
-                .fold([0.0; 2], |a, b| [b[0].max(a[0]), b[1].max(a[1])])
-        });
-        let lacks_due_messages = old.iter().chain(new).any(|run| {
-            statistic.stream(run).is_some_and(|stream| {
-                UnsentEffect::on(&statistic, stream, run) != UnsentEffect::None
-            })
-        });
-        Some(Self {
-            statistic,
-            old: spread(old)?,
-            new: spread(new)?,
-            clock_bounds_ns,
-            leeways,
-            lacks_due_messages,
-            is_leading: false,
-        })
-    }
-
-    /// Of the medians. It is infinite if the old one is zero.
-    pub fn percent(&self) -> f64 {
-        percent_change(self.old.median, self.new.median)
-    }
-
-    /// The least and the most that the old median can truly be, and the new.
-    fn possible(&self) -> [[f64; 2]; 2] {
-        let range = |median: f64, [below, above]: [f64; 2]| [median - below, median + above];
-        [
-            range(self.old.median, self.leeways[0]),
-            range(self.new.median, self.leeways[1]),
-        ]
-    }
-
-    /// How far the clocks alone can move the difference between the times behind the two values.
-    pub fn clock_bound_ns(&self) -> Option<f64> {
-        self.clock_bounds_ns
-            .iter()
-            .flatten()
-            .map(|&bound| bound as f64)
-            .reduce(|old, new| old + new)
-    }
-
-    pub fn significance(&self) -> Significance {
-        match self.possible() {
-            _ if self.new.median == self.old.median => Significance::Same,
-            [old, new] if old[0] <= new[1] && new[0] <= old[1] => Significance::WithinClockBound,
-            _ if self.old.repeats < 2 || self.new.repeats < 2 => Significance::NoRepeats,
-            _ if self.old.is_apart_from(&self.new) => Significance::BeyondSpread,
-            _ => Significance::WithinSpread,
-        }
-    }
-
-    /// Whether a limit on the change holds wherever in their clock bounds the true values lie.
-    fn keeps(&self, comparison: Comparison, percent: f64) -> bool {
-        let [old, new] = self.possible();
-        // No true time is negative, and from zero any change is infinite.
-        let holds = |old: f64, new: f64| {
-            comparison.holds(percent_change(old.max(0.0), new.max(0.0)), percent)
-        };
-        holds(old[1], new[0]) && holds(old[0], new[1])
-    }
-}
 
 /// `--require` on `compare`.
 #[derive(Clone, Debug)]
@@ -170,14 +64,14 @@ pub struct Comparer {
     compared: u64,
 }
 
-fn circumstances(summary: &Summary) -> Vec<(String, String)> {
-    let Some(facts) = &summary.facts else {
+fn settings_and_hosts(summary: &Summary) -> Vec<(String, String)> {
+    let Some(info) = &summary.info else {
         return Vec::new();
     };
-    let mut settings = plan_settings(&facts.plan);
+    let mut settings = plan_settings(&info.plan);
     for (side, end) in Side::ALL
         .iter()
-        .filter_map(|&side| Some((side, facts.end(side)?)))
+        .filter_map(|&side| Some((side, info.end(side)?)))
     {
         let named = [
             ("host", end.host.clone()),
@@ -222,14 +116,19 @@ impl Comparer {
         }
     }
 
-    /// Leaves something out. If `matters`, thresholds then cannot pass.
-    pub fn omit(&mut self, what: String, matters: bool) {
-        if matters && !self.requirements.is_empty() {
+    /// Lists something as left out, without affecting the verdict.
+    pub fn omit(&mut self, what: String) {
+        self.omissions.push(what);
+    }
+
+    /// Lists something as left out that thresholds would have applied to, so they cannot pass.
+    pub fn omit_unjudged(&mut self, what: String) {
+        if !self.requirements.is_empty() {
             let error = Error::failed(format!("--require cannot be judged: {what}"));
             self.score
                 .cannot_judge(error.help("thresholds need complete runs on both sides"));
         }
-        self.omissions.push(what);
+        self.omit(what);
     }
 
     fn complete_runs<'a>(
@@ -243,24 +142,20 @@ impl Comparer {
             .filter(|outcome| outcome.complete().is_none())
             .collect();
         if let Some(first) = others.first() {
-            let (some, all) = (others.len(), outcomes.len());
-            self.omit(
-                format!(
-                    "{name}: {some} of {all} {age} runs, {}",
-                    first.explanation()
-                ),
-                true,
-            );
+            self.omit_unjudged(format!(
+                "{name}: {} of {} {age} runs, {}",
+                others.len(),
+                outcomes.len(),
+                first.explanation()
+            ));
         }
         outcomes.iter().filter_map(Outcome::complete).collect()
     }
 
     /// Every statistic that all the complete runs of one point have.
     pub fn compare(&mut self, name: &str, old: &[Outcome], new: &[Outcome]) -> Vec<Change> {
-        let (old_runs, new_runs) = (
-            self.complete_runs(name, "old", old),
-            self.complete_runs(name, "new", new),
-        );
+        let old_runs = self.complete_runs(name, "old", old);
+        let new_runs = self.complete_runs(name, "new", new);
         let (Some(first_old), Some(first_new)) = (old_runs.first(), new_runs.first()) else {
             return Vec::new();
         };
@@ -273,22 +168,19 @@ impl Comparer {
             .chain(&new_runs)
             .any(|run| HeadlineLatency::doubts_one_way(run));
         let times = HeadlineLatency::of(first_new, trust_one_way)
-            .map(|lead| [Aggregate::P50, Aggregate::P99].map(|at| lead.statistic(at)));
+            .map(|latency| [Aggregate::P50, Aggregate::P99].map(|at| latency.statistic(at)));
         let totals =
             [Total::MessagesPerSecond, Total::Lost].map(|total| delivered(first_new, total));
         let changes: Vec<Change> = Statistic::all()
             .filter(|statistic| sources.is_ok() || matches!(statistic.quantity, Quantity::Total(_)))
             .filter_map(|statistic| Change::between(statistic, &old_runs, &new_runs))
-            .map(|change| {
-                let is_leading = times
+            .map(|mut change| {
+                change.is_key_figure = times
                     .iter()
                     .flatten()
                     .chain(&totals)
-                    .any(|&leader| leader == change.statistic);
-                Change {
-                    is_leading,
-                    ..change
-                }
+                    .any(|&key| key == change.statistic);
+                change
             })
             .collect();
 
@@ -317,18 +209,17 @@ impl Comparer {
     }
 
     fn note_differences(&mut self, old: &Summary, new: &Summary) {
-        if old.facts.is_none() || new.facts.is_none() {
+        if old.info.is_none() || new.info.is_none() {
             self.differences
-                .insert("perhaps anything, since a trace has no JSON".to_owned());
+                .insert("unknown, because a trace has no JSON with its settings".to_owned());
         }
         if old.coverage != new.coverage {
             self.differences
                 .insert(format!("rows: {} → {}", old.coverage, new.coverage));
         }
-        let (before, or_none) = (circumstances(old), |text: &str| {
-            if text.is_empty() { "none" } else { text }.to_owned()
-        });
-        for (key, now) in circumstances(new) {
+        let before = settings_and_hosts(old);
+        let or_none = |text: &str| if text.is_empty() { "none" } else { text }.to_owned();
+        for (key, now) in settings_and_hosts(new) {
             if let Some((_, was)) = before
                 .iter()
                 .find(|(old_key, was)| *old_key == key && *was != now)
@@ -347,29 +238,37 @@ impl Comparer {
         changes: &[Change],
     ) -> Result<()> {
         // Judging each run finds which streams are meant, and whether all were measured.
-        let mut selected = BTreeSet::new();
+        let mut selected = Vec::new();
         for run in runs {
-            selected.extend(
-                run.judge(std::slice::from_ref(threshold))?
-                    .into_iter()
-                    .map(|verdict| verdict.statistic),
-            );
+            for verdict in run.judge(std::slice::from_ref(threshold))? {
+                if !selected.contains(&verdict.statistic) {
+                    selected.push(verdict.statistic);
+                }
+            }
         }
+        selected.sort_by_cached_key(StatisticName::to_string);
         for statistic in selected {
-            let change = changes.iter().find(|change| change.statistic.to_string() == statistic).ok_or_else(|| {
-                Error::failed(format!("--require '{}' cannot be judged: not every run has {statistic}", threshold.text))
-                    .help("name a stream and statistic that both sides have, as in 'client.tx.p99<+10%'")
-            })?;
+            let is_selected =
+                |change: &&Change| StatisticName::Known(change.statistic) == statistic;
+            let Some(change) = changes.iter().find(is_selected) else {
+                let text = &threshold.text;
+                let message =
+                    format!("--require '{text}' cannot be judged: not every run has {statistic}");
+                return Err(Error::failed(message).help(
+                    "name a stream and statistic that both sides have, as in 'client.tx.p99<+10%'",
+                ));
+            };
             if !change.keeps(threshold.comparison, threshold.limit) {
                 let bound = change.clock_bound_ns().filter(|&bound| bound > 0.0);
                 let bound = bound
                     .map(|bound| format!(", give or take {} of clock error", format_nanos(bound)));
-                let (text, percent, bound) =
-                    (&threshold.text, change.percent(), bound.unwrap_or_default());
-                self.score.miss(
-                    format!("'{text}' was missed at {name}: {statistic} changed by {percent:+.1}%{bound}"),
-                    !bound.is_empty(),
+                let finding = format!(
+                    "'{}' was missed at {name}: {statistic} changed by {:+.1}%{}",
+                    threshold.text,
+                    change.percent(),
+                    bound.as_deref().unwrap_or_default()
                 );
+                self.score.miss(finding, bound.is_some());
             } else if change.lacks_due_messages {
                 return Err(threshold.cannot_judge(&change.statistic, UnsentEffect::error()));
             }

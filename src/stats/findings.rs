@@ -39,10 +39,9 @@ impl SlowMessage {
         let total_ns = transit_ns
             .wrapping_add(post_delay_ns.unwrap_or(0))
             .wrapping_add(poll_delay_ns.unwrap_or(0));
-        let (connection, seq) = (row.connection, row.seq);
         Some(Self {
-            connection,
-            seq,
+            connection: row.connection,
+            seq: row.seq,
             posted_ns,
             total_ns,
             post_delay_ns,
@@ -236,17 +235,28 @@ impl Interval {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Standout {
     pub connection: u32,
-    /// `p50` or `p99` of the headline time, or `messages_per_second`.
-    pub statistic: String,
+    pub statistic: StandoutFigure,
     pub value: f64,
     pub others: f64,
+}
+
+/// The figure in which a connection stands out. The percentiles are of the headline time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StandoutFigure {
+    P50,
+    P99,
+    MessagesPerSecond,
+    /// From a later release, whose files must still be readable.
+    #[serde(untagged)]
+    Unknown(String),
 }
 
 impl Standout {
     pub(super) fn find(connections: &[ConnectionFigures], one_way: bool) -> Option<Self> {
         let time = |figures: &Figures, min_count| {
             // A ratio of times that are mostly the clocks' error means nothing.
-            let floor = if one_way {
+            let min_median = if one_way {
                 figures.clock_bound_ns.unwrap_or(0)
             } else {
                 0
@@ -254,28 +264,28 @@ impl Standout {
             figures
                 .headline()
                 .copied()
-                .filter(|time| time.count >= min_count && time.p50 > floor)
+                .filter(|time| time.count >= min_count && time.p50 > min_median)
         };
         let rate = |figures: &Figures| {
             figures
                 .messages_per_second
                 .filter(|_| figures.messages >= Some(100))
         };
-        Self::by(connections, "p50", 2.0, |figures| {
+        Self::by(connections, StandoutFigure::P50, 2.0, |figures| {
             Some(time(figures, 20)?.p50 as f64)
         })
         .or_else(|| {
-            Self::by(connections, "p99", 3.0, |figures| {
+            Self::by(connections, StandoutFigure::P99, 3.0, |figures| {
                 Some(time(figures, 1000)?.p99 as f64)
             })
         })
-        .or_else(|| Self::by(connections, "messages_per_second", 0.5, rate))
+        .or_else(|| Self::by(connections, StandoutFigure::MessagesPerSecond, 0.5, rate))
     }
 
     /// The connection furthest beyond `ratio` times the others' median, on whichever side of 1 that is.
     fn by(
         connections: &[ConnectionFigures],
-        name: &str,
+        statistic: StandoutFigure,
         ratio: f64,
         read: impl Fn(&Figures) -> Option<f64>,
     ) -> Option<Self> {
@@ -297,9 +307,9 @@ impl Standout {
         } else {
             value <= ratio * others
         };
-        stands_out.then(|| Self {
+        stands_out.then_some(Self {
             connection,
-            statistic: name.to_owned(),
+            statistic,
             value,
             others,
         })

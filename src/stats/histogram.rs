@@ -39,8 +39,8 @@ pub(super) fn bucket_range(bucket: usize) -> (i64, i64) {
 }
 
 fn bucket_middle(bucket: usize) -> i64 {
-    let (least, greatest) = bucket_range(bucket);
-    least.midpoint(greatest)
+    let (min, greatest) = bucket_range(bucket);
+    min.midpoint(greatest)
 }
 
 /// In nanoseconds. Percentiles are nearest-rank and within 0.1%; the rest are exact.

@@ -1,11 +1,14 @@
 //! Summaries of a trace, and thresholds on them. `docs/formats.md` defines every figure.
 
 mod analysis;
+mod change;
 mod compare;
 mod findings;
+mod headline;
 mod histogram;
 mod key_figures;
 mod outcome;
+mod score;
 mod spread;
 mod statistic;
 mod summary;
@@ -16,15 +19,16 @@ mod unsent;
 mod window;
 
 pub use self::analysis::{Analysis, summarise};
-pub use self::compare::{Change, Comparer, Significance};
-pub use self::findings::{Interval, Pace, SlowMessage, Stall, Standout};
+pub use self::change::{Change, Significance};
+pub use self::compare::Comparer;
+pub use self::findings::{Interval, Pace, SlowMessage, Stall, Standout, StandoutFigure};
+pub use self::headline::HeadlineLatency;
 pub use self::histogram::{Bins, Distribution};
-pub use self::key_figures::{
-    HeadlineLatency, KeyFigures, Times, delivered, sources_name, sources_of,
-};
-pub use self::outcome::{Ending, Outcome, Score, plan_settings};
+pub use self::key_figures::{KeyFigures, LatencyFigures, delivered, sources_name, sources_of};
+pub use self::outcome::{Ending, Outcome, plan_settings};
+pub use self::score::{Judgement, Score};
 pub use self::spread::Spread;
-pub use self::statistic::{Aggregate, Measure, Quantity, Statistic, Total, Unit};
+pub use self::statistic::{Aggregate, Measure, Quantity, Statistic, StatisticName, Total};
 pub use self::summary::{ConnectionFigures, Coverage, Figures, SCHEMA, Stream, Summary};
 pub use self::threshold::{Comparison, Threshold, Verdict};
 pub use self::time_slices::TimeSlices;

@@ -3,8 +3,8 @@
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Spread {
     pub median: f64,
-    pub least: f64,
-    pub most: f64,
+    pub min: f64,
+    pub max: f64,
     pub repeats: usize,
 }
 
@@ -13,20 +13,20 @@ impl Spread {
     pub fn of(values: impl IntoIterator<Item = Option<f64>>) -> Option<Self> {
         let mut values: Vec<f64> = values.into_iter().collect::<Option<_>>()?;
         values.sort_by(f64::total_cmp);
-        let (&least, &most, repeats) = (values.first()?, values.last()?, values.len());
+        let (&min, &max, repeats) = (values.first()?, values.last()?, values.len());
         Some(Self {
             median: values[(repeats - 1) / 2].midpoint(values[repeats / 2]),
-            least,
-            most,
+            min,
+            max,
             repeats,
         })
     }
 
     /// From the least to the most, as a share of the median: `4.2%`. One repeat has no spread.
     pub fn percent_text(&self) -> String {
-        match 100.0 * (self.most - self.least) / self.median.abs() {
+        match 100.0 * (self.max - self.min) / self.median.abs() {
             _ if self.repeats < 2 => String::new(),
-            _ if self.most == self.least => "0%".to_owned(),
+            _ if self.max == self.min => "0%".to_owned(),
             percent @ ..9.95 => format!("{percent:.1}%"),
             percent if percent.is_finite() => format!("{percent:.0}%"),
             _ => "-".to_owned(),
@@ -35,8 +35,8 @@ impl Spread {
 
     /// Whether the ranges do not meet, and the medians are further apart than either is wide.
     pub fn is_apart_from(&self, other: &Self) -> bool {
-        let widest = (self.most - self.least).max(other.most - other.least);
-        (self.most < other.least || other.most < self.least)
+        let widest = (self.max - self.min).max(other.max - other.min);
+        (self.max < other.min || other.max < self.min)
             && (self.median - other.median).abs() > widest
     }
 }

@@ -4,11 +4,12 @@ use std::fmt;
 use std::str::FromStr;
 
 use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
 
 use super::{Distribution, Figures, Stream, Summary};
 use crate::choice::choice;
 use crate::plan::{Direction, Pattern, Side};
-use crate::units::{format_nanos, parse_size};
+use crate::units::Unit;
 
 choice! {
     /// A kind of time. Its JSON key is the name and `_ns`.
@@ -115,108 +116,6 @@ impl Total {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unit {
-    Nanoseconds,
-    Count,
-    Bytes,
-    MessagesPerSecond,
-    BitsPerSecond,
-}
-
-/// Three significant digits and a decimal prefix: `1.23 M`.
-fn with_prefix(value: f64) -> String {
-    let power = [1e3, 1e6, 1e9, 1e12]
-        .iter()
-        .take_while(|&&step| value.abs() >= 0.9995 * step)
-        .count();
-    let scaled = value / 1e3f64.powi(power as i32);
-    let decimals = [99.95, 9.995, 0.9995, 0.099_95]
-        .iter()
-        .filter(|&&limit| scaled != 0.0 && scaled.abs() < limit)
-        .count();
-    format!("{scaled:.decimals$} {}", ["", "k", "M", "G", "T"][power])
-}
-
-fn with_commas(value: f64) -> String {
-    let mut text = format!("{:.0}", value.abs());
-    for at in (1..text.len()).rev().skip(2).step_by(3) {
-        text.insert(at, ',');
-    }
-    if value <= -0.5 {
-        format!("-{text}")
-    } else {
-        text
-    }
-}
-
-impl Unit {
-    /// `1.23 us`, `4,000`, `2.50 Mmsg/s`, `97.1 Gb/s`.
-    pub fn format(self, value: f64) -> String {
-        match self {
-            Self::Nanoseconds => format_nanos(value),
-            Self::Count => with_commas(value),
-            Self::Bytes => format!("{} B", with_commas(value)),
-            Self::MessagesPerSecond => format!("{}msg/s", with_prefix(value)),
-            Self::BitsPerSecond => format!("{}b/s", with_prefix(value)),
-        }
-    }
-
-    /// Reads a limit. A time needs its unit, since `20` could be meant as any.
-    pub fn parse(self, text: &str) -> Result<f64, String> {
-        const TIMES: &[(&str, i32)] = &[
-            ("ns", 0),
-            ("us", 3),
-            ("µs", 3),
-            ("μs", 3),
-            ("ms", 6),
-            ("s", 9),
-        ];
-        const PREFIXES: &[(&str, i32)] = &[
-            ("k", 3),
-            ("K", 3),
-            ("M", 6),
-            ("G", 9),
-            ("g", 9),
-            ("T", 12),
-            ("", 0),
-        ];
-        let (scales, endings, example): (_, &[&str], _) = match self {
-            Self::Bytes => return parse_size(text).map(|bytes| bytes as f64),
-            Self::Nanoseconds => (
-                TIMES,
-                &[],
-                "a time with its unit, such as 850ns, 20us or 1.5ms",
-            ),
-            Self::Count => (PREFIXES, &[], "a number, such as 0 or 10k"),
-            Self::MessagesPerSecond => (
-                PREFIXES,
-                &["msg/s", "pps", "/s"],
-                "messages a second, such as 2.5M",
-            ),
-            Self::BitsPerSecond => (
-                PREFIXES,
-                &["bit/s", "b/s", "bps", "/s"],
-                "bits a second, such as 90G or 90Gb/s",
-            ),
-        };
-        let text = text.trim();
-        let text = endings
-            .iter()
-            .find_map(|ending| text.strip_suffix(ending))
-            .unwrap_or(text);
-        let value = scales.iter().find_map(|&(suffix, power)| {
-            let number = text.strip_suffix(suffix)?.trim_end();
-            // Multiplying would make 1.1us a hair more than 1100.
-            let exact = format!("{number}e{power}").parse::<f64>().ok();
-            exact.or_else(|| Some(number.parse::<f64>().ok()? * 10f64.powi(power)))
-        });
-        value
-            .filter(|value| value.is_finite())
-            .ok_or_else(|| format!("expected {example}"))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantity {
     /// With no measure named: round trips if the run has any, and otherwise latency.
     Time(Option<Measure>, Aggregate),
@@ -308,7 +207,7 @@ impl Statistic {
     }
 
     /// How far below and above the value that bound lets the truth lie, in the value's unit.
-    pub fn leeway(&self, stream: &Stream) -> [f64; 2] {
+    pub fn uncertainty(&self, stream: &Stream) -> [f64; 2] {
         let bound = self.clock_bound_ns(stream).unwrap_or(0) as f64;
         match (self.quantity, self.value(stream), stream.figures.window_ns) {
             (Quantity::Time(..), ..) => [bound; 2],
@@ -317,6 +216,43 @@ impl Statistic {
             }
             _ => [0.0; 2],
         }
+    }
+}
+
+impl Statistic {
+    /// The stream that it names, if it names one.
+    pub(super) fn stream<'a>(&self, summary: &'a Summary) -> Option<&'a Stream> {
+        summary.stream(self.side?, self.direction?)
+    }
+
+    /// The value of a statistic that names its stream, and its clock bound.
+    pub fn read(&self, summary: &Summary) -> Option<(f64, Option<i64>)> {
+        let stream = self.stream(summary)?;
+        Some((self.value(stream)?, self.clock_bound_ns(stream)))
+    }
+
+    /// Every statistic of every stream, in the order that a message meets them.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let times = |&measure| {
+            Aggregate::ALL
+                .iter()
+                .map(move |&aggregate| Quantity::Time(Some(measure), aggregate))
+        };
+        let flows = Side::ALL
+            .iter()
+            .flat_map(|&sender| [(sender, Direction::Tx), (sender.other(), Direction::Rx)]);
+        flows.flat_map(move |(side, direction)| {
+            let quantities = Total::ALL
+                .iter()
+                .copied()
+                .map(Quantity::Total)
+                .chain(Measure::ALL.iter().flat_map(times));
+            quantities.map(move |quantity| Self {
+                side: Some(side),
+                direction: Some(direction),
+                quantity,
+            })
+        })
     }
 }
 
@@ -339,7 +275,9 @@ impl FromStr for Statistic {
             .replace("median", "p50");
         let words: Vec<&str> = plain.split('.').collect();
         let words = &mut words.as_slice();
-        let (side, direction, measure) = (take(words), take(words), take(words));
+        let side = take(words);
+        let direction = take(words);
+        let measure = take(words);
         let quantity = match take(words) {
             Some(aggregate) => Some(Quantity::Time(measure, aggregate)),
             None => take(words)
@@ -377,6 +315,36 @@ impl fmt::Display for Statistic {
     }
 }
 
+/// A statistic as the JSON has it: by its name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub enum StatisticName {
+    Known(Statistic),
+    /// From a later release, whose files must still be readable.
+    Unknown(String),
+}
+
+impl From<String> for StatisticName {
+    fn from(name: String) -> Self {
+        name.parse().map_or(Self::Unknown(name), Self::Known)
+    }
+}
+
+impl From<StatisticName> for String {
+    fn from(name: StatisticName) -> Self {
+        name.to_string()
+    }
+}
+
+impl fmt::Display for StatisticName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Known(statistic) => statistic.fmt(f),
+            Self::Unknown(name) => name.fmt(f),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -411,26 +379,11 @@ mod tests {
     }
 
     #[test]
-    fn limits_are_read_in_their_unit() {
-        assert_eq!(Unit::Nanoseconds.parse("1.1us"), Ok(1100.0));
-        assert_eq!(Unit::Nanoseconds.parse("-2 ms"), Ok(-2e6));
-        assert_eq!(Unit::BitsPerSecond.parse("90Gb/s"), Ok(9e10));
-        assert_eq!(Unit::MessagesPerSecond.parse("1e6"), Ok(1e6));
-        assert!(Unit::Nanoseconds.parse("20").is_err());
-        assert!(
-            Unit::BitsPerSecond.parse("10GB/s").is_err(),
-            "bytes are not bits"
-        );
-        assert!(Unit::Count.parse("nan").is_err());
-    }
-
-    #[test]
-    fn figures_are_rounded_for_reading() {
-        assert_eq!(Unit::BitsPerSecond.format(999.7e6), "1.00 Gb/s");
-        assert_eq!(Unit::MessagesPerSecond.format(0.5), "0.500 msg/s");
-        assert_eq!(Unit::MessagesPerSecond.format(0.0), "0 msg/s");
-        let counts =
-            [0.0, 999.0, 1000.0, -123_456.0, 1_234_567.0].map(|count| Unit::Count.format(count));
-        assert_eq!(counts, ["0", "999", "1,000", "-123,456", "1,234,567"]);
+    fn a_saved_name_reads_back_even_if_it_is_unknown() {
+        for (json, is_known) in [("\"server.rx.latency.p99\"", true), ("\"jitter\"", false)] {
+            let name: StatisticName = serde_json::from_str(json).unwrap();
+            assert_eq!(matches!(name, StatisticName::Known(_)), is_known);
+            assert_eq!(serde_json::to_string(&name).unwrap(), json);
+        }
     }
 }

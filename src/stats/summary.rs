@@ -8,7 +8,7 @@ use super::{
 use crate::choice::choice;
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Plan, Side};
-use crate::trace::{RunInfo, RunStatus, Warning};
+use crate::trace::{RunInfo, RunStatus, Warning, WarningCode};
 
 pub const SCHEMA: u32 = 1;
 
@@ -40,7 +40,7 @@ pub struct Summary {
     pub schema: u32,
     /// Missing only for a trace that was read without its JSON.
     #[serde(flatten)]
-    pub facts: Option<RunInfo>,
+    pub info: Option<RunInfo>,
     pub coverage: Coverage,
     /// What was found wanting in a saved trace.
     #[serde(default)]
@@ -166,11 +166,20 @@ impl Summary {
     }
 
     pub fn plan(&self) -> Option<&Plan> {
-        self.facts.as_ref().map(|facts| &facts.plan)
+        self.info.as_ref().map(|info| &info.plan)
     }
 
     pub fn status(&self) -> Option<RunStatus> {
-        self.facts.as_ref().map(|facts| facts.status)
+        self.info.as_ref().map(|info| info.status)
+    }
+
+    /// Marks a complete run as failed or interrupted. A run that had already failed keeps its cause.
+    pub fn fail_if_complete(&mut self, error: &Error) {
+        if let Some(info) = &mut self.info
+            && info.status == RunStatus::Complete
+        {
+            info.mark_failed(error);
+        }
     }
 
     pub fn stream(&self, side: Side, direction: Direction) -> Option<&Stream> {
@@ -187,9 +196,9 @@ impl Summary {
 
     /// The run's warnings, then the notices about its saved trace.
     pub fn warnings(&self) -> impl Iterator<Item = &Warning> {
-        self.facts
+        self.info
             .iter()
-            .flat_map(|facts| &facts.warnings)
+            .flat_map(|info| &info.warnings)
             .chain(&self.notices)
     }
 
@@ -203,7 +212,7 @@ impl Summary {
             // Release 0.1.0 gave the number only in its warning.
             None => self
                 .warnings()
-                .any(|warning| warning.code == Warning::SCHEDULE_CUT_SHORT),
+                .any(|warning| warning.is(WarningCode::ScheduleCutShort)),
         }
     }
 
@@ -213,28 +222,5 @@ impl Summary {
             .iter()
             .flat_map(|&sender| [(sender, Direction::Tx), (sender.other(), Direction::Rx)]);
         flows.filter_map(|(side, direction)| self.stream(side, direction))
-    }
-
-    /// The streams whose headline time to show first: round trips, or else one-way latency if the
-    /// clocks are good enough for it, or else post to completion.
-    pub fn leading_streams(&self) -> Vec<&Stream> {
-        let timed = |wanted: &dyn Fn(&Stream) -> bool| -> Vec<&Stream> {
-            self.streams_by_flow()
-                .filter(|stream| stream.figures.headline().is_some() && wanted(stream))
-                .collect()
-        };
-        let one_way = timed(&Stream::is_one_way);
-        let trusted = one_way
-            .iter()
-            .all(|stream| stream.is_clear_of_clock_error());
-        let choices = [
-            timed(&|stream| stream.figures.rtt_ns.is_some()),
-            timed(&|stream| trusted && stream.is_one_way()),
-            timed(&|stream| stream.direction == Direction::Tx),
-        ];
-        choices
-            .into_iter()
-            .find(|streams| !streams.is_empty())
-            .unwrap_or(one_way)
     }
 }

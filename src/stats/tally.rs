@@ -102,7 +102,7 @@ impl RowTally {
         }
         if let Some(bound) = row
             .clock_bound_ns
-            .filter(|&bound| self.counts.clock_bound.is_none_or(|most| bound > most))
+            .filter(|&bound| self.counts.clock_bound.is_none_or(|max| bound > max))
         {
             self.counts.clock_bound = Some(bound);
         }

@@ -5,11 +5,11 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::unsent::UnsentEffect;
-use super::{Coverage, Measure, Quantity, Statistic, Stream, Summary, Total, Unit};
+use super::{Coverage, Measure, Quantity, Statistic, StatisticName, Stream, Summary, Total};
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Direction, Side};
-use crate::trace::{ClockMethod, Warning};
-use crate::units::format_nanos;
+use crate::trace::{ClockMethod, WarningCode};
+use crate::units::{Unit, format_nanos};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Comparison {
@@ -62,7 +62,7 @@ pub struct Threshold {
 pub struct Verdict {
     pub require: String,
     /// In full, with its stream.
-    pub statistic: String,
+    pub statistic: StatisticName,
     pub value: f64,
     pub clock_bound_ns: Option<i64>,
     pub met: bool,
@@ -131,21 +131,21 @@ pub(super) fn miss_error(findings: String, has_clock_bound: bool) -> Error {
 
 /// Why a value that was measured cannot be taken at its word, if there is a reason.
 fn doubt(summary: &Summary, statistic: &Statistic, stream: &Stream, value: f64) -> Option<Error> {
-    let warned = |code: &str| {
-        let warning = summary.warnings().find(|warning| warning.code == code)?;
+    let warned = |code| {
+        let warning = summary.warnings().find(|warning| warning.is(code))?;
         Some(Error::failed(&warning.message).help(&warning.remedy))
     };
     let is_probed = summary
-        .facts
+        .info
         .as_ref()
-        .is_some_and(|facts| facts.clock.method == Some(ClockMethod::Probes));
+        .is_some_and(|info| info.clock.method == Some(ClockMethod::Probes));
     let is_unbounded = stream.figures.clock_bound_ns.is_none() && (is_probed || value < 0.0);
     let unbounded = || {
         Error::failed("the clocks' error is not known")
             .help("keep the trace's clock_bound_ns, and use --clocks-synced only with PTP")
     };
-    let clocks = warned(Warning::CLOCKS_NOT_SYNCED)
-        .or(warned(Warning::CLOCK_JUMPED))
+    let clocks = warned(WarningCode::ClocksNotSynced)
+        .or(warned(WarningCode::ClockJumped))
         .or(is_unbounded.then(unbounded));
     let is_scheduled = matches!(
         statistic.quantity,
@@ -156,8 +156,8 @@ fn doubt(summary: &Summary, statistic: &Statistic, stream: &Stream, value: f64) 
         stream.side == Side::Server && !matches!(statistic.unit(), Unit::Count | Unit::Bytes);
     clocks
         .filter(|_| statistic.spans_two_clocks(stream))
-        .or(warned(Warning::CLOCK_JUMPED).filter(|_| is_stretched))
-        .or(warned(Warning::SCHEDULE_CUT_SHORT).filter(|_| is_scheduled))
+        .or(warned(WarningCode::ClockJumped).filter(|_| is_stretched))
+        .or(warned(WarningCode::ScheduleCutShort).filter(|_| is_scheduled))
 }
 
 impl Threshold {
@@ -186,20 +186,18 @@ impl Threshold {
                 return Err(self.cannot_judge(&statistic, doubt));
             }
             // A figure passes only if it would wherever in its clock bound the truth lies.
-            let (clock_bound_ns, [below, above]) =
-                (statistic.clock_bound_ns(stream), statistic.leeway(stream));
+            let [below, above] = statistic.uncertainty(stream);
             let met = [value - below, value + above]
                 .iter()
                 .all(|&value| self.comparison.holds(value, self.limit));
             if met && UnsentEffect::on(&statistic, stream, summary).could_break(self.comparison) {
                 return Err(self.cannot_judge(&statistic, UnsentEffect::error()));
             }
-            let (require, statistic) = (self.text.clone(), statistic.to_string());
             verdicts.push(Verdict {
-                require,
-                statistic,
+                require: self.text.clone(),
+                statistic: StatisticName::Known(statistic),
                 value,
-                clock_bound_ns,
+                clock_bound_ns: statistic.clock_bound_ns(stream),
                 met,
             });
         }
@@ -218,11 +216,10 @@ impl Verdict {
 
     /// `server.rx.latency.p99 is 21.0 us ±400 ns`.
     pub fn finding(&self) -> String {
-        let unit = self
-            .statistic
-            .parse()
-            .ok()
-            .map(|statistic: Statistic| statistic.unit());
+        let unit = match &self.statistic {
+            StatisticName::Known(statistic) => Some(statistic.unit()),
+            StatisticName::Unknown(_) => None,
+        };
         let value = unit.map_or_else(|| self.value.to_string(), |unit| unit.format(self.value));
         let of = if unit == Some(Unit::Nanoseconds) {
             ""

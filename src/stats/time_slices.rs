@@ -142,11 +142,11 @@ impl TimeSlices {
         coarse
     }
 
-    /// The same messages in at most `most` slices, or four if that is more.
+    /// The same messages in at most `max` slices, or four if that is more.
     #[must_use]
-    pub fn at_most(&self, most: usize) -> Self {
+    pub fn at_most(&self, max: usize) -> Self {
         let mut coarse = self.clone();
-        while coarse.slices().count() > most.max(4) {
+        while coarse.slices().count() > max.max(4) {
             coarse.coarsen();
         }
         coarse

@@ -54,31 +54,31 @@ impl Summary {
     /// Corrects a timed run that release 0.1.0 saved. It ended each window at the last completion, which overstated the
     /// throughput of a run that stalled until its end. Later summaries are left as they are.
     pub fn correct_timed_windows(&mut self) {
-        let Some(facts) = self
-            .facts
+        let Some(info) = self
+            .info
             .as_mut()
-            .filter(|facts| facts.status == RunStatus::Complete)
+            .filter(|info| info.status == RunStatus::Complete)
         else {
             return;
         };
-        let Some(duration_ns) = facts
+        let Some(duration_ns) = info
             .plan
             .duration_ns
             .and_then(|nanos| i64::try_from(nanos).ok())
         else {
             return;
         };
-        if facts
+        if info
             .totals
             .iter()
             .any(|totals| totals.timed_from_ns.is_some())
         {
             return;
         }
-        let saved = facts.totals.clone();
-        for totals in &mut facts.totals {
+        let saved = info.totals.clone();
+        for totals in &mut info.totals {
             let sender = (
-                facts.plan.initiator(totals.side, totals.direction),
+                info.plan.initiator(totals.side, totals.direction),
                 Direction::Tx,
             );
             let sends = saved

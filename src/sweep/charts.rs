@@ -1,13 +1,14 @@
 //! A sweep's curves: one parameter along the bottom, and a line for each combination of the others.
 
-use super::report::{Medians, common};
+use super::medians::{Medians, common};
 use super::{Grid, Parameter, Scale};
-use crate::output::html::{Axis, Page, Point, Series, line_chart};
-use crate::stats::{Spread, Unit};
-use crate::units::format_nanos;
+use crate::output::Block;
+use crate::output::html::{Axis, Point, Series, line_chart};
+use crate::stats::Spread;
+use crate::units::{Unit, format_nanos};
 
 /// As many as there are colours.
-const LINES_IN_A_CHART: usize = 8;
+const MAX_LINES_IN_A_CHART: usize = 8;
 const MAX_GROUPS: usize = 12;
 
 type SweepFigure = (&'static str, Unit, fn(&Medians) -> Option<Spread>);
@@ -28,7 +29,7 @@ struct ChartLine {
 }
 
 /// The axis, and where each value lies on it.
-fn bottom_axis(parameter: &Parameter) -> (Axis, Vec<f64>) {
+fn x_axis(parameter: &Parameter) -> (Axis, Vec<f64>) {
     let numbers = parameter
         .values
         .iter()
@@ -37,7 +38,7 @@ fn bottom_axis(parameter: &Parameter) -> (Axis, Vec<f64>) {
         .collect::<Option<Vec<f64>>>()
         .filter(|_| parameter.scale != Scale::Words);
     let is_wide = Spread::of(numbers.iter().flatten().copied().map(Some))
-        .is_some_and(|all| all.most >= 8.0 * all.least);
+        .is_some_and(|all| all.max >= 8.0 * all.min);
     let places = numbers.unwrap_or_else(|| {
         (0..parameter.values.len())
             .map(|index| index as f64)
@@ -66,12 +67,12 @@ fn bottom_axis(parameter: &Parameter) -> (Axis, Vec<f64>) {
     (axis.with_ticks(ticks), places)
 }
 
-fn lines(grid: &Grid, bottom: &Parameter) -> Vec<ChartLine> {
+fn lines(grid: &Grid, x_parameter: &Parameter) -> Vec<ChartLine> {
     let mut lines: Vec<ChartLine> = Vec::new();
     for point in 0..grid.points() {
         let (along, others): (Vec<_>, Vec<_>) = grid
             .varying_at(point)
-            .partition(|(parameter, _)| std::ptr::eq(*parameter, bottom));
+            .partition(|(parameter, _)| std::ptr::eq(*parameter, x_parameter));
         let name = others
             .iter()
             .map(|(parameter, index)| parameter.setting(*index))
@@ -95,26 +96,31 @@ fn lines(grid: &Grid, bottom: &Parameter) -> Vec<ChartLine> {
 
 fn chart(
     (title, unit, of): SweepFigure,
-    bottom: &Parameter,
+    x_parameter: &Parameter,
     lines: &[ChartLine],
     medians: &[Medians],
 ) -> Option<String> {
-    let (axis, places) = bottom_axis(bottom);
-    let (is_time, time) = (unit == Unit::Nanoseconds, common(medians, |at| &at.time));
+    let (axis, places) = x_axis(x_parameter);
+    let is_time = unit == Unit::Nanoseconds;
+    let time = common(medians, |at| &at.time);
     let point = |&(index, point): &(usize, usize)| {
-        let (at, figure) = (&medians[point], of(&medians[point])?);
-        let range = (figure.repeats > 1).then_some((figure.least, figure.most));
-        let mut hover = format!("{} at {}", unit.format(figure.median), bottom.label(index));
-        hover
-            .extend(range.map(|(least, most)| {
-                format!(" ({} to {})", unit.format(least), unit.format(most))
-            }));
-        hover.extend(
-            at.clock_bound_ns
-                .filter(|_| is_time)
-                .map(|bound| format!(", clock ±{}", format_nanos(bound as f64))),
+        let at = &medians[point];
+        let figure = of(at)?;
+        let range = (figure.repeats > 1).then_some((figure.min, figure.max));
+        let mut hover = format!(
+            "{} at {}",
+            unit.format(figure.median),
+            x_parameter.label(index)
         );
-        hover.extend((is_time && time.is_none()).then(|| format!(", {}", at.time)));
+        if let Some((min, max)) = range {
+            hover += &format!(" ({} to {})", unit.format(min), unit.format(max));
+        }
+        if is_time && let Some(bound) = at.clock_bound_ns {
+            hover += &format!(", clock ±{}", format_nanos(bound as f64));
+        }
+        if is_time && time.is_none() {
+            hover += &format!(", {}", at.time);
+        }
         Some(Point {
             x: places[index],
             y: figure.median,
@@ -143,36 +149,38 @@ fn chart(
     } else {
         "client to server"
     };
-    let up = if all.least > 0.0 && all.most > 20.0 * all.least {
+    let y_axis = if all.min > 0.0 && all.max > 20.0 * all.min {
         Axis::log(label, unit)
     } else {
         Axis::linear(label, unit)
     };
-    Some(line_chart(title, axis, up, &series))
+    Some(line_chart(title, axis, y_axis, &series))
 }
 
-pub fn draw(page: &mut Page, grid: &Grid, medians: &[Medians]) {
-    let fitness = |parameter: &&Parameter| {
+/// The x axis is `--rate` if that varies, and otherwise the number with the most values.
+pub fn blocks(grid: &Grid, medians: &[Medians]) -> Vec<Block> {
+    let preference = |parameter: &&Parameter| {
         (
             parameter.scale == Scale::Rate,
             parameter.scale != Scale::Words,
             parameter.values.len(),
         )
     };
-    let Some(bottom) = grid.varying().max_by_key(fitness) else {
-        return;
+    let Some(x_parameter) = grid.varying().max_by_key(preference) else {
+        return Vec::new();
     };
-    let heading = match bottom.scale {
+    let heading = match x_parameter.scale {
         Scale::Rate => "Latency against load".to_owned(),
-        _ => format!("Against {}", bottom.title()),
+        _ => format!("Against {}", x_parameter.title()),
     };
-    let lines = lines(grid, bottom);
-    let groups = lines.chunks(LINES_IN_A_CHART);
+    let lines = lines(grid, x_parameter);
+    let groups = lines.chunks(MAX_LINES_IN_A_CHART);
     let count = groups.len();
+    let mut blocks = Vec::new();
     for (number, lines) in groups.enumerate().take(MAX_GROUPS) {
         let charts: Vec<String> = FIGURES
             .into_iter()
-            .filter_map(|figure| chart(figure, bottom, lines, medians))
+            .filter_map(|figure| chart(figure, x_parameter, lines, medians))
             .collect();
         let part = if count > 1 {
             format!(" ({} of {count})", number + 1)
@@ -184,13 +192,16 @@ pub fn draw(page: &mut Page, grid: &Grid, medians: &[Medians]) {
         } else {
             ""
         };
-        page.charts(
+        blocks.push(Block::charts(
             &format!("{heading}{part}"),
             &format!("{whiskers}Point at a dot for its value."),
-            &charts,
-        );
+            charts,
+        ));
     }
     if count > MAX_GROUPS {
-        page.paragraph("The other lines are too many to draw. The table has every point.");
+        blocks.push(Block::Paragraph(
+            "The other lines are too many to draw. The table has every point.",
+        ));
     }
+    blocks
 }

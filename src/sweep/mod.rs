@@ -2,6 +2,7 @@
 
 mod charts;
 mod grid;
+mod medians;
 mod report;
 mod runner;
 mod store;

@@ -1,77 +1,22 @@
 //! A sweep's results: each point's medians, as a table, a CSV and a page.
 
+use super::medians::{Medians, common};
 use super::store::SweepManifest;
 use super::{Grid, Parameter, charts, summary_csv};
 use crate::error::Result;
-use crate::output::html::Page;
-use crate::output::overview::{self, WarningSummary};
-use crate::output::{ExportPaths, OutputFile, SummaryCsv, Table};
+use crate::output::export::{ExportPaths, csv};
+use crate::output::{Block, Document, Note, SummaryCsv, Table, WarningSummary, listed, run};
 use crate::plan::{Request, Side};
+use crate::report::publish;
 use crate::stats::{
-    Ending, HeadlineLatency, KeyFigures, Outcome, Score, Spread, Summary, Threshold, Times, Unit,
-    sources_name,
+    Ending, HeadlineLatency, Judgement, Outcome, Score, Spread, Summary, Threshold,
 };
-use crate::units::format_nanos;
+use crate::units::{Unit, format_nanos};
 
 pub struct SweepResults {
     pub(super) manifest: SweepManifest,
     /// For each point, each repeat.
     pub points: Vec<Vec<Outcome>>,
-}
-
-/// One point, over its complete repeats.
-pub(super) struct Medians {
-    /// Which time `p50`, `p99` and `max` are of.
-    pub time: String,
-    pub timestamps: String,
-    pub p50: Option<Spread>,
-    pub p99: Option<Spread>,
-    pub max: Option<Spread>,
-    pub clock_bound_ns: Option<i64>,
-    pub messages_per_second: Option<Spread>,
-    pub bits_per_second: Option<Spread>,
-    pub lost: Option<Spread>,
-}
-
-impl Medians {
-    fn of(repeats: &[Outcome], trust_one_way: bool) -> Self {
-        let briefs: Vec<KeyFigures> = repeats
-            .iter()
-            .filter_map(|run| Some(KeyFigures::of(run.complete()?, trust_one_way)))
-            .collect();
-        let kind = |brief: &KeyFigures| (brief.sources, brief.times.map(|times| times.lead));
-        // Times of different events have no median.
-        let is_alike = briefs.iter().all(|brief| kind(brief) == kind(&briefs[0]));
-        let times = || briefs.iter().map(|brief| brief.times.filter(|_| is_alike));
-        let time = |of: fn(Times) -> f64| Spread::of(times().map(|times| times.map(of)));
-        let total = |of: fn(&KeyFigures) -> Option<f64>| Spread::of(briefs.iter().map(of));
-        Self {
-            time: SummaryCsv::cell(times().flatten().next().map(|times| times.lead.name())),
-            timestamps: SummaryCsv::cell(briefs.first().map(|first| {
-                if is_alike {
-                    sources_name(first.sources)
-                } else {
-                    "mixed".into()
-                }
-            })),
-            p50: time(|times| times.p50),
-            p99: time(|times| times.p99),
-            max: time(|times| times.max),
-            clock_bound_ns: times()
-                .filter_map(|times| times?.clock_bound_ns)
-                .max()
-                .filter(|&bound| bound > 0),
-            messages_per_second: total(|brief| brief.messages_per_second),
-            bits_per_second: total(|brief| brief.bits_per_second),
-            lost: total(|brief| brief.lost).filter(|lost| lost.most > 0.0),
-        }
-    }
-}
-
-/// What all points that have one agree on, if they do.
-pub(super) fn common(medians: &[Medians], of: fn(&Medians) -> &str) -> Option<&str> {
-    let mut all = medians.iter().map(of).filter(|text| !text.is_empty());
-    all.next().filter(|&first| all.all(|other| other == first))
 }
 
 fn title(grid: &Grid) -> String {
@@ -91,7 +36,7 @@ fn title(grid: &Grid) -> String {
     )
 }
 
-fn fixed(grid: &Grid) -> Option<(&'static str, String)> {
+fn fixed(grid: &Grid) -> Option<Note> {
     let fixed = grid
         .parameters
         .iter()
@@ -129,8 +74,13 @@ pub fn dry_run_text(grid: &Grid, requests: &[Request]) -> String {
     for (point, request) in requests.iter().enumerate() {
         table.push(point_cells(grid, point).chain([SummaryCsv::cell(request.fit(&[]).err())]));
     }
-    let heading = overview::heading_text(&title(grid), fixed(grid).as_slice());
-    format!("{heading}\n{}", table.without_empty_columns().to_text())
+    let document = Document {
+        title: title(grid),
+        setting: Vec::from_iter(fixed(grid)),
+        blocks: vec![Block::Table(table.without_empty_columns())],
+        ..Document::default()
+    };
+    document.to_text()
 }
 
 impl SweepResults {
@@ -156,7 +106,7 @@ impl SweepResults {
         !self.complete().any(HeadlineLatency::doubts_one_way)
     }
 
-    pub fn score(&self, thresholds: &[Threshold]) -> Score {
+    fn score(&self, thresholds: &[Threshold]) -> Score {
         let mut score = Score::default();
         for (point, repeat) in self.grid().runs() {
             score.add(
@@ -168,34 +118,25 @@ impl SweepResults {
         score
     }
 
+    /// What went wrong at a point, as in `failed` or `1 failed, 2 missed`. Empty if nothing did.
     fn status(&self, point: usize, thresholds: &[Threshold]) -> String {
         let repeats = &self.points[point];
-        let verdicts: Vec<&str> = repeats
+        let mut counts = Vec::new();
+        for &ending in Ending::ALL
             .iter()
-            .map(|run| Score::default().add("", run, thresholds))
-            .collect();
-        let endings = Ending::ALL.iter().map(|&ending| {
-            (
-                ending.name(),
-                repeats.iter().filter(|run| run.ending == ending).count(),
-            )
-        });
-        let missed = (
-            "missed",
-            verdicts
-                .iter()
-                .filter(|&&verdict| verdict == "missed")
-                .count(),
-        );
-        let counts = endings
-            .chain([missed])
-            .filter(|&(name, count)| count > 0 && name != Ending::Complete.name());
-        let named = counts.map(|(name, count)| {
-            if count == repeats.len() {
-                name.to_owned()
-            } else {
-                format!("{count} {name}")
-            }
+            .filter(|&&ending| ending != Ending::Complete)
+        {
+            let count = repeats.iter().filter(|run| run.ending == ending).count();
+            counts.push((ending.name(), count));
+        }
+        let missed = repeats
+            .iter()
+            .filter(|run| Judgement::of(run, thresholds) == Some(Judgement::Missed));
+        counts.push((Judgement::Missed.name(), missed.count()));
+        let named = counts.into_iter().filter_map(|(name, count)| match count {
+            0 => None,
+            _ if count == repeats.len() => Some(name.to_owned()),
+            _ => Some(format!("{count} {name}")),
         });
         named.collect::<Vec<_>>().join(", ")
     }
@@ -218,10 +159,8 @@ impl SweepResults {
         ];
         let mut table = point_table(self.grid(), &columns);
         table.word_columns += 3;
-        let (is_one_time, is_one_source) = (
-            common(medians, |at| &at.time).is_some(),
-            common(medians, |at| &at.timestamps).is_some(),
-        );
+        let is_one_time = common(medians, |at| &at.time).is_some();
+        let is_one_source = common(medians, |at| &at.timestamps).is_some();
         for (point, at) in medians.iter().enumerate() {
             let median = |unit: Unit, spread: Option<Spread>| {
                 SummaryCsv::cell(spread.map(|spread| unit.format(spread.median)))
@@ -246,7 +185,7 @@ impl SweepResults {
                     spread(at.p50),
                     median(Unit::Nanoseconds, at.p99),
                     spread(at.p99),
-                    SummaryCsv::cell(at.max.map(|max| format_nanos(max.most))),
+                    SummaryCsv::cell(at.max.map(|max| format_nanos(max.max))),
                     SummaryCsv::cell(
                         at.clock_bound_ns
                             .map(|bound| format!("±{}", format_nanos(bound as f64))),
@@ -254,20 +193,20 @@ impl SweepResults {
                     median(Unit::MessagesPerSecond, at.messages_per_second),
                     spread(at.messages_per_second),
                     median(Unit::BitsPerSecond, at.bits_per_second),
-                    SummaryCsv::cell(at.lost.map(|lost| Unit::Count.format(lost.most))),
+                    SummaryCsv::cell(at.lost.map(|lost| Unit::Count.format(lost.max))),
                 ]),
             );
         }
         table.without_empty_columns()
     }
 
-    fn notes(&self, medians: &[Medians]) -> Vec<(&'static str, String)> {
+    fn notes(&self, medians: &[Medians]) -> Vec<Note> {
         let mut notes = Vec::new();
-        if let Some(facts) = self.complete().find_map(|summary| summary.facts.as_ref()) {
+        if let Some(info) = self.complete().find_map(|summary| summary.info.as_ref()) {
             let ends = [("Client", Side::Client), ("Server", Side::Server)];
             let ends = ends
                 .into_iter()
-                .filter_map(|(label, side)| Some((label, facts.end(side)?)));
+                .filter_map(|(label, side)| Some((label, info.end(side)?)));
             notes.extend(ends.map(|(label, end)| {
                 (
                     label,
@@ -280,11 +219,11 @@ impl SweepResults {
         }
         notes.extend(fixed(self.grid()));
         if let Some(first) = self.complete().next() {
-            notes.push(("First run", overview::workload_title(first)));
+            notes.push(("First run", run::title(first)));
             let is_loaded = self
                 .complete()
                 .filter_map(Summary::plan)
-                .any(overview::is_under_load);
+                .any(run::is_under_load);
             let remarks = [
                 Some("from client to server".to_owned()),
                 common(medians, |at| &at.time).map(|time| format!("times are {time}")),
@@ -316,49 +255,42 @@ impl SweepResults {
         })
     }
 
-    /// Saves the CSV and the page where asked, and prints the table.
-    pub fn present(&self, paths: &ExportPaths, thresholds: &[Threshold]) -> Result<()> {
+    fn document(&self, thresholds: &[Threshold], score: &Score) -> Document {
         let trust_one_way = self.trusts_one_way();
         let medians: Vec<Medians> = self
             .points
             .iter()
             .map(|repeats| Medians::of(repeats, trust_one_way))
             .collect();
-        let mut concerns = WarningSummary::default();
-        self.complete().for_each(|summary| concerns.add(summary));
-        let (title, table, mut notes) = (
-            title(self.grid()),
-            self.table(&medians, thresholds),
-            self.notes(&medians),
-        );
-        notes.extend(concerns.counters());
-        let reasons = overview::listed("Reasons", self.reasons());
-
-        paths
-            .csv
-            .as_ref()
-            .map_or(Ok(()), |path| summary_csv::save(self, thresholds, path))?;
-        if let Some(path) = &paths.html {
-            let mut page = Page::new(&title);
-            self.score(thresholds)
-                .verdict()
-                .err()
-                .inspect(|error| page.alert(error.message()));
-            page.notes(&notes);
-            concerns.show_on(&mut page);
-            charts::draw(&mut page, self.grid(), &medians);
-            page.heading("Every point");
-            page.table(&table);
-            page.notes(&reasons);
-            OutputFile::save(path, page.finish().as_bytes())?;
+        let mut warnings = WarningSummary::default();
+        for summary in self.complete() {
+            warnings.add(summary);
         }
-        let sections = [
-            overview::heading_text(&title, &notes),
-            table.to_text(),
-            overview::notes_text(&reasons),
-        ];
-        overview::show(paths, &sections)?;
-        concerns.print();
-        Ok(())
+        let mut setting = self.notes(&medians);
+        setting.extend(warnings.counters());
+        let mut blocks = charts::blocks(self.grid(), &medians);
+        blocks.extend([
+            Block::Heading("Every point"),
+            Block::Table(self.table(&medians, thresholds)),
+            Block::Notes(listed("Reasons", self.reasons())),
+        ]);
+        Document {
+            title: title(self.grid()),
+            error: score.verdict().err().map(|error| error.to_string()),
+            setting,
+            warnings: warnings.warnings(),
+            blocks,
+            ..Document::default()
+        }
+    }
+
+    /// Saves the CSV and the page where asked, prints the table, and returns how the runs fared.
+    pub fn present(&self, paths: &ExportPaths, thresholds: &[Threshold]) -> Result<Score> {
+        if let Some(path) = paths.get(&csv::FORMAT) {
+            summary_csv::save(self, thresholds, path)?;
+        }
+        let score = self.score(thresholds);
+        publish(&self.document(thresholds, &score), paths)?;
+        Ok(score)
     }
 }

@@ -3,14 +3,16 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::store::{Setting, SweepFolder, SweepManifest};
+use super::store::{MeasuredRun, SweepFolder, SweepManifest, SweepSetting};
 use super::{Grid, summary_csv};
 use crate::clock::unix_now_ns;
 use crate::error::{Error, ErrorKind, Result};
-use crate::output::folder::{REPORT_HTML, SUMMARY_CSV};
-use crate::output::{ExportPaths, Exports, ProgressDisplay, log};
+use crate::output::export::ExportPaths;
+use crate::output::folder::SUMMARY_CSV;
+use crate::output::{ProgressDisplay, log};
 use crate::peer::{Client, Destination, Observer, host_name};
 use crate::plan::Request;
+use crate::report::{Finalised, Outputs, Source, finalise};
 use crate::stats::{Coverage, Ending, Outcome, SCHEMA, Summary, Threshold};
 use crate::trace::{RunInfo, RunStatus};
 use crate::units::format_duration;
@@ -29,11 +31,11 @@ pub struct Sweep {
 }
 
 fn is_unreached(outcome: &Outcome) -> bool {
-    let facts = outcome
+    let info = outcome
         .summary
         .as_ref()
-        .and_then(|summary| summary.facts.as_ref());
-    outcome.ending == Ending::Failed && facts.is_some_and(|facts| facts.server.is_none())
+        .and_then(|summary| summary.info.as_ref());
+    outcome.ending == Ending::Failed && info.is_some_and(|info| info.server.is_none())
 }
 
 /// The whole sweep's bar, which each run keeps moving.
@@ -50,13 +52,13 @@ impl Observer for SweepProgress {
 }
 
 impl Sweep {
-    fn setting(&self) -> Setting {
+    fn setting(&self) -> SweepSetting {
         let local = &self.client.local;
         let device = local.device.as_ref().map(|device| match device.port {
             Some(port) => format!("{}:{port}", device.name),
             None => device.name.clone(),
         });
-        Setting {
+        SweepSetting {
             cqtrace: env!("CARGO_PKG_VERSION").to_owned(),
             client: host_name(),
             server: match &self.client.destination {
@@ -75,20 +77,12 @@ impl Sweep {
             folder,
             SweepManifest::new(self.setting(), self.grid.clone()),
         )?;
-        let stopped = self.run_the_rest(&mut store);
-        let (csv, html) = (
-            Some(folder.join(SUMMARY_CSV)),
-            Some(folder.join(REPORT_HTML)),
-        );
-        store.results.present(
-            &ExportPaths {
-                csv,
-                html,
-                ..ExportPaths::default()
-            },
-            &self.thresholds,
-        )?;
-        stopped.and_then(|()| store.results.score(&self.thresholds).verdict())
+        let stopped = self.run_remaining(&mut store);
+        let score = store
+            .results
+            .present(&ExportPaths::in_folder(folder), &self.thresholds)?;
+        stopped?;
+        score.verdict()
     }
 
     fn is_due(&self, outcome: &Outcome) -> bool {
@@ -99,7 +93,7 @@ impl Sweep {
         }
     }
 
-    fn run_the_rest(&self, store: &mut SweepFolder) -> Result<()> {
+    fn run_remaining(&self, store: &mut SweepFolder) -> Result<()> {
         let due: Vec<_> = self
             .grid
             .runs()
@@ -113,12 +107,14 @@ impl Sweep {
                 store.folder.display()
             ));
         }
-        let mut meter = SweepProgress {
+        let mut progress = SweepProgress {
             bar: ProgressDisplay::new(),
             done: 0,
             total: due.len() as u64,
         };
-        let (started, mut unreached, mut csv_due) = (Instant::now(), 0, Instant::now());
+        let started = Instant::now();
+        let mut unreached = 0;
+        let mut csv_due = started;
         let resume = "the same command finishes the rest";
         for &run in &due {
             self.client
@@ -129,21 +125,22 @@ impl Sweep {
                 return Err(Error::failed(format!(
                     "the sweep stopped: {unreached} runs in a row did not reach the server"
                 ))
-                .help(format!("mend what their reasons name; {resume}")));
+                .help("fix the errors listed above, then run the same command again"));
             }
-            let (summary, unsupported) = self.measure(store, run, &mut meter)?;
-            let outcome = store.record(run, summary, unsupported)?;
+            let measured = self.measure(store, run, &mut progress)?;
+            let outcome = store.record(run, measured)?;
             if is_unreached(outcome) {
                 unreached += 1;
-            } else if !unsupported {
+            } else if outcome.ending != Ending::Unsupported {
                 unreached = 0;
             }
-            meter.done += 1;
+            progress.done += 1;
             let left = started
                 .elapsed()
-                .mul_f64((meter.total - meter.done) as f64 / meter.done as f64);
+                .mul_f64((progress.total - progress.done) as f64 / progress.done as f64);
             let left = format_duration(Duration::from_secs(left.as_secs_f64().ceil() as u64));
-            let (number, name) = (all - due.len() + meter.done as usize, self.grid.name(run.0));
+            let number = all - due.len() + progress.done as usize;
+            let name = self.grid.name(run.0);
             log(&format!(
                 "[{number}/{all}, {left} left] {name}: {}",
                 outcome.explanation()
@@ -172,46 +169,45 @@ impl Sweep {
         &self,
         store: &mut SweepFolder,
         run: (usize, usize),
-        meter: &mut SweepProgress,
-    ) -> Result<(Summary, bool)> {
+        progress: &mut SweepProgress,
+    ) -> Result<MeasuredRun> {
         let request = &self.requests[run.0];
         if let Err(refusal) = request.fit(&[]) {
-            let mut facts = RunInfo::new(request.plan.clone(), unix_now_ns());
-            facts.mark_failed(&refusal);
-            let (notices, thresholds, streams) = Default::default();
-            let (facts, coverage) = (Some(facts), Coverage::Whole);
-            return Ok((
-                Summary {
-                    schema: SCHEMA,
-                    facts,
-                    coverage,
-                    notices,
-                    thresholds,
-                    streams,
-                },
-                true,
-            ));
+            let mut info = RunInfo::new(request.plan.clone(), unix_now_ns());
+            info.mark_failed(&refusal);
+            let summary = Summary {
+                schema: SCHEMA,
+                info: Some(info),
+                coverage: Coverage::Whole,
+                notices: Vec::new(),
+                thresholds: Vec::new(),
+                streams: Vec::new(),
+            };
+            return Ok(MeasuredRun {
+                summary,
+                unsupported: true,
+            });
         }
-        let paths = ExportPaths {
-            csv: self.traces.then(|| store.trace_path(run)),
-            ..ExportPaths::default()
-        };
-        let exports = Exports::open(&paths, Vec::new())?;
-        let trace = self.client.run(request, meter)?;
-        let (mut summary, exported) = exports.finish_with_summary(&trace.facts, &trace);
-        let is_complete = summary.status() == Some(RunStatus::Complete);
-        if let Err(error) = exported {
-            summary
-                .facts
-                .iter_mut()
-                .filter(|_| is_complete)
-                .for_each(|facts| facts.mark_failed(&error));
-            return Err(match store.record(run, summary, false) {
+        let outputs = Outputs::files(&ExportPaths::csv(
+            self.traces.then(|| store.trace_path(run)),
+        ))?;
+        let trace = self.client.run(request, progress)?;
+        let Finalised {
+            mut summary,
+            result,
+        } = finalise(Source::of_run(&trace.facts, &trace), outputs);
+        if let Err(error) = result {
+            summary.fail_if_complete(&error);
+            let measured = MeasuredRun {
+                summary,
+                unsupported: false,
+            };
+            return Err(match store.record(run, measured) {
                 Ok(_) => error.noting("its summary is kept, and --retry-failed runs it again"),
                 Err(_) => error,
             });
         }
-        if is_complete {
+        if summary.status() == Some(RunStatus::Complete) {
             // This only puts the verdicts in the run's JSON. All runs are judged together at the end.
             let _ = summary.require(&self.thresholds);
         }
@@ -220,6 +216,9 @@ impl Sweep {
             .error
             .as_ref()
             .is_some_and(|error| error.kind() == ErrorKind::Unsupported);
-        Ok((summary, is_refused && trace.facts.server.is_some()))
+        Ok(MeasuredRun {
+            summary,
+            unsupported: is_refused && trace.facts.server.is_some(),
+        })
     }
 }

@@ -22,13 +22,13 @@ pub struct SweepManifest {
     /// Each run's JSON has it too, so that one from another sweep is noticed.
     id: String,
     /// All else that must be the same for runs to belong together.
-    pub setting: Setting,
+    pub setting: SweepSetting,
     #[serde(flatten)]
     pub grid: Grid,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Setting {
+pub struct SweepSetting {
     pub cqtrace: String,
     pub client: String,
     pub server: String,
@@ -38,7 +38,7 @@ pub struct Setting {
 }
 
 impl SweepManifest {
-    pub fn new(setting: Setting, grid: Grid) -> Self {
+    pub fn new(setting: SweepSetting, grid: Grid) -> Self {
         Self {
             format: FORMAT,
             id: format!("{:016x}", fastrand::u64(..)),
@@ -47,7 +47,7 @@ impl SweepManifest {
         }
     }
 
-    fn terms(&self) -> Vec<(String, String)> {
+    fn comparable_settings(&self) -> Vec<(String, String)> {
         let setting = serde_json::to_value(&self.setting).expect("it has only text and numbers");
         let setting = setting
             .as_object()
@@ -68,12 +68,16 @@ impl SweepManifest {
     }
 
     fn difference(&self, now: &Self) -> Option<String> {
-        let (was, is) = (self.terms(), now.terms());
+        let was = self.comparable_settings();
+        let is = now.comparable_settings();
         let (name, _) = was
             .iter()
             .chain(&is)
             .find(|term| !was.contains(term) || !is.contains(term))?;
-        let value = |terms: &[(String, String)]| match terms.iter().find(|term| term.0 == *name) {
+        let value = |comparable_settings: &[(String, String)]| match comparable_settings
+            .iter()
+            .find(|term| term.0 == *name)
+        {
             Some((_, value)) if value.chars().count() > 80 => {
                 value.chars().take(77).chain("...".chars()).collect()
             }
@@ -103,14 +107,18 @@ fn run_path(folder: &Path, (point, repeat): (usize, usize), extension: &str) -> 
         .join(format!("{point:04}-{repeat}.{extension}"))
 }
 
-fn outcome_of(summary: Summary, unsupported: bool) -> Outcome {
-    let outcome = Outcome::of(summary);
-    if unsupported {
-        Outcome {
-            ending: Ending::Unsupported,
-            ..outcome
+pub struct MeasuredRun {
+    pub summary: Summary,
+    /// Whether the flags, a device or the server's limits ruled the point out.
+    pub unsupported: bool,
+}
+
+impl MeasuredRun {
+    fn into_outcome(self) -> Outcome {
+        let mut outcome = Outcome::of(self.summary);
+        if self.unsupported {
+            outcome.ending = Ending::Unsupported;
         }
-    } else {
         outcome
     }
 }
@@ -128,9 +136,14 @@ fn read_run(folder: &Path, id: &str, run: (usize, usize)) -> Result<Outcome> {
     let summary = Summary::from_json(&text).map_err(|error| error.within(path.display()));
     let summary = summary.and_then(|summary| match serde_json::from_str(&text) {
         Ok(SweepKey { sweep: Some(at) })
-            if at.id == id && (at.point, at.repeat) == run && summary.facts.is_some() =>
+            if at.id == id && (at.point, at.repeat) == run && summary.info.is_some() =>
         {
-            Ok(outcome_of(summary, at.unsupported))
+            let unsupported = at.unsupported;
+            Ok(MeasuredRun {
+                summary,
+                unsupported,
+            }
+            .into_outcome())
         }
         _ => Err(Error::failed(format!(
             "{} is not that run of this sweep",
@@ -201,7 +214,8 @@ impl SweepFolder {
     pub fn open(folder: &Path, manifest: SweepManifest) -> Result<Self> {
         folder::check_unused(folder, SWEEP_JSON)?;
         folder::create(folder)?;
-        let (lock, path) = (lock(folder)?, folder.join(SWEEP_JSON));
+        let lock = lock(folder)?;
+        let path = folder.join(SWEEP_JSON);
         let has_runs = |earlier: &SweepResults| {
             earlier
                 .points
@@ -217,7 +231,8 @@ impl SweepFolder {
         {
             Some(earlier) => match earlier.manifest.difference(&manifest) {
                 None => {
-                    let (was, is) = (&earlier.manifest.setting.cqtrace, &manifest.setting.cqtrace);
+                    let was = &earlier.manifest.setting.cqtrace;
+                    let is = &manifest.setting.cqtrace;
                     if was != is {
                         log(&format!(
                             "cqtrace {was} began this sweep, and {is} measures whatever is left of it"
@@ -260,12 +275,7 @@ impl SweepFolder {
         run_path(&self.folder, run, "csv")
     }
 
-    pub fn record(
-        &mut self,
-        run: (usize, usize),
-        summary: Summary,
-        unsupported: bool,
-    ) -> Result<&Outcome> {
+    pub fn record(&mut self, run: (usize, usize), measured: MeasuredRun) -> Result<&Outcome> {
         #[derive(Serialize)]
         struct SavedRun<'a> {
             #[serde(flatten)]
@@ -276,18 +286,18 @@ impl SweepFolder {
             id: self.results.manifest.id.clone(),
             point: run.0,
             repeat: run.1,
-            unsupported,
+            unsupported: measured.unsupported,
         };
         let mut file = OutputFile::create(&run_path(&self.folder, run, "json"))?;
         file.append_json(&SavedRun {
-            summary: &summary,
+            summary: &measured.summary,
             sweep,
         })?;
         file.commit()?;
         // So that the name outlives a crash of the host too. Some file systems cannot sync a folder.
         let _ = File::open(self.folder.join(RUNS)).and_then(|runs| runs.sync_all());
         let outcome = &mut self.results.points[run.0][run.1];
-        *outcome = outcome_of(summary, unsupported);
+        *outcome = measured.into_outcome();
         Ok(outcome)
     }
 }

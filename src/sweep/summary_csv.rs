@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::output::SummaryCsv;
 use crate::plan::{Direction, Plan, Side};
 use crate::stats::{
-    KeyFigures, Outcome, Quantity, Score, Statistic, Summary, Threshold, Total, plan_settings,
+    Judgement, KeyFigures, Outcome, Quantity, Statistic, Summary, Threshold, Total, plan_settings,
 };
 
 /// `server_rx_latency_p99_ns`.
@@ -25,7 +25,7 @@ fn clock_bound(summary: &Summary, side: Side) -> Option<i64> {
 }
 
 pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Result<()> {
-    let (grid, trust_one_way) = (&results.manifest.grid, results.trusts_one_way());
+    let trust_one_way = results.trusts_one_way();
     let keys: Vec<String> = plan_settings(&Plan::default())
         .into_iter()
         .map(|(key, _)| key)
@@ -43,7 +43,7 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
     header.extend(
         keys.iter()
             .cloned()
-            .chain(SummaryCsv::BRIEF.map(String::from)),
+            .chain(SummaryCsv::KEY_FIGURE_COLUMNS.map(String::from)),
     );
     header.extend(["require", "error", "started_unix_ns"].map(String::from));
     header.extend(
@@ -52,8 +52,8 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
             .map(|side| format!("{side}_rx_clock_bound_ns"))
             .chain(statistics.iter().map(column)),
     );
-    let mut sheet = SummaryCsv::create(path)?;
-    sheet.push(header)?;
+    let mut csv = SummaryCsv::create(path)?;
+    csv.push(header)?;
 
     for (point, repeats) in results.points.iter().enumerate() {
         for (repeat, outcome) in repeats.iter().enumerate() {
@@ -64,32 +64,28 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
                 outcome.ending.to_string(),
             ];
             row.extend(settings(results, point, outcome, &keys));
-            row.extend(SummaryCsv::brief(
+            row.extend(SummaryCsv::key_figure_cells(
                 summary
                     .map(|summary| KeyFigures::of(summary, trust_one_way))
                     .as_ref(),
             ));
-            row.push(
-                Score::default()
-                    .add(&grid.name(point), outcome, thresholds)
-                    .to_owned(),
-            );
+            row.push(SummaryCsv::cell(Judgement::of(outcome, thresholds)));
             row.push(SummaryCsv::cell(outcome.reason.as_ref()));
-            let facts = outcome
+            let info = outcome
                 .summary
                 .as_ref()
-                .and_then(|summary| summary.facts.as_ref());
-            row.push(SummaryCsv::cell(facts.map(|facts| facts.started_unix_ns)));
+                .and_then(|summary| summary.info.as_ref());
+            row.push(SummaryCsv::cell(info.map(|info| info.started_unix_ns)));
             row.extend(Side::ALL.iter().map(|&side| {
                 SummaryCsv::cell(summary.and_then(|summary| clock_bound(summary, side)))
             }));
             row.extend(statistics.iter().map(|statistic| {
                 SummaryCsv::cell(summary.and_then(|summary| Some(statistic.read(summary)?.0)))
             }));
-            sheet.push(row)?;
+            csv.push(row)?;
         }
     }
-    sheet.commit()
+    csv.commit()
 }
 
 /// The plan that ran. Without one, only the flags that were given are known.

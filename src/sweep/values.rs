@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::MAX_RUNS;
 use crate::units::{
-    format_duration, format_size, parse_count, parse_duration, parse_rate, parse_size,
+    format_duration, format_exact_rate, format_exact_size, parse_count, parse_duration, parse_rate,
+    parse_size,
 };
 
 /// What a flag's values are. Numbers are held as whole ones, so that steps add up exactly.
@@ -20,7 +21,7 @@ pub enum Scale {
 }
 
 impl Scale {
-    pub fn hold_rate(rate: f64) -> Result<u64, String> {
+    pub fn rate_to_millionths(rate: f64) -> Result<u64, String> {
         let millionths = (rate * 1e6).round();
         (1.0..9e15)
             .contains(&millionths)
@@ -40,31 +41,21 @@ impl Scale {
     /// A value from a file, for reading. It is never rounded, so that no two look alike.
     pub fn label(self, value: &str) -> String {
         match (self, value.parse::<u64>()) {
-            (Self::Bytes, Ok(bytes)) if format_size(bytes).contains('.') || !is_round(bytes) => {
-                format!("{bytes} B")
-            }
-            (Self::Bytes, Ok(bytes)) => format_size(bytes),
+            (Self::Bytes, Ok(bytes)) => format_exact_size(bytes),
             (Self::Nanoseconds, Ok(nanos)) => {
                 format_duration(std::time::Duration::from_nanos(nanos))
             }
-            (Self::Rate, Ok(rate @ 1..)) if rate % 1_000_000 == 0 => {
-                format!("{}M/s", rate / 1_000_000)
-            }
-            (Self::Rate, Ok(rate @ 1..)) if rate % 1000 == 0 => format!("{}k/s", rate / 1000),
+            (Self::Rate, Ok(rate)) => format_exact_rate(rate),
             (Self::Rate, _) => format!("{value}/s"),
             _ => value.to_owned(),
         }
     }
 }
 
-fn is_round(bytes: u64) -> bool {
-    bytes.is_multiple_of(1 << (bytes.max(1).ilog2() / 10 * 10))
-}
-
-type Reader<'a> = &'a dyn Fn(&str) -> Result<u64, String>;
+type ValueParser<'a> = &'a dyn Fn(&str) -> Result<u64, String>;
 
 /// The numbers of one item of a list. A range ends at the last step that does not pass its end.
-fn steps(item: &str, read: Reader) -> Result<impl Iterator<Item = u64> + use<>, String> {
+fn steps(item: &str, read: ValueParser) -> Result<impl Iterator<Item = u64> + use<>, String> {
     let (range, step) = item
         .split_once(':')
         .map_or((item, None), |(range, step)| (range, Some(step.trim())));
@@ -98,7 +89,7 @@ fn steps(item: &str, read: Reader) -> Result<impl Iterator<Item = u64> + use<>, 
 }
 
 /// Each number once, in the order given. `read` reads one value as its flag does.
-pub fn expand(text: &str, read: Reader) -> Result<Vec<u64>, String> {
+pub fn expand(text: &str, read: ValueParser) -> Result<Vec<u64>, String> {
     let mut numbers = Vec::new();
     for item in text.split(',') {
         // `1,000` is far more likely a thousand than one and zero.
@@ -130,7 +121,9 @@ pub fn expand_every_way(text: &str) -> [Result<Vec<u64>, String>; 4] {
         expand(text, &|text| {
             parse_duration(text).map(|time| time.as_nanos() as u64)
         }),
-        expand(text, &|text| parse_rate(text).and_then(Scale::hold_rate)),
+        expand(text, &|text| {
+            parse_rate(text).and_then(Scale::rate_to_millionths)
+        }),
     ]
 }
 

@@ -21,7 +21,7 @@ mod warning;
 mod wc_status;
 
 pub use self::clock_mapping::PeerLink;
-pub use self::columns::{Column, ExtraColumns};
+pub use self::columns::{CellValue, Column};
 pub use self::join::Trace;
 pub use self::journal::{Journal, JournalLayout, Poll, Sampler};
 pub use self::recording::{Recording, RecordingManifest, StreamCounts, StreamEntry};
@@ -33,5 +33,5 @@ pub use self::run_info::{
 pub use self::spool::{Quota, SpoolDir, SpoolFile};
 pub use self::store::{MAX_IN_MEMORY, PoolShape, RecordStore, Stored};
 pub use self::untrusted::join_untrusted;
-pub use self::warning::{Warning, WarningKind};
+pub use self::warning::{Warning, WarningCode, WarningKind};
 pub use self::wc_status::WcStatus;

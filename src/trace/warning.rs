@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::choice::choice;
 use crate::plan::{Side, Timestamps};
 use crate::units::format_nanos;
 
@@ -13,11 +14,45 @@ pub struct Warning {
     pub remedy: String,
 }
 
-/// The codes that keep some thresholds from being judged.
+choice! {
+    /// The codes that this release gives. Those from `NoSummary` on are about a saved trace.
+    WarningCode {
+        SoftwareDevice = "software-device",
+        Preempted = "preempted",
+        SharedCore = "shared-core",
+        FarCore = "far-core",
+        SpoolInMemory = "spool-in-memory",
+        SpoolWaited = "spool-waited",
+        OtherClients = "other-clients",
+        TimestampsRejected = "timestamps-rejected",
+        BusyPolls = "busy-polls",
+        StaleDatagrams = "stale-datagrams",
+        ScheduleCutShort = "schedule-cut-short",
+        ClockJumped = "clock-jumped",
+        ClocksNotSynced = "clocks-not-synced",
+        NoPeerRecords = "no-peer-records",
+        MtuMismatch = "mtu-mismatch",
+        LargePacketsDropped = "large-packets-dropped",
+        NoSummary = "no-summary",
+        RowsMissing = "rows-missing",
+        MissingColumns = "missing-columns",
+        RoundedColumn = "rounded-column",
+        UnfinishedLine = "unfinished-line",
+    }
+}
+
 impl Warning {
-    pub const CLOCK_JUMPED: &str = "clock-jumped";
-    pub const CLOCKS_NOT_SYNCED: &str = "clocks-not-synced";
-    pub const SCHEDULE_CUT_SHORT: &str = "schedule-cut-short";
+    pub fn new(code: WarningCode, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self {
+            code: code.name().to_owned(),
+            message: message.into(),
+            remedy: remedy.into(),
+        }
+    }
+
+    pub fn is(&self, code: WarningCode) -> bool {
+        self.code == code.name()
+    }
 }
 
 /// Each names its remedy.
@@ -91,12 +126,12 @@ impl WarningKind {
     pub fn to_warning(&self) -> Warning {
         let (code, message, remedy) = match self {
             Self::SoftwareDevice { devices } => (
-                "software-device",
+                WarningCode::SoftwareDevice,
                 format!("{devices}: an emulated device, so these times describe the CPU and not a NIC"),
                 "use an RDMA NIC for figures that matter",
             ),
             Self::Preempted { side, times, longest_gap_ns } => (
-                "preempted",
+                WarningCode::Preempted,
                 format!(
                     "the {side}'s polling was preempted ({times} in all), and paused for up to {}",
                     format_nanos(*longest_gap_ns as f64)
@@ -104,84 +139,80 @@ impl WarningKind {
                 "give it an idle core with --cpus; until then, trust completed_ns over polled_ns",
             ),
             Self::SharedCore { cpu } => (
-                "shared-core",
+                WarningCode::SharedCore,
                 format!("two polling threads shared core {cpu}, so each waited for the other's turn"),
                 "give each its own core with --cpus, or use --wait event",
             ),
             Self::FarCore { side, cpu, node } => (
-                "far-core",
+                WarningCode::FarCore,
                 format!("the {side} polled on core {cpu}, which is not on the NIC's NUMA node {node}"),
                 "choose cores on that node with --cpus; `lscpu` lists them",
             ),
             Self::SpoolInMemory { side, folder } => (
-                "spool-in-memory",
+                WarningCode::SpoolInMemory,
                 format!("the {side} spools to {folder}, which is in memory, so a long run can exhaust it"),
                 "choose a folder on a disk with --spool-dir",
             ),
             Self::SpoolWaited { side, ns } => (
-                "spool-waited",
+                WarningCode::SpoolWaited,
                 format!("the {side}'s polling waited {} for the spool", format_nanos(*ns as f64)),
                 "choose a faster --spool-dir, or keep fewer records with --sample",
             ),
             Self::OtherClients { most } => (
-                "other-clients",
+                WarningCode::OtherClients,
                 format!("the server had other clients during this run, {most} at once"),
                 "repeat the run when the server is idle, unless that load was the point",
             ),
             Self::StampsRejected { side, reason, instead } => (
-                "timestamps-rejected",
+                WarningCode::TimestampsRejected,
                 format!("on the {side}, {reason}; its times are from `{instead}` instead"),
                 "for `wallclock`, keep the NIC and the host in step with ptp4l and phc2sys; otherwise update rdma-core",
             ),
             Self::BusyPolls { side, polls } => (
-                "busy-polls",
+                WarningCode::BusyPolls,
                 format!("the {side}'s wall-clock CQ refused {polls} polls, each of which may have lost a completion"),
                 "use --timestamps nic, or rdma-core 65 or later",
             ),
             Self::StaleDatagrams { side, count } => (
-                "stale-datagrams",
+                WarningCode::StaleDatagrams,
                 format!("{count} datagrams reached the {side} more than 65,536 messages late, and count as lost"),
                 "look for a path that delays some packets far more than others",
             ),
             Self::ScheduleCutShort { side, unsent } => (
-                Warning::SCHEDULE_CUT_SHORT,
+                WarningCode::ScheduleCutShort,
                 format!(
                     "the {side} fell behind and never sent about {unsent} messages that were due, so no latency counts their wait"
                 ),
                 "lower --rate, or give --count instead of --duration to send them all",
             ),
             Self::ClockJumped => (
-                Warning::CLOCK_JUMPED,
+                WarningCode::ClockJumped,
                 "one host's clock jumped: the probes contradict each other, so the bound of one-way times covers the whole \
                  jump, and the server's own times may be stretched by it"
                     .to_owned(),
                 "repeat the run; a virtual machine that was paused or moved does this",
             ),
             Self::ClocksNotSynced { by_ns } => (
-                Warning::CLOCKS_NOT_SYNCED,
+                WarningCode::ClocksNotSynced,
                 format!("the probes show the hosts' clocks to be at least {} apart", format_nanos(*by_ns as f64)),
                 "check ptp4l and phc2sys on both hosts, or leave out --clocks-synced",
             ),
             Self::NoPeerRecords { reason } => (
-                "no-peer-records",
+                WarningCode::NoPeerRecords,
                 format!("the server's records are missing, so `rx` rows have no post time or latency: {reason}"),
                 "see the server's own output",
 ),
 Self::MtuMismatch { client, server } => (
-"mtu-mismatch",
+WarningCode::MtuMismatch,
 format!("the client's RoCE MTU is {client} and the server's is {server}, so this run kept to the smaller"),
 "give both interfaces the same MTU with `ip link set`",
 ),
 Self::LargePacketsDropped { passed, dropped } => (
-"large-packets-dropped",
+WarningCode::LargePacketsDropped,
 format!("the path between the hosts carries packets of {passed} bytes, and drops those of {dropped}"),
 Self::LARGE_PACKETS_REMEDY,
 ),
         };
-        Warning {
-            code: code.to_owned(),
-            message,
-            remedy: remedy.to_owned(),
-        }
+        Warning::new(code, message, remedy)
     }
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use cqtrace::internals::Summary;
 use cqtrace::internals::{Error, ErrorKind, Result};
-use cqtrace::internals::{ExportPaths, Exports};
+use cqtrace::internals::{ExportPaths, JSON_FORMAT, Outputs, Source, finalise};
 use cqtrace::internals::{Op, Plan, WcField};
 use cqtrace::internals::{Row, Rows, RunStatus};
 use tempfile::tempdir;
@@ -26,15 +26,8 @@ fn names_in(folder: &Path) -> Vec<String> {
     names
 }
 
-fn open(csv: &Path, json: &Path) -> Result<Exports> {
-    Exports::open(
-        &ExportPaths {
-            csv: Some(csv.into()),
-            json: Some(json.into()),
-            ..Default::default()
-        },
-        Vec::new(),
-    )
+fn open(csv: &Path, json: &Path) -> Result<Outputs> {
+    Outputs::files(&ExportPaths::csv(Some(csv.into())).with(&JSON_FORMAT, json))
 }
 
 fn saved(path: &Path) -> Summary {
@@ -80,7 +73,7 @@ fn extra_columns_come_last_and_only_when_they_apply() {
         wc_fields: vec![WcField::Tag, WcField::QpNum],
         ..plan(1, 1)
     });
-    run.facts
+    run.info
         .server
         .as_mut()
         .unwrap()
@@ -119,7 +112,7 @@ fn an_earlier_file_is_untouched_until_the_end_and_keeps_its_mode_and_links() {
         "a kill now would leave nothing behind"
     );
     assert_eq!(fs::read_to_string(&real).unwrap(), "earlier");
-    exports.finish(&run.facts, &run.rows[..]).unwrap();
+    run.export(exports).unwrap();
     assert!(link.is_symlink() && fs::read_to_string(&real).unwrap().starts_with(HEADER));
     assert_eq!(
         fs::metadata(&real).unwrap().permissions().mode() & 0o777,
@@ -154,9 +147,8 @@ fn bad_paths_are_refused_before_the_run() {
 fn a_full_disk_costs_only_its_own_export() {
     let (folder, run) = (tempdir().unwrap(), Run::new(plan(2, 1000)));
     let json = folder.path().join("s.json");
-    let error = open(Path::new("/dev/full"), &json)
-        .unwrap()
-        .finish(&run.facts, &run.rows[..])
+    let error = run
+        .export(open(Path::new("/dev/full"), &json).unwrap())
         .unwrap_err();
     assert!(
         error
@@ -190,9 +182,9 @@ fn rows_that_break_off_leave_no_trace_and_a_failed_summary() {
     }
     let (folder, run) = (tempdir().unwrap(), Run::new(plan(1, 1000)));
     let json = folder.path().join("s.json");
-    let error = open(&folder.path().join("t.csv"), &json)
-        .unwrap()
-        .finish(&run.facts, &Broken(run.rows))
+    let outputs = open(&folder.path().join("t.csv"), &json).unwrap();
+    let error = finalise(Source::of_run(&run.info, &Broken(run.rows)), outputs)
+        .result
         .unwrap_err();
     assert_eq!(error.message(), "the spool is damaged");
     assert_eq!(names_in(folder.path()), ["s.json"]);

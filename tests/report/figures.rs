@@ -163,10 +163,10 @@ fn sampled_and_untimed_runs_take_their_counts_from_the_totals() {
     }
     for (mut run, timed, per_connection) in [(sampled, Some(20), None), (untimed, None, Some(100))]
     {
-        run.facts.totals[0].first_posted_ns = Some(1000);
+        run.info.totals[0].first_posted_ns = Some(1000);
         (
-            run.facts.totals[1].first_posted_ns,
-            run.facts.totals[1].last_polled_ns,
+            run.info.totals[1].first_posted_ns,
+            run.info.totals[1].last_polled_ns,
         ) = (None, Some(2_001_000));
         let received = &run.summary().streams[1];
         assert_eq!(
@@ -192,7 +192,7 @@ fn sampled_and_untimed_runs_take_their_counts_from_the_totals() {
 fn what_was_not_measured_is_null() {
     let mut run = Run::new(plan(1, 10));
     run.rows.retain(|row| row.side == Side::Client);
-    run.facts.totals.truncate(2);
+    run.info.totals.truncate(2);
     for row in &mut run.rows[10..] {
         (row.posted_ns, row.latency_ns) = (None, None);
     }
@@ -245,8 +245,8 @@ fn a_stall_before_the_first_post_is_in_the_window_and_the_worst_interval() {
         ..stream_plan(1, 10_000)
     });
     let mut timed = Run::new(stream_plan(1, 10_000));
-    (timed.facts.plan.count, timed.facts.plan.duration_ns) = (None, Some(200_000_000));
-    for totals in &mut timed.facts.totals {
+    (timed.info.plan.count, timed.info.plan.duration_ns) = (None, Some(200_000_000));
+    for totals in &mut timed.info.totals {
         (totals.timed_from_ns, totals.timed_until_ns) = (Some(0), Some(200_000_000));
     }
     for run in [&mut paced, &mut timed] {
@@ -278,10 +278,10 @@ fn a_stall_before_the_first_completion_is_the_worst_interval() {
 #[test]
 fn a_timed_stream_that_moved_nothing_has_a_rate_of_zero_and_no_latency_to_pass() {
     let mut run = Run::new(plan(1, 100));
-    (run.facts.plan.count, run.facts.plan.duration_ns) = (None, Some(1_000_000));
+    (run.info.plan.count, run.info.plan.duration_ns) = (None, Some(1_000_000));
     run.rows
         .retain(|row| (row.side, row.direction) != (Side::Server, Direction::Tx));
-    for totals in &mut run.facts.totals {
+    for totals in &mut run.info.totals {
         (totals.timed_from_ns, totals.timed_until_ns) = (Some(0), Some(1_000_000));
         totals.messages *=
             u64::from((totals.side, totals.direction) != (Side::Server, Direction::Tx));
@@ -363,18 +363,18 @@ fn the_json_follows_the_published_schema() {
         .iter_mut()
         .for_each(|row| row.latency_ns = Some(1_000_000));
     let mut stillborn = Run {
-        facts: RunInfo::new(plan(1, 1), 0),
+        info: RunInfo::new(plan(1, 1), 0),
         rows: Vec::new(),
     };
     stillborn
-        .facts
+        .info
         .mark_failed(&cqtrace::internals::Error::failed("nobody listens"));
-    let without_facts = Summary {
-        facts: None,
+    let without_info = Summary {
+        info: None,
         ..full.clone()
     };
 
-    for summary in [full, uneven.summary(), stillborn.summary(), without_facts] {
+    for summary in [full, uneven.summary(), stillborn.summary(), without_info] {
         let mut json = serde_json::to_value(&summary).unwrap();
         let flaws: Vec<_> = schema
             .iter_errors(&json)

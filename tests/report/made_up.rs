@@ -7,13 +7,13 @@ use cqtrace::internals::{
     Status, StreamTotals,
 };
 use cqtrace::internals::{Direction, Pattern, Plan, Side, Timestamps};
-use cqtrace::internals::{ExportPaths, Exports};
-use cqtrace::internals::{Summary, summarise};
+use cqtrace::internals::{ExportPaths, Outputs, Source, finalise};
+use cqtrace::internals::{Result, Summary, summarise};
 
 pub const BOUND_NS: i64 = 300;
 
 pub struct Run {
-    pub facts: RunInfo,
+    pub info: RunInfo,
     pub rows: Vec<Row>,
 }
 
@@ -101,7 +101,7 @@ impl Run {
     pub fn new(plan: Plan) -> Self {
         let count = plan.count.unwrap();
         let mut rows = Vec::new();
-        let mut facts = RunInfo::new(plan.clone(), 1_700_000_000_000_000_000);
+        let mut info = RunInfo::new(plan.clone(), 1_700_000_000_000_000_000);
         for (side, direction) in plan.streams() {
             for connection in 0..plan.connections {
                 rows.extend((0..count).map(|seq| row(&plan, side, connection, direction, seq)));
@@ -110,7 +110,7 @@ impl Run {
                 rows.iter()
                     .filter(|row| (row.side, row.direction) == (side, direction))
             };
-            facts.totals.push(StreamTotals {
+            info.totals.push(StreamTotals {
                 side,
                 direction,
                 messages: count * u64::from(plan.connections),
@@ -127,9 +127,9 @@ impl Run {
             });
         }
         rows.sort_by_key(|row| (row.side, row.connection, row.direction, row.seq));
-        facts.client = Some(end("alpha", "192.0.2.2"));
-        facts.server = Some(end("beta", "192.0.2.1"));
-        facts.clock = PeerClock {
+        info.client = Some(end("alpha", "192.0.2.2"));
+        info.server = Some(end("beta", "192.0.2.1"));
+        info.clock = PeerClock {
             started_monotonic_ns: Some(5_000_000_000),
             method: Some(ClockMethod::Probes),
             offset_ns: Some(3_600_000_000_000),
@@ -144,14 +144,14 @@ impl Run {
             connect_ns,
             total_ns,
         ] = [40_000, 25_000, 900_000, 1_400_000, 4_200_000].map(Some);
-        facts.setup = Setup {
+        info.setup = Setup {
             resolve_addr_ns,
             resolve_route_ns,
             create_qp_ns,
             connect_ns,
             total_ns,
         };
-        Self { facts, rows }
+        Self { info, rows }
     }
 
     /// A paced stream of 30,000 whose sender pauses for 50 ms before message 10,000, and then takes
@@ -180,19 +180,17 @@ impl Run {
     }
 
     pub fn summary(&self) -> Summary {
-        summarise(&self.facts, &self.rows[..]).unwrap()
+        summarise(&self.info, &self.rows[..]).unwrap()
+    }
+
+    pub fn export(&self, outputs: Outputs) -> Result<()> {
+        finalise(Source::of_run(&self.info, &self.rows[..]), outputs).result
     }
 
     /// Writes a trace and its JSON.
     pub fn save(&self, folder: &Path, name: &str) -> PathBuf {
-        let paths = ExportPaths {
-            csv: Some(folder.join(name)),
-            ..ExportPaths::default()
-        };
-        Exports::open(&paths, Vec::new())
-            .unwrap()
-            .finish(&self.facts, &self.rows[..])
-            .unwrap();
+        let paths = ExportPaths::csv(Some(folder.join(name)));
+        self.export(Outputs::files(&paths).unwrap()).unwrap();
         folder.join(name)
     }
 }

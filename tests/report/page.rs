@@ -45,7 +45,7 @@ impl Rows for Striped {
 #[test]
 fn ten_million_rows_stay_under_2_mb_and_keep_their_outlier() {
     let run = Run::new(plan(1, 1));
-    let page = run_page(&summarise(&run.facts, &Striped(run.rows[0].clone())).unwrap());
+    let page = run_page(&summarise(&run.info, &Striped(run.rows[0].clone())).unwrap());
     assert!(page.len() < 2_000_000, "{} bytes", page.len());
     assert!(page.contains("max 777 s (conn 388, seq 1234)"));
 }
@@ -73,15 +73,15 @@ fn a_browser_shows_every_chart_and_a_peers_text_as_text() {
         return;
     };
     let (folder, mut run) = (tempfile::tempdir().unwrap(), Run::new(plan(4, 1000)));
-    let server = run.facts.server.as_mut().unwrap();
+    let server = run.info.server.as_mut().unwrap();
     server.host = MARKUP.into();
     server.counters.insert(MARKUP.into(), 1);
-    run.facts.warnings.push(Warning {
+    run.info.warnings.push(Warning {
         code: MARKUP.into(),
         message: MARKUP.into(),
         remedy: MARKUP.into(),
     });
-    run.facts.mark_failed(&Error::failed(MARKUP));
+    run.info.mark_failed(&Error::failed(MARKUP));
     let path = folder.path().join("run.html");
     std::fs::write(&path, run_page(&run.summary())).unwrap();
 

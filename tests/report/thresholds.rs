@@ -97,8 +97,8 @@ fn a_receivers_throughput_must_clear_the_limit_by_the_clock_bound() {
         "{miss:?}"
     );
 
-    run.facts.plan.timestamps = Timestamps::Off;
-    run.facts.totals[1].last_polled_ns = Some(5000 + 193_001);
+    run.info.plan.timestamps = Timestamps::Off;
+    run.info.totals[1].last_polled_ns = Some(5000 + 193_001);
     run.rows.iter_mut().for_each(|row| {
         *row = Row {
             seq: row.seq,
@@ -170,7 +170,7 @@ fn the_exit_status_tells_a_miss_from_a_failed_run() {
         "a miss still exports"
     );
     assert_eq!(require("p99<6us").status, 0);
-    run.facts.mark_failed(&Error::failed("the link went down"));
+    run.info.mark_failed(&Error::failed("the link went down"));
     run.save(folder.path(), "t.csv");
     require("p99<6us").assert_says(1, "the run's status is failed");
 }
@@ -182,7 +182,7 @@ fn a_time_that_is_in_doubt_is_not_judged() {
         WarningKind::ClockJumped,
     ] {
         let mut run = even_run(Pattern::Stream);
-        run.facts.warnings.push(concern.to_warning());
+        run.info.warnings.push(concern.to_warning());
         assert_eq!(
             (judge(&run, "rx.p99<1s"), judge(&run, "tx.p99<1s")),
             (Err(ErrorKind::Failed), Ok(()))
@@ -200,7 +200,7 @@ fn a_time_that_is_in_doubt_is_not_judged() {
         Err(ErrorKind::Failed),
         "the probes gave a bound, which has been lost"
     );
-    run.facts.clock.method = Some(cqtrace::internals::ClockMethod::Synced);
+    run.info.clock.method = Some(cqtrace::internals::ClockMethod::Synced);
     assert_eq!(judge(&run, "rx.p99<1s"), Ok(()));
     run.rows
         .iter_mut()
@@ -253,7 +253,7 @@ fn a_reader_that_has_left_changes_no_verdict() {
         "tx.p99<-1%",
     ]);
     assert_eq!(unread(compare), Some(3));
-    run.facts.mark_failed(&Error::failed("the link went down"));
+    run.info.mark_failed(&Error::failed("the link went down"));
     run.save(folder.path(), "t.csv");
     assert_eq!(report("p99<6us"), Some(1));
 }

@@ -111,7 +111,7 @@ fn what_affects_the_figures_is_said() {
         sample: 8,
         ..plan(1, 100)
     });
-    let server = run.facts.server.as_mut().unwrap();
+    let server = run.info.server.as_mut().unwrap();
     server.counters.insert("out_of_sequence".into(), 1200);
     server.other_clients = 2;
     server.nic_clock.as_mut().unwrap().measured_hz = None;
@@ -128,13 +128,13 @@ fn what_affects_the_figures_is_said() {
 #[test]
 fn a_run_that_never_started_says_so_and_shows_no_figures() {
     let mut run = Run {
-        facts: RunInfo::new(plan(1, 1000), 0),
+        info: RunInfo::new(plan(1, 1000), 0),
         rows: Vec::new(),
     };
-    run.facts.mark_failed(&Error::failed("nobody listens"));
+    run.info.mark_failed(&Error::failed("nobody listens"));
     assert_says(&run, &["FAILED", "nobody listens", "Both ends unknown"]);
     assert!(!text(&run).contains("Throughput"));
-    run.facts
+    run.info
         .mark_failed(&Error::new(ErrorKind::Interrupted, "interrupted"));
     assert_says(&run, &["INTERRUPTED"]);
 }
@@ -142,6 +142,6 @@ fn a_run_that_never_started_says_so_and_shows_no_figures() {
 #[test]
 fn a_peers_text_cannot_steer_the_terminal() {
     let mut run = Run::new(plan(1, 1));
-    run.facts.server.as_mut().unwrap().host = "a\x1b[2J\nb\u{202e}".into();
+    run.info.server.as_mut().unwrap().host = "a\x1b[2J\nb\u{202e}".into();
     assert_says(&run, &[r"a\u{1b}[2J\nb\u{202e}"]);
 }

@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueHint};
 
+use crate::cli::export::parse_each;
 use crate::cli::folder::Folder;
 use crate::error::{Error, Result};
 use crate::mesh;
-use crate::output::{ChangeReport, Companion, Detail, ExportPaths, Exports, Saved, print_warning};
+use crate::output::export::ExportPaths;
+use crate::output::{ChangeReport, Detail, print_warning};
+use crate::report::{Companion, Saved, publish};
 use crate::stats::{Comparer, Outcome, Summary, plan_settings};
 use crate::sweep::{self, Scale};
 
@@ -55,8 +58,7 @@ impl ComparedInput {
                 Folder::Mesh(mesh) => Self::Mesh(mesh),
             });
         }
-        let summary = Saved::open(path, Companion::Beside)?
-            .export(Exports::open(&ExportPaths::default(), Vec::new())?)?;
+        let summary = Saved::open(path, Companion::Beside)?.summarise()?;
         summary.notices.iter().for_each(print_warning);
         Ok(Self::Run(Outcome::of(summary)))
     }
@@ -120,7 +122,8 @@ fn compare_points(
             )
         })
         .collect();
-    let (old, new) = (old.points(&settings), new.points(&settings));
+    let old = old.points(&settings);
+    let new = new.points(&settings);
     let before: BTreeMap<&String, &[Outcome]> =
         old.iter().map(|(name, runs)| (name, *runs)).collect();
     for (name, runs) in &new {
@@ -133,12 +136,12 @@ fn compare_points(
                     runs,
                 ),
             )?,
-            None => comparer.omit(format!("{name}: only in the new"), true),
+            None => comparer.omit_unjudged(format!("{name}: only in the new")),
         }
     }
     let now: BTreeSet<&String> = new.iter().map(|(name, _)| name).collect();
     for (name, _) in old.iter().filter(|(name, _)| !now.contains(name)) {
-        comparer.omit(format!("{name}: only in the old"), false);
+        comparer.omit(format!("{name}: only in the old"));
     }
     Ok(())
 }
@@ -150,11 +153,12 @@ fn compare_pairs(
     comparer: &mut Comparer,
     report: &mut ChangeReport,
 ) -> Result<()> {
-    let (old_names, new_names) = (old.lasting_names(), new.lasting_names());
-    if old.layout.topology != new.layout.topology {
+    let old_names = old.stable_names();
+    let new_names = new.stable_names();
+    if old.schedule.topology != new.schedule.topology {
         comparer.differences.insert(format!(
             "topology: {} → {}",
-            old.layout.topology, new.layout.topology
+            old.schedule.topology, new.schedule.topology
         ));
     }
     for (from, sender) in new_names.iter().enumerate() {
@@ -175,47 +179,39 @@ fn compare_pairs(
                     &name,
                     &comparer.compare(&name, std::slice::from_ref(earlier), &[run]),
                 )?,
-                None => comparer.omit(format!("{name}: only in the new"), true),
+                None => comparer.omit_unjudged(format!("{name}: only in the new")),
             }
         }
     }
     for name in old_names.iter().filter(|name| !new_names.contains(name)) {
-        comparer.omit(format!("{name}: only in the old"), false);
+        comparer.omit(format!("{name}: only in the old"));
     }
     Ok(())
 }
 
 impl CompareArgs {
     pub fn run(&self) -> Result<()> {
-        let mut comparer = Comparer::new(
-            self.require
-                .iter()
-                .map(|text| text.parse())
-                .collect::<Result<_>>()?,
-        );
-        let paths = ExportPaths {
-            csv: self.csv.clone(),
-            ..ExportPaths::default()
-        };
+        let mut comparer = Comparer::new(parse_each(&self.require)?);
+        let paths = ExportPaths::csv(self.csv.clone());
         for input in [&self.old, &self.new] {
-            paths.spare(input)?;
-            Companion::Beside
-                .path(input)
-                .map_or(Ok(()), |json| paths.spare(&json))?;
+            paths.check_not_overwriting(input)?;
+            if let Some(json) = Companion::Beside.path(input) {
+                paths.check_not_overwriting(&json)?;
+            }
         }
-        let (old, new) = (
-            ComparedInput::open(&self.old)?,
-            ComparedInput::open(&self.new)?,
-        );
+        let old = ComparedInput::open(&self.old)?;
+        let new = ComparedInput::open(&self.new)?;
         let is_one_point = !matches!(new, ComparedInput::Mesh(_))
             && old.varying().is_empty()
             && new.varying().is_empty();
-        let detail = match self.all {
-            true => Detail::All,
-            false if is_one_point => Detail::Streams,
-            false => Detail::Leading,
+        let detail = if self.all {
+            Detail::All
+        } else if is_one_point {
+            Detail::Streams
+        } else {
+            Detail::KeyFigures
         };
-        let mut report = ChangeReport::open(detail, paths)?;
+        let mut report = ChangeReport::open(detail, self.csv.as_deref())?;
         match (&old, &new) {
             (ComparedInput::Mesh(old), ComparedInput::Mesh(new)) => {
                 compare_pairs(old, new, &mut comparer, &mut report)?
@@ -226,7 +222,7 @@ impl CompareArgs {
             }
             _ => compare_points(&old, &new, &mut comparer, &mut report)?,
         }
-        report.finish(&comparer)?;
+        publish(&report.finish(&comparer)?, &paths)?;
         comparer.verdict()
     }
 }

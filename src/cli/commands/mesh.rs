@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{Args, ValueHint};
 use ipnet::IpNet;
 
+use crate::cli::export::parse_each;
 use crate::cli::host::HostArgs;
 use crate::cli::workload::WorkloadArgs;
 use crate::error::{Error, Result};
@@ -14,11 +15,12 @@ use crate::os::Interrupt;
 use crate::units::parse_duration;
 
 const EXAMPLES: &str = "\
-Start one rank for each host or NIC. The lowest rank that lives prints the result and gives the exit status.
+Start one rank for each host or NIC. The lowest surviving rank prints the result and gives the exit status.
+The launchers' flags in the first two examples keep the job running if a rank dies.
 
 Examples:
-  srun -N 16 --no-kill --kill-on-bad-exit=0 cqtrace mesh --pattern pingpong --out latency
-  mpirun --map-by node -n 16 cqtrace mesh --pattern stream -S 1M --duration 1s --out bandwidth
+  srun -N 16 --no-kill --kill-on-bad-exit=0 --wait=0 cqtrace mesh --pattern pingpong --out latency
+  mpirun --map-by node -n 16 --enable-recovery cqtrace mesh --pattern stream -S 1M --duration 1s --out bw
   srun -N 16 cqtrace mesh --topology incast --pattern stream --duration 5s --out incast";
 
 #[derive(Args, Debug)]
@@ -64,13 +66,8 @@ pub struct MeshArgs {
 
 impl MeshArgs {
     pub fn run(self) -> Result<()> {
-        let (request, thresholds) = (
-            self.workload.request(),
-            self.require
-                .iter()
-                .map(|text| text.parse())
-                .collect::<Result<_>>()?,
-        );
+        let request = self.workload.request();
+        let thresholds = parse_each(&self.require)?;
         request.fit(&[])?;
         if self.target.is_some() && self.topology != Topology::Incast {
             return Err(Error::usage("--target goes with --topology incast")
@@ -84,16 +81,16 @@ impl MeshArgs {
             },
             None => Launch::from_environment()?,
         };
-        let layout = Schedule {
+        let schedule = Schedule {
             ranks: launch.ranks,
             topology: self.topology,
             target: self.target.unwrap_or(0),
         };
-        layout.check()?;
-        layout.check_rank(launch.rank)?;
+        schedule.check()?;
+        schedule.check_rank(launch.rank)?;
         let rank = Rank {
             launch,
-            layout,
+            schedule,
             folder: self.out,
             request,
             interface: InterfaceChoice {

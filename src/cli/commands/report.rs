@@ -6,7 +6,7 @@ use clap::{Args, ValueHint};
 
 use crate::cli::export::ExportArgs;
 use crate::error::{Error, Result};
-use crate::output::{Companion, Saved};
+use crate::report::{Companion, Saved};
 use crate::trace::RunStatus;
 
 const EXAMPLES: &str = "\
@@ -50,17 +50,15 @@ impl ReportArgs {
             None if self.rows_only => Companion::Ignored,
             None => Companion::Beside,
         };
-        let paths = self.exports.paths();
-        paths.spare(&self.input)?;
-        companion
-            .path(&self.input)
-            .map_or(Ok(()), |json| paths.spare(&json))?;
-        let exports = self.exports.open()?;
+        let paths = &self.exports.paths;
+        paths.check_not_overwriting(&self.input)?;
+        if let Some(json) = companion.path(&self.input) {
+            paths.check_not_overwriting(&json)?;
+        }
+        let outputs = self.exports.open()?;
 
         let saved = Saved::open(&self.input, companion)?;
-        if matches!(saved, Saved::Summary(_))
-            && (paths.print || paths.csv.is_some() || self.summary.is_some())
-        {
+        if matches!(saved, Saved::Summary(_)) && (paths.needs_rows() || self.summary.is_some()) {
             return Err(Error::usage(format!(
                 "{} is a summary, which has no rows",
                 self.input.display()
@@ -68,7 +66,7 @@ impl ReportArgs {
             .help("--print, --csv and --summary need the trace"));
         }
         let status = saved.status();
-        saved.export(exports)?;
+        saved.finalise(outputs)?;
         match status {
             Some(status) if status != RunStatus::Complete && !self.exports.require.is_empty() => {
                 Err(Error::failed(format!(

@@ -7,9 +7,9 @@ use crate::cli::host::ClientArgs;
 use crate::cli::workload::WorkloadArgs;
 use crate::error::Result;
 use crate::os::Interrupt;
-use crate::output::{Exports, ProgressDisplay, print_error};
+use crate::output::ProgressDisplay;
 use crate::peer::Observer;
-use crate::trace::Trace;
+use crate::report::finalise_run;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -40,23 +40,8 @@ impl RunArgs {
         let request = self.workload.request();
         request.fit(&[])?;
         let client = self.client.client(Interrupt::from_signals()?)?;
-        let exports = self.export.open()?;
+        let outputs = self.export.open()?;
         let trace = client.run(&request, &mut ProgressDisplay::new())?;
-        export(exports, &trace)
+        finalise_run(&trace, outputs)
     }
-}
-
-/// Shows why a run failed before its export, which can take long, and exports it all the same.
-pub fn export(exports: Exports, trace: &Trace) -> Result<()> {
-    let Some(failure) = &trace.error else {
-        return exports
-            .heeding_signals()
-            .finish(&trace.facts, trace)
-            .map(drop);
-    };
-    print_error(failure);
-    if let Err(error) = exports.finish(&trace.facts, trace) {
-        print_error(&error);
-    }
-    Err(failure.clone().already_shown())
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
 
+use crate::cli::export::parse_each;
 use crate::cli::host::ClientArgs;
 use crate::cli::lists::{WorkloadLists, requests};
 use crate::error::Result;
@@ -55,11 +56,7 @@ pub struct SweepArgs {
 
 impl SweepArgs {
     pub fn run(self) -> Result<()> {
-        let thresholds = self
-            .require
-            .iter()
-            .map(|text| text.parse())
-            .collect::<Result<_>>()?;
+        let thresholds = parse_each(&self.require)?;
         let grid = Grid {
             parameters: self.workload.0,
             repeats: self.repeat as usize,
@@ -69,7 +66,7 @@ impl SweepArgs {
         if requests.iter().all(|request| request.fit(&[]).is_err()) {
             requests[0]
                 .fit(&[])
-                .map_err(|error| error.within("no point can work"))?;
+                .map_err(|error| error.within("every point of the sweep is invalid"))?;
         }
         let Some(folder) = self.out.filter(|_| !self.dry_run) else {
             return print(&dry_run_text(&grid, &requests));

@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use clap::{Args, ValueHint, value_parser};
 
-use super::run::export;
 use crate::cli::export::ExportArgs;
 use crate::cli::workload::byte;
 use crate::compat::{self, CompatPlan, POLL_BATCH, Tool};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::Interrupt;
-use crate::output::{ExportPaths, Exports, log, print, print_error, print_warning};
+use crate::output::export::{ExportPaths, aligned};
+use crate::output::{log, print, print_error, print_warning};
 use crate::plan::{CqSharing, Op, Plan, Timestamps, Transport};
+use crate::report::{Outputs, Source, finalise, finalise_run};
 use crate::sys::{RDMA_PS_IB, RDMA_PS_TCP};
+use crate::trace::Trace;
 use crate::units::parse_duration;
 
 const EXAMPLES: &str = "\
@@ -85,6 +87,12 @@ pub(super) fn print_flag(flag: clap::Arg) -> clap::Arg {
     flag.help("Print a line for each message; with NIC timestamps, those of the vendor's ucmatose, in NIC ticks")
 }
 
+/// `--print` as it is in `run`.
+fn print_rows(trace: &Trace) -> Result<()> {
+    let outputs = Outputs::files(&ExportPaths::default().with(&aligned::FORMAT, "-"))?;
+    finalise(Source::of_run(&trace.facts, trace), outputs).result
+}
+
 impl SharedArgs {
     pub(super) fn test(&self, tool: Tool, port: u16, port_space: u32) -> CompatPlan {
         let (count, size) = if self.count == 0 || self.size == 0 {
@@ -152,25 +160,27 @@ impl SharedArgs {
         Ok(())
     }
 
-    fn open_exports(&self) -> Result<Exports> {
-        // Which lines `--print` gives is known only once the stamps have been examined.
-        let exports = ExportArgs {
-            print: false,
-            ..self.export.clone()
-        }
-        .open()?
-        .showing_summary(self.summary);
-        if self.export.print && exports.takes_stdout() {
+    fn prints_rows(&self) -> bool {
+        self.export.paths.get(&aligned::FORMAT).is_some()
+    }
+
+    fn open_outputs(&self) -> Result<Outputs> {
+        // `--print` is left out here, since its format depends on whether the NIC's timestamps work.
+        let mut args = self.export.clone();
+        args.paths = args.paths.without(&aligned::FORMAT);
+        let mut outputs = args.open()?;
+        outputs.shows_summary = self.summary;
+        if self.prints_rows() && outputs.exports.takes_stdout() {
             return Err(
                 Error::usage("--print and an export would both write to standard output")
                     .help("give the export a file"),
             );
         }
-        Ok(exports)
+        Ok(outputs)
     }
 
     pub(super) fn run(&self, test: &CompatPlan) -> Result<()> {
-        let as_originals = |error: Error| {
+        let with_original_status = |error: Error| {
             if error.kind() == ErrorKind::Usage {
                 error.of_kind(ErrorKind::Failed)
             } else {
@@ -181,12 +191,13 @@ impl SharedArgs {
             .plan
             .check()
             .and_then(|()| self.check_addresses())
-            .and_then(|()| self.open_exports());
-        let (exports, interrupt) = (ready.map_err(as_originals)?, Interrupt::from_signals()?);
-        let is_aside = exports.takes_stdout();
+            .and_then(|()| self.open_outputs());
+        let outputs = ready.map_err(with_original_status)?;
+        let interrupt = Interrupt::from_signals()?;
+        let stdout_is_taken = outputs.exports.takes_stdout();
         // The other end still needs this one when nobody reads its progress.
         let mut say = |line: &str| {
-            if is_aside {
+            if stdout_is_taken {
                 log(line)
             } else {
                 drop(print(&format!("{line}\n")))
@@ -195,33 +206,21 @@ impl SharedArgs {
 
         let (trace, vendor_lines) = compat::run(test, &interrupt, &mut say);
         let printed = match vendor_lines {
-            _ if !self.export.print => Ok(()),
+            _ if !self.prints_rows() => Ok(()),
             Some(lines) => lines.print(&trace),
-            None => Exports::open(
-                &ExportPaths {
-                    print: true,
-                    ..ExportPaths::default()
-                },
-                Vec::new(),
-            )
-            .and_then(|rows| rows.finish(&trace.facts, &trace).map(drop)),
+            None => print_rows(&trace),
         };
-        let outcome = export(exports, &trace).and(printed).map_err(as_originals);
-        let ExportPaths {
-            print: prints,
-            csv,
-            json,
-            html,
-        } = self.export.paths();
-        if !self.summary && (prints || csv.or(json).or(html).is_some()) {
+        let outcome = finalise_run(&trace, outputs)
+            .and(printed)
+            .map_err(with_original_status);
+        if !self.summary && !self.export.paths.is_empty() {
             trace.facts.warnings.iter().for_each(print_warning);
         }
-        outcome
-            .as_ref()
-            .err()
-            .filter(|error| !error.is_shown())
-            .into_iter()
-            .for_each(print_error);
+        if let Err(error) = &outcome
+            && !error.is_shown()
+        {
+            print_error(error);
+        }
         say("test complete");
         say(&format!(
             "return status {}",
@@ -265,7 +264,8 @@ impl UcmatoseArgs {
             self.port,
             if is_ib { RDMA_PS_IB } else { RDMA_PS_TCP },
         );
-        (test.plan.ack_timeout, test.migrate) = (self.ack_timeout, self.migrate);
+        test.plan.ack_timeout = self.ack_timeout;
+        test.migrate = self.migrate;
         self.shared.run(&test)
     }
 }

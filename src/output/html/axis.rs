@@ -1,6 +1,6 @@
 //! A chart's axis: where a value falls on it, and where its ticks go.
 
-use crate::stats::Unit;
+use crate::units::Unit;
 
 const MAX_TICKS: usize = 6;
 
@@ -46,7 +46,7 @@ impl Axis {
     }
 
     #[must_use]
-    pub(super) fn starting_at(self, low: f64) -> Self {
+    pub fn starting_at(self, low: f64) -> Self {
         Self { low, ..self }
     }
 

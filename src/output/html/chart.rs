@@ -64,7 +64,7 @@ pub(super) fn hover(shape: &str, text: &str) -> String {
 }
 
 /// A pair of axes to draw on.
-pub(super) struct Plot {
+pub struct Plot {
     x: Axis,
     y: Axis,
     body: String,
@@ -226,10 +226,10 @@ pub fn line_chart(title: &str, x: Axis, y: Axis, series: &[Series]) -> String {
 }
 
 /// One stacked bar: its label, and the length of each part that is known.
-pub(super) type Bar = (String, Vec<Option<f64>>);
+pub type Bar = (String, Vec<Option<f64>>);
 
 /// Level bars. `parts` gives each part's colour and name. A negative part has no length.
-pub(super) fn bar_chart(title: &str, axis: Axis, parts: &[(usize, &str)], bars: &[Bar]) -> String {
+pub fn bar_chart(title: &str, axis: Axis, parts: &[(usize, &str)], bars: &[Bar]) -> String {
     const PITCH: f64 = 22.0;
     let (left, right, bottom) = (176.0, WIDTH - 56.0, TOP + PITCH * bars.len() as f64);
     let axis = axis.holding(

@@ -3,7 +3,7 @@
 use super::chart::{WIDTH, figure, hover};
 use super::escape;
 use crate::output::HeatMap;
-use crate::output::heat::{Cell, MAX_WITH_VALUES};
+use crate::output::heat::{HeatCell, MAX_WITH_VALUES};
 
 const LEFT: f64 = 96.0;
 const TOP: f64 = 38.0;
@@ -31,7 +31,7 @@ pub fn heat_chart(map: &HeatMap) -> String {
             );
         }
         for (column, cell) in cells.iter().enumerate() {
-            let Some(Cell {
+            let Some(HeatCell {
                 pair: (from, to),
                 level,
                 value,

@@ -1,6 +1,7 @@
-//! The frame of a page, and its text and tables.
+//! Renders a document as a page.
 
-use crate::output::{Table, plain};
+use super::heat::heat_chart;
+use crate::output::{Block, Document, Note, Table, plain};
 
 /// Text that stays text, in an element or an attribute.
 pub fn escape(text: &str) -> String {
@@ -19,10 +20,10 @@ pub fn escape(text: &str) -> String {
 }
 
 /// Text is escaped as it is added; only charts and `markup` go in as they are.
-pub struct Page(String);
+struct Page(String);
 
 impl Page {
-    pub fn new(title: &str) -> Self {
+    fn new(title: &str) -> Self {
         let (title, style) = (escape(title), include_str!("page.css"));
         Self(format!(
             "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n\
@@ -32,21 +33,21 @@ impl Page {
         ))
     }
 
-    pub fn heading(&mut self, text: &str) {
+    fn heading(&mut self, text: &str) {
         self.0 += &format!("<h2>{}</h2>\n", escape(text));
     }
 
-    pub fn paragraph(&mut self, text: &str) {
+    fn paragraph(&mut self, text: &str) {
         self.0 += &format!("<p>{}</p>\n", escape(text));
     }
 
     /// A failure or a warning, which must not be missed.
-    pub fn alert(&mut self, text: &str) {
+    fn alert(&mut self, text: &str) {
         self.0 += &format!("<p class=\"alert\">{}</p>\n", escape(text));
     }
 
     /// Labels, each with its text.
-    pub fn notes(&mut self, notes: &[(&str, String)]) {
+    fn notes(&mut self, notes: &[Note]) {
         let items = notes
             .iter()
             .map(|(label, text)| format!("<dt>{}</dt><dd>{}</dd>\n", escape(label), escape(text)));
@@ -54,7 +55,7 @@ impl Page {
     }
 
     /// Adds nothing if the table has no rows.
-    pub fn table(&mut self, table: &Table) {
+    fn table(&mut self, table: &Table) {
         let line = |tag: &str, cells: &[String]| {
             let cells = cells.iter().enumerate().map(|(column, cell)| {
                 let class = if column < table.word_columns {
@@ -76,29 +77,68 @@ impl Page {
     }
 
     /// A section of charts side by side, with a hint unless that is empty. With no charts, nothing.
-    pub fn charts(&mut self, heading: &str, hint: &str, charts: &[String]) {
+    fn charts(&mut self, heading: &str, hint: &str, charts: &[String]) {
         if !charts.is_empty() {
             self.heading(heading);
             if !hint.is_empty() {
                 self.paragraph(hint);
             }
-            self.markup(&format!(
-                "<div class=\"charts\">\n{}</div>\n",
-                charts.concat()
-            ));
+            self.0 += &format!("<div class=\"charts\">\n{}</div>\n", charts.concat());
         }
     }
 
-    /// Adds HTML as it is.
-    pub fn markup(&mut self, html: &str) {
-        self.0 += html;
+    fn block(&mut self, block: &Block) {
+        match block {
+            Block::Table(table) => self.table(table),
+            Block::Notes(notes) => self.notes(notes),
+            Block::HeatMaps {
+                heading,
+                hint,
+                maps,
+            } => {
+                let charts: Vec<String> = maps.iter().map(heat_chart).collect();
+                self.charts(heading, hint, &charts);
+            }
+            Block::Histogram { .. } => {}
+            Block::Heading(text) => self.heading(text),
+            Block::Paragraph(text) => self.paragraph(text),
+            Block::Charts {
+                heading,
+                hint,
+                charts,
+            } => self.charts(heading, hint, charts),
+        }
     }
 
-    pub fn finish(self) -> String {
+    fn finish(self) -> String {
         format!(
             "{}<footer>cqtrace {}</footer>\n</body>\n</html>\n",
             self.0,
             env!("CARGO_PKG_VERSION")
         )
+    }
+}
+
+impl Document {
+    pub fn to_html(&self) -> String {
+        let mut page = Page::new(&self.title);
+        for alert in self.alert.iter().chain(&self.error) {
+            page.alert(alert);
+        }
+        page.notes(&[&self.setting[..], &self.findings].concat());
+        for warning in &self.warnings {
+            page.alert(&format!(
+                "Warning: {} ({})",
+                warning.message, warning.remedy
+            ));
+        }
+        for block in &self.blocks {
+            page.block(block);
+        }
+        if !self.method.is_empty() {
+            page.heading("The measurement");
+            page.notes(&self.method);
+        }
+        page.finish()
     }
 }

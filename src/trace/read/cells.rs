@@ -1,179 +1,92 @@
-//! Whole numbers, as other programs write them back.
+//! One cell of a saved trace, and the typed ways in which a column reads it.
 
-/// Beyond this, floating point skips whole numbers.
-const EXACT_IN_FLOAT: i128 = 1 << 53;
-/// What pandas, R, DuckDB and spreadsheets write for an empty cell.
-const BLANKS: [&str; 8] = ["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"];
-const GROUP_MARKS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\'', '’', '_'];
+use super::numbers::whole_number;
+use crate::trace::Status;
 
+/// The most that a plan can have. The limit matters because each costs memory in the summary.
+const MAX_CONNECTIONS: u32 = 16_384;
+/// 36 years, so that sums and differences of times cannot overflow.
+const MAX_TIME_NS: u64 = 1 << 60;
+
+/// Why a cell cannot be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Flaw {
+pub enum Flaw {
     NotWhole,
     OutOfRange,
     Rounded,
-    /// `1.000`: one, or a thousand.
+    /// `1.000` can mean one or a thousand.
     Ambiguous,
+    /// Holds the column's two words for the message, as in "tx nor rx".
+    Neither(&'static str),
+    UnknownStatus,
 }
 
-/// `None` for an empty cell. `delimiter` tells whether a comma could be a decimal mark.
-#[inline(always)]
-pub(super) fn whole_number(cell: &[u8], delimiter: u8) -> Result<Option<i128>, Flaw> {
-    match cell.len() {
-        0 => Ok(None),
-        ..=19 if cell.iter().all(u8::is_ascii_digit) => Ok(Some(
-            cell.iter()
-                .fold(0u64, |number, digit| 10 * number + u64::from(digit - b'0'))
-                .into(),
-        )),
-        _ => rewritten_number(
-            str::from_utf8(cell).map_err(|_| Flaw::NotWhole)?.trim(),
-            delimiter,
-        ),
+#[derive(Clone, Copy)]
+pub struct CellText<'a> {
+    pub(super) bytes: &'a [u8],
+    /// The file's delimiter, which tells whether a comma can be a decimal mark.
+    pub(super) delimiter: u8,
+}
+
+impl CellText<'_> {
+    /// `None` for an empty cell.
+    #[inline]
+    pub fn number<T: TryFrom<i128>>(self) -> Result<Option<T>, Flaw> {
+        whole_number(self.bytes, self.delimiter)?
+            .map(|number| T::try_from(number).map_err(|_| Flaw::OutOfRange))
+            .transpose()
     }
-}
 
-fn rewritten_number(text: &str, delimiter: u8) -> Result<Option<i128>, Flaw> {
-    if BLANKS.iter().any(|blank| text.eq_ignore_ascii_case(blank)) {
-        return Ok(None);
+    pub fn required_number<T: TryFrom<i128>>(self) -> Result<T, Flaw> {
+        self.number()?.ok_or(Flaw::NotWhole)
     }
-    let (sign, size) = match text.strip_prefix(['-', '−']) {
-        Some(size) => (-1, size),
-        None => (1, text.strip_prefix('+').unwrap_or(text)),
-    };
-    let size = match size.split_once(['e', 'E']) {
-        Some((mantissa, exponent)) => scientific(size, mantissa, exponent)?,
-        None => positional(size, delimiter)?,
-    };
-    Ok(Some(sign * size))
-}
 
-fn digits(text: &str) -> Result<i128, Flaw> {
-    if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_digit()) {
-        return Err(Flaw::NotWhole);
+    pub fn connection(self) -> Result<u32, Flaw> {
+        match self.required_number()? {
+            connection @ ..MAX_CONNECTIONS => Ok(connection),
+            _ => Err(Flaw::OutOfRange),
+        }
     }
-    text.parse().map_err(|_| Flaw::OutOfRange)
-}
 
-fn from_float(number: i128) -> Result<i128, Flaw> {
-    if number < EXACT_IN_FLOAT {
-        Ok(number)
-    } else {
-        Err(Flaw::Rounded)
+    #[inline]
+    pub fn time(self) -> Result<Option<i64>, Flaw> {
+        match self.number::<i64>()? {
+            Some(time) if time.unsigned_abs() > MAX_TIME_NS => Err(Flaw::OutOfRange),
+            time => Ok(time),
+        }
     }
-}
 
-/// The number, if it is in groups of three digits around `mark`.
-fn grouped(text: &str, mark: char) -> Option<i128> {
-    let (first, rest) = text.split_once(mark)?;
-    let is_grouped = (1..=3).contains(&first.len())
-        && !first.starts_with('0')
-        && rest.split(mark).all(|group| group.len() == 3);
-    is_grouped.then(|| digits(&text.replace(mark, "")).ok())?
-}
-
-fn positional(text: &str, delimiter: u8) -> Result<i128, Flaw> {
-    let whole = |text: &str, decimal_mark: Option<char>| {
-        let marks = GROUP_MARKS
-            .into_iter()
-            .chain(['.', ','])
-            .filter(|&mark| Some(mark) != decimal_mark);
-        digits(text).or_else(|flaw| {
-            marks
-                .into_iter()
-                .find_map(|mark| grouped(text, mark))
-                .ok_or(flaw)
-        })
-    };
-    let Some(at) = text.rfind(['.', ',']) else {
-        return whole(text, None);
-    };
-    let (before, mark, after) = (
-        &text[..at],
-        char::from(text.as_bytes()[at]),
-        &text[at + 1..],
-    );
-    match grouped(text, mark) {
-        Some(number) if before.contains(mark) || (mark == ',' && delimiter == b',') => Ok(number),
-        Some(_) => Err(Flaw::Ambiguous),
-        None if after.bytes().all(|digit| digit == b'0') => from_float(whole(before, Some(mark))?),
-        None => Err(Flaw::NotWhole),
-    }
-}
-
-fn scientific(text: &str, mantissa: &str, exponent: &str) -> Result<i128, Flaw> {
-    let (whole, fraction) = mantissa.split_once(['.', ',']).unwrap_or((mantissa, ""));
-    let significand = digits(&format!("{whole}{fraction}"))?;
-    let exponent =
-        i64::from(exponent.parse::<i16>().map_err(|_| Flaw::NotWhole)?) - fraction.len() as i64;
-    let scale = 10i128
-        .checked_pow(exponent.unsigned_abs() as u32)
-        .ok_or(Flaw::OutOfRange)?;
-    if exponent <= 0 {
-        return if significand % scale == 0 {
-            from_float(significand / scale)
+    /// A number, or `true` or `false`, which is how spreadsheets write it back.
+    pub fn flag(self) -> Result<Option<bool>, Flaw> {
+        if self.bytes.eq_ignore_ascii_case(b"true") {
+            Ok(Some(true))
+        } else if self.bytes.eq_ignore_ascii_case(b"false") {
+            Ok(Some(false))
         } else {
-            Err(Flaw::NotWhole)
-        };
-    }
-    // The last digits are not written. R does that only to shorten a round number, as in 1e+05.
-    let number = from_float(significand.checked_mul(scale).ok_or(Flaw::OutOfRange)?)?;
-    let is_shorthand =
-        text.contains('e') && text.len() < number.to_string().len() && fraction.len() < 5;
-    if is_shorthand {
-        Ok(number)
-    } else {
-        Err(Flaw::Rounded)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn read(text: &str) -> Result<Option<i128>, Flaw> {
-        whole_number(text.as_bytes(), b';')
+            Ok(self.number::<u8>()?.map(|number| number != 0))
+        }
     }
 
-    #[test]
-    fn exact_spellings_are_read() {
-        let spellings = [
-            "1200000",
-            " +1200000 ",
-            "1200000.0",
-            "1200000,00",
-            "1,200,000",
-            "1.200.000,0",
-            "1 200 000",
-            "1.200000E+06",
-        ];
-        for text in spellings {
-            assert_eq!(read(text), Ok(Some(1_200_000)), "{text}");
-        }
-        assert_eq!(read("1e+05"), Ok(Some(100_000)));
-        assert_eq!(read("-35.0"), Ok(Some(-35)));
-        assert_eq!(read("18446744073709551615"), Ok(Some(u64::MAX.into())));
-        assert_eq!(whole_number(b"5,000", b','), Ok(Some(5000)));
-        assert_eq!(read("NaN"), Ok(None));
+    /// The one of `choices` that the cell names, in any case.
+    pub fn word<T: Copy>(
+        self,
+        choices: &[T],
+        name: fn(T) -> &'static str,
+        neither: &'static str,
+    ) -> Result<T, Flaw> {
+        let is_named = |choice: &T| name(*choice).as_bytes().eq_ignore_ascii_case(self.bytes);
+        choices
+            .iter()
+            .copied()
+            .find(is_named)
+            .ok_or(Flaw::Neither(neither))
     }
 
-    #[test]
-    fn nothing_is_guessed() {
-        for text in [
-            "1.23457E+11",
-            "1E+11",
-            "1.23457e+06",
-            "1.7e+18",
-            "9007199254740993.0",
-        ] {
-            assert_eq!(read(text), Err(Flaw::Rounded), "{text}");
+    pub fn status(self) -> Result<Status, Flaw> {
+        if self.bytes == b"ok" {
+            return Ok(Status::Ok);
         }
-        for text in ["5.000", "5,000", "12.345"] {
-            assert_eq!(read(text), Err(Flaw::Ambiguous), "{text}");
-        }
-        for text in [
-            "1.5", "12,34", "1,23,456", "0x10", "5 us", "--1", "-", ".", "1e-1", "#####", "inf",
-        ] {
-            assert_eq!(read(text), Err(Flaw::NotWhole), "{text}");
-        }
+        let name = str::from_utf8(self.bytes).ok();
+        name.and_then(Status::from_name).ok_or(Flaw::UnknownStatus)
     }
 }

@@ -80,10 +80,10 @@ impl InputFile {
         ))
     }
 
-    fn head(&mut self, most: u64) -> Result<Vec<u8>> {
+    fn head(&mut self, max: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.text()?
-            .take(most)
+            .take(max)
             .read_to_end(&mut bytes)
             .map_err(read_error)?;
         Ok(bytes)

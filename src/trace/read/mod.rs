@@ -5,16 +5,18 @@
 mod cells;
 mod input;
 mod layout;
+mod numbers;
 mod records;
 mod sort;
 
 use std::cell::RefCell;
 
+pub(super) use self::cells::{CellText, Flaw};
 pub use self::input::InputFile;
 use self::layout::CsvLayout;
 use self::records::Records;
 use self::sort::{Key, Sorted, Sorter};
-use super::{Column, ExtraColumns, Row, Rows, Status, Warning};
+use super::{Column, Row, Rows, Status, Warning, WarningCode};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Side};
 
@@ -75,19 +77,19 @@ fn scan(
         let rounded = layout
             .read(records.cells(), &mut row)
             .map_err(|error| records.locate(error))?;
-        if let Some(column) =
-            rounded.filter(|_| notices.iter().all(|notice| notice.code != "rounded-column"))
+        if let Some(column) = rounded
+            && !notices
+                .iter()
+                .any(|notice| notice.is(WarningCode::RoundedColumn))
         {
-            notices.push(Warning {
-                code: "rounded-column".to_owned(),
-                message: format!(
+            notices.push(Warning::new(
+                WarningCode::RoundedColumn,
+                format!(
                     "line {}: {column} has lost precision, so such values are left out",
                     records.line()
                 ),
-                remedy:
-                    "no statistic uses them; pandas keeps them with dtype_backend='numpy_nullable'"
-                        .to_owned(),
-            });
+                "no statistic uses them; pandas keeps them with dtype_backend='numpy_nullable'",
+            ));
         }
         visit(&row, &records, &layout)?;
     }
@@ -139,10 +141,9 @@ impl SavedTrace {
         })?;
         let sorted = sorter.finish()?;
         let mut previous = None;
-        sorted.for_each(|key, _| {
-            previous
-                .replace(key)
-                .map_or(Ok(()), |previous| key.check_after(&previous))
+        sorted.for_each(|key, _| match previous.replace(key) {
+            Some(previous) => key.check_after(&previous),
+            None => Ok(()),
         })?;
         Ok(sorted)
     }
@@ -163,8 +164,8 @@ impl SavedTrace {
         self.layout.has(column)
     }
 
-    pub fn extras(&self) -> ExtraColumns {
-        self.layout.extras()
+    pub fn columns_to_write(&self) -> Vec<Column> {
+        self.layout.columns_to_write()
     }
 
     /// What is wrong with the file, short of making its figures wrong.

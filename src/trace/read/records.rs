@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, Cursor, Read};
 use csv_core::{ReadRecordResult, ReaderBuilder};
 
 use super::input::read_error;
-use super::layout::field_named;
+use super::layout::column_named;
 use crate::error::{Error, Result};
 
 const HEADER_WITHIN: u64 = 1 << 16;
@@ -38,7 +38,7 @@ fn find_header(head: &[u8]) -> Option<(usize, u8)> {
     for line in head.split_inclusive(|byte| matches!(byte, b'\r' | b'\n')) {
         let known = |delimiter: &u8| {
             line.split(|byte| byte == delimiter)
-                .filter_map(field_named)
+                .filter_map(column_named)
                 .count()
         };
         if let Some(delimiter) = DELIMITERS

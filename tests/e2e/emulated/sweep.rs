@@ -294,7 +294,10 @@ fn a_dry_run_and_a_refusal_touch_nothing() {
         ("-S 4k..1k", "from the smaller value"),
         ("--transport rc,tcp", "expected some of rc, ud, xrc"),
         ("-C 1,2 --duration 1s", "cannot be used with"),
-        ("--transport ud --op read,write", "no point can work"),
+        (
+            "--transport ud --op read,write",
+            "every point of the sweep is invalid",
+        ),
     ] {
         sweep(&world, flags).run().exits(2).says(&[reason]);
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::file::write_error;
+use super::write_error;
 use crate::error::{Error, Result};
 use crate::trace::read::InputFile;
 

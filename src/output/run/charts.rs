@@ -1,10 +1,9 @@
 //! The charts of one run. Their size depends on their width in pixels, not on the number of rows.
 
-use super::chart::{Bar, Plot, bar_chart};
-use super::{Axis, Point, Series, line_chart};
-use crate::output::summary_tables::{self, count, moment, time};
-use crate::stats::{ConnectionFigures, Distribution, Stream, Summary, Unit};
-use crate::units::format_nanos;
+use super::tables;
+use crate::output::html::{Axis, Bar, Plot, Point, Series, bar_chart, line_chart};
+use crate::stats::{ConnectionFigures, Distribution, Stream, Summary};
+use crate::units::{Unit, format_count, format_moment, format_nanos, format_ns};
 
 const MAX_COLUMNS: usize = 256;
 const INK: usize = 7;
@@ -18,11 +17,11 @@ fn colour(stream: &Stream) -> usize {
 /// With the bound, where two clocks are compared.
 fn name(summary: &Summary, stream: &Stream) -> String {
     let bound = if stream.is_one_way() {
-        format!(" {}", summary_tables::bound(summary, stream))
+        format!(" {}", tables::bound(summary, stream))
     } else {
         String::new()
     };
-    summary_tables::headline_name(stream) + &bound
+    tables::headline_name(stream) + &bound
 }
 
 fn run_time(starts: impl Iterator<Item = f64> + Clone) -> Axis {
@@ -91,12 +90,12 @@ pub(super) fn latency_over_time(summary: &Summary, stream: &Stream) -> Option<St
         let mean = format_nanos(slice.mean_ns()?);
         let waits = slice.longest_total_ns.filter(|&total| total > slowest);
         let waits = waits
-            .map(|total| format!(" · with waits {}", time(total)))
+            .map(|total| format!(" · with waits {}", format_ns(total)))
             .unwrap_or_default();
         let text = format!(
             "{}: mean {mean} · max {} (conn {connection}, seq {seq}){waits}",
-            moment(start),
-            time(slowest)
+            format_moment(start),
+            format_ns(slowest)
         );
         plot.hover_between(span(start), &text);
     }
@@ -151,7 +150,7 @@ pub(super) fn percentiles(summary: &Summary) -> Option<String> {
                 percentile(one_in)
             };
             Point {
-                hover: Some(format!("{label} is {}", time(nanos))),
+                hover: Some(format!("{label} is {}", format_ns(nanos))),
                 ..Point::new(one_in, nanos as f64)
             }
         });
@@ -161,7 +160,7 @@ pub(super) fn percentiles(summary: &Summary) -> Option<String> {
             points: points.collect(),
         }
     };
-    let streams = summary_tables::timed_streams(summary);
+    let streams = tables::timed_streams(summary);
     let mut series = Vec::new();
     for stream in &streams {
         let Some(headline) = stream.figures.headline() else {
@@ -217,8 +216,8 @@ pub(super) fn throughput_over_time(summary: &Summary) -> Option<String> {
                 );
                 let hover = Some(format!(
                     "{rate}, {payload} in the {} from {}",
-                    time(length_ns),
-                    moment(start)
+                    format_ns(length_ns),
+                    format_moment(start)
                 ));
                 Point {
                     hover,
@@ -276,7 +275,7 @@ fn parts(
 }
 
 pub(super) fn breakdown(summary: &Summary) -> Vec<String> {
-    let streams = summary_tables::timed_streams(summary);
+    let streams = tables::timed_streams(summary);
     let means = streams.iter().filter_map(|stream| {
         let (figures, transit) = (&stream.figures, stream.figures.headline()?.mean);
         let post_delay = figures
@@ -292,7 +291,7 @@ pub(super) fn breakdown(summary: &Summary) -> Vec<String> {
             ),
         ))
     });
-    let slowest = summary_tables::slowest_of(&streams, 6)
+    let slowest = tables::slowest_of(&streams, 6)
         .into_iter()
         .map(|(stream, message)| {
             let [post_delay, poll_delay] =
@@ -353,8 +352,8 @@ pub(super) fn connections(summary: &Summary, stream: &Stream) -> Option<String> 
     }
     for group in groups() {
         let (first, last) = (group.first()?.0.connection, group.last()?.0.connection);
-        let [max, p99, p50] =
-            readers.map(|read| time(group.iter().map(|(_, time)| read(time)).max().unwrap_or(0)));
+        let [max, p99, p50] = readers
+            .map(|read| format_ns(group.iter().map(|(_, time)| read(time)).max().unwrap_or(0)));
         let which = if first == last {
             format!("connection {first}")
         } else {
@@ -366,7 +365,8 @@ pub(super) fn connections(summary: &Summary, stream: &Stream) -> Option<String> 
         let rate = rates
             .reduce(f64::min)
             .map(|rate| Unit::MessagesPerSecond.format(rate));
-        let rate = rate.unwrap_or_else(|| format!("{} rows", count(group[0].0.figures.rows)));
+        let rate =
+            rate.unwrap_or_else(|| format!("{} rows", format_count(group[0].0.figures.rows)));
         let span = (f64::from(first) - 0.5, f64::from(last) + 0.5);
         plot.hover_between(
             span,

@@ -1,13 +1,13 @@
 //! What a summary says in words: what ran where, and what to know before trusting the figures.
 
-use super::summary_tables::{count, counted, is_under_load, moment, time};
+use super::tables::is_under_load;
+use crate::output::Note;
 use crate::plan::{Direction, Pattern, Plan, Side, Timestamps, Wait};
-use crate::stats::{Coverage, Stall, Stream, Summary, Unit};
+use crate::stats::{Coverage, Stall, StandoutFigure, Stream, Summary};
 use crate::trace::{ClockMethod, HostInfo, PollingCost, RunInfo};
-use crate::units::{format_nanos, format_size};
-
-/// A label and a sentence.
-pub(super) type Note = (&'static str, String);
+use crate::units::{
+    Unit, format_count, format_moment, format_nanos, format_ns, format_plural, format_size,
+};
 
 fn joined(parts: impl IntoIterator<Item = Option<String>>, separator: &str) -> Option<String> {
     Some(
@@ -21,8 +21,8 @@ fn joined(parts: impl IntoIterator<Item = Option<String>>, separator: &str) -> O
 }
 
 /// Says it once if it is the same at both ends.
-fn at_each_end(facts: &RunInfo, describe: impl Fn(&HostInfo) -> Option<String>) -> Option<String> {
-    match [Side::Client, Side::Server].map(|side| facts.end(side).and_then(&describe)) {
+fn at_each_end(info: &RunInfo, describe: impl Fn(&HostInfo) -> Option<String>) -> Option<String> {
+    match [Side::Client, Side::Server].map(|side| info.end(side).and_then(&describe)) {
         [Some(client), Some(server)] if client == server => Some(format!("both ends: {client}")),
         [client, server] => joined(
             [
@@ -73,11 +73,11 @@ fn timestamps(end: &HostInfo) -> Option<String> {
     ))
 }
 
-fn nic_bound(facts: &RunInfo) -> Option<String> {
+fn nic_bound(info: &RunInfo) -> Option<String> {
     let bounds = Side::ALL
         .iter()
-        .filter_map(|&side| facts.end(side)?.nic_clock.as_ref()?.bound_ns);
-    Some(format!("NIC to host clock ±{}", time(bounds.max()?)))
+        .filter_map(|&side| info.end(side)?.nic_clock.as_ref()?.bound_ns);
+    Some(format!("NIC to host clock ±{}", format_ns(bounds.max()?)))
 }
 
 /// The settings that the title leaves out and that are not the usual ones.
@@ -96,9 +96,9 @@ fn settings(plan: &Plan) -> Option<String> {
             plan.outstanding_reads
                 .map(|reads| format!("up to {reads} reads or atomics outstanding")),
             plan.tags
-                .map(|tags| format!("{} posted", counted(tags.into(), "tag"))),
+                .map(|tags| format!("{} posted", format_plural(tags.into(), "tag"))),
             plan.tos.map(|tos| format!("ToS {tos}")),
-            (plan.warmup > 0).then(|| format!("warm-up of {}", count(plan.warmup))),
+            (plan.warmup > 0).then(|| format!("warm-up of {}", format_count(plan.warmup))),
             plan.verify.then(|| "checks payloads".to_owned()),
         ],
         ", ",
@@ -114,13 +114,12 @@ fn labelled(notes: impl IntoIterator<Item = (&'static str, Option<String>)>) -> 
 
 /// What ran on which devices.
 pub(super) fn setting(summary: &Summary) -> Vec<Note> {
-    let Some(facts) = &summary.facts else {
+    let Some(info) = &summary.info else {
         return Vec::new();
     };
     let end = |side| {
         Some(
-            facts
-                .end(side)
+            info.end(side)
                 .map_or_else(|| "unknown: nothing was reported".to_owned(), device),
         )
     };
@@ -131,9 +130,9 @@ pub(super) fn setting(summary: &Summary) -> Vec<Note> {
         ("Server", server.filter(|_| !is_one_device)),
         (
             "Timestamps",
-            joined([at_each_end(facts, timestamps), nic_bound(facts)], "; "),
+            joined([at_each_end(info, timestamps), nic_bound(info)], "; "),
         ),
-        ("Settings", settings(&facts.plan)),
+        ("Settings", settings(&info.plan)),
     ])
 }
 
@@ -186,10 +185,10 @@ fn stall(summary: &Summary) -> Option<String> {
         _ => "",
     };
     let when = match stall.start_ns {
-        Some(start_ns) => format!("at {}", moment(start_ns)),
+        Some(start_ns) => format!("at {}", format_moment(start_ns)),
         None => format!(
             "before a message that was due at {}",
-            moment(stall.scheduled_ns)
+            format_moment(stall.scheduled_ns)
         ),
     };
     let Stall {
@@ -200,7 +199,7 @@ fn stall(summary: &Summary) -> Option<String> {
     } = *stall;
     Some(format!(
         "the {side}'s sender stalled for {} {when} (connection {connection}, seq {seq}){cause}",
-        time(duration_ns)
+        format_ns(duration_ns)
     ))
 }
 
@@ -224,23 +223,26 @@ fn worst_interval(summary: &Summary) -> Option<String> {
         },
         Unit::MessagesPerSecond.format(interval.messages_per_second),
         100.0 * share,
-        time(interval.length_ns),
-        moment(interval.start_ns),
+        format_ns(interval.length_ns),
+        format_moment(interval.start_ns),
     ))
 }
 
 fn standout(summary: &Summary) -> Option<String> {
     let mut streams = summary
-        .leading_streams()
+        .headline_streams()
         .into_iter()
         .chain(&summary.streams);
     let (stream, odd) =
         streams.find_map(|stream: &Stream| Some((stream, stream.standout.as_ref()?)))?;
-    let (what, unit) = match odd.statistic.as_str() {
-        "messages_per_second" => ("rate", Unit::MessagesPerSecond),
-        percentile => (percentile, Unit::Nanoseconds),
+    let (what, unit) = match &odd.statistic {
+        StandoutFigure::P50 => ("p50", Unit::Nanoseconds),
+        StandoutFigure::P99 => ("p99", Unit::Nanoseconds),
+        StandoutFigure::MessagesPerSecond => ("rate", Unit::MessagesPerSecond),
+        StandoutFigure::Unknown(name) => (name.as_str(), Unit::Nanoseconds),
     };
-    let (value, others) = (unit.format(odd.value), unit.format(odd.others));
+    let value = unit.format(odd.value);
+    let others = unit.format(odd.others);
     Some(format!(
         "connection {} on {}: its {what} is {value}, the others' {others}",
         odd.connection,
@@ -252,13 +254,13 @@ fn counters(end: &HostInfo) -> Option<String> {
     joined(
         end.counters
             .iter()
-            .map(|(name, moved)| Some(format!("{name} +{}", count(*moved)))),
+            .map(|(name, moved)| Some(format!("{name} +{}", format_count(*moved)))),
         ", ",
     )
 }
 
-fn sharing(facts: &RunInfo) -> Option<String> {
-    let others = [&facts.client, &facts.server]
+fn sharing(info: &RunInfo) -> Option<String> {
+    let others = [&info.client, &info.server]
         .into_iter()
         .flatten()
         .map(|end| end.other_clients)
@@ -266,13 +268,13 @@ fn sharing(facts: &RunInfo) -> Option<String> {
     (others > 0).then(|| {
         format!(
             "the server had {} active, which affects these figures",
-            counted(others.into(), "other client")
+            format_plural(others.into(), "other client")
         )
     })
 }
 
 fn sampling(plan: &Plan) -> Option<String> {
-    let sample = count(plan.sample);
+    let sample = format_count(plan.sample);
     match plan.timestamps {
         Timestamps::Off => {
             Some("--timestamps off: only counts and throughput were measured".to_owned())
@@ -299,7 +301,7 @@ fn thresholds(summary: &Summary) -> Option<String> {
 
 /// What happened in the run that the tables do not show.
 pub(super) fn findings(summary: &Summary) -> Vec<Note> {
-    let facts = summary.facts.as_ref();
+    let info = summary.info.as_ref();
     let coverage = match summary.coverage {
         Coverage::Partial if summary.plan().is_some_and(|plan| plan.sample > 1) => Some(
             "the trace was sampled and has lost rows since, so counts and throughput are unknown"
@@ -321,41 +323,41 @@ pub(super) fn findings(summary: &Summary) -> Vec<Note> {
         ("Stands out", standout(summary)),
         (
             "Counters",
-            facts.and_then(|facts| at_each_end(facts, counters)),
+            info.and_then(|info| at_each_end(info, counters)),
         ),
-        ("Shared", facts.and_then(sharing)),
+        ("Shared", info.and_then(sharing)),
         ("Required", thresholds(summary)),
     ])
 }
 
 fn clocks(summary: &Summary) -> Option<String> {
     let method = summary
-        .facts
+        .info
         .as_ref()
-        .and_then(|facts| match facts.clock.method? {
+        .and_then(|info| match info.clock.method? {
             ClockMethod::Shared => None,
             ClockMethod::Synced => {
                 Some("taken to be in step (--clocks-synced), so the bound is unknown".to_owned())
             }
             ClockMethod::Probes => {
-                let bound = facts
+                let bound = info
                     .clock
                     .offset_bound_ns
-                    .map(|bound| format!(" ±{}", time(bound)))
+                    .map(|bound| format!(" ±{}", format_ns(bound)))
                     .unwrap_or_default();
-                let drift_bound = facts
+                let drift_bound = info
                     .clock
                     .drift_bound_ppm
                     .map(|bound| format!(" ±{bound:.2}"))
                     .unwrap_or_default();
-                let drift = facts
+                let drift = info
                     .clock
                     .drift_ppm
                     .map(|drift| format!(", drift {drift:.2}{drift_bound} ppm"))
                     .unwrap_or_default();
                 Some(format!(
                     "server's offset {}{bound}{drift}",
-                    time(facts.clock.offset_ns?)
+                    format_ns(info.clock.offset_ns?)
                 ))
             }
         });
@@ -379,8 +381,8 @@ fn clocks(summary: &Summary) -> Option<String> {
     )
 }
 
-fn set_up(facts: &RunInfo) -> Option<String> {
-    let setup = &facts.setup;
+fn set_up(info: &RunInfo) -> Option<String> {
+    let setup = &info.setup;
     let phases = [
         ("address", setup.resolve_addr_ns),
         ("route", setup.resolve_route_ns),
@@ -425,19 +427,21 @@ fn polling(polling: &PollingCost, plan: &Plan) -> Option<String> {
 
 /// How the figures were measured, and what the measuring cost.
 pub(super) fn method(summary: &Summary) -> Vec<Note> {
-    let facts = summary.facts.as_ref();
-    let cost =
-        |side| facts.and_then(|facts| polling(facts.end(side)?.polling.as_ref()?, &facts.plan));
+    let info = summary.info.as_ref();
+    let cost = |side| info.and_then(|info| polling(info.end(side)?.polling.as_ref()?, &info.plan));
     let is_loaded =
-        summary.plan().is_some_and(is_under_load) && !summary.leading_streams().is_empty();
-    let load = "latency includes the wait behind earlier messages; --pattern pingpong gives the idle figure";
-    let load = match summary.plan() {
-        Some(plan) if plan.op.is_one_sided() => load.replace("pingpong", "stream --depth 1"),
-        _ => load.to_owned(),
+        summary.plan().is_some_and(is_under_load) && !summary.headline_streams().is_empty();
+    // One-sided operations cannot ping-pong.
+    let idle_flags = match summary.plan() {
+        Some(plan) if plan.op.is_one_sided() => "--pattern stream --depth 1",
+        _ => "--pattern pingpong",
     };
+    let load = format!(
+        "latency includes the wait behind earlier messages; {idle_flags} gives the idle figure"
+    );
     labelled([
         ("Clocks", clocks(summary)),
-        ("Set-up", facts.and_then(set_up)),
+        ("Set-up", info.and_then(set_up)),
         ("Client", cost(Side::Client)),
         ("Server", cost(Side::Server)),
         ("Load", is_loaded.then_some(load)),

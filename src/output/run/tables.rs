@@ -1,26 +1,12 @@
 //! A summary's title and tables, the same on the terminal and on the page.
 
-use super::Table;
+use crate::output::Table;
 use crate::plan::{Direction, Pattern, Plan};
-use crate::stats::{Distribution, Measure, SlowMessage, Stream, Summary, Unit};
+use crate::stats::{Distribution, Measure, SlowMessage, Stream, Summary};
 use crate::trace::{ClockMethod, RunStatus};
-use crate::units::{format_duration, format_nanos, format_size};
-
-pub(super) fn time(nanos: i64) -> String {
-    format_nanos(nanos as f64)
-}
-
-pub(super) fn count(number: u64) -> String {
-    Unit::Count.format(number as f64)
-}
-
-pub(super) fn counted(number: u64, thing: &str) -> String {
-    format!(
-        "{} {thing}{}",
-        count(number),
-        if number == 1 { "" } else { "s" }
-    )
-}
+use crate::units::{
+    Unit, format_count, format_duration, format_moment, format_ns, format_plural, format_size,
+};
 
 fn or_dash(cell: Option<String>) -> String {
     cell.unwrap_or_else(|| "-".to_owned())
@@ -32,10 +18,13 @@ pub fn title(summary: &Summary) -> String {
         let rows = summary.streams.iter().fold(0u64, |rows, stream| {
             rows.saturating_add(stream.figures.rows)
         });
-        return format!("A trace of {}, from an unknown plan", counted(rows, "row"));
+        return format!(
+            "A trace of {}, from an unknown plan",
+            format_plural(rows, "row")
+        );
     };
     let (connections, size) = (
-        counted(plan.connections.into(), "connection"),
+        format_plural(plan.connections.into(), "connection"),
         format_size(plan.size.into()),
     );
     let amount = match plan.duration() {
@@ -45,7 +34,7 @@ pub fn title(summary: &Summary) -> String {
         ),
         None => format!(
             "{connections} × {} of {size}",
-            counted(plan.count.unwrap_or(0), "message")
+            format_plural(plan.count.unwrap_or(0), "message")
         ),
     };
     let depth = if plan.pattern == Pattern::Pingpong {
@@ -62,15 +51,15 @@ pub fn title(summary: &Summary) -> String {
 }
 
 /// What to say first about a run that did not complete.
-pub(super) fn alarm(summary: &Summary) -> Option<String> {
-    let facts = summary
-        .facts
+pub(super) fn alert(summary: &Summary) -> Option<String> {
+    let info = summary
+        .info
         .as_ref()
-        .filter(|facts| facts.status != RunStatus::Complete)?;
-    let cause = facts
+        .filter(|info| info.status != RunStatus::Complete)?;
+    let cause = info
         .error
         .as_deref()
-        .filter(|_| facts.status == RunStatus::Failed);
+        .filter(|_| info.status == RunStatus::Failed);
     let cause = cause.map(|error| format!(": {error}")).unwrap_or_default();
     let has_figures = summary
         .streams
@@ -83,7 +72,7 @@ pub(super) fn alarm(summary: &Summary) -> Option<String> {
     };
     Some(format!(
         "{}{when}{cause}",
-        facts.status.name().to_uppercase()
+        info.status.name().to_uppercase()
     ))
 }
 
@@ -107,7 +96,7 @@ pub(super) fn throughput(summary: &Summary) -> Table {
     {
         let figures = &stream.figures;
         let measured = [
-            figures.messages.map(count),
+            figures.messages.map(format_count),
             figures
                 .messages_per_second
                 .map(|rate| Unit::MessagesPerSecond.format(rate)),
@@ -117,12 +106,12 @@ pub(super) fn throughput(summary: &Summary) -> Table {
             // An `rx` window starts on the other host's clock, which matters in a short run.
             figures.window_ns.map(|window| {
                 match figures.clock_bound_ns.filter(|&bound| bound > window / 100) {
-                    Some(bound) => format!("{} ±{}", time(window), time(bound)),
-                    None => time(window),
+                    Some(bound) => format!("{} ±{}", format_ns(window), format_ns(bound)),
+                    None => format_ns(window),
                 }
             }),
         ];
-        let mishaps = [
+        let problems = [
             stream.unsent,
             figures.lost,
             figures.errors,
@@ -130,17 +119,17 @@ pub(super) fn throughput(summary: &Summary) -> Table {
             stream.reordered,
             figures.unexpected,
         ];
-        let mishaps = mishaps.map(|mishaps| {
-            mishaps
-                .filter(|&mishaps| mishaps > 0)
-                .map(count)
+        let problems = problems.map(|problems| {
+            problems
+                .filter(|&problems| problems > 0)
+                .map(format_count)
                 .unwrap_or_default()
         });
         table.push(
             [stream.name()]
                 .into_iter()
                 .chain(measured.map(or_dash))
-                .chain(mishaps),
+                .chain(problems),
         );
     }
     table.without_empty_columns()
@@ -173,11 +162,11 @@ pub(super) fn headline_name(stream: &Stream) -> String {
 /// What goes beside a time that compares two clocks.
 pub(super) fn bound(summary: &Summary, stream: &Stream) -> String {
     let is_shared = summary
-        .facts
+        .info
         .as_ref()
-        .is_some_and(|facts| facts.clock.method == Some(ClockMethod::Shared));
+        .is_some_and(|info| info.clock.method == Some(ClockMethod::Shared));
     match stream.figures.clock_bound_ns {
-        Some(bound) => format!("±{}", time(bound)),
+        Some(bound) => format!("±{}", format_ns(bound)),
         None if is_shared => "±0 ns".to_owned(),
         None => "±unknown".to_owned(),
     }
@@ -185,7 +174,7 @@ pub(super) fn bound(summary: &Summary, stream: &Stream) -> String {
 
 /// The streams that have times, with those to lead with first.
 pub(super) fn timed_streams(summary: &Summary) -> Vec<&Stream> {
-    let leading = summary.leading_streams();
+    let leading = summary.headline_streams();
     let mut streams: Vec<_> = summary.streams_by_flow().collect();
     streams.retain(|stream| {
         Measure::ALL
@@ -196,15 +185,23 @@ pub(super) fn timed_streams(summary: &Summary) -> Vec<&Stream> {
     streams
 }
 
-/// Unless `in_full`, only the leading streams, and those slow to poll, have their times taken apart.
-pub(super) fn latency(summary: &Summary, in_full: bool) -> Table {
+/// Which streams have their latency split into its parts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Breakdown {
+    /// The headline streams, and those that were slow to poll.
+    Main,
+    Full,
+}
+
+pub(super) fn latency(summary: &Summary, breakdown: Breakdown) -> Table {
+    let in_full = breakdown == Breakdown::Full;
     let heading = if summary.plan().is_some_and(is_under_load) {
         "Latency under load"
     } else {
         "Latency"
     };
     let mut table = Table::new([heading, "min", "p50", "p90", "p99", "p99.9", "max", "clock"]);
-    let leaders = summary.leading_streams().len();
+    let leaders = summary.headline_streams().len();
     let streams = timed_streams(summary);
     let has_scheduled_latency = streams
         .iter()
@@ -268,7 +265,7 @@ pub(super) fn latency(summary: &Summary, in_full: bool) -> Table {
             table.push(
                 [name]
                     .into_iter()
-                    .chain([min, p50, p90, p99, p999, max].map(time))
+                    .chain([min, p50, p90, p99, p999, max].map(format_ns))
                     .chain([bound]),
             );
         }
@@ -276,40 +273,22 @@ pub(super) fn latency(summary: &Summary, in_full: bool) -> Table {
     table.without_empty_columns()
 }
 
-/// A moment of the run, finely enough to find it in the trace.
-pub(super) fn moment(nanos: i64) -> String {
-    if nanos.unsigned_abs() < 1_000_000_000 {
-        format!("{:.3} ms", nanos as f64 / 1e6)
-    } else {
-        format!("{:.6} s", nanos as f64 / 1e9)
-    }
-}
-
-/// The streams among which to look for the slowest messages. A round trip includes the others' times.
-pub(super) fn rival_streams(summary: &Summary) -> Vec<&Stream> {
-    if summary.has_round_trips() {
-        summary.leading_streams()
-    } else {
-        timed_streams(summary)
-    }
-}
-
 pub(super) fn slowest_of<'a>(
     streams: &[&'a Stream],
-    most: usize,
+    max: usize,
 ) -> Vec<(&'a Stream, &'a SlowMessage)> {
     let mut messages: Vec<_> = streams
         .iter()
         .flat_map(|&stream| stream.slowest.iter().map(move |message| (stream, message)))
         .collect();
     messages.sort_by_key(|(_, message)| std::cmp::Reverse(message.total_ns));
-    messages.truncate(most);
+    messages.truncate(max);
     messages
 }
 
 /// The slowest messages of these streams, and where their time went.
-pub(super) fn slowest(summary: &Summary, streams: &[&Stream], most: usize) -> Table {
-    let messages = slowest_of(streams, most);
+pub(super) fn slowest(summary: &Summary, streams: &[&Stream], max: usize) -> Table {
+    let messages = slowest_of(streams, max);
     let is_split = messages
         .iter()
         .all(|(_, message)| message.poll_delay_ns.is_some());
@@ -343,15 +322,15 @@ pub(super) fn slowest(summary: &Summary, streams: &[&Stream], most: usize) -> Ta
             },
             message.connection.to_string(),
             message.seq.to_string(),
-            or_dash(message.posted_ns.map(moment)),
-            time(message.total_ns),
-            message.post_delay_ns.map(time).unwrap_or_default(),
+            or_dash(message.posted_ns.map(format_moment)),
+            format_ns(message.total_ns),
+            message.post_delay_ns.map(format_ns).unwrap_or_default(),
             if has_parts {
-                time(message.transit_ns)
+                format_ns(message.transit_ns)
             } else {
                 String::new()
             },
-            message.poll_delay_ns.map(time).unwrap_or_default(),
+            message.poll_delay_ns.map(format_ns).unwrap_or_default(),
             if stream.is_one_way() {
                 bound(summary, stream)
             } else {

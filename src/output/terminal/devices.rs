@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::Table;
 use super::console::{BOLD, CYAN, YELLOW, plain};
-use super::summary_tables::count;
-use crate::stats::Unit;
+use crate::output::Table;
 use crate::trace::survey::{ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, Survey};
-use crate::units::format_size;
+use crate::units::{Unit, format_count, format_size};
 
 fn yes_no(offered: bool) -> String {
     if offered { "yes" } else { "no" }.to_owned()
@@ -91,7 +89,7 @@ fn limits(limits: &DeviceLimits) -> [(&'static str, String); 2] {
         limits.max_cqe,
         limits.max_srq_wr,
     ]
-    .map(|most| count(most.into()));
+    .map(|max| format_count(max.into()));
     let &DeviceLimits {
         max_inline,
         max_outstanding_reads,
@@ -150,7 +148,7 @@ fn features(features: &DeviceFeatures, tags: u32) -> Vec<(&'static str, String)>
 }
 
 fn device(device: &DeviceSurvey) -> Option<Table> {
-    let (found, most) = device.features.as_ref().zip(device.limits.as_ref())?;
+    let (found, max) = device.features.as_ref().zip(device.limits.as_ref())?;
     let kind = if device.software {
         "software device"
     } else {
@@ -163,10 +161,7 @@ fn device(device: &DeviceSurvey) -> Option<Table> {
     };
     let mut table = Table::new([device.name.clone(), format!("{kind}{firmware}")]);
     table.word_columns = 2;
-    for (label, text) in features(found, most.max_tags)
-        .into_iter()
-        .chain(limits(most))
-    {
+    for (label, text) in features(found, max.max_tags).into_iter().chain(limits(max)) {
         table.push([format!("  {label}"), text]);
     }
     Some(table)

@@ -1,9 +1,9 @@
 //! A file that appears whole or not at all.
 
-use std::fs::{self, File, Metadata, OpenOptions, Permissions};
+use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, BufWriter, Write};
-use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use flate2::Compression;
@@ -12,13 +12,12 @@ use nix::fcntl::{AT_FDCWD, AtFlags, PosixFadviseAdvice, posix_fadvise};
 use nix::unistd::{AccessFlags, access, linkat};
 use tempfile::TempPath;
 
-use super::stream;
+use super::{OutputTarget, stream};
 use crate::error::{Error, ErrorKind, Result};
 
-const HURRY_BYTES: usize = 32 << 20;
-const MAX_LINKS: usize = 40;
+const WRITEBACK_BYTES: usize = 32 << 20;
 
-pub(super) fn write_error(name: &str, cause: &io::Error) -> Error {
+pub fn write_error(name: &str, cause: &io::Error) -> Error {
     let error = Error::failed(format!("cannot write {name}: {cause}"));
     match cause.kind() {
         io::ErrorKind::BrokenPipe => error.help("the program that was reading it has ended: see its output"),
@@ -32,60 +31,6 @@ pub(super) fn write_error(name: &str, cause: &io::Error) -> Error {
         io::ErrorKind::TimedOut => error.help("start the program that reads it first"),
         io::ErrorKind::WouldBlock => error.help("write to a file, or let its reader go on"),
         _ => error.help("choose a file and a folder that you can write to"),
-    }
-}
-
-/// Where a path leads.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum OutputTarget {
-    Stdout,
-    /// A pipe, a device or an inherited descriptor, which can only be written as it is.
-    Stream(PathBuf),
-    /// With no symbolic link left in it.
-    Regular(PathBuf),
-}
-
-fn is_stdout(file: &Metadata) -> bool {
-    let stdout = io::stdout()
-        .as_fd()
-        .try_clone_to_owned()
-        .and_then(|stdout| File::from(stdout).metadata());
-    stdout.is_ok_and(|stdout| (stdout.dev(), stdout.ino()) == (file.dev(), file.ino()))
-}
-
-impl OutputTarget {
-    pub fn of(path: &Path) -> io::Result<Self> {
-        let existing = fs::metadata(path).ok();
-        let shares_stdout = existing
-            .as_ref()
-            .is_some_and(|file| !file.file_type().is_char_device() && is_stdout(file));
-        if path == Path::new("-") || path == Path::new("/dev/stdout") || shares_stdout {
-            return Ok(Self::Stdout);
-        }
-        if existing.as_ref().is_some_and(Metadata::is_dir)
-            || path.as_os_str().as_encoded_bytes().ends_with(b"/")
-        {
-            return Err(io::ErrorKind::IsADirectory.into());
-        }
-        // `canonicalize` alone would not follow a link to a file that does not exist yet.
-        let mut path = std::path::absolute(path)?;
-        for _ in 0..MAX_LINKS {
-            let (folder, name) = path
-                .parent()
-                .zip(path.file_name())
-                .ok_or(io::ErrorKind::IsADirectory)?;
-            let folder = folder.canonicalize()?;
-            path = folder.join(name);
-            match fs::read_link(&path) {
-                _ if folder.starts_with("/proc") => return Ok(Self::Stream(path)),
-                Ok(target) => path = folder.join(target),
-                Err(_) if existing.as_ref().is_some_and(|file| !file.is_file()) => {
-                    return Ok(Self::Stream(path));
-                }
-                Err(_) => return Ok(Self::Regular(path)),
-            }
-        }
-        Err(io::Error::from_raw_os_error(libc::ELOOP))
     }
 }
 
@@ -134,8 +79,8 @@ fn create_beside(target: &Path) -> io::Result<(File, Option<TempPath>)> {
     Ok((file, name))
 }
 
-fn open(place: &OutputTarget) -> io::Result<(File, Option<TempPath>)> {
-    match place {
+fn open(destination: &OutputTarget) -> io::Result<(File, Option<TempPath>)> {
+    match destination {
         OutputTarget::Stdout => Ok((stream::stdout()?, None)),
         OutputTarget::Stream(path) => Ok((stream::open(path)?, None)),
         OutputTarget::Regular(target) => create_beside(target),
@@ -146,14 +91,14 @@ fn open(place: &OutputTarget) -> io::Result<(File, Option<TempPath>)> {
 /// nothing has changed. `-` is standard output, and a name that ends in `.gz` is compressed.
 pub struct OutputFile {
     name: String,
-    place: OutputTarget,
+    destination: OutputTarget,
     file: Option<File>,
     temporary: Option<TempPath>,
     /// Compresses into memory, from where each write moves it on.
     gzip: Option<GzEncoder<Vec<u8>>>,
     /// Bytes appended since the kernel was last told to write them out.
-    unhurried: usize,
-    is_unread: bool,
+    bytes_since_writeback: usize,
+    reader_has_closed: bool,
 }
 
 impl OutputFile {
@@ -164,8 +109,8 @@ impl OutputFile {
         } else {
             path.display().to_string()
         };
-        let place = OutputTarget::of(path).map_err(|cause| write_error(&name, &cause))?;
-        let (file, temporary) = open(&place).map_err(|cause| write_error(&name, &cause))?;
+        let destination = OutputTarget::of(path).map_err(|cause| write_error(&name, &cause))?;
+        let (file, temporary) = open(&destination).map_err(|cause| write_error(&name, &cause))?;
         // A file with a name would outlive a kill during the run, so it is made again when it is needed.
         let file = temporary.is_none().then_some(file);
         let compressed = path
@@ -174,12 +119,12 @@ impl OutputFile {
         let gzip = compressed.then(|| GzEncoder::new(Vec::new(), Compression::fast()));
         Ok(Self {
             name,
-            place,
+            destination,
             file,
             temporary: None,
             gzip,
-            unhurried: 0,
-            is_unread: false,
+            bytes_since_writeback: 0,
+            reader_has_closed: false,
         })
     }
 
@@ -192,17 +137,17 @@ impl OutputFile {
 
     /// Whether this is standard output, and its reader has seen enough, as `head` does. That is no failure, and must
     /// not stand in for a verdict either, so the rest is just dropped.
-    pub fn is_unread(&self) -> bool {
-        self.is_unread
+    pub fn reader_has_closed(&self) -> bool {
+        self.reader_has_closed
     }
 
     fn write_out(&mut self, bytes: &[u8]) -> io::Result<()> {
         match stream::write_all(self.file()?, bytes) {
             Err(cause)
                 if cause.kind() == io::ErrorKind::BrokenPipe
-                    && self.place == OutputTarget::Stdout =>
+                    && self.destination == OutputTarget::Stdout =>
             {
-                self.is_unread = true
+                self.reader_has_closed = true
             }
             outcome => outcome?,
         }
@@ -212,11 +157,11 @@ impl OutputFile {
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.write_all(bytes)
             .map_err(|cause| write_error(&self.name, &cause))?;
-        self.unhurried += bytes.len();
-        if let (Some(file), HURRY_BYTES..) = (&self.file, self.unhurried) {
+        self.bytes_since_writeback += bytes.len();
+        if let (Some(file), WRITEBACK_BYTES..) = (&self.file, self.bytes_since_writeback) {
             // Starts the disk now, or all of a large trace would wait for `seal`. It is only advice.
             let _ = posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
-            self.unhurried = 0;
+            self.bytes_since_writeback = 0;
         }
         Ok(())
     }
@@ -235,7 +180,7 @@ impl OutputFile {
         let file = match self.file.take() {
             Some(file) => file,
             None => {
-                let (file, temporary) = open(&self.place)?;
+                let (file, temporary) = open(&self.destination)?;
                 self.temporary = temporary;
                 file
             }
@@ -253,7 +198,7 @@ impl OutputFile {
         if let Some(gzip) = self.gzip.take() {
             self.write_out(&gzip.finish()?)?;
         }
-        match self.place {
+        match self.destination {
             OutputTarget::Regular(_) => self.file()?.sync_data(),
             _ => Ok(()),
         }
@@ -266,7 +211,7 @@ impl OutputFile {
     }
 
     fn replace(&mut self) -> io::Result<()> {
-        let OutputTarget::Regular(target) = self.place.clone() else {
+        let OutputTarget::Regular(target) = self.destination.clone() else {
             return Ok(());
         };
         let descriptor = descriptor_path(self.file()?);

@@ -1,0 +1,62 @@
+//! The formats that a run can be saved in. To add one, write its file and list it in [`FORMATS`].
+
+pub mod aligned;
+pub mod csv;
+mod exports;
+pub mod html;
+pub mod json;
+mod paths;
+mod row_writer;
+
+pub use self::exports::{Exports, PendingExports};
+pub use self::paths::{ExportPaths, companion_of};
+use super::OutputFile;
+use crate::error::Result;
+use crate::plan::Plan;
+use crate::stats::Summary;
+use crate::trace::{Column, Row};
+
+/// Each gets a flag in every command that ends in a summary. `--help` shows them in this order.
+pub const FORMATS: &[&Format] = &[&aligned::FORMAT, &csv::FORMAT, &json::FORMAT, &html::FORMAT];
+
+pub struct Format {
+    /// The flag, without its dashes.
+    pub flag: &'static str,
+    pub help: &'static str,
+    /// Whether the flag takes a file. If not, it is a switch that writes to standard output.
+    pub takes_file: bool,
+    pub content: Content,
+}
+
+impl PartialEq for Format {
+    fn eq(&self, other: &Self) -> bool {
+        self.flag == other.flag
+    }
+}
+
+/// What a format is made from.
+pub enum Content {
+    Rows {
+        /// Makes the sink for these columns. The plan is unknown for a trace without its JSON.
+        sink: fn(&[Column], Option<&Plan>) -> Box<dyn RowSink>,
+        /// Whether the summary is saved beside the file, as `FILE.json`.
+        has_companion: bool,
+    },
+    Summary {
+        sink: SummarySink,
+        /// Whether it needs latency over time, which makes the analysis slower.
+        has_charts: bool,
+    },
+}
+
+/// Encodes rows by appending to `out`. The caller compresses, writes and commits the bytes.
+pub trait RowSink {
+    fn header(&mut self, out: &mut Vec<u8>);
+
+    fn row(&mut self, row: &Row, out: &mut Vec<u8>);
+
+    fn footer(&mut self, _out: &mut Vec<u8>) {}
+}
+
+/// Writes a summary to a file, which the caller then commits.
+pub type SummarySink = fn(&Summary, &mut OutputFile) -> Result<()>;

@@ -1,0 +1,79 @@
+//! Standard output and standard error. Nothing here panics when they are closed.
+
+use std::io::Write;
+
+use anstyle::{AnsiColor, Style};
+
+use super::progress::without_bar;
+use crate::error::{Error, Result};
+use crate::output::files::write_error;
+use crate::trace::Warning;
+
+pub(super) const BOLD: Style = Style::new().bold();
+pub(super) const RED: Style = AnsiColor::Red.on_default().bold();
+pub(super) const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
+pub(super) const CYAN: Style = AnsiColor::Cyan.on_default();
+
+/// Spells out the characters that could move the cursor, start a line or reverse the text.
+pub fn plain(text: &str) -> String {
+    let mut plain = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control()
+            || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        {
+            plain.extend(character.escape_default());
+        } else {
+            plain.push(character);
+        }
+    }
+    plain
+}
+
+/// Writes styled text to standard output, without the styles unless that is a terminal. A reader that has seen enough,
+/// such as `head`, is no failure, and nor is a terminal that has hung up.
+pub fn print(text: &str) -> Result<()> {
+    let mut stdout = anstream::stdout().lock();
+    match stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush())
+    {
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe && !has_hung_up() => {
+            Err(write_error("standard output", &cause))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Whether standard output is a terminal that has gone, as it is when ssh drops. `isatty` then fails with EIO.
+fn has_hung_up() -> bool {
+    nix::unistd::isatty(std::io::stdout()) == Err(nix::errno::Errno::EIO)
+}
+
+/// Writes styled text to standard error. A failure is ignored, as there is nowhere to report it.
+pub fn print_to_stderr(text: &str) {
+    without_bar(|| drop(anstream::stderr().lock().write_all(text.as_bytes())));
+}
+
+/// One line on standard error.
+pub fn log(line: &str) {
+    print_to_stderr(&(plain(line) + "\n"));
+}
+
+fn print_problem(style: Style, label: &str, message: &str, remedy: Option<&str>) {
+    let help = remedy
+        .filter(|remedy| !remedy.is_empty())
+        .map(|remedy| format!("  {CYAN}help:{CYAN:#} {}\n", plain(remedy)));
+    print_to_stderr(&format!(
+        "{style}{label}:{style:#} {}\n{}",
+        plain(message),
+        help.unwrap_or_default()
+    ));
+}
+
+pub fn print_error(error: &Error) {
+    print_problem(RED, "error", error.message(), error.remedy());
+}
+
+pub fn print_warning(warning: &Warning) {
+    print_problem(YELLOW, "warning", &warning.message, Some(&warning.remedy));
+}

@@ -1,0 +1,206 @@
+//! Files that come back: a summary, or a trace and the JSON that may lie beside it.
+
+use std::path::{Path, PathBuf};
+
+use super::consistency::missing_rows;
+use super::pipeline::finalise_summary;
+use super::{Outputs, Source, finalise};
+use crate::error::{Error, Result};
+use crate::output::ProgressDisplay;
+use crate::output::export::companion_of;
+use crate::output::run::{run_page, summary_text};
+use crate::stats::{Analysis, Coverage, Summary};
+use crate::trace::read::{InputFile, SavedTrace};
+use crate::trace::{RunStatus, Warning, WarningCode};
+use crate::units::format_count;
+
+/// Where to find the summary that was saved with a trace.
+#[derive(Clone, Copy, Debug)]
+pub enum Companion<'a> {
+    /// `t.csv.json` for `t.csv`, if there is one.
+    Beside,
+    At(&'a Path),
+    Ignored,
+}
+
+impl Companion<'_> {
+    pub fn path(self, trace: &Path) -> Option<PathBuf> {
+        match self {
+            Self::At(path) => Some(path.to_owned()),
+            Self::Beside if trace != Path::new("-") => {
+                // The trace may have been compressed or unpacked since.
+                let renamed = match trace.extension() {
+                    Some(extension) if extension == "gz" => trace.with_extension("json"),
+                    _ => companion_of(trace).with_extension("gz.json"),
+                };
+                let is_orphan = !renamed.with_extension("").exists();
+                [Some(companion_of(trace)), is_orphan.then_some(renamed)]
+                    .into_iter()
+                    .flatten()
+                    .find(|path| path.exists())
+            }
+            Self::Beside | Self::Ignored => None,
+        }
+    }
+}
+
+pub enum Saved {
+    Summary(Box<Summary>),
+    Trace(Box<TraceWithSummary>),
+}
+
+pub struct TraceWithSummary {
+    trace: SavedTrace,
+    /// The summary that was saved with the trace, once it has been checked against the rows.
+    summary: Option<Summary>,
+    coverage: Coverage,
+    notices: Vec<Warning>,
+}
+
+fn name_of(path: &Path) -> String {
+    if path == Path::new("-") {
+        "standard input".to_owned()
+    } else {
+        path.display().to_string()
+    }
+}
+
+/// Reads a file that `--json` wrote.
+fn load_summary(path: &Path) -> Result<Summary> {
+    let text = InputFile::open(path).and_then(|mut input| input.whole_text());
+    text.and_then(|text| Summary::from_json(&text))
+        .map_err(|error| error.within(name_of(path)))
+}
+
+impl Saved {
+    pub fn open(path: &Path, companion: Companion<'_>) -> Result<Self> {
+        let mut saved = InputFile::open(path)
+            .and_then(Self::read)
+            .map_err(|error| error.within(name_of(path)))?;
+        if let Self::Trace(saved) = &mut saved {
+            match companion.path(path) {
+                Some(json) => saved.attach_summary(path, &json)?,
+                None if matches!(companion, Companion::Beside) => saved.notices.push(no_summary()),
+                None => {}
+            }
+        }
+        Ok(saved)
+    }
+
+    fn read(mut input: InputFile) -> Result<Self> {
+        if input.is_json()? {
+            let summary = Summary::from_json(&input.whole_text()?)?;
+            return Ok(Self::Summary(Box::new(summary)));
+        }
+        let mut progress = ProgressDisplay::new();
+        let trace = SavedTrace::open(input, |rows| progress.update("Checking rows", rows, None))?;
+        Ok(Self::Trace(Box::new(TraceWithSummary {
+            notices: trace.notices().to_vec(),
+            trace,
+            summary: None,
+            coverage: Coverage::Unknown,
+        })))
+    }
+
+    /// How the run ended, if that is known.
+    pub fn status(&self) -> Option<RunStatus> {
+        match self {
+            Self::Summary(summary) => summary.status(),
+            Self::Trace(saved) => saved.summary.as_ref()?.status(),
+        }
+    }
+
+    /// The summary, recomputed if there are rows.
+    pub fn summarise(self) -> Result<Summary> {
+        match self {
+            Self::Summary(summary) => Ok(*summary),
+            Self::Trace(saved) => saved.source().summarise().into_result(),
+        }
+    }
+
+    /// Makes `outputs`, from the rows if there are any.
+    pub fn finalise(self, outputs: Outputs) -> Result<()> {
+        match self {
+            Self::Summary(summary) => finalise_summary(*summary, outputs).result,
+            Self::Trace(saved) => finalise(saved.source(), outputs).result,
+        }
+    }
+}
+
+impl TraceWithSummary {
+    /// Loads the summary at `json`, and checks that it describes the trace that was read from `path`.
+    fn attach_summary(&mut self, path: &Path, json: &Path) -> Result<()> {
+        let summary =
+            load_summary(json).map_err(|error| error.help("fix it, or add --rows-only"))?;
+        let missing = missing_rows(&self.trace, &summary).map_err(|difference| {
+            let message = format!(
+                "{} does not describe {}: {difference}",
+                name_of(json),
+                name_of(path)
+            );
+            Error::failed(message).help(
+                "the trace was edited or is from another run; --rows-only reports on it as it is",
+            )
+        })?;
+        self.coverage = if missing > 0 && summary.info.is_some() {
+            Coverage::Partial
+        } else {
+            summary.coverage
+        };
+        if missing > 0 {
+            self.notices.push(rows_lost(missing, self.trace.rows()));
+        } else {
+            // The rows match the JSON, so the last line was not cut off.
+            self.notices
+                .retain(|notice| !notice.is(WarningCode::UnfinishedLine));
+        }
+        self.summary = Some(summary);
+        Ok(())
+    }
+
+    fn source(&self) -> Source<'_, SavedTrace> {
+        Source {
+            rows: &self.trace,
+            info: self
+                .summary
+                .as_ref()
+                .and_then(|summary| summary.info.as_ref()),
+            coverage: self.coverage,
+            columns: self.trace.columns_to_write(),
+            notices: self.notices.clone(),
+        }
+    }
+}
+
+fn no_summary() -> Warning {
+    Warning::new(
+        WarningCode::NoSummary,
+        "the trace has no JSON beside it, so it is not known whether the run completed or whether \
+         rows are missing; where seq has gaps, throughput is left out",
+        "keep NAME.csv.json beside NAME.csv, or name it with --summary",
+    )
+}
+
+fn rows_lost(missing: u64, left: u64) -> Warning {
+    let all = format_count(left.saturating_add(missing));
+    let left = format_count(left);
+    let message = format!(
+        "the trace has {left} of the {all} rows that its JSON records, so it was filtered or cut \
+         off; where seq has gaps, throughput is left out"
+    );
+    Warning::new(
+        WarningCode::RowsMissing,
+        message,
+        "for the whole run's figures, report on the JSON itself",
+    )
+}
+
+/// All that `report` does with a file's contents, short of writing: the entry point for fuzzing.
+/// Returns the terminal's text and the page.
+pub fn report_on_bytes(bytes: &[u8]) -> Result<(String, String)> {
+    let summary = match Saved::read(InputFile::from_bytes(bytes.to_vec()))? {
+        Saved::Summary(summary) => *summary,
+        Saved::Trace(saved) => Analysis::new(None, saved.coverage).of_rows(&saved.trace)?,
+    };
+    Ok((summary_text(&summary), run_page(&summary)))
+}

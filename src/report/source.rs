@@ -1,0 +1,79 @@
+//! The pipeline's input, and its one pass over the rows.
+
+use crate::error::{Error, Result};
+use crate::stats::{Analysis, Coverage, Summary};
+use crate::trace::{Column, Row, Rows, RunInfo, Warning};
+
+/// Rows, and what else is known about them.
+pub struct Source<'a, R: ?Sized> {
+    pub rows: &'a R,
+    /// `None` for a saved trace without its JSON.
+    pub info: Option<&'a RunInfo>,
+    pub coverage: Coverage,
+    pub columns: Vec<Column>,
+    /// Problems that were found in a saved trace.
+    pub notices: Vec<Warning>,
+}
+
+/// There is always a summary, even if reading, exporting or a threshold failed.
+#[must_use]
+pub struct Finalised {
+    pub summary: Summary,
+    pub result: Result<()>,
+}
+
+impl Finalised {
+    pub fn into_result(self) -> Result<Summary> {
+        self.result.map(|()| self.summary)
+    }
+}
+
+impl<'a, R: Rows + ?Sized> Source<'a, R> {
+    /// A run that has just been measured.
+    pub fn of_run(info: &'a RunInfo, rows: &'a R) -> Self {
+        Self {
+            rows,
+            info: Some(info),
+            coverage: Coverage::of_run(&info.plan),
+            columns: Column::of_run(info),
+            notices: Vec::new(),
+        }
+    }
+
+    /// Only the summary: nothing is judged, written or printed.
+    pub fn summarise(self) -> Finalised {
+        let analysis = self.analysis().for_charts(false);
+        self.analyse(analysis, |_| ())
+    }
+
+    pub(super) fn analysis(&self) -> Analysis<'a> {
+        Analysis::new(self.info, self.coverage)
+    }
+
+    /// Gives each row to the analysis and to `visit`. If the rows cannot be read to their end, the
+    /// summary is marked as failed.
+    pub(super) fn analyse(
+        self,
+        mut analysis: Analysis<'a>,
+        mut visit: impl FnMut(&Row),
+    ) -> Finalised {
+        let result = self.rows.for_each_row(|row| {
+            analysis.add(row);
+            visit(row);
+            Ok(())
+        });
+        let mut summary = match &result {
+            Ok(()) => analysis.finish(),
+            Err(error) => self.failed_summary(error),
+        };
+        summary.notices = self.notices;
+        Finalised { summary, result }
+    }
+
+    /// Keeps only the run's totals, since figures from some rows would be mistaken for the whole.
+    fn failed_summary(&self, error: &Error) -> Summary {
+        let mut summary = self.analysis().finish();
+        summary.fail_if_complete(error);
+        summary
+    }
+}

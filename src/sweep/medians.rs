@@ -1,0 +1,59 @@
+//! One point's key figures, over its complete repeats.
+
+use crate::output::SummaryCsv;
+use crate::stats::{KeyFigures, LatencyFigures, Outcome, Spread, sources_name};
+
+/// One point, over its complete repeats.
+pub(super) struct Medians {
+    /// Which time `p50`, `p99` and `max` are of.
+    pub time: String,
+    pub timestamps: String,
+    pub p50: Option<Spread>,
+    pub p99: Option<Spread>,
+    pub max: Option<Spread>,
+    pub clock_bound_ns: Option<i64>,
+    pub messages_per_second: Option<Spread>,
+    pub bits_per_second: Option<Spread>,
+    pub lost: Option<Spread>,
+}
+
+impl Medians {
+    pub fn of(repeats: &[Outcome], trust_one_way: bool) -> Self {
+        let runs: Vec<KeyFigures> = repeats
+            .iter()
+            .filter_map(|run| Some(KeyFigures::of(run.complete()?, trust_one_way)))
+            .collect();
+        let kind = |run: &KeyFigures| (run.sources, run.times.map(|times| times.latency));
+        // Times of different events have no median.
+        let is_alike = runs.iter().all(|run| kind(run) == kind(&runs[0]));
+        let times = || runs.iter().map(|run| run.times.filter(|_| is_alike));
+        let time = |of: fn(LatencyFigures) -> f64| Spread::of(times().map(|times| times.map(of)));
+        let total = |of: fn(&KeyFigures) -> Option<f64>| Spread::of(runs.iter().map(of));
+        Self {
+            time: SummaryCsv::cell(times().flatten().next().map(|times| times.latency.name())),
+            timestamps: SummaryCsv::cell(runs.first().map(|first| {
+                if is_alike {
+                    sources_name(first.sources)
+                } else {
+                    "mixed".into()
+                }
+            })),
+            p50: time(|times| times.p50),
+            p99: time(|times| times.p99),
+            max: time(|times| times.max),
+            clock_bound_ns: times()
+                .filter_map(|times| times?.clock_bound_ns)
+                .max()
+                .filter(|&bound| bound > 0),
+            messages_per_second: total(|run| run.messages_per_second),
+            bits_per_second: total(|run| run.bits_per_second),
+            lost: total(|run| run.lost).filter(|lost| lost.max > 0.0),
+        }
+    }
+}
+
+/// What all points that have one agree on, if they do.
+pub(super) fn common(medians: &[Medians], of: fn(&Medians) -> &str) -> Option<&str> {
+    let mut all = medians.iter().map(of).filter(|text| !text.is_empty());
+    all.next().filter(|&first| all.all(|other| other == first))
+}

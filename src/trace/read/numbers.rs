@@ -1,0 +1,172 @@
+//! Whole numbers, as other programs write them back.
+
+use super::Flaw;
+
+/// Beyond this, floating point skips whole numbers.
+const EXACT_IN_FLOAT: i128 = 1 << 53;
+/// What pandas, R, DuckDB and spreadsheets write for an empty cell.
+const BLANKS: [&str; 8] = ["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none"];
+const GROUP_MARKS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\'', '’', '_'];
+
+/// `None` for an empty cell. `delimiter` tells whether a comma could be a decimal mark.
+#[inline(always)]
+pub(super) fn whole_number(cell: &[u8], delimiter: u8) -> Result<Option<i128>, Flaw> {
+    match cell.len() {
+        0 => Ok(None),
+        ..=19 if cell.iter().all(u8::is_ascii_digit) => Ok(Some(
+            cell.iter()
+                .fold(0u64, |number, digit| 10 * number + u64::from(digit - b'0'))
+                .into(),
+        )),
+        _ => rewritten_number(
+            str::from_utf8(cell).map_err(|_| Flaw::NotWhole)?.trim(),
+            delimiter,
+        ),
+    }
+}
+
+fn rewritten_number(text: &str, delimiter: u8) -> Result<Option<i128>, Flaw> {
+    if BLANKS.iter().any(|blank| text.eq_ignore_ascii_case(blank)) {
+        return Ok(None);
+    }
+    let (sign, size) = match text.strip_prefix(['-', '−']) {
+        Some(size) => (-1, size),
+        None => (1, text.strip_prefix('+').unwrap_or(text)),
+    };
+    let size = match size.split_once(['e', 'E']) {
+        Some((mantissa, exponent)) => scientific(size, mantissa, exponent)?,
+        None => positional(size, delimiter)?,
+    };
+    Ok(Some(sign * size))
+}
+
+fn digits(text: &str) -> Result<i128, Flaw> {
+    if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Err(Flaw::NotWhole);
+    }
+    text.parse().map_err(|_| Flaw::OutOfRange)
+}
+
+fn from_float(number: i128) -> Result<i128, Flaw> {
+    if number < EXACT_IN_FLOAT {
+        Ok(number)
+    } else {
+        Err(Flaw::Rounded)
+    }
+}
+
+/// The number, if it is in groups of three digits around `mark`.
+fn grouped(text: &str, mark: char) -> Option<i128> {
+    let (first, rest) = text.split_once(mark)?;
+    let is_grouped = (1..=3).contains(&first.len())
+        && !first.starts_with('0')
+        && rest.split(mark).all(|group| group.len() == 3);
+    is_grouped.then(|| digits(&text.replace(mark, "")).ok())?
+}
+
+fn positional(text: &str, delimiter: u8) -> Result<i128, Flaw> {
+    let whole = |text: &str, decimal_mark: Option<char>| {
+        let marks = GROUP_MARKS
+            .into_iter()
+            .chain(['.', ','])
+            .filter(|&mark| Some(mark) != decimal_mark);
+        digits(text).or_else(|flaw| {
+            marks
+                .into_iter()
+                .find_map(|mark| grouped(text, mark))
+                .ok_or(flaw)
+        })
+    };
+    let Some(at) = text.rfind(['.', ',']) else {
+        return whole(text, None);
+    };
+    let (before, mark, after) = (
+        &text[..at],
+        char::from(text.as_bytes()[at]),
+        &text[at + 1..],
+    );
+    match grouped(text, mark) {
+        Some(number) if before.contains(mark) || (mark == ',' && delimiter == b',') => Ok(number),
+        Some(_) => Err(Flaw::Ambiguous),
+        None if after.bytes().all(|digit| digit == b'0') => from_float(whole(before, Some(mark))?),
+        None => Err(Flaw::NotWhole),
+    }
+}
+
+fn scientific(text: &str, mantissa: &str, exponent: &str) -> Result<i128, Flaw> {
+    let (whole, fraction) = mantissa.split_once(['.', ',']).unwrap_or((mantissa, ""));
+    let significand = digits(&format!("{whole}{fraction}"))?;
+    let exponent =
+        i64::from(exponent.parse::<i16>().map_err(|_| Flaw::NotWhole)?) - fraction.len() as i64;
+    let scale = 10i128
+        .checked_pow(exponent.unsigned_abs() as u32)
+        .ok_or(Flaw::OutOfRange)?;
+    if exponent <= 0 {
+        return if significand % scale == 0 {
+            from_float(significand / scale)
+        } else {
+            Err(Flaw::NotWhole)
+        };
+    }
+    // The last digits are not written. R does that only to shorten a round number, as in 1e+05.
+    let number = from_float(significand.checked_mul(scale).ok_or(Flaw::OutOfRange)?)?;
+    let is_shorthand =
+        text.contains('e') && text.len() < number.to_string().len() && fraction.len() < 5;
+    if is_shorthand {
+        Ok(number)
+    } else {
+        Err(Flaw::Rounded)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Option<i128>, Flaw> {
+        whole_number(text.as_bytes(), b';')
+    }
+
+    #[test]
+    fn exact_spellings_are_read() {
+        let spellings = [
+            "1200000",
+            " +1200000 ",
+            "1200000.0",
+            "1200000,00",
+            "1,200,000",
+            "1.200.000,0",
+            "1 200 000",
+            "1.200000E+06",
+        ];
+        for text in spellings {
+            assert_eq!(read(text), Ok(Some(1_200_000)), "{text}");
+        }
+        assert_eq!(read("1e+05"), Ok(Some(100_000)));
+        assert_eq!(read("-35.0"), Ok(Some(-35)));
+        assert_eq!(read("18446744073709551615"), Ok(Some(u64::MAX.into())));
+        assert_eq!(whole_number(b"5,000", b','), Ok(Some(5000)));
+        assert_eq!(read("NaN"), Ok(None));
+    }
+
+    #[test]
+    fn nothing_is_guessed() {
+        for text in [
+            "1.23457E+11",
+            "1E+11",
+            "1.23457e+06",
+            "1.7e+18",
+            "9007199254740993.0",
+        ] {
+            assert_eq!(read(text), Err(Flaw::Rounded), "{text}");
+        }
+        for text in ["5.000", "5,000", "12.345"] {
+            assert_eq!(read(text), Err(Flaw::Ambiguous), "{text}");
+        }
+        for text in [
+            "1.5", "12,34", "1,23,456", "0x10", "5 us", "--1", "-", ".", "1e-1", "#####", "inf",
+        ] {
+            assert_eq!(read(text), Err(Flaw::NotWhole), "{text}");
+        }
+    }
+}
