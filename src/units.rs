@@ -108,10 +108,8 @@ fn three_digits(value: f64) -> String {
 /// `100 B`, `4 KiB`, `1.50 MiB`.
 pub fn format_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10) as usize;
-    let (unit, name) = (
-        1u64 << (10 * power),
-        ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power],
-    );
+    let unit = 1u64 << (10 * power);
+    let name = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power];
     if bytes.is_multiple_of(unit) {
         format!("{} {name}", bytes / unit)
     } else {
@@ -129,7 +127,7 @@ pub fn format_nanos(nanos: f64) -> String {
     }
 }
 
-/// A time that someone chose, written as they would type it: `10s`, `1m 30s`.
+/// A duration from a flag, written as a user would type it: `10s`, `1m 30s`.
 pub fn format_duration(duration: Duration) -> String {
     humantime::format_duration(duration).to_string()
 }
@@ -226,7 +224,7 @@ impl Unit {
         }
     }
 
-    /// Reads a limit. A time needs its unit, since `20` could be meant as any.
+    /// Parses a threshold's limit. A time must have its unit, since a bare `20` is ambiguous.
     pub fn parse(self, text: &str) -> Result<f64, String> {
         const TIMES: &[(&str, i32)] = &[
             ("ns", 0),
@@ -271,7 +269,7 @@ impl Unit {
             .unwrap_or(text);
         let value = scales.iter().find_map(|&(suffix, power)| {
             let number = text.strip_suffix(suffix)?.trim_end();
-            // Multiplying would make 1.1us a hair more than 1100.
+            // Parse with an exponent, because multiplying would make 1.1us slightly more than 1100.
             let exact = format!("{number}e{power}").parse::<f64>().ok();
             exact.or_else(|| Some(number.parse::<f64>().ok()? * 10f64.powi(power)))
         });

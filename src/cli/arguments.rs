@@ -8,8 +8,8 @@ use clap::Parser;
 use crate::compat::Tool;
 use crate::error::{Error, Result};
 
-/// Parses the command line. Run by one of the originals' names, the program is that tool's command;
-/// and in those commands wrong usage has the originals' status, 1.
+/// Parses the command line. If the program was run as `ucmatose` or `udaddy`, through a link, that
+/// is the subcommand. In those two, a usage error exits with 1, as in rdma-core's tools.
 pub fn parse<Cli: Parser>() -> Result<Cli> {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
     let tool = |word: Option<&std::ffi::OsStr>| {
@@ -36,7 +36,7 @@ pub fn parse<Cli: Parser>() -> Result<Cli> {
                 .get(1)
                 .and_then(|word| word.to_str())
                 .unwrap_or_default();
-            Err(crate::cli::hints::better_than(&error, command).unwrap_or_else(|| error.exit()))
+            Err(crate::cli::hints::clearer_error(&error, command).unwrap_or_else(|| error.exit()))
         }
     }
 }

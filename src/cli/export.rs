@@ -14,13 +14,15 @@ pub struct ExportArgs {
     #[command(flatten)]
     pub paths: ExportPaths,
 
-    /// Exit with status 3 unless this holds, as in 'p99<20us' or 'server.rx.lost==0'; can be repeated
+    /// Exit with status 3 unless this holds, as in 'p99<20us' or 'server.rx.lost==0'; can be
+    /// repeated
     #[arg(long, value_name = "EXPR")]
     pub require: Vec<String>,
 }
 
 impl ExportArgs {
-    /// Checks the flags and creates the files, so that a mistake shows before the run and not after.
+    /// Checks the flags and creates the files, so that a mistake shows before the run and not
+    /// after.
     pub fn open(&self) -> Result<Outputs> {
         Ok(Outputs {
             thresholds: parse_each(&self.require)?,

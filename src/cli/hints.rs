@@ -1,4 +1,5 @@
-//! Better advice than the parser's own for the usual slips: perftest's flags, and a list given to `run`.
+//! Better advice than clap's for two common mistakes: using perftest's flags, and giving `run` a
+//! list.
 
 use clap::error::{ContextKind, ErrorKind};
 
@@ -31,8 +32,8 @@ const FROM_PERFTEST: [(&[&str], &str); 13] = [
     ),
 ];
 
-/// `command` is the subcommand whose flags were refused.
-pub fn better_than(refusal: &clap::Error, command: &str) -> Option<Error> {
+/// A clearer error in place of clap's, if there is one. `command` is the subcommand's name.
+pub fn clearer_error(refusal: &clap::Error, command: &str) -> Option<Error> {
     let context = |kind| refusal.get(kind).map(ToString::to_string);
     let flag =
         context(ContextKind::InvalidArg).filter(|_| ["run", "sweep", "mesh"].contains(&command))?;

@@ -1,4 +1,4 @@
-//! The flags that concern only the host that they are given on.
+//! The flags that apply only to this host, and are not sent to the peer.
 
 use std::path::PathBuf;
 
@@ -51,10 +51,8 @@ impl HostArgs {
     }
 
     pub fn settings(&self) -> Result<HostSettings> {
-        let (cpus, spool) = (
-            self.cpus.clone().map_or_else(Vec::new, |list| list.0),
-            SpoolDir::new(self.spool_dir.as_deref()),
-        );
+        let cpus = self.cpus.clone().map_or_else(Vec::new, |list| list.0);
+        let spool = SpoolDir::new(self.spool_dir.as_deref());
         Core::check(&cpus)?;
         if self.spool_dir.is_some() {
             spool.create(0)?;
@@ -63,7 +61,7 @@ impl HostArgs {
     }
 }
 
-/// Which server, and from where.
+/// The server to connect to, and this host's flags.
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None)]
 pub struct ClientArgs {

@@ -23,7 +23,7 @@ fn is_switch(flag: &Arg) -> bool {
     matches!(flag.get_action(), ArgAction::SetTrue)
 }
 
-/// Whether one value of it is a list already, which then is not swept.
+/// Whether the flag already takes a list in `run`, as `--wc-fields` does. Such a flag is not swept.
 fn is_list(flag: &Arg) -> bool {
     flag.get_value_delimiter().is_some()
 }
@@ -59,14 +59,12 @@ fn number(flag: &Arg, text: &str) -> Result<u64, String> {
         .or(get::<u32>(&matches).map(u64::from))
         .or(get::<u8>(&matches).map(u64::from));
     let whole = whole.or(get::<Duration>(&matches).map(|time| time.as_nanos() as u64));
-    whole.map_or_else(
-        || {
-            Scale::rate_to_millionths(
-                get(&matches).expect("a workload flag has one of these types"),
-            )
-        },
-        Ok,
-    )
+    match whole {
+        Some(whole) => Ok(whole),
+        None => Scale::rate_to_millionths(
+            get(&matches).expect("a workload flag has one of these types"),
+        ),
+    }
 }
 
 fn words(flag: &Arg, text: &str) -> Result<Vec<String>, String> {
@@ -110,7 +108,8 @@ fn parameter(flag: &Arg, text: &str) -> Result<Parameter, String> {
     })
 }
 
-fn listed(flag: &Arg) -> Arg {
+/// The sweep's version of one of `run`'s flags.
+fn list_flag(flag: &Arg) -> Arg {
     let mut help = flag.get_help().map(ToString::to_string).unwrap_or_default();
     let choices: Vec<String> = flag
         .get_possible_values()
@@ -118,12 +117,12 @@ fn listed(flag: &Arg) -> Arg {
         .map(|choice| choice.get_name().to_owned())
         .collect();
     if !is_switch(flag) {
-        help.extend((!choices.is_empty()).then(|| format!(": {}", choices.join(", "))));
-        help.extend(
-            flag.get_default_values()
-                .first()
-                .map(|default| format!(" [default: {}]", default.display())),
-        );
+        if !choices.is_empty() {
+            help += &format!(": {}", choices.join(", "));
+        }
+        if let Some(default) = flag.get_default_values().first() {
+            help += &format!(" [default: {}]", default.display());
+        }
     }
     let original = flag.clone();
     let list = flag
@@ -151,7 +150,7 @@ pub struct WorkloadLists(pub Vec<Parameter>);
 
 impl Args for WorkloadLists {
     fn augment_args(command: Command) -> Command {
-        command.args(workload().get_arguments().map(listed))
+        command.args(workload().get_arguments().map(list_flag))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -210,7 +209,7 @@ mod tests {
     use super::*;
     use crate::stats::plan_settings;
 
-    /// Otherwise `summary.csv` and `compare` would not find the flag in a plan.
+    /// `summary.csv` and `compare` look a flag up in the plan by its name.
     #[test]
     fn every_flag_of_run_reaches_the_plan_under_its_own_name() {
         for flag in workload().get_arguments() {
@@ -248,11 +247,9 @@ mod tests {
                     inline,
                     tags,
                 } = request;
-                (plan.depth, plan.rx_depth, plan.inline) = (
-                    depth.unwrap_or(0),
-                    rx_depth.unwrap_or(0),
-                    inline.unwrap_or(0),
-                );
+                plan.depth = depth.unwrap_or(0);
+                plan.rx_depth = rx_depth.unwrap_or(0);
+                plan.inline = inline.unwrap_or(0);
                 plan.tags = tags;
                 let setting = (grid.parameters[0].name.clone(), value.clone());
                 assert!(plan_settings(&plan).contains(&setting), "{setting:?}");

@@ -1,4 +1,5 @@
-//! The command line: one file for each command.
+//! The command line. `commands/` has a file for each command, and the files beside it hold the
+//! flags and parsing that the commands share.
 
 mod arguments;
 mod commands;
@@ -50,7 +51,7 @@ enum Command {
     Report(report::ReportArgs),
     /// Show what changed between two runs, sweeps or meshes; needs no RDMA
     Compare(compare::CompareArgs),
-    /// Show what each device can do, and what is in a run's way
+    /// Show what each device can do, and any set-up problems
     Devices(devices::DevicesArgs),
     /// Be either end of rdma-core's ucmatose, and trace it
     Ucmatose(Box<ucmatose::UcmatoseArgs>),
@@ -75,7 +76,8 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    // A write past `ulimit -f` then fails with a reason, instead of ending the process without one.
+    // With SIGXFSZ handled, a write past `ulimit -f` returns an error, instead of killing the
+    // process without a message.
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default())
         .map_err(|error| os_failure("handle signals", &error))?;
     match arguments::parse::<Cli>()?.command {

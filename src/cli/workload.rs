@@ -12,24 +12,24 @@ use crate::units::{parse_count, parse_duration, parse_rate, parse_size};
 
 const DEFAULT_COUNT: u64 = 1000;
 
-fn narrowed<T: TryFrom<u64>>(number: u64) -> Result<T, String> {
+fn narrow<T: TryFrom<u64>>(number: u64) -> Result<T, String> {
     number
         .try_into()
         .map_err(|_| "that is far too large".to_owned())
 }
 
 fn size(text: &str) -> Result<u32, String> {
-    parse_size(text).and_then(narrowed)
+    parse_size(text).and_then(narrow)
 }
 
 /// Queue depths and the like, where `4k` means 4096.
 fn amount(text: &str) -> Result<u32, String> {
     parse_size(text)
         .map_err(|_| "expected a whole number, such as 16 or 4k".to_owned())
-        .and_then(narrowed)
+        .and_then(narrow)
 }
 
-/// As ucmatose takes it: decimal, or hex after `0x`.
+/// A number from 0 to 255, in decimal or in hex after `0x`, as ucmatose takes it.
 pub fn byte(text: &str) -> Result<u8, String> {
     let parsed = text
         .strip_prefix("0x")
@@ -68,7 +68,8 @@ pub struct WorkloadArgs {
     #[arg(short = 'c', long, default_value = "1", value_name = "N", value_parser = amount, help_heading = "Workload")]
     connections: u32,
 
-    /// Messages for each connection and sending side; 1k is 1000, and 0 only connects [default: 1000]
+    /// Messages for each connection and sending side; 1k is 1000, and 0 only connects [default:
+    /// 1000]
     #[arg(short = 'C', long, value_name = "N", value_parser = parse_count, help_heading = "Workload")]
     count: Option<u64>,
 
@@ -80,7 +81,7 @@ pub struct WorkloadArgs {
     #[arg(long, value_name = "TIME", value_parser = parse_duration, conflicts_with = "count", help_heading = "Workload")]
     duration: Option<Duration>,
 
-    /// Messages to send first, unpaced, and record nowhere
+    /// Messages to send first, unpaced and unrecorded
     #[arg(long, default_value = "0", value_name = "N", value_parser = parse_count, help_heading = "Workload")]
     warmup: u64,
 
@@ -105,7 +106,7 @@ pub struct WorkloadArgs {
     #[arg(long, value_name = "N", value_parser = parse_rate, help_heading = "Workload")]
     rate: Option<f64>,
 
-    /// The gaps in that schedule
+    /// How the gaps between scheduled messages are chosen
     #[arg(
         long,
         default_value = "fixed",
@@ -174,7 +175,8 @@ pub struct WorkloadArgs {
     #[arg(long, help_heading = "Queues and polling")]
     srq: bool,
 
-    /// With --op tagged, tags kept posted on a connection; messages that find none are unexpected [default: --rx-depth]
+    /// With --op tagged, tags kept posted on a connection; messages that find none are unexpected
+    /// [default: --rx-depth]
     #[arg(long, value_name = "N", value_parser = amount, help_heading = "Queues and polling")]
     tags: Option<u32>,
 
@@ -208,7 +210,7 @@ pub struct WorkloadArgs {
 }
 
 impl WorkloadArgs {
-    /// Not yet checked: [`Request::fit`] does that.
+    /// The workload that was asked for. [`Request::fit`] checks it.
     pub fn request(&self) -> Request {
         let defaults = Plan::default();
         let mut wc_fields: Vec<WcField> = self

@@ -2,8 +2,9 @@
 
 use crate::error::{Error, Result};
 
-/// The rank's and the size's variables, and those that name the job. `mpirun` comes first, since
-/// inside an allocation its ranks also inherit Slurm's, which then describe something else.
+/// For each launcher, the variables that hold the rank, the number of ranks and the job's id.
+/// `mpirun` comes first, because inside a Slurm allocation its ranks also inherit Slurm's
+/// variables, which do not describe them.
 const LAUNCHERS: [(&str, &str, &[&str]); 3] = [
     (
         "OMPI_COMM_WORLD_RANK",
@@ -22,7 +23,7 @@ const LAUNCHERS: [(&str, &str, &[&str]); 3] = [
 pub struct Launch {
     pub rank: usize,
     pub ranks: usize,
-    /// Empty if the launcher does not say.
+    /// The job's id, or empty if the launcher gives none.
     pub job: String,
 }
 

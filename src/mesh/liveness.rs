@@ -1,4 +1,4 @@
-//! Shows the other ranks that this one lives, and waits for them only while they show the same.
+//! Heartbeats. A rank writes its own, and waits for another rank only while that one's continues.
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
@@ -10,9 +10,9 @@ use crate::error::{Error, Result};
 use crate::os::{Interrupt, wait_for_input};
 use crate::units::format_duration;
 
-/// The longest pause between two looks at a file.
+/// The longest wait between two reads of another rank's files.
 pub const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// How many ranks to look at for a sign of life, before joining.
+/// How many ranks' heartbeats to watch before joining a job that has no id.
 const MAX_RANKS_WATCHED: usize = 16;
 
 pub enum RankStatus {
@@ -30,7 +30,8 @@ pub enum WaitOutcome {
 
 struct OwnState {
     state: RankState,
-    /// When the main thread last showed that it is not stuck. Nothing while it only computes.
+    /// When the main thread last made progress. `None` during a computation, which has no time
+    /// limit.
     last_progress: Option<Instant>,
 }
 
@@ -42,7 +43,7 @@ pub struct Liveness<'a> {
     start_timeout: Duration,
     started: Instant,
     own: Mutex<OwnState>,
-    /// Each rank's last beat, and when it was first seen.
+    /// Each rank's latest heartbeat count, and when this rank first saw that count.
     beats: Mutex<HashMap<usize, (Option<u64>, Instant)>>,
 }
 
@@ -78,7 +79,8 @@ impl<'a> Liveness<'a> {
         (self.timeout / 10).min(Duration::from_secs(1))
     }
 
-    /// Beats until `stop`. A main thread that is stuck gets none, or the others would wait for ever.
+    /// Writes heartbeats until `stop`. They pause while the main thread is stuck, or the other
+    /// ranks would wait for it for ever.
     pub fn beat_until(&self, stop: &Interrupt) {
         let max_stall = 3 * self.timeout + Duration::from_secs(60);
         while wait_for_input([stop.as_fd()], self.beat_interval()).is_ok() && !stop.is_raised() {
@@ -86,7 +88,7 @@ impl<'a> Liveness<'a> {
                 .last_progress
                 .is_none_or(|last_progress| last_progress.elapsed() < max_stall)
             {
-                // If this keeps failing, so does the next step, which reports it.
+                // If the write keeps failing, the main thread's next step fails too and reports it.
                 let _ = self.update(|_| ());
             }
         }
@@ -103,14 +105,15 @@ impl<'a> Liveness<'a> {
         self.update(|state| state.step = Some(step))
     }
 
-    /// It never waits for the file system, since a run in progress calls it.
+    /// Records local progress. A running measurement calls this, so it must not wait for the lock,
+    /// which is held during file writes.
     pub fn note_progress(&self) {
         if let Ok(mut own) = self.own.try_lock() {
             own.last_progress = Some(Instant::now());
         }
     }
 
-    /// For work that ends by itself, however long it takes.
+    /// Runs `work` with no limit on how long it may take before heartbeats stop.
     pub fn computing<T>(&self, work: impl FnOnce() -> T) -> T {
         locked(&self.own).last_progress = None;
         let result = work();
@@ -118,7 +121,8 @@ impl<'a> Liveness<'a> {
         result
     }
 
-    /// Whether a rank is seen to beat. Files that nobody changes are an earlier job's.
+    /// Whether any rank's heartbeat advances within the timeout. If none does, the files are from
+    /// an earlier job.
     pub fn sees_heartbeat(&self, ranks: usize) -> Result<bool> {
         let mut first_seen = HashMap::new();
         let since = Instant::now();
@@ -137,7 +141,7 @@ impl<'a> Liveness<'a> {
         Ok(false)
     }
 
-    /// Looks once at whether a rank has reached a step, and declares it gone if it is overdue.
+    /// Checks once whether a rank has reached a step, and declares it gone if it is overdue.
     pub fn poll(&self, rank: usize, step: u32, waited: Duration) -> Result<RankStatus> {
         self.note_progress();
         self.interrupt.check()?;
@@ -157,7 +161,8 @@ impl<'a> Liveness<'a> {
                 if let Some(state) = state.filter(|state| state.has_reached(step)) {
                     return Ok(RankStatus::Ready(state));
                 }
-                // This rank may itself have been stopped, with the whole job, so it looks for a while first.
+                // The whole job may have been suspended, this rank included, so allow the other
+                // rank a few heartbeats before giving up on it.
                 (silence > self.timeout && waited > 3 * self.beat_interval()).then(|| {
                     format!(
                         "died or froze: it was silent for {}",
@@ -183,8 +188,8 @@ impl<'a> Liveness<'a> {
         last.1.elapsed()
     }
 
-    /// Says whether the rank reached the step, rather than being gone. A rank waits only for those
-    /// that are behind it, so every chain of waits ends at one that is working or silent.
+    /// Waits until a rank has reached a step or is gone. This cannot deadlock: a rank waits only
+    /// for those that are behind it, so every chain of waits ends at one that is working or silent.
     pub fn wait_for(&self, rank: usize, step: u32) -> Result<WaitOutcome> {
         let since = Instant::now();
         loop {
@@ -198,7 +203,8 @@ impl<'a> Liveness<'a> {
         }
     }
 
-    /// A rank that the others have given up on must not disturb their runs.
+    /// Fails if the other ranks have given up on this one, since its traffic would disturb their
+    /// runs.
     pub fn check_not_gone(&self) -> Result<()> {
         let Some(reason) = self.shared_dir.gone(self.rank)? else {
             return Ok(());

@@ -48,7 +48,7 @@ pub struct Rank {
     pub folder: PathBuf,
     pub request: Request,
     pub interface: InterfaceChoice,
-    /// A failure here is one host's, and must not stop the others.
+    /// An error here affects only this host, so it is kept until the other ranks have been told.
     pub host: Result<HostSettings>,
     pub thresholds: Vec<Threshold>,
     pub start_timeout: Duration,
@@ -152,7 +152,8 @@ impl Rank {
 
         std::thread::scope(|scope| {
             let _stop_on_drop = StopOnDrop(&stop);
-            // Even a rank that sits out beats, since those that come later join only a job that lives.
+            // Even a rank that cannot measure writes heartbeats, because later ranks may join only
+            // after seeing one.
             spawn_scoped(scope, "heartbeat", || liveness.beat_until(&stop))?;
             let (server, local, host) = match listening {
                 Ok(listening) => listening,
@@ -164,7 +165,7 @@ impl Rank {
                 address: local.address.ip(),
                 port: server.port(),
             };
-            // Whatever goes wrong in a run that it serves reaches that run's client.
+            // The server's errors can be ignored here, since each run's client records them.
             spawn_scoped(scope, "listen", || drop(server.serve(&stop, &|_| ())))?;
             let rank_run = RankRun {
                 rank: self,
@@ -185,7 +186,8 @@ impl Rank {
         })
     }
 
-    /// Launchers end a whole job when one rank fails, so this one fails only once the others are done.
+    /// For a rank that cannot start. Launchers end the whole job when one rank fails, so this one
+    /// exits only once the others are done.
     fn fail_after_others(
         &self,
         shared_dir: &SharedDir,
@@ -204,7 +206,7 @@ impl Rank {
         Err(error.already_shown())
     }
 
-    /// Says why this rank stops early. The last to go reports what there is.
+    /// Records why this rank stops early. The last rank to leave reports the results so far.
     fn leave(&self, shared_dir: &SharedDir, error: Error) -> Result<()> {
         let reason = match error.kind() {
             ErrorKind::Interrupted => Departure::Interrupted,
@@ -227,7 +229,7 @@ impl Rank {
     }
 }
 
-/// Ends the other threads, even after a panic.
+/// Stops the heartbeat and server threads, even after a panic.
 struct StopOnDrop<'a>(&'a Interrupt);
 
 impl Drop for StopOnDrop<'_> {

@@ -1,4 +1,4 @@
-//! A rank's part: it sends when it is its turn, and reports if no lower rank can.
+//! One rank's schedule: it sends when it is its turn, and reports if no lower rank can.
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -16,11 +16,11 @@ use crate::report::Source;
 use crate::stats::Outcome;
 use crate::trace::{RunInfo, Trace};
 
-/// The step of an incast at which a sender is connected, and the target has set the time.
+/// In an incast, a sender reaches this step once it is connected.
 const READY: u32 = 1;
 const FINISHED: u32 = u32::MAX - 1;
 pub const REPORTED: u32 = u32::MAX;
-/// Enough for every sender of an incast to have read the time.
+/// How far ahead an incast's target sets the start, so that every sender has read it in time.
 const START_DELAY: Duration = Duration::from_millis(500);
 
 /// A rank that has joined and is listening.
@@ -133,7 +133,7 @@ impl RankRun<'_> {
         self.rank.interrupt.check()
     }
 
-    /// The lowest rank that lives reports, and the verdict inside is its alone.
+    /// The lowest surviving rank waits for the others to finish, and then reports.
     pub fn conclude(&self) -> Result<Conclusion> {
         let own = self.rank.launch.rank;
         for lower in 0..own {
@@ -146,7 +146,7 @@ impl RankRun<'_> {
         }
         self.liveness.check_not_gone()?;
         let verdict = self.liveness.computing(|| self.rank.report());
-        // Before the others end, and the launcher with them.
+        // Print the error now: once the other ranks exit, the launcher may stop showing output.
         let verdict = verdict
             .inspect_err(print_error)
             .map_err(Error::already_shown);
@@ -169,7 +169,7 @@ impl Observer for IncastStart<'_> {
         self.liveness.note_progress();
     }
 
-    /// If the folder fails it lets the run go, and the failure shows at the next step.
+    /// If the shared folder fails, the run starts anyway, and the next step reports the failure.
     fn may_start(&mut self) -> bool {
         let Some(target) = self.target else {
             return true;

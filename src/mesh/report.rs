@@ -1,4 +1,4 @@
-//! A mesh's results as a CSV, heat maps, and the names of what stands out.
+//! A mesh's document: heat maps, and the hosts and links that stand out.
 
 use std::collections::BTreeSet;
 
@@ -13,10 +13,11 @@ use crate::report::publish;
 use crate::stats::{KeyFigures, Score, Summary, Threshold, sources_name};
 use crate::units::Unit;
 
-/// How much worse than typical stands out.
+/// A latency or a rate stands out if it is worse than typical by this factor.
 const SLOW_LATENCY: f64 = 1.5;
 const SLOW_RATE: f64 = 1.25;
-/// In a shorter run, one preemption moves the throughput by more than that.
+/// Throughput is judged only in runs this long. In a shorter one, a single preemption can move it
+/// by more than `SLOW_RATE`.
 const MIN_WINDOW_NS: i64 = 100_000_000;
 
 const HEAT_MAP_HINT: &str = "A row is a client and a column its server. Red starts at 10% worse \
@@ -27,7 +28,7 @@ struct MeshFigure {
     name: String,
     unit: Unit,
     costs: Costs,
-    /// Nothing if the runs say too little to name anyone.
+    /// The factor that stands out, or `None` if the runs are too short to judge.
     factor: Option<f64>,
 }
 
@@ -64,7 +65,7 @@ impl MeshResults {
         let long_runs = pairs()
             .filter(|pair| pair.window_ns >= Some(MIN_WINDOW_NS))
             .count();
-        // In ping-pong it would only repeat the round trip.
+        // In ping-pong, throughput is only the inverse of the round trip, so it gets no map.
         let throughput = plan
             .filter(|plan| plan.pattern != Pattern::Pingpong || latency.is_none())
             .map(|_| MeshFigure {
@@ -221,7 +222,7 @@ impl MeshResults {
         .concat()
     }
 
-    /// Saves the CSV and the page where asked, prints the maps, and says how the runs fared.
+    /// Saves the CSV and the page where asked, prints the maps, and returns how the runs fared.
     pub fn present(&self, paths: &ExportPaths, thresholds: &[Threshold]) -> Result<Score> {
         let csv = paths
             .get(&csv::FORMAT)

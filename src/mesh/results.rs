@@ -1,4 +1,5 @@
-//! Reads a mesh's folder back, one sender at a time, since all of a large one would not fit in memory.
+//! Reads a mesh's folder back, one sender at a time, since all of a large one would not fit in
+//! memory.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -45,7 +46,8 @@ impl MeshResults {
         format!("rank {rank}{}", place.unwrap_or_default())
     }
 
-    /// Names that hold from one job to the next, in which a host may have another rank.
+    /// Each rank's name by host and device, for matching two jobs whose ranks are numbered
+    /// differently.
     pub fn stable_names(&self) -> Vec<String> {
         let place = |member: &Member| format!("{} {}", member.host, member.device);
         let mut counts = HashMap::<String, usize>::new();
@@ -89,7 +91,7 @@ impl MeshResults {
         }
     }
 
-    /// Each rank that this one was to send to, and what came of it.
+    /// The outcome of each run that rank `from` was to make, with the rank that it was to send to.
     pub fn sent_by(&self, from: usize) -> Result<Vec<(usize, Outcome)>> {
         let text = self.shared_dir.read(from, "jsonl")?.unwrap_or_default();
         let mut found = HashMap::new();

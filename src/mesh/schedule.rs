@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::choice::choice;
 use crate::error::{Error, Result};
 
-/// The rank that reports holds a few figures for every pair in memory.
+/// Limited because the reporting rank holds a few figures for every pair in memory.
 const MAX_RANKS: usize = 2048;
 
 choice! {
@@ -21,7 +21,7 @@ choice! {
 pub struct Schedule {
     pub ranks: usize,
     pub topology: Topology,
-    /// Of an incast.
+    /// The rank that an incast sends to.
     pub target: usize,
 }
 
@@ -49,7 +49,8 @@ impl Schedule {
         from != to && (self.topology == Topology::Pairs || to == self.target)
     }
 
-    /// A rank's partner in each round of a round robin. With an odd number, one sits out in each.
+    /// A rank's partner in each round of a round robin. With an odd number of ranks, one is idle in
+    /// each round.
     pub fn partners(&self, rank: usize) -> impl Iterator<Item = Option<usize>> + use<> {
         let ranks = self.ranks;
         // The circle method: the last of an even number stays put, and the others rotate.

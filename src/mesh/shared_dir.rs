@@ -54,16 +54,17 @@ pub struct Member {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RankState {
-    /// Goes up for as long as the rank lives.
+    /// The heartbeat count, which rises while the rank is alive.
     pub beat: u64,
-    /// It has done all steps before this one. Nothing until it listens.
+    /// The rank has done all steps before this one. `None` until its server listens.
     pub step: Option<u32>,
-    /// From the target of an incast: when all are to begin.
+    /// Set by an incast's target: when all senders are to begin.
     pub start_unix_ns: i64,
 }
 
 impl RankState {
-    /// Inlined, the step is compared before it is known that there is one, which is harmless but which valgrind reports.
+    /// Not inlined, because the compiler then compares the step before checking that it is `Some`.
+    /// That is harmless, but valgrind reports it.
     #[inline(never)]
     pub fn has_reached(&self, step: u32) -> bool {
         self.step >= Some(step)
@@ -162,7 +163,7 @@ impl SharedDir {
         self.folder.join(format!("ranks/{rank}.{extension}"))
     }
 
-    /// Says whether this rank is the first.
+    /// Creates the folder and its manifest, unless another rank already has.
     pub fn create(&self, manifest: &MeshManifest) -> Result<Creation> {
         folder::check_unused(&self.folder, MESH_JSON)?;
         folder::create(&self.folder)?;
@@ -181,10 +182,11 @@ impl SharedDir {
         Ok(manifest)
     }
 
-    /// Nothing if there is no such file yet.
+    /// The text of one of a rank's files, or `None` if it does not exist yet.
     pub fn read(&self, rank: usize, extension: &str) -> Result<Option<String>> {
         let path = self.path(rank, extension);
-        // NFS remembers for up to a minute that a name was missing, unless its folder is opened again.
+        // NFS remembers for up to a minute that a name was missing, unless its folder is opened
+        // again.
         drop(File::open(self.folder.join("ranks")));
         match fs::read(&path) {
             Ok(bytes) => Ok(Some(
@@ -200,7 +202,7 @@ impl SharedDir {
         }
     }
 
-    /// Says whether the rank's number was free.
+    /// Claims a rank's number by creating its state file.
     pub fn claim(&self, rank: usize) -> Result<Creation> {
         create_once(&self.path(rank, "state"), b"")
     }
@@ -217,8 +219,8 @@ impl SharedDir {
         self.read(rank, "json")?.map(parse).transpose()
     }
 
-    /// In place, since a thousand ranks that rename files in one folder would queue for it. It is
-    /// written twice, so that a reader can tell when it has caught half of a write.
+    /// Overwrites the state in place, since a thousand ranks that rename files in one folder would
+    /// queue for its lock. The line is written twice, so that a reader can detect a partial write.
     pub fn set_state(&self, rank: usize, state: RankState) -> Result<()> {
         let path = self.path(rank, "state");
         let line = format!("{:<99}\n", json(&state).trim_end());

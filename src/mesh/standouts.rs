@@ -1,18 +1,18 @@
 //! Finds the hosts and links that are worse than the rest.
 
-/// A standout is also this many typical deviations away, so that a noisy mesh names nobody.
+/// A standout must also be this many median deviations from typical, so that noise is not reported.
 const DEVIATIONS: f64 = 5.0;
 
-/// For each ordered pair a cost, of which more is worse: a time, or the inverse of a rate.
+/// A cost for each ordered pair, where higher is worse: a time, or the inverse of a rate.
 pub struct Costs {
     pub ranks: usize,
-    /// Row by row, from each sender.
+    /// Indexed by `from * ranks + to`.
     pub cells: Vec<Option<f64>>,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum MeshStandout {
-    /// With its median as a client, and as a server, where that stands out.
+    /// A rank, with its median as a client and as a server, each given only if it stands out.
     Rank(usize, [Option<f64>; 2]),
     Link {
         from: usize,
@@ -21,14 +21,15 @@ pub enum MeshStandout {
     },
 }
 
-/// The lower of two middles, so that half the values can be bad.
+/// Takes the lower of two middle values, so that the median is still good if half the values are
+/// bad.
 fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     let mut values: Vec<f64> = values.collect();
     let middle = values.len().checked_sub(1)? / 2;
     Some(*values.select_nth_unstable_by(middle, f64::total_cmp).1)
 }
 
-/// The cost beyond which one of these stands out.
+/// The cost above which one of `values` stands out.
 fn limit(values: &[f64], factor: f64) -> f64 {
     let Some(typical) = median(values.iter().copied()) else {
         return f64::INFINITY;
@@ -50,13 +51,14 @@ impl Costs {
         })
     }
 
-    /// The median of the ranks' medians. In a small mesh, most cells can be one bad rank's.
+    /// The median of the ranks' medians. The median of all cells would not do: in a small mesh, one
+    /// bad rank can be in most of them.
     pub fn typical(&self) -> Option<f64> {
         median(self.medians()[0].iter().flatten().copied()).filter(|&typical| typical > 0.0)
     }
 
-    /// Those that are worse than typical by more than `factor`: ranks first, then the worst links
-    /// that no rank explains.
+    /// The ranks that are worse than typical by more than `factor`, and then the bad links that
+    /// those ranks do not explain, worst first.
     pub fn standouts(&self, factor: f64) -> Vec<MeshStandout> {
         let bad = self.medians().map(|medians| {
             let limit = limit(

@@ -31,12 +31,12 @@ const LAST_COLUMNS: [&str; 6] = [
 /// What is kept of all the pairs.
 #[derive(Default)]
 pub(super) struct MeshSummary {
-    /// Row by row, from each sender.
+    /// Indexed by `from * ranks + to`. `None` if the pair has no complete run.
     pub pairs: Vec<Option<KeyFigures>>,
     pub first: Option<Summary>,
     pub score: Score,
     pub warnings: WarningSummary,
-    /// Each reason, with the first pair that has it and how many do.
+    /// Each reason for an incomplete run, with the first pair that has it and the number that do.
     pub reasons: BTreeMap<String, ((usize, usize), u64)>,
     /// The most runs that a server had at the same time.
     pub max_at_once: u32,
@@ -105,7 +105,8 @@ impl MeshResults {
         }
         for from in 0..ranks {
             for (to, outcome) in self.sent_by(from)? {
-                // A slow link widens the clock bound as much as the one-way time, so only times on one clock are ranked.
+                // A slow link widens the clock bound as much as the one-way time, so only times on
+                // one clock are ranked.
                 let pair = outcome
                     .complete()
                     .map(|summary| KeyFigures::of(summary, false));

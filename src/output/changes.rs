@@ -13,7 +13,7 @@ const MAX_ROWS: usize = 5000;
 pub enum Detail {
     /// A few rows for each point.
     KeyFigures,
-    /// Each stream's throughput, mishaps and main times.
+    /// Each stream's throughput, error counts and main latencies.
     Streams,
     All,
 }

@@ -4,17 +4,17 @@ use super::plain;
 
 /// With more ranks, a cell stands for a block of pairs and shows the worst of them.
 const MAX_BLOCKS: usize = 40;
-/// With up to this many, each cell has room for its value.
+/// With up to this many rows, each cell has room for its value.
 pub(super) const MAX_WITH_VALUES: usize = 8;
-/// A cell's level is how many of these its ratio to the typical cost reaches.
+/// Ratios to the typical cost. A cell's level is the number of these that it reaches.
 pub(super) const LEVELS: [f64; 4] = [1.1, 1.25, 1.5, 2.0];
 
-/// In order of how much it matters.
+/// One pair's result. The variants are ordered from best to worst, and a block shows its worst.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Tile {
-    /// No run was to be made.
+    /// This pair was not meant to be measured.
     Blank,
-    /// More is worse.
+    /// A higher cost is worse.
     Measured {
         cost: f64,
     },
@@ -23,7 +23,7 @@ pub enum Tile {
 
 pub(super) struct HeatCell {
     pub pair: (usize, usize),
-    /// Nothing if it is missing.
+    /// `None` if the pair has no result.
     pub level: Option<usize>,
     pub value: String,
 }
@@ -44,7 +44,8 @@ impl HeatMap {
         tile: impl Fn(usize, usize) -> Tile,
         show: impl Fn(f64) -> String,
     ) -> Self {
-        let (ranks, block) = (hosts.len(), hosts.len().div_ceil(MAX_BLOCKS));
+        let ranks = hosts.len();
+        let block = hosts.len().div_ceil(MAX_BLOCKS);
         let span = |first: usize| first..ranks.min(first + block);
         let cell = |top: usize, left: usize| {
             let tiles = span(top)

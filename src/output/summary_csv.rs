@@ -11,7 +11,7 @@ pub struct SummaryCsv {
     pending: csv::Writer<Vec<u8>>,
 }
 
-/// A spreadsheet would run a cell that starts like a formula.
+/// Puts a quote before text that a spreadsheet would run as a formula.
 fn escape_formula(cell: &str) -> String {
     let is_formula =
         cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
@@ -43,7 +43,7 @@ impl SummaryCsv {
         })
     }
 
-    /// What was not measured is empty.
+    /// A value as a cell, which is empty if it was not measured.
     pub fn cell(value: Option<impl ToString>) -> String {
         value.map(|value| value.to_string()).unwrap_or_default()
     }

@@ -35,7 +35,9 @@ impl Table {
                     .iter_mut()
                     .chain([&mut self.header])
                     .filter(|line| column < line.len());
-                lines.for_each(|line| drop(line.remove(column)));
+                for line in lines {
+                    line.remove(column);
+                }
                 self.word_columns -= usize::from(column < self.word_columns);
             }
         }

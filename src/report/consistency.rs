@@ -5,7 +5,8 @@ use crate::stats::{Distribution, Summary};
 use crate::trace::Column;
 use crate::trace::read::{Checksum, SavedTrace};
 
-/// Whether these values can be all of those that `original` describes or, unless `whole`, some of them.
+/// Whether `values` are consistent with being all of those that `original` describes or, unless
+/// `whole`, a subset of them.
 fn agrees(values: &Checksum, original: Option<Distribution>, whole: bool) -> bool {
     match (values.range, original) {
         (None, original) => !whole || original.is_none(),
@@ -20,17 +21,16 @@ fn agrees(values: &Checksum, original: Option<Distribution>, whole: bool) -> boo
     }
 }
 
-/// How many of the summary's rows the trace lacks, or how it shows that it has other rows.
+/// The number of the summary's rows that the trace lacks. The error describes a difference which
+/// shows that the trace is not the summary's.
 pub(super) fn missing_rows(trace: &SavedTrace, summary: &Summary) -> Result<u64, String> {
     let mut missing = 0u64;
     for (&side, &direction) in Side::ALL
         .iter()
         .flat_map(|side| Direction::ALL.iter().map(move |to| (side, to)))
     {
-        let (found, stream) = (
-            trace.census(side, direction),
-            summary.stream(side, direction),
-        );
+        let found = trace.contents(side, direction);
+        let stream = summary.stream(side, direction);
         let original = stream
             .map(|stream| stream.figures.clone())
             .unwrap_or_default();

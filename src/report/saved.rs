@@ -1,4 +1,4 @@
-//! Files that come back: a summary, or a trace and the JSON that may lie beside it.
+//! Opens what an earlier run saved: a summary, or a trace and the JSON beside it.
 
 use std::path::{Path, PathBuf};
 
@@ -128,7 +128,8 @@ impl Saved {
 }
 
 impl TraceWithSummary {
-    /// Loads the summary at `json`, and checks that it describes the trace that was read from `path`.
+    /// Loads the summary at `json`, and checks that it describes the trace that was read from
+    /// `path`.
     fn attach_summary(&mut self, path: &Path, json: &Path) -> Result<()> {
         let summary =
             load_summary(json).map_err(|error| error.help("fix it, or add --rows-only"))?;
@@ -195,8 +196,8 @@ fn rows_lost(missing: u64, left: u64) -> Warning {
     )
 }
 
-/// All that `report` does with a file's contents, short of writing: the entry point for fuzzing.
-/// Returns the terminal's text and the page.
+/// Does all that `report` does with a file's contents, except writing. This is the entry point for
+/// fuzzing. Returns the terminal's text and the page.
 pub fn report_on_bytes(bytes: &[u8]) -> Result<(String, String)> {
     let summary = match Saved::read(InputFile::from_bytes(bytes.to_vec()))? {
         Saved::Summary(summary) => *summary,

@@ -1,4 +1,5 @@
-//! One pass over the rows. They come in the trace's order, so only one connection is open at a time.
+//! One pass over the rows. They come in the trace's order, so only one connection is open at a
+//! time.
 
 use super::findings::{MIN_STALL_NS, Pacing, Slowest};
 use super::tally::{RowTally, done_ns};
@@ -11,7 +12,7 @@ use crate::error::Result;
 use crate::plan::{Direction, Plan, Side, Timestamps};
 use crate::trace::{Row, Rows, RunInfo, Status, StreamTotals};
 
-/// The summary of a run, with nothing written anywhere.
+/// The summary of a run, with the data for its charts. Tests and fuzzers use this.
 pub fn summarise(info: &RunInfo, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
     Analysis::new(Some(info), Coverage::of_run(&info.plan)).of_rows(rows)
 }
@@ -20,10 +21,10 @@ pub fn summarise(info: &RunInfo, rows: &(impl Rows + ?Sized)) -> Result<Summary>
 struct StreamState {
     tally: RowTally,
     connections: Vec<ConnectionFigures>,
-    timeline: TimeSlices,
+    time_slices: TimeSlices,
     slowest: Slowest,
     pacing: Pacing,
-    /// Of its first connection.
+    /// The first `seq` of the stream's first connection.
     first_seq: Option<u64>,
 }
 
@@ -37,7 +38,7 @@ pub struct Analysis<'a> {
     tally: RowTally,
     first_seq: u64,
     last_seq: u64,
-    /// The unsignalled messages, and their bytes, that the next completion vouches for.
+    /// The number and bytes of the unsignalled messages that the next completion covers.
     unsignalled: (u64, u64),
 }
 
@@ -45,44 +46,44 @@ fn stream_index(side: Side, direction: Direction) -> usize {
     2 * side as usize + direction as usize
 }
 
-/// Extends a stream's timeline over a stall before its first completion, and over the rest of a timed run after its last.
-fn show_stalls_at_the_ends(
-    timeline: &mut TimeSlices,
+/// Extends a stream's time slices over a stall before its first completion, and over the rest of a
+/// timed run after its last.
+fn extend_over_stalls(
+    time_slices: &mut TimeSlices,
     window: TimeWindow,
     figures: &Figures,
     timed: Option<TimeWindow>,
 ) {
-    let Some(first_done_ns) = timeline.first_ns() else {
+    let Some(first_done_ns) = time_slices.first_ns() else {
         return;
     };
-    // Nothing can complete until one latency after the first post, and that wait is no stall.
+    // Nothing can complete until one latency after the first post, so that wait is not a stall.
     let usual_ns = figures.latency_ns.map_or(0, |latency| latency.p50.max(0));
     let expected_ns = window.start_ns.saturating_add(usual_ns);
     if first_done_ns.saturating_sub(expected_ns) >= MIN_STALL_NS {
-        timeline.stretch_to(expected_ns);
+        time_slices.stretch_to(expected_ns);
     }
     if let Some(timed) = timed {
-        timeline.stretch_to(timed.end_ns);
+        time_slices.stretch_to(timed.end_ns);
     }
 }
 
 impl<'a> Analysis<'a> {
     pub fn new(info: Option<&'a RunInfo>, coverage: Coverage) -> Self {
-        let (streams, tally) = Default::default();
         Self {
             info,
             coverage,
             for_charts: true,
-            streams,
+            streams: Default::default(),
             open: None,
-            tally,
+            tally: RowTally::default(),
             first_seq: 0,
             last_seq: 0,
             unsignalled: (0, 0),
         }
     }
 
-    /// Whether to follow latency over time, which only the page shows.
+    /// Whether to record latency over time, which only the page shows.
     #[must_use]
     pub fn for_charts(self, for_charts: bool) -> Self {
         Self { for_charts, ..self }
@@ -126,10 +127,12 @@ impl<'a> Analysis<'a> {
                 let message = SlowMessage::of(row);
                 if let Some(done) = done_ns(row) {
                     let (messages, bytes) = std::mem::take(&mut self.unsignalled);
-                    let slice = stream.timeline.slice_at(done);
+                    let slice = stream.time_slices.slice_at(done);
                     slice.messages += messages + 1;
                     slice.bytes += bytes + u64::from(row.bytes);
-                    if let (true, Some(message)) = (self.for_charts, &message) {
+                    if self.for_charts
+                        && let Some(message) = &message
+                    {
                         slice.add_time(
                             message.transit_ns,
                             message.total_ns,
@@ -150,7 +153,7 @@ impl<'a> Analysis<'a> {
         self.info.is_some_and(|info| info.plan.sample > 1)
     }
 
-    /// The window that these rows give, if they are all the messages in it.
+    /// The throughput window of these rows, unless some of the messages in it have no row.
     fn window_of_rows(&self, tally: &RowTally) -> Option<TimeWindow> {
         // A gap that the run itself left, as UD ping-pong does after a loss, hides no message.
         let has_all_rows =
@@ -158,7 +161,7 @@ impl<'a> Analysis<'a> {
         tally.window().filter(|_| has_all_rows)
     }
 
-    /// What these rows can tell by themselves, apart from the throughput.
+    /// The figures that the rows alone give, without the throughput. Sampled rows give no counts.
     fn figures(&self, tally: &RowTally) -> Figures {
         if self.is_sampled() {
             tally.times()
@@ -167,7 +170,8 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    /// A connection's window is at least the duration. It does not take the stream's, since warm-ups end at different times.
+    /// In a timed run, a connection's window is at least the duration. It does not use the stream's
+    /// window, since connections finish their warm-ups at different times.
     fn connection_figures(&self, side: Side, direction: Direction, tally: &RowTally) -> Figures {
         let mut figures = self.figures(tally);
         if let Some(window) = self.window_of_rows(tally) {
@@ -187,8 +191,9 @@ impl<'a> Analysis<'a> {
     #[cold]
     fn close_connection(&mut self) {
         if let Some((index, connection)) = self.open.take() {
-            self.tally.settle();
-            // A lone row, or connections that start at different messages, are what a filter left.
+            self.tally.merge_nic_latency();
+            // A single row that is not the first message, or connections that start at different
+            // messages, show that the trace was filtered.
             self.tally.counts.has_gaps |= self.tally.counts.rows == 1 && self.first_seq > 0;
             let figures = self.connection_figures(
                 Side::ALL[index / 2],
@@ -206,7 +211,7 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    /// What the polling loop counted, unless the rows are no longer the ones that it counted.
+    /// The polling loop's totals for a stream, unless the trace has lost rows since.
     fn totals(&self, side: Side, direction: Direction) -> Option<&StreamTotals> {
         let info = self.info.filter(|_| self.coverage != Coverage::Partial)?;
         info.totals
@@ -221,13 +226,13 @@ impl<'a> Analysis<'a> {
         direction: Direction,
         tally: &RowTally,
     ) -> (Figures, Option<TimeWindow>) {
-        let rows_can_tell = tally.counts.rows > 0
+        let rows_are_complete = tally.counts.rows > 0
             && self.info.is_none_or(|info| {
                 info.plan.sample == 1 && info.plan.timestamps != Timestamps::Off
             });
         let totals = self.totals(side, direction);
         let (mut figures, mut window) = match totals {
-            Some(totals) if !rows_can_tell => (
+            Some(totals) if !rows_are_complete => (
                 self.figures_of_totals(totals, tally),
                 self.window_of_totals(totals),
             ),
@@ -238,7 +243,7 @@ impl<'a> Analysis<'a> {
             window = window.map(|window| window.covering(timed));
         }
         figures.set_window(window.map_or(0, TimeWindow::length_ns));
-        if direction == Direction::Rx && !rows_can_tell && figures.window_ns.is_some() {
+        if direction == Direction::Rx && !rows_are_complete && figures.window_ns.is_some() {
             // The window spans two clocks, even if no row has a time.
             figures.clock_bound_ns = figures
                 .clock_bound_ns
@@ -285,8 +290,8 @@ impl<'a> Analysis<'a> {
         let totals = self.totals(side, direction);
         let unsent = totals.and_then(|totals| totals.unsent);
         if let Some(window) = window {
-            show_stalls_at_the_ends(
-                &mut state.timeline,
+            extend_over_stalls(
+                &mut state.time_slices,
                 window,
                 &figures,
                 totals.and_then(TimeWindow::of_timed_run),
@@ -295,18 +300,22 @@ impl<'a> Analysis<'a> {
         let plan = self.info.map(|info| &info.plan);
         let paced = plan.filter(|plan| direction == Direction::Tx && plan.is_paced(side));
         let mut rate = state.pacing.pace(paced.and_then(|plan| plan.rate));
-        // The rows' own pace leaves out the time in which nothing more was sent.
+        // A pace computed from the rows needs their times, and misses the end of a run that stopped
+        // sending early. In those cases the stream's throughput is used.
         let rows_lack_the_pace =
             |plan: &&Plan| plan.timestamps == Timestamps::Off || unsent > Some(0);
-        if let (Some(rate), Some(plan)) = (&mut rate, paced.filter(rows_lack_the_pace)) {
+        if let Some(rate) = &mut rate
+            && let Some(plan) = paced.filter(rows_lack_the_pace)
+        {
             rate.achieved = figures
                 .messages_per_second
                 .map(|all| all / f64::from(plan.connections));
         }
-        if let (Some(plan), Some(window)) = (
-            paced.filter(|plan| plan.sample == 1 && unsent > Some(0)),
-            window,
-        ) {
+        if let Some(plan) = paced
+            && let Some(window) = window
+            && plan.sample == 1
+            && unsent > Some(0)
+        {
             state.pacing.end_unfinished(plan, window.end_ns);
         }
         let has_round_trips = figures.rtt_ns.is_some();
@@ -327,7 +336,7 @@ impl<'a> Analysis<'a> {
             rate,
             stall: state.pacing.stall,
             worst_interval: is_timed
-                .then(|| Interval::worst(&state.timeline, sample))
+                .then(|| Interval::worst(&state.time_slices, sample))
                 .flatten(),
             standout: Standout::find(
                 &state.connections,
@@ -337,7 +346,7 @@ impl<'a> Analysis<'a> {
             histogram: headline.bins(),
             tail: headline.tail(),
             connections: state.connections,
-            timeline: state.timeline,
+            time_slices: state.time_slices,
             figures,
         }
     }

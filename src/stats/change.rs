@@ -10,7 +10,7 @@ choice! {
         BeyondSpread = "beyond spread",
         WithinSpread = "within spread",
         WithinClockBound = "within clock bound",
-        /// It takes two runs on each side to have a spread.
+        /// A side has only one run, so there is no spread to compare with.
         NoRepeats = "no repeats",
     }
 }
@@ -20,13 +20,13 @@ pub struct Change {
     pub statistic: Statistic,
     pub old: Spread,
     pub new: Spread,
-    /// The widest among the old runs, and among the new.
+    /// The widest clock bound among the old runs, and among the new.
     pub clock_bounds_ns: [Option<i64>; 2],
-    /// How far below and above each median the truth can lie for those.
+    /// How far below and above each median the true value can lie, given those bounds.
     uncertainties: [[f64; 2]; 2],
     /// Whether messages that some run never sent could have changed it.
     pub(super) lacks_due_messages: bool,
-    /// One of the few to show when there are many points.
+    /// Whether it is one of the few statistics to show when there are many points.
     pub is_key_figure: bool,
 }
 
@@ -70,12 +70,12 @@ impl Change {
         })
     }
 
-    /// Of the medians. It is infinite if the old one is zero.
+    /// The change in the median. It is infinite if the old median is zero.
     pub fn percent(&self) -> f64 {
         percent_change(self.old.median, self.new.median)
     }
 
-    /// The least and the most that the old median can truly be, and the new.
+    /// The range in which the true old median lies, and the same for the new.
     fn possible(&self) -> [[f64; 2]; 2] {
         let range = |median: f64, [below, above]: [f64; 2]| [median - below, median + above];
         [
@@ -84,7 +84,7 @@ impl Change {
         ]
     }
 
-    /// How far the clocks alone can move the difference between the times behind the two values.
+    /// How much of the difference the two sides' clock errors could explain.
     pub fn clock_bound_ns(&self) -> Option<f64> {
         self.clock_bounds_ns
             .iter()
@@ -104,7 +104,7 @@ impl Change {
     }
 
     /// Whether a limit on the change holds wherever in their clock bounds the true values lie.
-    pub(super) fn keeps(&self, comparison: Comparison, percent: f64) -> bool {
+    pub(super) fn meets(&self, comparison: Comparison, percent: f64) -> bool {
         let [old, new] = self.possible();
         // No true time is negative, and from zero any change is infinite.
         let holds = |old: f64, new: f64| {

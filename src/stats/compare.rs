@@ -1,4 +1,4 @@
-//! How each statistic changed between two sets of runs, and whether that means anything.
+//! Compares two sets of runs point by point, and judges `compare --require`.
 
 use std::collections::BTreeSet;
 use std::str::FromStr;
@@ -35,7 +35,7 @@ impl FromStr for Requirement {
         let statistic = name
             .parse()
             .map_err(|help: String| wrong("names no known statistic").help(help))?;
-        // Without its sign, 110% could be meant as a share of the old value.
+        // The sign is required, because `110%` could also mean 1.1 times the old value.
         let is_signed =
             |number: &f64| number.is_finite() && (limit.starts_with(['+', '-']) || *number == 0.0);
         let limit = limit.trim().parse().ok().filter(is_signed).ok_or_else(|| {
@@ -51,7 +51,7 @@ impl FromStr for Requirement {
     }
 }
 
-/// Takes one point after another, and keeps what is to be said about them all.
+/// Compares one point at a time, and collects the notes and the verdict on them all.
 #[derive(Default)]
 pub struct Comparer {
     requirements: Vec<Requirement>,
@@ -86,7 +86,8 @@ fn settings_and_hosts(summary: &Summary) -> Vec<(String, String)> {
     settings
 }
 
-/// A NIC's timestamp and a poll are different events, so the difference would be taken for a change.
+/// Fails if the runs' timestamp sources differ. A NIC's timestamp and a poll are different events,
+/// so the gap between them would look like a change.
 fn check_sources(old: &[&Summary], new: &[&Summary]) -> Result<()> {
     let all: Vec<_> = old.iter().chain(new).map(|run| sources_of(run)).collect();
     if all
@@ -152,7 +153,7 @@ impl Comparer {
         outcomes.iter().filter_map(Outcome::complete).collect()
     }
 
-    /// Every statistic that all the complete runs of one point have.
+    /// The change in every statistic that all the complete runs of one point have.
     pub fn compare(&mut self, name: &str, old: &[Outcome], new: &[Outcome]) -> Vec<Change> {
         let old_runs = self.complete_runs(name, "old", old);
         let new_runs = self.complete_runs(name, "new", new);
@@ -258,7 +259,7 @@ impl Comparer {
                     "name a stream and statistic that both sides have, as in 'client.tx.p99<+10%'",
                 ));
             };
-            if !change.keeps(threshold.comparison, threshold.limit) {
+            if !change.meets(threshold.comparison, threshold.limit) {
                 let bound = change.clock_bound_ns().filter(|&bound| bound > 0.0);
                 let bound = bound
                     .map(|bound| format!(", give or take {} of clock error", format_nanos(bound)));
@@ -281,7 +282,8 @@ impl Comparer {
         self.refusal.as_ref()
     }
 
-    /// With thresholds, they alone decide. Without, a refusal to compare latencies is a failure.
+    /// If there are thresholds, they alone decide. Otherwise, being unable to compare latencies is
+    /// a failure.
     pub fn verdict(&self) -> Result<()> {
         match &self.refusal {
             _ if self.compared == 0 => Err(Error::failed(

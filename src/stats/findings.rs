@@ -1,4 +1,5 @@
-//! What explains the tail: the slowest messages, a stalled sender, the worst interval, an odd connection.
+//! Findings that explain the tail: the slowest messages, a stalled sender, the worst interval, and
+//! a connection that stands out.
 
 use serde::{Deserialize, Serialize};
 
@@ -51,7 +52,7 @@ impl SlowMessage {
     }
 }
 
-/// The slowest messages so far, slowest first. Of equals, the earliest rows stay.
+/// The slowest messages so far, slowest first. In a tie, the earliest row is kept.
 #[derive(Default)]
 pub(super) struct Slowest(pub Vec<SlowMessage>);
 
@@ -77,7 +78,7 @@ impl Slowest {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pace {
     pub asked: Option<f64>,
-    /// Differs from what was asked by the chance in Poisson arrivals.
+    /// The schedule's own rate, which differs from `asked` by chance with Poisson arrivals.
     pub scheduled: Option<f64>,
     pub achieved: Option<f64>,
 }
@@ -88,7 +89,8 @@ pub struct Stall {
     pub connection: u32,
     pub seq: u64,
     pub scheduled_ns: i64,
-    /// When it began, which is after `scheduled_ns` if the sender was already behind. Release 0.1.0 did not save this.
+    /// When it began, which is after `scheduled_ns` if the sender was already behind. Release 0.1.0
+    /// did not save this.
     pub start_ns: Option<i64>,
     pub duration_ns: i64,
     pub in_flight: Option<u32>,
@@ -103,7 +105,7 @@ struct PacedPost {
     posted_ns: i64,
 }
 
-/// Follows a sender along its schedule.
+/// Compares a paced sender's posts with its schedule, to find its pace and its longest stall.
 #[derive(Default)]
 pub(super) struct Pacing {
     previous: Option<PacedPost>,
@@ -143,7 +145,8 @@ impl Pacing {
         self.offer_stall(post, fell_behind, row.in_flight);
     }
 
-    /// For a run that left messages unsent: the time from its last post to `end_ns` is a stall too, which no row shows.
+    /// For a run that left messages unsent: the time from its last post to `end_ns` is a stall too,
+    /// which no row shows.
     pub fn end_unfinished(&mut self, plan: &Plan, end_ns: i64) {
         let (Some(last), Some(rate)) = (self.latest, plan.rate) else {
             return;
@@ -199,7 +202,7 @@ impl Pacing {
     }
 }
 
-/// The stretch of the run in which the fewest messages completed.
+/// The interval of the run in which the fewest messages completed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Interval {
     pub start_ns: i64,
@@ -210,13 +213,13 @@ pub struct Interval {
 
 impl Interval {
     /// Each row stands for `sample` messages.
-    pub(super) fn worst(timeline: &TimeSlices, sample: u64) -> Option<Self> {
-        // In shorter intervals chance alone would make a bad one.
+    pub(super) fn worst(time_slices: &TimeSlices, sample: u64) -> Option<Self> {
+        // With fewer rows in an interval, chance alone would make one look bad.
         let min_rows = if sample > 1 { 1000 } else { 100 };
-        let rows: u64 = timeline.slices().map(|(_, slice)| slice.messages).sum();
-        let coarse = timeline.at_most((rows / min_rows).min(MAX_INTERVALS) as usize);
+        let rows: u64 = time_slices.slices().map(|(_, slice)| slice.messages).sum();
+        let coarse = time_slices.at_most((rows / min_rows).min(MAX_INTERVALS) as usize);
         let slices: Vec<_> = coarse.slices().collect();
-        // The run covers only part of the first and the last.
+        // The first and last intervals are left out, since the run covers only part of each.
         let whole = slices
             .get(1..slices.len().saturating_sub(1))
             .filter(|whole| whole.len() >= 3)?;
@@ -282,7 +285,8 @@ impl Standout {
         .or_else(|| Self::by(connections, StandoutFigure::MessagesPerSecond, 0.5, rate))
     }
 
-    /// The connection furthest beyond `ratio` times the others' median, on whichever side of 1 that is.
+    /// The worst connection, if its value is beyond `ratio` times the others' median. A ratio above
+    /// 1 looks for high values, and one below 1 for low values.
     fn by(
         connections: &[ConnectionFigures],
         statistic: StandoutFigure,

@@ -22,7 +22,8 @@ impl LatencyKind {
         })
     }
 
-    /// The rule: the round trip, or else one way if the clocks are trusted, or else post to completion.
+    /// The rule: the round trip, or else one way if the clocks are trusted, or else post to
+    /// completion.
     fn choose(streams: &[&Stream], trust_one_way: bool) -> Option<Self> {
         let measured = streams.iter().filter_map(|stream| Self::of(stream));
         measured

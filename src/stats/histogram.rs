@@ -24,7 +24,7 @@ pub(super) fn bucket_of(value: i64) -> usize {
     }
 }
 
-/// The least and greatest value in a bucket.
+/// The minimum and maximum value in a bucket.
 pub(super) fn bucket_range(bucket: usize) -> (i64, i64) {
     let distance = bucket.abs_diff(ZERO);
     let shift = (distance >> PRECISION).saturating_sub(1);
@@ -59,7 +59,8 @@ pub struct Distribution {
     pub max: i64,
 }
 
-/// A histogram to draw. Bin `i` counts values from `edges_ns[i]` up to, but not including, the next edge.
+/// A histogram to draw. Bin `i` counts values from `edges_ns[i]` up to, but not including, the next
+/// edge.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bins {
     pub edges_ns: Vec<i64>,
@@ -67,13 +68,13 @@ pub struct Bins {
 }
 
 pub(super) struct Histogram {
-    /// Only the pages between the minimum and the maximum are ever touched.
+    /// Large, but only the memory pages between the minimum and the maximum are ever touched.
     buckets: Vec<u64>,
     count: u64,
     min: i64,
     max: i64,
     sum: i128,
-    /// Modulo 2^128.
+    /// The sum of the values' squares, modulo 2^128.
     squares: u128,
 }
 
@@ -100,7 +101,8 @@ impl Histogram {
         self.buckets[bucket_of(value)] += 1;
         self.count += 1;
         if value < self.min || value > self.max {
-            (self.min, self.max) = (self.min.min(value), self.max.max(value));
+            self.min = self.min.min(value);
+            self.max = self.max.max(value);
         }
         self.sum += i128::from(value);
         self.squares = self
@@ -138,7 +140,8 @@ impl Histogram {
 
     /// The values at these ranks, which count from 1 and ascend.
     fn at_ranks(&self, ranks: impl IntoIterator<Item = u64>) -> impl Iterator<Item = i64> {
-        let (mut next, mut seen) = (self.used().start, 0);
+        let mut next = self.used().start;
+        let mut seen = 0;
         ranks.into_iter().map(move |rank| match rank {
             ..=1 => self.min,
             _ if rank >= self.count => self.max,
@@ -154,19 +157,22 @@ impl Histogram {
 
     fn variance(&self) -> f64 {
         let count = i128::from(self.count);
-        let (centre, excess) = (self.sum.div_euclid(count), self.sum.rem_euclid(count));
+        let centre = self.sum.div_euclid(count);
+        let excess = self.sum.rem_euclid(count);
         if u128::from(self.max.abs_diff(self.min))
             .pow(2)
             .checked_mul(self.count.into())
             .is_none()
         {
-            // Only times that lie days apart come here.
+            // The exact sum would overflow, so estimate it from the buckets. This happens only for
+            // times that are days apart.
             let square = |bucket| {
                 (bucket_middle(bucket) as f64 - centre as f64).powi(2) * self.buckets[bucket] as f64
             };
             return self.used().map(square).sum::<f64>() / count as f64;
         }
-        // The sum of squares about a whole-numbered centre fits, so what wrapped on the way cancels.
+        // The sum of squares about an integer centre fits in 128 bits, so any wrapping in the terms
+        // cancels out.
         let about_centre = self
             .squares
             .wrapping_sub(centre.wrapping_mul(self.sum.wrapping_add(excess)) as u128);
@@ -183,7 +189,8 @@ impl Histogram {
         let mut values =
             self.at_ranks([2, 10, 100, 1000, 10_000].map(|one_in| count - count / one_in));
         let [p50, p90, p99, p999, p9999] = std::array::from_fn(|_| values.next().unwrap_or(max));
-        let (mean, stddev) = (self.sum as f64 / count as f64, self.variance().sqrt());
+        let mean = self.sum as f64 / count as f64;
+        let stddev = self.variance().sqrt();
         Some(Distribution {
             count,
             min,
@@ -198,7 +205,8 @@ impl Histogram {
         })
     }
 
-    /// Pairs of N and the value that one in N exceeds or equals, from the minimum to the maximum.
+    /// The percentile curve: pairs of N and the value that one message in N reaches, from the
+    /// minimum to the maximum.
     pub fn tail(&self) -> Vec<(f64, i64)> {
         let count = self.count as f64;
         let steps = (0..)
@@ -265,7 +273,8 @@ mod tests {
     use super::*;
 
     fn histogram(values: &[i64]) -> Histogram {
-        let (mut part, mut whole) = (Histogram::default(), Histogram::default());
+        let mut part = Histogram::default();
+        let mut whole = Histogram::default();
         for chunk in values.chunks(97) {
             chunk.iter().for_each(|&value| part.record(value));
             whole.add(&part);

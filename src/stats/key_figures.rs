@@ -1,4 +1,4 @@
-//! The few figures by which many runs are set side by side. All are of what the client sends.
+//! The few figures that sweeps and meshes show for each run. All describe the client's messages.
 
 use super::{Aggregate, HeadlineLatency, Quantity, Statistic, Summary, Total};
 use crate::plan::{Direction, Side, Timestamps, Transport};
@@ -20,8 +20,9 @@ pub fn sources_name(sources: TimestampSources) -> String {
     }
 }
 
-/// A total of what was delivered. A reliable sender knows that, and on one clock. The server's
-/// throughput starts at the client's first post, so it has the clocks' error in it.
+/// The statistic for a total of delivered messages. On a reliable transport it is the sender's,
+/// which uses one clock. The server's is used only for UD, because its window starts at the
+/// client's first post and so includes the clocks' error.
 pub fn delivered(summary: &Summary, total: Total) -> Statistic {
     let can_lose = summary
         .plan()

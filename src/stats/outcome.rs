@@ -1,4 +1,4 @@
-//! One of many runs, as a sweep or a mesh keeps it, and the verdict on them all.
+//! One of many runs, as a sweep, a mesh or a comparison keeps it.
 
 use serde_json::Value;
 
@@ -34,14 +34,14 @@ impl Outcome {
         summary: None,
     };
 
-    /// Keeps the streams' figures, and drops what grows with the connections.
+    /// Keeps the streams' figures, and drops the per-connection and chart data to save memory.
     pub fn of(mut summary: Summary) -> Self {
         for stream in &mut summary.streams {
             stream.connections = Vec::new();
             stream.slowest = Vec::new();
             stream.tail = Vec::new();
             stream.histogram = None;
-            stream.timeline = TimeSlices::default();
+            stream.time_slices = TimeSlices::default();
         }
         let ending = match summary.status() {
             Some(RunStatus::Complete) | None => Ending::Complete,
@@ -56,7 +56,8 @@ impl Outcome {
         }
     }
 
-    /// The figures of part of a run would pass for the whole, so only a complete one gives any.
+    /// The summary, if the run completed. A partial run's figures would be mistaken for a whole
+    /// one's.
     pub fn complete(&self) -> Option<&Summary> {
         self.summary
             .as_deref()

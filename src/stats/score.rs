@@ -31,7 +31,7 @@ impl Judgement {
     }
 }
 
-/// Counts how many runs ended each way and missed a threshold, which decides the exit status.
+/// Counts the runs by how they ended, and their missed thresholds. These decide the exit status.
 #[derive(Default)]
 pub struct Score {
     endings: BTreeMap<Ending, u64>,

@@ -9,7 +9,7 @@ pub struct Spread {
 }
 
 impl Spread {
-    /// Nothing unless every repeat has a value, since the rest would not stand for them all.
+    /// `None` unless every repeat has a value, since the others would not represent them all.
     pub fn of(values: impl IntoIterator<Item = Option<f64>>) -> Option<Self> {
         let mut values: Vec<f64> = values.into_iter().collect::<Option<_>>()?;
         values.sort_by(f64::total_cmp);
@@ -22,7 +22,7 @@ impl Spread {
         })
     }
 
-    /// From the least to the most, as a share of the median: `4.2%`. One repeat has no spread.
+    /// The range as a share of the median: `4.2%`. Empty for a single repeat.
     pub fn percent_text(&self) -> String {
         match 100.0 * (self.max - self.min) / self.median.abs() {
             _ if self.repeats < 2 => String::new(),

@@ -141,7 +141,7 @@ impl Statistic {
         }
     }
 
-    /// Each stream that this selects, with the statistic's full name there.
+    /// Each stream that this selects, with the statistic fully qualified for that stream.
     pub fn select<'a>(&self, summary: &'a Summary) -> Vec<(Self, &'a Stream)> {
         let names_streams = self.side.is_some() || self.direction.is_some();
         let has_round_trips = summary
@@ -198,7 +198,7 @@ impl Statistic {
         }
     }
 
-    /// How far off the time behind the value can be for that reason, where that is known.
+    /// The clock bound, if the value compares two clocks and the bound is known.
     pub fn clock_bound_ns(&self, stream: &Stream) -> Option<i64> {
         stream
             .figures
@@ -206,7 +206,8 @@ impl Statistic {
             .filter(|_| self.spans_two_clocks(stream))
     }
 
-    /// How far below and above the value that bound lets the truth lie, in the value's unit.
+    /// How far below and above the value the true one can lie, given the clock bound. It is in the
+    /// value's unit.
     pub fn uncertainty(&self, stream: &Stream) -> [f64; 2] {
         let bound = self.clock_bound_ns(stream).unwrap_or(0) as f64;
         match (self.quantity, self.value(stream), stream.figures.window_ns) {
@@ -220,7 +221,7 @@ impl Statistic {
 }
 
 impl Statistic {
-    /// The stream that it names, if it names one.
+    /// The stream, if the statistic names both a side and a direction.
     pub(super) fn stream<'a>(&self, summary: &'a Summary) -> Option<&'a Stream> {
         summary.stream(self.side?, self.direction?)
     }
@@ -231,7 +232,8 @@ impl Statistic {
         Some((self.value(stream)?, self.clock_bound_ns(stream)))
     }
 
-    /// Every statistic of every stream, in the order that a message meets them.
+    /// Every statistic of every stream. The streams come in the order that a message passes through
+    /// them.
     pub fn all() -> impl Iterator<Item = Self> {
         let times = |&measure| {
             Aggregate::ALL
@@ -259,9 +261,9 @@ impl Statistic {
 /// Takes the first word if it is one of `T`'s names.
 fn take<T: ValueEnum>(words: &mut &[&str]) -> Option<T> {
     let (first, rest) = words.split_first()?;
-    T::from_str(first.trim().trim_end_matches("_ns"), true)
-        .ok()
-        .inspect(|_| *words = rest)
+    let value = T::from_str(first.trim().trim_end_matches("_ns"), true).ok()?;
+    *words = rest;
+    Some(value)
 }
 
 impl FromStr for Statistic {

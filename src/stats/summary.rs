@@ -13,7 +13,7 @@ use crate::trace::{RunInfo, RunStatus, Warning, WarningCode};
 pub const SCHEMA: u32 = 1;
 
 choice! {
-    /// Which of the run's messages the rows stand for.
+    /// How many of the run's messages have rows.
     Coverage {
         Whole = "whole",
         /// One in `plan.sample`.
@@ -42,7 +42,7 @@ pub struct Summary {
     #[serde(flatten)]
     pub info: Option<RunInfo>,
     pub coverage: Coverage,
-    /// What was found wanting in a saved trace.
+    /// Problems that were found in a saved trace.
     #[serde(default)]
     pub notices: Vec<Warning>,
     #[serde(default)]
@@ -50,7 +50,7 @@ pub struct Summary {
     pub streams: Vec<Stream>,
 }
 
-/// What a stream and each of its connections have in common.
+/// The figures that a stream and each of its connections have.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Figures {
     pub rows: u64,
@@ -104,12 +104,12 @@ pub struct Stream {
     pub worst_interval: Option<Interval>,
     pub standout: Option<Standout>,
     pub slowest: Vec<SlowMessage>,
-    /// Of the headline time.
+    /// The histogram of the headline time.
     pub histogram: Option<Bins>,
     pub connections: Vec<ConnectionFigures>,
     /// For charts, and not saved.
     #[serde(skip)]
-    pub timeline: TimeSlices,
+    pub time_slices: TimeSlices,
     /// For charts, and not saved: N, and the headline time that one message in N reaches.
     #[serde(skip)]
     pub tail: Vec<(f64, i64)>,
@@ -156,7 +156,8 @@ impl Summary {
             ))
             .help("use the version of cqtrace that wrote it"));
         }
-        // Flattening would take damaged facts for absent ones.
+        // With `flatten`, serde would treat a damaged `RunInfo` as absent, so it is checked
+        // separately.
         if envelope.status.is_some() || envelope.plan.is_some() {
             serde_json::from_str::<RunInfo>(text).map_err(damaged)?;
         }
@@ -173,7 +174,8 @@ impl Summary {
         self.info.as_ref().map(|info| info.status)
     }
 
-    /// Marks a complete run as failed or interrupted. A run that had already failed keeps its cause.
+    /// Marks a complete run as failed or interrupted. A run that had already failed keeps its
+    /// cause.
     pub fn fail_if_complete(&mut self, error: &Error) {
         if let Some(info) = &mut self.info
             && info.status == RunStatus::Complete
@@ -216,7 +218,8 @@ impl Summary {
         }
     }
 
-    /// The streams in the order that a message meets them: what the client sends, then what the server sends.
+    /// The streams in the order that a message passes through them: the client's sends and their
+    /// arrival, then the server's.
     pub fn streams_by_flow(&self) -> impl Iterator<Item = &Stream> {
         let flows = Side::ALL
             .iter()

@@ -50,17 +50,19 @@ impl Default for RowCounts {
 pub(super) struct RowTally {
     pub counts: RowCounts,
     histograms: [Histogram; Measure::ALL.len()],
-    /// With NIC timestamps, latency is also the time from post to completion. It is recorded once, here.
+    /// With NIC timestamps, latency equals the time from post to completion. To save time it is
+    /// recorded once, here, and `merge_nic_latency` adds it to both histograms.
     nic_latency: Histogram,
 }
 
-/// When a message was complete: by the NIC's stamp, or else by the poll's.
+/// When a message completed: the NIC's timestamp, or else the time of the poll.
 #[inline(always)]
 pub(super) fn done_ns(row: &Row) -> Option<i64> {
     row.completed_ns.or(row.polled_ns)
 }
 
-/// Cannot wrap: a run's times are far within 2^60 ns, and the reader refuses any that are not.
+/// `to - from`. It cannot wrap: a run's times are far below 2^60 ns, and the reader refuses any
+/// that are not.
 #[inline(always)]
 pub(super) fn between(from: Option<i64>, to: Option<i64>) -> Option<i64> {
     Some(to?.wrapping_sub(from?))
@@ -141,8 +143,8 @@ impl RowTally {
         }
     }
 
-    /// To be called after the last row and before any figure is read.
-    pub fn settle(&mut self) {
+    /// Must be called after the last row and before any figure is read.
+    pub fn merge_nic_latency(&mut self) {
         for measure in [Measure::Latency, Measure::PostToCompletion] {
             self.histograms[measure as usize].add(&self.nic_latency);
         }
@@ -159,7 +161,8 @@ impl RowTally {
             to.add(from);
             from.clear();
         }
-        let (from, to) = (std::mem::take(&mut self.counts), &mut whole.counts);
+        let from = std::mem::take(&mut self.counts);
+        let to = &mut whole.counts;
         to.rows += from.rows;
         to.messages += from.messages;
         to.bytes += from.bytes;
@@ -175,7 +178,7 @@ impl RowTally {
         to.has_gaps |= from.has_gaps;
     }
 
-    /// What any subset of the messages can tell: the times, but no counts.
+    /// The time distributions without the counts. These are valid for a sample too.
     pub fn times(&self) -> Figures {
         let distribution = |measure| self.histogram(measure).distribution();
         Figures {
@@ -207,8 +210,8 @@ impl RowTally {
         }
     }
 
-    /// From the first post to the last completion, unless a message lacks a time that could have moved either.
-    /// If the first post was held up by a stall, it starts when that was due.
+    /// From the first post to the last completion, unless a message lacks a time that could have
+    /// moved either. If the first post was held up by a stall, it starts when that was due.
     pub fn window(&self) -> Option<TimeWindow> {
         let RowCounts {
             first_scheduled,

@@ -61,7 +61,7 @@ pub struct Threshold {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     pub require: String,
-    /// In full, with its stream.
+    /// Fully qualified, with its side and direction.
     pub statistic: StatisticName,
     pub value: f64,
     pub clock_bound_ns: Option<i64>,
@@ -97,7 +97,7 @@ impl FromStr for Threshold {
     }
 }
 
-/// Whether a stream that lacks this statistic has gone unmeasured, rather than having no such thing.
+/// Whether the statistic applies to this stream, so that a missing value means it was not measured.
 fn should_have(summary: &Summary, statistic: &Statistic, stream: &Stream) -> bool {
     let every_stream_can = match statistic.quantity {
         Quantity::Time(Some(measure), _) => {
@@ -119,7 +119,7 @@ fn should_have(summary: &Summary, statistic: &Statistic, stream: &Stream) -> boo
 
 /// The error for missed thresholds, with advice if a clock bound had a part in one.
 pub(super) fn miss_error(findings: String, has_clock_bound: bool) -> Error {
-    const ON_ONE_CLOCK: &str = "a figure from two hosts' clocks must keep its limit anywhere in its clock bound; \
+    const ON_ONE_CLOCK: &str = "a figure from two hosts' clocks must meet its limit everywhere within its clock bound; \
         those from one have no bound, as in 'tx.p99' and 'tx.bits_per_second' or with --pattern pingpong";
     let miss = Error::new(ErrorKind::Threshold, findings);
     if has_clock_bound {
@@ -129,7 +129,7 @@ pub(super) fn miss_error(findings: String, has_clock_bound: bool) -> Error {
     }
 }
 
-/// Why a value that was measured cannot be taken at its word, if there is a reason.
+/// The reason, if any, why a measured value is too doubtful to judge.
 fn doubt(summary: &Summary, statistic: &Statistic, stream: &Stream, value: f64) -> Option<Error> {
     let warned = |code| {
         let warning = summary.warnings().find(|warning| warning.is(code))?;
@@ -151,7 +151,8 @@ fn doubt(summary: &Summary, statistic: &Statistic, stream: &Stream, value: f64) 
         statistic.quantity,
         Quantity::Time(Some(Measure::ScheduledLatency | Measure::PostDelay), _)
     );
-    // The server's times reach the timeline through the fit, which spreads a jump over the time between two probes.
+    // The server's times are converted by the clock fit, which spreads a clock jump over the time
+    // between two probes.
     let is_stretched =
         stream.side == Side::Server && !matches!(statistic.unit(), Unit::Count | Unit::Bytes);
     clocks
@@ -185,7 +186,7 @@ impl Threshold {
             if let Some(doubt) = doubt(summary, &statistic, stream, value) {
                 return Err(self.cannot_judge(&statistic, doubt));
             }
-            // A figure passes only if it would wherever in its clock bound the truth lies.
+            // A figure passes only if it meets the limit everywhere within its clock bound.
             let [below, above] = statistic.uncertainty(stream);
             let met = [value - below, value + above]
                 .iter()
@@ -236,7 +237,7 @@ impl Verdict {
 
 impl Summary {
     /// Judges the thresholds and keeps the verdicts. An error of kind `Threshold` means that all
-    /// could be judged and one was missed. The caller sees to it that the run was complete.
+    /// could be judged and one was missed. The caller must check that the run was complete.
     pub fn require(&mut self, thresholds: &[Threshold]) -> Result<()> {
         self.thresholds.clear();
         if self.coverage == Coverage::Partial && !thresholds.is_empty() {

@@ -1,4 +1,5 @@
-//! A stream over time, in fixed memory: slices that double in length whenever the run outgrows them.
+//! A stream over time, in fixed memory: slices that double in length whenever the run outgrows
+//! them.
 
 use super::histogram::{BUCKETS, bucket_of, bucket_range};
 
@@ -10,7 +11,7 @@ const BAND_WORDS: usize = (BUCKETS >> BAND_SHIFT).div_ceil(64);
 /// The `ok` messages that completed within one stretch of time.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Slice {
-    /// With the unsignalled messages that these completions vouched for.
+    /// Includes the unsignalled messages that these completions covered.
     pub messages: u64,
     pub bytes: u64,
     /// The greatest headline time, and its connection and `seq`.
@@ -36,24 +37,24 @@ impl Slice {
         self.longest_total_ns = self.longest_total_ns.max(Some(total_ns));
     }
 
-    fn absorb(&mut self, other: &Self) {
+    fn merge(&mut self, other: &Self) {
         self.messages += other.messages;
         self.bytes += other.bytes;
         self.slowest = self.slowest.max(other.slowest);
         self.longest_total_ns = self.longest_total_ns.max(other.longest_total_ns);
         self.timed += other.timed;
         self.sum += other.sum;
-        self.bands
-            .iter_mut()
-            .zip(other.bands)
-            .for_each(|(word, other)| *word |= other);
+        for (word, other) in self.bands.iter_mut().zip(other.bands) {
+            *word |= other;
+        }
     }
 
     pub fn mean_ns(&self) -> Option<f64> {
         (self.timed > 0).then(|| self.sum as f64 / self.timed as f64)
     }
 
-    /// Ascending ranges of headline time, each of which holds a message, and which together hold all.
+    /// Ascending ranges of headline time, each of which holds a message, and which together hold
+    /// all.
     pub fn bands(&self) -> impl Iterator<Item = (i64, i64)> {
         let occupied = (0..BUCKETS >> BAND_SHIFT)
             .filter(|band| self.bands[band / 64] & (1 << (band % 64)) != 0);
@@ -103,15 +104,16 @@ impl TimeSlices {
         while (last >> self.shift).abs_diff(first >> self.shift) >= SLICES as u64 {
             self.coarsen();
         }
-        // To the end of the last slice, so that its other messages need not come here.
-        (self.first_ns, self.last_ns) = (first, last | (self.slice_ns() - 1));
+        // Cover the whole last slice, so that its other messages do not take this slow path.
+        self.first_ns = first;
+        self.last_ns = last | (self.slice_ns() - 1);
     }
 
     /// Doubles the slices' length.
     fn coarsen(&mut self) {
         let mut ring = vec![Slice::default(); SLICES];
         for (start_ns, slice) in self.slices() {
-            ring[(start_ns >> (self.shift + 1)) as usize % SLICES].absorb(slice);
+            ring[(start_ns >> (self.shift + 1)) as usize % SLICES].merge(slice);
         }
         self.ring = ring;
         self.shift += 1;

@@ -1,4 +1,5 @@
-//! How a figure could have differed, had a paced run sent the messages that fell due and that it never sent.
+//! A paced run can end with messages that were due but never sent. This decides how they could have
+//! changed a figure.
 
 use super::{Aggregate, Comparison, Quantity, Statistic, Stream, Summary, Total};
 use crate::error::Error;
@@ -43,7 +44,7 @@ impl UnsentEffect {
         }
     }
 
-    /// Whether a comparison that holds might then not.
+    /// Whether sending those messages could have broken a comparison that holds.
     pub fn could_break(self, comparison: Comparison) -> bool {
         match self {
             Self::None => false,

@@ -1,4 +1,4 @@
-//! The stretch of time over which a throughput is measured.
+//! The time window over which a throughput is measured.
 
 use super::{Figures, Summary};
 use crate::plan::Direction;
@@ -39,7 +39,8 @@ impl TimeWindow {
 }
 
 impl Figures {
-    /// Works out the throughput, unless the window is empty or the clocks' error has swallowed it.
+    /// Computes the throughput. A window that is empty, or that clock error made negative, gives
+    /// none.
     pub(super) fn set_window(&mut self, window_ns: i64) {
         if window_ns > 0 {
             let per_second = |count: u64| count as f64 * 1e9 / window_ns as f64;
@@ -51,8 +52,9 @@ impl Figures {
 }
 
 impl Summary {
-    /// Corrects a timed run that release 0.1.0 saved. It ended each window at the last completion, which overstated the
-    /// throughput of a run that stalled until its end. Later summaries are left as they are.
+    /// Corrects a timed run that release 0.1.0 saved. It ended each window at the last completion,
+    /// which overstated the throughput of a run that stalled until its end. Later summaries are
+    /// left as they are.
     pub fn correct_timed_windows(&mut self) {
         let Some(info) = self
             .info

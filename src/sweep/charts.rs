@@ -1,4 +1,4 @@
-//! A sweep's curves: one parameter along the bottom, and a line for each combination of the others.
+//! A sweep's charts: one parameter on the x axis, and a line for each combination of the others.
 
 use super::medians::{Medians, common};
 use super::{Grid, Parameter, Scale};
@@ -7,7 +7,7 @@ use crate::output::html::{Axis, Point, Series, line_chart};
 use crate::stats::Spread;
 use crate::units::{Unit, format_nanos};
 
-/// As many as there are colours.
+/// One for each colour of the palette.
 const MAX_LINES_IN_A_CHART: usize = 8;
 const MAX_GROUPS: usize = 12;
 
@@ -24,7 +24,7 @@ const FIGURES: [SweepFigure; 4] = [
 
 struct ChartLine {
     name: String,
-    /// Each point, after which of the bottom parameter's values it has.
+    /// For each of the line's points: the index of its x value, and its number in the grid.
     points: Vec<(usize, usize)>,
 }
 

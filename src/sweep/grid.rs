@@ -5,10 +5,10 @@ use serde::{Deserialize, Serialize};
 use super::Scale;
 use crate::error::{Error, Result};
 
-/// Points times repeats. Every run's figures are held in memory, and each has a file.
+/// The limit on points times repeats. Every run's figures are held in memory, and each has a file.
 pub const MAX_RUNS: usize = 10_000;
 
-/// A flag that was given.
+/// A workload flag that was given, with its values.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Parameter {
     /// Its key in a plan, such as `rx_depth` or `duration_ns`.
@@ -35,13 +35,13 @@ impl Parameter {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grid {
-    /// From one point to the next, the last changes first.
+    /// The last parameter varies fastest from one point to the next.
     pub parameters: Vec<Parameter>,
     pub repeats: usize,
 }
 
 impl Grid {
-    /// Comes before anything that is in proportion to the points.
+    /// Checks the number of runs. Call it before allocating anything for each point.
     pub fn check(&self) -> Result<()> {
         let points: f64 = self
             .parameters
@@ -82,7 +82,7 @@ impl Grid {
         })
     }
 
-    /// The same, for the parameters that have several values.
+    /// [`Grid::at`] for only the parameters that have several values.
     pub fn varying_at(&self, point: usize) -> impl Iterator<Item = (&Parameter, usize)> {
         self.at(point)
             .filter(|(parameter, _)| parameter.values.len() > 1)

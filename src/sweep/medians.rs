@@ -3,9 +3,9 @@
 use crate::output::SummaryCsv;
 use crate::stats::{KeyFigures, LatencyFigures, Outcome, Spread, sources_name};
 
-/// One point, over its complete repeats.
+/// The median and range of each figure.
 pub(super) struct Medians {
-    /// Which time `p50`, `p99` and `max` are of.
+    /// The name of the latency that `p50`, `p99` and `max` describe.
     pub time: String,
     pub timestamps: String,
     pub p50: Option<Spread>,
@@ -24,7 +24,7 @@ impl Medians {
             .filter_map(|run| Some(KeyFigures::of(run.complete()?, trust_one_way)))
             .collect();
         let kind = |run: &KeyFigures| (run.sources, run.times.map(|times| times.latency));
-        // Times of different events have no median.
+        // Latencies of different kinds or timestamp sources cannot share a median.
         let is_alike = runs.iter().all(|run| kind(run) == kind(&runs[0]));
         let times = || runs.iter().map(|run| run.times.filter(|_| is_alike));
         let time = |of: fn(LatencyFigures) -> f64| Spread::of(times().map(|times| times.map(of)));
@@ -52,7 +52,7 @@ impl Medians {
     }
 }
 
-/// What all points that have one agree on, if they do.
+/// The text that all points share, if they do. Points where it is empty are ignored.
 pub(super) fn common(medians: &[Medians], of: fn(&Medians) -> &str) -> Option<&str> {
     let mut all = medians.iter().map(of).filter(|text| !text.is_empty());
     all.next().filter(|&first| all.all(|other| other == first))

@@ -67,7 +67,7 @@ fn point_cells(grid: &Grid, point: usize) -> impl Iterator<Item = String> {
     )
 }
 
-/// The points, and those that no device could run.
+/// `--dry-run`'s list of the points, with the reason beside any that no device could run.
 pub fn dry_run_text(grid: &Grid, requests: &[Request]) -> String {
     let mut table = point_table(grid, &["unsupported"]);
     table.word_columns += 1;
@@ -101,7 +101,7 @@ impl SweepResults {
         self.points.iter().flatten().filter_map(Outcome::complete)
     }
 
-    /// One choice for all points, or a curve would jump from one kind of time to another.
+    /// Decided once for all points, or a curve would jump from one kind of latency to another.
     pub(super) fn trusts_one_way(&self) -> bool {
         !self.complete().any(HeadlineLatency::doubts_one_way)
     }

@@ -17,7 +17,8 @@ use crate::stats::{Coverage, Ending, Outcome, SCHEMA, Summary, Threshold};
 use crate::trace::{RunInfo, RunStatus};
 use crate::units::format_duration;
 
-/// After this many runs in a row without a server, the rest would only wait out their timeouts.
+/// The sweep stops after this many runs in a row fail to reach the server, since the rest would
+/// only wait for their timeouts.
 const MAX_UNREACHED: u32 = 3;
 
 pub struct Sweep {
@@ -38,7 +39,7 @@ fn is_unreached(outcome: &Outcome) -> bool {
     outcome.ending == Ending::Failed && info.is_some_and(|info| info.server.is_none())
 }
 
-/// The whole sweep's bar, which each run keeps moving.
+/// The progress bar of the whole sweep. Each run's progress redraws it.
 struct SweepProgress {
     bar: ProgressDisplay,
     done: u64,
@@ -71,7 +72,7 @@ impl Sweep {
         }
     }
 
-    /// However it ends, the folder's CSV and page say what is done.
+    /// Runs the sweep. The folder's CSV and page are written even if it stops early.
     pub fn run(&self, folder: &Path) -> Result<()> {
         let mut store = SweepFolder::open(
             folder,
@@ -153,7 +154,8 @@ impl Sweep {
                     &self.thresholds,
                     &store.folder.join(SUMMARY_CSV),
                 )?;
-                // Rewriting thousands of rows after every short run would take longer than the runs.
+                // Rewriting thousands of rows after every short run would take longer than the
+                // runs.
                 csv_due = Instant::now()
                     + 10 * writing.elapsed().saturating_sub(Duration::from_millis(50));
             }
@@ -164,7 +166,8 @@ impl Sweep {
             .map_err(|error| error.help(resume))
     }
 
-    /// Also says whether the point is unsupported. It fails only for what would fail every point.
+    /// Makes one run. A failed run is returned as a summary; only what would fail every point is an
+    /// error.
     fn measure(
         &self,
         store: &mut SweepFolder,
@@ -208,10 +211,12 @@ impl Sweep {
             });
         }
         if summary.status() == Some(RunStatus::Complete) {
-            // This only puts the verdicts in the run's JSON. All runs are judged together at the end.
+            // This only puts the verdicts in the run's JSON. All runs are judged together at the
+            // end.
             let _ = summary.require(&self.thresholds);
         }
-        // A server that is full turns a client away before it has seen the point.
+        // A full server refuses a client before it has seen the plan, which does not make the point
+        // unsupported.
         let is_refused = trace
             .error
             .as_ref()

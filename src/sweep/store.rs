@@ -1,4 +1,5 @@
-//! A sweep's folder. `sweep.json` says what the sweep is, and a run is done once its JSON is in `runs/`.
+//! A sweep's folder. `sweep.json` says what the sweep is, and a run is done once its JSON is in
+//! `runs/`.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -19,9 +20,9 @@ const RUNS: &str = "runs";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SweepManifest {
     format: u32,
-    /// Each run's JSON has it too, so that one from another sweep is noticed.
+    /// A random id. Each run's JSON has it too, so that a run from another sweep is noticed.
     id: String,
-    /// All else that must be the same for runs to belong together.
+    /// What must be the same, besides the grid, for runs to belong to one sweep.
     pub setting: SweepSetting,
     #[serde(flatten)]
     pub grid: Grid,
@@ -185,7 +186,7 @@ pub struct SweepFolder {
     _lock: Option<Flock<File>>,
 }
 
-/// The kernel lets go of it however this process ends.
+/// Locks the folder with `flock`, which the kernel releases however this process ends.
 fn lock(folder: &Path) -> Result<Option<Flock<File>>> {
     let path = folder.join(".lock");
     let file = File::options().append(true).create(true).open(&path);
@@ -210,7 +211,7 @@ fn lock(folder: &Path) -> Result<Option<Flock<File>>> {
 }
 
 impl SweepFolder {
-    /// Starts this sweep in the folder, or takes it up where it stopped.
+    /// Starts this sweep in the folder, or resumes it.
     pub fn open(folder: &Path, manifest: SweepManifest) -> Result<Self> {
         folder::check_unused(folder, SWEEP_JSON)?;
         folder::create(folder)?;
@@ -294,7 +295,8 @@ impl SweepFolder {
             sweep,
         })?;
         file.commit()?;
-        // So that the name outlives a crash of the host too. Some file systems cannot sync a folder.
+        // Sync the folder, so that the new file survives a crash of the host. Some file systems
+        // cannot.
         let _ = File::open(self.folder.join(RUNS)).and_then(|runs| runs.sync_all());
         let outcome = &mut self.results.points[run.0][run.1];
         *outcome = measured.into_outcome();

@@ -88,7 +88,8 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
     csv.commit()
 }
 
-/// The plan that ran. Without one, only the flags that were given are known.
+/// The plan's values for each of `keys`. If the run did not complete, only the flags that were
+/// given are known.
 fn settings(
     results: &SweepResults,
     point: usize,

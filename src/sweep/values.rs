@@ -8,7 +8,7 @@ use crate::units::{
     parse_size,
 };
 
-/// What a flag's values are. Numbers are held as whole ones, so that steps add up exactly.
+/// The kind of a flag's values. Numbers are held as integers, so that steps add up exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Scale {
@@ -29,7 +29,7 @@ impl Scale {
             .ok_or_else(|| "that rate is out of range".into())
     }
 
-    /// A held number as files have it.
+    /// An integer from [`expand`], as the plan and `sweep.json` write it.
     pub fn plain(self, number: u64) -> String {
         if self == Self::Rate {
             (number as f64 / 1e6).to_string()
@@ -38,7 +38,7 @@ impl Scale {
         }
     }
 
-    /// A value from a file, for reading. It is never rounded, so that no two look alike.
+    /// A value for display. It is never rounded, so that no two values look alike.
     pub fn label(self, value: &str) -> String {
         match (self, value.parse::<u64>()) {
             (Self::Bytes, Ok(bytes)) => format_exact_size(bytes),
@@ -113,7 +113,7 @@ pub fn expand(text: &str, read: ValueParser) -> Result<Vec<u64>, String> {
     Ok(numbers)
 }
 
-/// The text as sizes, counts, times and rates: the entry point for fuzzing.
+/// Expands the text as sizes, counts, times and rates. This is the entry point for fuzzing.
 pub fn expand_every_way(text: &str) -> [Result<Vec<u64>, String>; 4] {
     [
         expand(text, &parse_size),

@@ -301,7 +301,8 @@ fn is_requested_wc_field(info: &RunInfo, column: Column) -> bool {
     matches!(column, Column::Wc(field) if info.plan.wc_fields.contains(&field))
 }
 
-/// The reader starts each row with a blank batch, which is kept only if all three parts have values.
+/// The reader starts each row with a blank batch, which is kept only if all three parts have
+/// values.
 fn set_batch_part<T>(row: &mut Row, value: Option<T>, part: fn(&mut Batch) -> &mut T) {
     match (&mut row.batch, value) {
         (Some(batch), Some(value)) => *part(batch) = value,

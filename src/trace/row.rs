@@ -7,7 +7,7 @@ use crate::trace::WcStatus;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Status {
     Ok,
-    /// Sent without a completion of its own; a later one showed that it was done.
+    /// Sent without a completion of its own. A later completion showed that it was done.
     Unsignalled,
     Lost,
     Duplicate,
@@ -64,7 +64,7 @@ pub struct Batch {
     pub size: u32,
 }
 
-/// The completion's own fields, as far as they were asked for, offered and valid.
+/// The work completion's fields that were requested, are supported by the device, and are valid.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WcValues {
     present: u16,

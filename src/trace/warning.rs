@@ -1,4 +1,4 @@
-//! Things that spoil a measurement without failing it.
+//! Warnings: conditions that spoil a measurement without failing it.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,8 @@ use crate::choice::choice;
 use crate::plan::{Side, Timestamps};
 use crate::units::format_nanos;
 
-/// As saved: `code` is stable for scripts, the texts are for people.
+/// A warning as the JSON has it. `code` is stable, for scripts, and the texts are for people. The
+/// code is a string because a file from a later release may have one that [`WarningCode`] lacks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Warning {
     pub code: String,
@@ -55,7 +56,7 @@ impl Warning {
     }
 }
 
-/// Each names its remedy.
+/// A problem that was found while measuring. `to_warning` gives its message and remedy.
 #[derive(Clone, Debug, PartialEq)]
 pub enum WarningKind {
     SoftwareDevice {

@@ -37,7 +37,7 @@ fn a_trace_and_its_json_alone_both_give_the_runs_summary() {
 }
 
 #[test]
-fn without_its_json_a_trace_has_the_same_figures_and_no_invented_facts() {
+fn without_its_json_a_trace_has_the_same_figures_and_nothing_invented() {
     let folder = folder_with_trace(500);
     let mut original = report(folder.path(), &["t.csv", "--json", "-"]).json();
     let trace = File::open(folder.path().join("t.csv")).unwrap();

@@ -1,4 +1,4 @@
-//! Files appear whole or not at all, and one export's failure is its own.
+//! Files appear whole or not at all, and one export's failure does not stop the others.
 
 use std::fs;
 use std::io::Read;

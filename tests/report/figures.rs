@@ -362,11 +362,11 @@ fn the_json_follows_the_published_schema() {
     uneven.rows[..50]
         .iter_mut()
         .for_each(|row| row.latency_ns = Some(1_000_000));
-    let mut stillborn = Run {
+    let mut never_started = Run {
         info: RunInfo::new(plan(1, 1), 0),
         rows: Vec::new(),
     };
-    stillborn
+    never_started
         .info
         .mark_failed(&cqtrace::internals::Error::failed("nobody listens"));
     let without_info = Summary {
@@ -374,7 +374,12 @@ fn the_json_follows_the_published_schema() {
         ..full.clone()
     };
 
-    for summary in [full, uneven.summary(), stillborn.summary(), without_info] {
+    for summary in [
+        full,
+        uneven.summary(),
+        never_started.summary(),
+        without_info,
+    ] {
         let mut json = serde_json::to_value(&summary).unwrap();
         let flaws: Vec<_> = schema
             .iter_errors(&json)

@@ -56,7 +56,7 @@ fn a_lone_message_keeps_its_own_mark_beneath_a_slower_one() {
     (run.rows[2000].latency_ns, run.rows[2001].latency_ns) = (Some(1_000_000), Some(90_000_000));
     let summary = run.summary();
     let bands = summary.streams[0]
-        .timeline
+        .time_slices
         .slices()
         .flat_map(|(_, slice)| slice.bands());
     // An eighth of the octaves from 2^19 and from 2^26.

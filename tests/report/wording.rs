@@ -53,7 +53,7 @@ fn the_usual_summary_fits_a_screen() {
 }
 
 #[test]
-fn one_way_latency_leads_only_if_the_clocks_allow() {
+fn one_way_latency_is_the_headline_only_if_the_clocks_allow() {
     let mut run = Run::new(plan(1, 100));
     let line = first_latency_line(&run);
     assert!(

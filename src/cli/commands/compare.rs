@@ -27,7 +27,7 @@ pub struct CompareArgs {
     #[arg(value_hint = ValueHint::AnyPath)]
     old: PathBuf,
 
-    /// The same, measured again
+    /// The new measurement, in any of those forms
     #[arg(value_hint = ValueHint::AnyPath)]
     new: PathBuf,
 
@@ -39,7 +39,8 @@ pub struct CompareArgs {
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     csv: Option<PathBuf>,
 
-    /// Exit with status 3 unless a change ('p99<+10%') or a new value ('p99<20us') keeps its limit; can be repeated
+    /// Exit with status 3 unless a change ('p99<+10%') or a new value ('p99<20us') meets its limit;
+    /// can be repeated
     #[arg(long, value_name = "EXPR")]
     require: Vec<String>,
 }
@@ -71,7 +72,8 @@ impl ComparedInput {
         }
     }
 
-    /// Each point's runs, under its values of these settings: as they were given, or else as they ran.
+    /// Each point's runs, named by the point's values of `settings`. A value is taken from the
+    /// sweep's flags, or else from the plan that ran.
     fn points(&self, settings: &BTreeMap<&str, (String, Scale)>) -> Vec<(String, &[Outcome])> {
         let all: Vec<&[Outcome]> = match self {
             Self::Run(run) => vec![std::slice::from_ref(run)],

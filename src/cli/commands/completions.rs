@@ -23,7 +23,8 @@ pub struct CompletionsArgs {
 
 impl CompletionsArgs {
     pub fn run(self, cli: Command) -> Result<()> {
-        // The generator would offer hidden commands, and panics if it cannot write.
+        // clap's generator would offer hidden commands, so those are removed. It panics if it
+        // cannot write, so it writes to memory.
         let shown = cli
             .get_subcommands()
             .filter(|command| !command.is_hide_set())
@@ -39,7 +40,7 @@ impl CompletionsArgs {
 
 #[derive(Args, Debug)]
 pub struct ManPagesArgs {
-    /// The folder for them, which is created if need be
+    /// The folder to write them in, which is created if necessary
     folder: PathBuf,
 }
 

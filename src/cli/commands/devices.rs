@@ -38,7 +38,7 @@ impl DevicesArgs {
         {
             print(&survey_text(&survey))?;
         }
-        // The survey has said why.
+        // The survey's list of problems has already explained the failure.
         if survey.has_usable_port() {
             Ok(())
         } else {

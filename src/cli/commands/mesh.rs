@@ -50,7 +50,7 @@ pub struct MeshArgs {
     #[arg(long, value_name = "N", requires = "ranks", help_heading = "Mesh")]
     rank: Option<usize>,
 
-    /// How many there are, without a launcher
+    /// The number of ranks, without a launcher
     #[arg(long, value_name = "N", requires = "rank", help_heading = "Mesh")]
     ranks: Option<usize>,
 

@@ -18,7 +18,8 @@ Examples:
 #[derive(Args, Debug)]
 #[command(after_help = EXAMPLES)]
 pub struct ReportArgs {
-    /// A trace from --csv, in any row order, a summary from --json, or the folder of a sweep or a mesh; - is standard input
+    /// A trace from --csv, in any row order, a summary from --json, or the folder of a sweep or a
+    /// mesh; - is standard input
     #[arg(value_name = "TRACE_OR_DIR", value_hint = ValueHint::AnyPath)]
     input: PathBuf,
 

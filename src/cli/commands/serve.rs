@@ -81,12 +81,13 @@ impl ServeArgs {
             spool: self.max_spool.unwrap_or(defaults.spool),
             time: self.max_time.unwrap_or(defaults.time),
         };
-        let (host, stop) = (self.host.settings()?, Interrupt::from_signals()?);
+        let host = self.host.settings()?;
+        let stop = Interrupt::from_signals()?;
         let chosen = self.host.local().addresses(Plan::default().timeout())?;
         let mut addresses = chosen.clone();
-        addresses
-            .iter_mut()
-            .for_each(|address| address.set_port(self.port));
+        for address in &mut addresses {
+            address.set_port(self.port);
+        }
         if addresses.is_empty() {
             addresses = ServerSettings::everywhere(self.port);
         }
@@ -103,9 +104,10 @@ impl ServeArgs {
                 || chosen.contains(&local.address)
         };
         let all = LocalAddress::all()?;
-        // Listing them has opened their devices.
-        all.iter()
-            .for_each(|local| server.watch_device_at(local.address));
+        // Listing the addresses opened their devices, so the server must watch those devices.
+        for local in &all {
+            server.watch_device_at(local.address);
+        }
         let known: Vec<String> = all
             .iter()
             .filter(is_served)
@@ -119,7 +121,7 @@ impl ServeArgs {
         let logger = Logger::start()?;
         logger.add(format!("listening on port {}: {places}", server.port()));
         let outcome = server.serve(&stop, &|served| logger.add(line(served)));
-        // Where the log has stalled, so would the error.
+        // If nobody reads standard error, printing the error would block too.
         if logger.finish(STOP_TIMEOUT) {
             outcome
         } else {

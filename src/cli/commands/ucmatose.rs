@@ -1,4 +1,4 @@
-//! `cqtrace ucmatose`, and all that `cqtrace udaddy` shares with it.
+//! `cqtrace ucmatose`, and the flags and code that `cqtrace udaddy` shares with it.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -25,7 +25,7 @@ Examples:
   cqtrace ucmatose -c 4 -C 1000                          The server
   cqtrace ucmatose -s node1 -c 4 -C 1000 --csv t.csv     The client, saving its own end's messages";
 
-/// The originals match the start of a word, in either case.
+/// rdma-core's tools match the start of a flag's value, and ignore case.
 pub(super) fn starts_with(word: &str, start: &str) -> bool {
     word.to_ascii_lowercase().starts_with(start)
 }
@@ -165,7 +165,8 @@ impl SharedArgs {
     }
 
     fn open_outputs(&self) -> Result<Outputs> {
-        // `--print` is left out here, since its format depends on whether the NIC's timestamps work.
+        // `--print` is left out here, since its format depends on whether the NIC's timestamps
+        // work.
         let mut args = self.export.clone();
         args.paths = args.paths.without(&aligned::FORMAT);
         let mut outputs = args.open()?;
@@ -195,7 +196,7 @@ impl SharedArgs {
         let outputs = ready.map_err(with_original_status)?;
         let interrupt = Interrupt::from_signals()?;
         let stdout_is_taken = outputs.exports.takes_stdout();
-        // The other end still needs this one when nobody reads its progress.
+        // A failure to print is ignored, so that the peer can still finish its run.
         let mut say = |line: &str| {
             if stdout_is_taken {
                 log(line)

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::output::log;
 use crate::sys::{RDMA_PS_IPOIB, RDMA_PS_UDP};
 
-/// The original has no flag for it.
+/// rdma-core's udaddy always uses this port.
 const PORT: u16 = 7174;
 
 const EXAMPLES: &str = "\

@@ -40,7 +40,8 @@ pub fn check_unused(folder: &Path, manifest: &str) -> Result<()> {
         "ranks",
     ];
     match results.into_iter().find(|name| folder.join(name).exists()) {
-        // In this order, since another rank may be making the manifest and then the rest.
+        // The manifest is checked last, since another rank may be creating it and then the other
+        // files.
         Some(found) if !folder.join(manifest).exists() => Err(Error::usage(format!(
             "{} already has a {found} from something else",
             folder.display()

@@ -29,7 +29,7 @@ pub fn write_error(name: &str, cause: &io::Error) -> Error {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => error.help("create its folder first"),
         io::ErrorKind::IsADirectory => error.help("name a file, not a folder"),
         io::ErrorKind::TimedOut => error.help("start the program that reads it first"),
-        io::ErrorKind::WouldBlock => error.help("write to a file, or let its reader go on"),
+        io::ErrorKind::WouldBlock => error.help("write to a file, or resume the program that reads it"),
         _ => error.help("choose a file and a folder that you can write to"),
     }
 }
@@ -48,8 +48,8 @@ fn descriptor_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-/// A file beside the target. Where the file system allows, it has no name, so that not even a
-/// killed process leaves it behind.
+/// Creates a temporary file beside the target. Where the file system supports `O_TMPFILE` it has no
+/// name, so that not even a killed process leaves it behind.
 fn create_beside(target: &Path) -> io::Result<(File, Option<TempPath>)> {
     let nameless = OpenOptions::new()
         .write(true)
@@ -69,7 +69,8 @@ fn create_beside(target: &Path) -> io::Result<(File, Option<TempPath>)> {
     match fs::metadata(target) {
         Ok(earlier) => {
             access(target, AccessFlags::W_OK)?;
-            // Only root can give a file away, and some file systems have no modes.
+            // These may fail: only root can change a file's owner, and some file systems have no
+            // modes.
             let _ = fchown(&file, Some(earlier.uid()), Some(earlier.gid()));
             let _ = file.set_permissions(Permissions::from_mode(earlier.mode() & 0o777));
         }
@@ -94,7 +95,7 @@ pub struct OutputFile {
     destination: OutputTarget,
     file: Option<File>,
     temporary: Option<TempPath>,
-    /// Compresses into memory, from where each write moves it on.
+    /// Compresses into a buffer, which each write empties into the file.
     gzip: Option<GzEncoder<Vec<u8>>>,
     /// Bytes appended since the kernel was last told to write them out.
     bytes_since_writeback: usize,
@@ -111,7 +112,8 @@ impl OutputFile {
         };
         let destination = OutputTarget::of(path).map_err(|cause| write_error(&name, &cause))?;
         let (file, temporary) = open(&destination).map_err(|cause| write_error(&name, &cause))?;
-        // A file with a name would outlive a kill during the run, so it is made again when it is needed.
+        // A named temporary file would be left behind by a kill during the run, so it is removed
+        // now and created again at the first write.
         let file = temporary.is_none().then_some(file);
         let compressed = path
             .extension()
@@ -135,8 +137,8 @@ impl OutputFile {
         file.commit()
     }
 
-    /// Whether this is standard output, and its reader has seen enough, as `head` does. That is no failure, and must
-    /// not stand in for a verdict either, so the rest is just dropped.
+    /// Whether this is standard output and its reader has closed it, as `head` does. That is not a
+    /// failure and must not change the exit status, so later writes are dropped.
     pub fn reader_has_closed(&self) -> bool {
         self.reader_has_closed
     }
@@ -159,7 +161,8 @@ impl OutputFile {
             .map_err(|cause| write_error(&self.name, &cause))?;
         self.bytes_since_writeback += bytes.len();
         if let (Some(file), WRITEBACK_BYTES..) = (&self.file, self.bytes_since_writeback) {
-            // Starts the disk now, or all of a large trace would wait for `seal`. It is only advice.
+            // Starts writeback now, or `seal` would wait for all of a large trace. It is only
+            // advice, so a failure is ignored.
             let _ = posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
             self.bytes_since_writeback = 0;
         }
@@ -188,7 +191,8 @@ impl OutputFile {
         Ok(self.file.insert(file))
     }
 
-    /// Does all that a full disk can make fail, so that two files can then be committed together.
+    /// Finishes every step that a full disk can make fail, so that two files can then be committed
+    /// together.
     pub fn seal(&mut self) -> Result<()> {
         self.try_seal()
             .map_err(|cause| write_error(&self.name, &cause))
@@ -224,7 +228,8 @@ impl OutputFile {
                 AtFlags::AT_SYMLINK_FOLLOW,
             )?)
         };
-        // A link cannot replace a file, so it gets a name of its own for a moment.
+        // `linkat` cannot replace a file, so the new one is linked under a temporary name and then
+        // renamed.
         let temporary = match self.temporary.take() {
             Some(temporary) => temporary,
             None => temporary_name()

@@ -1,4 +1,5 @@
-//! Pipes and devices. They are written without blocking, so that a stalled reader cannot hold up Ctrl-C.
+//! Pipes and devices. They are written without blocking, so that a stalled reader cannot hold up
+//! Ctrl-C.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
@@ -12,7 +13,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use crate::os::{STOP_TIMEOUT, check_signals};
 
 /// How long a named pipe may go without a reader.
-const READER_WAIT: Duration = Duration::from_secs(10);
+const READER_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn try_open(path: &Path) -> io::Result<File> {
     OpenOptions::new()
@@ -22,7 +23,7 @@ fn try_open(path: &Path) -> io::Result<File> {
 }
 
 pub(super) fn open(path: &Path) -> io::Result<File> {
-    let deadline = Instant::now() + READER_WAIT;
+    let deadline = Instant::now() + READER_TIMEOUT;
     loop {
         match try_open(path) {
             Err(cause)
@@ -43,7 +44,8 @@ pub(super) fn open(path: &Path) -> io::Result<File> {
     }
 }
 
-/// A pipe is opened again where that is allowed, since the inherited descriptor's flags are other processes' too.
+/// Standard output. A pipe is reopened if possible, since setting `O_NONBLOCK` on the inherited
+/// descriptor would affect the other processes that share it.
 pub(super) fn stdout() -> io::Result<File> {
     let inherited = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let reopened = inherited
@@ -54,25 +56,29 @@ pub(super) fn stdout() -> io::Result<File> {
     Ok(reopened.flatten().unwrap_or(inherited))
 }
 
-/// Waits for a reader as long as it likes, as a pager needs, until a signal asks the process to stop.
+/// Waits for a slow reader, such as a pager, without limit, unless a signal asks the process to
+/// stop.
 pub(super) fn write_all(file: &mut File, mut bytes: &[u8]) -> io::Result<()> {
-    let mut moved = Instant::now();
+    let mut last_write = Instant::now();
     while !bytes.is_empty() {
         match file.write(bytes) {
             Ok(0) => return Err(ErrorKind::WriteZero.into()),
-            Ok(written) => (bytes, moved) = (&bytes[written..], Instant::now()),
+            Ok(written) => {
+                bytes = &bytes[written..];
+                last_write = Instant::now();
+            }
             Err(cause)
                 if !matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
             {
                 return Err(cause);
             }
-            Err(_) if check_signals().is_err() && moved.elapsed() > STOP_TIMEOUT => {
+            Err(_) if check_signals().is_err() && last_write.elapsed() > STOP_TIMEOUT => {
                 return Err(io::Error::new(
                     ErrorKind::WouldBlock,
                     "its reader has stalled",
                 ));
             }
-            // The next write meets whatever made this fail.
+            // If `poll` fails, the next write reports the cause.
             Err(_) => drop(poll(
                 &mut [PollFd::new(file.as_fd(), PollFlags::POLLOUT)],
                 100u8,

@@ -9,13 +9,14 @@ use std::path::{Path, PathBuf};
 /// Linux's own limit on symbolic links in one path.
 const MAX_LINKS: usize = 40;
 
-/// Where a path leads.
+/// What an output path refers to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum OutputTarget {
     Stdout,
-    /// A pipe, a device or an inherited descriptor, which can only be written as it is.
+    /// A pipe, a device or an inherited descriptor, which is written directly and cannot be
+    /// replaced.
     Stream(PathBuf),
-    /// With no symbolic link left in it.
+    /// A regular file, with all symbolic links in its path resolved.
     Regular(PathBuf),
 }
 

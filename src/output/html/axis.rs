@@ -15,7 +15,7 @@ pub struct Axis {
 }
 
 impl Axis {
-    /// From zero, or from the least value if that is below zero.
+    /// Starts at zero, or at the minimum if that is negative.
     pub fn linear(label: &str, unit: Unit) -> Self {
         Self {
             label: label.to_owned(),
@@ -36,7 +36,8 @@ impl Axis {
         }
     }
 
-    /// Puts the ticks at these ascending values, as far as there is room, in place of round numbers.
+    /// Puts the ticks at these ascending values, as far as there is room, in place of round
+    /// numbers.
     #[must_use]
     pub fn with_ticks(self, ticks: Vec<(f64, String)>) -> Self {
         Self {
@@ -54,7 +55,8 @@ impl Axis {
     #[must_use]
     pub fn holding(mut self, values: impl IntoIterator<Item = f64>) -> Self {
         for value in values.into_iter().filter(|value| value.is_finite()) {
-            (self.low, self.high) = (self.low.min(value), self.high.max(value));
+            self.low = self.low.min(value);
+            self.high = self.high.max(value);
         }
         self
     }
@@ -73,23 +75,25 @@ impl Axis {
         (-self.low / 10.0).max(self.high / 1e6).max(1.0)
     }
 
-    fn warp(&self, value: f64) -> f64 {
-        match self.is_log {
-            false => value,
-            true if self.low > 0.0 => value.ln(),
-            true => (value / self.linear_within()).asinh(),
+    fn transform(&self, value: f64) -> f64 {
+        if !self.is_log {
+            value
+        } else if self.low > 0.0 {
+            value.ln()
+        } else {
+            (value / self.linear_within()).asinh()
         }
     }
 
-    /// From 0 to 1, with a little room at the ends.
+    /// A value's position on the axis, from 0 to 1, with a small margin at the ends.
     pub(super) fn place(&self, value: f64) -> f64 {
-        let (low, high) = (self.warp(self.low), self.warp(self.high));
+        let (low, high) = (self.transform(self.low), self.transform(self.high));
         let margin = if self.is_log || self.low < 0.0 {
             0.03
         } else {
             0.0
         };
-        let place = margin + (0.97 - margin) * (self.warp(value) - low) / (high - low);
+        let place = margin + (0.97 - margin) * (self.transform(value) - low) / (high - low);
         if place.is_finite() { place } else { margin }
     }
 
@@ -137,7 +141,7 @@ impl Axis {
         }
     }
 
-    /// The ticks' places and labels, at least `spacing` apart.
+    /// The ticks' positions and labels, at least `spacing` apart.
     pub(super) fn ticks(&self, spacing: f64) -> Vec<(f64, String)> {
         let round = || {
             self.round_ticks()
@@ -191,10 +195,8 @@ mod tests {
 
     #[test]
     fn ticks_are_round_and_have_units() {
-        let (linear, log) = (
-            Axis::linear("", Unit::Nanoseconds),
-            Axis::log("", Unit::Nanoseconds),
-        );
+        let linear = Axis::linear("", Unit::Nanoseconds);
+        let log = Axis::log("", Unit::Nanoseconds);
         assert_eq!(
             labels(linear, [5.0, 2.1e6]),
             ["0 ns", "500 us", "1 ms", "1.5 ms", "2 ms"]

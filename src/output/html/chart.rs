@@ -8,14 +8,14 @@ const LEFT: f64 = 88.0;
 const RIGHT: f64 = WIDTH - 16.0;
 const TOP: f64 = 22.0;
 const BOTTOM: f64 = HEIGHT - 40.0;
-/// As many as page.css has.
+/// The number of colours that page.css defines.
 const COLOURS: usize = 8;
 
 #[derive(Clone, Debug, Default)]
 pub struct Point {
     pub x: f64,
     pub y: f64,
-    /// The least and greatest `y`, drawn as a whisker.
+    /// The minimum and maximum `y`, drawn as a whisker.
     pub spread: Option<(f64, f64)>,
     /// What to show on hover, in place of the two values.
     pub hover: Option<String>,
@@ -34,12 +34,12 @@ impl Point {
 #[derive(Clone, Debug, Default)]
 pub struct Series {
     pub name: String,
-    /// Any number; series with the same one look alike.
+    /// An index into the palette, which wraps around.
     pub colour: usize,
     pub points: Vec<Point>,
 }
 
-/// A `<figure>`, for `Page::charts`.
+/// A chart with its title and legend, as a `<figure>` for `Block::Charts`.
 pub(super) fn figure(title: &str, legend: &[(usize, &str)], height: f64, body: &str) -> String {
     let key = |&(colour, name): &(usize, &str)| {
         format!(
@@ -48,7 +48,8 @@ pub(super) fn figure(title: &str, legend: &[(usize, &str)], height: f64, body: &
             escape(name)
         )
     };
-    let (title, legend) = (escape(title), legend.iter().map(key).collect::<String>());
+    let title = escape(title);
+    let legend = legend.iter().map(key).collect::<String>();
     format!(
         "<figure><figcaption><b>{title}</b> {legend}</figcaption>\n\
          <svg viewBox=\"0 0 {WIDTH} {height}\" role=\"img\" aria-label=\"{title}\">\n{body}</svg></figure>\n"
@@ -74,7 +75,8 @@ impl Plot {
     pub fn new(x: Axis, y: Axis) -> Self {
         let mut body = String::new();
         for (place, label) in x.ticks(0.11) {
-            let (at, below) = (LEFT + place * (RIGHT - LEFT), BOTTOM + 15.0);
+            let at = LEFT + place * (RIGHT - LEFT);
+            let below = BOTTOM + 15.0;
             body += &format!("<path class=\"grid\" d=\"M{at:.1} {TOP}V{BOTTOM}\"/>");
             body += &format!(
                 "<text class=\"mid\" x=\"{at:.1}\" y=\"{below}\">{}</text>\n",
@@ -82,7 +84,8 @@ impl Plot {
             );
         }
         for (place, label) in y.ticks(0.08) {
-            let (at, beside) = (BOTTOM - place * (BOTTOM - TOP), LEFT - 6.0);
+            let at = BOTTOM - place * (BOTTOM - TOP);
+            let beside = LEFT - 6.0;
             body += &format!("<path class=\"grid\" d=\"M{LEFT} {at:.1}H{RIGHT}\"/>");
             body += &format!(
                 "<text class=\"end\" x=\"{beside}\" y=\"{:.1}\">{}</text>\n",
@@ -90,24 +93,26 @@ impl Plot {
                 escape(&label)
             );
         }
-        let (across, down, foot) = (LEFT.midpoint(RIGHT), TOP.midpoint(BOTTOM), HEIGHT - 7.0);
+        let x_pixel = LEFT.midpoint(RIGHT);
+        let y_pixel = TOP.midpoint(BOTTOM);
+        let foot = HEIGHT - 7.0;
         body += &format!("<path class=\"frame\" d=\"M{LEFT} {TOP}V{BOTTOM}H{RIGHT}\"/>");
         body += &format!(
-            "<text class=\"mid\" x=\"{across}\" y=\"{foot}\">{}</text>",
+            "<text class=\"mid\" x=\"{x_pixel}\" y=\"{foot}\">{}</text>",
             escape(&x.label)
         );
         body += &format!(
-            "<text class=\"mid\" transform=\"translate(10 {down})rotate(-90)\">{}</text>\n",
+            "<text class=\"mid\" transform=\"translate(10 {y_pixel})rotate(-90)\">{}</text>\n",
             escape(&y.label)
         );
         Self { x, y, body }
     }
 
-    fn across(&self, x: f64) -> f64 {
+    fn x_pixel(&self, x: f64) -> f64 {
         LEFT + self.x.place(x) * (RIGHT - LEFT)
     }
 
-    fn down(&self, y: f64) -> f64 {
+    fn y_pixel(&self, y: f64) -> f64 {
         BOTTOM - self.y.place(y) * (BOTTOM - TOP)
     }
 
@@ -121,7 +126,7 @@ impl Plot {
     fn places(&self, points: impl IntoIterator<Item = (f64, f64)>) -> impl Iterator<Item = String> {
         points
             .into_iter()
-            .map(|(x, y)| format!("{:.1} {:.1}", self.across(x), self.down(y)))
+            .map(|(x, y)| format!("{:.1} {:.1}", self.x_pixel(x), self.y_pixel(y)))
     }
 
     pub fn line(&mut self, colour: usize, points: impl IntoIterator<Item = (f64, f64)>) {
@@ -149,16 +154,17 @@ impl Plot {
     ) {
         let mut runs: Vec<(f64, f64)> = Vec::new();
         for (low, high) in ranges {
-            let (bottom, top) = (self.down(low).round() + 1.0, self.down(high).round() - 1.0);
+            let (bottom, top) = (
+                self.y_pixel(low).round() + 1.0,
+                self.y_pixel(high).round() - 1.0,
+            );
             match runs.last_mut() {
                 Some(last) if last.1 - bottom < 2.0 => last.1 = top,
                 _ => runs.push((bottom, top)),
             }
         }
-        let (x, width) = (
-            self.across(from.midpoint(to)),
-            (self.across(to) - self.across(from)).max(2.0),
-        );
+        let x = self.x_pixel(from.midpoint(to));
+        let width = (self.x_pixel(to) - self.x_pixel(from)).max(2.0);
         let path: String = runs
             .iter()
             .map(|(bottom, top)| format!("M{x:.1} {bottom}V{top}"))
@@ -171,7 +177,7 @@ impl Plot {
 
     /// Shows the text while the pointer is anywhere between two `x`.
     pub fn hover_between(&mut self, (from, to): (f64, f64), text: &str) {
-        let (left, right) = (self.across(from), self.across(to));
+        let (left, right) = (self.x_pixel(from), self.x_pixel(to));
         self.body += &hover(
             &format!("<path d=\"M{left:.1} {TOP}H{right:.1}V{BOTTOM}H{left:.1}\"/>"),
             text,
@@ -210,7 +216,7 @@ pub fn line_chart(title: &str, x: Axis, y: Axis, series: &[Series]) -> String {
     {
         let values = || format!("{} at {}", plot.y.format(point.y), plot.x.format(point.x));
         let text = format!("{name}: {}", point.hover.clone().unwrap_or_else(values));
-        let (x, y) = (plot.across(point.x), plot.down(point.y));
+        let (x, y) = (plot.x_pixel(point.x), plot.y_pixel(point.y));
         plot.body += &hover(
             &format!("<circle cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"6\"/>"),
             &text,
@@ -228,60 +234,62 @@ pub fn line_chart(title: &str, x: Axis, y: Axis, series: &[Series]) -> String {
 /// One stacked bar: its label, and the length of each part that is known.
 pub type Bar = (String, Vec<Option<f64>>);
 
-/// Level bars. `parts` gives each part's colour and name. A negative part has no length.
+/// Horizontal stacked bars. `parts` gives each part's colour and name. A negative part is drawn
+/// with no length.
 pub fn bar_chart(title: &str, axis: Axis, parts: &[(usize, &str)], bars: &[Bar]) -> String {
     const PITCH: f64 = 22.0;
-    let (left, right, bottom) = (176.0, WIDTH - 56.0, TOP + PITCH * bars.len() as f64);
+    let left = 176.0;
+    let right = WIDTH - 56.0;
+    let bottom = TOP + PITCH * bars.len() as f64;
     let axis = axis.holding(
         bars.iter()
             .map(|(_, lengths)| lengths.iter().flatten().map(|part| part.max(0.0)).sum()),
     );
-    let across = |place: f64| left + place * (right - left);
+    let x_pixel = |place: f64| left + place * (right - left);
     let mut body = String::new();
     for (place, label) in axis.ticks(0.15) {
         body += &format!(
             "<path class=\"grid\" d=\"M{:.1} {TOP}V{bottom}\"/>",
-            across(place)
+            x_pixel(place)
         );
         body += &format!(
             "<text class=\"mid\" x=\"{:.1}\" y=\"{}\">{}</text>\n",
-            across(place),
+            x_pixel(place),
             bottom + 15.0,
             escape(&label)
         );
     }
     for (row, (label, lengths)) in bars.iter().enumerate() {
-        let (top, baseline) = (
-            TOP + PITCH * row as f64 + 4.0,
-            TOP + PITCH * row as f64 + 15.0,
-        );
+        let top = TOP + PITCH * row as f64 + 4.0;
+        let baseline = TOP + PITCH * row as f64 + 15.0;
         body += &format!(
             "<text class=\"end\" x=\"{}\" y=\"{baseline}\">{}</text>",
             left - 6.0,
             escape(label)
         );
-        let (mut drawn, mut said) = (0.0, Vec::new());
+        let mut drawn = 0.0;
+        let mut descriptions = Vec::new();
         for (&(colour, name), length) in parts
             .iter()
             .zip(lengths)
             .filter_map(|(part, &length)| Some((part, length?)))
         {
-            let from = across(axis.place(drawn));
+            let from = x_pixel(axis.place(drawn));
             drawn += length.max(0.0);
-            let width = across(axis.place(drawn)) - from;
+            let width = x_pixel(axis.place(drawn)) - from;
             body += &format!(
                 "<path class=\"bar c{colour}\" d=\"M{from:.1} {top}h{width:.1}v14H{from:.1}\"/>"
             );
-            said.push(format!("{name} {}", axis.format(length)));
+            descriptions.push(format!("{name} {}", axis.format(length)));
         }
         let total = axis.format(lengths.iter().flatten().sum());
         body += &format!(
             "<text x=\"{:.1}\" y=\"{baseline}\">{total}</text>",
-            across(axis.place(drawn)) + 5.0
+            x_pixel(axis.place(drawn)) + 5.0
         );
         body += &hover(
             &format!("<path d=\"M0 {}H{WIDTH}v{PITCH}H0\"/>", top - 4.0),
-            &said.join(" · "),
+            &descriptions.join(" · "),
         );
     }
     let is_used = |part: usize| bars.iter().any(|(_, lengths)| lengths[part].is_some());

@@ -12,18 +12,19 @@ const WORSE: usize = 4;
 const MISSING: usize = 7;
 
 pub fn heat_chart(map: &HeatMap) -> String {
-    let across = (WIDTH - LEFT) / map.rows.len() as f64;
-    let (down, mut body) = (across.min(34.0), String::new());
+    let cell_width = (WIDTH - LEFT) / map.rows.len() as f64;
+    let cell_height = cell_width.min(34.0);
+    let mut body = String::new();
     for (row, cells) in map.rows.iter().enumerate() {
-        let top = TOP + down * row as f64;
-        let baseline = top + down / 2.0 + 3.0;
+        let top = TOP + cell_height * row as f64;
+        let baseline = top + cell_height / 2.0 + 3.0;
         body += &format!(
             "<text class=\"end\" x=\"{}\" y=\"{baseline:.1}\">{}</text>\n",
             LEFT - 6.0,
             escape(&map.row_label(row))
         );
-        if row % (28.0 / across).ceil() as usize == 0 {
-            let centre = LEFT + across * (row as f64 + 0.5);
+        if row % (28.0 / cell_width).ceil() as usize == 0 {
+            let centre = LEFT + cell_width * (row as f64 + 0.5);
             body += &format!(
                 "<text class=\"mid\" x=\"{centre:.1}\" y=\"{}\">{}</text>\n",
                 TOP - 6.0,
@@ -39,11 +40,11 @@ pub fn heat_chart(map: &HeatMap) -> String {
             else {
                 continue;
             };
-            let left = LEFT + across * column as f64;
+            let left = LEFT + cell_width * column as f64;
             let shape = format!(
                 "d=\"M{left:.1} {top:.1}h{:.1}v{:.1}H{left:.1}\"",
-                across - 1.0,
-                down - 1.0
+                cell_width - 1.0,
+                cell_height - 1.0
             );
             let (colour, opacity) = match *level {
                 None => (MISSING, 0.45),
@@ -53,7 +54,7 @@ pub fn heat_chart(map: &HeatMap) -> String {
             body +=
                 &format!("<path class=\"bar c{colour}\" fill-opacity=\"{opacity:.2}\" {shape}/>");
             if map.rows.len() <= MAX_WITH_VALUES {
-                let centre = left + across / 2.0;
+                let centre = left + cell_width / 2.0;
                 body += &format!(
                     "<text class=\"mid value\" x=\"{centre:.1}\" y=\"{baseline:.1}\">{}</text>",
                     escape(value)
@@ -76,7 +77,7 @@ pub fn heat_chart(map: &HeatMap) -> String {
     figure(
         &map.title,
         &legend,
-        TOP + down * map.rows.len() as f64 + 4.0,
+        TOP + cell_height * map.rows.len() as f64 + 4.0,
         &body,
     )
 }

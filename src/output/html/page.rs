@@ -3,7 +3,7 @@
 use super::heat::heat_chart;
 use crate::output::{Block, Document, Note, Table, plain};
 
-/// Text that stays text, in an element or an attribute.
+/// Escapes text for use in an element or an attribute.
 pub fn escape(text: &str) -> String {
     let entities = [
         ("&", "&amp;"),
@@ -19,12 +19,13 @@ pub fn escape(text: &str) -> String {
         })
 }
 
-/// Text is escaped as it is added; only charts and `markup` go in as they are.
+/// A page being built. Text is escaped as it is added; only charts go in unescaped.
 struct Page(String);
 
 impl Page {
     fn new(title: &str) -> Self {
-        let (title, style) = (escape(title), include_str!("page.css"));
+        let title = escape(title);
+        let style = include_str!("page.css");
         Self(format!(
             "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n\
              <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
@@ -46,7 +47,7 @@ impl Page {
         self.0 += &format!("<p class=\"alert\">{}</p>\n", escape(text));
     }
 
-    /// Labels, each with its text.
+    /// Adds the notes as a definition list.
     fn notes(&mut self, notes: &[Note]) {
         let items = notes
             .iter()
@@ -76,7 +77,7 @@ impl Page {
         }
     }
 
-    /// A section of charts side by side, with a hint unless that is empty. With no charts, nothing.
+    /// Adds a section of charts side by side, unless there are none. An empty hint is left out.
     fn charts(&mut self, heading: &str, hint: &str, charts: &[String]) {
         if !charts.is_empty() {
             self.heading(heading);

@@ -6,15 +6,15 @@ use crate::stats::{ConnectionFigures, Distribution, Stream, Summary};
 use crate::units::{Unit, format_count, format_moment, format_nanos, format_ns};
 
 const MAX_COLUMNS: usize = 256;
-const INK: usize = 7;
+const NEUTRAL: usize = 7;
 const DELAYED: usize = 4;
 
-/// The same in every chart.
+/// A stream's colour, which is the same in every chart.
 fn colour(stream: &Stream) -> usize {
     [[2, 1], [3, 0]][stream.side as usize][stream.direction as usize]
 }
 
-/// With the bound, where two clocks are compared.
+/// The name of a stream's headline time, with the clock bound if it is one-way.
 fn name(summary: &Summary, stream: &Stream) -> String {
     let bound = if stream.is_one_way() {
         format!(" {}", tables::bound(summary, stream))
@@ -41,10 +41,10 @@ fn run_time(starts: impl Iterator<Item = f64> + Clone) -> Axis {
 
 pub(super) fn latency_over_time(summary: &Summary, stream: &Stream) -> Option<String> {
     let headline = stream.figures.headline()?;
-    let timeline = stream.timeline.at_most(MAX_COLUMNS);
-    let span = |start: i64| (start as f64, start as f64 + timeline.slice_ns() as f64);
-    let middle = |start: i64| start as f64 + timeline.slice_ns() as f64 / 2.0;
-    let slices: Vec<_> = timeline
+    let time_slices = stream.time_slices.at_most(MAX_COLUMNS);
+    let span = |start: i64| (start as f64, start as f64 + time_slices.slice_ns() as f64);
+    let middle = |start: i64| start as f64 + time_slices.slice_ns() as f64 / 2.0;
+    let slices: Vec<_> = time_slices
         .slices()
         .filter_map(|(start, slice)| Some((start, slice, slice.slowest?)))
         .collect();
@@ -77,9 +77,9 @@ pub(super) fn latency_over_time(summary: &Summary, stream: &Stream) -> Option<St
         );
     }
     // The line breaks where nothing completed.
-    for unbroken in slices.chunk_by(|a, b| b.0.abs_diff(a.0) == timeline.slice_ns() as u64) {
+    for unbroken in slices.chunk_by(|a, b| b.0.abs_diff(a.0) == time_slices.slice_ns() as u64) {
         plot.line(
-            INK,
+            NEUTRAL,
             unbroken
                 .iter()
                 .filter_map(|&(start, slice, _)| Some((middle(start), slice.mean_ns()?))),
@@ -101,7 +101,7 @@ pub(super) fn latency_over_time(summary: &Summary, stream: &Stream) -> Option<St
     }
     let legend = [
         (colour(stream), "messages"),
-        (INK, "mean"),
+        (NEUTRAL, "mean"),
         (DELAYED, "with waits"),
     ];
     Some(plot.finish(
@@ -124,7 +124,7 @@ fn percentile(one_in: f64) -> String {
     )
 }
 
-/// The points of a curve that a saved summary still has.
+/// The percentile curve of a saved summary, which keeps only a few points of it.
 fn coarse_tail(time: &Distribution) -> Vec<(f64, i64)> {
     let points = [
         (1.0, time.min),
@@ -200,20 +200,19 @@ pub(super) fn throughput_over_time(summary: &Summary) -> Option<String> {
         .streams_by_flow()
         .filter(|stream| stream.worst_interval.is_some());
     let series = timed.filter_map(|stream| {
-        // The same intervals as the worst one, so that it can be found here.
+        // Uses the interval length of the summary's worst interval, so that it can be found on the
+        // chart.
         let length_ns = stream.worst_interval.as_ref()?.length_ns;
-        let timeline = stream.timeline.with_slices_of(length_ns);
-        let slices: Vec<_> = timeline.slices().collect();
+        let time_slices = stream.time_slices.with_slices_of(length_ns);
+        let slices: Vec<_> = time_slices.slices().collect();
         let points = slices
             .get(1..slices.len().checked_sub(1)?)?
             .iter()
             .map(|&(start, slice)| {
                 let [messages, bytes] = [slice.messages, slice.bytes]
                     .map(|count| count as f64 * sample * 1e9 / length_ns as f64);
-                let (rate, payload) = (
-                    Unit::MessagesPerSecond.format(messages),
-                    Unit::BitsPerSecond.format(8.0 * bytes),
-                );
+                let rate = Unit::MessagesPerSecond.format(messages);
+                let payload = Unit::BitsPerSecond.format(8.0 * bytes);
                 let hover = Some(format!(
                     "{rate}, {payload} in the {} from {}",
                     format_ns(length_ns),
@@ -260,7 +259,8 @@ const PARTS: [(usize, &str); 5] = [
     (1, "waiting to be polled"),
 ];
 
-/// Only one way, and only with NIC timestamps, can time on the wire be told from a wait to be polled.
+/// The length of each of [`PARTS`]. Time on the wire can be separated out only for a one-way
+/// message with NIC timestamps.
 fn parts(
     stream: &Stream,
     post_delay: Option<f64>,
@@ -277,7 +277,8 @@ fn parts(
 pub(super) fn breakdown(summary: &Summary) -> Vec<String> {
     let streams = tables::timed_streams(summary);
     let means = streams.iter().filter_map(|stream| {
-        let (figures, transit) = (&stream.figures, stream.figures.headline()?.mean);
+        let figures = &stream.figures;
+        let transit = stream.figures.headline()?.mean;
         let post_delay = figures
             .scheduled_latency_ns
             .map(|scheduled| scheduled.mean - transit);
@@ -340,7 +341,7 @@ pub(super) fn connections(summary: &Summary, stream: &Stream) -> Option<String> 
         ),
     );
     let groups = || timed.chunks(timed.len().div_ceil(MAX_COLUMNS));
-    let legend = [(INK, "max"), (DELAYED, "p99"), (colour(stream), "p50")];
+    let legend = [(NEUTRAL, "max"), (DELAYED, "p99"), (colour(stream), "p50")];
     let readers: [fn(&Distribution) -> i64; 3] =
         [|time| time.max, |time| time.p99, |time| time.p50];
     for ((colour, _), read) in legend.into_iter().zip(readers) {

@@ -20,7 +20,7 @@ fn joined(parts: impl IntoIterator<Item = Option<String>>, separator: &str) -> O
     .filter(|text| !text.is_empty())
 }
 
-/// Says it once if it is the same at both ends.
+/// Describes both ends, or says it once if they are the same.
 fn at_each_end(info: &RunInfo, describe: impl Fn(&HostInfo) -> Option<String>) -> Option<String> {
     match [Side::Client, Side::Server].map(|side| info.end(side).and_then(&describe)) {
         [Some(client), Some(server)] if client == server => Some(format!("both ends: {client}")),
@@ -80,7 +80,7 @@ fn nic_bound(info: &RunInfo) -> Option<String> {
     Some(format!("NIC to host clock ±{}", format_ns(bounds.max()?)))
 }
 
-/// The settings that the title leaves out and that are not the usual ones.
+/// The settings that differ from the defaults and that the title does not show.
 fn settings(plan: &Plan) -> Option<String> {
     let usual = Plan::default();
     joined(
@@ -233,19 +233,19 @@ fn standout(summary: &Summary) -> Option<String> {
         .headline_streams()
         .into_iter()
         .chain(&summary.streams);
-    let (stream, odd) =
+    let (stream, standout) =
         streams.find_map(|stream: &Stream| Some((stream, stream.standout.as_ref()?)))?;
-    let (what, unit) = match &odd.statistic {
+    let (what, unit) = match &standout.statistic {
         StandoutFigure::P50 => ("p50", Unit::Nanoseconds),
         StandoutFigure::P99 => ("p99", Unit::Nanoseconds),
         StandoutFigure::MessagesPerSecond => ("rate", Unit::MessagesPerSecond),
         StandoutFigure::Unknown(name) => (name.as_str(), Unit::Nanoseconds),
     };
-    let value = unit.format(odd.value);
-    let others = unit.format(odd.others);
+    let value = unit.format(standout.value);
+    let others = unit.format(standout.others);
     Some(format!(
         "connection {} on {}: its {what} is {value}, the others' {others}",
-        odd.connection,
+        standout.connection,
         stream.name()
     ))
 }
@@ -361,7 +361,7 @@ fn clocks(summary: &Summary) -> Option<String> {
                 ))
             }
         });
-    let is_swamped = |stream: &Stream| {
+    let is_within_clock_error = |stream: &Stream| {
         stream.direction == Direction::Rx
             && stream.figures.clock_bound_ns.is_some()
             && stream.figures.latency_ns.is_some()
@@ -374,7 +374,7 @@ fn clocks(summary: &Summary) -> Option<String> {
             summary
                 .streams
                 .iter()
-                .any(is_swamped)
+                .any(is_within_clock_error)
                 .then(|| caution.to_owned()),
         ],
         "; ",

@@ -1,4 +1,4 @@
-//! A summary's title and tables, the same on the terminal and on the page.
+//! A run's title and tables, for both the terminal and the page.
 
 use crate::output::Table;
 use crate::plan::{Direction, Pattern, Plan};
@@ -23,10 +23,8 @@ pub fn title(summary: &Summary) -> String {
             format_plural(rows, "row")
         );
     };
-    let (connections, size) = (
-        format_plural(plan.connections.into(), "connection"),
-        format_size(plan.size.into()),
-    );
+    let connections = format_plural(plan.connections.into(), "connection");
+    let size = format_size(plan.size.into());
     let amount = match plan.duration() {
         Some(duration) => format!(
             "{connections}, {} of {size} messages",
@@ -50,7 +48,7 @@ pub fn title(summary: &Summary) -> String {
     )
 }
 
-/// What to say first about a run that did not complete.
+/// The alert for a run that did not complete.
 pub(super) fn alert(summary: &Summary) -> Option<String> {
     let info = summary
         .info
@@ -150,7 +148,7 @@ fn latency_name(stream: &Stream) -> String {
     }
 }
 
-/// What the stream's headline time is.
+/// The name of a stream's headline time.
 pub(super) fn headline_name(stream: &Stream) -> String {
     if stream.figures.rtt_ns.is_some() {
         "round trip".to_owned()
@@ -159,7 +157,7 @@ pub(super) fn headline_name(stream: &Stream) -> String {
     }
 }
 
-/// What goes beside a time that compares two clocks.
+/// The clock bound to show beside a time that compares two clocks.
 pub(super) fn bound(summary: &Summary, stream: &Stream) -> String {
     let is_shared = summary
         .info
@@ -172,16 +170,20 @@ pub(super) fn bound(summary: &Summary, stream: &Stream) -> String {
     }
 }
 
-/// The streams that have times, with those to lead with first.
+/// The streams that have times, with the headline streams first.
 pub(super) fn timed_streams(summary: &Summary) -> Vec<&Stream> {
-    let leading = summary.headline_streams();
+    let headlines = summary.headline_streams();
     let mut streams: Vec<_> = summary.streams_by_flow().collect();
     streams.retain(|stream| {
         Measure::ALL
             .iter()
             .any(|measure| measure.of(&stream.figures).is_some())
     });
-    streams.sort_by_key(|&stream| !leading.iter().any(|&leader| std::ptr::eq(leader, stream)));
+    streams.sort_by_key(|&stream| {
+        !headlines
+            .iter()
+            .any(|&headline| std::ptr::eq(headline, stream))
+    });
     streams
 }
 
@@ -201,14 +203,14 @@ pub(super) fn latency(summary: &Summary, breakdown: Breakdown) -> Table {
         "Latency"
     };
     let mut table = Table::new([heading, "min", "p50", "p90", "p99", "p99.9", "max", "clock"]);
-    let leaders = summary.headline_streams().len();
+    let headline_count = summary.headline_streams().len();
     let streams = timed_streams(summary);
     let has_scheduled_latency = streams
         .iter()
-        .take(leaders)
+        .take(headline_count)
         .any(|stream| stream.figures.scheduled_latency_ns.is_some());
     for (place, stream) in streams.into_iter().enumerate() {
-        let in_detail = in_full || place < leaders;
+        let in_detail = in_full || place < headline_count;
         let has_latency = stream.figures.headline().is_some();
         let part = |name: &str| {
             if has_latency {

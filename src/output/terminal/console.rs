@@ -14,7 +14,7 @@ pub(super) const RED: Style = AnsiColor::Red.on_default().bold();
 pub(super) const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
 pub(super) const CYAN: Style = AnsiColor::Cyan.on_default();
 
-/// Spells out the characters that could move the cursor, start a line or reverse the text.
+/// Escapes the characters that could move the cursor, start a line or reverse the text.
 pub fn plain(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
     for character in text.chars() {
@@ -29,8 +29,8 @@ pub fn plain(text: &str) -> String {
     plain
 }
 
-/// Writes styled text to standard output, without the styles unless that is a terminal. A reader that has seen enough,
-/// such as `head`, is no failure, and nor is a terminal that has hung up.
+/// Writes styled text to standard output, without the styles unless that is a terminal. It is not a
+/// failure if the reader has closed the pipe, as `head` does, or if the terminal has hung up.
 pub fn print(text: &str) -> Result<()> {
     let mut stdout = anstream::stdout().lock();
     match stdout
@@ -44,7 +44,8 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
-/// Whether standard output is a terminal that has gone, as it is when ssh drops. `isatty` then fails with EIO.
+/// Whether standard output is a terminal that has hung up, as when ssh drops. `isatty` then fails
+/// with EIO.
 fn has_hung_up() -> bool {
     nix::unistd::isatty(std::io::stdout()) == Err(nix::errno::Errno::EIO)
 }

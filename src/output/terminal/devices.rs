@@ -148,7 +148,7 @@ fn features(features: &DeviceFeatures, tags: u32) -> Vec<(&'static str, String)>
 }
 
 fn device(device: &DeviceSurvey) -> Option<Table> {
-    let (found, max) = device.features.as_ref().zip(device.limits.as_ref())?;
+    let (found, device_limits) = device.features.as_ref().zip(device.limits.as_ref())?;
     let kind = if device.software {
         "software device"
     } else {
@@ -161,7 +161,10 @@ fn device(device: &DeviceSurvey) -> Option<Table> {
     };
     let mut table = Table::new([device.name.clone(), format!("{kind}{firmware}")]);
     table.word_columns = 2;
-    for (label, text) in features(found, max.max_tags).into_iter().chain(limits(max)) {
+    for (label, text) in features(found, device_limits.max_tags)
+        .into_iter()
+        .chain(limits(device_limits))
+    {
         table.push([format!("  {label}"), text]);
     }
     Some(table)
@@ -177,11 +180,12 @@ pub fn survey_text(survey: &Survey) -> String {
         .map(|table| table.to_text() + "\n")
         .collect();
     if survey.obstacles.is_empty() {
-        return text + "Nothing is in a run's way.\n";
+        return text + "No set-up problems found.\n";
     }
-    text += &format!("{BOLD}In a run's way{BOLD:#}\n");
+    text += &format!("{BOLD}Set-up problems{BOLD:#}\n");
     for obstacle in &survey.obstacles {
-        let (message, remedy) = (plain(&obstacle.message), plain(&obstacle.remedy));
+        let message = plain(&obstacle.message);
+        let remedy = plain(&obstacle.remedy);
         text += &format!("  {YELLOW}{message}{YELLOW:#}\n    {CYAN}help:{CYAN:#} {remedy}\n");
     }
     text

@@ -9,7 +9,8 @@ use crate::output::heat::{HeatCell, LEVELS, MAX_WITH_VALUES};
 const SHADES: [char; 5] = ['·', '░', '▒', '▓', '█'];
 
 impl HeatMap {
-    /// Styled text, for `output::print`. The shades say the same without colour.
+    /// Styled text. The shades carry the same information as the colours, for output without
+    /// colour.
     pub(super) fn to_text(&self) -> String {
         let has_values = self.rows.len() <= MAX_WITH_VALUES;
         let (width, labelled_every) = if has_values { (12, 1) } else { (2, 4) };

@@ -7,7 +7,8 @@ use crate::units::format_ns;
 const HISTOGRAM_LINES: u64 = 2;
 const HISTOGRAM_WIDTH: usize = 64;
 
-/// Upright bars. A bin with even one message shows, so that the tail does.
+/// Draws vertical bars above an axis. A bin with even one message gets a bar, so that the tail is
+/// visible.
 pub(super) fn histogram(captions: &[String; 2], bins: &Bins) -> Option<String> {
     const BLOCKS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
     let tallest =

@@ -14,7 +14,7 @@ const MAX_WAITING: usize = 1024;
 pub struct Logger {
     lines: SyncSender<String>,
     dropped: Arc<AtomicU64>,
-    /// Disconnects once all is written.
+    /// Disconnects once the thread has written every line.
     writing: Receiver<()>,
 }
 
@@ -24,8 +24,8 @@ impl Logger {
     }
 
     fn writing_with(write: impl Fn(&str) + Send + 'static) -> Result<Self> {
-        let ((lines, waiting), (is_writing, writing)) =
-            (mpsc::sync_channel::<String>(MAX_WAITING), mpsc::channel());
+        let (lines, waiting) = mpsc::sync_channel::<String>(MAX_WAITING);
+        let (is_writing, writing) = mpsc::channel();
         let dropped = Arc::new(AtomicU64::new(0));
         let unreported = dropped.clone();
         let write_each = move || {
@@ -48,11 +48,12 @@ impl Logger {
     }
 
     pub fn add(&self, line: String) {
-        self.dropped
-            .fetch_add(u64::from(self.lines.try_send(line).is_err()), Relaxed);
+        if self.lines.try_send(line).is_err() {
+            self.dropped.fetch_add(1, Relaxed);
+        }
     }
 
-    /// Says whether all was written in time.
+    /// Waits for the queued lines, and returns whether all were written within `timeout`.
     pub fn finish(self, timeout: Duration) -> bool {
         drop(self.lines);
         self.writing.recv_timeout(timeout) == Err(RecvTimeoutError::Disconnected)

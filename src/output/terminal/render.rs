@@ -7,9 +7,10 @@ use crate::output::{Block, Document, HeatMap, Note};
 const WIDTH: usize = 104;
 const LABEL_WIDTH: usize = 12;
 
-/// Words that start in column `indent`, and go on there after each break.
+/// Wraps text that starts in column `indent`, and indents the following lines to match.
 fn wrapped(words: &str, indent: usize) -> String {
-    let (mut text, mut column) = (String::new(), indent);
+    let mut text = String::new();
+    let mut column = indent;
     for word in plain(words).split_inclusive(' ') {
         if column + word.trim_end().chars().count() > WIDTH && column > indent {
             text = format!("{}\n{:indent$}", text.trim_end(), "");

@@ -7,7 +7,7 @@ use crate::output::Table;
 const MAX_PADDED: usize = 100;
 
 impl Table {
-    /// Aligned lines under a bold header, for `output::print`. Control characters are spelled out.
+    /// Aligned lines under a bold header. Control characters are escaped.
     pub(super) fn to_text(&self) -> String {
         let lines = [&self.header].into_iter().chain(&self.rows);
         let lines: Vec<Vec<String>> = lines

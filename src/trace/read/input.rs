@@ -1,4 +1,4 @@
-//! A file's text, from the start and as often as asked.
+//! An input file, whose text can be read from the start any number of times.
 
 use std::fs::File;
 use std::io::{self, Cursor, IsTerminal, Read, Seek};
@@ -62,7 +62,7 @@ impl InputFile {
         Self(Box::new(Cursor::new(bytes)))
     }
 
-    /// Decompressed, and decoded as its byte order mark says.
+    /// The text from the start, decompressed, and decoded according to its byte order mark.
     pub(super) fn text(&mut self) -> Result<Box<dyn Read + '_>> {
         let mut magic = Vec::new();
         self.0

@@ -1,4 +1,4 @@
-//! Which cell holds which column, and the row that a record's cells make.
+//! Maps a file's header to columns, and turns a record's cells into a row.
 
 use super::records::Records;
 use super::{CellText, Flaw};
@@ -8,10 +8,11 @@ use crate::trace::{Batch, Column, Row, Status, Warning, WarningCode};
 
 const USE_THE_ORIGINAL: &str = "fix or remove that line, or use the trace as cqtrace wrote it";
 
-/// Case, spaces and punctuation do not matter: `Latency (ns)` is `latency_ns`.
+/// The column that a header cell names. Case, spaces and punctuation are ignored, so `Latency (ns)`
+/// is `latency_ns`.
 pub(super) fn column_named(name: &[u8]) -> Option<Column> {
     let letters = |name: &[u8]| -> Vec<u8> {
-        // Other scripts' letters count, or `latency_µs` could pass for something else.
+        // Non-ASCII letters are kept, or `latency_µs` could match a column with another unit.
         name.iter()
             .filter(|byte| byte.is_ascii_alphanumeric() || !byte.is_ascii())
             .map(u8::to_ascii_lowercase)
@@ -26,7 +27,7 @@ pub(super) fn column_named(name: &[u8]) -> Option<Column> {
 }
 
 pub(super) struct CsvLayout {
-    /// `None` for a column that someone added.
+    /// The column of each cell, or `None` for one that cqtrace does not know.
     columns: Vec<Option<Column>>,
     delimiter: u8,
     /// Whether the file has every column that `latency_ns` is made from.
@@ -140,7 +141,8 @@ impl CsvLayout {
         )]
     }
 
-    /// A row may lack its last cells, since spreadsheets drop empty ones, unless the file ends in it.
+    /// Checks the number of cells. A row may lack its last cells, since spreadsheets drop empty
+    /// ones, unless the file ends in that row without a line end.
     pub fn check_length(&self, record: &Records<'_>, notices: &mut Vec<Warning>) -> Result<()> {
         let cells = record.cells().len();
         let width = self.columns.len();
@@ -174,7 +176,7 @@ impl CsvLayout {
                     "line {} has no line end, so its last value may be cut off",
                     record.line()
                 ),
-                "if the file is whole, add one",
+                "if the file is complete, add one",
             ));
         }
         Ok(())
@@ -224,7 +226,8 @@ impl CsvLayout {
         Ok(rounded)
     }
 
-    /// `latency_ns` follows from other columns, so it can be restored, and it shows up damage to them.
+    /// `latency_ns` can be computed from other columns. If it is missing it is restored, and
+    /// otherwise it is checked, which detects damage to those columns.
     fn check_or_restore_latency(&self, row: &mut Row) -> Result<()> {
         if !self.has_latency_terms {
             return Ok(());
@@ -248,7 +251,8 @@ impl CsvLayout {
     }
 }
 
-/// Without `completed_ns`, the poll would pass for the completion of a row that the NIC stamped. The latency tells.
+/// Restores a missing `completed_ns` from `posted_ns` and `latency_ns`. Otherwise the poll's time
+/// would be taken for the completion of a row that the NIC stamped.
 fn restore_completion(row: &mut Row) {
     let done = row
         .posted_ns

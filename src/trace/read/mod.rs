@@ -1,6 +1,6 @@
 //! Reads a saved trace, also after it has been through a spreadsheet or pandas.
 //!
-//! Opening one checks every line, so nothing is written on the strength of a damaged file.
+//! Opening a trace checks every line, so that nothing is exported from a damaged file.
 
 mod cells;
 mod input;
@@ -20,7 +20,7 @@ use super::{Column, Row, Rows, Status, Warning, WarningCode};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Side};
 
-/// Enough of a column to tell whether a summary was made from it.
+/// The count, sum and range of a column, to check whether a summary was made from it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Checksum {
     pub count: u64,
@@ -42,7 +42,7 @@ impl Checksum {
 
 /// What the file holds of one stream. The checksums cover its `ok` rows.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct StreamCensus {
+pub struct StreamContents {
     pub rows: u64,
     pub last_connection: u32,
     pub latency: Checksum,
@@ -54,7 +54,7 @@ pub struct SavedTrace {
     input: RefCell<InputFile>,
     layout: CsvLayout,
     sorted: Option<Sorted>,
-    census: [[StreamCensus; 2]; 2],
+    contents: [[StreamContents; 2]; 2],
     notices: Vec<Warning>,
 }
 
@@ -69,7 +69,8 @@ fn scan(
 ) -> Result<(CsvLayout, Vec<Warning>)> {
     let mut records = Records::at_header(input.text()?)?;
     let layout = CsvLayout::of(&records).map_err(|error| records.locate(error))?;
-    let (mut row, mut notices) = (blank_row(), layout.notices());
+    let mut row = blank_row();
+    let mut notices = layout.notices();
     while records.advance()? {
         layout
             .check_length(&records, &mut notices)
@@ -99,15 +100,17 @@ fn scan(
 impl SavedTrace {
     /// `progress` is told now and then how many rows have been checked.
     pub fn open(mut input: InputFile, mut progress: impl FnMut(u64)) -> Result<Self> {
-        let mut census = [[StreamCensus::default(); 2]; 2];
-        let (mut previous, mut is_ordered, mut rows) = (None::<Key>, true, 0u64);
+        let mut contents = [[StreamContents::default(); 2]; 2];
+        let mut previous = None::<Key>;
+        let mut is_ordered = true;
+        let mut rows = 0u64;
         let (layout, notices) = scan(&mut input, |row, records, _| {
             let key = Key::of(row, records.line());
             if let Some(previous) = previous.replace(key) {
                 is_ordered &= previous <= key;
                 key.check_after(&previous)?;
             }
-            let stream = &mut census[row.side as usize][row.direction as usize];
+            let stream = &mut contents[row.side as usize][row.direction as usize];
             stream.rows += 1;
             stream.last_connection = stream.last_connection.max(row.connection);
             if row.status == Status::Ok {
@@ -129,13 +132,13 @@ impl SavedTrace {
             input: RefCell::new(input),
             layout,
             sorted,
-            census,
+            contents,
             notices,
         })
     }
 
     fn sort(input: &mut InputFile) -> Result<Sorted> {
-        let mut sorter = Sorter::new(Sorter::USUAL_MEMORY)?;
+        let mut sorter = Sorter::new(Sorter::DEFAULT_MEMORY)?;
         scan(input, |row, records, layout| {
             sorter.add(Key::of(row, records.line()), layout.known_cells(records))
         })?;
@@ -148,12 +151,12 @@ impl SavedTrace {
         Ok(sorted)
     }
 
-    pub fn census(&self, side: Side, direction: Direction) -> &StreamCensus {
-        &self.census[side as usize][direction as usize]
+    pub fn contents(&self, side: Side, direction: Direction) -> &StreamContents {
+        &self.contents[side as usize][direction as usize]
     }
 
     pub fn rows(&self) -> u64 {
-        self.census
+        self.contents
             .as_flattened()
             .iter()
             .map(|stream| stream.rows)
@@ -168,7 +171,7 @@ impl SavedTrace {
         self.layout.columns_to_write()
     }
 
-    /// What is wrong with the file, short of making its figures wrong.
+    /// Problems with the file that do not make its figures wrong.
     pub fn notices(&self) -> &[Warning] {
         &self.notices
     }
@@ -188,7 +191,7 @@ impl Rows for SavedTrace {
         })?;
         if rows != self.rows() {
             return Err(Error::failed("the trace changed while it was being read")
-                .help("wait until it is whole"));
+                .help("wait until it has been written completely"));
         }
         Ok(())
     }

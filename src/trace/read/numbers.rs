@@ -1,4 +1,4 @@
-//! Whole numbers, as other programs write them back.
+//! Parses whole numbers in the forms that spreadsheets, pandas and R write them.
 
 use super::Flaw;
 
@@ -80,11 +80,9 @@ fn positional(text: &str, delimiter: u8) -> Result<i128, Flaw> {
     let Some(at) = text.rfind(['.', ',']) else {
         return whole(text, None);
     };
-    let (before, mark, after) = (
-        &text[..at],
-        char::from(text.as_bytes()[at]),
-        &text[at + 1..],
-    );
+    let before = &text[..at];
+    let mark = char::from(text.as_bytes()[at]);
+    let after = &text[at + 1..];
     match grouped(text, mark) {
         Some(number) if before.contains(mark) || (mark == ',' && delimiter == b',') => Ok(number),
         Some(_) => Err(Flaw::Ambiguous),
@@ -108,7 +106,8 @@ fn scientific(text: &str, mantissa: &str, exponent: &str) -> Result<i128, Flaw> 
             Err(Flaw::NotWhole)
         };
     }
-    // The last digits are not written. R does that only to shorten a round number, as in 1e+05.
+    // The exponent hides the last digits, so the number was rounded. The exception is R, which
+    // shortens round numbers, as in 1e+05.
     let number = from_float(significand.checked_mul(scale).ok_or(Flaw::OutOfRange)?)?;
     let is_shorthand =
         text.contains('e') && text.len() < number.to_string().len() && fraction.len() < 5;

@@ -9,7 +9,7 @@ use super::input::read_error;
 use super::layout::column_named;
 use crate::error::{Error, Result};
 
-const HEADER_WITHIN: u64 = 1 << 16;
+const MAX_HEADER_OFFSET: u64 = 1 << 16;
 const MAX_RECORD_BYTES: usize = 1 << 16;
 const MAX_CELLS: usize = 1 << 14;
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -57,7 +57,7 @@ impl<'a> Records<'a> {
     pub fn at_header(mut text: Box<dyn Read + 'a>) -> Result<Self> {
         let mut head = Vec::new();
         text.by_ref()
-            .take(HEADER_WITHIN)
+            .take(MAX_HEADER_OFFSET)
             .read_to_end(&mut head)
             .map_err(read_error)?;
         let (offset, delimiter) = find_header(&head).ok_or_else(|| {
@@ -90,7 +90,7 @@ impl<'a> Records<'a> {
         Ok(records)
     }
 
-    /// Moves to the next record that is not blank, if there is one.
+    /// Moves to the next record that is not blank. Returns false at the end of the file.
     pub fn advance(&mut self) -> Result<bool> {
         while self.read_record()? {
             if self.cells().any(|cell| !cell.trim_ascii().is_empty()) {
@@ -101,7 +101,8 @@ impl<'a> Records<'a> {
     }
 
     fn read_record(&mut self) -> Result<bool> {
-        let (mut length, mut has_begun) = (0, false);
+        let mut length = 0;
+        let mut has_begun = false;
         self.cells = 0;
         loop {
             let input = self.text.fill_buf().map_err(read_error)?;
@@ -114,10 +115,8 @@ impl<'a> Records<'a> {
                 .iter()
                 .position(|byte| !matches!(byte, b'\r' | b'\n'));
             if let Some(start) = start.filter(|_| !has_begun) {
-                (self.line, has_begun) = (
-                    1 + self.newlines_read + count(&input[..start], self.newline),
-                    true,
-                );
+                self.line = 1 + self.newlines_read + count(&input[..start], self.newline);
+                has_begun = true;
             }
             self.newlines_read += count(&input[..read], self.newline);
             self.is_terminated = !input.is_empty();
@@ -156,7 +155,7 @@ impl<'a> Records<'a> {
             .map(move |&end| &self.bytes[std::mem::replace(&mut start, end)..end])
     }
 
-    /// Where the record starts, from 1.
+    /// The line on which the record starts, counted from 1.
     pub fn line(&self) -> u64 {
         self.line
     }

@@ -1,4 +1,5 @@
-//! Puts records back in the trace's order, in bounded memory: sorted runs in a temporary file, merged.
+//! Puts records back in the trace's order, in bounded memory: sorted runs in a temporary file,
+//! merged.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -11,7 +12,8 @@ use super::input::scratch_error;
 use crate::error::{Error, Result};
 use crate::trace::{Row, Status};
 
-/// Sorts as the trace does: by side, connection and direction; `seq`; a message before its repeats; line.
+/// Sorts as the trace does: by side, connection and direction; `seq`; a message before its repeats;
+/// line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key([u64; 4]);
 
@@ -44,7 +46,8 @@ impl Key {
     }
 }
 
-/// The cells have been read once already, so they hold neither of these.
+/// These separate cells and records in the temporary file. The cells have already been validated,
+/// so they contain neither.
 const CELL_END: u8 = 0;
 const RECORD_END: u8 = 1;
 
@@ -56,7 +59,7 @@ pub(super) struct Sorter {
 }
 
 impl Sorter {
-    pub const USUAL_MEMORY: usize = 12 << 20;
+    pub const DEFAULT_MEMORY: usize = 12 << 20;
 
     pub fn new(memory: usize) -> Result<Self> {
         let sorted = Sorted {
@@ -111,15 +114,15 @@ pub(super) struct Sorted {
     runs: Vec<Range<u64>>,
 }
 
-/// What is left of one run.
+/// The unread part of one sorted run in the temporary file.
 struct SortedRun<'a>(&'a File, Range<u64>);
 
 impl Read for SortedRun<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let wanted = (self.1.end - self.1.start).min(buffer.len() as u64) as usize;
-        self.0
-            .read_at(&mut buffer[..wanted], self.1.start)
-            .inspect(|&read| self.1.start += read as u64)
+        let read = self.0.read_at(&mut buffer[..wanted], self.1.start)?;
+        self.1.start += read as u64;
+        Ok(read)
     }
 }
 
@@ -137,7 +140,7 @@ impl Sorted {
         &self,
         mut visit: impl FnMut(Key, &mut dyn Iterator<Item = &[u8]>) -> Result<()>,
     ) -> Result<()> {
-        let buffer = (Sorter::USUAL_MEMORY / self.runs.len()).clamp(1 << 11, 1 << 16);
+        let buffer = (Sorter::DEFAULT_MEMORY / self.runs.len()).clamp(1 << 11, 1 << 16);
         let open =
             |run: &Range<u64>| BufReader::with_capacity(buffer, SortedRun(&self.file, run.clone()));
         let mut runs: Vec<_> = self.runs.iter().map(open).collect();
@@ -184,7 +187,8 @@ mod tests {
                 )
                 .unwrap();
         }
-        let (sorted, mut seen) = (sorter.finish().unwrap(), Vec::new());
+        let sorted = sorter.finish().unwrap();
+        let mut seen = Vec::new();
         assert!(sorted.runs.len() > 50);
         let note = |_, cells: &mut dyn Iterator<Item = &[u8]>| {
             seen.push(

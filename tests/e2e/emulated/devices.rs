@@ -70,7 +70,7 @@ fn a_device_that_cannot_be_opened_is_an_obstacle_and_fails_the_command() {
         .nic("FAULT", "fail-call=2:errno=13")
         .run();
     denied.exits(1).prints(&[
-        "In a run's way",
+        "Set-up problems",
         "cannot open emulated_mlx5",
         "access to /dev/infiniband",
     ]);

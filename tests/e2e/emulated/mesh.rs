@@ -73,7 +73,7 @@ fn under_mpirun_eight_ranks_fill_every_cell_and_the_slow_one_is_named() {
     );
     assert_eq!(gaps(&world, 56), []);
     for row in world.sheet("m/summary.csv") {
-        // There and back on the emulator's wire.
+        // A round trip crosses the emulator's wire twice.
         let truth = if row["from"] == "5" || row["to"] == "5" {
             5e6
         } else {

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use crate::support::{Command, Trace, World, number, seconds};
 
 fn sweep(world: &World, flags: &str) -> Command {
-    // The wire is far longer than any clock bound, so that one-way times lead.
+    // The wire is far longer than any clock bound, so that the headline latency is one-way.
     world
         .cqtrace(&format!("sweep --loopback --wait event --out s {flags}"))
         .nic("DELAY_NS", "500000")

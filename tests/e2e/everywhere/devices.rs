@@ -1,4 +1,4 @@
-//! `cqtrace devices`, against what is known of each bed's device.
+//! `cqtrace devices`, against what is known of each test bed's device.
 
 use serde_json::{Value, json};
 
@@ -91,7 +91,7 @@ fn a_low_locked_memory_limit_is_an_obstacle_with_its_remedy() {
         ))
         .run();
     shown.prints(&[
-        "In a run's way",
+        "Set-up problems",
         "the locked-memory limit is 64 KiB",
         "ulimit -l unlimited",
     ]);
