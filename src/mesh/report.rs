@@ -165,7 +165,7 @@ impl MeshResults {
             plan.transport == Transport::Ud && plan.pattern != Pattern::Pingpong
         }) {
             let caveat = "a datagram completes when it leaves, so these times leave out the \
-                          network: use --pattern pingpong";
+                network: use --pattern pingpong";
             caveats.push(caveat.to_owned());
         }
         if figures.iter().any(|figure| figure.factor.is_none()) {

@@ -49,7 +49,7 @@ impl ChangeReport {
     pub fn open(detail: Detail, csv: Option<&Path>) -> Result<Self> {
         let mut csv = csv.map(SummaryCsv::create).transpose()?;
         let header = "point,statistic,old,old_min,old_max,old_runs,new,new_min,new_max,new_runs,change_percent,\
-                      clock_bound_ns,verdict";
+            clock_bound_ns,verdict";
         if let Some(csv) = &mut csv {
             csv.push(header.split(','))?;
         }
@@ -132,7 +132,8 @@ impl ChangeReport {
                 .map(|refusal| ("Refused", refusal.message().to_owned())),
         );
         if self.lacks_repeats {
-            let hint = "unknown without repeats, so a change may be chance; a sweep with --repeat measures it";
+            let hint = "unknown without repeats, so a change may be chance; a sweep with \
+                --repeat measures it";
             notes.push(("Spread", hint.to_owned()));
         }
         if self.unshown > 0 {

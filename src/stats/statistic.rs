@@ -286,19 +286,28 @@ impl FromStr for Statistic {
                 .filter(|_| measure.is_none())
                 .map(Quantity::Total),
         };
-        quantity.filter(|_| words.is_empty()).map(|quantity| Self { side, direction, quantity }).ok_or_else(|| {
-            fn list<T: ToString>(all: &[T]) -> String {
-                all.iter().map(T::to_string).collect::<Vec<_>>().join(", ")
-            }
-            format!(
-                "name a statistic as [client.|server.][tx.|rx.] and then either one of {}, or [TIME.] and one of {}, \
-                 where TIME is one of {}",
-                list(Total::ALL),
-                list(Aggregate::ALL),
-                list(Measure::ALL),
-            )
-        })
+        match quantity {
+            Some(quantity) if words.is_empty() => Ok(Self {
+                side,
+                direction,
+                quantity,
+            }),
+            _ => Err(naming_help()),
+        }
     }
+}
+
+fn naming_help() -> String {
+    fn list<T: ToString>(all: &[T]) -> String {
+        all.iter().map(T::to_string).collect::<Vec<_>>().join(", ")
+    }
+    format!(
+        "name a statistic as [client.|server.][tx.|rx.] and then either one of \
+         {}, or [TIME.] and one of {}, where TIME is one of {}",
+        list(Total::ALL),
+        list(Aggregate::ALL),
+        list(Measure::ALL)
+    )
 }
 
 impl fmt::Display for Statistic {

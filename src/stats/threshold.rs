@@ -119,8 +119,9 @@ fn should_have(summary: &Summary, statistic: &Statistic, stream: &Stream) -> boo
 
 /// The error for missed thresholds, with advice if a clock bound had a part in one.
 pub(super) fn miss_error(findings: String, has_clock_bound: bool) -> Error {
-    const ON_ONE_CLOCK: &str = "a figure from two hosts' clocks must meet its limit everywhere within its clock bound; \
-        those from one have no bound, as in 'tx.p99' and 'tx.bits_per_second' or with --pattern pingpong";
+    const ON_ONE_CLOCK: &str = "a figure from two hosts' clocks must meet its limit everywhere within \
+        its clock bound; those from one have no bound, as in 'tx.p99' and \
+        'tx.bits_per_second' or with --pattern pingpong";
     let miss = Error::new(ErrorKind::Threshold, findings);
     if has_clock_bound {
         miss.help(ON_ONE_CLOCK)
@@ -172,8 +173,14 @@ impl Threshold {
     /// A verdict for each stream selected. It is an error if the statistic was not measured.
     pub fn judge(&self, summary: &Summary) -> Result<Vec<Verdict>> {
         let unmeasured = |statistic: &Statistic| {
-            Error::failed(format!("--require '{}' cannot be judged: {statistic} was not measured", self.text))
-                .help("name a stream and statistic that the JSON has a value for, as in 'client.tx.p99<20us'")
+            Error::failed(format!(
+                "--require '{}' cannot be judged: {statistic} was not measured",
+                self.text
+            ))
+            .help(
+                "name a stream and statistic that the JSON has a value for, as in \
+                 'client.tx.p99<20us'",
+            )
         };
         let mut verdicts = Vec::new();
         for (statistic, stream) in self.statistic.select(summary) {

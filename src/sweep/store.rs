@@ -236,7 +236,8 @@ impl SweepFolder {
                     let is = &manifest.setting.cqtrace;
                     if was != is {
                         log(&format!(
-                            "cqtrace {was} began this sweep, and {is} measures whatever is left of it"
+                            "cqtrace {was} began this sweep, and {is} measures whatever is \
+                             left of it"
                         ));
                     }
                     earlier

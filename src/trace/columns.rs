@@ -7,7 +7,7 @@ use super::{Batch, Row, RunInfo};
 use crate::plan::{Direction, Op, Pattern, Plan, Side, WcField};
 
 /// What a row holds in one column.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CellValue {
     /// Not measured.
     Empty,
@@ -307,5 +307,43 @@ fn set_batch_part<T>(row: &mut Row, value: Option<T>, part: fn(&mut Batch) -> &m
     match (&mut row.batch, value) {
         (Some(batch), Some(value)) => *part(batch) = value,
         _ => row.batch = None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Guards a new column whose `value` and `read` name different fields.
+    #[test]
+    fn each_column_gives_back_what_it_read_and_changes_no_other() {
+        let blank = Row {
+            batch: Some(Batch::default()),
+            ..Row::new(Side::Client, 0, Direction::Tx)
+        };
+        for column in Column::all() {
+            let (text, expected) = match column {
+                Column::Side => ("server", CellValue::Word("server")),
+                Column::Direction => ("rx", CellValue::Word("rx")),
+                Column::Status => ("lost", CellValue::Word("lost")),
+                Column::Expected => ("1", CellValue::Flag(true)),
+                _ if column.to_string().ends_with("_ns") => ("-7", CellValue::Nanos(-7)),
+                _ => ("7", CellValue::Number(7)),
+            };
+            let mut row = blank.clone();
+            let cell = CellText {
+                bytes: text.as_bytes(),
+                delimiter: b',',
+            };
+            column.read(&mut row, cell).unwrap();
+            assert_eq!(column.value(&row), expected, "{column}");
+            for other in Column::all().filter(|&other| other != column) {
+                assert_eq!(
+                    other.value(&row),
+                    other.value(&blank),
+                    "{column} changed {other}"
+                );
+            }
+        }
     }
 }

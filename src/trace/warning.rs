@@ -121,17 +121,25 @@ pub enum WarningKind {
 }
 
 impl WarningKind {
-    pub const LARGE_PACKETS_REMEDY: &str = "a switch's MTU is the usual cause: raise it to the hosts', or lower theirs \
-        with `ip link set DEV mtu 1500`. `ping -M do -s SIZE` finds the limit";
+    pub const LARGE_PACKETS_REMEDY: &str = "a switch's MTU is the usual cause: raise it to the hosts', or lower \
+        theirs with `ip link set DEV mtu 1500`. `ping -M do -s SIZE` finds the \
+        limit";
 
     pub fn to_warning(&self) -> Warning {
         let (code, message, remedy) = match self {
             Self::SoftwareDevice { devices } => (
                 WarningCode::SoftwareDevice,
-                format!("{devices}: an emulated device, so these times describe the CPU and not a NIC"),
+                format!(
+                    "{devices}: an emulated device, so these times describe the CPU and not a \
+                     NIC"
+                ),
                 "use an RDMA NIC for figures that matter",
             ),
-            Self::Preempted { side, times, longest_gap_ns } => (
+            Self::Preempted {
+                side,
+                times,
+                longest_gap_ns,
+            } => (
                 WarningCode::Preempted,
                 format!(
                     "the {side}'s polling was preempted ({times} in all), and paused for up to {}",
@@ -141,22 +149,34 @@ impl WarningKind {
             ),
             Self::SharedCore { cpu } => (
                 WarningCode::SharedCore,
-                format!("two polling threads shared core {cpu}, so each waited for the other's turn"),
+                format!(
+                    "two polling threads shared core {cpu}, so each waited for the other's \
+                     turn"
+                ),
                 "give each its own core with --cpus, or use --wait event",
             ),
             Self::FarCore { side, cpu, node } => (
                 WarningCode::FarCore,
-                format!("the {side} polled on core {cpu}, which is not on the NIC's NUMA node {node}"),
+                format!(
+                    "the {side} polled on core {cpu}, which is not on the NIC's NUMA node \
+                     {node}"
+                ),
                 "choose cores on that node with --cpus; `lscpu` lists them",
             ),
             Self::SpoolInMemory { side, folder } => (
                 WarningCode::SpoolInMemory,
-                format!("the {side} spools to {folder}, which is in memory, so a long run can exhaust it"),
+                format!(
+                    "the {side} spools to {folder}, which is in memory, so a long run can \
+                     exhaust it"
+                ),
                 "choose a folder on a disk with --spool-dir",
             ),
             Self::SpoolWaited { side, ns } => (
                 WarningCode::SpoolWaited,
-                format!("the {side}'s polling waited {} for the spool", format_nanos(*ns as f64)),
+                format!(
+                    "the {side}'s polling waited {} for the spool",
+                    format_nanos(*ns as f64)
+                ),
                 "choose a faster --spool-dir, or keep fewer records with --sample",
             ),
             Self::OtherClients { most } => (
@@ -164,55 +184,80 @@ impl WarningKind {
                 format!("the server had other clients during this run, {most} at once"),
                 "repeat the run when the server is idle, unless that load was the point",
             ),
-            Self::StampsRejected { side, reason, instead } => (
+            Self::StampsRejected {
+                side,
+                reason,
+                instead,
+            } => (
                 WarningCode::TimestampsRejected,
                 format!("on the {side}, {reason}; its times are from `{instead}` instead"),
-                "for `wallclock`, keep the NIC and the host in step with ptp4l and phc2sys; otherwise update rdma-core",
+                "for `wallclock`, keep the NIC and the host in step with ptp4l and \
+                 phc2sys; otherwise update rdma-core",
             ),
             Self::BusyPolls { side, polls } => (
                 WarningCode::BusyPolls,
-                format!("the {side}'s wall-clock CQ refused {polls} polls, each of which may have lost a completion"),
+                format!(
+                    "the {side}'s wall-clock CQ refused {polls} polls, each of which may have \
+                     lost a completion"
+                ),
                 "use --timestamps nic, or rdma-core 65 or later",
             ),
             Self::StaleDatagrams { side, count } => (
                 WarningCode::StaleDatagrams,
-                format!("{count} datagrams reached the {side} more than 65,536 messages late, and count as lost"),
+                format!(
+                    "{count} datagrams reached the {side} more than 65,536 messages late, and \
+                     count as lost"
+                ),
                 "look for a path that delays some packets far more than others",
             ),
             Self::ScheduleCutShort { side, unsent } => (
                 WarningCode::ScheduleCutShort,
                 format!(
-                    "the {side} fell behind and never sent about {unsent} messages that were due, so no latency counts their wait"
+                    "the {side} fell behind and never sent about {unsent} messages that were \
+                     due, so no latency counts their wait"
                 ),
                 "lower --rate, or give --count instead of --duration to send them all",
             ),
             Self::ClockJumped => (
                 WarningCode::ClockJumped,
-                "one host's clock jumped: the probes contradict each other, so the bound of one-way times covers the whole \
-                 jump, and the server's own times may be stretched by it"
+                "one host's clock jumped: the probes contradict each other, so the bound \
+                 of one-way times covers the whole jump, and the server's own times may \
+                 be stretched by it"
                     .to_owned(),
                 "repeat the run; a virtual machine that was paused or moved does this",
             ),
             Self::ClocksNotSynced { by_ns } => (
                 WarningCode::ClocksNotSynced,
-                format!("the probes show the hosts' clocks to be at least {} apart", format_nanos(*by_ns as f64)),
+                format!(
+                    "the probes show the hosts' clocks to be at least {} apart",
+                    format_nanos(*by_ns as f64)
+                ),
                 "check ptp4l and phc2sys on both hosts, or leave out --clocks-synced",
             ),
             Self::NoPeerRecords { reason } => (
                 WarningCode::NoPeerRecords,
-                format!("the server's records are missing, so `rx` rows have no post time or latency: {reason}"),
+                format!(
+                    "the server's records are missing, so `rx` rows have no post time or \
+                     latency: {reason}"
+                ),
                 "see the server's own output",
-),
-Self::MtuMismatch { client, server } => (
-WarningCode::MtuMismatch,
-format!("the client's RoCE MTU is {client} and the server's is {server}, so this run kept to the smaller"),
-"give both interfaces the same MTU with `ip link set`",
-),
-Self::LargePacketsDropped { passed, dropped } => (
-WarningCode::LargePacketsDropped,
-format!("the path between the hosts carries packets of {passed} bytes, and drops those of {dropped}"),
-Self::LARGE_PACKETS_REMEDY,
-),
+            ),
+            Self::MtuMismatch { client, server } => (
+                WarningCode::MtuMismatch,
+                format!(
+                    "the client's RoCE MTU is {client} and the server's is {server}, so this \
+                     run kept to the smaller"
+                ),
+                "give both interfaces the same MTU with `ip link set`",
+            ),
+            Self::LargePacketsDropped { passed, dropped } => (
+                WarningCode::LargePacketsDropped,
+                format!(
+                    "the path between the hosts carries packets of {passed} bytes, and drops \
+                     those of {dropped}"
+                ),
+                Self::LARGE_PACKETS_REMEDY,
+            ),
         };
         Warning::new(code, message, remedy)
     }

@@ -84,7 +84,10 @@ pub struct SharedArgs {
 
 /// `--print`'s help in these commands.
 pub(super) fn print_flag(flag: clap::Arg) -> clap::Arg {
-    flag.help("Print a line for each message; with NIC timestamps, those of the vendor's ucmatose, in NIC ticks")
+    flag.help(
+        "Print a line for each message; with NIC timestamps, those of the \
+         vendor's ucmatose, in NIC ticks",
+    )
 }
 
 /// `--print` as it is in `run`.

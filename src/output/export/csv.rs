@@ -6,7 +6,7 @@ use crate::trace::{CellValue, Column, Row};
 pub const FORMAT: Format = Format {
     flag: "csv",
     help: "Save a row for each message at each end, and the summary as FILE.json; \
-           - is standard output, and .gz compresses",
+        - is standard output, and .gz compresses",
     takes_file: true,
     content: Content::Rows {
         sink: |columns, _| Box::new(CsvSink(columns.to_vec())),

@@ -20,16 +20,25 @@ const WRITEBACK_BYTES: usize = 32 << 20;
 pub fn write_error(name: &str, cause: &io::Error) -> Error {
     let error = Error::failed(format!("cannot write {name}: {cause}"));
     match cause.kind() {
-        io::ErrorKind::BrokenPipe => error.help("the program that was reading it has ended: see its output"),
-        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-            error.help("free some space or write to another disk; a trace is smaller as .csv.gz, or with --sample")
+        io::ErrorKind::BrokenPipe => {
+            error.help("the program that was reading it has ended: see its output")
         }
-        io::ErrorKind::FileTooLarge => error.help("raise `ulimit -f`; a trace is smaller as .csv.gz, or with --sample"),
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => error.help(
+            "free some space or write to another disk; a trace is smaller as .csv.gz, \
+             or with --sample",
+        ),
+        io::ErrorKind::FileTooLarge => {
+            error.help("raise `ulimit -f`; a trace is smaller as .csv.gz, or with --sample")
+        }
         io::ErrorKind::Interrupted => error.of_kind(ErrorKind::Interrupted),
-        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => error.help("create its folder first"),
+        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
+            error.help("create its folder first")
+        }
         io::ErrorKind::IsADirectory => error.help("name a file, not a folder"),
         io::ErrorKind::TimedOut => error.help("start the program that reads it first"),
-        io::ErrorKind::WouldBlock => error.help("write to a file, or resume the program that reads it"),
+        io::ErrorKind::WouldBlock => {
+            error.help("write to a file, or resume the program that reads it")
+        }
         _ => error.help("choose a file and a folder that you can write to"),
     }
 }

@@ -65,8 +65,9 @@ fn timestamps(end: &HostInfo) -> Option<String> {
         .nic_clock
         .as_ref()
         .is_some_and(|clock| clock.measured_hz.is_none());
-    let missing = ", but the NIC's clock cannot be read, so there is no completed_ns or poll delay, and latency runs to \
-                   the poll; nic_ticks and nic_elapsed_ns give the time between completions";
+    let missing = ", but the NIC's clock cannot be read, so there is no completed_ns or \
+        poll delay, and latency runs to the poll; nic_ticks and nic_elapsed_ns \
+        give the time between completions";
     Some(format!(
         "{source}{reason}{}",
         if is_unreadable { missing } else { "" }

@@ -104,7 +104,8 @@ fn limits(limits: &DeviceLimits) -> [(&'static str, String); 2] {
         (
             "other limits",
             format!(
-                "{max_inline} B inline, {max_outstanding_reads} reads outstanding, {comp_vectors} completion vectors"
+                "{max_inline} B inline, {max_outstanding_reads} reads outstanding, \
+                 {comp_vectors} completion vectors"
             ),
         ),
     ]

@@ -23,9 +23,9 @@ pub enum Flaw {
 
 #[derive(Clone, Copy)]
 pub struct CellText<'a> {
-    pub(super) bytes: &'a [u8],
+    pub bytes: &'a [u8],
     /// The file's delimiter, which tells whether a comma can be a decimal mark.
-    pub(super) delimiter: u8,
+    pub delimiter: u8,
 }
 
 impl CellText<'_> {
