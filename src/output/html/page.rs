@@ -129,7 +129,7 @@ impl Document {
         page.notes(&[&self.setting[..], &self.findings].concat());
         for warning in &self.warnings {
             page.alert(&format!(
-                "Warning: {} ({})",
+                "Warning: {}; help: {}",
                 warning.message, warning.remedy
             ));
         }
