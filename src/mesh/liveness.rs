@@ -1,20 +1,19 @@
-//! Shows the other ranks that this one lives, and waits for them only while they show the same.
+//! Heartbeats. A rank writes its own, and waits for another rank only while that one's continues.
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::shared_dir::{RankState, SharedDir};
+use super::shared_dir::{Departure, RankState, SharedDir, StateFile};
 use crate::error::{Error, Result};
-use crate::os::Interrupt;
-use crate::os::wait_for_input;
+use crate::os::{Interrupt, wait_for_input};
 use crate::units::format_duration;
 
-/// The longest pause between two looks at a file.
-pub const MAX_PAUSE: Duration = Duration::from_millis(100);
-/// How many ranks to look at for a sign of life, before joining.
-const WITNESSES: usize = 16;
+/// The longest wait between two reads of another rank's files.
+pub const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How many ranks' heartbeats to watch before joining a job that has no id.
+const MAX_RANKS_WATCHED: usize = 16;
 
 pub enum RankStatus {
     Ready(RankState),
@@ -22,10 +21,18 @@ pub enum RankStatus {
     Gone,
 }
 
+/// How a wait for another rank ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WaitOutcome {
+    Reached,
+    Gone,
+}
+
 struct OwnState {
     state: RankState,
-    /// When the main thread last showed that it is not stuck. Nothing while it only computes.
-    pulse: Option<Instant>,
+    /// When the main thread last made progress. `None` during a computation, which has no time
+    /// limit.
+    last_progress: Option<Instant>,
 }
 
 pub struct Liveness<'a> {
@@ -36,7 +43,7 @@ pub struct Liveness<'a> {
     start_timeout: Duration,
     started: Instant,
     own: Mutex<OwnState>,
-    /// Each rank's last beat, and when it was first seen.
+    /// Each rank's latest heartbeat count, and when this rank first saw that count.
     beats: Mutex<HashMap<usize, (Option<u64>, Instant)>>,
 }
 
@@ -54,7 +61,7 @@ impl<'a> Liveness<'a> {
     ) -> Self {
         let own = Mutex::new(OwnState {
             state: RankState::default(),
-            pulse: Some(Instant::now()),
+            last_progress: Some(Instant::now()),
         });
         Self {
             shared_dir,
@@ -72,15 +79,16 @@ impl<'a> Liveness<'a> {
         (self.timeout / 10).min(Duration::from_secs(1))
     }
 
-    /// Beats until `stop`. A main thread that is stuck gets none, or the others would wait for ever.
+    /// Writes heartbeats until `stop`. They pause while the main thread is stuck, or the other
+    /// ranks would wait for it for ever.
     pub fn beat_until(&self, stop: &Interrupt) {
-        let longest_stall = 3 * self.timeout + Duration::from_secs(60);
+        let max_stall = 3 * self.timeout + Duration::from_secs(60);
         while wait_for_input([stop.as_fd()], self.beat_interval()).is_ok() && !stop.is_raised() {
             if locked(&self.own)
-                .pulse
-                .is_none_or(|pulse| pulse.elapsed() < longest_stall)
+                .last_progress
+                .is_none_or(|last_progress| last_progress.elapsed() < max_stall)
             {
-                // If this keeps failing, so does the next step, which reports it.
+                // If the write keeps failing, the main thread's next step fails too and reports it.
                 let _ = self.update(|_| ());
             }
         }
@@ -97,30 +105,33 @@ impl<'a> Liveness<'a> {
         self.update(|state| state.step = Some(step))
     }
 
-    /// It never waits for the file system, since a run in progress calls it.
-    pub fn pulse(&self) {
+    /// Records local progress. A running measurement calls this, so it must not wait for the lock,
+    /// which is held during file writes.
+    pub fn note_progress(&self) {
         if let Ok(mut own) = self.own.try_lock() {
-            own.pulse = Some(Instant::now());
+            own.last_progress = Some(Instant::now());
         }
     }
 
-    /// For work that ends by itself, however long it takes.
+    /// Runs `work` with no limit on how long it may take before heartbeats stop.
     pub fn computing<T>(&self, work: impl FnOnce() -> T) -> T {
-        locked(&self.own).pulse = None;
+        locked(&self.own).last_progress = None;
         let result = work();
-        locked(&self.own).pulse = Some(Instant::now());
+        locked(&self.own).last_progress = Some(Instant::now());
         result
     }
 
-    /// Whether a rank is seen to beat. Files that nobody changes are an earlier job's.
-    pub fn sees_life(&self, ranks: usize) -> Result<bool> {
-        let (mut first_seen, since) = (HashMap::new(), Instant::now());
+    /// Whether any rank's heartbeat advances within the timeout. If none does, the files are from
+    /// an earlier job.
+    pub fn sees_heartbeat(&self, ranks: usize) -> Result<bool> {
+        let mut first_seen = HashMap::new();
+        let since = Instant::now();
         while since.elapsed() < self.timeout {
             self.interrupt.check()?;
             let beats = (0..ranks)
-                .filter_map(|rank| Some((rank, self.shared_dir.state(rank).ok()???.beat)));
+                .filter_map(|rank| Some((rank, self.shared_dir.state(rank).ok()?.state()?.beat)));
             if beats
-                .take(WITNESSES)
+                .take(MAX_RANKS_WATCHED)
                 .any(|(rank, beat)| *first_seen.entry(rank).or_insert(beat) != beat)
             {
                 return Ok(true);
@@ -130,26 +141,28 @@ impl<'a> Liveness<'a> {
         Ok(false)
     }
 
-    /// Looks once at whether a rank has reached a step, and declares it gone if it is overdue.
-    pub fn look(&self, rank: usize, step: u32, waited: Duration) -> Result<RankStatus> {
-        self.pulse();
+    /// Checks once whether a rank has reached a step, and declares it gone if it is overdue.
+    pub fn poll(&self, rank: usize, step: u32, waited: Duration) -> Result<RankStatus> {
+        self.note_progress();
         self.interrupt.check()?;
         if self.shared_dir.gone(rank)?.is_some() {
             return Ok(RankStatus::Gone);
         }
         let overdue = match self.shared_dir.state(rank)? {
-            None => (self.started.elapsed() > self.start_timeout).then(|| {
+            StateFile::Missing => (self.started.elapsed() > self.start_timeout).then(|| {
                 format!(
                     "did not start within {}",
                     format_duration(self.start_timeout)
                 )
             }),
-            Some(state) => {
+            file => {
+                let state = file.state();
                 let silence = self.silence(rank, state.map(|state| state.beat));
                 if let Some(state) = state.filter(|state| state.has_reached(step)) {
                     return Ok(RankStatus::Ready(state));
                 }
-                // This rank may itself have been stopped, with the whole job, so it looks for a while first.
+                // The whole job may have been suspended, this rank included, so allow the other
+                // rank a few heartbeats before giving up on it.
                 (silence > self.timeout && waited > 3 * self.beat_interval()).then(|| {
                     format!(
                         "died or froze: it was silent for {}",
@@ -162,8 +175,8 @@ impl<'a> Liveness<'a> {
             return Ok(RankStatus::NotYet);
         };
         self.shared_dir
-            .declare_gone(rank, &reason)
-            .map(|()| RankStatus::Gone)
+            .declare_gone(rank, &Departure::Failed(reason))?;
+        Ok(RankStatus::Gone)
     }
 
     fn silence(&self, rank: usize, beat: Option<u64>) -> Duration {
@@ -175,28 +188,30 @@ impl<'a> Liveness<'a> {
         last.1.elapsed()
     }
 
-    /// Says whether the rank reached the step, rather than being gone. A rank waits only for those
-    /// that are behind it, so every chain of waits ends at one that is working or silent.
-    pub fn wait_for(&self, rank: usize, step: u32) -> Result<bool> {
+    /// Waits until a rank has reached a step or is gone. This cannot deadlock: a rank waits only
+    /// for those that are behind it, so every chain of waits ends at one that is working or silent.
+    pub fn wait_for(&self, rank: usize, step: u32) -> Result<WaitOutcome> {
         let since = Instant::now();
         loop {
-            match self.look(rank, step, since.elapsed())? {
-                RankStatus::Ready(_) => return Ok(true),
-                RankStatus::Gone => return Ok(false),
+            match self.poll(rank, step, since.elapsed())? {
+                RankStatus::Ready(_) => return Ok(WaitOutcome::Reached),
+                RankStatus::Gone => return Ok(WaitOutcome::Gone),
                 RankStatus::NotYet => {}
             }
-            let pause = (since.elapsed() / 4).clamp(Duration::from_millis(2), MAX_PAUSE);
+            let pause = (since.elapsed() / 4).clamp(Duration::from_millis(2), MAX_POLL_INTERVAL);
             wait_for_input([self.interrupt.as_fd()], pause)?;
         }
     }
 
-    /// A rank that the others have given up on must not disturb their runs.
+    /// Fails if the other ranks have given up on this one, since its traffic would disturb their
+    /// runs.
     pub fn check_not_gone(&self) -> Result<()> {
-        self.shared_dir.gone(self.rank)?.map_or(Ok(()), |reason| {
-            Err(Error::failed(format!(
-                "the others have gone on without this rank, which {reason}"
-            ))
-            .help("if it is only slow, raise --start-timeout or --timeout"))
-        })
+        let Some(reason) = self.shared_dir.gone(self.rank)? else {
+            return Ok(());
+        };
+        Err(Error::failed(format!(
+            "the others have gone on without this rank, which {reason}"
+        ))
+        .help("if it is only slow, raise --start-timeout or --timeout"))
     }
 }

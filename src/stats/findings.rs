@@ -1,4 +1,5 @@
-//! What explains the tail: the slowest messages, a stalled sender, the worst interval, an odd connection.
+//! Findings that explain the tail: the slowest messages, a stalled sender, the worst interval, and
+//! a connection that stands out.
 
 use serde::{Deserialize, Serialize};
 
@@ -39,10 +40,9 @@ impl SlowMessage {
         let total_ns = transit_ns
             .wrapping_add(post_delay_ns.unwrap_or(0))
             .wrapping_add(poll_delay_ns.unwrap_or(0));
-        let (connection, seq) = (row.connection, row.seq);
         Some(Self {
-            connection,
-            seq,
+            connection: row.connection,
+            seq: row.seq,
             posted_ns,
             total_ns,
             post_delay_ns,
@@ -52,7 +52,7 @@ impl SlowMessage {
     }
 }
 
-/// The slowest messages so far, slowest first. Of equals, the earliest rows stay.
+/// The slowest messages so far, slowest first. In a tie, the earliest row is kept.
 #[derive(Default)]
 pub(super) struct Slowest(pub Vec<SlowMessage>);
 
@@ -78,7 +78,7 @@ impl Slowest {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pace {
     pub asked: Option<f64>,
-    /// Differs from what was asked by the chance in Poisson arrivals.
+    /// The schedule's own rate, which differs from `asked` by chance with Poisson arrivals.
     pub scheduled: Option<f64>,
     pub achieved: Option<f64>,
 }
@@ -89,7 +89,8 @@ pub struct Stall {
     pub connection: u32,
     pub seq: u64,
     pub scheduled_ns: i64,
-    /// When it began, which is after `scheduled_ns` if the sender was already behind. Release 0.1.0 did not save this.
+    /// When it began, which is after `scheduled_ns` if the sender was already behind. Release 0.1.0
+    /// did not save this.
     pub start_ns: Option<i64>,
     pub duration_ns: i64,
     pub in_flight: Option<u32>,
@@ -104,7 +105,7 @@ struct PacedPost {
     posted_ns: i64,
 }
 
-/// Follows a sender along its schedule.
+/// Compares a paced sender's posts with its schedule, to find its pace and its longest stall.
 #[derive(Default)]
 pub(super) struct Pacing {
     previous: Option<PacedPost>,
@@ -144,7 +145,8 @@ impl Pacing {
         self.offer_stall(post, fell_behind, row.in_flight);
     }
 
-    /// For a run that left messages unsent: the time from its last post to `end_ns` is a stall too, which no row shows.
+    /// For a run that left messages unsent: the time from its last post to `end_ns` is a stall too,
+    /// which no row shows.
     pub fn end_unfinished(&mut self, plan: &Plan, end_ns: i64) {
         let (Some(last), Some(rate)) = (self.latest, plan.rate) else {
             return;
@@ -200,7 +202,7 @@ impl Pacing {
     }
 }
 
-/// The stretch of the run in which the fewest messages completed.
+/// The interval of the run in which the fewest messages completed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Interval {
     pub start_ns: i64,
@@ -211,13 +213,13 @@ pub struct Interval {
 
 impl Interval {
     /// Each row stands for `sample` messages.
-    pub(super) fn worst(timeline: &TimeSlices, sample: u64) -> Option<Self> {
-        // In shorter intervals chance alone would make a bad one.
+    pub(super) fn worst(time_slices: &TimeSlices, sample: u64) -> Option<Self> {
+        // With fewer rows in an interval, chance alone would make one look bad.
         let min_rows = if sample > 1 { 1000 } else { 100 };
-        let rows: u64 = timeline.slices().map(|(_, slice)| slice.messages).sum();
-        let coarse = timeline.at_most((rows / min_rows).min(MAX_INTERVALS) as usize);
+        let rows: u64 = time_slices.slices().map(|(_, slice)| slice.messages).sum();
+        let coarse = time_slices.at_most((rows / min_rows).min(MAX_INTERVALS) as usize);
         let slices: Vec<_> = coarse.slices().collect();
-        // The run covers only part of the first and the last.
+        // The first and last intervals are left out, since the run covers only part of each.
         let whole = slices
             .get(1..slices.len().saturating_sub(1))
             .filter(|whole| whole.len() >= 3)?;
@@ -236,17 +238,28 @@ impl Interval {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Standout {
     pub connection: u32,
-    /// `p50` or `p99` of the headline time, or `messages_per_second`.
-    pub statistic: String,
+    pub statistic: StandoutFigure,
     pub value: f64,
     pub others: f64,
+}
+
+/// The figure in which a connection stands out. The percentiles are of the headline time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StandoutFigure {
+    P50,
+    P99,
+    MessagesPerSecond,
+    /// From a later release, whose files must still be readable.
+    #[serde(untagged)]
+    Unknown(String),
 }
 
 impl Standout {
     pub(super) fn find(connections: &[ConnectionFigures], one_way: bool) -> Option<Self> {
         let time = |figures: &Figures, min_count| {
             // A ratio of times that are mostly the clocks' error means nothing.
-            let floor = if one_way {
+            let min_median = if one_way {
                 figures.clock_bound_ns.unwrap_or(0)
             } else {
                 0
@@ -254,28 +267,29 @@ impl Standout {
             figures
                 .headline()
                 .copied()
-                .filter(|time| time.count >= min_count && time.p50 > floor)
+                .filter(|time| time.count >= min_count && time.p50 > min_median)
         };
         let rate = |figures: &Figures| {
             figures
                 .messages_per_second
                 .filter(|_| figures.messages >= Some(100))
         };
-        Self::by(connections, "p50", 2.0, |figures| {
+        Self::by(connections, StandoutFigure::P50, 2.0, |figures| {
             Some(time(figures, 20)?.p50 as f64)
         })
         .or_else(|| {
-            Self::by(connections, "p99", 3.0, |figures| {
+            Self::by(connections, StandoutFigure::P99, 3.0, |figures| {
                 Some(time(figures, 1000)?.p99 as f64)
             })
         })
-        .or_else(|| Self::by(connections, "messages_per_second", 0.5, rate))
+        .or_else(|| Self::by(connections, StandoutFigure::MessagesPerSecond, 0.5, rate))
     }
 
-    /// The connection furthest beyond `ratio` times the others' median, on whichever side of 1 that is.
+    /// The worst connection, if its value is beyond `ratio` times the others' median. A ratio above
+    /// 1 looks for high values, and one below 1 for low values.
     fn by(
         connections: &[ConnectionFigures],
-        name: &str,
+        statistic: StandoutFigure,
         ratio: f64,
         read: impl Fn(&Figures) -> Option<f64>,
     ) -> Option<Self> {
@@ -297,9 +311,9 @@ impl Standout {
         } else {
             value <= ratio * others
         };
-        stands_out.then(|| Self {
+        stands_out.then_some(Self {
             connection,
-            statistic: name.to_owned(),
+            statistic,
             value,
             others,
         })

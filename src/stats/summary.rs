@@ -8,12 +8,12 @@ use super::{
 use crate::choice::choice;
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Plan, Side};
-use crate::trace::{RunInfo, RunStatus, Warning};
+use crate::trace::{RunInfo, RunStatus, Warning, WarningCode};
 
 pub const SCHEMA: u32 = 1;
 
 choice! {
-    /// Which of the run's messages the rows stand for.
+    /// How many of the run's messages have rows.
     Coverage {
         Whole = "whole",
         /// One in `plan.sample`.
@@ -40,9 +40,9 @@ pub struct Summary {
     pub schema: u32,
     /// Missing only for a trace that was read without its JSON.
     #[serde(flatten)]
-    pub facts: Option<RunInfo>,
+    pub info: Option<RunInfo>,
     pub coverage: Coverage,
-    /// What was found wanting in a saved trace.
+    /// Problems that were found in a saved trace.
     #[serde(default)]
     pub notices: Vec<Warning>,
     #[serde(default)]
@@ -50,7 +50,7 @@ pub struct Summary {
     pub streams: Vec<Stream>,
 }
 
-/// What a stream and each of its connections have in common.
+/// The figures that a stream and each of its connections have.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Figures {
     pub rows: u64,
@@ -104,12 +104,12 @@ pub struct Stream {
     pub worst_interval: Option<Interval>,
     pub standout: Option<Standout>,
     pub slowest: Vec<SlowMessage>,
-    /// Of the headline time.
+    /// The histogram of the headline time.
     pub histogram: Option<Bins>,
     pub connections: Vec<ConnectionFigures>,
     /// For charts, and not saved.
     #[serde(skip)]
-    pub timeline: TimeSlices,
+    pub time_slices: TimeSlices,
     /// For charts, and not saved: N, and the headline time that one message in N reaches.
     #[serde(skip)]
     pub tail: Vec<(f64, i64)>,
@@ -156,7 +156,8 @@ impl Summary {
             ))
             .help("use the version of cqtrace that wrote it"));
         }
-        // Flattening would take damaged facts for absent ones.
+        // With `flatten`, serde would treat a damaged `RunInfo` as absent, so it is checked
+        // separately.
         if envelope.status.is_some() || envelope.plan.is_some() {
             serde_json::from_str::<RunInfo>(text).map_err(damaged)?;
         }
@@ -166,11 +167,21 @@ impl Summary {
     }
 
     pub fn plan(&self) -> Option<&Plan> {
-        self.facts.as_ref().map(|facts| &facts.plan)
+        self.info.as_ref().map(|info| &info.plan)
     }
 
     pub fn status(&self) -> Option<RunStatus> {
-        self.facts.as_ref().map(|facts| facts.status)
+        self.info.as_ref().map(|info| info.status)
+    }
+
+    /// Marks a complete run as failed or interrupted. A run that had already failed keeps its
+    /// cause.
+    pub fn fail_if_complete(&mut self, error: &Error) {
+        if let Some(info) = &mut self.info
+            && info.status == RunStatus::Complete
+        {
+            info.mark_failed(error);
+        }
     }
 
     pub fn stream(&self, side: Side, direction: Direction) -> Option<&Stream> {
@@ -187,9 +198,9 @@ impl Summary {
 
     /// The run's warnings, then the notices about its saved trace.
     pub fn warnings(&self) -> impl Iterator<Item = &Warning> {
-        self.facts
+        self.info
             .iter()
-            .flat_map(|facts| &facts.warnings)
+            .flat_map(|info| &info.warnings)
             .chain(&self.notices)
     }
 
@@ -203,38 +214,16 @@ impl Summary {
             // Release 0.1.0 gave the number only in its warning.
             None => self
                 .warnings()
-                .any(|warning| warning.code == Warning::SCHEDULE_CUT_SHORT),
+                .any(|warning| warning.is(WarningCode::ScheduleCutShort)),
         }
     }
 
-    /// The streams in the order that a message meets them: what the client sends, then what the server sends.
+    /// The streams in the order that a message passes through them: the client's sends and their
+    /// arrival, then the server's.
     pub fn streams_by_flow(&self) -> impl Iterator<Item = &Stream> {
         let flows = Side::ALL
             .iter()
             .flat_map(|&sender| [(sender, Direction::Tx), (sender.other(), Direction::Rx)]);
         flows.filter_map(|(side, direction)| self.stream(side, direction))
-    }
-
-    /// The streams whose headline time to show first: round trips, or else one-way latency if the
-    /// clocks are good enough for it, or else post to completion.
-    pub fn leading_streams(&self) -> Vec<&Stream> {
-        let timed = |wanted: &dyn Fn(&Stream) -> bool| -> Vec<&Stream> {
-            self.streams_by_flow()
-                .filter(|stream| stream.figures.headline().is_some() && wanted(stream))
-                .collect()
-        };
-        let one_way = timed(&Stream::is_one_way);
-        let trusted = one_way
-            .iter()
-            .all(|stream| stream.is_clear_of_clock_error());
-        let choices = [
-            timed(&|stream| stream.figures.rtt_ns.is_some()),
-            timed(&|stream| trusted && stream.is_one_way()),
-            timed(&|stream| stream.direction == Direction::Tx),
-        ];
-        choices
-            .into_iter()
-            .find(|streams| !streams.is_empty())
-            .unwrap_or(one_way)
     }
 }

@@ -5,11 +5,11 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::unsent::UnsentEffect;
-use super::{Coverage, Measure, Quantity, Statistic, Stream, Summary, Total, Unit};
+use super::{Coverage, Measure, Quantity, Statistic, StatisticName, Stream, Summary, Total};
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Direction, Side};
-use crate::trace::{ClockMethod, Warning};
-use crate::units::format_nanos;
+use crate::trace::{ClockMethod, WarningCode};
+use crate::units::{Unit, format_nanos};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Comparison {
@@ -61,8 +61,8 @@ pub struct Threshold {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     pub require: String,
-    /// In full, with its stream.
-    pub statistic: String,
+    /// Fully qualified, with its side and direction.
+    pub statistic: StatisticName,
     pub value: f64,
     pub clock_bound_ns: Option<i64>,
     pub met: bool,
@@ -97,7 +97,7 @@ impl FromStr for Threshold {
     }
 }
 
-/// Whether a stream that lacks this statistic has gone unmeasured, rather than having no such thing.
+/// Whether the statistic applies to this stream, so that a missing value means it was not measured.
 fn should_have(summary: &Summary, statistic: &Statistic, stream: &Stream) -> bool {
     let every_stream_can = match statistic.quantity {
         Quantity::Time(Some(measure), _) => {
@@ -119,8 +119,9 @@ fn should_have(summary: &Summary, statistic: &Statistic, stream: &Stream) -> boo
 
 /// The error for missed thresholds, with advice if a clock bound had a part in one.
 pub(super) fn miss_error(findings: String, has_clock_bound: bool) -> Error {
-    const ON_ONE_CLOCK: &str = "a figure from two hosts' clocks must keep its limit anywhere in its clock bound; \
-        those from one have no bound, as in 'tx.p99' and 'tx.bits_per_second' or with --pattern pingpong";
+    const ON_ONE_CLOCK: &str = "a figure from two hosts' clocks must meet its limit everywhere within \
+        its clock bound; those from one have no bound, as in 'tx.p99' and \
+        'tx.bits_per_second' or with --pattern pingpong";
     let miss = Error::new(ErrorKind::Threshold, findings);
     if has_clock_bound {
         miss.help(ON_ONE_CLOCK)
@@ -129,35 +130,36 @@ pub(super) fn miss_error(findings: String, has_clock_bound: bool) -> Error {
     }
 }
 
-/// Why a value that was measured cannot be taken at its word, if there is a reason.
+/// The reason, if any, why a measured value is too doubtful to judge.
 fn doubt(summary: &Summary, statistic: &Statistic, stream: &Stream, value: f64) -> Option<Error> {
-    let warned = |code: &str| {
-        let warning = summary.warnings().find(|warning| warning.code == code)?;
+    let warned = |code| {
+        let warning = summary.warnings().find(|warning| warning.is(code))?;
         Some(Error::failed(&warning.message).help(&warning.remedy))
     };
     let is_probed = summary
-        .facts
+        .info
         .as_ref()
-        .is_some_and(|facts| facts.clock.method == Some(ClockMethod::Probes));
+        .is_some_and(|info| info.clock.method == Some(ClockMethod::Probes));
     let is_unbounded = stream.figures.clock_bound_ns.is_none() && (is_probed || value < 0.0);
     let unbounded = || {
         Error::failed("the clocks' error is not known")
             .help("keep the trace's clock_bound_ns, and use --clocks-synced only with PTP")
     };
-    let clocks = warned(Warning::CLOCKS_NOT_SYNCED)
-        .or(warned(Warning::CLOCK_JUMPED))
+    let clocks = warned(WarningCode::ClocksNotSynced)
+        .or(warned(WarningCode::ClockJumped))
         .or(is_unbounded.then(unbounded));
     let is_scheduled = matches!(
         statistic.quantity,
         Quantity::Time(Some(Measure::ScheduledLatency | Measure::PostDelay), _)
     );
-    // The server's times reach the timeline through the fit, which spreads a jump over the time between two probes.
+    // The server's times are converted by the clock fit, which spreads a clock jump over the time
+    // between two probes.
     let is_stretched =
         stream.side == Side::Server && !matches!(statistic.unit(), Unit::Count | Unit::Bytes);
     clocks
         .filter(|_| statistic.spans_two_clocks(stream))
-        .or(warned(Warning::CLOCK_JUMPED).filter(|_| is_stretched))
-        .or(warned(Warning::SCHEDULE_CUT_SHORT).filter(|_| is_scheduled))
+        .or(warned(WarningCode::ClockJumped).filter(|_| is_stretched))
+        .or(warned(WarningCode::ScheduleCutShort).filter(|_| is_scheduled))
 }
 
 impl Threshold {
@@ -171,8 +173,14 @@ impl Threshold {
     /// A verdict for each stream selected. It is an error if the statistic was not measured.
     pub fn judge(&self, summary: &Summary) -> Result<Vec<Verdict>> {
         let unmeasured = |statistic: &Statistic| {
-            Error::failed(format!("--require '{}' cannot be judged: {statistic} was not measured", self.text))
-                .help("name a stream and statistic that the JSON has a value for, as in 'client.tx.p99<20us'")
+            Error::failed(format!(
+                "--require '{}' cannot be judged: {statistic} was not measured",
+                self.text
+            ))
+            .help(
+                "name a stream and statistic that the JSON has a value for, as in \
+                 'client.tx.p99<20us'",
+            )
         };
         let mut verdicts = Vec::new();
         for (statistic, stream) in self.statistic.select(summary) {
@@ -185,21 +193,19 @@ impl Threshold {
             if let Some(doubt) = doubt(summary, &statistic, stream, value) {
                 return Err(self.cannot_judge(&statistic, doubt));
             }
-            // A figure passes only if it would wherever in its clock bound the truth lies.
-            let (clock_bound_ns, [below, above]) =
-                (statistic.clock_bound_ns(stream), statistic.leeway(stream));
+            // A figure passes only if it meets the limit everywhere within its clock bound.
+            let [below, above] = statistic.uncertainty(stream);
             let met = [value - below, value + above]
                 .iter()
                 .all(|&value| self.comparison.holds(value, self.limit));
             if met && UnsentEffect::on(&statistic, stream, summary).could_break(self.comparison) {
                 return Err(self.cannot_judge(&statistic, UnsentEffect::error()));
             }
-            let (require, statistic) = (self.text.clone(), statistic.to_string());
             verdicts.push(Verdict {
-                require,
-                statistic,
+                require: self.text.clone(),
+                statistic: StatisticName::Known(statistic),
                 value,
-                clock_bound_ns,
+                clock_bound_ns: statistic.clock_bound_ns(stream),
                 met,
             });
         }
@@ -218,11 +224,10 @@ impl Verdict {
 
     /// `server.rx.latency.p99 is 21.0 us ±400 ns`.
     pub fn finding(&self) -> String {
-        let unit = self
-            .statistic
-            .parse()
-            .ok()
-            .map(|statistic: Statistic| statistic.unit());
+        let unit = match &self.statistic {
+            StatisticName::Known(statistic) => Some(statistic.unit()),
+            StatisticName::Unknown(_) => None,
+        };
         let value = unit.map_or_else(|| self.value.to_string(), |unit| unit.format(self.value));
         let of = if unit == Some(Unit::Nanoseconds) {
             ""
@@ -239,7 +244,7 @@ impl Verdict {
 
 impl Summary {
     /// Judges the thresholds and keeps the verdicts. An error of kind `Threshold` means that all
-    /// could be judged and one was missed. The caller sees to it that the run was complete.
+    /// could be judged and one was missed. The caller must check that the run was complete.
     pub fn require(&mut self, thresholds: &[Threshold]) -> Result<()> {
         self.thresholds.clear();
         if self.coverage == Coverage::Partial && !thresholds.is_empty() {

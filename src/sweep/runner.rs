@@ -3,19 +3,22 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::store::{Setting, SweepFolder, SweepManifest};
+use super::store::{MeasuredRun, SweepFolder, SweepManifest, SweepSetting};
 use super::{Grid, summary_csv};
 use crate::clock::unix_now_ns;
 use crate::error::{Error, ErrorKind, Result};
-use crate::output::folder::{REPORT_HTML, SUMMARY_CSV};
-use crate::output::{ExportPaths, Exports, ProgressDisplay, log};
+use crate::output::export::ExportPaths;
+use crate::output::folder::SUMMARY_CSV;
+use crate::output::{ProgressDisplay, log};
 use crate::peer::{Client, Destination, Observer, host_name};
 use crate::plan::Request;
+use crate::report::{Finalised, Outputs, Source, finalise};
 use crate::stats::{Coverage, Ending, Outcome, SCHEMA, Summary, Threshold};
 use crate::trace::{RunInfo, RunStatus};
 use crate::units::format_duration;
 
-/// After this many runs in a row without a server, the rest would only wait out their timeouts.
+/// The sweep stops after this many runs in a row fail to reach the server, since the rest would
+/// only wait for their timeouts.
 const MAX_UNREACHED: u32 = 3;
 
 pub struct Sweep {
@@ -29,14 +32,14 @@ pub struct Sweep {
 }
 
 fn is_unreached(outcome: &Outcome) -> bool {
-    let facts = outcome
+    let info = outcome
         .summary
         .as_ref()
-        .and_then(|summary| summary.facts.as_ref());
-    outcome.ending == Ending::Failed && facts.is_some_and(|facts| facts.server.is_none())
+        .and_then(|summary| summary.info.as_ref());
+    outcome.ending == Ending::Failed && info.is_some_and(|info| info.server.is_none())
 }
 
-/// The whole sweep's bar, which each run keeps moving.
+/// The progress bar of the whole sweep. Each run's progress redraws it.
 struct SweepProgress {
     bar: ProgressDisplay,
     done: u64,
@@ -50,13 +53,13 @@ impl Observer for SweepProgress {
 }
 
 impl Sweep {
-    fn setting(&self) -> Setting {
+    fn setting(&self) -> SweepSetting {
         let local = &self.client.local;
         let device = local.device.as_ref().map(|device| match device.port {
             Some(port) => format!("{}:{port}", device.name),
             None => device.name.clone(),
         });
-        Setting {
+        SweepSetting {
             cqtrace: env!("CARGO_PKG_VERSION").to_owned(),
             client: host_name(),
             server: match &self.client.destination {
@@ -69,26 +72,18 @@ impl Sweep {
         }
     }
 
-    /// However it ends, the folder's CSV and page say what is done.
+    /// Runs the sweep. The folder's CSV and page are written even if it stops early.
     pub fn run(&self, folder: &Path) -> Result<()> {
         let mut store = SweepFolder::open(
             folder,
             SweepManifest::new(self.setting(), self.grid.clone()),
         )?;
-        let stopped = self.run_the_rest(&mut store);
-        let (csv, html) = (
-            Some(folder.join(SUMMARY_CSV)),
-            Some(folder.join(REPORT_HTML)),
-        );
-        store.results.present(
-            &ExportPaths {
-                csv,
-                html,
-                ..ExportPaths::default()
-            },
-            &self.thresholds,
-        )?;
-        stopped.and_then(|()| store.results.score(&self.thresholds).verdict())
+        let stopped = self.run_remaining(&mut store);
+        let score = store
+            .results
+            .present(&ExportPaths::in_folder(folder), &self.thresholds)?;
+        stopped?;
+        score.verdict()
     }
 
     fn is_due(&self, outcome: &Outcome) -> bool {
@@ -99,7 +94,7 @@ impl Sweep {
         }
     }
 
-    fn run_the_rest(&self, store: &mut SweepFolder) -> Result<()> {
+    fn run_remaining(&self, store: &mut SweepFolder) -> Result<()> {
         let due: Vec<_> = self
             .grid
             .runs()
@@ -113,12 +108,14 @@ impl Sweep {
                 store.folder.display()
             ));
         }
-        let mut meter = SweepProgress {
+        let mut progress = SweepProgress {
             bar: ProgressDisplay::new(),
             done: 0,
             total: due.len() as u64,
         };
-        let (started, mut unreached, mut csv_due) = (Instant::now(), 0, Instant::now());
+        let started = Instant::now();
+        let mut unreached = 0;
+        let mut csv_due = started;
         let resume = "the same command finishes the rest";
         for &run in &due {
             self.client
@@ -129,21 +126,22 @@ impl Sweep {
                 return Err(Error::failed(format!(
                     "the sweep stopped: {unreached} runs in a row did not reach the server"
                 ))
-                .help(format!("mend what their reasons name; {resume}")));
+                .help("fix the errors listed above, then run the same command again"));
             }
-            let (summary, unsupported) = self.measure(store, run, &mut meter)?;
-            let outcome = store.record(run, summary, unsupported)?;
+            let measured = self.measure(store, run, &mut progress)?;
+            let outcome = store.record(run, measured)?;
             if is_unreached(outcome) {
                 unreached += 1;
-            } else if !unsupported {
+            } else if outcome.ending != Ending::Unsupported {
                 unreached = 0;
             }
-            meter.done += 1;
+            progress.done += 1;
             let left = started
                 .elapsed()
-                .mul_f64((meter.total - meter.done) as f64 / meter.done as f64);
+                .mul_f64((progress.total - progress.done) as f64 / progress.done as f64);
             let left = format_duration(Duration::from_secs(left.as_secs_f64().ceil() as u64));
-            let (number, name) = (all - due.len() + meter.done as usize, self.grid.name(run.0));
+            let number = all - due.len() + progress.done as usize;
+            let name = self.grid.name(run.0);
             log(&format!(
                 "[{number}/{all}, {left} left] {name}: {}",
                 outcome.explanation()
@@ -156,7 +154,8 @@ impl Sweep {
                     &self.thresholds,
                     &store.folder.join(SUMMARY_CSV),
                 )?;
-                // Rewriting thousands of rows after every short run would take longer than the runs.
+                // Rewriting thousands of rows after every short run would take longer than the
+                // runs.
                 csv_due = Instant::now()
                     + 10 * writing.elapsed().saturating_sub(Duration::from_millis(50));
             }
@@ -167,59 +166,64 @@ impl Sweep {
             .map_err(|error| error.help(resume))
     }
 
-    /// Also says whether the point is unsupported. It fails only for what would fail every point.
+    /// Makes one run. A failed run is returned as a summary; only what would fail every point is an
+    /// error.
     fn measure(
         &self,
         store: &mut SweepFolder,
         run: (usize, usize),
-        meter: &mut SweepProgress,
-    ) -> Result<(Summary, bool)> {
+        progress: &mut SweepProgress,
+    ) -> Result<MeasuredRun> {
         let request = &self.requests[run.0];
         if let Err(refusal) = request.fit(&[]) {
-            let mut facts = RunInfo::new(request.plan.clone(), unix_now_ns());
-            facts.mark_failed(&refusal);
-            let (notices, thresholds, streams) = Default::default();
-            let (facts, coverage) = (Some(facts), Coverage::Whole);
-            return Ok((
-                Summary {
-                    schema: SCHEMA,
-                    facts,
-                    coverage,
-                    notices,
-                    thresholds,
-                    streams,
-                },
-                true,
-            ));
+            let mut info = RunInfo::new(request.plan.clone(), unix_now_ns());
+            info.mark_failed(&refusal);
+            let summary = Summary {
+                schema: SCHEMA,
+                info: Some(info),
+                coverage: Coverage::Whole,
+                notices: Vec::new(),
+                thresholds: Vec::new(),
+                streams: Vec::new(),
+            };
+            return Ok(MeasuredRun {
+                summary,
+                unsupported: true,
+            });
         }
-        let paths = ExportPaths {
-            csv: self.traces.then(|| store.trace_path(run)),
-            ..ExportPaths::default()
-        };
-        let exports = Exports::open(&paths, Vec::new())?;
-        let trace = self.client.run(request, meter)?;
-        let (mut summary, exported) = exports.finish_with_summary(&trace.facts, &trace);
-        let is_complete = summary.status() == Some(RunStatus::Complete);
-        if let Err(error) = exported {
-            summary
-                .facts
-                .iter_mut()
-                .filter(|_| is_complete)
-                .for_each(|facts| facts.mark_failed(&error));
-            return Err(match store.record(run, summary, false) {
+        let outputs = Outputs::files(&ExportPaths::csv(
+            self.traces.then(|| store.trace_path(run)),
+        ))?;
+        let trace = self.client.run(request, progress)?;
+        let Finalised {
+            mut summary,
+            result,
+        } = finalise(Source::of_run(&trace.facts, &trace), outputs);
+        if let Err(error) = result {
+            summary.fail_if_complete(&error);
+            let measured = MeasuredRun {
+                summary,
+                unsupported: false,
+            };
+            return Err(match store.record(run, measured) {
                 Ok(_) => error.noting("its summary is kept, and --retry-failed runs it again"),
                 Err(_) => error,
             });
         }
-        if is_complete {
-            // This only puts the verdicts in the run's JSON. All runs are judged together at the end.
+        if summary.status() == Some(RunStatus::Complete) {
+            // This only puts the verdicts in the run's JSON. All runs are judged together at the
+            // end.
             let _ = summary.require(&self.thresholds);
         }
-        // A server that is full turns a client away before it has seen the point.
+        // A full server refuses a client before it has seen the plan, which does not make the point
+        // unsupported.
         let is_refused = trace
             .error
             .as_ref()
             .is_some_and(|error| error.kind() == ErrorKind::Unsupported);
-        Ok((summary, is_refused && trace.facts.server.is_some()))
+        Ok(MeasuredRun {
+            summary,
+            unsupported: is_refused && trace.facts.server.is_some(),
+        })
     }
 }

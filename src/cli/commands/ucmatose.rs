@@ -1,19 +1,21 @@
-//! `cqtrace ucmatose`, and all that `cqtrace udaddy` shares with it.
+//! `cqtrace ucmatose`, and the flags and code that `cqtrace udaddy` shares with it.
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 use clap::{Args, ValueHint, value_parser};
 
-use super::run::export;
 use crate::cli::export::ExportArgs;
 use crate::cli::workload::byte;
 use crate::compat::{self, CompatPlan, POLL_BATCH, Tool};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::Interrupt;
-use crate::output::{ExportPaths, Exports, log, print, print_error, print_warning};
+use crate::output::export::{ExportPaths, aligned};
+use crate::output::{log, print, print_error, print_warning};
 use crate::plan::{CqSharing, Op, Plan, Timestamps, Transport};
+use crate::report::{Outputs, Source, finalise, finalise_run};
 use crate::sys::{RDMA_PS_IB, RDMA_PS_TCP};
+use crate::trace::Trace;
 use crate::units::parse_duration;
 
 const EXAMPLES: &str = "\
@@ -23,7 +25,7 @@ Examples:
   cqtrace ucmatose -c 4 -C 1000                          The server
   cqtrace ucmatose -s node1 -c 4 -C 1000 --csv t.csv     The client, saving its own end's messages";
 
-/// The originals match the start of a word, in either case.
+/// rdma-core's tools match the start of a flag's value, and ignore case.
 pub(super) fn starts_with(word: &str, start: &str) -> bool {
     word.to_ascii_lowercase().starts_with(start)
 }
@@ -82,7 +84,16 @@ pub struct SharedArgs {
 
 /// `--print`'s help in these commands.
 pub(super) fn print_flag(flag: clap::Arg) -> clap::Arg {
-    flag.help("Print a line for each message; with NIC timestamps, those of the vendor's ucmatose, in NIC ticks")
+    flag.help(
+        "Print a line for each message; with NIC timestamps, those of the \
+         vendor's ucmatose, in NIC ticks",
+    )
+}
+
+/// `--print` as it is in `run`.
+fn print_rows(trace: &Trace) -> Result<()> {
+    let outputs = Outputs::files(&ExportPaths::default().with(&aligned::FORMAT, "-"))?;
+    finalise(Source::of_run(&trace.facts, trace), outputs).result
 }
 
 impl SharedArgs {
@@ -152,25 +163,28 @@ impl SharedArgs {
         Ok(())
     }
 
-    fn open_exports(&self) -> Result<Exports> {
-        // Which lines `--print` gives is known only once the stamps have been examined.
-        let exports = ExportArgs {
-            print: false,
-            ..self.export.clone()
-        }
-        .open()?
-        .showing_summary(self.summary);
-        if self.export.print && exports.takes_stdout() {
+    fn prints_rows(&self) -> bool {
+        self.export.paths.get(&aligned::FORMAT).is_some()
+    }
+
+    fn open_outputs(&self) -> Result<Outputs> {
+        // `--print` is left out here, since its format depends on whether the NIC's timestamps
+        // work.
+        let mut args = self.export.clone();
+        args.paths = args.paths.without(&aligned::FORMAT);
+        let mut outputs = args.open()?;
+        outputs.shows_summary = self.summary;
+        if self.prints_rows() && outputs.exports.takes_stdout() {
             return Err(
                 Error::usage("--print and an export would both write to standard output")
                     .help("give the export a file"),
             );
         }
-        Ok(exports)
+        Ok(outputs)
     }
 
     pub(super) fn run(&self, test: &CompatPlan) -> Result<()> {
-        let as_originals = |error: Error| {
+        let with_original_status = |error: Error| {
             if error.kind() == ErrorKind::Usage {
                 error.of_kind(ErrorKind::Failed)
             } else {
@@ -181,12 +195,13 @@ impl SharedArgs {
             .plan
             .check()
             .and_then(|()| self.check_addresses())
-            .and_then(|()| self.open_exports());
-        let (exports, interrupt) = (ready.map_err(as_originals)?, Interrupt::from_signals()?);
-        let is_aside = exports.takes_stdout();
-        // The other end still needs this one when nobody reads its progress.
+            .and_then(|()| self.open_outputs());
+        let outputs = ready.map_err(with_original_status)?;
+        let interrupt = Interrupt::from_signals()?;
+        let stdout_is_taken = outputs.exports.takes_stdout();
+        // A failure to print is ignored, so that the peer can still finish its run.
         let mut say = |line: &str| {
-            if is_aside {
+            if stdout_is_taken {
                 log(line)
             } else {
                 drop(print(&format!("{line}\n")))
@@ -195,33 +210,21 @@ impl SharedArgs {
 
         let (trace, vendor_lines) = compat::run(test, &interrupt, &mut say);
         let printed = match vendor_lines {
-            _ if !self.export.print => Ok(()),
+            _ if !self.prints_rows() => Ok(()),
             Some(lines) => lines.print(&trace),
-            None => Exports::open(
-                &ExportPaths {
-                    print: true,
-                    ..ExportPaths::default()
-                },
-                Vec::new(),
-            )
-            .and_then(|rows| rows.finish(&trace.facts, &trace).map(drop)),
+            None => print_rows(&trace),
         };
-        let outcome = export(exports, &trace).and(printed).map_err(as_originals);
-        let ExportPaths {
-            print: prints,
-            csv,
-            json,
-            html,
-        } = self.export.paths();
-        if !self.summary && (prints || csv.or(json).or(html).is_some()) {
+        let outcome = finalise_run(&trace, outputs)
+            .and(printed)
+            .map_err(with_original_status);
+        if !self.summary && !self.export.paths.is_empty() {
             trace.facts.warnings.iter().for_each(print_warning);
         }
-        outcome
-            .as_ref()
-            .err()
-            .filter(|error| !error.is_shown())
-            .into_iter()
-            .for_each(print_error);
+        if let Err(error) = &outcome
+            && !error.is_shown()
+        {
+            print_error(error);
+        }
         say("test complete");
         say(&format!(
             "return status {}",
@@ -265,7 +268,8 @@ impl UcmatoseArgs {
             self.port,
             if is_ib { RDMA_PS_IB } else { RDMA_PS_TCP },
         );
-        (test.plan.ack_timeout, test.migrate) = (self.ack_timeout, self.migrate);
+        test.plan.ack_timeout = self.ack_timeout;
+        test.migrate = self.migrate;
         self.shared.run(&test)
     }
 }

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::Table;
 use super::console::{BOLD, CYAN, YELLOW, plain};
-use super::summary_tables::count;
-use crate::stats::Unit;
+use crate::output::Table;
 use crate::trace::survey::{ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, Survey};
-use crate::units::format_size;
+use crate::units::{Unit, format_count, format_size};
 
 fn yes_no(offered: bool) -> String {
     if offered { "yes" } else { "no" }.to_owned()
@@ -91,7 +89,7 @@ fn limits(limits: &DeviceLimits) -> [(&'static str, String); 2] {
         limits.max_cqe,
         limits.max_srq_wr,
     ]
-    .map(|most| count(most.into()));
+    .map(|max| format_count(max.into()));
     let &DeviceLimits {
         max_inline,
         max_outstanding_reads,
@@ -106,7 +104,8 @@ fn limits(limits: &DeviceLimits) -> [(&'static str, String); 2] {
         (
             "other limits",
             format!(
-                "{max_inline} B inline, {max_outstanding_reads} reads outstanding, {comp_vectors} completion vectors"
+                "{max_inline} B inline, {max_outstanding_reads} reads outstanding, \
+                 {comp_vectors} completion vectors"
             ),
         ),
     ]
@@ -150,7 +149,7 @@ fn features(features: &DeviceFeatures, tags: u32) -> Vec<(&'static str, String)>
 }
 
 fn device(device: &DeviceSurvey) -> Option<Table> {
-    let (found, most) = device.features.as_ref().zip(device.limits.as_ref())?;
+    let (found, device_limits) = device.features.as_ref().zip(device.limits.as_ref())?;
     let kind = if device.software {
         "software device"
     } else {
@@ -163,9 +162,9 @@ fn device(device: &DeviceSurvey) -> Option<Table> {
     };
     let mut table = Table::new([device.name.clone(), format!("{kind}{firmware}")]);
     table.word_columns = 2;
-    for (label, text) in features(found, most.max_tags)
+    for (label, text) in features(found, device_limits.max_tags)
         .into_iter()
-        .chain(limits(most))
+        .chain(limits(device_limits))
     {
         table.push([format!("  {label}"), text]);
     }
@@ -182,11 +181,12 @@ pub fn survey_text(survey: &Survey) -> String {
         .map(|table| table.to_text() + "\n")
         .collect();
     if survey.obstacles.is_empty() {
-        return text + "Nothing is in a run's way.\n";
+        return text + "No set-up problems found.\n";
     }
-    text += &format!("{BOLD}In a run's way{BOLD:#}\n");
+    text += &format!("{BOLD}Set-up problems{BOLD:#}\n");
     for obstacle in &survey.obstacles {
-        let (message, remedy) = (plain(&obstacle.message), plain(&obstacle.remedy));
+        let message = plain(&obstacle.message);
+        let remedy = plain(&obstacle.remedy);
         text += &format!("  {YELLOW}{message}{YELLOW:#}\n    {CYAN}help:{CYAN:#} {remedy}\n");
     }
     text

@@ -1,26 +1,12 @@
-//! A summary's title and tables, the same on the terminal and on the page.
+//! A run's title and tables, for both the terminal and the page.
 
-use super::Table;
+use crate::output::Table;
 use crate::plan::{Direction, Pattern, Plan};
-use crate::stats::{Distribution, Measure, SlowMessage, Stream, Summary, Unit};
+use crate::stats::{Distribution, Measure, SlowMessage, Stream, Summary};
 use crate::trace::{ClockMethod, RunStatus};
-use crate::units::{format_duration, format_nanos, format_size};
-
-pub(super) fn time(nanos: i64) -> String {
-    format_nanos(nanos as f64)
-}
-
-pub(super) fn count(number: u64) -> String {
-    Unit::Count.format(number as f64)
-}
-
-pub(super) fn counted(number: u64, thing: &str) -> String {
-    format!(
-        "{} {thing}{}",
-        count(number),
-        if number == 1 { "" } else { "s" }
-    )
-}
+use crate::units::{
+    Unit, format_count, format_duration, format_moment, format_ns, format_plural, format_size,
+};
 
 fn or_dash(cell: Option<String>) -> String {
     cell.unwrap_or_else(|| "-".to_owned())
@@ -32,12 +18,13 @@ pub fn title(summary: &Summary) -> String {
         let rows = summary.streams.iter().fold(0u64, |rows, stream| {
             rows.saturating_add(stream.figures.rows)
         });
-        return format!("A trace of {}, from an unknown plan", counted(rows, "row"));
+        return format!(
+            "A trace of {}, from an unknown plan",
+            format_plural(rows, "row")
+        );
     };
-    let (connections, size) = (
-        counted(plan.connections.into(), "connection"),
-        format_size(plan.size.into()),
-    );
+    let connections = format_plural(plan.connections.into(), "connection");
+    let size = format_size(plan.size.into());
     let amount = match plan.duration() {
         Some(duration) => format!(
             "{connections}, {} of {size} messages",
@@ -45,7 +32,7 @@ pub fn title(summary: &Summary) -> String {
         ),
         None => format!(
             "{connections} × {} of {size}",
-            counted(plan.count.unwrap_or(0), "message")
+            format_plural(plan.count.unwrap_or(0), "message")
         ),
     };
     let depth = if plan.pattern == Pattern::Pingpong {
@@ -61,16 +48,16 @@ pub fn title(summary: &Summary) -> String {
     )
 }
 
-/// What to say first about a run that did not complete.
-pub(super) fn alarm(summary: &Summary) -> Option<String> {
-    let facts = summary
-        .facts
+/// The alert for a run that did not complete.
+pub(super) fn alert(summary: &Summary) -> Option<String> {
+    let info = summary
+        .info
         .as_ref()
-        .filter(|facts| facts.status != RunStatus::Complete)?;
-    let cause = facts
+        .filter(|info| info.status != RunStatus::Complete)?;
+    let cause = info
         .error
         .as_deref()
-        .filter(|_| facts.status == RunStatus::Failed);
+        .filter(|_| info.status == RunStatus::Failed);
     let cause = cause.map(|error| format!(": {error}")).unwrap_or_default();
     let has_figures = summary
         .streams
@@ -83,7 +70,7 @@ pub(super) fn alarm(summary: &Summary) -> Option<String> {
     };
     Some(format!(
         "{}{when}{cause}",
-        facts.status.name().to_uppercase()
+        info.status.name().to_uppercase()
     ))
 }
 
@@ -107,7 +94,7 @@ pub(super) fn throughput(summary: &Summary) -> Table {
     {
         let figures = &stream.figures;
         let measured = [
-            figures.messages.map(count),
+            figures.messages.map(format_count),
             figures
                 .messages_per_second
                 .map(|rate| Unit::MessagesPerSecond.format(rate)),
@@ -117,12 +104,12 @@ pub(super) fn throughput(summary: &Summary) -> Table {
             // An `rx` window starts on the other host's clock, which matters in a short run.
             figures.window_ns.map(|window| {
                 match figures.clock_bound_ns.filter(|&bound| bound > window / 100) {
-                    Some(bound) => format!("{} ±{}", time(window), time(bound)),
-                    None => time(window),
+                    Some(bound) => format!("{} ±{}", format_ns(window), format_ns(bound)),
+                    None => format_ns(window),
                 }
             }),
         ];
-        let mishaps = [
+        let problems = [
             stream.unsent,
             figures.lost,
             figures.errors,
@@ -130,17 +117,17 @@ pub(super) fn throughput(summary: &Summary) -> Table {
             stream.reordered,
             figures.unexpected,
         ];
-        let mishaps = mishaps.map(|mishaps| {
-            mishaps
-                .filter(|&mishaps| mishaps > 0)
-                .map(count)
+        let problems = problems.map(|problems| {
+            problems
+                .filter(|&problems| problems > 0)
+                .map(format_count)
                 .unwrap_or_default()
         });
         table.push(
             [stream.name()]
                 .into_iter()
                 .chain(measured.map(or_dash))
-                .chain(mishaps),
+                .chain(problems),
         );
     }
     table.without_empty_columns()
@@ -161,7 +148,7 @@ fn latency_name(stream: &Stream) -> String {
     }
 }
 
-/// What the stream's headline time is.
+/// The name of a stream's headline time.
 pub(super) fn headline_name(stream: &Stream) -> String {
     if stream.figures.rtt_ns.is_some() {
         "round trip".to_owned()
@@ -170,48 +157,60 @@ pub(super) fn headline_name(stream: &Stream) -> String {
     }
 }
 
-/// What goes beside a time that compares two clocks.
+/// The clock bound to show beside a time that compares two clocks.
 pub(super) fn bound(summary: &Summary, stream: &Stream) -> String {
     let is_shared = summary
-        .facts
+        .info
         .as_ref()
-        .is_some_and(|facts| facts.clock.method == Some(ClockMethod::Shared));
+        .is_some_and(|info| info.clock.method == Some(ClockMethod::Shared));
     match stream.figures.clock_bound_ns {
-        Some(bound) => format!("±{}", time(bound)),
+        Some(bound) => format!("±{}", format_ns(bound)),
         None if is_shared => "±0 ns".to_owned(),
         None => "±unknown".to_owned(),
     }
 }
 
-/// The streams that have times, with those to lead with first.
+/// The streams that have times, with the headline streams first.
 pub(super) fn timed_streams(summary: &Summary) -> Vec<&Stream> {
-    let leading = summary.leading_streams();
+    let headlines = summary.headline_streams();
     let mut streams: Vec<_> = summary.streams_by_flow().collect();
     streams.retain(|stream| {
         Measure::ALL
             .iter()
             .any(|measure| measure.of(&stream.figures).is_some())
     });
-    streams.sort_by_key(|&stream| !leading.iter().any(|&leader| std::ptr::eq(leader, stream)));
+    streams.sort_by_key(|&stream| {
+        !headlines
+            .iter()
+            .any(|&headline| std::ptr::eq(headline, stream))
+    });
     streams
 }
 
-/// Unless `in_full`, only the leading streams, and those slow to poll, have their times taken apart.
-pub(super) fn latency(summary: &Summary, in_full: bool) -> Table {
+/// Which streams have their latency split into its parts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Breakdown {
+    /// The headline streams, and those that were slow to poll.
+    Main,
+    Full,
+}
+
+pub(super) fn latency(summary: &Summary, breakdown: Breakdown) -> Table {
+    let in_full = breakdown == Breakdown::Full;
     let heading = if summary.plan().is_some_and(is_under_load) {
         "Latency under load"
     } else {
         "Latency"
     };
     let mut table = Table::new([heading, "min", "p50", "p90", "p99", "p99.9", "max", "clock"]);
-    let leaders = summary.leading_streams().len();
+    let headline_count = summary.headline_streams().len();
     let streams = timed_streams(summary);
     let has_scheduled_latency = streams
         .iter()
-        .take(leaders)
+        .take(headline_count)
         .any(|stream| stream.figures.scheduled_latency_ns.is_some());
     for (place, stream) in streams.into_iter().enumerate() {
-        let in_detail = in_full || place < leaders;
+        let in_detail = in_full || place < headline_count;
         let has_latency = stream.figures.headline().is_some();
         let part = |name: &str| {
             if has_latency {
@@ -268,7 +267,7 @@ pub(super) fn latency(summary: &Summary, in_full: bool) -> Table {
             table.push(
                 [name]
                     .into_iter()
-                    .chain([min, p50, p90, p99, p999, max].map(time))
+                    .chain([min, p50, p90, p99, p999, max].map(format_ns))
                     .chain([bound]),
             );
         }
@@ -276,40 +275,22 @@ pub(super) fn latency(summary: &Summary, in_full: bool) -> Table {
     table.without_empty_columns()
 }
 
-/// A moment of the run, finely enough to find it in the trace.
-pub(super) fn moment(nanos: i64) -> String {
-    if nanos.unsigned_abs() < 1_000_000_000 {
-        format!("{:.3} ms", nanos as f64 / 1e6)
-    } else {
-        format!("{:.6} s", nanos as f64 / 1e9)
-    }
-}
-
-/// The streams among which to look for the slowest messages. A round trip includes the others' times.
-pub(super) fn rival_streams(summary: &Summary) -> Vec<&Stream> {
-    if summary.has_round_trips() {
-        summary.leading_streams()
-    } else {
-        timed_streams(summary)
-    }
-}
-
 pub(super) fn slowest_of<'a>(
     streams: &[&'a Stream],
-    most: usize,
+    max: usize,
 ) -> Vec<(&'a Stream, &'a SlowMessage)> {
     let mut messages: Vec<_> = streams
         .iter()
         .flat_map(|&stream| stream.slowest.iter().map(move |message| (stream, message)))
         .collect();
     messages.sort_by_key(|(_, message)| std::cmp::Reverse(message.total_ns));
-    messages.truncate(most);
+    messages.truncate(max);
     messages
 }
 
 /// The slowest messages of these streams, and where their time went.
-pub(super) fn slowest(summary: &Summary, streams: &[&Stream], most: usize) -> Table {
-    let messages = slowest_of(streams, most);
+pub(super) fn slowest(summary: &Summary, streams: &[&Stream], max: usize) -> Table {
+    let messages = slowest_of(streams, max);
     let is_split = messages
         .iter()
         .all(|(_, message)| message.poll_delay_ns.is_some());
@@ -343,15 +324,15 @@ pub(super) fn slowest(summary: &Summary, streams: &[&Stream], most: usize) -> Ta
             },
             message.connection.to_string(),
             message.seq.to_string(),
-            or_dash(message.posted_ns.map(moment)),
-            time(message.total_ns),
-            message.post_delay_ns.map(time).unwrap_or_default(),
+            or_dash(message.posted_ns.map(format_moment)),
+            format_ns(message.total_ns),
+            message.post_delay_ns.map(format_ns).unwrap_or_default(),
             if has_parts {
-                time(message.transit_ns)
+                format_ns(message.transit_ns)
             } else {
                 String::new()
             },
-            message.poll_delay_ns.map(time).unwrap_or_default(),
+            message.poll_delay_ns.map(format_ns).unwrap_or_default(),
             if stream.is_one_way() {
                 bound(summary, stream)
             } else {
