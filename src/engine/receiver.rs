@@ -2,32 +2,30 @@
 
 use std::time::Duration;
 
-use super::Fault;
 use super::credits::{CreditOutbox, NoticeKind};
 use super::loop_clock::LoopClock;
 use super::message::{CompletionSpans, MessageId, Numbering};
 use super::missing::MissingDatagrams;
 use super::recv_mode::{RecvMode, RecvState};
 use super::worklist::Worklist;
-use crate::clock::TickSpan;
-use crate::clock::Ticks;
-use crate::engine::Journal;
+use super::{Fault, Journal};
+use crate::clock::{TickSpan, Ticks};
 use crate::error::Result;
 use crate::plan::Plan;
 use crate::rdma::{Completion, Completions};
-use crate::trace::StreamCounts;
-use crate::trace::WcStatus;
+use crate::trace::{StreamCounts, WcStatus};
 
-/// How long after the last arrival a missing datagram is lost.
-const GRACE: Duration = Duration::from_millis(250);
+/// A missing datagram counts as lost this long after the last arrival.
+pub const LOSS_GRACE: Duration = Duration::from_millis(250);
 
 /// One connection's receiving state.
 pub struct RecvConnection {
     /// Absent if the messages have no `rx` rows.
     pub journal: Option<Journal>,
-    /// Follows the highest number seen.
+    /// One more than the highest message number seen.
     pub next: u64,
     pub tally: StreamCounts,
+    /// The sender may send the messages below this number.
     granted: u64,
     /// Where the sender says that its messages ended.
     total: Option<u64>,
@@ -35,7 +33,7 @@ pub struct RecvConnection {
     /// Where a UD sender says that it ran out of credits, until it has been granted more.
     starved_at: Option<u64>,
     /// On UD, the connection's last arrival or notice.
-    last_news: Ticks,
+    last_heard: Ticks,
     is_done: bool,
 }
 
@@ -49,7 +47,7 @@ impl RecvConnection {
             total: None,
             missing: MissingDatagrams::default(),
             starved_at: None,
-            last_news: Ticks::default(),
+            last_heard: Ticks::default(),
             is_done: false,
         }
     }
@@ -76,10 +74,10 @@ impl RecvConnection {
 pub struct Receiver<I> {
     pub connections: Vec<RecvConnection>,
     pub recv_mode: I,
-    /// Those that have used up receives.
-    touched: Worklist,
-    /// Those whose sender has sent a notice that is not yet dealt with.
-    noticed: Worklist,
+    /// Connections that have consumed receive WRs.
+    to_refill: Worklist,
+    /// Connections with a notice from their sender that has yet to be acted on.
+    with_notices: Worklist,
     numbering: Numbering,
     rx_depth: u64,
     /// Credits are granted in batches of this many, up to the run's planned end.
@@ -88,14 +86,14 @@ pub struct Receiver<I> {
     post_list: u64,
     /// The most credits that are withheld for missing datagrams, on a path that keeps its order.
     usual_max_withheld: u64,
-    /// [`GRACE`] in ticks.
+    /// [`LOSS_GRACE`] in ticks.
     grace: TickSpan,
     gets_completions: bool,
     can_lose: bool,
     unfinished: usize,
     /// Connections whose sender has not said that it has finished.
     still_sending: usize,
-    last_news: Ticks,
+    last_heard: Ticks,
     pub arrived: u64,
 }
 
@@ -105,7 +103,7 @@ impl<I: RecvMode> Receiver<I> {
         numbering: Numbering,
         connections: Vec<RecvConnection>,
         recv_mode: I,
-        meter: &LoopClock,
+        clock: &LoopClock,
     ) -> Self {
         let count = connections.len();
         // Batches and missing datagrams together withhold at most this, or a sender could wait for a full post list's credits.
@@ -114,14 +112,14 @@ impl<I: RecvMode> Receiver<I> {
         Self {
             connections,
             recv_mode,
-            touched: Worklist::new(count),
-            noticed: Worklist::new(count),
+            to_refill: Worklist::new(count),
+            with_notices: Worklist::new(count),
             numbering,
             rx_depth: plan.rx_depth.into(),
             grant_batch,
             post_list: plan.post_list.into(),
             usual_max_withheld: u64::from(plan.rx_depth / 2).min(spare_credits + 1 - grant_batch),
-            grace: meter.ticks(GRACE),
+            grace: clock.ticks(LOSS_GRACE),
             grants_end: if plan.uses_credits() {
                 plan.count.map_or(u64::MAX, |count| plan.warmup + count)
             } else {
@@ -131,7 +129,7 @@ impl<I: RecvMode> Receiver<I> {
             can_lose: plan.transport.can_lose(),
             unfinished: count,
             still_sending: count,
-            last_news: Ticks::default(),
+            last_heard: Ticks::default(),
             arrived: 0,
         }
     }
@@ -146,10 +144,13 @@ impl<I: RecvMode> Receiver<I> {
         self.unfinished == 0
     }
 
-    /// Gives each completion its message's id and checks it, and takes out those that are no messages.
+    /// Checks each CQE and sets its id to its message's. CQEs that are not messages are removed.
     #[inline(always)]
     pub fn identify(&mut self, found: &mut Completions, fault: &mut Option<Fault>) {
-        if !self.recv_mode.are_ordinary(found, self.connections.len()) {
+        if !self
+            .recv_mode
+            .are_all_plain_messages(found, self.connections.len())
+        {
             self.identify_each(found, fault);
         }
     }
@@ -159,7 +160,7 @@ impl<I: RecvMode> Receiver<I> {
         let Self {
             recv_mode,
             connections,
-            touched,
+            to_refill,
             numbering,
             ..
         } = self;
@@ -170,7 +171,7 @@ impl<I: RecvMode> Receiver<I> {
                     extras,
                     &mut RecvState {
                         connections,
-                        touched,
+                        to_refill,
                         fault,
                     },
                 )
@@ -182,15 +183,19 @@ impl<I: RecvMode> Receiver<I> {
                     fault,
                 )
             };
-            id.map(|id| completion.set_id(id.pack())).is_some()
+            if let Some(id) = id {
+                completion.set_id(id.pack());
+            }
+            id.is_some()
         });
     }
 
     /// Records a poll that [`Receiver::identify`] has been through.
     #[inline(always)]
-    pub fn record(&mut self, found: &mut Completions, meter: &mut LoopClock) {
+    pub fn record(&mut self, found: &mut Completions, clock: &mut LoopClock) {
         let warmup = self.numbering.warmup;
-        (self.arrived, self.last_news) = (self.arrived + found.entries().len() as u64, meter.now);
+        self.arrived += found.entries().len() as u64;
+        self.last_heard = clock.now;
         if warmup > 0 {
             found.retain(|completion, _| {
                 let id = MessageId::unpack(completion.id());
@@ -198,7 +203,7 @@ impl<I: RecvMode> Receiver<I> {
                 id.number >= warmup
             });
         }
-        let poll = meter.last_poll(found);
+        let poll = clock.last_poll(found);
         for run in CompletionSpans::of(found) {
             let connection = self.advance(run.first.index, run.first.number + run.count as u64);
             let Some(journal) = &mut connection.journal else {
@@ -217,7 +222,7 @@ impl<I: RecvMode> Receiver<I> {
 
     #[inline(always)]
     fn advance(&mut self, index: usize, next: u64) -> &mut RecvConnection {
-        self.touched.add(index);
+        self.to_refill.add(index);
         let connection = &mut self.connections[index];
         connection.next = connection.next.max(next);
         connection
@@ -226,16 +231,16 @@ impl<I: RecvMode> Receiver<I> {
     /// Replaces the receives that were used, and grants the sender as many more.
     #[inline(always)]
     pub fn refill(&mut self, outbox: &mut CreditOutbox) -> Result<()> {
-        while let Some(index) = self.touched.take() {
+        while let Some(index) = self.to_refill.take() {
             let connection = &mut self.connections[index];
             self.recv_mode.refill(index, connection.next)?;
             let mut below = connection.next + self.rx_depth;
             if self.can_lose {
-                let (next, now) = (connection.next, self.last_news);
-                connection.last_news = now;
+                let now = self.last_heard;
+                connection.last_heard = now;
                 below -= connection
                     .missing
-                    .credits_to_withhold(next, self.usual_max_withheld, now, self.grace)
+                    .credits_to_withhold(connection.next, self.usual_max_withheld, now, self.grace)
                     .min(self.rx_depth);
             }
             if connection.granted < self.grants_end
@@ -259,28 +264,28 @@ impl<I: RecvMode> Receiver<I> {
         } else if self.can_lose {
             connection.starved_at = Some(number);
         }
-        connection.last_news = now;
-        self.last_news = now;
-        self.noticed.add(index);
+        connection.last_heard = now;
+        self.last_heard = now;
+        self.with_notices.add(index);
     }
 
     #[inline]
     pub fn has_notices(&self) -> bool {
-        !self.noticed.is_empty()
+        !self.with_notices.is_empty()
     }
 
     /// Acts on the senders' notices. A notice can overtake datagrams that are on their way or wait in a CQ, so missing
     /// ones get a grace period. Every CQ must have been found empty since `drained_at`.
     pub fn settle(&mut self, drained_at: Ticks) {
-        for _ in 0..self.noticed.len() {
-            let index = self.noticed.take().expect("it has that many");
+        for _ in 0..self.with_notices.len() {
+            let index = self.with_notices.take().expect("it has that many");
             self.settle_position(index, drained_at);
             self.settle_end(index, drained_at);
             let connection = &self.connections[index];
             if connection.starved_at.is_some()
                 || (connection.total.is_some() && !connection.is_done)
             {
-                self.noticed.add(index);
+                self.with_notices.add(index);
             }
         }
     }
@@ -293,7 +298,7 @@ impl<I: RecvMode> Receiver<I> {
         };
         if connection.granted >= self.grants_end.min(position + self.post_list) {
             connection.starved_at = None;
-        } else if drained_at >= connection.last_news + self.grace {
+        } else if drained_at >= connection.last_heard + self.grace {
             connection.starved_at = None;
             let connection = self.advance(index, position);
             connection.missing.write_off_below(connection.next);
@@ -313,7 +318,7 @@ impl<I: RecvMode> Receiver<I> {
             } = connection.tally;
             let has_all =
                 duplicates == 0 && messages == total.saturating_sub(self.numbering.warmup);
-            has_all || drained_at >= self.last_news + self.grace
+            has_all || drained_at >= self.last_heard + self.grace
         } else {
             !self.gets_completions || connection.next >= total
         };
@@ -325,7 +330,7 @@ impl<I: RecvMode> Receiver<I> {
         self.can_lose && self.still_sending > 0
     }
 
-    /// Whether it is giving lost datagrams their time, which is not being stuck.
+    /// Whether it is waiting out the grace period of missing datagrams, which must not count as a stall.
     pub fn is_in_grace(&self) -> bool {
         self.can_lose && self.has_notices()
     }
@@ -344,6 +349,6 @@ fn failed_message(
         |id| format!("receiving on {}", numbering.message(id)),
     );
     Fault::of_completion(completion, what).offer_to(fault);
-    // A flushed receive was only waiting, so there was no message.
+    // A flushed receive WR held no message.
     blamed.filter(|_| completion.status() != WcStatus::FLUSHED)
 }

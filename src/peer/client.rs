@@ -42,7 +42,7 @@ pub trait Observer {
     /// `phase` completes "while ...".
     fn progress(&mut self, _phase: &str, _done: u64, _total: Option<u64>) {}
 
-    /// Asked again and again once all is connected, until it says yes. It must keep its own deadline.
+    /// Called repeatedly once everything is connected, until it returns true. It must keep its own deadline.
     fn may_start(&mut self) -> bool {
         true
     }
@@ -62,8 +62,9 @@ impl Client {
     /// Fails only for flags that cannot work. Any other failure is in the trace, beside what was measured.
     pub fn run(&self, request: &Request, observer: &mut impl Observer) -> Result<Trace> {
         let trace = Trace::new(RunInfo::new(request.fit(&[])?, unix_now_ns()));
-        let (run, anchor) = (fastrand::u64(..), HostClock::get().anchor());
-        let mut attempt = Attempt {
+        let run = fastrand::u64(..);
+        let anchor = HostClock::get().anchor();
+        let mut run_state = ClientRun {
             client: self,
             request,
             observer,
@@ -78,17 +79,17 @@ impl Client {
         };
         let outcome = match &self.destination {
             Destination::Host { name, port } => lookup_host(name, *port, request.plan.timeout())
-                .and_then(|to| attempt.run_against(&to)),
+                .and_then(|to| run_state.run_against(&to)),
             Destination::Loopback { port } => {
-                self.with_own_server(port.unwrap_or(0), |to| attempt.run_against(&[to]))
+                self.with_own_server(port.unwrap_or(0), |to| run_state.run_against(&[to]))
             }
         };
         match outcome.and_then(|()| self.interrupt.check()) {
             Err(error) if error.kind() == ErrorKind::Usage => return Err(error),
-            Err(error) => attempt.trace.fail(error),
+            Err(error) => run_state.trace.fail(error),
             Ok(()) => {}
         }
-        Ok(attempt.trace)
+        Ok(run_state.trace)
     }
 
     fn with_own_server(&self, port: u16, run: impl FnOnce(SocketAddr) -> Result<()>) -> Result<()> {
@@ -104,7 +105,8 @@ impl Client {
             allow: Vec::new(),
             once: true,
         };
-        let (server, stop) = (Server::bind(settings)?, Interrupt::manual()?);
+        let server = Server::bind(settings)?;
+        let stop = Interrupt::manual()?;
         address.set_port(server.port());
         std::thread::scope(|scope| {
             // Whatever goes wrong at that end reaches this one through the protocol.
@@ -116,7 +118,7 @@ impl Client {
     }
 }
 
-struct Attempt<'a, O> {
+struct ClientRun<'a, O> {
     client: &'a Client,
     request: &'a Request,
     observer: &'a mut O,
@@ -130,14 +132,15 @@ struct Attempt<'a, O> {
     large_packet_loss: Option<LargePacketLoss>,
 }
 
-impl<O: Observer> Attempt<'_, O> {
+impl<O: Observer> ClientRun<'_, O> {
     fn enter(&mut self, phase: Phase) {
         self.phase = phase;
         self.observer.progress(phase.name(), 0, None);
     }
 
     fn run_against(&mut self, server: &[SocketAddr]) -> Result<()> {
-        let (timeout, interrupt) = (self.request.plan.timeout(), &self.client.interrupt);
+        let timeout = self.request.plan.timeout();
+        let interrupt = &self.client.interrupt;
         let routes = routes(server, &self.client.local.addresses(timeout)?)?;
         let waiting = || {
             self.observer
@@ -160,8 +163,10 @@ impl<O: Observer> Attempt<'_, O> {
             .and_then(|(session, space)| Ok((self.measure(&mut control, session, &space)?, space)));
         let (measured, space) =
             measured.map_err(|fault| self.phase.prefix_failure(control.abort_setup(fault)))?;
-        self.conclude(&mut control, measured, &space)
-            .map_or(Ok(()), Err)
+        match self.conclude(&mut control, measured, &space) {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 
     /// Learns what the server and its device can do, and sends it a plan that both ends can run.
@@ -177,7 +182,7 @@ impl<O: Observer> Attempt<'_, O> {
             path_check: is_remote && pd.device().max_outstanding_reads() > 0,
             spooled_frames: true,
         };
-        // First of all, since the server keeps to its own timeout until it has this one.
+        // This is sent first, since the server uses its default timeout until it has the client's.
         control.send(&Message::Hello {
             host: host_name(),
             timeout_ns: self.request.plan.timeout_ns,
@@ -242,10 +247,8 @@ impl<O: Observer> Attempt<'_, O> {
             Message::Prepared(prepared) => prepared,
             other => return Err(other.unexpected().into()),
         };
-        let (host, end) = (
-            &self.client.host,
-            self.trace.facts.client.as_mut().expect("just described"),
-        );
+        let host = &self.client.host;
+        let end = self.trace.facts.client.as_mut().expect("just described");
         let mut session = Session::prepare(
             control,
             Side::Client,
@@ -294,11 +297,10 @@ impl<O: Observer> Attempt<'_, O> {
         space: &FetchSpace,
     ) -> Result<Measured, Fault> {
         self.enter(Phase::MovingMessages);
-        let (plan, mut end) = (
-            self.trace.facts.plan.clone(),
-            self.trace.facts.client.clone().expect("described"),
-        );
-        let (started, mut probed) = (Instant::now(), Instant::now());
+        let plan = self.trace.facts.plan.clone();
+        let mut end = self.trace.facts.client.clone().expect("described");
+        let started = Instant::now();
+        let mut probed = started;
         // The server cannot post before this end's loops say that they have begun, so all times are positive.
         control.send(&Message::Start)?;
         let measured = session.measure(control, self.anchor, &mut end, |control, progress, _| {
@@ -388,14 +390,16 @@ impl<O: Observer> Attempt<'_, O> {
             self.phase
                 .prefix_failure(error.noting(describe_progress(&recording, &self.trace.facts.plan)))
         });
-        error
-            .iter()
-            .for_each(|error| self.trace.fail(error.clone()));
+        if let Some(error) = &error {
+            self.trace.fail(error.clone());
+        }
         warnings.extend(joint_warnings(
             &self.trace.facts,
             theirs.as_ref().is_some_and(|(_, same_host)| *same_host),
         ));
-        warnings.iter().for_each(|warning| self.trace.warn(warning));
+        for warning in &warnings {
+            self.trace.warn(warning);
+        }
         let link = match self.client.destination {
             Destination::Host { .. } => PeerLink::Probes(self.probes.as_slice()),
             Destination::Loopback { .. } => PeerLink::SameProcess,
@@ -471,9 +475,9 @@ _ => fault.error,
                 other => return Err(other.unexpected().into()),
             }
         };
-        their_fault
-            .into_iter()
-            .for_each(|theirs| control.attribute_to_peer(theirs).offer_to(fault));
+        if let Some(theirs) = their_fault {
+            control.attribute_to_peer(theirs).offer_to(fault);
+        }
         self.trace.facts.server = Some(end);
         self.trace.facts.warnings.extend(warnings);
 
@@ -502,44 +506,51 @@ fn fraction_done(plan: &Plan, progress: Progress, elapsed: Duration) -> (u64, u6
         );
     };
     let each_way = (plan.warmup + count).saturating_mul(plan.connections.into());
-    match plan.has_stream(Side::Client, Direction::Rx) {
-        true => (progress.sent.midpoint(progress.received), each_way),
-        false => (progress.sent, each_way),
+    if plan.has_stream(Side::Client, Direction::Rx) {
+        (progress.sent.midpoint(progress.received), each_way)
+    } else {
+        (progress.sent, each_way)
     }
 }
 
-/// What takes both ends' facts to see.
-fn joint_warnings(facts: &RunInfo, same_host: bool) -> Vec<WarningKind> {
-    let ends = || Side::ALL.iter().filter_map(|&side| facts.end(side));
-    let mut software: Vec<&str> = ends()
+/// The warnings that need both ends' descriptions.
+fn joint_warnings(info: &RunInfo, same_host: bool) -> Vec<WarningKind> {
+    let mut warnings = Vec::new();
+    let ends = Side::ALL.iter().filter_map(|&side| info.end(side));
+    let mut software: Vec<&str> = ends
         .filter(|end| end.software)
         .map(|end| end.device.as_str())
         .collect();
     software.dedup();
-    // An end that only serves reads or writes sleeps, and so takes no turn on its core.
-    let server_polls = facts.plan.sends(Side::Server) || facts.plan.consumes_receives();
-    let cores = ends()
-        .zip(0..)
-        .take(1 + usize::from(server_polls))
-        .flat_map(|(end, host)| {
-            end.polling.iter().flat_map(move |polling| {
-                polling
-                    .cpus
-                    .iter()
-                    .map(move |&cpu| (cpu, if same_host { 0 } else { host }))
-            })
-        });
-    let mut cores: Vec<(usize, u8)> = cores.collect();
-    cores.sort_unstable();
-    let shared = cores
-        .windows(2)
-        .find(|two| two[0] == two[1])
-        .filter(|_| facts.plan.wait == Wait::Poll);
-    let warnings = [
-        (!software.is_empty()).then(|| WarningKind::SoftwareDevice {
+    if !software.is_empty() {
+        warnings.push(WarningKind::SoftwareDevice {
             devices: software.join(" and "),
-        }),
-        shared.map(|two| WarningKind::SharedCore { cpu: two[0].0 }),
-    ];
-    warnings.into_iter().flatten().collect()
+        });
+    }
+    if info.plan.wait == Wait::Poll
+        && let Some(cpu) = shared_core(info, same_host)
+    {
+        warnings.push(WarningKind::SharedCore { cpu });
+    }
+    warnings
+}
+
+/// The lowest core that two polling threads ran on.
+fn shared_core(info: &RunInfo, same_host: bool) -> Option<usize> {
+    // A server that is only the target of reads or writes sleeps, and so does not compete for its core.
+    let server_polls = info.plan.sends(Side::Server) || info.plan.consumes_receives();
+    let mut cores = Vec::new();
+    for &side in Side::ALL {
+        if let Some(polling) = info.end(side).and_then(|end| end.polling.as_ref())
+            && (side == Side::Client || server_polls)
+        {
+            let host = if same_host { Side::Client } else { side };
+            cores.extend(polling.cpus.iter().map(|&cpu| (cpu, host)));
+        }
+    }
+    cores.sort_unstable();
+    cores
+        .windows(2)
+        .find(|pair| pair[0] == pair[1])
+        .map(|pair| pair[0].0)
 }

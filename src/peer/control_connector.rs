@@ -11,8 +11,7 @@ use crate::connect::{
     keep_trying,
 };
 use crate::error::{Error, Result};
-use crate::os::Interrupt;
-use crate::os::wait_for_input;
+use crate::os::{Interrupt, wait_for_input};
 use crate::plan::Side;
 use crate::rdma::{CmEvent, CmEventKind, CmId, EventChannel};
 use crate::units::format_duration;
@@ -126,7 +125,7 @@ fn listener(route: &Route) -> String {
 
 /// Why a request on this route was not accepted.
 pub fn refusal(route: &Route, event: &CmEvent) -> Error {
-    const BY_THE_PROGRAM: i32 = 28;
+    const IB_CM_REJ_CONSUMER_DEFINED: i32 = 28;
     match decode_rejection(&event.private_data) {
         Ok(reason) => reason.within(format_args!("{} refused the connection", route.to.ip())),
         Err(foreign) if PrivateData::is_from_cqtrace(&event.private_data) => {
@@ -134,7 +133,7 @@ pub fn refusal(route: &Route, event: &CmEvent) -> Error {
         }
         Err(_)
             if matches!(event.kind, CmEventKind::Rejected) && matches!(-event.status, libc::ECONNRESET)
-                || event.status == BY_THE_PROGRAM =>
+                || event.status == IB_CM_REJ_CONSUMER_DEFINED =>
         {
             Error::failed(format!(
                 "{} rejected the connection without a reason: it is not cqtrace, or it has just ended",

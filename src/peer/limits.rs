@@ -12,7 +12,7 @@ use crate::plan::Plan;
 use crate::trace::Quota;
 use crate::units::{format_duration, format_size};
 
-/// For a run of the longest time allowed to send what was due, and for its last messages to complete.
+/// Added to `--max-time`, so that a run of exactly that length can send what was due and see it complete.
 const TIME_TO_DRAIN: Duration = Duration::from_secs(2);
 
 /// All but the time are totals over the clients being served.
@@ -52,7 +52,7 @@ impl Limits {
         }
     }
 
-    /// For a set-up, or for messages, that start now.
+    /// The deadline for a set-up, or for moving messages, that starts now.
     pub fn deadline(&self) -> Option<Deadline> {
         let at = Instant::now().checked_add(self.time.checked_add(TIME_TO_DRAIN)?)?;
         Some(Deadline {
@@ -83,7 +83,7 @@ pub struct ResourceNeeds {
 pub struct MemoryShare {
     pub available: u64,
     pub taken_by_others: u64,
-    /// With this one.
+    /// Including this run.
     pub runs: u64,
 }
 
@@ -91,7 +91,7 @@ pub struct MemoryShare {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OtherClients {
     pub measuring: u32,
-    /// With those that were setting up or fetching their records, which takes the link and the cores too.
+    /// This also counts those that were setting up or fetching their records, since that uses the link and the cores too.
     pub connected: u32,
 }
 
@@ -186,7 +186,8 @@ impl Reservation {
 
     /// Takes all that the plan needs, or nothing.
     pub fn reserve(&self, plan: &Plan, needs: ResourceNeeds) -> Result<()> {
-        let (limits, mut accounts) = (&self.ledger.limits, self.ledger.accounts());
+        let limits = &self.ledger.limits;
+        let mut accounts = self.ledger.accounts();
         let paced_seconds = plan
             .count
             .zip(plan.rate)
@@ -200,7 +201,7 @@ impl Reservation {
                      limit: u64,
                      show: fn(u64) -> String,
                      what: &str,
-                     less: &str| {
+                     remedy: &str| {
             let taken = taken_by_others(&accounts, self.run, of);
             if of(&needs) <= limit.saturating_sub(taken) {
                 return Ok(());
@@ -211,7 +212,7 @@ impl Reservation {
                 show(of(&needs)),
                 show(limit)
             );
-            Err(Error::unsupported(shortage).help(less))
+            Err(Error::unsupported(shortage).help(remedy))
         };
         let fewer = "use fewer --connections, or raise --max-connections on `cqtrace serve`";
         check(
@@ -243,19 +244,22 @@ impl Reservation {
         )?;
         accounts
             .get_mut(&self.run)
-            .expect("a ticket has its account")
+            .expect("a reservation has its account")
             .needs = needs;
         Ok(())
     }
 
     /// Lets the run's spool outgrow what it reserved, by taking what no other run has.
     pub fn spool_quota(&self) -> Quota {
-        let (ledger, run) = (self.ledger.clone(), self.run);
+        let ledger = self.ledger.clone();
+        let run = self.run;
         Box::new(move |bytes| {
-            let (limit, mut accounts) = (ledger.limits.spool, ledger.accounts());
+            let limit = ledger.limits.spool;
+            let mut accounts = ledger.accounts();
             let taken = taken_by_others(&accounts, run, |needs| needs.spool);
             if bytes > limit.saturating_sub(taken) {
-                let (limit, by_others) = (format_size(limit), others_share(taken, format_size));
+                let limit = format_size(limit);
+                let by_others = others_share(taken, format_size);
                 return Err(io::Error::other(format!(
                     "they have reached the limit of {limit} (--max-spool){by_others}"
                 )));
@@ -271,7 +275,7 @@ impl Reservation {
         let mut accounts = self.ledger.accounts();
         let account = accounts
             .get_mut(&self.run)
-            .expect("a ticket has its account");
+            .expect("a reservation has its account");
         account.is_measuring = is_measuring;
         account.has_allocated = true;
         count_other_clients(&mut accounts);
@@ -296,13 +300,11 @@ fn others_share(taken: u64, show: fn(u64) -> String) -> String {
 }
 
 fn count_other_clients(accounts: &mut Accounts) {
-    let (connected, measuring) = (
-        accounts.len(),
-        accounts
-            .values()
-            .filter(|account| account.is_measuring)
-            .count(),
-    );
+    let connected = accounts.len();
+    let measuring = accounts
+        .values()
+        .filter(|account| account.is_measuring)
+        .count();
     for Account { others, .. } in accounts.values_mut().filter(|account| account.is_measuring) {
         others.connected = others.connected.max(connected as u32 - 1);
         others.measuring = others.measuring.max(measuring as u32 - 1);

@@ -1,24 +1,23 @@
 //! What the control connection carries, and how it is framed. No I/O happens here.
 //!
-//! A frame is one link message: a byte for its kind, then its body. Messages are JSON, so that a
+//! A frame is one message of the transport: a byte for its kind, then its body. Messages are JSON, so that a
 //! later release can add keys.
 
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Fault;
 use crate::error::{Error, Result};
-use crate::plan::DeviceCaps;
-use crate::plan::{Plan, PlanSupport};
+use crate::plan::{DeviceCaps, Plan, PlanSupport};
 use crate::rdma::RemoteMr;
 use crate::trace::{HostInfo, RecordingManifest, Warning};
 
-/// The link's header and the frame's kind, rounded up to a word.
+/// The transport's header and the frame's kind, rounded up to a word.
 const FRAME_OVERHEAD: usize = 8;
 /// InfiniBand's smallest MTU.
 const MIN_MTU: usize = 256;
-/// The most in a frame, after its kind.
+/// The largest body of a frame, which follows its kind.
 pub const MAX_BODY_BYTES: usize = 16 * 1024 - FRAME_OVERHEAD;
-/// A client says little. A server's report grows with the connections.
+/// The largest messages. A client's are small, while a server's report grows with the connections.
 pub const MAX_FROM_CLIENT: usize = 1 << 20;
 pub const MAX_FROM_SERVER: usize = 64 << 20;
 
@@ -117,7 +116,7 @@ pub struct Report {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Frame {
     Message(Message),
-    /// A number that rises whenever the sender gets anywhere.
+    /// A number that rises whenever its sender makes progress.
     Heartbeat(u64),
     /// Asks for the server's clock. If more follow at once, the server polls for them.
     Probe {
@@ -185,15 +184,15 @@ pub fn frames(message: &Message, sizes: FrameSizes) -> Vec<(u8, Vec<u8>)> {
 
 pub struct Decoder {
     parts: Vec<u8>,
-    most: usize,
+    max_bytes: usize,
 }
 
 impl Decoder {
-    /// Messages may have up to `most` bytes.
-    pub fn new(most: usize) -> Self {
+    /// Messages may have up to `max_bytes` bytes.
+    pub fn new(max_bytes: usize) -> Self {
         Self {
             parts: Vec::new(),
-            most,
+            max_bytes,
         }
     }
 
@@ -208,7 +207,7 @@ impl Decoder {
                 .map_err(|_| malformed("a frame of the wrong length"))
         };
         Ok(Some(match kind {
-            kind::PART | kind::MESSAGE if self.parts.len() + body.len() > self.most => {
+            kind::PART | kind::MESSAGE if self.parts.len() + body.len() > self.max_bytes => {
                 return Err(malformed("an overlong message"));
             }
             kind::PART => {
@@ -265,8 +264,8 @@ mod tests {
 
     use super::*;
 
-    fn decode_all(message: &Message, most: usize) -> Result<Vec<Option<Frame>>> {
-        let mut decoder = Decoder::new(most);
+    fn decode_all(message: &Message, max_bytes: usize) -> Result<Vec<Option<Frame>>> {
+        let mut decoder = Decoder::new(max_bytes);
         frames(message, FrameSizes::LARGEST)
             .into_iter()
             .map(|(kind, body)| decoder.decode(&[&[kind], &body[..]].concat()))

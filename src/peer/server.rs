@@ -15,22 +15,19 @@ use super::limits::{Ledger, Limits};
 use super::server_run::ServerRun;
 use crate::connect::{PrivateData, Purpose, encode_rejection, listen, wildcard_addresses};
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::Interrupt;
-use crate::os::Notifier;
-use crate::os::spawn_scoped;
-use crate::os::wait_for_input;
+use crate::os::{Interrupt, Notifier, spawn_scoped, wait_for_input};
 use crate::plan::Plan;
 use crate::rdma::{CmEvent, CmEventKind, CmId, EventChannel, PortSpace};
 
-/// How often to try for an address whose device has gone.
-const RELISTEN: Duration = Duration::from_millis(250);
+/// How often to try again to listen on an address whose device has gone, or to release a removed device.
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct ServerSettings {
-    /// All with one port. If that is 0, any free one.
+    /// They all have the same port. If that is 0, a free one is chosen.
     pub addresses: Vec<SocketAddr>,
     pub host: HostSettings,
     pub limits: Limits,
-    /// If empty, anyone.
+    /// The client addresses to admit. If it is empty, all are admitted.
     pub allow: Vec<IpNet>,
     /// Ends after the first run.
     pub once: bool,
@@ -69,7 +66,7 @@ impl Served {
     }
 }
 
-/// The listener's hold on a run.
+/// What the listener keeps of a run in progress.
 struct ActiveRun<'scope> {
     address: Option<IpAddr>,
 
@@ -82,13 +79,13 @@ struct ActiveRun<'scope> {
 /// Tells the listener that a run's thread has ended, even by a panic.
 struct ExitGuard {
     run: u64,
-    left: mpsc::Sender<u64>,
+    ended: mpsc::Sender<u64>,
     notifier: Notifier,
 }
 
 impl Drop for ExitGuard {
     fn drop(&mut self) {
-        if self.left.send(self.run).is_ok() {
+        if self.ended.send(self.run).is_ok() {
             self.notifier.notify();
         }
     }
@@ -99,21 +96,19 @@ pub struct Server {
     events: Arc<EventChannel>,
     /// An id is missing while its device is.
     listeners: Vec<(SocketAddr, Option<CmId>)>,
-    /// librdmacm keeps a device open once it is used, which would hold up its removal for ever.
-    /// So an id on each hears of the removal, and the device is then let go.
+    /// One id on each device that has been used, to receive its DEVICE_REMOVAL event. librdmacm keeps such a device
+    /// open, which would block its removal for ever, so the server then releases it.
     watchers: Vec<CmId>,
-    /// Watchers of removed devices that runs are still leaving.
+    /// Watchers of removed devices that runs still use.
     removed: Vec<CmId>,
     ledger: Ledger,
-    someone_left: Notifier,
+    run_ended: Notifier,
 }
 
 impl Server {
     pub fn bind(settings: ServerSettings) -> Result<Self> {
-        let (events, mut listeners) = (
-            EventChannel::new()?,
-            Vec::<(SocketAddr, Option<CmId>)>::new(),
-        );
+        let events = EventChannel::new()?;
+        let mut listeners = Vec::<(SocketAddr, Option<CmId>)>::new();
         for mut address in settings.addresses.iter().copied() {
             address.set_port(
                 listeners
@@ -134,7 +129,7 @@ impl Server {
             removed: Vec::new(),
             ledger: Ledger::new(settings.limits),
             settings,
-            someone_left: Notifier::new()?,
+            run_ended: Notifier::new()?,
         })
     }
 
@@ -142,7 +137,7 @@ impl Server {
         self.listeners[0].0.port()
     }
 
-    /// Lets go of the device with this address if it is ever removed.
+    /// Releases the device with this address if it is ever removed.
     pub fn watch_device_at(&mut self, address: SocketAddr) {
         let is_new = |new: &CmId| {
             !self
@@ -157,12 +152,13 @@ impl Server {
     /// Serves until `stop`, which also ends the runs in progress, or with `once` until a run has ended.
     /// It fails if that run did, or if `stop` cut one short.
     pub fn serve(mut self, stop: &Interrupt, log: &dyn Fn(&Served)) -> Result<()> {
-        let (leave, left) = mpsc::channel();
+        let (ended_sender, ended) = mpsc::channel();
         std::thread::scope(|scope| {
-            let (mut active, mut outcome) = (HashMap::<u64, ActiveRun>::new(), None);
+            let mut active = HashMap::<u64, ActiveRun>::new();
+            let mut outcome = None;
             loop {
-                self.someone_left.clear();
-                for run in left.try_iter().filter_map(|run| active.remove(&run)) {
+                self.run_ended.clear();
+                for run in ended.try_iter().filter_map(|run| active.remove(&run)) {
                     let served = run.thread.join().unwrap_or_else(|_| panicked(run.address));
                     log(&served);
                     if self.settings.once || stop.is_raised() {
@@ -185,11 +181,11 @@ impl Server {
                 while let Some(event) = self.events.next_event().inspect_err(|_| stop.raise())? {
                     let is_full = is_closing || (self.settings.once && !active.is_empty());
                     let admit = |server: &mut Self, id, run| {
-                        server.admit(scope, id, run, stop, &leave, is_full)
+                        server.admit(scope, id, run, stop, &ended_sender, is_full)
                     };
-                    self.take_event(event, &mut active, admit)
-                        .iter()
-                        .for_each(log);
+                    if let Some(refused) = self.take_event(event, &mut active, admit) {
+                        log(&refused);
+                    }
                 }
                 self.removed = std::mem::take(&mut self.removed)
                     .into_iter()
@@ -203,13 +199,14 @@ impl Server {
                 {
                     Duration::from_secs(3600)
                 } else {
-                    RELISTEN
+                    RETRY_INTERVAL
                 };
-                let (events, someone_left) = (self.events.as_fd(), self.someone_left.as_fd());
+                let events = self.events.as_fd();
+                let run_ended = self.run_ended.as_fd();
                 wait_for_input(
                     [
                         events,
-                        someone_left,
+                        run_ended,
                         if is_closing { events } else { stop.as_fd() },
                     ],
                     timeout,
@@ -218,7 +215,7 @@ impl Server {
         })
     }
 
-    /// Says who was turned away, if anyone was.
+    /// Handles one event of the listeners. Returns the client that was refused, if one was.
     fn take_event<'scope>(
         &mut self,
         event: CmEvent,
@@ -231,9 +228,9 @@ impl Server {
                     self.watchers
                         .extract_if(.., |watcher| watcher.key() == event.id),
                 );
-                self.listeners
-                    .iter_mut()
-                    .for_each(|(_, id)| drop(id.take_if(|id| id.key() == event.id)));
+                for (_, id) in &mut self.listeners {
+                    id.take_if(|id| id.key() == event.id);
+                }
             }
             return None;
         };
@@ -260,39 +257,41 @@ impl Server {
                 run,
                 ..
             }) if !active.contains_key(&run) => match admit(self, id, run) {
-                Ok(admitted) => return active.insert(run, admitted).and(None),
+                Ok(admitted) => {
+                    active.insert(run, admitted);
+                    return None;
+                }
                 Err(refused) => refused,
             },
-            Ok(greeting) => {
-                // Its run shows its own errors, so this is not logged.
-                match active
-                    .get(&greeting.run)
-                    .filter(|run| run.address == served.address)
-                    .map(|run| (id.migrate(&run.events), run))
+            Ok(private_data) => {
+                // A request that cannot be forwarded is rejected by dropping it. Its run reports that, so it is not logged here.
+                if let Some(run) = active.get(&private_data.run)
+                    && run.address == served.address
+                    && id.migrate(&run.events).is_ok()
+                    && run.requests.send((id, private_data)).is_ok()
                 {
-                    Some((Ok(()), run)) if run.requests.send((id, greeting)).is_ok() => {
-                        run.notifier.notify()
-                    }
-                    _ => {}
+                    run.notifier.notify();
                 }
                 return None;
             }
         };
-        id.inspect(|id| id.reject(&encode_rejection(&error)));
+        if let Some(id) = id {
+            id.reject(&encode_rejection(&error));
+        }
         Some(Served {
             error: Some(error),
             ..served
         })
     }
 
-    /// A refusal hands the id back, if it still can.
+    /// Starts a run. On failure it returns the id if it still has it, so that the request can be rejected with the reason.
     fn admit<'scope>(
         &mut self,
         scope: &'scope Scope<'scope, '_>,
         id: CmId,
         run: u64,
         stop: &Interrupt,
-        leave: &mpsc::Sender<u64>,
+        ended_sender: &mpsc::Sender<u64>,
         is_full: bool,
     ) -> Result<ActiveRun<'scope>, (Option<CmId>, Error)> {
         let prepare = || {
@@ -302,25 +301,23 @@ impl Server {
                 )
                 .help("start another"));
             }
-            let (reservation, events, notifier) = (
-                self.ledger.admit(run)?,
-                EventChannel::new()?,
-                Notifier::new()?,
-            );
-            id.migrate(&events)
-                .map(|()| (reservation, events, notifier))
+            let reservation = self.ledger.admit(run)?;
+            let events = EventChannel::new()?;
+            let notifier = Notifier::new()?;
+            id.migrate(&events)?;
+            Ok((reservation, events, notifier))
         };
         let (reservation, events, notifier) = match prepare() {
             Ok(prepared) => prepared,
             Err(error) => return Err((Some(id), error)),
         };
-        id.local_address()
-            .into_iter()
-            .for_each(|address| self.watch_device_at(address));
+        if let Some(address) = id.local_address() {
+            self.watch_device_at(address);
+        }
         let address = Served::new(&id).address;
-        let (requests, referred) = mpsc::channel();
+        let (requests, forwarded_requests) = mpsc::channel();
         let forwarded = ForwardedRequests {
-            requests: referred,
+            requests: forwarded_requests,
             notifier: notifier.clone(),
         };
         let server_run = ServerRun {
@@ -332,13 +329,13 @@ impl Server {
             host: self.settings.host.clone(),
             stop: stop.clone(),
         };
-        let leaving = ExitGuard {
+        let exit_guard = ExitGuard {
             run,
-            left: leave.clone(),
-            notifier: self.someone_left.clone(),
+            ended: ended_sender.clone(),
+            notifier: self.run_ended.clone(),
         };
         let serve = move || {
-            let _leaving = leaving;
+            let _exit_guard = exit_guard;
             server_run.serve()
         };
         let thread = spawn_scoped(scope, "run", serve).map_err(|error| (None, error))?;

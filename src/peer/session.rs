@@ -339,10 +339,10 @@ fn supervise(
 pub fn describe_progress(recording: &Recording, plan: &Plan) -> String {
     let streams = &recording.manifest.streams;
     let done = recording.messages();
-    let Some(laggard) = streams.iter().min_by_key(|stream| stream.tally.messages) else {
+    let Some(slowest) = streams.iter().min_by_key(|stream| stream.tally.messages) else {
         return "this end has no messages of its own".to_owned();
     };
-    let verb = if laggard.direction == Direction::Tx {
+    let verb = if slowest.direction == Direction::Tx {
         "sent"
     } else {
         "received"
@@ -352,6 +352,6 @@ pub fn describe_progress(recording: &Recording, plan: &Plan) -> String {
         .map_or_else(String::new, |count| format!(" of {count}"));
     format!(
         "{done} messages were done here; connection {} had {verb} {}{of}",
-        laggard.connection, laggard.tally.messages
+        slowest.connection, slowest.tally.messages
     )
 }

@@ -38,13 +38,16 @@ pub fn receive_records(
     mut sink: RecordSink,
     mut received: impl FnMut(u64),
 ) -> Result<Recording, Fault> {
-    let (mut journals, mut bytes) = (Vec::new(), 0);
+    let mut journals = Vec::new();
+    let mut bytes = 0;
     for stream in &manifest.streams {
-        let (mut journal, mut left) = (Stored::default(), stream.words);
+        let mut journal = Stored::default();
+        let mut left = stream.words;
         while left > 0 {
             match control.receive_frame()? {
                 Frame::Records(words) if words.len() as u64 <= left => {
-                    (left, bytes) = (left - words.len() as u64, bytes + 8 * words.len() as u64);
+                    left -= words.len() as u64;
+                    bytes += 8 * words.len() as u64;
                     sink.append(&mut journal, words)?;
                     received(bytes);
                 }

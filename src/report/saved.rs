@@ -177,7 +177,8 @@ fn no_summary() -> Warning {
     Warning::new(
         WarningCode::NoSummary,
         "the trace has no JSON beside it, so it is not known whether the run completed or whether \
-         rows are missing; where seq has gaps, throughput is left out",
+         rows are missing; throughput ends at the last row, so a stall at the end of a timed run \
+         is not counted, and where seq has gaps it is left out",
         "keep NAME.csv.json beside NAME.csv, or name it with --summary",
     )
 }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::error::Result;
 use crate::plan::{Direction, Plan, Side, Timestamps};
-use crate::trace::{Row, Rows, RunInfo, Status, StreamTotals};
+use crate::trace::{Row, Rows, RunInfo, Status, StreamTotals, WarningCode};
 
 /// The summary of a run, with the data for its charts. Tests and fuzzers use this.
 pub fn summarise(info: &RunInfo, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
@@ -302,8 +302,18 @@ impl<'a> Analysis<'a> {
         let mut rate = state.pacing.pace(paced.and_then(|plan| plan.rate));
         // A pace computed from the rows needs their times, and misses the end of a run that stopped
         // sending early. In those cases the stream's throughput is used.
-        let rows_lack_the_pace =
-            |plan: &&Plan| plan.timestamps == Timestamps::Off || unsent > Some(0);
+        let is_cut_short = match unsent {
+            Some(unsent) => unsent > 0,
+            // Release 0.1.0 gave only a warning, which does not say which end fell behind.
+            None => self.info.is_some_and(|info| {
+                !info.plan.is_paced(side.other())
+                    && info
+                        .warnings
+                        .iter()
+                        .any(|warning| warning.is(WarningCode::ScheduleCutShort))
+            }),
+        };
+        let rows_lack_the_pace = |plan: &&Plan| plan.timestamps == Timestamps::Off || is_cut_short;
         if let Some(rate) = &mut rate
             && let Some(plan) = paced.filter(rows_lack_the_pace)
         {
@@ -313,10 +323,14 @@ impl<'a> Analysis<'a> {
         }
         if let Some(plan) = paced
             && let Some(window) = window
-            && plan.sample == 1
-            && unsent > Some(0)
+            && is_cut_short
         {
-            state.pacing.end_unfinished(plan, window.end_ns);
+            if plan.sample == 1 {
+                state.pacing.end_unfinished(plan, window.end_ns);
+            } else {
+                // A sample hides the last post, so the stall at the end cannot be measured, and it may be the longest.
+                state.pacing.stall = None;
+            }
         }
         let has_round_trips = figures.rtt_ns.is_some();
         let headline = state.tally.histogram(if has_round_trips {

@@ -2,6 +2,7 @@
 
 use super::{Figures, Summary};
 use crate::plan::Direction;
+use crate::trace::WarningCode;
 use crate::trace::{RunStatus, StreamTotals};
 
 /// Part of the run's timeline. It is empty if it ends before it starts.
@@ -91,7 +92,13 @@ impl Summary {
                 .timed_from_ns
                 .map(|from| from.saturating_add(duration_ns));
         }
+        let connections = f64::from(info.plan.connections);
+        let is_cut_short = info
+            .warnings
+            .iter()
+            .any(|warning| warning.is(WarningCode::ScheduleCutShort));
         for stream in &mut self.streams {
+            let saved_window_ns = stream.figures.window_ns;
             let of_connections = stream
                 .connections
                 .iter_mut()
@@ -102,6 +109,17 @@ impl Summary {
                     .is_some_and(|window_ns| window_ns < duration_ns)
                 {
                     figures.set_window(duration_ns);
+                }
+            }
+            // These were found from the rows, and so missed the stall. The trace, if it was kept, gives them again.
+            if is_cut_short && stream.figures.window_ns != saved_window_ns {
+                stream.worst_interval = None;
+                stream.stall = None;
+                if let Some(rate) = &mut stream.rate {
+                    rate.achieved = stream
+                        .figures
+                        .messages_per_second
+                        .map(|all| all / connections);
                 }
             }
         }

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::sys::statvfs::statvfs;
@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::os::MemoryCgroup;
 use crate::units::format_size;
 
-/// Is asked before a spool file grows to a length, and gives the reason if it may not.
+/// Decides whether a spool file may grow to a length, and gives the reason if it may not.
 pub type Quota = Box<dyn Fn(u64) -> io::Result<()> + Send + Sync>;
 
 /// `--spool-dir`.
@@ -90,7 +90,19 @@ impl SpoolDir {
     pub fn create_within(&self, needed: u64, quota: Quota) -> Result<Arc<SpoolFile>> {
         self.check_room("they", needed)?;
         let cgroup_share = self.cgroup_share();
+        let watch = MemoryCgroup::tightest().map(|cgroup| {
+            Mutex::new(CgroupWatch {
+                checked_at: 0,
+                available: cgroup.available,
+            })
+        });
         let quota: Quota = Box::new(move |bytes| {
+            if let Some(watch) = &watch {
+                watch
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .check(bytes, MemoryCgroup::available_bytes)?;
+            }
             if bytes > cgroup_share {
                 return Err(io::Error::other(
                     "it is in memory, and they have used up their share of the cgroup's limit",
@@ -108,7 +120,39 @@ impl SpoolDir {
     }
 }
 
-/// Chunks of many journals. Each starts with the place of its journal's next chunk and its own
+/// Stops a spool before it uses up the cgroup's memory. The file system's type does not show whether it will, since an
+/// overlay may be on tmpfs, and other clients' spools share the limit.
+struct CgroupWatch {
+    /// The file's length at the last check, and the cgroup's available memory then.
+    checked_at: u64,
+    available: u64,
+}
+
+impl CgroupWatch {
+    const INTERVAL_BYTES: u64 = 2 << 20;
+    const MIN_AVAILABLE_BYTES: u64 = 8 << 20;
+
+    fn check(&mut self, length: u64, read_available: impl FnOnce() -> u64) -> io::Result<()> {
+        let written = length.saturating_sub(self.checked_at);
+        if written < Self::INTERVAL_BYTES {
+            return Ok(());
+        }
+        let available = read_available();
+        // A disk's page cache counts as available, so writing to a disk does not lower the figure.
+        let takes_memory =
+            available == 0 || self.available.saturating_sub(available) >= written / 2;
+        if takes_memory && available < Self::MIN_AVAILABLE_BYTES {
+            return Err(io::Error::other(
+                "it is in memory, and they have nearly reached the cgroup's limit",
+            ));
+        }
+        self.checked_at = length;
+        self.available = available;
+        Ok(())
+    }
+}
+
+/// Chunks of many journals. Each starts with the offset of its journal's next chunk and its own
 /// length, so no index grows in memory.
 pub struct SpoolFile {
     file: File,
@@ -160,7 +204,8 @@ impl Chain {
 
     /// On failure the chain is as it was.
     pub(super) fn append(&mut self, words: &[u64]) -> Result<()> {
-        let (file, bytes) = (&self.file, HEADER_BYTES + size_of_val(words) as u64);
+        let file = &self.file;
+        let bytes = HEADER_BYTES + size_of_val(words) as u64;
         let at = file.length.fetch_add(bytes, Ordering::Relaxed);
         (file.quota)(at + bytes).map_err(|reason| file.folder.failure(&reason))?;
         file.write(&[0, words.len() as u64], at)?;
@@ -169,8 +214,9 @@ impl Chain {
             0 => self.first = at,
             _ => file.write(&[at], self.last)?,
         }
-        (self.last, self.chunks, self.words) =
-            (at, self.chunks + 1, self.words + words.len() as u64);
+        self.last = at;
+        self.chunks += 1;
+        self.words += words.len() as u64;
         Ok(())
     }
 
@@ -183,7 +229,37 @@ impl Chain {
         self.file.read(&mut header, self.first)?;
         words.resize(header[1] as usize, 0);
         self.file.read(words, self.first + HEADER_BYTES)?;
-        (self.first, self.chunks) = (header[0], self.chunks - 1);
+        self.first = header[0];
+        self.chunks -= 1;
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The MiB written before the watch refuses more, if it does within 1,000.
+    fn stops_at(available_after: impl Fn(u64) -> u64) -> Option<u64> {
+        let mut watch = CgroupWatch {
+            checked_at: 0,
+            available: available_after(0) << 20,
+        };
+        (1..=1000).find(|&mib| {
+            watch
+                .check(mib << 20, || available_after(mib) << 20)
+                .is_err()
+        })
+    }
+
+    #[test]
+    fn a_spool_stops_before_it_fills_the_cgroup_and_one_on_a_disk_goes_on() {
+        assert_eq!(stops_at(|written| 50u64.saturating_sub(written)), Some(44));
+        // Two other clients' spools grow as fast.
+        assert_eq!(
+            stops_at(|written| 50u64.saturating_sub(3 * written)),
+            Some(16)
+        );
+        assert_eq!(stops_at(|_| 3), None);
     }
 }

@@ -8,12 +8,12 @@ use crate::plan::{GRH_BYTES, Plan};
 use crate::rdma::{Completion, CqeExtras};
 
 /// How far behind the highest a datagram can be and still be told from a repeat.
-const MEMORY: u64 = 1 << 16;
+const WINDOW: u64 = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Arrival {
     InOrder,
-    /// By how many it is behind the highest.
+    /// The number is how far it is behind the highest so far.
     Late(u64),
     Repeat(u64),
     Stale,
@@ -29,7 +29,7 @@ impl SeenWindow {
     fn new(messages: u64) -> Self {
         Self {
             next: 0,
-            seen: vec![u64::MAX; messages.clamp(1, MEMORY).div_ceil(64) as usize].into(),
+            seen: vec![u64::MAX; messages.clamp(1, WINDOW).div_ceil(64) as usize].into(),
         }
     }
 
@@ -39,19 +39,18 @@ impl SeenWindow {
             .checked_add_signed((low_bits.wrapping_sub(self.next as u32) as i32).into())
     }
 
+    /// Returns whether the number had been seen before.
     fn set(&mut self, number: u64, seen: bool) -> bool {
-        let (word, bit) = (
-            &mut self.seen[(number / 64) as usize % self.seen.len()],
-            1 << (number % 64),
-        );
+        let word = &mut self.seen[(number / 64) as usize % self.seen.len()];
+        let bit = 1 << (number % 64);
         let before = *word & bit != 0;
         *word = if seen { *word | bit } else { *word & !bit };
         before
     }
 
-    fn see(&mut self, number: u64) -> Arrival {
+    fn mark_seen(&mut self, number: u64) -> Arrival {
         if number >= self.next {
-            for missing in self.next.max(number.saturating_sub(MEMORY))..number {
+            for missing in self.next.max(number.saturating_sub(WINDOW))..number {
                 self.set(missing, false);
             }
             self.set(number, true);
@@ -59,7 +58,7 @@ impl SeenWindow {
             return Arrival::InOrder;
         }
         match self.next - 1 - number {
-            MEMORY.. => Arrival::Stale,
+            WINDOW.. => Arrival::Stale,
             behind if self.set(number, true) => Arrival::Repeat(behind),
             behind => Arrival::Late(behind),
         }
@@ -68,7 +67,7 @@ impl SeenWindow {
 
 struct UdConnection {
     queue: NumberedQueue,
-    /// Follows the highest receive that has completed.
+    /// The number of receive WRs that have completed.
     used: u64,
     window: SeenWindow,
 }
@@ -110,16 +109,17 @@ impl RecvMode for Datagrams {
         state: &mut RecvState,
     ) -> Option<MessageId> {
         let receive = state.own_id(completion)?;
-        let (index, numbering) = (receive.index, self.validator.numbering);
+        let index = receive.index;
+        let numbering = self.validator.numbering;
         let connection = &mut self.connections[index];
         connection.used = receive.number + 1;
-        state.touched.add(index);
+        state.to_refill.add(index);
         let number = completion
             .immediate()
             .and_then(|low_bits| connection.window.widen(low_bits));
         let Some(number) = number.filter(|&number| number < self.total) else {
             let stray = format!(
-                "connection {} received a datagram that is not of this run",
+                "connection {} received a datagram that does not belong to this run",
                 numbering.connection(index)
             );
             state.fail(
@@ -127,7 +127,7 @@ impl RecvMode for Datagrams {
             );
             return None;
         };
-        let arrival = connection.window.see(number);
+        let arrival = connection.window.mark_seen(number);
         let RecvConnection { tally, missing, .. } = &mut state.connections[index];
         match arrival {
             Arrival::InOrder => missing.count_arrival(0),
@@ -140,11 +140,11 @@ impl RecvMode for Datagrams {
                 return None;
             }
             Arrival::Late(behind) | Arrival::Repeat(behind) if number >= numbering.warmup => {
-                *if arrival == Arrival::Late(behind) {
-                    &mut tally.reordered
+                if arrival == Arrival::Late(behind) {
+                    tally.reordered += 1;
                 } else {
-                    &mut tally.duplicates
-                } += 1;
+                    tally.duplicates += 1;
+                }
                 tally.furthest_behind = tally.furthest_behind.max(behind);
             }
             _ => {}
@@ -174,7 +174,7 @@ mod tests {
     #[test]
     fn late_and_repeated_datagrams_are_told_apart() {
         let mut window = SeenWindow::new(u64::MAX);
-        let arrivals = [0, 3, 1, 1, 3, 65_538, 3, 2, 4].map(|number| window.see(number));
+        let arrivals = [0, 3, 1, 1, 3, 65_538, 3, 2, 4].map(|number| window.mark_seen(number));
         use Arrival::{InOrder, Late, Repeat, Stale};
         assert_eq!(
             arrivals,
@@ -196,7 +196,7 @@ mod tests {
     fn numbers_continue_past_32_bits() {
         let mut window = SeenWindow::new(u64::MAX);
         assert_eq!(window.widen(u32::MAX), None);
-        window.see((1 << 32) - 1);
+        window.mark_seen((1 << 32) - 1);
         assert_eq!(
             (window.widen(2), window.widen(u32::MAX - 4)),
             (Some((1 << 32) + 2), Some((1 << 32) - 5))

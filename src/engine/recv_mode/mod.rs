@@ -19,11 +19,11 @@ use super::worklist::Worklist;
 use crate::error::{Error, Result};
 use crate::rdma::{Completion, Completions, CqeExtras, RecvWrChain};
 
-/// What taking in a completion may change.
+/// The state that handling a CQE may change.
 pub struct RecvState<'a> {
     pub connections: &'a mut [RecvConnection],
-    /// Connections to refill. Those of messages are added by the caller.
-    pub touched: &'a mut Worklist,
+    /// The caller adds the connection of each message itself.
+    pub to_refill: &'a mut Worklist,
     pub fault: &'a mut Option<Fault>,
 }
 
@@ -47,8 +47,8 @@ impl RecvState<'_> {
 }
 
 pub trait RecvMode {
-    /// Whether all succeeded and [`RecvMode::identify`] would only give each its own id, where that is quick to tell.
-    fn are_ordinary(&self, _found: &mut Completions, _connections: usize) -> bool {
+    /// A quick check that lets the caller skip [`RecvMode::identify`]: every CQE succeeded, and its `wr_id` is its message's id.
+    fn are_all_plain_messages(&self, _found: &mut Completions, _connections: usize) -> bool {
         false
     }
 
@@ -69,10 +69,10 @@ pub trait RecvMode {
         })
     }
 
-    /// Posts receives until the connection has `rx_depth` again. `next` follows its highest message.
+    /// Posts receives until the connection has `rx_depth` again. `next` is one more than its highest message number.
     fn refill(&mut self, index: usize, next: u64) -> Result<()>;
 
-    /// Datagrams that came too late to be given a place.
+    /// The number of datagrams that came too late to be told from repeats.
     fn stale(&self) -> u64 {
         0
     }
@@ -80,25 +80,25 @@ pub trait RecvMode {
 
 /// A connection's own receives, numbered as they are posted.
 pub struct NumberedQueue {
-    list: RecvWrChain,
+    chain: RecvWrChain,
     posted: u64,
-    /// If each receive has a buffer of its own.
+    /// Present if each receive WR has a buffer of its own.
     slots: Option<Slots>,
 }
 
 impl NumberedQueue {
-    pub fn new(list: RecvWrChain, slots: Option<Slots>) -> Self {
+    pub fn new(chain: RecvWrChain, slots: Option<Slots>) -> Self {
         Self {
-            list,
+            chain,
             posted: 0,
             slots: slots.filter(Slots::are_distinct),
         }
     }
 
-    /// Posts those numbered below `end`.
+    /// Posts the receive WRs numbered below `end` that are not yet posted.
     #[inline(always)]
     fn fill(&mut self, index: usize, end: u64) -> Result<()> {
-        let (count, slots) = (end.saturating_sub(self.posted) as u32, self.slots);
+        let count = end.saturating_sub(self.posted) as u32;
         let mut ids = MessageId {
             index,
             number: self.posted,
@@ -106,9 +106,9 @@ impl NumberedQueue {
         .pack()..;
         self.posted += u64::from(count);
         let mut next_id = move || ids.next().expect("the range has no end");
-        match slots {
-            None => self.list.post(count, move || (next_id(), None)),
-            Some(slots) => self.list.post(count, || {
+        match self.slots {
+            None => self.chain.post(count, move || (next_id(), None)),
+            Some(slots) => self.chain.post(count, || {
                 let id = next_id();
                 (id, Some(slots.offset(MessageId::unpack(id))))
             }),

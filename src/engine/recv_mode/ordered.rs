@@ -14,17 +14,17 @@ pub struct Ordered {
 
 impl RecvMode for Ordered {
     #[inline(always)]
-    fn are_ordinary(&self, found: &mut Completions, connections: usize) -> bool {
+    fn are_all_plain_messages(&self, found: &mut Completions, connections: usize) -> bool {
         let (Some(length), Some(first)) = (self.validator.only_length(), found.entries().first())
         else {
             return false;
         };
-        let first_phantom = MessageId {
+        let first_invalid_id = MessageId {
             index: connections - 1,
             number: MessageId::NUMBER_MASK,
         }
         .pack();
-        first.id().saturating_add(found.count() as u64) <= first_phantom
+        first.id().saturating_add(found.count() as u64) <= first_invalid_id
             && found.check_for_one_run(Some(length))
     }
 

@@ -11,19 +11,19 @@ use crate::error::Result;
 use crate::rdma::{Completion, CqeExtras, RecvWrChain};
 
 pub struct Pooled {
-    list: RecvWrChain,
+    chain: RecvWrChain,
     validator: RecvValidator,
     /// QP numbers and their connections, sorted.
     by_qp: Vec<(u32, usize)>,
     arrived: Vec<u64>,
-    /// Buffers complete in any order, so each is posted again by name.
+    /// The slots to post again. They are listed, since buffers complete in any order.
     free: Vec<u64>,
     has_own_buffers: bool,
 }
 
 impl Pooled {
     pub fn new(
-        list: RecvWrChain,
+        chain: RecvWrChain,
         validator: RecvValidator,
         qp_numbers: &[u32],
         rx_depth: u64,
@@ -34,7 +34,7 @@ impl Pooled {
         let slots = |index| (0..rx_depth).map(move |number| MessageId { index, number }.pack());
         let free = (0..qp_numbers.len()).flat_map(slots).collect();
         Self {
-            list,
+            chain,
             validator,
             by_qp,
             arrived: vec![0; qp_numbers.len()],
@@ -82,7 +82,7 @@ impl RecvMode for Pooled {
 
     #[inline]
     fn refill(&mut self, _: usize, _: u64) -> Result<()> {
-        self.list.post(self.free.len() as u32, || {
+        self.chain.post(self.free.len() as u32, || {
             let slot = self.free.pop().expect("one for each");
             (
                 slot,

@@ -10,15 +10,14 @@ use crate::engine::payload::corrupted;
 use crate::engine::wr_builder::tag;
 use crate::error::Result;
 use crate::plan::{Plan, TAG_HEADER_BYTES};
-use crate::rdma::{Completion, CqeExtras, NewTag, RecvWrChain};
-use crate::rdma::{TagCqe, tag_header};
+use crate::rdma::{Completion, CqeExtras, NewTag, RecvWrChain, TagCqe, tag_header};
 
 struct TaggedConnection {
-    list: RecvWrChain,
+    chain: RecvWrChain,
     /// Slots to post again. Those from `rx_depth` on are the tags'.
     free: Vec<u64>,
     next: u64,
-    /// The NIC matches new tags only once it knows that software has seen as many.
+    /// The unexpected messages seen. The NIC matches new tags only once it has been told a count equal to its own.
     unexpected: u32,
     sync_wanted: bool,
     sync_outstanding: bool,
@@ -31,13 +30,14 @@ pub struct Tagged {
     size: u32,
 }
 
+/// The slot number in the `wr_id` of an `IBV_WR_TAG_SYNC`.
 const SYNC: u64 = MessageId::NUMBER_MASK;
 
 impl Tagged {
-    pub fn new(plan: &Plan, lists: Vec<RecvWrChain>, validator: RecvValidator) -> Self {
+    pub fn new(plan: &Plan, chains: Vec<RecvWrChain>, validator: RecvValidator) -> Self {
         let slots = u64::from(plan.rx_depth + plan.tags.unwrap_or(0));
-        let connection = |list| TaggedConnection {
-            list,
+        let connection = |chain| TaggedConnection {
+            chain,
             free: (0..slots).collect(),
             next: 0,
             unexpected: 0,
@@ -45,7 +45,7 @@ impl Tagged {
             sync_outstanding: false,
         };
         Self {
-            connections: lists.into_iter().map(connection).collect(),
+            connections: chains.into_iter().map(connection).collect(),
             validator,
             rx_depth: plan.rx_depth.into(),
             size: plan.size,
@@ -60,7 +60,8 @@ impl Tagged {
         id: MessageId,
         slot: MessageId,
     ) -> Result<()> {
-        let (wc, is_expected) = (completion.raw(), slot.number >= self.rx_depth);
+        let wc = completion.raw();
+        let is_expected = slot.number >= self.rx_depth;
         let wanted = if is_expected {
             TagCqe::Expected
         } else {
@@ -108,7 +109,7 @@ impl RecvMode for Tagged {
     ) -> Option<MessageId> {
         let slot = state.own_id(completion)?;
         let connection = &mut self.connections[slot.index];
-        state.touched.add(slot.index);
+        state.to_refill.add(slot.index);
         connection.sync_wanted |= completion.requests_tag_sync();
         connection.sync_outstanding &= slot.number != SYNC;
         if matches!(
@@ -117,13 +118,11 @@ impl RecvMode for Tagged {
         ) {
             return None;
         }
-        let (id, is_expected) = (
-            MessageId {
-                number: connection.next,
-                ..slot
-            },
-            slot.number >= self.rx_depth,
-        );
+        let id = MessageId {
+            number: connection.next,
+            ..slot
+        };
+        let is_expected = slot.number >= self.rx_depth;
         connection.next += 1;
         connection.free.push(slot.number);
         if !is_expected {
@@ -146,7 +145,7 @@ impl RecvMode for Tagged {
 
     fn refill(&mut self, index: usize, _: u64) -> Result<()> {
         let TaggedConnection {
-            list,
+            chain,
             free,
             unexpected,
             sync_wanted,
@@ -155,15 +154,14 @@ impl RecvMode for Tagged {
         } = &mut self.connections[index];
         for number in free.drain(..) {
             let slot = MessageId { index, number };
-            let (id, offset) = (slot.pack(), self.validator.slots.offset(slot));
+            let id = slot.pack();
+            let offset = self.validator.slots.offset(slot);
             if number < self.rx_depth {
-                list.post(1, || (id, Some(offset)))?;
+                chain.post(1, || (id, Some(offset)))?;
             } else {
-                let (tag, mask) = (
-                    tag(self.validator.numbering.connection(index), 0),
-                    !MessageId::NUMBER_MASK,
-                );
-                list.update_tags(
+                let tag = tag(self.validator.numbering.connection(index), 0);
+                let mask = !MessageId::NUMBER_MASK;
+                chain.update_tags(
                     id,
                     Some(NewTag {
                         id,
@@ -177,8 +175,9 @@ impl RecvMode for Tagged {
             }
         }
         if *sync_wanted && !*sync_outstanding {
-            (*sync_wanted, *sync_outstanding) = (false, true);
-            list.update_tags(
+            *sync_wanted = false;
+            *sync_outstanding = true;
+            chain.update_tags(
                 MessageId {
                     index,
                     number: SYNC,

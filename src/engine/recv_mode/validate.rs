@@ -7,8 +7,7 @@ use crate::engine::buffers::{Buffers, Slots};
 use crate::engine::message::{MessageId, Numbering};
 use crate::engine::payload::{Payload, corrupted};
 use crate::error::Result;
-use crate::plan::Verb;
-use crate::plan::{Plan, Side};
+use crate::plan::{Plan, Side, Verb};
 use crate::rdma::{Completion, MemoryRegion};
 
 pub struct RecvValidator {
@@ -17,11 +16,11 @@ pub struct RecvValidator {
     pub slots: Slots,
     /// What a message's completion reports, without headers.
     length: u32,
-    checks_more: bool,
+    checks_contents: bool,
     has_immediate: bool,
     /// The payload's size, if it is checked.
     verified: Option<u32>,
-    /// Whether the sender chooses the payload's place.
+    /// Whether the payload comes by RDMA write, so that the sender chooses its slot.
     is_written: bool,
     sender: Side,
 }
@@ -37,7 +36,7 @@ impl RecvValidator {
             } else {
                 plan.size
             },
-            checks_more: plan.has_immediate() || plan.verify,
+            checks_contents: plan.has_immediate() || plan.verify,
             has_immediate: plan.has_immediate(),
             verified: plan.verify.then_some(plan.size),
             is_written: plan.op.verb() == Verb::Write,
@@ -48,7 +47,7 @@ impl RecvValidator {
     /// The length that a message must have, if nothing else about it is checked.
     #[inline(always)]
     pub fn only_length(&self) -> Option<u32> {
-        (!self.checks_more).then_some(self.length)
+        (!self.checks_contents).then_some(self.length)
     }
 
     /// `receive` names the slot that was posted, where `header` bytes precede the payload.
@@ -61,7 +60,7 @@ impl RecvValidator {
         header: u32,
         state: &mut RecvState,
     ) {
-        if (completion.byte_len() != self.length + header || self.checks_more)
+        if (completion.byte_len() != self.length + header || self.checks_contents)
             && let Err(error) = self.validate_fully(completion, id, receive, header)
         {
             state.fail(error.within(self.numbering.message(id)));
@@ -92,18 +91,16 @@ impl RecvValidator {
                 id.number as u32
             )));
         }
-        self.verified.map_or(Ok(()), |bytes| {
-            let offset = self
-                .slots
-                .offset(if self.is_written { id } else { receive })
-                + header as usize;
-            Payload::new(
-                self.sender,
-                self.numbering.connection(id.index),
-                id.number,
-                bytes,
-            )
-            .check(&self.sink, offset)
-        })
+        let Some(bytes) = self.verified else {
+            return Ok(());
+        };
+        let slot = if self.is_written { id } else { receive };
+        let payload = Payload::new(
+            self.sender,
+            self.numbering.connection(id.index),
+            id.number,
+            bytes,
+        );
+        payload.check(&self.sink, self.slots.offset(slot) + header as usize)
     }
 }

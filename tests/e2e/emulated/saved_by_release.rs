@@ -95,6 +95,13 @@ fn its_overstated_throughput_is_corrected_and_its_unsent_messages_are_heeded() {
             world.json_file("new.json")["streams"][0]["messages_per_second"],
             messages
         );
+        let sent = &world.json_file("new.json")["streams"][0];
+        assert_eq!(sent["rate"]["achieved"], messages);
+        assert_eq!(
+            sent["stall"]["duration_ns"].as_i64() > Some(400_000_000),
+            file == "t.csv",
+            "{sent}"
+        );
         world
             .cqtrace(&format!("report {file} --require client.tx.p99<1s"))
             .run()

@@ -188,3 +188,17 @@ fn a_sender_that_is_already_behind_stalls_when_it_stalls_and_not_when_it_was_due
     };
     finished.prints(&[&format!("at {shown} (connection 0, seq {seq})")]);
 }
+
+#[test]
+fn a_sampled_run_that_stalled_to_its_end_names_no_shorter_stall() {
+    let world = World::emulated();
+    let flags = timed("--pattern stream --rate 2k --sample 10");
+    with_the_server_frozen_to_the_end(&mut world.serve(""), |server| world.client(server, &flags))
+        .succeeds();
+    let trace = world.trace();
+    let sent = trace.summary("client", "tx");
+    assert!(
+        sent["unsent"].as_u64() > Some(0) && sent["stall"].is_null(),
+        "{sent}"
+    );
+}
