@@ -12,7 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// The flags cannot work on any device.
     Usage,
-    /// The plan is beyond a device's abilities or a server's limits.
+    /// The plan exceeds a device's capabilities or a server's limits.
     Unsupported,
     /// A `--require` threshold was missed.
     Threshold,
@@ -90,7 +90,7 @@ impl Error {
         self
     }
 
-    /// It has been printed, and now only decides the exit status.
+    /// Marks the error as printed, so that it only decides the exit status.
     #[must_use]
     pub fn already_shown(mut self) -> Self {
         self.0.is_shown = true;

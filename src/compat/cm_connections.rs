@@ -1,4 +1,4 @@
-//! An end's dealings with rdma_cm: dialling or accepting its connections, and hearing of their end.
+//! One end's rdma_cm connections: dialling or accepting them, and handling their events.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -15,29 +15,41 @@ use crate::connect::{
     keep_trying, listen, routes, wildcard_addresses,
 };
 use crate::error::{Error, Result};
-use crate::os::Interrupt;
-use crate::os::wait_for_input;
+use crate::os::{Interrupt, wait_for_input};
 use crate::plan::Side;
 use crate::rdma::{CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, IdKey, device_removed};
 use crate::trace::Setup;
 use crate::units::format_duration;
 
-/// As in the originals: one read each way, which iWARP's handshake may use.
+/// The originals allow one outstanding RDMA read each way, which iWARP's handshake may use.
 const OUTSTANDING_READS: u8 = 1;
-/// Between looks at the deadline and the NIC's clock.
-const NAP: Duration = Duration::from_millis(100);
+/// The longest sleep between checks of the deadline and samples of the NIC's clock.
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The sleep when there is no deadline. An event or an interrupt ends it early.
+const IDLE_SLEEP: Duration = Duration::from_secs(3600);
+/// The longest time allowed for one blocking step of dialling, such as resolving an address.
+const MAX_DIAL_STEP: Duration = Duration::from_secs(4);
+
+/// Whether an rdma_cm event belonged to this run, and so shows that the other end is making progress.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum EventOrigin {
+    ThisRun,
+    Unrelated,
+}
 
 pub struct CmConnections<'a> {
-    test: &'a CompatPlan,
+    config: &'a CompatPlan,
     interrupt: &'a Interrupt,
     anchor: Anchor,
-    /// In the order that they were made.
+    /// The connections, in the order that they were made.
     pub connections: Vec<CompatConnection>,
     pub context: Option<CompatContext>,
     pub setup: Setup,
-    places: HashMap<IdKey, usize>,
-    /// The queue pair that each UD client was told of.
-    lookups: HashMap<SocketAddr, u32>,
+    /// Each id's index in `connections`.
+    indices: HashMap<IdKey, usize>,
+    /// The QP number that was sent to each UD client.
+    ud_clients: HashMap<SocketAddr, u32>,
     listeners: Vec<CmId>,
     channel: Arc<EventChannel>,
 }
@@ -51,26 +63,26 @@ fn params(qp_num: u32) -> ConnectParams<'static> {
 }
 
 impl<'a> CmConnections<'a> {
-    pub fn new(test: &'a CompatPlan, interrupt: &'a Interrupt) -> Result<Self> {
+    pub fn new(config: &'a CompatPlan, interrupt: &'a Interrupt) -> Result<Self> {
         Ok(Self {
-            test,
+            config,
             interrupt,
             anchor: HostClock::get().anchor(),
             connections: Vec::new(),
             context: None,
             setup: Setup::default(),
-            places: HashMap::new(),
-            lookups: HashMap::new(),
+            indices: HashMap::new(),
+            ud_clients: HashMap::new(),
             listeners: Vec::new(),
             channel: EventChannel::new()?,
         })
     }
 
     fn wanted(&self) -> usize {
-        self.test.plan.connections as usize
+        self.config.plan.connections as usize
     }
 
-    fn up(&self) -> usize {
+    fn established(&self) -> usize {
         self.connections
             .iter()
             .filter(|connection| connection.is_up)
@@ -80,68 +92,78 @@ impl<'a> CmConnections<'a> {
     fn add(&mut self, id: &Arc<CmId>) -> Result<&mut CompatConnection> {
         let context = match &mut self.context {
             Some(context) => context,
-            none => none.insert(CompatContext::new(self.test, id, self.anchor)?),
+            none => none.insert(CompatContext::new(self.config, id, self.anchor)?),
         };
-        let place = self.connections.len();
-        self.connections
-            .push(CompatConnection::new(self.test, context, place as u32, id)?);
-        self.places.insert(id.key(), place);
-        Ok(&mut self.connections[place])
+        let index = self.connections.len();
+        self.connections.push(CompatConnection::new(
+            self.config,
+            context,
+            index as u32,
+            id,
+        )?);
+        self.indices.insert(id.key(), index);
+        Ok(&mut self.connections[index])
     }
 
-    /// What must be done now and then, whatever else goes on.
-    fn attend(&mut self) -> Result<()> {
-        self.context
-            .iter_mut()
-            .for_each(CompatContext::sample_clocks_if_due);
+    /// Samples the clocks if that is due, and fails if the run was interrupted.
+    fn run_periodic_checks(&mut self) -> Result<()> {
+        if let Some(context) = &mut self.context {
+            context.sample_clocks_if_due();
+        }
         self.interrupt.check()
     }
 
     /// Sleeps until there may be an event.
-    pub fn nap(&self, longest: Duration) -> Result<()> {
-        wait_for_input([self.channel.as_fd(), self.interrupt.as_fd()], longest)
+    pub fn wait_for_event(&self, timeout: Duration) -> Result<()> {
+        wait_for_input([self.channel.as_fd(), self.interrupt.as_fd()], timeout)
     }
 
     fn next_event_before(&mut self, deadline: Option<Instant>) -> Result<Option<CmEvent>> {
         loop {
-            self.attend()?;
+            self.run_periodic_checks()?;
             let event = self.channel.next_event()?;
             if event.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(event);
             }
-            self.nap(if deadline.is_some() {
-                NAP
+            let sleep = if deadline.is_some() {
+                CHECK_INTERVAL
             } else {
-                Duration::from_secs(3600)
-            })?;
+                IDLE_SLEEP
+            };
+            self.wait_for_event(sleep)?;
         }
     }
 
-    /// Handles the events that are waiting, and says whether any showed that the other end is still at work.
-    pub fn take_events(&mut self) -> Result<bool> {
-        let mut any = false;
+    /// Handles the waiting events, and returns how many of them belonged to this run's connections.
+    pub fn handle_events(&mut self) -> Result<usize> {
+        let mut count = 0;
         while let Some(event) = self.next_event_before(Some(Instant::now()))? {
-            any |= self.take(event)?;
+            if self.handle_event(event)? == EventOrigin::ThisRun {
+                count += 1;
+            }
         }
-        Ok(any)
+        Ok(count)
     }
 
-    /// Flushes and failing calls can come before the event that explains them.
-    pub fn removal(&self) -> Option<Error> {
+    /// Returns an error if a device-removal event is waiting. Flushed CQEs and failed calls can
+    /// come before the event that explains them.
+    pub fn removal_error(&self) -> Option<Error> {
         let mut events = std::iter::from_fn(|| self.channel.next_event().ok()?);
         events
             .any(|event| matches!(event.kind, CmEventKind::DeviceRemoved))
             .then(|| device_removed("the"))
     }
 
-    fn take(&mut self, event: CmEvent) -> Result<bool> {
+    fn handle_event(&mut self, event: CmEvent) -> Result<EventOrigin> {
         let cause = event.cause();
         let connection = self
-            .places
+            .indices
             .get(&event.id)
-            .map(|&place| &mut self.connections[place]);
+            .map(|&index| &mut self.connections[index]);
         match (event.kind, connection) {
-            (CmEventKind::ConnectRequest(id), _) => return self.answer(id, &event.private_data),
+            (CmEventKind::ConnectRequest(id), _) => {
+                return self.handle_request(id, &event.private_data);
+            }
             (CmEventKind::DeviceRemoved, _) => return Err(device_removed("the")),
             (CmEventKind::Established(_), Some(connection)) => connection.is_up = true,
             (CmEventKind::Disconnected, Some(connection)) => connection.peer_has_left = true,
@@ -155,58 +177,60 @@ impl<'a> CmConnections<'a> {
                 ))
                 .help("see the client's output"));
             }
-            _ => return Ok(false),
+            _ => return Ok(EventOrigin::Unrelated),
         }
-        Ok(true)
+        Ok(EventOrigin::ThisRun)
     }
 
-    fn stalled(&self, help: &str) -> Error {
-        let waited = format_duration(self.test.plan.timeout());
+    fn stall_error(&self, help: &str) -> Error {
+        let waited = format_duration(self.config.plan.timeout());
         Error::failed(format!(
             "only {} of {} connections were made, and no more in {waited}",
-            self.up(),
+            self.established(),
             self.wanted()
         ))
         .help(help)
     }
 
     pub fn listen(&mut self) -> Result<()> {
-        let port = self.test.port;
-        let addresses = match self
-            .test
-            .addresses_of(self.test.bind.as_deref(), port)?
-            .first()
-        {
+        let port = self.config.port;
+        let bound = self
+            .config
+            .addresses_of(self.config.bind.as_deref(), port)?;
+        let addresses = match bound.first() {
             Some(&chosen) => vec![chosen],
             None => wildcard_addresses(port),
         };
         for address in addresses {
             self.listeners
-                .push(listen(&self.channel, self.test.port_space(), address)?);
+                .push(listen(&self.channel, self.config.port_space(), address)?);
         }
         Ok(())
     }
 
-    /// So that the next client of a script is not taken for more of this one.
+    /// Closes the listeners, so that a script's next client is not mistaken for this run's.
     pub fn stop_listening(&mut self) {
         self.listeners.clear();
     }
 
-    /// Waits for the first request for as long as it takes, and then only for the timeout.
+    /// Accepts every connection. The wait for the first request is unlimited; after that the plan's
+    /// timeout applies.
     pub fn accept_all(&mut self) -> Result<()> {
         let mut deadline = None;
-        while self.connections.len() < self.wanted() || self.up() < self.wanted() {
+        while self.connections.len() < self.wanted() || self.established() < self.wanted() {
             let Some(event) = self.next_event_before(deadline)? else {
-                return Err(self.stalled("give both ends the same -c, and see the client's output"));
+                return Err(
+                    self.stall_error("give both ends the same -c, and see the client's output")
+                );
             };
             let has_left = matches!(event.kind, CmEventKind::Disconnected);
-            if self.take(event)? {
-                deadline = Some(Instant::now() + self.test.plan.timeout());
+            if self.handle_event(event)? == EventOrigin::ThisRun {
+                deadline = Some(Instant::now() + self.config.plan.timeout());
             }
             if has_left {
                 return Err(Error::failed(format!(
                     "the client left after {} of {} connections",
-                    self.up(),
+                    self.established(),
                     self.wanted()
                 ))
                 .help("give both ends the same -c, and see the client's output"));
@@ -215,9 +239,10 @@ impl<'a> CmConnections<'a> {
         Ok(())
     }
 
-    /// Says whether the request was this test's.
-    fn answer(&mut self, id: CmId, private_data: &[u8]) -> Result<bool> {
-        let (tool, client) = (self.test.tool, id.peer_address());
+    /// Accepts or rejects a connection request.
+    fn handle_request(&mut self, id: CmId, private_data: &[u8]) -> Result<EventOrigin> {
+        let tool = self.config.tool;
+        let client = id.peer_address();
         if PrivateData::is_from_cqtrace(private_data) {
             let reason = Error::failed(format!(
                 "this port has `cqtrace {}`, not `cqtrace serve`",
@@ -227,7 +252,7 @@ impl<'a> CmConnections<'a> {
                 &reason.help(format!("use `cqtrace {} -s`", tool.name())),
             ));
             if !self.connections.is_empty() {
-                return Ok(false);
+                return Ok(EventOrigin::Unrelated);
             }
             return Err(
                 Error::failed(format!("the client is `cqtrace run`, not {}", tool.name())).help(
@@ -239,35 +264,39 @@ impl<'a> CmConnections<'a> {
             );
         }
         // If the answer to a UD lookup is lost, the lookup comes again as a new request from the same port.
-        if let Some(&qp_num) = client.and_then(|client| self.lookups.get(&client)) {
-            return id.accept(params(qp_num)).map(|()| true);
+        if let Some(&qp_num) = client.and_then(|client| self.ud_clients.get(&client)) {
+            id.accept(params(qp_num))?;
+            return Ok(EventOrigin::ThisRun);
         }
         if self.connections.len() == self.wanted() {
             id.reject(&[]);
             let is_ours = |ours: &CompatConnection| {
                 ours.id().peer_address().map(|at| at.ip()) == client.map(|at| at.ip())
             };
-            return match self.connections.iter().any(is_ours) {
-                true => Err(Error::failed(format!(
+            if self.connections.iter().any(is_ours) {
+                return Err(Error::failed(format!(
                     "the client asks for more connections than -c {}",
                     self.wanted()
                 ))
-                .help("give both ends the same -c")),
-                false => Ok(false),
-            };
+                .help("give both ends the same -c"));
+            }
+            return Ok(EventOrigin::Unrelated);
         }
-        let (id, ack_timeout) = (Arc::new(id), self.test.plan.ack_timeout);
+        let id = Arc::new(id);
         let connection = self.add(&id).inspect_err(|_| id.reject(&[]))?;
         let qp_num = connection.qp().number();
         // The passive end of UD gets no further event.
         connection.is_up = tool == Tool::Udaddy;
-        self.lookups.extend(
-            client
-                .filter(|_| tool == Tool::Udaddy)
-                .map(|client| (client, qp_num)),
-        );
-        ack_timeout.map_or(Ok(()), |exponent| id.set_ack_timeout(exponent))?;
-        id.accept(params(qp_num)).map(|()| true)
+        if tool == Tool::Udaddy
+            && let Some(client) = client
+        {
+            self.ud_clients.insert(client, qp_num);
+        }
+        if let Some(exponent) = self.config.plan.ack_timeout {
+            id.set_ack_timeout(exponent)?;
+        }
+        id.accept(params(qp_num))?;
+        Ok(EventOrigin::ThisRun)
     }
 
     pub fn dial_all(&mut self) -> Result<()> {
@@ -278,11 +307,9 @@ impl<'a> CmConnections<'a> {
             port,
             tool,
             ..
-        } = self.test;
-        let (to, from) = (
-            self.test.addresses_of(server.as_deref(), *port)?,
-            self.test.addresses_of(bind.as_deref(), 0)?,
-        );
+        } = self.config;
+        let to = self.config.addresses_of(server.as_deref(), *port)?;
+        let from = self.config.addresses_of(bind.as_deref(), 0)?;
         let remedy = format!(
             "start {0} or `cqtrace {0}` there, with the same port and port space",
             tool.name()
@@ -294,7 +321,7 @@ impl<'a> CmConnections<'a> {
             &remedy,
             |route, _| {
                 let route = Route {
-                    port_space: self.test.port_space(),
+                    port_space: self.config.port_space(),
                     tos: plan.tos,
                     ack_timeout: plan.ack_timeout,
                     ..route
@@ -305,7 +332,7 @@ impl<'a> CmConnections<'a> {
                     Err(error) if self.context.is_none() => RouteOutcome::Unreachable(error),
                     Err(error) => return Err(error),
                 };
-                self.places.clear();
+                self.indices.clear();
                 self.connections.clear();
                 self.context = None;
                 Ok(attempt)
@@ -315,13 +342,13 @@ impl<'a> CmConnections<'a> {
 
     /// The first connection is dialled alone, to find out whether anybody is listening.
     fn dial(&mut self, route: Route) -> Result<RouteOutcome<()>> {
-        let timeout = self.test.plan.timeout();
+        let timeout = self.config.plan.timeout();
         let began = Instant::now();
-        let mut dialer = Dialer::new(&self.channel, timeout.min(Duration::from_secs(4)));
-        let mut up = 0;
-        while up < self.wanted() {
-            let started = up + dialer.in_flight();
-            let may_start = if up == 0 {
+        let mut dialer = Dialer::new(&self.channel, timeout.min(MAX_DIAL_STEP));
+        let mut established = 0;
+        while established < self.wanted() {
+            let started = established + dialer.in_flight();
+            let may_start = if established == 0 {
                 started == 0
             } else {
                 started < self.wanted() && dialer.has_room()
@@ -330,16 +357,16 @@ impl<'a> CmConnections<'a> {
                 dialer.start((), route, |(), id| self.dial_request(id))?
             } else {
                 let Some(event) = self.next_event_before(Some(Instant::now() + timeout))? else {
-                    return Err(self.stalled(
+                    return Err(self.stall_error(
                         "give both ends the same -c, and check that the server is not frozen",
                     ));
                 };
                 if self
-                    .places
+                    .indices
                     .get(&event.id)
-                    .is_some_and(|&place| self.connections[place].is_up)
+                    .is_some_and(|&index| self.connections[index].is_up)
                 {
-                    self.take(event)?;
+                    self.handle_event(event)?;
                     continue;
                 }
                 dialer.advance(event, |(), id| self.dial_request(id))?
@@ -347,22 +374,23 @@ impl<'a> CmConnections<'a> {
             match outcome {
                 None => {}
                 Some(DialOutcome::Established { event, .. }) => {
-                    let connection = &mut self.connections[self.places[&event.id]];
+                    let connection = &mut self.connections[self.indices[&event.id]];
                     if let (CmEventKind::Established(Some(peer)), Some(context)) =
                         (&event.kind, &self.context)
                     {
                         connection.address_to(context, peer)?;
                     }
                     connection.is_up = true;
-                    up += 1;
+                    established += 1;
                 }
                 Some(DialOutcome::Refused { event, .. })
-                    if up == 0 && means_no_listener(&event) =>
+                    if established == 0
+                        && (event.means_no_listener() || event.means_no_ud_listener()) =>
                 {
                     return Ok(RouteOutcome::NobodyListening);
                 }
                 Some(DialOutcome::Refused { event, .. }) => {
-                    return Err(self.refusal(&route, &event, up));
+                    return Err(self.refusal_error(&route, &event, established));
                 }
             }
         }
@@ -378,14 +406,12 @@ impl<'a> CmConnections<'a> {
         })
     }
 
-    fn refusal(&self, route: &Route, event: &CmEvent, up: usize) -> Error {
-        let (place, name) = (
-            format!("{} port {}", route.to.ip(), route.to.port()),
-            self.test.tool.name(),
-        );
+    fn refusal_error(&self, route: &Route, event: &CmEvent, established: usize) -> Error {
+        let server = format!("{} port {}", route.to.ip(), route.to.port());
+        let name = self.config.tool.name();
         if PrivateData::is_from_cqtrace(&event.private_data) {
             return Error::failed(format!(
-                "the program on {place} is `cqtrace serve`, not {name}"
+                "the program on {server} is `cqtrace serve`, not {name}"
             ))
             .help(format!(
                 "use `cqtrace run` here, or start `cqtrace {name}` there"
@@ -395,15 +421,15 @@ impl<'a> CmConnections<'a> {
             .context
             .as_ref()
             .is_some_and(|context| context.pd.device().is_iwarp());
-        let help = match is_iwarp && event.status == -libc::EINVAL {
-            true => {
-                "ucmatose's server sends first, which can be too soon for iWARP: use `cqtrace ucmatose` there"
-            }
-            false => "give both ends the same -c, and see the server's output",
+        let help = if is_iwarp && event.status == -libc::EINVAL {
+            "ucmatose's server sends first, which can be too soon for iWARP: \
+             use `cqtrace ucmatose` there"
+        } else {
+            "give both ends the same -c, and see the server's output"
         };
-        Error::failed(format!("cannot connect to {place}: {}", event.cause()))
+        Error::failed(format!("cannot connect to {server}: {}", event.cause()))
             .noting(format_args!(
-                "{up} of {} connections were made",
+                "{established} of {} connections were made",
                 self.wanted()
             ))
             .help(help)
@@ -411,32 +437,25 @@ impl<'a> CmConnections<'a> {
 
     pub fn migrate(&mut self) -> Result<()> {
         let channel = EventChannel::new()?;
-        self.connections
-            .iter()
-            .try_for_each(|connection| connection.id().migrate(&channel))?;
+        for connection in &self.connections {
+            connection.id().migrate(&channel)?;
+        }
         self.channel = channel;
         Ok(())
     }
 
-    /// The server disconnects, and the client answers. Says whether that is over.
+    /// Disconnects the server's connections, or those of the client that the server has
+    /// disconnected. Returns whether the other end has disconnected them all.
     pub fn disconnect(&mut self) -> bool {
-        let is_server = self.test.side() == Side::Server;
-        for connection in self
-            .connections
-            .iter_mut()
-            .filter(|each| each.is_up && (is_server || each.peer_has_left))
-        {
-            connection.id().disconnect();
-            connection.is_up = false;
+        let is_server = self.config.side() == Side::Server;
+        for connection in &mut self.connections {
+            if connection.is_up && (is_server || connection.peer_has_left) {
+                connection.id().disconnect();
+                connection.is_up = false;
+            }
         }
         self.connections
             .iter()
             .all(|connection| connection.peer_has_left)
     }
-}
-
-fn means_no_listener(event: &CmEvent) -> bool {
-    const LOOKUP_UNSUPPORTED: i32 = 1;
-    event.means_no_listener()
-        || (matches!(event.kind, CmEventKind::Unreachable) && event.status == LOOKUP_UNSUPPORTED)
 }

@@ -1,23 +1,20 @@
-//! One queue pair: posting its messages, and checking and recording their completions.
+//! One QP: posting its messages, and checking and recording their CQEs.
 
 use std::sync::Arc;
 
 use super::context::CompatContext;
 use super::{CompatPlan, POLL_BATCH, Tool};
 use crate::clock::{HostClock, TickSpan, Ticks};
-use crate::engine::Journal;
-use crate::engine::Poll;
-use crate::engine::{Fault, RecordedStream};
+use crate::engine::{Fault, Journal, Poll, RecordedStream};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, GRH_BYTES, Verb};
 use crate::rdma::{
     Access, AddressHandle, Addressing, CmId, Completion, Completions, Cq, CqSettings, DatagramPeer,
     MemoryRegion, Qp, QpOwner, QpSettings, RecvWrChain, SendKind, SendWrChain,
 };
-use crate::trace::StreamCounts;
-use crate::trace::WcStatus;
+use crate::trace::{StreamCounts, WcStatus};
 
-/// What polling any connection needs, and the gravest fault that it has met.
+/// The polling state that all connections share, and the most serious fault found so far.
 pub struct Poller {
     clock: HostClock,
     found: Completions,
@@ -39,11 +36,20 @@ impl Poller {
         }
     }
 
-    /// Call this once for each round of polls, and [`Poller::pause`] before a wait that is on purpose.
+    /// Records the start of a round of polls. Call [`Poller::pause`] before a deliberate wait, so
+    /// that it does not count as a gap.
     pub fn note_round(&mut self) {
         let now = self.clock.read();
         if let Some(last) = self.last_poll.replace(now) {
             self.longest_gap = self.longest_gap.max(now.since(last));
+        }
+    }
+
+    /// Fails with the recorded fault, if there is one, and clears it.
+    pub fn check_fault(&mut self) -> Result<(), Fault> {
+        match self.fault.take() {
+            Some(fault) => Err(fault),
+            None => Ok(()),
         }
     }
 
@@ -56,12 +62,13 @@ impl Poller {
         self.longest_gap
     }
 
-    /// What the poll returned, if anything, and where its faults go.
+    /// Polls `cq` once. If it had CQEs, returns them and the slot in which to report their faults.
     fn poll(&mut self, cq: &mut Cq) -> Result<Option<(Poll<'_>, &mut Option<Fault>)>> {
         if cq.poll(&mut self.found)? == 0 {
             return Ok(None);
         }
-        let (at, number) = (self.clock.read_ordered(), self.polls);
+        let at = self.clock.read_ordered();
+        let number = self.polls;
         self.polls += 1;
         Ok(Some((
             Poll {
@@ -74,7 +81,7 @@ impl Poller {
     }
 }
 
-/// One direction. A request's id is its message's number.
+/// One direction's CQ and records. Each WR's `wr_id` is its message's number.
 struct RecordedCq {
     cq: Cq,
     journal: Journal,
@@ -87,13 +94,13 @@ pub struct CompatConnection {
     qp: Arc<Qp>,
     payload: Arc<MemoryRegion>,
     size: u32,
-    /// On UD this is missing until the other end's address is known.
+    /// The send WR. On UD it is `None` until the other end's address is known.
     sends: Option<SendWrChain>,
-    inbox: Arc<MemoryRegion>,
+    receive_buffer: Arc<MemoryRegion>,
     tx: RecordedCq,
     rx: RecordedCq,
     posted: u64,
-    /// Tells udaddy's server where to reply.
+    /// The latest receive CQE, from which udaddy's server addresses its replies.
     last_received: Option<Completion>,
     /// After a message of the wrong size no more are recorded, since rows take their size from the plan.
     has_wrong_size: bool,
@@ -102,15 +109,17 @@ pub struct CompatConnection {
 }
 
 impl CompatConnection {
-    /// With its receives posted, ready to connect or accept.
+    /// Creates the QP and posts its receives, so that it is ready to connect or accept.
     pub fn new(
-        test: &CompatPlan,
+        config: &CompatPlan,
         context: &mut CompatContext,
         number: u32,
         id: &Arc<CmId>,
     ) -> Result<Self> {
-        let (sends, receives) = (test.count() as u32, context.receives);
-        let (tx_read, rx_read) = (context.capture.tx_read, context.capture.rx_read);
+        let sends = config.count() as u32;
+        let receives = context.receives;
+        let tx_read = context.capture.tx_read;
+        let rx_read = context.capture.rx_read;
         let mut stream = |direction, read, size| -> Result<RecordedCq> {
             let settings = CqSettings {
                 read,
@@ -120,7 +129,7 @@ impl CompatConnection {
             let cq = Cq::new(context.pd.device(), &settings)?;
             Ok(RecordedCq {
                 cq,
-                journal: context.journal(test, direction)?,
+                journal: context.journal(config, direction)?,
                 tally: StreamCounts::default(),
             })
         };
@@ -136,13 +145,12 @@ impl CompatConnection {
         };
         let qp = Qp::new(QpOwner::Cm(id.clone()), &context.pd, &settings)?;
 
-        let (inbox, mut ids) = (
-            MemoryRegion::new(&context.pd, context.receive_bytes.into(), Access::Nothing)?,
-            0..,
-        );
-        RecvWrChain::for_qp(&qp, &inbox, 0, context.receive_bytes)
+        let receive_buffer =
+            MemoryRegion::new(&context.pd, context.receive_bytes.into(), Access::Nothing)?;
+        let mut ids = 0..;
+        RecvWrChain::for_qp(&qp, &receive_buffer, 0, context.receive_bytes)
             .post(receives, || (ids.next().unwrap_or(0), None))?;
-        let sends = match test.tool {
+        let sends = match config.tool {
             Tool::Ucmatose => Some(SendWrChain::new(
                 &qp,
                 &Addressing::Connected,
@@ -150,7 +158,7 @@ impl CompatConnection {
                 1,
                 &context.payload,
                 0,
-                test.plan.size,
+                config.plan.size,
             )?),
             Tool::Udaddy => None,
         };
@@ -159,9 +167,9 @@ impl CompatConnection {
             id: id.clone(),
             qp,
             payload: context.payload.clone(),
-            size: test.plan.size,
+            size: config.plan.size,
             sends,
-            inbox,
+            receive_buffer,
             tx,
             rx,
             posted: 0,
@@ -185,7 +193,7 @@ impl CompatConnection {
     }
 
     /// Messages that have completed without error.
-    pub fn done(&self, direction: Direction) -> u64 {
+    pub fn completed(&self, direction: Direction) -> u64 {
         match direction {
             Direction::Tx => self.tx.tally.messages,
             Direction::Rx => self.rx.tally.messages,
@@ -215,12 +223,11 @@ impl CompatConnection {
         Ok(())
     }
 
-    /// udaddy's datagrams carry their sender's queue pair in the immediate data.
+    /// Addresses replies to the sender of the last datagram, whose immediate data holds the
+    /// sender's QP number.
     pub fn address_to_sender(&mut self) -> Result<()> {
-        let Some((received, qp_num)) = self
-            .last_received
-            .and_then(|last| Some((last, last.immediate()?)))
-        else {
+        let qp_num = self.last_received.and_then(|last| last.immediate());
+        let (Some(received), Some(qp_num)) = (self.last_received, qp_num) else {
             return Err(Error::failed(format!(
                 "the datagrams on connection {} do not name their sender",
                 self.number
@@ -230,7 +237,7 @@ impl CompatConnection {
         self.prepare_datagrams(AddressHandle::for_reply(
             &self.qp,
             &received,
-            &self.inbox,
+            &self.receive_buffer,
             qp_num,
         )?)
     }
@@ -250,12 +257,12 @@ impl CompatConnection {
         Ok(())
     }
 
-    /// Polls each queue once, and says whether anything had completed.
-    pub fn poll(&mut self, test: &CompatPlan, poller: &mut Poller) -> Result<bool> {
-        Ok(
-            (self.tx.tally.messages < self.posted && self.poll_sends(poller)?)
-                | self.poll_receives(test, poller)?,
-        )
+    /// Polls each CQ once, and returns whether there were any CQEs.
+    pub fn poll(&mut self, config: &CompatPlan, poller: &mut Poller) -> Result<bool> {
+        let has_outstanding_sends = self.tx.tally.messages < self.posted;
+        let found_sends = has_outstanding_sends && self.poll_sends(poller)?;
+        let found_receives = self.poll_receives(config, poller)?;
+        Ok(found_sends | found_receives)
     }
 
     fn poll_sends(&mut self, poller: &mut Poller) -> Result<bool> {
@@ -267,8 +274,9 @@ impl CompatConnection {
             let seq = completion.id();
             if completion.succeeded() {
                 journal.completed(seq, poll, index, 1);
-                (tally.messages, tally.settled_below, tally.last_polled) =
-                    (tally.messages + 1, seq + 1, Some(poll.at));
+                tally.messages += 1;
+                tally.settled_below = seq + 1;
+                tally.last_polled = Some(poll.at);
             } else {
                 journal.failed(seq, poll, index);
                 let what = format_args!("the send on connection {}, message {seq}", self.number);
@@ -278,23 +286,23 @@ impl CompatConnection {
         Ok(true)
     }
 
-    fn poll_receives(&mut self, test: &CompatPlan, poller: &mut Poller) -> Result<bool> {
-        let (RecordedCq { cq, journal, tally }, number) = (&mut self.rx, self.number);
+    fn poll_receives(&mut self, config: &CompatPlan, poller: &mut Poller) -> Result<bool> {
+        let RecordedCq { cq, journal, tally } = &mut self.rx;
+        let number = self.number;
         let Some((poll, fault)) = poller.poll(cq)? else {
             return Ok(false);
         };
-        let (size, header) = (
-            test.plan.size,
-            if test.tool == Tool::Udaddy {
-                GRH_BYTES
-            } else {
-                0
-            },
-        );
+        let size = config.plan.size;
+        let header = if config.tool == Tool::Udaddy {
+            GRH_BYTES
+        } else {
+            0
+        };
         for (index, completion) in poll.found.entries().iter().enumerate() {
-            let (seq, is_flush) = (completion.id(), completion.status() == WcStatus::FLUSHED);
+            let seq = completion.id();
+            let is_flush = completion.status() == WcStatus::FLUSHED;
             let what = || format!("the receive on connection {number}, message {seq}");
-            if seq >= test.count() {
+            if seq >= config.count() {
                 if !is_flush {
                     let message = format!(
                         "connection {number} received more than the {seq} messages expected"
@@ -317,8 +325,9 @@ impl CompatConnection {
                     .offer_to(fault);
             } else if !self.has_wrong_size {
                 journal.completed(seq, poll, index, 1);
-                (tally.messages, tally.settled_below, tally.last_polled) =
-                    (tally.messages + 1, seq + 1, Some(poll.at));
+                tally.messages += 1;
+                tally.settled_below = seq + 1;
+                tally.last_polled = Some(poll.at);
                 self.last_received = Some(*completion);
             }
         }

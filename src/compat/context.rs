@@ -6,12 +6,10 @@ use super::connection::CompatConnection;
 use super::{CompatPlan, Tool, VendorLines};
 use crate::clock::{Anchor, NicFit, TickSpan};
 use crate::connect::describe;
-use crate::engine::Journal;
-use crate::engine::{Capture, LoopRecords, Recorder};
+use crate::engine::{Capture, Journal, LoopRecords, Recorder};
 use crate::error::{Error, Result};
 use crate::os::MemoryCgroup;
-use crate::plan::DeviceCaps;
-use crate::plan::{Direction, GRH_BYTES, LinkLayer, Side, Timestamps};
+use crate::plan::{DeviceCaps, Direction, GRH_BYTES, LinkLayer, Side, Timestamps};
 use crate::rdma::{Access, CmId, CqeFields, Device, MemoryRegion, Pd};
 use crate::trace::{HostInfo, MAX_IN_MEMORY, PollingCost, RecordStore, Trace, WarningKind};
 use crate::units::format_size;
@@ -20,7 +18,8 @@ pub struct CompatContext {
     pub pd: Arc<Pd>,
     pub capture: Capture,
     pub payload: Arc<MemoryRegion>,
-    /// For each connection: one more than the count where it fits, to catch an end that sends too many.
+    /// Receives to post on each connection: one more than the count where that fits, to detect an
+    /// end that sends too many messages.
     pub receives: u32,
     pub receive_bytes: u32,
     end: HostInfo,
@@ -29,36 +28,42 @@ pub struct CompatContext {
     polling: Option<PollingCost>,
 }
 
-/// Refuses what the device cannot do, in terms of these tools' flags, and gives the most requests in a queue.
-fn check_device(test: &CompatPlan, device: &DeviceCaps) -> Result<u32> {
-    let (name, most) = (&device.name, device.max_qp_wr.min(device.max_cqe));
-    if test.tool == Tool::Udaddy && !device.ud {
+/// Refuses what the device cannot do, naming these tools' flags. Returns the most WRs that a queue
+/// can hold.
+fn check_device(config: &CompatPlan, device: &DeviceCaps) -> Result<u32> {
+    let name = &device.name;
+    let max_wrs = device.max_qp_wr.min(device.max_cqe);
+    if config.tool == Tool::Udaddy && !device.ud {
         return Err(Error::unsupported(format!("{name} has no UD transport"))
             .help("use `cqtrace ucmatose`"));
     }
-    if test.count() > most.into() {
+    if config.count() > max_wrs.into() {
         return Err(Error::unsupported(format!(
-            "-C {} is beyond {name}: {} queues every message at once, and a queue holds {most}",
-            test.count(),
-            test.tool.name()
+            "-C {} is beyond {name}'s limit of {max_wrs} WRs in a queue, \
+             and {} posts every message at once",
+            config.count(),
+            config.tool.name()
         ))
         .help(format!(
-            "use -C {most} or less, or `cqtrace run`, which has no such limit"
+            "use -C {max_wrs} or less, or `cqtrace run`, which has no such limit"
         )));
     }
-    test.plan.check_device(device).map(|()| most)
+    config.plan.check_device(device)?;
+    Ok(max_wrs)
 }
 
 impl CompatContext {
     /// Also starts the trace's timeline, since a message can arrive as soon as anything is connected.
-    pub fn new(test: &CompatPlan, id: &Arc<CmId>, anchor: Anchor) -> Result<Self> {
-        let (plan, device) = (&test.plan, Device::of(id)?);
-        let (pd, mut end) = (Pd::new(&device)?, describe(&device, id)?);
-        let max_receives = check_device(test, &pd.caps(end.port)?)?;
+    pub fn new(config: &CompatPlan, id: &Arc<CmId>, anchor: Anchor) -> Result<Self> {
+        let plan = &config.plan;
+        let device = Device::of(id)?;
+        let pd = Pd::new(&device)?;
+        let mut end = describe(&device, id)?;
+        let max_receives = check_device(config, &pd.caps(end.port)?)?;
 
         // On InfiniBand a reply is addressed from the completion alone.
-        let needs_path = test.tool == Tool::Udaddy
-            && test.side() == Side::Server
+        let needs_path = config.tool == Tool::Udaddy
+            && config.side() == Side::Server
             && end.link_layer() == Some(LinkLayer::InfiniBand);
         let path = if needs_path {
             CqeFields::SLID | CqeFields::SL | CqeFields::DLID_PATH_BITS
@@ -68,7 +73,7 @@ impl CompatContext {
         let capture = Capture::choose(&pd, plan, path)?;
         capture.describe_in(&mut end);
 
-        let words = |direction| journal_words(test, &capture, direction);
+        let words = |direction| journal_words(config, &capture, direction);
         let records =
             8 * (words(Direction::Tx) + words(Direction::Rx)) * u64::from(plan.connections);
         if records > MAX_IN_MEMORY {
@@ -84,14 +89,15 @@ impl CompatContext {
             cgroup.check(records + u64::from(plan.size) + receive_buffers)?;
         }
         let payload = MemoryRegion::new(&pd, plan.size.into(), Access::Nothing)?;
-        let recorder = Recorder::start(plan, test.side(), &capture, &device, end.port, anchor);
+        let recorder = Recorder::start(plan, config.side(), &capture, &device, end.port, anchor);
         Ok(Self {
             pd,
             capture,
             payload,
-            receives: (test.count() as u32 + 1).min(max_receives),
-            // Room for any datagram, so that one of the wrong size can be named and not just lost.
-            receive_bytes: if test.tool == Tool::Udaddy {
+            receives: (config.count() as u32 + 1).min(max_receives),
+            // A UD receive has room for any datagram, so that one of the wrong size is reported and
+            // not dropped.
+            receive_bytes: if config.tool == Tool::Udaddy {
                 GRH_BYTES + end.mtu
             } else {
                 plan.size
@@ -103,11 +109,12 @@ impl CompatContext {
         })
     }
 
-    pub fn journal(&mut self, test: &CompatPlan, direction: Direction) -> Result<Journal> {
-        let writer = self.store.writer(
-            journal_words(test, &self.capture, direction),
-            &mut || Ok(()),
-        )?;
+    pub fn journal(&mut self, config: &CompatPlan, direction: Direction) -> Result<Journal> {
+        let writer = self
+            .store
+            .writer(journal_words(config, &self.capture, direction), &mut || {
+                Ok(())
+            })?;
         Ok(Journal::new(
             writer,
             self.capture.layout(direction).clone(),
@@ -121,7 +128,7 @@ impl CompatContext {
         }
     }
 
-    /// `usage` is the thread's while it moved the messages.
+    /// Records the thread's CPU usage during the transfer, and its longest gap between polls.
     pub fn set_polling_cost(&mut self, usage: PollingCost, longest_gap: TickSpan) {
         let longest_poll_gap_ns = self.recorder.first_scale.span_ns(longest_gap);
         self.polling = Some(PollingCost {
@@ -176,15 +183,18 @@ impl CompatContext {
             .and_then(|nic| NicFit::new(nic, manifest.nic_readings.as_slice(), &manifest.scale));
         let lines = fit.map(|fit| VendorLines::new(fit, manifest.scale.ns(manifest.started)));
         trace.join(recording, None);
-        // Joining examines the stamps, and may have rejected them.
-        lines.filter(|_| {
-            trace.facts.end(side).and_then(|end| end.timestamp_source) == Some(Timestamps::Nic)
-        })
+        // `join` validates the NIC's timestamps, and may have rejected them.
+        let source = trace.facts.end(side).and_then(|end| end.timestamp_source);
+        if source == Some(Timestamps::Nic) {
+            lines
+        } else {
+            None
+        }
     }
 }
 
-fn journal_words(test: &CompatPlan, capture: &Capture, direction: Direction) -> u64 {
+fn journal_words(config: &CompatPlan, capture: &Capture, direction: Direction) -> u64 {
     capture
         .layout(direction)
-        .journal_words(&test.plan, test.side(), direction, test.count())
+        .journal_words(&config.plan, config.side(), direction, config.count())
 }

@@ -13,10 +13,11 @@ use std::net::SocketAddr;
 
 pub use self::run::run;
 pub use self::vendor::VendorLines;
+use crate::error::Result;
 use crate::plan::{Plan, Side};
-use crate::rdma::PortSpace;
+use crate::rdma::{PortSpace, lookup_host};
 
-/// As many completions as the originals take in one poll.
+/// The number of CQEs that the originals ask for in one poll.
 pub const POLL_BATCH: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,12 +52,12 @@ impl Tool {
     }
 }
 
-/// What one end is to do.
+/// The configuration of one end.
 #[derive(Clone, Debug)]
 pub struct CompatPlan {
     pub tool: Tool,
     pub plan: Plan,
-    /// Makes this end the client.
+    /// The server to connect to. If it is set, this end is the client.
     pub server: Option<String>,
     pub bind: Option<String>,
     pub port: u16,
@@ -87,9 +88,10 @@ impl CompatPlan {
         self.plan.count.unwrap_or(0)
     }
 
-    fn addresses_of(&self, host: Option<&str>, port: u16) -> crate::error::Result<Vec<SocketAddr>> {
-        host.map_or(Ok(Vec::new()), |host| {
-            crate::rdma::lookup_host(host, port, self.plan.timeout())
-        })
+    fn addresses_of(&self, host: Option<&str>, port: u16) -> Result<Vec<SocketAddr>> {
+        match host {
+            Some(host) => lookup_host(host, port, self.plan.timeout()),
+            None => Ok(Vec::new()),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The steps of a test, in the originals' order and with their progress lines.
+//! The steps of a run, in the originals' order and with their progress lines.
 
 use std::time::{Duration, Instant};
 
@@ -14,157 +14,162 @@ use crate::rdma::pause_before_first_send;
 use crate::trace::{RunInfo, Trace};
 use crate::units::format_duration;
 
-/// Reading events is a system call, so it is done this seldom, and only when nothing has completed.
-const EVENT_CHECKS: Duration = Duration::from_millis(5);
-/// For completions that are already on their way: after a disconnection, a failure, or the last datagram.
-const STRAGGLERS: Duration = Duration::from_millis(100);
+/// The interval between reads of rdma_cm events. Each is a system call, so it is made only when a
+/// round of polls found nothing.
+const EVENT_CHECK_INTERVAL: Duration = Duration::from_millis(5);
+/// How long to wait for CQEs still in flight after a disconnection, a failure or the last datagram.
+const DRAIN_TIME: Duration = Duration::from_millis(100);
 
-/// Runs this end, giving each progress line to `say`. Any failure is in the trace, beside what was measured.
+/// Runs this end, and passes each progress line to `print`. A failure is recorded in the trace,
+/// with whatever was measured before it.
 pub fn run(
-    test: &CompatPlan,
+    config: &CompatPlan,
     interrupt: &Interrupt,
-    say: &mut dyn FnMut(&str),
+    print: &mut dyn FnMut(&str),
 ) -> (Trace, Option<VendorLines>) {
-    let mut trace = Trace::new(RunInfo::new(test.plan.clone(), unix_now_ns()));
-    let mut script = match CmConnections::new(test, interrupt) {
-        Ok(board) => CompatRun {
-            test,
-            board,
+    let mut trace = Trace::new(RunInfo::new(config.plan.clone(), unix_now_ns()));
+    let mut run = match CmConnections::new(config, interrupt) {
+        Ok(cm) => CompatRun {
+            config,
+            cm,
             poller: Poller::new(),
             phase: Phase::Connecting,
-            held_lines: Vec::new(),
-            say,
+            deferred_lines: Vec::new(),
+            print,
         },
         Err(error) => {
             trace.fail(error);
             return (trace, None);
         }
     };
-    if let Err(fault) = script.perform() {
-        trace.fail(script.explain(fault));
+    if let Err(fault) = run.run_steps() {
+        trace.fail(run.diagnose(fault));
     }
-    script.say_held_lines();
+    run.print_deferred_lines();
     let CmConnections {
         context,
         connections,
         setup,
         ..
-    } = script.board;
+    } = run.cm;
     trace.facts.setup = setup;
-    let lines = context.and_then(|context| context.conclude(test.side(), connections, &mut trace));
+    let lines =
+        context.and_then(|context| context.conclude(config.side(), connections, &mut trace));
     (trace, lines)
 }
 
 struct CompatRun<'a> {
-    test: &'a CompatPlan,
-    board: CmConnections<'a>,
+    config: &'a CompatPlan,
+    cm: CmConnections<'a>,
     poller: Poller,
     phase: Phase,
-    /// Printed once the messages have moved, since printing between a post and its poll would count as latency.
-    held_lines: Vec<&'static str>,
-    say: &'a mut dyn FnMut(&str),
+    /// Progress lines to print after the transfer, since printing between a post and its poll would
+    /// count as latency.
+    deferred_lines: Vec<&'static str>,
+    print: &'a mut dyn FnMut(&str),
 }
 
 impl CompatRun<'_> {
-    fn say_held_lines(&mut self) {
-        self.held_lines.drain(..).for_each(&mut self.say);
+    fn print_deferred_lines(&mut self) {
+        self.deferred_lines.drain(..).for_each(&mut self.print);
     }
 
-    fn perform(&mut self) -> Result<(), Fault> {
-        let (tool, side) = (self.test.tool, self.test.side());
+    fn run_steps(&mut self) -> Result<(), Fault> {
+        let tool = self.config.tool;
+        let side = self.config.side();
         if side == Side::Server {
-            self.board.listen()?;
-            (self.say)(&format!("{}: starting server", tool.label()));
-            self.board.accept_all()?;
+            self.cm.listen()?;
+            (self.print)(&format!("{}: starting server", tool.label()));
+            self.cm.accept_all()?;
         } else {
-            (self.say)(&format!("{}: starting client", tool.label()));
-            (self.say)(&format!("{}: connecting", tool.label()));
-            self.board.dial_all()?;
+            (self.print)(&format!("{}: starting client", tool.label()));
+            (self.print)(&format!("{}: connecting", tool.label()));
+            self.cm.dial_all()?;
         }
-        if self.test.count() > 0 {
+        if self.config.count() > 0 {
             self.measure()?;
-            self.say_held_lines();
+            self.print_deferred_lines();
         }
-        self.board.stop_listening();
+        self.cm.stop_listening();
         match tool {
-            Tool::Ucmatose => self.part(),
-            Tool::Udaddy => self
-                .poll_for(STRAGGLERS)
-                .and_then(|()| self.poller.fault.take().map_or(Ok(()), Err)),
+            Tool::Ucmatose => self.disconnect(),
+            Tool::Udaddy => {
+                self.poll_for(DRAIN_TIME)?;
+                self.poller.check_fault()
+            }
         }
     }
 
-    /// Moves the messages, and records what that cost this thread, whether or not it succeeded.
+    /// Transfers the messages and records this thread's CPU usage, even if the transfer fails.
     fn measure(&mut self) -> Result<(), Fault> {
-        if let Some(context) = &self.board.context
-            && self.test.side() == self.test.tool.first_sender()
+        if let Some(context) = &self.cm.context
+            && self.config.side() == self.config.tool.first_sender()
         {
             pause_before_first_send(context.pd.device());
         }
         let usage = ThreadUsage::start();
-        let outcome = self.move_messages();
-        if let Some(context) = &mut self.board.context {
+        let outcome = self.transfer();
+        if let Some(context) = &mut self.cm.context {
             context.set_polling_cost(usage.finish(), self.poller.longest_gap());
         }
         outcome
     }
 
-    fn move_messages(&mut self) -> Result<(), Fault> {
-        let tool = self.test.tool;
-        if self.test.side() == tool.first_sender() {
-            self.held_lines.push("initiating data transfers");
+    fn transfer(&mut self) -> Result<(), Fault> {
+        let tool = self.config.tool;
+        if self.config.side() == tool.first_sender() {
+            self.deferred_lines.push("initiating data transfers");
             self.post_all()?;
-            self.held_lines
-                .extend((tool == Tool::Ucmatose).then_some("completing sends"));
+            if tool == Tool::Ucmatose {
+                self.deferred_lines.push("completing sends");
+            }
             self.await_all(Direction::Tx)?;
-            self.held_lines.push("receiving data transfers");
+            self.deferred_lines.push("receiving data transfers");
             self.await_all(Direction::Rx)?;
         } else {
-            self.held_lines.push("receiving data transfers");
+            self.deferred_lines.push("receiving data transfers");
             self.await_all(Direction::Rx)?;
-            self.held_lines.push("sending replies");
+            self.deferred_lines.push("sending replies");
             if tool == Tool::Udaddy {
-                self.board.stop_listening();
-                self.board
-                    .connections
-                    .iter_mut()
-                    .try_for_each(CompatConnection::address_to_sender)?;
+                self.cm.stop_listening();
+                for connection in &mut self.cm.connections {
+                    connection.address_to_sender()?;
+                }
             }
             self.post_all()?;
             self.await_all(Direction::Tx)?;
         }
-        self.held_lines.push("data transfers complete");
+        self.deferred_lines.push("data transfers complete");
         Ok(())
     }
 
     fn post_all(&mut self) -> Result<(), Fault> {
         self.phase = Phase::Sending;
-        // A queue pair that has failed refuses posts, and its completions say why.
-        self.board
-            .connections
-            .iter_mut()
-            .try_for_each(|each| each.post_all(self.test.count()))
-            .map_err(Fault::symptom)
+        // A QP in the error state refuses posts. That is only a symptom: its CQEs give the cause.
+        for connection in &mut self.cm.connections {
+            connection
+                .post_all(self.config.count())
+                .map_err(Fault::symptom)?;
+        }
+        Ok(())
     }
 
-    /// Says whether anything had completed.
+    /// Polls every connection once, and returns whether there were any CQEs.
     fn poll_each(&mut self) -> Result<bool> {
-        self.board
-            .connections
-            .iter_mut()
-            .try_fold(false, |any, each| {
-                Ok(any | each.poll(self.test, &mut self.poller)?)
-            })
+        let mut found_any = false;
+        for connection in &mut self.cm.connections {
+            found_any |= connection.poll(self.config, &mut self.poller)?;
+        }
+        Ok(found_any)
     }
 
+    /// Polls for `time`, and then for as long as CQEs keep coming, up to the plan's timeout.
     fn poll_for(&mut self, time: Duration) -> Result<(), Fault> {
-        let (until, longest) = (
-            Instant::now() + time,
-            Instant::now() + self.test.plan.timeout(),
-        );
+        let until = Instant::now() + time;
+        let deadline = Instant::now() + self.config.plan.timeout();
         loop {
             let is_over = Instant::now() >= until;
-            if self.poll_each()? && Instant::now() < longest {
+            if self.poll_each()? && Instant::now() < deadline {
                 continue;
             }
             if is_over {
@@ -174,11 +179,11 @@ impl CompatRun<'_> {
         }
     }
 
-    fn laggard(&self, direction: Direction) -> Option<&CompatConnection> {
-        self.board
+    fn first_incomplete(&self, direction: Direction) -> Option<&CompatConnection> {
+        self.cm
             .connections
             .iter()
-            .find(|connection| connection.done(direction) < self.test.count())
+            .find(|connection| connection.completed(direction) < self.config.count())
     }
 
     fn await_all(&mut self, direction: Direction) -> Result<(), Fault> {
@@ -187,82 +192,85 @@ impl CompatRun<'_> {
         } else {
             Phase::Receiving
         };
-        let (mut checked, mut moved, mut has_moved) = (Instant::now(), Instant::now(), false);
-        // Posting all messages takes long, and is no pause of the polling.
+        let mut last_check = Instant::now();
+        let mut last_progress = Instant::now();
+        let mut has_progressed = false;
+        // Posting every message takes a long time, which must not count as a gap between polls.
         self.poller.pause();
-        while self.laggard(direction).is_some() {
+        while self.first_incomplete(direction).is_some() {
             self.poller.note_round();
             let found_any = self.poll_each()?;
-            self.poller.fault.take().map_or(Ok(()), Err)?;
-            has_moved |= found_any;
-            if found_any || checked.elapsed() < EVENT_CHECKS {
+            self.poller.check_fault()?;
+            has_progressed |= found_any;
+            if found_any || last_check.elapsed() < EVENT_CHECK_INTERVAL {
                 continue;
             }
-            // Time is counted only up to the last look, so a pause of this process never passes for the other's silence.
-            let silence = checked - moved;
-            has_moved |= self.board.take_events()?;
-            checked = Instant::now();
-            if std::mem::take(&mut has_moved) {
-                moved = checked;
+            // Idle time is counted only up to the previous check, so that a pause of this process
+            // is not mistaken for a stall of the other end.
+            let idle = last_check - last_progress;
+            has_progressed |= self.cm.handle_events()? > 0;
+            last_check = Instant::now();
+            if std::mem::take(&mut has_progressed) {
+                last_progress = last_check;
             } else {
-                self.check_silence(direction, silence)?;
+                self.check_stall(direction, idle)?;
             }
         }
         Ok(())
     }
 
-    /// A connection whose other end has left without sending all.
-    fn deserted(&self) -> Option<&CompatConnection> {
-        self.board
-            .connections
-            .iter()
-            .find(|each| each.peer_has_left && each.done(Direction::Rx) < self.test.count())
+    /// The first connection whose other end disconnected before sending all of its messages.
+    fn first_disconnected_early(&self) -> Option<&CompatConnection> {
+        self.cm.connections.iter().find(|connection| {
+            connection.peer_has_left && connection.completed(Direction::Rx) < self.config.count()
+        })
     }
 
-    fn check_silence(&self, direction: Direction, silence: Duration) -> Result<(), Fault> {
-        let timeout = self.test.plan.timeout();
+    fn check_stall(&self, direction: Direction, idle: Duration) -> Result<(), Fault> {
+        let timeout = self.config.plan.timeout();
         // Sends can still be acknowledged, or fail with a better reason, after the other end has disconnected.
-        let error = if self.deserted().is_some() && silence >= STRAGGLERS {
+        let error = if self.first_disconnected_early().is_some() && idle >= DRAIN_TIME {
             Error::failed("the other end disconnected")
-        } else if self.laggard(direction).is_some() && silence >= timeout {
+        } else if self.first_incomplete(direction).is_some() && idle >= timeout {
             Error::failed(format!("nothing happened for {}", format_duration(timeout)))
         } else {
             return Ok(());
         };
-        Err(Fault::symptom(error.help(match self.test.tool {
+        Err(Fault::symptom(error.help(match self.config.tool {
             Tool::Ucmatose => {
                 "give both ends the same -c, -C and -S, and see the other end's output"
             }
             Tool::Udaddy => {
-                "give both ends the same -c, -C and -S; if they have, datagrams were lost, \
+                "give both ends the same -c, -C and -S; if they match, datagrams were lost, \
                  which `cqtrace run --transport ud` counts"
             }
         })))
     }
 
-    fn part(&mut self) -> Result<(), Fault> {
+    fn disconnect(&mut self) -> Result<(), Fault> {
         self.phase = Phase::Disconnecting;
-        if self.test.migrate {
-            (self.say)("migrating to new event channel");
-            self.board.migrate()?;
+        if self.config.migrate {
+            (self.print)("migrating to new event channel");
+            self.cm.migrate()?;
         }
-        let (is_server, timeout) = (self.test.side() == Side::Server, self.test.plan.timeout());
+        let is_server = self.config.side() == Side::Server;
+        let timeout = self.config.plan.timeout();
         if is_server {
-            (self.say)("cmatose: disconnecting");
+            (self.print)("cmatose: disconnecting");
         }
-        let mut moved = Instant::now();
+        let mut last_progress = Instant::now();
         loop {
-            let silence = moved.elapsed();
-            let has_moved = self.board.take_events()?;
-            // A message too many may yet arrive.
+            let idle = last_progress.elapsed();
+            let has_progressed = self.cm.handle_events()? > 0;
+            // Keep polling, to detect an end that sends more messages than expected.
             self.poll_each()?;
-            self.poller.fault.take().map_or(Ok(()), Err)?;
-            if self.board.disconnect() {
+            self.poller.check_fault()?;
+            if self.cm.disconnect() {
                 break;
             }
-            if has_moved {
-                moved = Instant::now();
-            } else if silence >= timeout {
+            if has_progressed {
+                last_progress = Instant::now();
+            } else if idle >= timeout {
                 let message = format!(
                     "the other end did not disconnect within {}",
                     format_duration(timeout)
@@ -271,53 +279,51 @@ impl CompatRun<'_> {
                     .help("give both ends the same -c and -C, and see its output")
                     .into());
             }
-            self.board.nap(EVENT_CHECKS)?;
+            self.cm.wait_for_event(EVENT_CHECK_INTERVAL)?;
         }
         if is_server {
-            (self.say)("disconnected");
+            (self.print)("disconnected");
         }
         Ok(())
     }
 
-    /// The first connection that had messages left, once they had begun to move.
-    fn how_far(&self) -> Option<String> {
-        let behind = |direction| {
-            self.laggard(direction)
-                .filter(|_| self.phase != Phase::Connecting)
-        };
-        let connection = self
-            .deserted()
-            .or_else(|| behind(Direction::Rx))
-            .or_else(|| behind(Direction::Tx))?;
-        let (number, count) = (connection.number(), self.test.count());
-        let [sent, received] =
-            [Direction::Tx, Direction::Rx].map(|direction| connection.done(direction));
+    /// Describes the first connection with messages outstanding, if the transfer had begun.
+    fn describe_progress(&self) -> Option<String> {
+        let mut connection = self.first_disconnected_early();
+        if self.phase != Phase::Connecting {
+            connection = connection
+                .or_else(|| self.first_incomplete(Direction::Rx))
+                .or_else(|| self.first_incomplete(Direction::Tx));
+        }
+        let connection = connection?;
+        let number = connection.number();
+        let count = self.config.count();
+        let sent = connection.completed(Direction::Tx);
+        let received = connection.completed(Direction::Rx);
         Some(format!(
             "connection {number} had received {received} of {count} messages, and sent {sent}"
         ))
     }
 
-    /// Records what else has completed, among which may be the real cause.
-    fn explain(&mut self, fault: Fault) -> Error {
+    /// Drains the CQs, whose remaining CQEs may show the real cause of `fault`, and returns the
+    /// error to report.
+    fn diagnose(&mut self, fault: Fault) -> Error {
         let is_interrupted = fault.error.kind() == ErrorKind::Interrupted;
         let mut error = fault.error.clone();
         self.poller.fault = Some(fault);
-        if !self.board.connections.is_empty()
-            && self.poll_for(STRAGGLERS).is_ok()
+        if !self.cm.connections.is_empty()
+            && self.poll_for(DRAIN_TIME).is_ok()
+            && !is_interrupted
+            && let Some(most_serious) = self.poller.fault.take()
+        {
+            error = most_serious.error;
+        }
+        if let Some(removal) = self.cm.removal_error()
             && !is_interrupted
         {
-            error = self
-                .poller
-                .fault
-                .take()
-                .map_or(error, |gravest| gravest.error);
+            error = removal;
         }
-        error = self
-            .board
-            .removal()
-            .filter(|_| !is_interrupted)
-            .unwrap_or(error);
-        if let Some(progress) = self.how_far() {
+        if let Some(progress) = self.describe_progress() {
             error = error.noting(progress);
         }
         self.phase.prefix_failure(error)

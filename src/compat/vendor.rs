@@ -33,11 +33,14 @@ impl VendorLines {
         Self { fit, zero_ns }
     }
 
-    /// To standard output, in the order that they happened. A failed completion has no timestamp, and so no line.
+    /// Prints the lines to standard output in time order. A failed CQE has no timestamp, and so no
+    /// line.
     pub fn print(&self, rows: &impl Rows) -> Result<()> {
         let mut events = Vec::new();
         rows.for_each_row(|row| {
-            events.extend(row.posted_ns.map(|ns| (ns, VendorEvent::Post)));
+            if let Some(ns) = row.posted_ns {
+                events.push((ns, VendorEvent::Post));
+            }
             if let (Some(ns), Some(batch), Some(stamp)) = (row.polled_ns, row.batch, row.nic_ticks)
             {
                 let &Row {
@@ -73,7 +76,8 @@ impl VendorLines {
                     batch: Batch { index, size, .. },
                     stamp,
                 } => format!(
-                    "connection {connection}, batch {}, packet {index}/{size} {direction}, queried: {now}, timestamp: {stamp}\n",
+                    "connection {connection}, batch {}, packet {index}/{size} {direction}, \
+                     queried: {now}, timestamp: {stamp}\n",
                     seq.saturating_sub(index.into())
                 ),
             };

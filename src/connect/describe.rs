@@ -6,7 +6,7 @@ use crate::os::host_name;
 use crate::rdma::{CmId, Device, libibverbs_version};
 use crate::trace::{HostInfo, Versions};
 
-/// What is known of an end once `id` has found its device.
+/// Describes this end. `id` must already be bound to `device`.
 pub fn describe(device: &Device, id: &CmId) -> Result<HostInfo> {
     let port = device.port(id.port())?;
     Ok(HostInfo {

@@ -12,10 +12,11 @@ use crate::rdma::{
 };
 use crate::trace::Setup;
 
-/// Requests beyond a listener's backlog are dropped, and sent again only seconds later.
+/// The most connection requests outstanding at once. Those that overflow a listener's backlog are
+/// dropped, and are retransmitted only seconds later.
 const MAX_IN_FLIGHT: usize = 32;
 
-/// Where connections go, and how.
+/// The addresses and options with which connections are made.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     pub qp_type: QpType,
@@ -70,7 +71,8 @@ struct PendingConnection<T> {
     qp: Option<Arc<Qp>>,
 }
 
-/// The caller reads the channel's events and passes them to [`Dialer::advance`].
+/// Makes outgoing connections. The caller reads the channel's events and passes them to
+/// [`Dialer::advance`].
 pub struct Dialer<T> {
     channel: Arc<EventChannel>,
     pending: HashMap<IdKey, PendingConnection<T>>,

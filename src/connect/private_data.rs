@@ -1,14 +1,16 @@
 //! The private data of connection requests, acceptances and rejections.
 //!
-//! All start with the magic number and the protocol's version, and will in every version, so that
-//! any two can tell each other why they cannot talk. Numbers are little-endian.
+//! Each starts with the magic number and the protocol's version. That will hold in every version,
+//! so that any two releases can report a mismatch. Numbers are little-endian.
 
 use crate::error::{Error, ErrorKind};
 
 const MAGIC: [u8; 4] = *b"CQTR";
 pub const VERSION: u16 = 1;
-/// What a UD rejection can carry, which is the least.
+/// The private data that a UD rejection can carry, which is the smallest limit of any transport.
 const REJECTION_BYTES: usize = 136;
+/// The magic number, the version, the kind of error and the length of the text.
+const REJECTION_HEADER_BYTES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Purpose {
@@ -33,7 +35,7 @@ pub struct PrivateData {
     pub index: u32,
 }
 
-/// Why private data is not a greeting.
+/// Why private data could not be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ForeignPeer {
     OtherProgram,
@@ -44,12 +46,13 @@ impl ForeignPeer {
     /// `who` is the other end, and `remedy` what to do if it is not cqtrace.
     pub fn error(self, who: impl std::fmt::Display, remedy: &str) -> Error {
         match self {
-            Self::OtherProgram => {
-                Error::failed(format!("{who} is not cqtrace: it may be ucmatose, rping or another program"))
-                    .help(remedy)
-            }
+            Self::OtherProgram => Error::failed(format!(
+                "{who} is not cqtrace: it may be ucmatose, rping or another program"
+            ))
+            .help(remedy),
             Self::OtherVersion(theirs) => Error::failed(format!(
-                "{who} speaks version {theirs} of cqtrace's protocol, and this end version {VERSION}"
+                "{who} speaks version {theirs} of cqtrace's protocol, \
+                 and this end version {VERSION}"
             ))
             .help("install the same release of cqtrace on both hosts"),
         }
@@ -57,9 +60,10 @@ impl ForeignPeer {
 }
 
 fn with_header(parts: &[&[u8]]) -> Vec<u8> {
-    [&[&MAGIC, &VERSION.to_le_bytes()[..]], parts]
-        .concat()
-        .concat()
+    let mut data = MAGIC.to_vec();
+    data.extend(VERSION.to_le_bytes());
+    data.extend(parts.concat());
+    data
 }
 
 fn after_header(data: &[u8]) -> Result<&[u8], ForeignPeer> {
@@ -87,10 +91,8 @@ impl PrivateData {
         let fields = || {
             let ([purpose, _], rest) = rest.split_first_chunk()?;
             let (run, rest) = rest.split_first_chunk()?;
-            let (purpose, index) = (
-                *PURPOSES.get(usize::from(*purpose))?,
-                u32::from_le_bytes(*rest.first_chunk()?),
-            );
+            let purpose = *PURPOSES.get(usize::from(*purpose))?;
+            let index = u32::from_le_bytes(*rest.first_chunk()?);
             Some(Self {
                 purpose,
                 run: u64::from_le_bytes(*run),
@@ -106,15 +108,15 @@ impl PrivateData {
     }
 }
 
-/// Whether the plan was refused, the text's length, then the message and its remedy on a line each.
-/// What does not fit is cut off.
+/// Encodes an error as the header, a byte that says whether the plan was unsupported, the text's
+/// length, and then the message and its remedy on a line each. Text that does not fit is cut off.
 pub fn encode_rejection(error: &Error) -> Vec<u8> {
     let mut text = format!(
         "{}\n{}",
         error.message(),
         error.remedy().unwrap_or_default()
     );
-    while text.len() > REJECTION_BYTES - 8 {
+    while text.len() > REJECTION_BYTES - REJECTION_HEADER_BYTES {
         text.pop();
     }
     with_header(&[
@@ -127,7 +129,7 @@ pub fn encode_rejection(error: &Error) -> Vec<u8> {
 }
 
 pub fn decode_rejection(data: &[u8]) -> Result<Error, ForeignPeer> {
-    let (&[is_refusal, length], rest) = after_header(data)?
+    let (&[is_unsupported, length], rest) = after_header(data)?
         .split_first_chunk()
         .ok_or(ForeignPeer::OtherProgram)?;
     let text = String::from_utf8_lossy(&rest[..rest.len().min(length.into())]);
@@ -135,15 +137,12 @@ pub fn decode_rejection(data: &[u8]) -> Result<Error, ForeignPeer> {
         .split_once('\n')
         .filter(|(_, remedy)| !remedy.is_empty())
         .unwrap_or((text.trim(), "see the server's output"));
-    Ok(Error::new(
-        if is_refusal == 1 {
-            ErrorKind::Unsupported
-        } else {
-            ErrorKind::Failed
-        },
-        message,
-    )
-    .help(remedy))
+    let kind = if is_unsupported == 1 {
+        ErrorKind::Unsupported
+    } else {
+        ErrorKind::Failed
+    };
+    Ok(Error::new(kind, message).help(remedy))
 }
 
 #[cfg(test)]
@@ -151,17 +150,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_greeting_has_its_documented_bytes_and_survives_padding() {
-        let greeting = PrivateData {
+    fn private_data_has_its_documented_bytes_and_survives_padding() {
+        let private_data = PrivateData {
             purpose: Purpose::Data,
             run: 0x0807_0605_0403_0201,
             index: 258,
         };
         let mut data =
             b"CQTR\x01\x00\x02\x00\x01\x02\x03\x04\x05\x06\x07\x08\x02\x01\x00\x00".to_vec();
-        assert_eq!(greeting.encode(), data);
+        assert_eq!(private_data.encode(), data);
         data.resize(56, 0);
-        assert_eq!(PrivateData::decode(&data), Ok(greeting));
+        assert_eq!(PrivateData::decode(&data), Ok(private_data));
         assert_eq!(
             PrivateData::decode(&[0; 56]),
             Err(ForeignPeer::OtherProgram)

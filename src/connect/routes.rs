@@ -20,7 +20,7 @@ pub struct LocalChoice {
 }
 
 impl LocalChoice {
-    /// The chosen addresses, with port 0. None if the choice is left to rdma_cm.
+    /// The chosen addresses, with port 0. The list is empty if the choice is left to rdma_cm.
     pub fn addresses(&self, timeout: Duration) -> Result<Vec<SocketAddr>> {
         match (&self.bind, &self.device) {
             (Some(host), _) => lookup_host(host, 0, timeout),
@@ -37,17 +37,21 @@ fn is_link_local(address: &SocketAddr) -> bool {
     matches!(address, SocketAddr::V6(v6) if v6.ip().is_unicast_link_local())
 }
 
-/// Each of the server's addresses, from the local one that suits it.
+/// Pairs each of the server's addresses with a local one of the same family and, if possible, the
+/// same scope.
 pub fn routes(to: &[SocketAddr], from: &[SocketAddr]) -> Result<Vec<Route>> {
     let route = |&to: &SocketAddr| {
         let same_family = from.iter().filter(|from| from.is_ipv6() == to.is_ipv6());
-        let suited = same_family
+        let source = same_family
             .min_by_key(|from| is_link_local(from) != is_link_local(&to))
             .copied();
-        (from.is_empty() || suited.is_some()).then_some(Route {
+        if !from.is_empty() && source.is_none() {
+            return None;
+        }
+        Some(Route {
             qp_type: QpType::Rc,
             port_space: PortSpace::Tcp,
-            from: suited,
+            from: source,
             to,
             tos: None,
             ack_timeout: None,
@@ -63,16 +67,16 @@ pub fn routes(to: &[SocketAddr], from: &[SocketAddr]) -> Result<Vec<Route>> {
     Ok(routes)
 }
 
-/// What came of trying one route.
+/// The result of trying one route.
 pub enum RouteOutcome<T> {
     Connected(T),
     NobodyListening,
-    /// Another of the host's addresses may do.
+    /// This route failed, but another of the host's addresses may work.
     Unreachable(Error),
 }
 
-/// Tries each route in turn, again and again while nobody listens, so that the client may start first.
-/// `attempt` is given the deadline, and `remedy` says what to start there.
+/// Tries each route in turn, and retries while nobody is listening, so that the client may start
+/// first. `attempt` is given the deadline. `remedy` says what to start on the server.
 pub fn keep_trying<T>(
     mut routes: Vec<Route>,
     timeout: Duration,
@@ -82,7 +86,8 @@ pub fn keep_trying<T>(
 ) -> Result<T> {
     let deadline = Instant::now() + timeout;
     loop {
-        let (mut unreachable, mut worth_retrying) = (None, Vec::new());
+        let mut unreachable = None;
+        let mut worth_retrying = Vec::new();
         for route in routes {
             match attempt(route, deadline)? {
                 RouteOutcome::Connected(connection) => return Ok(connection),
@@ -96,7 +101,9 @@ pub fn keep_trying<T>(
             return Err(unreachable.expect("there was a route"));
         };
         if Instant::now() + RETRY_PAUSE >= deadline {
-            let (host, port, waited) = (to.ip(), to.port(), format_duration(timeout));
+            let host = to.ip();
+            let port = to.port();
+            let waited = format_duration(timeout);
             return Err(Error::failed(format!(
                 "nobody is listening on {host} port {port}, after {waited} of trying"
             ))

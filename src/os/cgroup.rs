@@ -10,7 +10,8 @@ use procfs::process::Process;
 use crate::error::{Error, Result};
 use crate::units::format_size;
 
-/// Left free for what a plan does not count: thread stacks, the drivers' own memory, and the summary and exports.
+/// Memory reserved for what a plan does not count: thread stacks, the drivers' own memory, and the
+/// summary and exports.
 const RESERVED_BYTES: u64 = 16 << 20;
 /// Cgroup v1 writes "no limit" as a number just below 2^63.
 const NO_LIMIT: u64 = 1 << 62;
@@ -64,9 +65,11 @@ impl MemoryCgroup {
             // A container often has only its own part of the hierarchy mounted.
             let below_mount = membership
                 .and_then(|cgroup| Path::new(&cgroup.pathname).strip_prefix(&mount.root).ok());
-            found.extend(
-                below_mount.and_then(|path| Self::tightest_from(&mount.mount_point, path, files)),
-            );
+            if let Some(path) = below_mount
+                && let Some(cgroup) = Self::tightest_from(&mount.mount_point, path, files)
+            {
+                found.push(cgroup);
+            }
         }
         found.into_iter().min_by_key(|cgroup| cgroup.available)
     }
@@ -120,8 +123,8 @@ impl MemoryCgroup {
             format_size(bytes)
         );
         Err(Error::unsupported(shortage).help(
-            "lower --connections, --depth or --size, or raise that limit: it is Slurm's --mem, a container's memory \
-             limit or systemd's MemoryMax",
+            "lower --connections, --depth or --size, or raise that limit: it is Slurm's --mem, \
+             a container's memory limit or systemd's MemoryMax",
         ))
     }
 }
@@ -129,7 +132,8 @@ impl MemoryCgroup {
 impl fmt::Display for MemoryCgroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = self.folder.join(self.limit_file);
-        let [limit, available] = [self.limit, self.available].map(format_size);
+        let limit = format_size(self.limit);
+        let available = format_size(self.available);
         write!(
             f,
             "the cgroup's limit of {limit} ({}) leaves {available}",

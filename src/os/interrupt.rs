@@ -15,28 +15,35 @@ use super::signal::is_signal_ignored;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::os_failure;
 
-/// Once asked to stop, nothing that has stalled is waited for longer than this.
+/// The longest wait for a stalled operation after a request to stop.
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(10);
-/// Signals this close together are one request: `timeout` signals its child, and then their whole group.
-const ECHOES: Duration = Duration::from_millis(100);
+/// Signals this close together count as one request, because `timeout` signals its child and then
+/// the whole process group.
+const DUPLICATE_SIGNAL_WINDOW: Duration = Duration::from_millis(100);
+
+/// The exit status that shells report for SIGINT.
+const INTERRUPTED_STATUS: i32 = 130;
 
 static FROM_SIGNALS: OnceLock<Interrupt> = OnceLock::new();
 
 /// Fails if a signal has asked this process to stop.
 pub fn check_signals() -> Result<()> {
-    FROM_SIGNALS.get().map_or(Ok(()), Interrupt::check)
+    match FROM_SIGNALS.get() {
+        Some(interrupt) => interrupt.check(),
+        None => Ok(()),
+    }
 }
 
-/// Clones share one flag.
+/// A stop flag with a descriptor that can be polled. Clones share the flag.
 #[derive(Clone)]
 pub struct Interrupt {
     raised: Arc<AtomicBool>,
-    /// The first becomes readable when the flag is raised, and stays so.
+    /// The first socket becomes readable when the flag is raised, and stays readable.
     pipe: Arc<(UnixStream, UnixStream)>,
 }
 
 impl Interrupt {
-    /// One that only [`Interrupt::raise`] sets.
+    /// Creates a flag that only [`Interrupt::raise`] sets.
     pub fn manual() -> Result<Self> {
         let pipe = UnixStream::pair().map_err(|error| os_failure("create a pipe", &error))?;
         Ok(Self {
@@ -45,13 +52,20 @@ impl Interrupt {
         })
     }
 
-    /// One that the first SIGINT, SIGTERM or SIGHUP sets. A later SIGINT or SIGTERM ends the process at once.
+    /// Creates a flag that the first SIGINT, SIGTERM or SIGHUP sets. A later SIGINT or SIGTERM ends
+    /// the process at once.
     pub fn from_signals() -> Result<Self> {
-        let (interrupt, is_stopping) = (Self::manual()?, Arc::new(AtomicBool::new(false)));
+        let interrupt = Self::manual()?;
+        let is_stopping = Arc::new(AtomicBool::new(false));
         let listen_for = |signal| -> io::Result<()> {
-            // When ssh drops, both the shell and the kernel send SIGHUP, and nobody is asking for a quicker exit.
+            // A second SIGHUP must not force an exit: when ssh drops, both the shell and the kernel
+            // send one.
             if signal != SIGHUP {
-                signal_hook::flag::register_conditional_shutdown(signal, 130, is_stopping.clone())?;
+                signal_hook::flag::register_conditional_shutdown(
+                    signal,
+                    INTERRUPTED_STATUS,
+                    is_stopping.clone(),
+                )?;
             }
             signal_hook::flag::register(signal, interrupt.raised.clone())?;
             signal_hook::low_level::pipe::register(signal, interrupt.pipe.1.try_clone()?).map(drop)
@@ -61,11 +75,9 @@ impl Interrupt {
         } else {
             &[SIGINT, SIGTERM, SIGHUP]
         };
-        signals
-            .iter()
-            .copied()
-            .try_for_each(listen_for)
-            .map_err(|error| os_failure("handle signals", &error))?;
+        for &signal in signals {
+            listen_for(signal).map_err(|error| os_failure("handle signals", &error))?;
+        }
         let first = interrupt.clone();
         let await_first = move || {
             while poll(
@@ -73,7 +85,7 @@ impl Interrupt {
                 PollTimeout::NONE,
             ) == Err(Errno::EINTR)
             {}
-            std::thread::sleep(ECHOES);
+            std::thread::sleep(DUPLICATE_SIGNAL_WINDOW);
             is_stopping.store(true, Ordering::SeqCst);
         };
         super::spawn("signals", await_first)?;

@@ -1,4 +1,4 @@
-//! What cqtrace asks of Linux, apart from RDMA.
+//! Linux facilities other than RDMA.
 
 mod cgroup;
 mod failure;

@@ -26,7 +26,7 @@ pub fn wait_for_input<const N: usize>(
     }
 }
 
-/// A descriptor that is readable from when it is rung until it is silenced. Its clones are the same bell.
+/// An eventfd that is readable from `notify` until `clear`. Clones share the descriptor.
 #[derive(Clone)]
 pub struct Notifier(Arc<EventFd>);
 
@@ -42,9 +42,9 @@ impl Notifier {
         self.0.write(1).expect("an event counter has room");
     }
 
-    /// Before looking for the news, so that none is missed.
+    /// Call this before checking the shared state, so that no notification is missed.
     pub fn clear(&self) {
-        // It fails only if the bell was silent.
+        // The read fails only if no notification was pending.
         let _ = self.0.read();
     }
 }

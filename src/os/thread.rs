@@ -7,7 +7,8 @@ use crate::error::{Error, Result};
 
 fn spawn_failure(name: &str, error: &io::Error) -> Error {
     Error::failed(format!("cannot start the {name} thread: {error}")).help(
-        "raise the limit on threads (`ulimit -u`, or the cgroup's pids.max) or on memory (`ulimit -v`)",
+        "raise the limit on threads (`ulimit -u`, or the cgroup's pids.max) \
+         or on memory (`ulimit -v`)",
     )
 }
 

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use super::Verb;
 use super::op::OpProperties;
-use super::{ATOMIC_BYTES, CqSharing, Pattern, Plan, Timestamps, WcField};
+use super::{ATOMIC_BYTES, CqSharing, DeviceCaps, Pattern, Plan, Timestamps, Verb, WcField};
 use crate::error::{Error, Result};
-use crate::plan::DeviceCaps;
+
 use crate::units::{format_duration, format_size};
 
 pub const MAX_CONNECTIONS: u32 = 16_384;
@@ -16,31 +15,33 @@ pub const MAX_DEPTH: u32 = 1 << 20;
 pub const MAX_POST_LIST: u32 = 1024;
 pub const MAX_POLL_BATCH: u32 = 256;
 const MAX_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);
-const TIMEOUTS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(24 * 3600));
-const RATES: (f64, f64) = (0.001, 1e9);
+const MIN_DURATION: Duration = Duration::from_millis(1);
+const MIN_TIMEOUT: Duration = Duration::from_millis(100);
+const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+const MIN_RATE: f64 = 0.001;
+const MAX_RATE: f64 = 1e9;
+const MAX_THREADS: u32 = 256;
+/// The ACK timeout is a 5-bit exponent.
+const MAX_ACK_TIMEOUT: u8 = 31;
+const MAX_SAMPLE: u64 = 1_000_000_000;
 
 fn require(holds: bool, problem: impl FnOnce() -> Error) -> Result<()> {
     if holds { Ok(()) } else { Err(problem()) }
 }
 
-fn in_range<T: PartialOrd + std::fmt::Display>(
-    flag: &str,
-    value: T,
-    least: T,
-    most: T,
-) -> Result<()> {
-    require(least <= value && value <= most, || {
+fn in_range<T: PartialOrd + std::fmt::Display>(flag: &str, value: T, min: T, max: T) -> Result<()> {
+    require(min <= value && value <= max, || {
         Error::usage(format!("{flag} {value} is out of range"))
-            .help(format!("choose from {least} to {most}"))
+            .help(format!("choose from {min} to {max}"))
     })
 }
 
-fn time_in_range(flag: &str, value: Duration, (least, most): (Duration, Duration)) -> Result<()> {
-    require((least..=most).contains(&value), || {
+fn time_in_range(flag: &str, value: Duration, min: Duration, max: Duration) -> Result<()> {
+    require((min..=max).contains(&value), || {
         Error::usage(format!("{flag} {} is out of range", format_duration(value))).help(format!(
             "choose from {} to {}",
-            format_duration(least),
-            format_duration(most)
+            format_duration(min),
+            format_duration(max)
         ))
     })
 }
@@ -50,7 +51,8 @@ fn gcd(a: u32, b: u32) -> u32 {
 }
 
 impl Plan {
-    /// What holds on any device. A server runs this on every plan before it allocates.
+    /// Checks the rules that do not depend on a device. A server runs this on every plan before it
+    /// allocates anything.
     pub fn check(&self) -> Result<()> {
         self.check_ranges()?;
         self.check_combinations()
@@ -64,13 +66,9 @@ impl Plan {
         })?;
         in_range("--count", self.count.unwrap_or(0), 0, MAX_COUNT)?;
         if let Some(duration) = self.duration() {
-            time_in_range(
-                "--duration",
-                duration,
-                (Duration::from_millis(1), MAX_DURATION),
-            )?;
+            time_in_range("--duration", duration, MIN_DURATION, MAX_DURATION)?;
         }
-        time_in_range("--timeout", self.timeout(), TIMEOUTS)?;
+        time_in_range("--timeout", self.timeout(), MIN_TIMEOUT, MAX_TIMEOUT)?;
         in_range("--warmup", self.warmup, 0, MAX_COUNT)?;
         in_range("--size", self.size, 0, MAX_SIZE)?;
         in_range("--depth", self.depth, 1, MAX_DEPTH)?;
@@ -79,17 +77,23 @@ impl Plan {
         in_range("--post-list", self.post_list, 1, MAX_POST_LIST)?;
         in_range("--signal-every", self.signal_every, 1, MAX_DEPTH)?;
         in_range("--poll-batch", self.poll_batch, 1, MAX_POLL_BATCH)?;
-        in_range("--threads", self.threads, 1, self.connections.min(256)).map_err(|error| {
+        let max_threads = self.connections.min(MAX_THREADS);
+        in_range("--threads", self.threads, 1, max_threads).map_err(|error| {
             match self.threads {
-                1..=256 => error.help(
+                1..=MAX_THREADS => error.help(
                     "a connection belongs to one thread: raise --connections or lower --threads",
                 ),
                 _ => error,
             }
         })?;
-        in_range("--rate", self.rate.unwrap_or(RATES.0), RATES.0, RATES.1)?;
-        in_range("--ack-timeout", self.ack_timeout.unwrap_or(0), 0, 31)?;
-        in_range("--sample", self.sample, 1, 1_000_000_000)?;
+        in_range("--rate", self.rate.unwrap_or(MIN_RATE), MIN_RATE, MAX_RATE)?;
+        in_range(
+            "--ack-timeout",
+            self.ack_timeout.unwrap_or(0),
+            0,
+            MAX_ACK_TIMEOUT,
+        )?;
+        in_range("--sample", self.sample, 1, MAX_SAMPLE)?;
         in_range("--tags", self.tags.unwrap_or(0), 0, MAX_DEPTH)?;
         in_range(
             "the number of --wc-fields",
@@ -99,12 +103,13 @@ impl Plan {
         )
     }
 
-    /// The least depth at which a full post list fits behind the unsignalled sends before it.
+    /// The smallest depth at which a full post list fits behind the unsignalled WRs before it.
     pub(super) fn min_depth(&self) -> u32 {
         self.signal_every - gcd(self.signal_every, self.post_list) + self.post_list
     }
 
-    /// A ping-pong reply is posted before the receive that it answers is replaced.
+    /// The smallest receive depth. Ping-pong needs 2, because a reply is posted before the receive
+    /// that it answers is reposted.
     pub(super) fn min_rx_depth(&self) -> u32 {
         if self.pattern == Pattern::Pingpong {
             2
@@ -114,10 +119,11 @@ impl Plan {
     }
 
     fn check_combinations(&self) -> Result<()> {
-        let refuse_if = |wrong: bool, reason: String, nearest: &str| {
-            require(!wrong, || Error::usage(reason).help(nearest))
+        let refuse_if = |wrong: bool, reason: String, remedy: &str| {
+            require(!wrong, || Error::usage(reason).help(remedy))
         };
-        let (op, transport) = (self.op, self.transport);
+        let op = self.op;
+        let transport = self.transport;
         let pingpong = self.pattern == Pattern::Pingpong;
         refuse_if(
             transport.is_datagram() && (op.verb() != Verb::Send || op.is_tagged()),
@@ -157,7 +163,7 @@ impl Plan {
             "use --timestamps nic, or leave out --srq",
         )?;
         refuse_if(
-            self.tags.is_some() != (op.is_tagged()),
+            self.tags.is_some() != op.is_tagged(),
             "--tags goes with --op tagged".to_owned(),
             "add --op tagged, or leave out --tags",
         )?;
@@ -174,7 +180,9 @@ impl Plan {
         )?;
         refuse_if(
             self.signal_every > 1 && pingpong && (transport.can_lose() || self.count.is_none()),
-            "in ping-pong over UD or for a duration, any reply may be the last, so each must be signalled".to_owned(),
+            "in ping-pong over UD or for a duration, any reply may be the last, \
+             so each must be signalled"
+                .to_owned(),
             "leave out --signal-every",
         )?;
         refuse_if(
@@ -195,12 +203,12 @@ impl Plan {
         )
     }
 
-    /// What this device must be able to do.
+    /// Checks the plan against a device's features and limits.
     pub fn check_device(&self, device: &DeviceCaps) -> Result<()> {
         let name = &device.name;
-        let needs = |wanted: bool, offered: bool, feature: &str, nearest: &str| {
+        let needs = |wanted: bool, offered: bool, feature: &str, remedy: &str| {
             require(!wanted || offered, || {
-                Error::unsupported(format!("{name} has no {feature}")).help(nearest)
+                Error::unsupported(format!("{name} has no {feature}")).help(remedy)
             })
         };
         needs(
@@ -259,20 +267,23 @@ impl Plan {
         needs(
             self.ack_timeout.is_some(),
             !device.iwarp,
-            "ACK timeout, being iWARP",
+            "ACK timeout, because it is an iWARP device",
             "leave out --ack-timeout",
         )?;
 
-        let at_most = |flag: &str, value: u32, most: u32, limit: String| {
-            require(value <= most, || {
-                Error::unsupported(format!("{flag} {value} is beyond {name}, {limit}")).help(
-                    match most {
-                        0 => "use fewer --connections, more --threads, or --cq per-connection"
-                            .to_owned(),
-                        _ => format!("use {flag} {most} or less"),
-                    },
-                )
-            })
+        let at_most = |flag: &str, value: u32, max: u32, reason: String| {
+            if value <= max {
+                return Ok(());
+            }
+            let help = if max > 0 {
+                format!("use {flag} {max} or less")
+            } else if matches!(flag, "--inline" | "--comp-vector") {
+                format!("use {flag} 0")
+            } else {
+                "use fewer --connections, more --threads, or --cq per-connection".to_owned()
+            };
+            let message = format!("{flag} {value} is beyond {name}'s limit of {max}: {reason}");
+            Err(Error::unsupported(message).help(help))
         };
         let header = self.wire_size() - self.size;
         if self.transport.is_datagram() {
@@ -280,11 +291,11 @@ impl Plan {
                 "--size",
                 self.size,
                 device.mtu,
-                format!("where a datagram must fit the MTU of {}", device.mtu),
+                format!("a datagram must fit the MTU of {}", device.mtu),
             )?;
         }
         let largest = format!(
-            "whose largest message is {}",
+            "its largest message is {}",
             format_size(device.max_message.into())
         );
         at_most(
@@ -293,20 +304,21 @@ impl Plan {
             device.max_message.saturating_sub(header),
             largest,
         )?;
-        let queue_pairs_each = if self.has_unidirectional_qps() && self.pattern != Pattern::Stream {
+        let qps_per_connection = if self.has_unidirectional_qps() && self.pattern != Pattern::Stream
+        {
             2
         } else {
             1
         };
-        let max_connections = device.max_qp.saturating_sub(self.threads + 1) / queue_pairs_each;
+        let max_connections = device.max_qp.saturating_sub(self.threads + 1) / qps_per_connection;
         at_most(
             "--connections",
             self.connections,
             max_connections,
-            format!("which has {} QPs", device.max_qp),
+            format!("it has {} QPs", device.max_qp),
         )?;
         let queues = format!(
-            "whose queues hold {} requests and whose CQs hold {} completions{}",
+            "its queues hold {} WRs and its CQs hold {} CQEs{}",
             if self.uses_shared_queues() {
                 device.max_srq_wr
             } else {
@@ -336,15 +348,18 @@ impl Plan {
             "--inline",
             self.inline,
             device.max_inline,
-            format!("which inlines {} bytes", device.max_inline),
+            "it cannot send more bytes inline".to_owned(),
         )?;
         at_most(
             "--tags",
             self.tags.unwrap_or(0),
             device.max_tags,
-            format!("which has {} tags", device.max_tags),
+            "its tag list holds no more".to_owned(),
         )?;
-        let vectors = format!("which has {} completion vectors", device.comp_vectors);
+        let vectors = format!(
+            "it has {} completion vectors, numbered from 0",
+            device.comp_vectors
+        );
         at_most(
             "--comp-vector",
             self.comp_vector.unwrap_or(0),
@@ -356,7 +371,7 @@ impl Plan {
             "outstanding reads",
             reads,
             device.max_outstanding_reads.into(),
-            "its limit for a QP".to_owned(),
+            "that is the most for one QP".to_owned(),
         )
     }
 
@@ -376,17 +391,20 @@ impl Plan {
     }
 
     pub(super) fn max_rx_depth(&self, device: &DeviceCaps) -> u32 {
-        let in_queue = match (self.srq, self.uses_shared_queues()) {
-            (true, _) => device.max_srq_wr / self.connections_per_thread(),
-            (false, true) => device.max_srq_wr,
-            (false, false) => device.max_qp_wr,
+        let in_queue = if self.srq {
+            device.max_srq_wr / self.connections_per_thread()
+        } else if self.uses_shared_queues() {
+            device.max_srq_wr
+        } else {
+            device.max_qp_wr
         };
         let in_cq =
             (device.max_cqe / self.connections_per_cq()).saturating_sub(self.tag_completions());
         in_queue.min(in_cq)
     }
 
-    /// What tag matching adds to a receive CQ: two completions for a tag, one for adding it, one to sync.
+    /// The CQEs that tag matching adds to a receive CQ: for each tag, two for its message and one
+    /// for adding it, and one more for a sync.
     pub fn tag_completions(&self) -> u32 {
         self.tags.map_or(0, |tags| 3 * tags + 1)
     }

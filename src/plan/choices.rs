@@ -77,7 +77,7 @@ choice! {
 }
 
 choice! {
-    /// A completion's own field. Its CSV column is `wc_` and the name, with underscores.
+    /// A field of a CQE. Its CSV column is `wc_` followed by the name, with underscores.
     WcField {
         Opcode = "opcode",
         Flags = "flags",

@@ -1,4 +1,5 @@
-//! What a device's port can do: all that a plan is fitted to. The server sends its own to the client.
+//! The capabilities of a device's port, to which a plan is fitted. The server sends its own to the
+//! client.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,10 +1,9 @@
-//! Fills in what the user left open, so that it fits the count and both devices.
+//! Chooses the settings that the user left unset, so that they fit the count and both devices.
 
-use super::Plan;
+use super::{DeviceCaps, Plan};
 use crate::error::Result;
-use crate::plan::DeviceCaps;
 
-/// A plan, and the limits in it that the user chose. The others shrink to fit.
+/// A plan, and the limits that the user set. Limits left unset are lowered to fit the devices.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
     pub plan: Plan,
@@ -14,11 +13,13 @@ pub struct Request {
     pub tags: Option<u32>,
 }
 
-/// Unless asked for more, the buffers that `--verify` gives every message in flight stay within this.
-const VERIFIED_BYTES: u64 = 256 << 20;
+/// `--verify` gives each message in flight its own buffer. The default depth keeps those buffers
+/// within this many bytes.
+const MAX_VERIFY_BYTES: u64 = 256 << 20;
 
 impl Request {
-    /// The plan for these devices. With none, it is what can be checked before connecting.
+    /// Fits the plan to `devices`. With no devices, it makes only the checks that are possible
+    /// before connecting.
     pub fn fit(&self, devices: &[&DeviceCaps]) -> Result<Plan> {
         let defaults = Plan::default();
         let mut plan = Plan {
@@ -29,7 +30,7 @@ impl Request {
             ..self.plan.clone()
         };
         plan.check_ranges()?;
-        let within = |wanted: u32, limit: &dyn Fn(&DeviceCaps) -> u32| {
+        let limited_by = |wanted: u32, limit: &dyn Fn(&DeviceCaps) -> u32| {
             devices
                 .iter()
                 .map(|device| limit(device))
@@ -43,7 +44,7 @@ impl Request {
             // Each unit of depth brings one send buffer and four receive buffers.
             let unit = 5 * u64::from(plan.size) * u64::from(plan.connections);
             let affordable = if plan.has_buffer_per_message() {
-                VERIFIED_BYTES / unit.max(1)
+                MAX_VERIFY_BYTES / unit.max(1)
             } else {
                 u64::MAX
             };
@@ -51,33 +52,39 @@ impl Request {
                 .depth
                 .min(messages)
                 .min(affordable.try_into().unwrap_or(u32::MAX));
-            plan.depth = within(wanted, &|device| plan.max_depth(device)).max(plan.min_depth());
+            plan.depth = limited_by(wanted, &|device| plan.max_depth(device)).max(plan.min_depth());
         }
         if plan.op.is_tagged() && self.tags.is_none() {
             let wanted = self.rx_depth.unwrap_or(4 * plan.depth).min(messages);
             let room = |device: &DeviceCaps| {
                 (device.max_cqe / plan.connections_per_cq()).saturating_sub(1) / 4
             };
-            plan.tags = Some(within(wanted, &|device| device.max_tags.min(room(device))));
+            plan.tags = Some(limited_by(wanted, &|device| {
+                device.max_tags.min(room(device))
+            }));
         }
         if self.rx_depth.is_none() {
-            // With no more credits than tags, a message is unexpected only when the user asks for that.
-            let tags = plan
-                .tags
-                .filter(|_| self.tags.is_none())
-                .unwrap_or(u32::MAX);
+            // By default there are no more credits than tags, so a message is unexpected only if
+            // the user sets --tags or --rx-depth to cause that.
+            let tags = match plan.tags {
+                Some(tags) if self.tags.is_none() => tags,
+                _ => u32::MAX,
+            };
             let wanted = (4 * plan.depth).min(messages).min(tags);
             plan.rx_depth =
-                within(wanted, &|device| plan.max_rx_depth(device)).max(plan.min_rx_depth());
+                limited_by(wanted, &|device| plan.max_rx_depth(device)).max(plan.min_rx_depth());
         }
         if self.inline.is_none() {
-            plan.inline = within(plan.inline, &|device| device.max_inline);
+            plan.inline = limited_by(plan.inline, &|device| device.max_inline);
         }
-        plan.outstanding_reads = (plan.op.fetches() && !devices.is_empty()).then(|| {
-            within(u8::MAX.into(), &|device| {
-                device.max_outstanding_reads.into()
-            }) as u8
-        });
+        plan.outstanding_reads = if plan.op.fetches() {
+            devices
+                .iter()
+                .map(|device| device.max_outstanding_reads)
+                .min()
+        } else {
+            None
+        };
         plan.check()?;
         Ok(plan)
     }
@@ -87,8 +94,7 @@ impl Request {
 mod tests {
     use super::*;
     use crate::error::ErrorKind;
-    use crate::plan::Op;
-    use crate::plan::{Pattern, Transport};
+    use crate::plan::{Op, Pattern, Transport};
 
     /// Soft-RoCE's limits.
     fn device() -> DeviceCaps {

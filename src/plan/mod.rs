@@ -173,7 +173,8 @@ impl Plan {
         !self.op.is_one_sided() || self.announces_writes()
     }
 
-    /// Whether senders wait for credits. In ping-pong the last message proves that a receive is ready.
+    /// Whether senders wait for credits. Ping-pong needs none, because each message shows that its
+    /// sender has a receive posted.
     pub fn uses_credits(&self) -> bool {
         self.consumes_receives() && self.pattern != Pattern::Pingpong
     }
@@ -187,24 +188,24 @@ impl Plan {
         self.op.properties().has_immediate || self.transport.can_lose()
     }
 
-    /// Whether a queue pair carries messages one way only, so that each sending end dials its own.
+    /// Whether a QP carries messages one way only, so that each sending end dials its own.
     pub fn has_unidirectional_qps(&self) -> bool {
         !self.transport.properties().is_bidirectional || self.op.is_tagged()
     }
 
     /// The bytes that a message has on the wire.
     pub fn wire_size(&self) -> u32 {
-        self.size
-            + if self.op.is_tagged() {
-                TAG_HEADER_BYTES
-            } else {
-                0
-            }
+        if self.op.is_tagged() {
+            self.size + TAG_HEADER_BYTES
+        } else {
+            self.size
+        }
     }
 
-    /// The slots that a send queue needs.
+    /// The number of WRs that a send queue must hold.
     pub fn send_queue_size(&self) -> u32 {
-        // Announcements are unsignalled, so their slots are freed only with the next writes'.
+        // The empty send after each write is unsignalled, so its slot is freed only when a later
+        // write completes.
         if self.announces_writes() {
             2 * self.depth + self.post_list
         } else {

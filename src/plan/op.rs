@@ -1,4 +1,4 @@
-//! The operations, and all that differs between them.
+//! The operations and their properties.
 
 use crate::choice::choice;
 
@@ -29,12 +29,13 @@ pub enum Verb {
     CmpSwap,
 }
 
-/// The rest of the program asks for these properties, and does not compare an operation with a variant.
+/// What differs between operations. Other modules test these properties instead of comparing an
+/// operation with a variant.
 #[derive(Clone, Copy, Debug)]
 pub struct OpProperties {
     pub verb: Verb,
     pub has_immediate: bool,
-    /// It starts with a tag-matching header, and lands in a tag-matching SRQ.
+    /// Whether a message starts with a tag-matching header and is received on a tag-matching SRQ.
     pub is_tagged: bool,
     /// Whether the target gets a CQE, for which it must have posted a receive.
     pub completes_at_target: bool,

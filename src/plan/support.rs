@@ -119,9 +119,9 @@ mod tests {
 
     fn without(entries: &[&str]) -> PlanSupport {
         let mut support = PlanSupport::of_this_release();
-        entries
-            .iter()
-            .for_each(|&entry| assert!(support.0.remove(entry), "{entry}"));
+        for &entry in entries {
+            assert!(support.0.remove(entry), "{entry}");
+        }
         support
     }
 

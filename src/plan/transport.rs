@@ -1,4 +1,4 @@
-//! The transports, and all that differs between them.
+//! The transports and their properties.
 
 use crate::choice::choice;
 
@@ -13,7 +13,8 @@ choice! {
     }
 }
 
-/// The rest of the program asks for these properties, and does not compare a transport with a variant.
+/// What differs between transports. Other modules test these properties instead of comparing a
+/// transport with a variant.
 #[derive(Clone, Copy, Debug)]
 pub struct TransportProperties {
     /// Every message arrives once and in order, or the QP fails. Otherwise each carries its number as immediate data.

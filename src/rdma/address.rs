@@ -13,14 +13,11 @@ use crate::error::{Error, Result};
 use crate::units::format_duration;
 
 pub(super) fn to_std(address: &SockaddrStorage) -> Option<SocketAddr> {
-    let v4 = address
-        .as_sockaddr_in()
-        .map(|&v4| SocketAddr::V4(v4.into()));
-    v4.or_else(|| {
-        address
-            .as_sockaddr_in6()
-            .map(|&v6| SocketAddr::V6(v6.into()))
-    })
+    if let Some(&v4) = address.as_sockaddr_in() {
+        return Some(SocketAddr::V4(v4.into()));
+    }
+    let &v6 = address.as_sockaddr_in6()?;
+    Some(SocketAddr::V6(v6.into()))
 }
 
 /// Gives a link-local address the scope of the interface that has `local`. Requests arrive without one.
@@ -40,7 +37,8 @@ pub(super) fn scoped_like(mut address: SocketAddr, local: SocketAddr) -> SocketA
     address
 }
 
-/// The address in full-sized storage, which is how much some library calls copy.
+/// Converts an address to a full `sockaddr_storage`, because some librdmacm calls copy that many
+/// bytes.
 pub(super) fn to_c(address: SocketAddr) -> (libc::sockaddr_storage, libc::socklen_t) {
     let address = SockaddrStorage::from(address);
     // SAFETY: zero is a valid `sockaddr_storage`, which is large enough for any address.
@@ -70,7 +68,7 @@ pub fn lookup_host(host: &str, port: u16, timeout: Duration) -> Result<Vec<Socke
         }
         return Ok(vec![SocketAddr::new(address, port)]);
     }
-    // getaddrinfo has no deadline of its own, so it is left behind if it takes too long.
+    // getaddrinfo has no timeout, so it runs on a thread that is abandoned if it takes too long.
     let (answer, answered) = mpsc::channel();
     std::thread::Builder::new()
         .spawn(move || answer.send((name.as_str(), port).to_socket_addrs()))
@@ -95,9 +93,10 @@ impl FromStr for DeviceName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, port) = text
-            .split_once(':')
-            .map_or((text, None), |(name, port)| (name, Some(port.parse())));
+        let (name, port) = match text.split_once(':') {
+            Some((name, port)) => (name, Some(port.parse())),
+            None => (text, None),
+        };
         match port.transpose() {
             Ok(port) if !name.is_empty() => Ok(Self {
                 name: name.to_owned(),
@@ -120,7 +119,7 @@ pub struct LocalAddress {
 }
 
 impl LocalAddress {
-    /// All of them, the most useful first: active ports, then IPv4, then global IPv6.
+    /// Lists every such address, the most useful first: active ports, then IPv4, then global IPv6.
     pub fn all() -> Result<Vec<Self>> {
         let channel = EventChannel::new()?;
         let interfaces = nix::ifaddrs::getifaddrs()
@@ -135,7 +134,8 @@ impl LocalAddress {
             if id.bind(address).is_err() || id.context().is_null() {
                 continue;
             }
-            let (device, port) = (Device::of(&id)?, id.port());
+            let device = Device::of(&id)?;
+            let port = id.port();
             let active = device.port(port)?.is_active();
             found.push(Self {
                 address,
@@ -155,7 +155,8 @@ impl LocalAddress {
         Ok(found)
     }
 
-    /// Those of one device, or of all. It is an error to have none on an active port.
+    /// Lists the addresses on the active ports of one device, or of all devices. Fails if there are
+    /// none.
     pub fn usable(wanted: Option<&DeviceName>) -> Result<Vec<Self>> {
         let matches = |local: &Self| {
             wanted.is_none_or(|wanted| {

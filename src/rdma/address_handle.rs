@@ -16,7 +16,7 @@ pub struct AddressHandle {
     pd: Arc<Pd>,
 }
 
-// SAFETY: a handle never changes.
+// SAFETY: an AH never changes after it is created.
 unsafe impl Send for AddressHandle {}
 // SAFETY: as above.
 unsafe impl Sync for AddressHandle {}
@@ -24,7 +24,7 @@ unsafe impl Sync for AddressHandle {}
 impl AddressHandle {
     pub fn new(pd: &Arc<Pd>, peer: &DatagramPeer) -> Result<Self> {
         let mut path = peer.path;
-        // SAFETY: the domain is alive, and the path is copied.
+        // SAFETY: the PD is alive, and the call copies the attributes.
         let raw = created(
             unsafe { (pd.device().verbs.ibv_create_ah)(pd.raw(), &mut path) },
             "create an address handle",
@@ -37,18 +37,19 @@ impl AddressHandle {
         })
     }
 
-    /// Back to queue pair `qp_num` on the host that sent a datagram, whose routing header starts `buffer`.
-    /// The key is `qp`'s own.
+    /// Addresses QP `qp_num` on the host that sent the datagram `received`, whose GRH is at the
+    /// start of `buffer`. The Q_Key is that of `qp`.
     pub fn for_reply(
         qp: &Qp,
         received: &Completion,
         buffer: &MemoryRegion,
         qp_num: u32,
     ) -> Result<Self> {
-        let (verbs, mut wc) = (qp.pd.device().verbs, *received.raw());
-        let header = buffer.span(0, size_of::<sys::ibv_grh>()).cast();
+        let verbs = qp.pd.device().verbs;
+        let mut wc = *received.raw();
+        let header = buffer.pointer_to(0, size_of::<sys::ibv_grh>()).cast();
         let attributes = qp.query(sys::IBV_QP_QKEY | sys::IBV_QP_PORT)?;
-        // SAFETY: the queue pair's domain is alive, and the header lies in the page-aligned buffer.
+        // SAFETY: the QP's PD is alive, and the GRH lies at the start of the page-aligned MR.
         let raw = unsafe {
             (verbs.ibv_create_ah_from_wc)(qp.pd.raw(), &mut wc, header, attributes.port_num)
         };
@@ -67,7 +68,7 @@ impl AddressHandle {
 
 impl Drop for AddressHandle {
     fn drop(&mut self) {
-        // SAFETY: every WR chain that points to it holds it, so none is left.
+        // SAFETY: every WR chain that points to this AH holds an `Arc` of it, so none is left.
         unsafe { (self.pd.device().verbs.ibv_destroy_ah)(self.raw()) };
     }
 }

@@ -13,12 +13,11 @@ use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use super::address::{no_rdma_address, scoped_like, to_c, to_std};
 use super::failure::{errno_result, rdma_failure};
 use super::quirks::limit_blocking_connect;
-use super::{CmEvent, CmEventKind, Device, EventChannel};
-use super::{Qp, QpType};
+use super::{CmEvent, CmEventKind, Device, EventChannel, Qp, QpType};
 use crate::error::{Error, Result};
 use crate::sys::{self, Functions};
 
-fn attempt(status: c_int, action: &str) -> Result<()> {
+fn check_status(status: c_int, action: &str) -> Result<()> {
     errno_result(status).map_err(|error| rdma_failure(action, &error))
 }
 
@@ -42,7 +41,7 @@ impl From<QpType> for PortSpace {
     }
 }
 
-/// Names an id in events.
+/// Identifies the id that an event is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct IdKey(pub(super) usize);
 
@@ -51,7 +50,7 @@ pub struct ConnectParams<'a> {
     pub private_data: &'a [u8],
     /// The reads and atomics that each end may have outstanding.
     pub outstanding_reads: u8,
-    /// For an id without a queue pair of its own.
+    /// The QP number to send, for an id that has no QP of its own.
     pub qp_num: u32,
 }
 
@@ -118,7 +117,7 @@ impl CmId {
         access(self.raw())
     }
 
-    /// An id with no address yet. Its QP will be UD in the UDP and IPoIB port spaces, and otherwise RC.
+    /// Creates an unbound id. Its QP will be UD in the UDP and IPoIB port spaces, and otherwise RC.
     pub fn new(channel: &Arc<EventChannel>, port_space: PortSpace) -> Result<Self> {
         let space = port_space as u32;
         let mut raw = ptr::null_mut();
@@ -126,13 +125,14 @@ impl CmId {
         unsafe {
             let status =
                 (channel.cm.rdma_create_id)(channel.raw.as_ptr(), &mut raw, ptr::null_mut(), space);
-            attempt(status, "create an rdma_cm id")?;
+            check_status(status, "create an rdma_cm id")?;
             Ok(Self::adopt(raw, channel))
         }
     }
 
-    /// An XRC id: a sender with its route to `destination` resolved, or else a bound listener.
-    /// Only `rdma_create_ep` makes these. It blocks, for at most two resolutions of 2 s.
+    /// Creates an XRC id: a sender with its route to `destination` resolved, or without one a bound
+    /// listener. Only `rdma_create_ep` can create these. It blocks for at most two resolutions of 2
+    /// s each.
     pub fn xrc(
         channel: &Arc<EventChannel>,
         source: SocketAddr,
@@ -140,7 +140,7 @@ impl CmId {
     ) -> Result<Self> {
         let (mut from, from_length) = to_c(source);
         let mut to = destination.map(to_c);
-        let mut wanted = sys::rdma_addrinfo {
+        let mut hints = sys::rdma_addrinfo {
             ai_flags: if to.is_some() {
                 0
             } else {
@@ -164,13 +164,9 @@ impl CmId {
         let mut raw = ptr::null_mut();
         // SAFETY: the addresses outlive the call. The new id is ours, and is on the channel once migrated.
         let id = unsafe {
-            let status = (channel.cm.rdma_create_ep)(
-                &mut raw,
-                &mut wanted,
-                ptr::null_mut(),
-                ptr::null_mut(),
-            );
-            attempt(status, "create an XRC endpoint")?;
+            let status =
+                (channel.cm.rdma_create_ep)(&mut raw, &mut hints, ptr::null_mut(), ptr::null_mut());
+            check_status(status, "create an XRC endpoint")?;
             Self::adopt(raw, channel)
         };
         id.migrate(channel)?;
@@ -185,7 +181,7 @@ impl CmId {
         IdKey(self.raw().addr())
     }
 
-    /// Null until the id has a device.
+    /// The id's verbs context, which is null until the id is bound to a device.
     pub(super) fn context(&self) -> *mut sys::ibv_context {
         // SAFETY: the id is alive.
         self.locked(|id| unsafe { (*id).verbs })
@@ -233,7 +229,7 @@ impl CmId {
         let ids = channel.lock_ids();
         // SAFETY: both are alive, and no event of this id is unacknowledged.
         let status = unsafe { (self.cm.rdma_migrate_id)(self.raw(), to.raw.as_ptr()) };
-        attempt(status, "migrate an rdma_cm id")?;
+        check_status(status, "migrate an rdma_cm id")?;
         drop(ids);
         *channel = to.clone();
         Ok(())
@@ -269,9 +265,10 @@ impl CmId {
     }
 
     fn set_option<T>(&self, name: u32, mut value: T, action: &str) -> Result<()> {
-        let (set, level) = (self.cm.rdma_set_option, sys::RDMA_OPTION_ID as c_int);
-        // SAFETY: the value is as long as the call is told.
-        attempt(
+        let set = self.cm.rdma_set_option;
+        let level = sys::RDMA_OPTION_ID as c_int;
+        // SAFETY: the id is alive, and the length passed is the size of `value`.
+        check_status(
             unsafe {
                 set(
                     self.raw(),
@@ -285,12 +282,12 @@ impl CmId {
         )
     }
 
-    /// Before resolving the route.
+    /// Call this before resolving the route.
     pub fn set_tos(&self, tos: u8) -> Result<()> {
         self.set_option(sys::RDMA_OPTION_ID_TOS, tos, "set the type of service")
     }
 
-    /// Before connecting or accepting.
+    /// Call this before connecting or accepting.
     pub fn set_ack_timeout(&self, exponent: u8) -> Result<()> {
         self.set_option(
             sys::RDMA_OPTION_ID_ACK_TIMEOUT,
@@ -299,20 +296,21 @@ impl CmId {
         )
     }
 
-    /// Before binding to `::`: leaves IPv4 to a listener of its own, whatever the host's default.
+    /// Leaves IPv4 requests to a separate listener, whatever the host's default. Call this before
+    /// binding to `::`.
     pub fn set_ipv6_only(&self) -> Result<()> {
         self.set_option::<c_int>(sys::RDMA_OPTION_ID_AFONLY, 1, "listen on IPv6 alone")
     }
 
-    /// An id on the device with this address, which does nothing but hear of its removal.
+    /// Binds an id to the device that has this address, only to receive its device-removal event.
     pub fn watching(channel: &Arc<EventChannel>, mut address: SocketAddr) -> Option<Self> {
         address.set_port(0);
-        Self::new(channel, PortSpace::Tcp)
-            .ok()
-            .filter(|watcher| watcher.bind(address).is_ok())
+        let watcher = Self::new(channel, PortSpace::Tcp).ok()?;
+        watcher.bind(address).ok()?;
+        Some(watcher)
     }
 
-    /// The same for all ids on one device.
+    /// A key that is the same for all ids on one device.
     pub fn device_key(&self) -> usize {
         self.context().addr()
     }
@@ -341,10 +339,14 @@ impl CmId {
                     .is_ok_and(|other| other.bind(any_port).is_ok())
             };
             match error.raw_os_error() {
-                Some(libc::EADDRNOTAVAIL | libc::ENODEV | libc::ENOENT) if !is_bindable() => not_rdma(),
+                Some(libc::EADDRNOTAVAIL | libc::ENODEV | libc::ENOENT) if !is_bindable() => {
+                    not_rdma()
+                }
                 Some(libc::EADDRINUSE | libc::EADDRNOTAVAIL) => {
-                    Error::failed(format!("port {} is in use", address.port()))
-                        .help("choose another with --port, or stop its owner: `rdma resource show cm_id` names it")
+                    Error::failed(format!("port {} is in use", address.port())).help(
+                        "choose another with --port, or stop its owner: \
+                         `rdma resource show cm_id` names it",
+                    )
                 }
                 Some(libc::EACCES) => rdma_failure(format_args!("listen on {address}"), &error)
                     .help("ports below 1024 are for root: choose another with --port"),
@@ -376,7 +378,8 @@ impl CmId {
         to: SocketAddr,
         timeout: Duration,
     ) -> io::Result<()> {
-        let (mut from, (mut to, _)) = (from.map(to_c), to_c(to));
+        let mut from = from.map(to_c);
+        let (mut to, _) = to_c(to);
         let from = from
             .as_mut()
             .map_or(ptr::null_mut(), |(from, _)| (&raw mut *from).cast());
@@ -429,7 +432,7 @@ impl CmId {
 
     pub fn accept(&self, params: ConnectParams) -> Result<()> {
         self.locked(|id| {
-            attempt(
+            check_status(
                 // SAFETY: the private data outlives the call, which copies it.
                 unsafe { (self.cm.rdma_accept)(id, &mut params.to_c()) },
                 "accept a connection",
@@ -459,7 +462,8 @@ impl CmId {
 
 impl Drop for CmId {
     fn drop(&mut self) {
-        // SAFETY: its queue pair holds it, so that is gone, and its events were acknowledged when read.
+        // SAFETY: a QP holds an `Arc` of its id, so the QP is already destroyed. Events are
+        // acknowledged when they are read.
         unsafe { (self.cm.rdma_destroy_id)(self.raw()) };
     }
 }

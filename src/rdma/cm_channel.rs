@@ -18,7 +18,7 @@ pub(super) fn set_nonblocking(channel: impl AsFd) -> Result<()> {
         .map_err(|errno| rdma_failure("make a channel non-blocking", &errno.into()))
 }
 
-/// Never blocks: wait on its descriptor instead, with a deadline.
+/// A non-blocking event channel. To wait for an event, poll its descriptor with a timeout.
 pub struct EventChannel {
     pub(super) cm: &'static Functions,
     pub(super) raw: NonNull<sys::rdma_event_channel>,
@@ -101,7 +101,7 @@ impl AsFd for EventChannel {
 
 impl Drop for EventChannel {
     fn drop(&mut self) {
-        // SAFETY: every id on the channel holds it, so none is left.
+        // SAFETY: every id on the channel holds an `Arc` of it, so none is left.
         unsafe { (self.cm.rdma_destroy_event_channel)(self.raw.as_ptr()) }
     }
 }

@@ -5,6 +5,15 @@ use std::sync::Arc;
 use super::{CmId, EventChannel, IdKey};
 use crate::sys;
 
+// The InfiniBand CM's REJ reasons, which are the status of a `Rejected` event.
+const REJ_TIMEOUT: i32 = 4;
+const REJ_INVALID_SERVICE_ID: i32 = 8;
+const REJ_STALE_CONN: i32 = 10;
+const REJ_CONSUMER_DEFINED: i32 = 28;
+// The statuses of a SIDR reply, which are the status of an `Unreachable` event on UD.
+const SIDR_UNSUPPORTED: i32 = 1;
+const SIDR_REJECT: i32 = 2;
+
 /// Where to send datagrams.
 #[derive(Clone, Copy)]
 pub struct DatagramPeer {
@@ -20,24 +29,25 @@ pub enum CmEventKind {
     RouteError,
     /// A new id on the listener's channel. Dropping it rejects the request.
     ConnectRequest(CmId),
-    /// On UD, with the answer to the lookup.
+    /// On UD this carries the peer's address, from the SIDR reply.
     Established(Option<DatagramPeer>),
     ConnectError,
     Unreachable,
     Rejected,
     Disconnected,
     DeviceRemoved,
-    /// The end of the time-wait state, a changed address and the like, which need no answer.
+    /// An event that needs no response, such as the end of the time-wait state or an address
+    /// change.
     Other,
 }
 
 pub struct CmEvent {
-    /// For a request, the listener.
+    /// The id that the event is for. For a connection request it is the listener.
     pub id: IdKey,
     pub kind: CmEventKind,
     /// A negative errno, or the transport's own reason for a rejection.
     pub status: i32,
-    /// InfiniBand and RoCE pad it with zeros.
+    /// The peer's private data, which InfiniBand and RoCE pad with zeros.
     pub private_data: Vec<u8>,
 }
 
@@ -48,7 +58,8 @@ impl CmEvent {
         // SAFETY: an unacknowledged event keeps its id and its private data. Both forms of `param`
         // start with the private data, and the datagram form is filled for UD ids.
         unsafe {
-            let (data, ud) = (event.param.conn, event.param.ud);
+            let data = event.param.conn;
+            let ud = event.param.ud;
             let is_request = event.event == sys::RDMA_CM_EVENT_CONNECT_REQUEST;
             let kind = match event.event {
                 sys::RDMA_CM_EVENT_ADDR_RESOLVED => CmEventKind::AddressResolved,
@@ -72,22 +83,18 @@ impl CmEvent {
                 sys::RDMA_CM_EVENT_DEVICE_REMOVAL => CmEventKind::DeviceRemoved,
                 _ => CmEventKind::Other,
             };
-            let private_data = match data.private_data.is_null() {
-                true => Vec::new(),
-                false => std::slice::from_raw_parts(
-                    data.private_data.cast(),
-                    data.private_data_len.into(),
-                )
-                .to_vec(),
+            let private_data = if data.private_data.is_null() {
+                Vec::new()
+            } else {
+                let length = data.private_data_len.into();
+                std::slice::from_raw_parts(data.private_data.cast(), length).to_vec()
             };
-            let id = IdKey(
-                if is_request {
-                    event.listen_id
-                } else {
-                    event.id
-                }
-                .addr(),
-            );
+            let raw_id = if is_request {
+                event.listen_id
+            } else {
+                event.id
+            };
+            let id = IdKey(raw_id.addr());
             Self {
                 id,
                 kind,
@@ -99,24 +106,28 @@ impl CmEvent {
 
     /// Whether this rejection came from the other host's kernel, because nothing listens on the port.
     pub fn means_no_listener(&self) -> bool {
-        const INVALID_SERVICE_ID: i32 = 8;
         matches!(self.kind, CmEventKind::Rejected)
-            && (self.status == INVALID_SERVICE_ID
+            && (self.status == REJ_INVALID_SERVICE_ID
                 || (self.status == -libc::ECONNREFUSED && self.private_data.is_empty()))
+    }
+
+    /// Whether this is the reply to a UD lookup of a port on which nothing listens.
+    pub fn means_no_ud_listener(&self) -> bool {
+        matches!(self.kind, CmEventKind::Unreachable) && self.status == SIDR_UNSUPPORTED
     }
 
     /// The status in words.
     pub fn cause(&self) -> String {
         match (self.status, &self.kind) {
             (status, _) if status < 0 => std::io::Error::from_raw_os_error(-status).to_string(),
-            (4, CmEventKind::Rejected) => "timed out".to_owned(),
-            (8, CmEventKind::Rejected) | (1, CmEventKind::Unreachable) => {
-                "nobody is listening".to_owned()
+            (REJ_TIMEOUT, CmEventKind::Rejected) => "timed out".to_owned(),
+            (REJ_INVALID_SERVICE_ID, CmEventKind::Rejected)
+            | (SIDR_UNSUPPORTED, CmEventKind::Unreachable) => "nobody is listening".to_owned(),
+            (REJ_STALE_CONN, CmEventKind::Rejected) => {
+                "the other end still has a stale connection to this QP".to_owned()
             }
-            (10, CmEventKind::Rejected) => "a stale connection is in the way".to_owned(),
-            (28, CmEventKind::Rejected) | (2, CmEventKind::Unreachable) => {
-                "rejected by the other end".to_owned()
-            }
+            (REJ_CONSUMER_DEFINED, CmEventKind::Rejected)
+            | (SIDR_REJECT, CmEventKind::Unreachable) => "rejected by the other end".to_owned(),
             (status, _) => format!("rdma_cm status {status}"),
         }
     }

@@ -43,8 +43,8 @@ impl CqeFields {
     }
 }
 
-/// Only the id, status, vendor error and QP number mean anything in a failed one, and only the
-/// fields that the CQ was told to read in any.
+/// A CQE. Only the fields that the CQ was told to read are valid, and in a failed CQE only the
+/// `wr_id`, status, vendor error and QP number.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub struct Completion(pub(super) sys::ibv_wc);
@@ -74,7 +74,7 @@ impl Completion {
         self.0.byte_len
     }
 
-    /// In host order, if the message had one. Needs [`CqeFields::FLAGS`] too.
+    /// The immediate data in host order, if the message had any. Needs [`CqeFields::FLAGS`] too.
     pub fn immediate(&self) -> Option<u32> {
         // SAFETY: both members of the union are plain 32-bit numbers.
         (self.0.wc_flags & sys::IBV_WC_WITH_IMM != 0)
@@ -86,14 +86,14 @@ impl Completion {
         self.0.wc_flags & sys::IBV_WC_TM_DATA_VALID != 0
     }
 
-    /// The fields that need no interpreting.
+    /// The `ibv_wc`, for fields that need no conversion.
     #[inline]
     pub fn raw(&self) -> &sys::ibv_wc {
         &self.0
     }
 }
 
-/// What only extended CQs have.
+/// The CQE fields that only extended CQs have.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CqeExtras {
     pub ticks: u64,
@@ -113,7 +113,7 @@ pub struct Completions {
 }
 
 impl Completions {
-    /// A poll that no device made.
+    /// Builds a poll's result for tests.
     #[cfg(test)]
     pub fn made_up(completions: &[(sys::ibv_wc, CqeExtras)]) -> Self {
         Self {
@@ -124,7 +124,7 @@ impl Completions {
         }
     }
 
-    /// Room for polls of up to `batch`.
+    /// Allocates room for `batch` CQEs.
     pub fn with_room(batch: usize) -> Self {
         assert!(batch > 0);
         Self {
@@ -145,15 +145,16 @@ impl Completions {
         self.len
     }
 
-    /// Says and remembers whether all succeeded, have consecutive ids and, if given, this length. Most polls do, and
-    /// then need no closer look.
+    /// Checks whether all CQEs succeeded, have consecutive `wr_id`s and, if `length` is given, have
+    /// that length, and remembers the answer. Most polls pass, and their CQEs then need no
+    /// individual handling.
     #[inline(always)]
     pub fn check_for_one_run(&mut self, length: Option<u32>) -> bool {
         self.is_one_run = are_consecutive(self.entries(), length);
         self.is_one_run
     }
 
-    /// False unless that was checked since they last changed.
+    /// The result of [`Completions::check_for_one_run`], or false if the CQEs have changed since.
     #[inline]
     pub fn is_one_run(&self) -> bool {
         self.is_one_run
@@ -169,20 +170,23 @@ impl Completions {
         &self.extras[..self.len]
     }
 
-    /// Keeps, in order, those for which `keep` says so. It may change them.
+    /// Keeps, in order, the CQEs for which `keep` returns true. `keep` may modify them.
     #[inline]
     pub fn retain(&mut self, mut keep: impl FnMut(&mut Completion, &mut CqeExtras) -> bool) {
-        let (entries, extras) = (&mut self.entries[..self.len], &mut self.extras[..self.len]);
+        let entries = &mut self.entries[..self.len];
+        let extras = &mut self.extras[..self.len];
         let mut kept = 0;
-        for at in 0..entries.len() {
-            if keep(&mut entries[at], &mut extras[at]) {
-                if kept != at {
-                    (entries[kept], extras[kept]) = (entries[at], extras[at]);
+        for index in 0..entries.len() {
+            if keep(&mut entries[index], &mut extras[index]) {
+                if kept != index {
+                    entries[kept] = entries[index];
+                    extras[kept] = extras[index];
                 }
                 kept += 1;
             }
         }
-        (self.len, self.is_one_run) = (kept, false);
+        self.len = kept;
+        self.is_one_run = false;
     }
 }
 
@@ -198,7 +202,7 @@ fn are_consecutive(completions: &[Completion], length: Option<u32>) -> bool {
             && completion.succeeded()
             && length.is_none_or(|length| completion.byte_len() == length)
     };
-    // Four at a time while there are that many, which spares most of the loop's own instructions.
+    // The loop is unrolled by four, which removes most of its overhead.
     let (fours, rest) = completions.as_chunks();
     for [first, second, third, fourth] in fours {
         if !(follows(first) && follows(second) && follows(third) && follows(fourth)) {

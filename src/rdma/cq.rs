@@ -15,7 +15,10 @@ use crate::error::Result;
 use crate::sys;
 use crate::sys::inline::extended_op;
 
-/// Never blocks: wait on its descriptor instead, with a deadline.
+/// The number of completion events that are acknowledged in one call.
+const EVENTS_PER_ACK: u32 = 64;
+
+/// A non-blocking completion channel. To wait for an event, poll its descriptor with a timeout.
 pub struct CompChannel {
     raw: NonNull<sys::ibv_comp_channel>,
     device: Arc<Device>,
@@ -38,9 +41,11 @@ impl CompChannel {
         Ok(Arc::new(channel))
     }
 
-    /// The label of a CQ that has fired. That CQ must be told with [`Cq::fired`], or dropping it hangs.
+    /// Reads one event, and returns the label of its CQ. Call [`Cq::fired`] on that CQ, or
+    /// destroying it hangs on the unacknowledged event.
     pub fn next_fired(&self) -> Result<Option<usize>> {
-        let (mut cq, mut label) = (ptr::null_mut(), ptr::null_mut());
+        let mut cq = ptr::null_mut();
+        let mut label = ptr::null_mut();
         // SAFETY: the channel is open.
         match errno_result(unsafe {
             (self.device.verbs.ibv_get_cq_event)(self.raw.as_ptr(), &mut cq, &mut label)
@@ -68,7 +73,7 @@ impl AsFd for CompChannel {
 
 impl Drop for CompChannel {
     fn drop(&mut self) {
-        // SAFETY: its CQs hold it, so none is left.
+        // SAFETY: every CQ on the channel holds an `Arc` of it, so none is left.
         unsafe { (self.device.verbs.ibv_destroy_comp_channel)(self.raw.as_ptr()) };
     }
 }
@@ -120,9 +125,11 @@ impl CqFormat {
 #[derive(Clone, Copy)]
 pub struct CqSettings<'a> {
     pub format: CqFormat,
-    /// The fields to copy from each completion, among the format's. Each costs a call.
+    /// The fields to copy from each CQE, which must be among the format's. Each costs a call to the
+    /// provider.
     pub read: CqeFields,
-    /// Room for every request that can be outstanding, since flushed ones complete too.
+    /// The number of CQEs. It must cover every WR that can be outstanding, since flushed WRs
+    /// produce CQEs even if unsignalled.
     pub size: u32,
     pub channel: Option<&'a Arc<CompChannel>>,
     /// What the channel reports when this CQ fires.
@@ -143,7 +150,7 @@ impl CqSettings<'_> {
     }
 }
 
-/// The queue itself, which queue pairs keep alive.
+/// The `ibv_cq`, which is shared with the QPs and SRQs that must keep it alive.
 pub(super) struct CqHandle {
     raw: NonNull<sys::ibv_cq>,
     device: Arc<Device>,
@@ -158,7 +165,8 @@ unsafe impl Send for CqHandle {}
 unsafe impl Sync for CqHandle {}
 
 impl CqHandle {
-    /// To be held while a QP or an SRQ of this CQ is destroyed, since a single-threaded CQ has no lock of its own.
+    /// Hold this lock while destroying a QP or an SRQ of this CQ, since a single-threaded CQ has no
+    /// lock of its own.
     pub(super) fn lock_for_cleaning(&self) -> MutexGuard<'_, ()> {
         self.cleaning.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -170,7 +178,8 @@ impl CqHandle {
 
 impl Drop for CqHandle {
     fn drop(&mut self) {
-        // SAFETY: its queue pairs hold it, so none is left, and `Cq` has acknowledged its events.
+        // SAFETY: its QPs and SRQs hold an `Arc` of it, so none is left, and `Cq` has acknowledged
+        // its events.
         unsafe { (self.device.verbs.ibv_destroy_cq)(self.raw()) };
     }
 }
@@ -185,7 +194,7 @@ enum PollMethod {
     OneByOne,
 }
 
-/// The right to poll a queue.
+/// A CQ. Only the owner of this value can poll it.
 pub struct Cq {
     raw: NonNull<sys::ibv_cq>,
     polling: PollMethod,
@@ -193,7 +202,7 @@ pub struct Cq {
     armed: bool,
     unacknowledged: u32,
     busy_polls: u64,
-    /// On a single-threaded CQ, its QPs and SRQs.
+    /// The QPs and SRQs of a single-threaded CQ: see [`Cq::keep_alive_while_polling`].
     users: Option<RefCell<Vec<Arc<dyn Send + Sync>>>>,
     handle: Arc<CqHandle>,
 }
@@ -209,14 +218,12 @@ impl Cq {
             vector,
             ..
         } = *settings;
-        let (context, label) = (
-            device.context(),
-            ptr::without_provenance_mut(settings.label),
-        );
+        let context = device.context();
+        let label = ptr::without_provenance_mut(settings.label);
         let channel = settings
             .channel
             .map_or(ptr::null_mut(), |channel| channel.raw.as_ptr());
-        let mut wanted = sys::ibv_cq_init_attr_ex {
+        let mut attributes = sys::ibv_cq_init_attr_ex {
             cqe: size.max(1),
             cq_context: label,
             channel,
@@ -232,19 +239,18 @@ impl Cq {
         };
         // SAFETY: the context and the channel are open. An extended CQ starts with a plain one.
         let raw = unsafe {
-            match format.extended {
-                true => extended_op!(context, create_cq_ex).ok_or_else(|| lacks("extended CQs"))?(
+            if format.extended {
+                let create =
+                    extended_op!(context, create_cq_ex).ok_or_else(|| lacks("extended CQs"))?;
+                create(context, &mut attributes).cast()
+            } else {
+                (device.verbs.ibv_create_cq)(
                     context,
-                    &mut wanted,
-                )
-                .cast(),
-                false => (device.verbs.ibv_create_cq)(
-                    context,
-                    wanted.cqe as c_int,
+                    attributes.cqe as c_int,
                     label,
                     channel,
                     vector as c_int,
-                ),
+                )
             }
         };
         let raw = created(raw, format_args!("create a CQ of {size} entries"))?;
@@ -258,16 +264,18 @@ impl Cq {
         if format.extended && !has_readers(unsafe { raw.cast().as_ref() }, format.fields) {
             return Err(lacks("reader for a completion field that it accepts"));
         }
-        let polling = match format.extended {
-            false => PollMethod::Plain(
-                device
-                    .ops()
-                    .poll_cq
-                    .ok_or_else(|| lacks("way to poll a CQ"))?,
-            ),
-            true if device.may_be_rxe() => PollMethod::OneByOne,
-            true => PollMethod::Batches,
+        let polling = if !format.extended {
+            let poll_cq = device
+                .ops()
+                .poll_cq
+                .ok_or_else(|| lacks("poll_cq operation"))?;
+            PollMethod::Plain(poll_cq)
+        } else if device.may_be_rxe() {
+            PollMethod::OneByOne
+        } else {
+            PollMethod::Batches
         };
+        let is_single_threaded = format.creation_flags & CqFlag::SingleThreaded as u32 != 0;
         assert!(
             format.fields.contains(settings.read),
             "only requested fields have readers"
@@ -279,8 +287,7 @@ impl Cq {
             armed: false,
             unacknowledged: 0,
             busy_polls: 0,
-            users: (format.creation_flags & CqFlag::SingleThreaded as u32 != 0)
-                .then(RefCell::default),
+            users: is_single_threaded.then(RefCell::default),
             handle,
         })
     }
@@ -289,8 +296,8 @@ impl Cq {
         &self.handle
     }
 
-    /// Destroying a QP or an SRQ removes its CQEs. On a single-threaded CQ that would race with a poll, so it must wait
-    /// until this `Cq` is dropped.
+    /// Keeps a QP or an SRQ of a single-threaded CQ alive until this `Cq` is dropped. Destroying
+    /// one removes its CQEs, which would race with a poll.
     pub(super) fn keep_alive_while_polling(&self, user: Arc<dyn Send + Sync>) {
         if let Some(users) = &self.users {
             users.borrow_mut().push(user);
@@ -300,12 +307,14 @@ impl Cq {
     /// Replaces `found` with what has completed, and returns how many CQEs that is.
     #[inline(always)]
     pub fn poll(&mut self, found: &mut Completions) -> Result<usize> {
-        (found.len, found.is_one_run) = (0, false);
+        found.len = 0;
+        found.is_one_run = false;
         let status = match self.polling {
             PollMethod::Plain(poll_cq) => {
-                let (room, first) = (found.entries.len() as c_int, found.entries.as_mut_ptr());
+                let capacity = found.entries.len() as c_int;
+                let first = found.entries.as_mut_ptr();
                 // SAFETY: `Completion` is an `ibv_wc`, and there is room for as many as are asked for.
-                let count = unsafe { poll_cq(self.raw.as_ptr(), room, first.cast()) };
+                let count = unsafe { poll_cq(self.raw.as_ptr(), capacity, first.cast()) };
                 found.len = count.max(0) as usize;
                 if count < 0 { libc::EIO } else { 0 }
             }
@@ -315,7 +324,7 @@ impl Cq {
         match status {
             0 | libc::ENOENT => {}
             libc::EBUSY => self.busy_polls += 1,
-            // What came before the failure is good. The next poll meets the failure again.
+            // The CQEs read before the error are valid, and the next poll returns the error again.
             _ if found.len > 0 => {}
             _ => returned(status, "poll a CQ")?,
         }
@@ -355,7 +364,8 @@ impl Cq {
         0
     }
 
-    /// Polls refused while the kernel updated the wall clock. On most mlx5 releases each loses a completion.
+    /// The number of polls that returned EBUSY while the kernel updated the wall clock. On most
+    /// mlx5 releases each loses a CQE.
     pub fn busy_polls(&self) -> u64 {
         self.busy_polls
     }
@@ -377,11 +387,12 @@ impl Cq {
         Ok(Arming::JustArmed)
     }
 
-    /// Takes note of an event read from the channel. Acknowledging takes a lock, so it is batched.
+    /// Records an event that was read from the channel. `ibv_ack_cq_events` takes a lock, so events
+    /// are acknowledged in batches.
     pub fn fired(&mut self) {
         self.armed = false;
         self.unacknowledged += 1;
-        if self.unacknowledged == 64 {
+        if self.unacknowledged == EVENTS_PER_ACK {
             self.acknowledge();
         }
     }

@@ -17,6 +17,12 @@ use crate::sys::{self, Functions};
 
 const RXE_VENDOR: u32 = 0xff_ffff;
 const SIW_VENDOR: u32 = 0x62_6d74;
+/// Each value of `active_width`, and its number of lanes.
+const LANES_BY_WIDTH: [(u8, u64); 5] = [(1, 1), (2, 4), (4, 8), (8, 12), (16, 2)];
+/// One lane's Mb/s for each bit of `active_speed`: SDR, DDR, QDR, FDR10, FDR, EDR, HDR and NDR.
+const LANE_MEGABITS: [u64; 8] = [
+    2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000,
+];
 
 /// Who closes the context.
 enum ContextOwner {
@@ -76,17 +82,13 @@ impl Device {
             owner,
             _in_use: ContextUse::new(context),
         };
-        let (context, attributes) = (context.as_ptr(), &mut device.attributes);
+        let context = context.as_ptr();
+        let attributes = &mut device.attributes;
         // SAFETY: the context is open, and both calls are told or know the size of what they fill.
         let status = unsafe {
-            match extended_op!(context, query_device_ex).map(|query| {
-                query(
-                    context,
-                    ptr::null(),
-                    attributes,
-                    size_of::<sys::ibv_device_attr_ex>(),
-                )
-            }) {
+            let size = size_of::<sys::ibv_device_attr_ex>();
+            let query_ex = extended_op!(context, query_device_ex);
+            match query_ex.map(|query| query(context, ptr::null(), attributes, size)) {
                 None | Some(libc::EOPNOTSUPP | libc::ENOSYS) => {
                     (device.verbs.ibv_query_device)(context, &mut attributes.orig_attr)
                 }
@@ -104,7 +106,8 @@ impl Device {
         unsafe { Self::new(context, ContextOwner::Cm { _id: id.clone() }) }
     }
 
-    /// Every device by name, each opened if it can be. It is an error to have none.
+    /// Tries to open every device, and returns each one's name and result. Fails if there are no
+    /// devices.
     pub fn open_all() -> Result<Vec<(String, Result<Arc<Self>>)>> {
         let verbs = sys::functions()?;
         let mut count = 0;
@@ -164,7 +167,8 @@ impl Device {
         self.description().transport_type == sys::IBV_TRANSPORT_IWARP
     }
 
-    /// Soft-RoCE, which older kernels give no vendor. Its name proves nothing: users choose it.
+    /// Whether this may be Soft-RoCE, whose vendor ID is 0 on older kernels. The device's name is
+    /// no guide, since users choose it.
     pub(super) fn may_be_rxe(&self) -> bool {
         matches!(self.attributes.orig_attr.vendor_id, 0 | RXE_VENDOR)
     }
@@ -181,7 +185,7 @@ impl Device {
 
     pub fn max_outstanding_reads(&self) -> u8 {
         let limits = &self.attributes.orig_attr;
-        // 255 would ask rdma_cm for each end's own maximum.
+        // To rdma_cm, 255 means "use each end's own maximum".
         limits
             .max_qp_rd_atom
             .min(limits.max_qp_init_rd_atom)
@@ -198,27 +202,26 @@ impl Device {
     }
 
     pub fn port(&self, port: u8) -> Result<PortInfo> {
-        let mut found = sys::ibv_port_attr::default();
+        let mut attributes = sys::ibv_port_attr::default();
         // SAFETY: the exported function fills the older, shorter struct that starts this zeroed one.
-        let status =
-            unsafe { (self.verbs.ibv_query_port)(self.context(), port, (&raw mut found).cast()) };
+        let status = unsafe {
+            (self.verbs.ibv_query_port)(self.context(), port, (&raw mut attributes).cast())
+        };
         returned(status, "query the port")?;
-        let lanes = [(1, 1), (2, 4), (4, 8), (8, 12), (16, 2)]
+        let lanes = LANES_BY_WIDTH
             .into_iter()
-            .find(|&(code, _)| code == found.active_width);
-        let lane_megabits = [
-            2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000,
-        ]
-        .get(found.active_speed.trailing_zeros() as usize)
-        .copied();
+            .find(|&(code, _)| code == attributes.active_width);
+        let lane_megabits = LANE_MEGABITS
+            .get(attributes.active_speed.trailing_zeros() as usize)
+            .copied();
         Ok(PortInfo {
-            state: match found.state {
+            state: match attributes.state {
                 sys::IBV_PORT_ACTIVE | sys::IBV_PORT_ACTIVE_DEFER => PortState::Active,
                 sys::IBV_PORT_INIT => PortState::Initialising,
                 sys::IBV_PORT_ARMED => PortState::Armed,
                 _ => PortState::Down,
             },
-            link: match u32::from(found.link_layer) {
+            link: match u32::from(attributes.link_layer) {
                 _ if self.is_iwarp() => LinkLayer::Iwarp,
                 sys::IBV_LINK_LAYER_ETHERNET => LinkLayer::Roce,
                 _ => LinkLayer::InfiniBand,
@@ -226,12 +229,12 @@ impl Device {
             bits_per_second: lanes
                 .zip(lane_megabits)
                 .map(|((_, lanes), megabits)| lanes * megabits * 1_000_000),
-            mtu: 128 << found.active_mtu.min(sys::IBV_MTU_4096),
-            max_message: found.max_msg_sz,
+            mtu: 128 << attributes.active_mtu.min(sys::IBV_MTU_4096),
+            max_message: attributes.max_msg_sz,
         })
     }
 
-    /// The bits of a completion timestamp that count; 0 without timestamps.
+    /// The valid bits of a CQE's timestamp, or 0 if the device has no timestamps.
     pub fn timestamp_mask(&self) -> u64 {
         self.attributes.completion_timestamp_mask
     }
@@ -250,7 +253,7 @@ impl Device {
         // SAFETY: the context is open and `values` is valid for the call.
         let status =
             unsafe { extended_op!(self.context(), query_rt_values)?(self.context(), &mut values) };
-        // It is no timespec: drivers put the whole count in `tv_nsec`.
+        // `raw_clock` is not a real timespec: drivers put the whole tick count in `tv_nsec`.
         (status == 0 && values.comp_mask & sys::IBV_VALUES_MASK_RAW_CLOCK != 0)
             .then(|| NicTicks(values.raw_clock.tv_nsec as u64 & self.timestamp_mask()))
     }

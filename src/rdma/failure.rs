@@ -1,4 +1,4 @@
-//! Turns the libraries' three ways of failing into errors with a cause and a remedy.
+//! Converts rdma-core's three error conventions into errors with a cause and a remedy.
 
 use std::ffi::c_int;
 use std::fmt::Display;
@@ -29,10 +29,10 @@ pub(super) fn no_device() -> Error {
     )
 }
 
-/// `whose` is "the", or says which end's.
+/// The error for a device-removal event. `whose` is "the", or names the end that lost its device.
 pub fn device_removed(whose: impl Display) -> Error {
     Error::failed(format!("{whose} RDMA device was removed"))
-        .help("bring it back, and see dmesg for why it went")
+        .help("see dmesg for the reason, then restore the device")
 }
 
 /// "cannot `action`", with whatever limit or circumstance usually lies behind this error number.
@@ -41,7 +41,7 @@ pub fn rdma_failure(action: impl Display, error: &io::Error) -> Error {
     let plain = Error::failed(format!("cannot {action}: {error}"));
     match (error.raw_os_error(), locked_memory_limit()) {
         (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Error::failed(format!(
-            "cannot {action}: the locked-memory limit is {}",
+            "cannot {action}: the locked-memory limit is {} (RLIMIT_MEMLOCK)",
             format_size(limit)
         ))
         .help("raise it with `ulimit -l unlimited`, or lower --depth or --size"),

@@ -14,9 +14,14 @@ use crate::error::{Error, Result};
 use crate::sys;
 use crate::units::format_size;
 
+/// The smallest page size.
+const PAGE_BYTES: usize = 4096;
+/// The bytes that are mapped between two calls of the progress callback.
+const BYTES_PER_TICK: usize = 4 << 20;
+
 pub struct Pd {
     raw: NonNull<sys::ibv_pd>,
-    _spacer: Option<SiwMmapWorkaround>,
+    _mmap_workaround: Option<SiwMmapWorkaround>,
     device: Arc<Device>,
 }
 
@@ -27,7 +32,7 @@ unsafe impl Sync for Pd {}
 
 impl Pd {
     pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
-        let spacer = SiwMmapWorkaround::new(device)?;
+        let mmap_workaround = SiwMmapWorkaround::new(device)?;
         // SAFETY: the context is open.
         let raw = created(
             unsafe { (device.verbs.ibv_alloc_pd)(device.context()) },
@@ -35,7 +40,7 @@ impl Pd {
         )?;
         Ok(Arc::new(Self {
             raw,
-            _spacer: spacer,
+            _mmap_workaround: mmap_workaround,
             device: device.clone(),
         }))
     }
@@ -51,12 +56,12 @@ impl Pd {
 
 impl Drop for Pd {
     fn drop(&mut self) {
-        // SAFETY: everything in the domain holds it, so it is empty.
+        // SAFETY: every object in the PD holds an `Arc` of it, so none is left.
         unsafe { (self.device.verbs.ibv_dealloc_pd)(self.raw()) };
     }
 }
 
-/// What the other end may do to a buffer.
+/// The remote access that an MR allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Nothing,
@@ -66,14 +71,14 @@ pub enum Access {
     Atomic,
 }
 
-/// How the other end names a buffer.
+/// The address and rkey with which the other end accesses an MR.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RemoteMr {
     pub address: u64,
     pub key: u32,
 }
 
-/// Zeroed pages of their own, so that a key opens nothing else.
+/// Zeroed pages in a mapping of their own, so that an rkey exposes no other data.
 struct Pages {
     start: NonNull<u8>,
     length: usize,
@@ -81,33 +86,32 @@ struct Pages {
 
 impl Pages {
     fn map(length: usize, tick: &mut impl FnMut() -> Result<()>) -> Result<Self> {
-        let (protection, kind) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-        );
-        // SAFETY: a new anonymous mapping disturbs nothing.
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let kind = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: a new anonymous mapping overlaps no existing memory.
         let start = unsafe { libc::mmap(ptr::null_mut(), length, protection, kind, -1, 0) };
-        let Some(start) = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) else {
-            let (error, size) = (io::Error::last_os_error(), format_size(length as u64));
+        if start == libc::MAP_FAILED {
+            let error = io::Error::last_os_error();
+            let size = format_size(length as u64);
             return Err(
                 Error::failed(format!("cannot allocate {size} of buffers: {error}"))
                     .help("lower --connections, --depth or --size"),
             );
-        };
+        }
+        let start = NonNull::new(start.cast()).expect("mmap does not choose address 0");
         let pages = Self { start, length };
-        // Registering would map them all in one silent call, and may leave the CPU's first touch of each to fault.
-        for offset in (0..length).step_by(4096) {
+        // Touch every page now. `ibv_reg_mr` would fault them all in during one long call that
+        // cannot report progress, and the CPU's first access to each might still fault.
+        for offset in (0..length).step_by(PAGE_BYTES) {
             // SAFETY: the byte is inside the mapping, to which no reference exists.
             unsafe { start.add(offset).write_volatile(0) };
-            if (offset + 4096).is_multiple_of(4 << 20) {
+            if (offset + PAGE_BYTES).is_multiple_of(BYTES_PER_TICK) {
                 tick()?;
             }
         }
         Ok(pages)
     }
-}
 
-impl Pages {
     fn words(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is page-aligned, is whole pages long and lives as long as `self`. Any bytes are valid words.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.length.div_ceil(8)) }
@@ -123,7 +127,7 @@ impl Drop for Pages {
 
 /// An MR. The NIC and any thread may write it at any time, so the CPU reaches its bytes only as atomic words.
 pub struct MemoryRegion {
-    region: NonNull<sys::ibv_mr>,
+    mr: NonNull<sys::ibv_mr>,
     pages: Pages,
     pd: Arc<Pd>,
 }
@@ -138,7 +142,8 @@ impl MemoryRegion {
         Self::ticking(pd, bytes, remote, &mut || Ok(()))
     }
 
-    /// `tick` is called now and then, since mapping a large buffer takes seconds.
+    /// Like [`MemoryRegion::new`], but calls `tick` every few MiB, since mapping a large buffer
+    /// takes seconds. An error from `tick` cancels it.
     pub fn ticking(
         pd: &Arc<Pd>,
         bytes: u64,
@@ -156,10 +161,10 @@ impl MemoryRegion {
                 Access::Atomic => sys::IBV_ACCESS_REMOTE_ATOMIC,
             };
         // SAFETY: the pages stay mapped until after the region is deregistered.
-        let region = unsafe {
+        let mr = unsafe {
             (pd.device.verbs.ibv_reg_mr)(pd.raw(), start.as_ptr().cast(), length, access as i32)
         };
-        let region = NonNull::new(region).ok_or_else(|| {
+        let mr = NonNull::new(mr).ok_or_else(|| {
             let error = io::Error::last_os_error();
             rdma_failure(
                 format_args!("register {} of buffers", format_size(bytes)),
@@ -167,15 +172,15 @@ impl MemoryRegion {
             )
         })?;
         Ok(Arc::new(Self {
-            region,
+            mr,
             pages,
             pd: pd.clone(),
         }))
     }
 
-    /// The address of `length` bytes at `offset`, which must lie inside.
+    /// The address of `length` bytes at `offset`. Panics if they are not inside the MR.
     #[inline]
-    pub(super) fn span(&self, offset: usize, length: usize) -> *mut u8 {
+    pub(super) fn pointer_to(&self, offset: usize, length: usize) -> *mut u8 {
         assert!(
             offset <= self.pages.length && length <= self.pages.length - offset,
             "outside the buffer"
@@ -186,9 +191,9 @@ impl MemoryRegion {
     #[inline]
     pub(super) fn sge(&self, offset: usize, length: u32) -> sys::ibv_sge {
         // SAFETY: the region is registered.
-        let lkey = unsafe { self.region.as_ref().lkey };
+        let lkey = unsafe { self.mr.as_ref().lkey };
         sys::ibv_sge {
-            addr: self.span(offset, length as usize).expose_provenance() as u64,
+            addr: self.pointer_to(offset, length as usize).expose_provenance() as u64,
             length,
             lkey,
         }
@@ -196,9 +201,9 @@ impl MemoryRegion {
 
     pub fn remote(&self) -> RemoteMr {
         RemoteMr {
-            address: self.span(0, 0).addr() as u64,
+            address: self.pointer_to(0, 0).addr() as u64,
             // SAFETY: the region is registered.
-            key: unsafe { self.region.as_ref().rkey },
+            key: unsafe { self.mr.as_ref().rkey },
         }
     }
 
@@ -221,8 +226,9 @@ impl MemoryRegion {
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        // SAFETY: the region is registered. After this the NIC cannot reach the pages, which go next.
-        unsafe { (self.pd.device.verbs.ibv_dereg_mr)(self.region.as_ptr()) };
+        // SAFETY: the MR is registered. The pages are unmapped only afterwards, when the NIC can no
+        // longer access them.
+        unsafe { (self.pd.device.verbs.ibv_dereg_mr)(self.mr.as_ptr()) };
     }
 }
 
@@ -231,7 +237,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn mapping_shows_life_every_few_megabytes_and_can_be_stopped() {
+    fn mapping_reports_progress_every_few_megabytes_and_can_be_stopped() {
         let mut ticks = 0;
         let mut tick = || {
             ticks += 1;

@@ -15,7 +15,7 @@ use crate::sys::inline::extended_op;
 pub enum QpType {
     Rc,
     Ud,
-    /// A sender, or a target if its SRQ is in an XRC domain.
+    /// An XRC send QP, or an XRC receive QP if its SRQ is in an XRC domain.
     Xrc,
 }
 
@@ -189,7 +189,7 @@ impl Qp {
         Ok(128 << code.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096))
     }
 
-    /// The largest send that goes inline: as asked for, or less if less was granted.
+    /// The largest inline send: the size requested, or the size granted if that is smaller.
     pub fn inline(&self) -> u32 {
         self.inline
     }

@@ -5,7 +5,8 @@ use std::ffi::c_int;
 use super::{Completions, CqeExtras, CqeFields};
 use crate::sys;
 
-/// The inline readers in verbs.h do not check for null, and a provider may accept a flag without one.
+/// Whether the CQ has a function to read each of `fields`. The inline readers in verbs.h do not
+/// check for null, and a provider may accept a flag without supplying its reader.
 pub(super) fn has_readers(cq: &sys::ibv_cq_ex, fields: CqeFields) -> bool {
     let always = cq.start_poll.is_some() && cq.next_poll.is_some() && cq.end_poll.is_some();
     [
@@ -40,7 +41,8 @@ pub(super) unsafe fn start_poll(cq: *mut sys::ibv_cq_ex) -> c_int {
     unsafe { (*cq).start_poll.unwrap_unchecked()(cq, &mut sys::ibv_poll_cq_attr { comp_mask: 0 }) }
 }
 
-/// Reads a batch as far as `found` has room, and ends it. Gives the status that stopped it, if any.
+/// Reads CQEs until `found` is full or `next_poll` fails, and then ends the poll. Returns the last
+/// status of `next_poll`, or 0.
 ///
 /// # Safety
 /// A poll of `cq` has just started, and it has a reader for each of `wanted`.
@@ -50,30 +52,33 @@ pub(super) unsafe fn read_batch(
     wanted: impl Fn() -> CqeFields,
     found: &mut Completions,
 ) -> c_int {
-    let (places, mut status) = (found.entries.as_mut_ptr_range(), 0);
-    let (mut entry, mut extras) = (places.start, found.extras.as_mut_ptr());
+    let entries = found.entries.as_mut_ptr_range();
+    let mut status = 0;
+    let mut entry = entries.start;
+    let mut extras = found.extras.as_mut_ptr();
     // SAFETY: the caller's promise. Fields are read only after a start or a next that succeeded, and `found` has room
     // for at least one completion, and extras for each.
     unsafe {
         while status == 0 {
             read_current(cq, wanted(), &mut (*entry).0, &mut *extras);
-            (entry, extras) = (entry.add(1), extras.add(1));
-            if entry == places.end {
+            entry = entry.add(1);
+            extras = extras.add(1);
+            if entry == entries.end {
                 break;
             }
             status = (*cq).next_poll.unwrap_unchecked()(cq);
         }
         (*cq).end_poll.unwrap_unchecked()(cq);
-        found.len = entry.offset_from_unsigned(places.start);
+        found.len = entry.offset_from_unsigned(entries.start);
     }
     status
 }
 
 /// Copies one field, if it is among those wanted.
 macro_rules! read_field {
-    ($cq:ident, $wanted:ident, $field:ident, $reader:ident => $place:expr) => {
+    ($cq:ident, $wanted:ident, $field:ident, $reader:ident => $destination:expr) => {
         if $wanted.contains(CqeFields::$field) {
-            $place = (*$cq).$reader.unwrap_unchecked()($cq) as _;
+            $destination = (*$cq).$reader.unwrap_unchecked()($cq) as _;
         }
     };
 }

@@ -1,7 +1,8 @@
-//! Letting go of a device that is being removed.
+//! Releases a device that is being removed.
 //!
-//! A software device's removal waits for every process to close it, and librdmacm never closes the last context that it
-//! opened. So that context's descriptors are replaced, which is allowed only while no [`super::Device`] uses it.
+//! A software device's removal waits for every process to close it, and librdmacm never closes the
+//! last context that it opened. So that context's descriptors are replaced with /dev/null, which is
+//! allowed only while no [`super::Device`] uses it.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsRawFd;
@@ -11,7 +12,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::CmId;
 use crate::sys;
 
-/// How many `Device`s there are of each context, by the context's address.
+/// The number of `Device`s that use each context, keyed by the context's address.
 static CONTEXT_USERS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
 fn context_users() -> MutexGuard<'static, BTreeMap<usize, usize>> {
@@ -32,14 +33,17 @@ impl ContextUse {
 impl Drop for ContextUse {
     fn drop(&mut self) {
         context_users().retain(|&address, users| {
-            *users -= usize::from(address == self.0);
+            if address == self.0 {
+                *users -= 1;
+            }
             *users > 0
         });
     }
 }
 
 impl CmId {
-    /// For an id whose device is being removed. Gives the id back, to be tried again, while anything uses the device.
+    /// Closes the id's device, which is being removed. If the device is still in use, returns the
+    /// id so that the caller can try again.
     pub fn release_device(self) -> Option<Self> {
         let context = NonNull::new(self.context())?;
         let users = context_users();

@@ -1,13 +1,12 @@
-//! Send requests, built once and posted many times.
+//! Send WRs, built once and posted many times.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
 
-use super::QpType;
 use super::failure::{lacks, returned};
-use super::{AddressHandle, MemoryRegion, Qp, RemoteMr};
+use super::{AddressHandle, MemoryRegion, Qp, QpType, RemoteMr};
 use crate::error::Result;
 use crate::plan::Verb;
 use crate::sys;
@@ -60,10 +59,11 @@ type PostSend = unsafe extern "C" fn(
     *mut *mut sys::ibv_send_wr,
 ) -> c_int;
 
-/// A chain of requests for one queue pair. It runs backwards and ends at place 0, so that a post of any
-/// length can start inside it and it never needs cutting. The setters take a place from [`SendWrChain::places`].
+/// A chain of send WRs for one QP. It is linked backwards and ends at index 0, so that a post of
+/// any length can start inside it without relinking. The setters take an index from
+/// [`SendWrChain::places`].
 pub struct SendWrChain {
-    requests: Vec<sys::ibv_send_wr>,
+    wrs: Vec<sys::ibv_send_wr>,
     raw_qp: *mut sys::ibv_qp,
     post_send: PostSend,
     sges: Vec<sys::ibv_sge>,
@@ -74,11 +74,12 @@ pub struct SendWrChain {
     _addressing: Addressing,
 }
 
-// SAFETY: the pointers lead into the list's own vectors and to objects that it holds.
+// SAFETY: the pointers point into the chain's own vectors and to objects that it holds.
 unsafe impl Send for SendWrChain {}
 
 impl SendWrChain {
-    /// `length` signalled requests, each for the `bytes` at `offset`, inline if the queue pair allows.
+    /// Builds `length` signalled WRs, each for the `bytes` at `offset`, and inline if the QP allows
+    /// that.
     pub fn new(
         qp: &Arc<Qp>,
         addressing: &Addressing,
@@ -89,7 +90,7 @@ impl SendWrChain {
         bytes: u32,
     ) -> Result<Self> {
         assert!(length > 0);
-        let mut request = sys::ibv_send_wr {
+        let mut wr = sys::ibv_send_wr {
             opcode: kind.opcode(),
             send_flags: sys::IBV_SEND_SIGNALED,
             ..Default::default()
@@ -97,10 +98,10 @@ impl SendWrChain {
         match (qp.qp_type(), addressing) {
             (QpType::Rc, Addressing::Connected) => {}
             (QpType::Xrc, &Addressing::Xrc { remote_srq }) => {
-                request.qp_type.xrc.remote_srqn = remote_srq
+                wr.qp_type.xrc.remote_srqn = remote_srq
             }
             (QpType::Ud, Addressing::Datagram(to)) if !kind.verb.is_addressed() => {
-                request.wr.ud = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
+                wr.wr.ud = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
                     ah: to.raw(),
                     remote_qpn: to.qp_num,
                     remote_qkey: to.qkey,
@@ -109,69 +110,70 @@ impl SendWrChain {
             // The provider would follow a null or stray pointer to a UD WR's address handle.
             (qp_type, _) => panic!("a WR of {kind:?} is not addressed as {qp_type:?} requires"),
         }
-        let mut list = Self {
-            requests: vec![request; length as usize],
+        let mut chain = Self {
+            wrs: vec![wr; length as usize],
             raw_qp: qp.raw(),
             post_send: qp
                 .pd
                 .device()
                 .ops()
                 .post_send
-                .ok_or_else(|| lacks("way to post a send"))?,
+                .ok_or_else(|| lacks("post_send operation"))?,
             sges: vec![sys::ibv_sge::default(); length as usize],
             kind,
             qp: qp.clone(),
             buffer: buffer.clone(),
             _addressing: addressing.clone(),
         };
-        for place in list.places(length) {
-            let next = place
-                .checked_sub(1)
-                .map(|next| list.requests.as_mut_ptr().wrapping_add(next));
-            list.requests[place].next = next.unwrap_or(ptr::null_mut());
-            list.requests[place].sg_list = list.sges.as_mut_ptr().wrapping_add(place);
-            list.set_payload(place, offset, bytes);
+        for index in chain.places(length) {
+            chain.wrs[index].next = if index == 0 {
+                ptr::null_mut()
+            } else {
+                chain.wrs.as_mut_ptr().wrapping_add(index - 1)
+            };
+            chain.wrs[index].sg_list = chain.sges.as_mut_ptr().wrapping_add(index);
+            chain.set_payload(index, offset, bytes);
         }
-        Ok(list)
+        Ok(chain)
     }
 
-    /// The places that a post of `count` uses, in the order in which they are sent.
+    /// The indices of the WRs that a post of `count` uses, in the order in which they are sent.
     #[inline]
     pub fn places(&self, count: u32) -> impl Iterator<Item = usize> + use<> {
         (0..count as usize).rev()
     }
 
-    pub fn set_payload(&mut self, place: usize, offset: usize, bytes: u32) {
+    pub fn set_payload(&mut self, index: usize, offset: usize, bytes: u32) {
         let fetches = self.kind.verb.fetches();
-        self.sges[place] = self.buffer.sge(offset, bytes);
-        // Some NICs take a segment of length 0 for one of 2 GiB.
-        self.requests[place].num_sge = c_int::from(bytes > 0);
+        self.sges[index] = self.buffer.sge(offset, bytes);
+        // Some NICs treat an SGE length of 0 as 2 GiB, so an empty message has no SGE.
+        self.wrs[index].num_sge = c_int::from(bytes > 0);
         self.set_flag(
-            place,
+            index,
             sys::IBV_SEND_INLINE,
             !fetches && (1..=self.qp.inline()).contains(&bytes),
         );
     }
 
-    fn set_flag(&mut self, place: usize, flag: u32, on: bool) {
-        let flags = &mut self.requests[place].send_flags;
+    fn set_flag(&mut self, index: usize, flag: u32, on: bool) {
+        let flags = &mut self.wrs[index].send_flags;
         *flags = if on { *flags | flag } else { *flags & !flag };
     }
 
-    pub fn set_signalled(&mut self, place: usize, signalled: bool) {
-        self.set_flag(place, sys::IBV_SEND_SIGNALED, signalled);
+    pub fn set_signalled(&mut self, index: usize, signalled: bool) {
+        self.set_flag(index, sys::IBV_SEND_SIGNALED, signalled);
     }
 
     /// `value` is in host order.
-    pub fn set_immediate(&mut self, place: usize, value: u32) {
-        self.requests[place].__bindgen_anon_1.imm_data = value.to_be();
+    pub fn set_immediate(&mut self, index: usize, value: u32) {
+        self.wrs[index].__bindgen_anon_1.imm_data = value.to_be();
     }
 
-    /// For writes and reads.
-    pub fn set_target(&mut self, place: usize, target: RemoteMr, offset: usize) {
+    /// Sets the remote address and rkey of an RDMA write or read.
+    pub fn set_target(&mut self, index: usize, target: RemoteMr, offset: usize) {
         self.assert_addressed();
         let remote_addr = target.address.wrapping_add(offset as u64);
-        self.requests[place].wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
+        self.wrs[index].wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
             remote_addr,
             rkey: target.key,
         };
@@ -180,14 +182,14 @@ impl SendWrChain {
     /// `operand` is what to add or to compare with.
     pub fn set_atomic(
         &mut self,
-        place: usize,
+        index: usize,
         target: RemoteMr,
         offset: usize,
         operand: u64,
         swap: u64,
     ) {
         self.assert_addressed();
-        self.requests[place].wr.atomic = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
+        self.wrs[index].wr.atomic = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
             remote_addr: target.address.wrapping_add(offset as u64),
             compare_add: operand,
             swap,
@@ -203,28 +205,27 @@ impl SendWrChain {
         );
     }
 
-    /// Numbers `count` requests from `first_id`, calls `at_last_moment`, and posts them.
+    /// Gives `count` WRs consecutive `wr_id`s from `first_id`, calls `before_post`, and posts them.
     #[inline(always)]
     pub fn post<T>(
         &mut self,
         first_id: u64,
         count: u32,
-        at_last_moment: impl FnOnce() -> T,
+        before_post: impl FnOnce() -> T,
     ) -> Result<T> {
         assert!(count > 0);
-        // SAFETY: `new` made at least one. Knowing so spares a single post its bounds check.
-        unsafe { std::hint::assert_unchecked(!self.requests.is_empty()) };
-        let requests = &mut self.requests[..count as usize];
-        for (request, id) in requests.iter_mut().rev().zip(first_id..) {
-            request.wr_id = id;
+        // SAFETY: `new` built at least one WR. The hint removes the bounds check from a post of a
+        // single WR.
+        unsafe { std::hint::assert_unchecked(!self.wrs.is_empty()) };
+        let wrs = &mut self.wrs[..count as usize];
+        for (wr, id) in wrs.iter_mut().rev().zip(first_id..) {
+            wr.wr_id = id;
         }
-        let (first, mut refused) = (
-            requests.as_mut_ptr().wrapping_add(count as usize - 1),
-            MaybeUninit::uninit(),
-        );
-        let value = at_last_moment();
+        let first = wrs.as_mut_ptr().wrapping_add(count as usize - 1);
+        let mut bad_wr = MaybeUninit::uninit();
+        let value = before_post();
         // SAFETY: the chain ends in null. It holds the MR that its SGEs lie in, and on UD the address handle that `new` set.
-        let status = unsafe { (self.post_send)(self.raw_qp, first, refused.as_mut_ptr()) };
+        let status = unsafe { (self.post_send)(self.raw_qp, first, bad_wr.as_mut_ptr()) };
         returned(status, "post a send").map(|()| value)
     }
 }

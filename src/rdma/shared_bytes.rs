@@ -38,7 +38,7 @@ pub fn write(words: &[AtomicU64], offset: usize, bytes: &[u8]) {
                 merged[offset % WORD_BYTES..][..part.len()].copy_from_slice(part);
                 Some(u64::from_ne_bytes(merged))
             };
-            // `merge` never refuses.
+            // This cannot fail, because `merge` always returns `Some`.
             let _ = words[offset / WORD_BYTES].fetch_update(Relaxed, Relaxed, merge);
         }
     };

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::sys;
 use crate::sys::inline::extended_op;
 
-/// An XRC domain of one run's own, so that no other client can name its receive queues.
+/// An XRC domain that is private to one run, so that no other client can send to its SRQs.
 pub struct Xrcd {
     raw: NonNull<sys::ibv_xrcd>,
     device: Arc<Device>,
@@ -24,7 +24,7 @@ unsafe impl Sync for Xrcd {}
 impl Xrcd {
     pub fn open(device: &Arc<Device>) -> Result<Arc<Self>> {
         let comp_mask = sys::IBV_XRCD_INIT_ATTR_FD | sys::IBV_XRCD_INIT_ATTR_OFLAGS;
-        let mut wanted = sys::ibv_xrcd_init_attr {
+        let mut attributes = sys::ibv_xrcd_init_attr {
             comp_mask,
             fd: -1,
             oflags: libc::O_CREAT,
@@ -32,7 +32,7 @@ impl Xrcd {
         let context = device.context();
         // SAFETY: the context is open.
         let raw = unsafe {
-            extended_op!(context, open_xrcd).ok_or_else(|| lacks("XRC"))?(context, &mut wanted)
+            extended_op!(context, open_xrcd).ok_or_else(|| lacks("XRC"))?(context, &mut attributes)
         };
         Ok(Arc::new(Self {
             raw: created(raw, "open an XRC domain")?,
@@ -43,7 +43,7 @@ impl Xrcd {
 
 impl Drop for Xrcd {
     fn drop(&mut self) {
-        // SAFETY: everything in the domain holds it, so it is empty.
+        // SAFETY: every object in the domain holds an `Arc` of it, so none is left.
         unsafe {
             extended_op!(self.device.context(), close_xrcd).map(|close| close(self.raw.as_ptr()))
         };
@@ -77,7 +77,7 @@ impl Srq {
         };
         let comp_mask =
             sys::IBV_SRQ_INIT_ATTR_TYPE | sys::IBV_SRQ_INIT_ATTR_PD | sys::IBV_SRQ_INIT_ATTR_CQ;
-        let mut wanted = sys::ibv_srq_init_attr_ex {
+        let mut attributes = sys::ibv_srq_init_attr_ex {
             attr,
             comp_mask,
             pd: pd.raw(),
@@ -90,17 +90,18 @@ impl Srq {
         let (cq, domain) = match kind {
             SrqKind::Basic => (None, None),
             SrqKind::Xrc { domain, cq } => {
-                (wanted.srq_type, wanted.xrcd) = (sys::IBV_SRQT_XRC, domain.raw.as_ptr());
-                wanted.comp_mask |= sys::IBV_SRQ_INIT_ATTR_XRCD;
+                attributes.srq_type = sys::IBV_SRQT_XRC;
+                attributes.xrcd = domain.raw.as_ptr();
+                attributes.comp_mask |= sys::IBV_SRQ_INIT_ATTR_XRCD;
                 (Some(cq.handle().clone()), Some(domain.clone()))
             }
             SrqKind::TagMatching { tags, cq } => {
-                wanted.srq_type = sys::IBV_SRQT_TM;
-                wanted.tm_cap = sys::ibv_tm_cap {
+                attributes.srq_type = sys::IBV_SRQT_TM;
+                attributes.tm_cap = sys::ibv_tm_cap {
                     max_num_tags: tags.max(1),
                     max_ops: tags + 1,
                 };
-                wanted.comp_mask |= sys::IBV_SRQ_INIT_ATTR_TM;
+                attributes.comp_mask |= sys::IBV_SRQ_INIT_ATTR_TM;
                 (Some(cq.handle().clone()), None)
             }
         };
@@ -116,10 +117,10 @@ impl Srq {
                     },
                 ),
                 Some(cq) => {
-                    wanted.cq = cq.raw();
+                    attributes.cq = cq.raw();
                     let create = extended_op!(device.context(), create_srq_ex)
                         .ok_or_else(|| lacks("extended SRQs"))?;
-                    create(device.context(), &mut wanted)
+                    create(device.context(), &mut attributes)
                 }
             }
         };
@@ -144,7 +145,7 @@ impl Srq {
         self.domain.as_ref().map(|domain| domain.raw.as_ptr())
     }
 
-    /// What an XRC sender names this queue by.
+    /// The SRQ number, which an XRC sender puts in its WRs.
     pub fn number(&self) -> Result<u32> {
         let mut number = 0;
         // SAFETY: the queue and its context are alive.
@@ -154,7 +155,8 @@ impl Srq {
                 &mut number,
             )
         };
-        returned(status, "get an SRQ's number").map(|()| number)
+        returned(status, "get an SRQ's number")?;
+        Ok(number)
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the kernel says about a device outside the verbs.
+//! Device information from sysfs and procfs.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,8 +6,8 @@ use std::path::Path;
 
 use super::Device;
 
-/// Parts of the names of counters that tell of trouble. The rest count ordinary traffic.
-const TROUBLE: &[&str] = &[
+/// Substrings of the names of error and congestion counters. Other counters count ordinary traffic.
+const ERROR_COUNTER_PATTERNS: &[&str] = &[
     "_err",
     "error",
     "retr",
@@ -48,9 +48,13 @@ impl Counters {
             .filter_map(|kind| fs::read_dir(port_folder.join(kind)).ok());
         let counters = files.flatten().flatten().filter_map(|file| {
             let name = file.file_name().into_string().ok()?;
-            TROUBLE
+            let lowercase = name.to_ascii_lowercase();
+            if !ERROR_COUNTER_PATTERNS
                 .iter()
-                .find(|part| name.to_ascii_lowercase().contains(*part))?;
+                .any(|part| lowercase.contains(part))
+            {
+                return None;
+            }
             Some((
                 name,
                 fs::read_to_string(file.path()).ok()?.trim().parse().ok()?,
@@ -98,24 +102,24 @@ impl Device {
 
 /// Reads a list in the kernel's form, such as `0-3,8`.
 pub fn parse_cpu_list(text: &str) -> Result<Vec<usize>, String> {
-    const MAX_READINGS: usize = libc::CPU_SETSIZE as usize;
+    const MAX_CORES: usize = libc::CPU_SETSIZE as usize;
     let core = |number: &str| {
         number
             .trim()
             .parse::<usize>()
             .ok()
-            .filter(|&core| core < MAX_READINGS)
+            .filter(|&core| core < MAX_CORES)
     };
     let mut cores = Vec::new();
     for part in text.split(',') {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
         match (core(first), core(last)) {
-            (Some(first), Some(last)) if first <= last && cores.len() < MAX_READINGS => {
+            (Some(first), Some(last)) if first <= last && cores.len() < MAX_CORES => {
                 cores.extend(first..=last)
             }
             _ => {
                 return Err(format!(
-                    "expected cores below {MAX_READINGS}, such as 2 or 0-3,8"
+                    "expected cores below {MAX_CORES}, such as 2 or 0-3,8"
                 ));
             }
         }
@@ -135,7 +139,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_trouble_counters_that_rose_are_reported() {
+    fn only_error_counters_that_rose_are_reported() {
         let port = tempfile::tempdir().unwrap();
         fs::create_dir(port.path().join("hw_counters")).unwrap();
         let read = |values: [u64; 3]| {

@@ -34,7 +34,8 @@ pub fn typed_as<F>(_field: fn(&verbs_context) -> Option<F>, slot: Option<F>) -> 
     slot
 }
 
-/// A provider's extended operation, if it has it. Unsafe: the context must be an open device.
+/// A provider's extended operation, if it has it. Use it inside `unsafe`: the context must be an
+/// open device.
 macro_rules! extended_op {
     ($context:expr, $name:ident) => {
         $crate::sys::inline::typed_as(

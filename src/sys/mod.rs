@@ -40,19 +40,21 @@ pub fn functions() -> Result<&'static Functions> {
 }
 
 fn load() -> Result<Functions> {
-    let mut unopened = None;
+    let mut open_error = None;
     for name in ["libibverbs.so.1", "librdmacm.so.1"] {
         // SAFETY: these libraries' initialisers have no preconditions, and they are never unloaded.
         match unsafe { Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL) } {
             Ok(library) => std::mem::forget(library),
-            Err(error) => unopened = unopened.or(Some(error)),
+            Err(error) => open_error = open_error.or(Some(error)),
         }
     }
     // Looking in the whole process honours LD_PRELOAD and picks each symbol's default version.
     // SAFETY: the signatures come from the libraries' own headers.
     unsafe { Functions::from_library(Library::this()) }.map_err(|missing| {
-        Error::failed(format!("cannot load rdma-core: {}", unopened.unwrap_or(missing))).help(
-            "install it: `apt install libibverbs1 librdmacm1 ibverbs-providers` or `dnf install libibverbs librdmacm`",
+        let cause = open_error.unwrap_or(missing);
+        Error::failed(format!("cannot load rdma-core: {cause}")).help(
+            "install it: `apt install libibverbs1 librdmacm1 ibverbs-providers` \
+             or `dnf install libibverbs librdmacm`",
         )
     })
 }
@@ -61,10 +63,8 @@ fn load() -> Result<Functions> {
 mod tests {
     #[test]
     fn checked_in_bindings_are_what_bindgen_makes() {
-        let (checked_in, made) = (
-            concat!(env!("CARGO_MANIFEST_DIR"), "/src/sys/generated"),
-            env!("OUT_DIR"),
-        );
+        let checked_in = concat!(env!("CARGO_MANIFEST_DIR"), "/src/sys/generated");
+        let made = env!("OUT_DIR");
         for name in ["types.rs", "functions.rs"] {
             let read = |folder| std::fs::read_to_string(format!("{folder}/{name}")).unwrap();
             assert!(

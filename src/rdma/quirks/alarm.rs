@@ -35,10 +35,9 @@ fn interrupt_after(timeout: Duration) -> nix::Result<Timer> {
         si_value: 0,
     };
     let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))?;
-    timer
-        .set(
-            Expiration::Interval(timeout.into()),
-            TimerSetTimeFlags::empty(),
-        )
-        .map(|()| timer)
+    timer.set(
+        Expiration::Interval(timeout.into()),
+        TimerSetTimeFlags::empty(),
+    )?;
+    Ok(timer)
 }

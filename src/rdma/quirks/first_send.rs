@@ -7,7 +7,7 @@ use crate::rdma::Device;
 
 const PAUSE: Duration = Duration::from_millis(500);
 
-/// For an end that accepted its connections and is about to send first.
+/// Call this on an end that accepted its connections and is about to send first.
 pub fn pause_before_first_send(device: &Device) {
     if device.is_siw() {
         std::thread::sleep(PAUSE);

@@ -1,6 +1,6 @@
-//! Soft-iWARP's provider takes a queue whose mapping starts at offset 0x90000 for a failure, and the
-//! kernel gives out the lowest free offset. With some sixty small queue pairs, one always lands there.
-//! A large CQ made before anything else covers the place.
+//! Soft-iWARP's provider mistakes an mmap offset of 0x90000 for an error, and the kernel assigns
+//! the lowest free offset. With about sixty small QPs, one always gets that offset. A large CQ that
+//! is created first covers it, so that no queue starts there.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crate::error::Result;
 use crate::rdma::{Cq, CqFormat, CqSettings, Device};
 
-/// By context, which librdmacm shares between runs: the CQ, and how many rely on it.
-static SPACERS: Mutex<BTreeMap<usize, (Cq, usize)>> = Mutex::new(BTreeMap::new());
+/// The padding CQ and its number of users, keyed by the context, which librdmacm shares between
+/// runs.
+static PADDING_CQS: Mutex<BTreeMap<usize, (Cq, usize)>> = Mutex::new(BTreeMap::new());
 
 pub struct SiwMmapWorkaround {
     context: usize,
@@ -21,18 +22,16 @@ impl SiwMmapWorkaround {
         if !device.is_siw() {
             return Ok(None);
         }
-        let (context, mut spacers) = (
-            device.context().addr(),
-            SPACERS.lock().unwrap_or_else(PoisonError::into_inner),
-        );
-        match spacers.get_mut(&context) {
+        let context = device.context().addr();
+        let mut padding_cqs = PADDING_CQS.lock().unwrap_or_else(PoisonError::into_inner);
+        match padding_cqs.get_mut(&context) {
             Some((_, users)) => *users += 1,
             None => {
-                let mebibyte = CqSettings {
+                let one_mebibyte = CqSettings {
                     size: 32_768,
                     ..CqSettings::small(CqFormat::PLAIN)
                 };
-                spacers.insert(context, (Cq::new(device, &mebibyte)?, 1));
+                padding_cqs.insert(context, (Cq::new(device, &one_mebibyte)?, 1));
             }
         }
         Ok(Some(Self { context }))
@@ -41,11 +40,13 @@ impl SiwMmapWorkaround {
 
 impl Drop for SiwMmapWorkaround {
     fn drop(&mut self) {
-        SPACERS
+        PADDING_CQS
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .retain(|&context, (_, users)| {
-                *users -= usize::from(context == self.context);
+                if context == self.context {
+                    *users -= 1;
+                }
                 *users > 0
             });
     }
