@@ -116,8 +116,17 @@ pub fn encode_rejection(error: &Error) -> Vec<u8> {
         error.message(),
         error.remedy().unwrap_or_default()
     );
-    while text.len() > REJECTION_BYTES - REJECTION_HEADER_BYTES {
-        text.pop();
+    let max_length = REJECTION_BYTES - REJECTION_HEADER_BYTES;
+    if text.len() > max_length {
+        while text.len() > max_length {
+            text.pop();
+        }
+        // End a shortened remedy at its last whole clause, instead of in the middle of a word.
+        if let Some(comma) = text.rfind(", ")
+            && comma > error.message().len()
+        {
+            text.truncate(comma);
+        }
     }
     with_header(&[
         &[
@@ -179,6 +188,17 @@ mod tests {
         assert_eq!(
             (long.len(), decode_rejection(&long).unwrap().message()),
             (136, "é".repeat(64).as_str())
+        );
+    }
+
+    #[test]
+    fn a_long_remedy_is_cut_at_a_clause() {
+        let error = Error::failed("x".repeat(86))
+            .help("raise it with `ulimit -l unlimited`, or lower --depth or --size");
+        let decoded = decode_rejection(&encode_rejection(&error)).unwrap();
+        assert_eq!(
+            decoded.remedy(),
+            Some("raise it with `ulimit -l unlimited`")
         );
     }
 }
