@@ -1,24 +1,28 @@
-//! Where each message lies in a thread's two buffers. Both ends compute the same layout from the plan.
+//! The offset of each message in a thread's two MRs. Both ends compute the same layout from the
+//! plan.
 
 use std::sync::Arc;
 
 use super::message::{MessageId, Numbering};
 use super::payload::Payload;
 use crate::error::Result;
-use crate::plan::Verb;
-use crate::plan::{Plan, Side};
+use crate::plan::{Plan, Side, Verb};
 use crate::rdma::{Access, MemoryRegion, Pd};
 
 const CACHE_LINE: u64 = 64;
-/// Connections whose payloads nobody reads share buffers beyond this, to spare the locked-memory limit.
-const UNSHARED_BYTES: u64 = 1 << 20;
+/// When payloads are not read, connections get separate buffers only up to this total and then
+/// share them, to stay within RLIMIT_MEMLOCK.
+const MAX_UNSHARED_BYTES: u64 = 1 << 20;
 
+/// The layout of an MR, as equal slots that each hold one message.
 #[derive(Clone, Copy)]
 pub struct Slots {
-    /// The bytes of one.
+    /// The size of one slot in bytes, without its padding.
     pub size: u32,
     stride: u64,
     per_connection: u64,
+    /// The number of groups of `per_connection` slots. Connections share groups if there are fewer
+    /// groups than connections.
     groups: u64,
 }
 
@@ -29,7 +33,7 @@ impl Slots {
         let max_groups = if is_distinct || plan.op.is_atomic() {
             u64::MAX
         } else {
-            UNSHARED_BYTES / stride.max(1)
+            MAX_UNSHARED_BYTES / stride.max(1)
         };
         Self {
             size,
@@ -39,24 +43,22 @@ impl Slots {
         }
     }
 
-    /// What is sent, and where reads and atomics put their results.
+    /// The layout of the MR that sends and writes take their data from, and that reads and atomics
+    /// put their results in.
     pub fn source(plan: &Plan, connections: usize) -> Self {
         Self::new(plan, connections, plan.wire_size(), plan.depth)
     }
 
-    /// What is received, and what the other end's writes, reads and atomics address.
+    /// The layout of the MR that receives fill, and that the other end's writes, reads and atomics
+    /// address.
     pub fn sink(plan: &Plan, connections: usize) -> Self {
         let size = plan.wire_size() + plan.transport.properties().recv_header_bytes;
-        Self::new(
-            plan,
-            connections,
-            size,
-            if plan.op.fetches() {
-                1
-            } else {
-                plan.rx_depth + plan.tags.unwrap_or(0)
-            },
-        )
+        let in_flight = if plan.op.fetches() {
+            1
+        } else {
+            plan.rx_depth + plan.tags.unwrap_or(0)
+        };
+        Self::new(plan, connections, size, in_flight)
     }
 
     pub fn bytes(&self) -> u64 {
@@ -69,11 +71,12 @@ impl Slots {
         self.per_connection > 1
     }
 
-    /// Numbers take the connection's slots in turn.
+    /// The offset of a message's slot. A connection's messages use its slots in rotation.
     #[inline]
     pub fn offset(&self, id: MessageId) -> usize {
-        ((id.index as u64 % self.groups * self.per_connection + id.number % self.per_connection)
-            * self.stride) as usize
+        let group = id.index as u64 % self.groups;
+        let slot = group * self.per_connection + id.number % self.per_connection;
+        (slot * self.stride) as usize
     }
 
     pub fn first_offset(&self, index: usize) -> usize {
@@ -90,7 +93,7 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    /// The bytes of the source and of the sink.
+    /// The sizes in bytes of the source MR and the sink MR.
     pub fn sizes(plan: &Plan, side: Side, connections: usize) -> (u64, u64) {
         let if_sends = |side, slots: Slots| if plan.sends(side) { slots.bytes() } else { 0 };
         (
@@ -108,7 +111,8 @@ impl Buffers {
         tick: &mut impl FnMut() -> Result<()>,
     ) -> Result<Self> {
         let (source_bytes, sink_bytes) = Self::sizes(plan, side, connections);
-        // On iWARP the answer to a read arrives as a write.
+        // On iWARP a read response is placed like an RDMA write, so the local MR needs remote write
+        // access.
         let source_access = if plan.op.fetches() && pd.device().is_iwarp() {
             Access::Write
         } else {

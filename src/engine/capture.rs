@@ -1,4 +1,4 @@
-//! What an end reads from each completion: the CQ's format, and the source of its timestamps.
+//! What an end reads from each CQE: the CQ's format, and the source of its timestamps.
 
 use std::sync::Arc;
 
@@ -6,10 +6,10 @@ use crate::clock::NicCounter;
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Plan, Timestamps, WcField};
 use crate::rdma::{CqFormat, CqeFields, Pd};
-use crate::trace::HostInfo;
-use crate::trace::JournalLayout;
+use crate::trace::{HostInfo, JournalLayout};
 
-/// A counter that wraps faster than this could wrap while a completion waits to be polled.
+/// The shortest wrap period accepted of a NIC's counter. A faster one could wrap while a CQE waits
+/// to be polled.
 const MIN_PERIOD_NS: f64 = 10e6;
 
 #[derive(Clone)]
@@ -20,12 +20,14 @@ pub struct Capture {
     pub tx_layout: JournalLayout,
     pub rx_layout: JournalLayout,
     pub counter: Option<NicCounter>,
-    /// Never `auto`. The stamps themselves are examined after the run, which can still overrule this.
+    /// The chosen source, which is never `auto`. The timestamps are checked after the run, and may
+    /// still be rejected then.
     pub source: Timestamps,
+    /// Why that source was chosen, for the summary.
     pub reason: String,
 }
 
-/// What must be read to have a field.
+/// The CQE fields that must be read to report `field`.
 fn fields_for(field: WcField) -> CqeFields {
     match field {
         WcField::Opcode => CqeFields::OPCODE,
@@ -44,7 +46,7 @@ fn fields_for(field: WcField) -> CqeFields {
     }
 }
 
-/// Whether a field of a successful completion means anything. Drivers leave the others as they find them.
+/// Whether `field` is defined in a successful CQE. Drivers leave stale data in the other fields.
 fn is_valid(field: WcField, direction: Direction, plan: &Plan) -> bool {
     let is_rx = direction == Direction::Rx;
     match field {
@@ -59,38 +61,43 @@ fn is_valid(field: WcField, direction: Direction, plan: &Plan) -> bool {
     }
 }
 
-/// What the loop needs of every receive.
+/// The fields that the loop needs in every receive CQE.
 fn needed_to_receive(plan: &Plan) -> CqeFields {
-    let when = |needed: bool, fields| if needed { fields } else { CqeFields::NONE };
-    CqeFields::BYTE_LEN
-        | when(plan.srq, CqeFields::QP_NUM)
-        | when(plan.has_immediate(), CqeFields::IMM | CqeFields::FLAGS)
-        | when(
-            plan.op.is_tagged(),
-            CqeFields::TM_INFO | CqeFields::OPCODE | CqeFields::FLAGS,
-        )
+    let mut fields = CqeFields::BYTE_LEN;
+    if plan.srq {
+        fields |= CqeFields::QP_NUM;
+    }
+    if plan.has_immediate() {
+        fields |= CqeFields::IMM | CqeFields::FLAGS;
+    }
+    if plan.op.is_tagged() {
+        fields |= CqeFields::TM_INFO | CqeFields::OPCODE | CqeFields::FLAGS;
+    }
+    fields
 }
 
 impl Capture {
-    /// Decides by trying the device. `also` are fields that the caller must have in every receive.
+    /// Chooses by trying CQ formats on the device. `also` are further fields that the caller needs
+    /// in every receive CQE.
     pub fn choose(pd: &Arc<Pd>, plan: &Plan, also: CqeFields) -> Result<Self> {
         let needed = needed_to_receive(plan) | also;
-        let (name, mut format) = (
-            pd.device().name(),
-            pd.extended_format(needed).unwrap_or(CqFormat::PLAIN),
-        );
+        let name = pd.device().name();
+        let mut format = pd.extended_format(needed).unwrap_or(CqFormat::PLAIN);
         if !format.fields.contains(needed) {
             return Err(
                 Error::unsupported(format!("{name}'s completions have no tags"))
                     .help("use --op send"),
             );
         }
-        let (mut stamps, mut counter) = (CqeFields::NONE, None);
+        let mut stamps = CqeFields::NONE;
+        let mut counter = None;
         let (source, reason) = match plan.timestamps {
             asked @ (Timestamps::Host | Timestamps::Off) => (asked, "asked for".to_owned()),
             asked => match stamped_format(pd, format, asked == Timestamps::Wallclock) {
                 Ok(stamped) => {
-                    (format, stamps, counter) = (stamped.0, stamped.1, Some(stamped.2));
+                    format = stamped.format;
+                    stamps = stamped.stamps;
+                    counter = Some(stamped.counter);
                     match asked {
                         Timestamps::Auto => (
                             Timestamps::Nic,
@@ -111,13 +118,11 @@ impl Capture {
             },
         };
 
-        // One at a time, since a device can refuse a field only in some company: mlx4, SLID with timestamps.
-        for &field in plan
-            .wc_fields
-            .iter()
-            .filter(|&&field| is_valid(field, Direction::Rx, plan))
-        {
-            if format.extended && !format.fields.contains(fields_for(field)) {
+        // Fields are added one at a time, since a device may refuse only certain combinations. For
+        // example, mlx4 refuses SLID together with timestamps.
+        for &field in &plan.wc_fields {
+            let is_missing = !format.fields.contains(fields_for(field));
+            if format.extended && is_missing && is_valid(field, Direction::Rx, plan) {
                 format = pd
                     .extended_format(format.fields | fields_for(field))
                     .unwrap_or(format);
@@ -140,12 +145,12 @@ impl Capture {
                 .iter()
                 .fold(stamps, |read, &field| read | fields_for(field))
         };
-        let (tx_layout, rx_layout) = (layout(Direction::Tx), layout(Direction::Rx));
-        let (tx_read, rx_read) = (read(&tx_layout), read(&rx_layout) | needed);
+        let tx_layout = layout(Direction::Tx);
+        let rx_layout = layout(Direction::Rx);
         Ok(Self {
             format,
-            tx_read,
-            rx_read,
+            tx_read: read(&tx_layout),
+            rx_read: read(&rx_layout) | needed,
             tx_layout,
             rx_layout,
             counter,
@@ -169,12 +174,21 @@ impl Capture {
     }
 }
 
-/// `format` with timestamps added, the fields that those are, and their counter; or what the device lacks.
+/// A CQ format with completion timestamps.
+struct StampedFormat {
+    format: CqFormat,
+    /// The timestamp fields among those of `format`.
+    stamps: CqeFields,
+    counter: NicCounter,
+}
+
+/// Adds timestamps to `format`. The error says what the device lacks, worded to follow the device's
+/// name.
 fn stamped_format(
     pd: &Arc<Pd>,
     format: CqFormat,
     wallclock: bool,
-) -> Result<(CqFormat, CqeFields, NicCounter), &'static str> {
+) -> Result<StampedFormat, &'static str> {
     let counter = NicCounter {
         mask: pd.device().timestamp_mask(),
         khz: pd.device().clock_khz(),
@@ -189,7 +203,8 @@ fn stamped_format(
     if counter.khz == 0 || counter.period_ns() < MIN_PERIOD_NS {
         return Err("has no clock behind its completion timestamps");
     }
-    // With both flags the counter can check the wall clock. mlx5's real-time mode takes only the one.
+    // With both flags, the free-running counter can check the wall clock. mlx5 in real-time mode
+    // accepts only the wall-clock flag.
     let choices: &[CqeFields] = if wallclock {
         &[
             CqeFields::TIMESTAMP | CqeFields::WALLCLOCK,
@@ -198,10 +213,16 @@ fn stamped_format(
     } else {
         &[CqeFields::TIMESTAMP]
     };
-    let accepted = choices
-        .iter()
-        .find_map(|&stamps| Some((pd.extended_format(format.fields | stamps)?, stamps, counter)));
-    accepted.ok_or(if wallclock {
+    for &stamps in choices {
+        if let Some(format) = pd.extended_format(format.fields | stamps) {
+            return Ok(StampedFormat {
+                format,
+                stamps,
+                counter,
+            });
+        }
+    }
+    Err(if wallclock {
         "refuses wall-clock timestamps"
     } else {
         "refuses free-running completion timestamps"

@@ -1,46 +1,54 @@
-//! Messages over one RC connection, never sent without a receive waiting. The control connection
-//! and each thread's credit connection are links.
+//! A flow-controlled message channel over one RC QP: it sends only when the other end has a receive
+//! WR posted. The control connection and each thread's credit connection use one.
 //!
-//! Every message starts with the number that its sender has consumed, as 32 bits, little-endian. A
-//! message with nothing else is an acknowledgement.
+//! Every message starts with a count of the messages that its sender has consumed (32 bits,
+//! little-endian). A message with only this header is a standalone acknowledgement.
 
 use std::sync::Arc;
 
-use super::Fault;
+use super::{Certainty, Fault};
 use crate::error::{Error, Result};
 use crate::rdma::{
     Access, Addressing, CompChannel, Completions, Cq, CqFormat, CqSettings, MemoryRegion, Pd, Qp,
     QpOwner, QpSettings, RecvWrChain, SendKind, SendWrChain,
 };
 
+/// The depth of the send queue and of the receive queue. The MR holds one buffer for each WR, those
+/// of the receives first.
 const SLOTS: u32 = 16;
-/// Ordinary messages leave room for urgent ones, and both for acknowledgements, which so are never stuck.
+/// The limit on unacknowledged messages for an ordinary send. Urgent messages may use
+/// `URGENT_SLOTS` more slots. The rest are kept for acknowledgements, so that those are never
+/// blocked.
 const WINDOW: u32 = 8;
-const URGENT: u32 = 5;
+const URGENT_SLOTS: u32 = 5;
 const HEADER: usize = 4;
-const IS_SEND: u64 = 1 << 32;
+/// The `wr_id` of every send. A receive's `wr_id` is its slot.
+const SEND_WR_ID: u64 = 1 << 32;
 
 pub struct ChannelSettings<'a> {
-    /// For errors, such as "the control connection".
+    /// The channel's name in error messages, such as "the control connection".
     pub name: &'static str,
     pub message_bytes: usize,
-    /// On iWARP the end that accepted must not be the first to send.
+    /// Whether this end initiated the connection. On iWARP the end that accepted must not send
+    /// first.
     pub dialled: bool,
     pub channel: Option<&'a Arc<CompChannel>>,
+    /// Identifies the channel's CQ in the events of the completion channel.
     pub label: usize,
 }
 
 pub struct MessageChannel {
     name: &'static str,
     cq: Cq,
-    found: Completions,
+    cqes: Completions,
     sends: SendWrChain,
     receives: RecvWrChain,
     qp: Arc<Qp>,
-    buffer: Arc<MemoryRegion>,
+    mr: Arc<MemoryRegion>,
     incoming: Vec<u8>,
     slot_bytes: usize,
-    may_speak: bool,
+    /// False at the end that accepted, until the first message has arrived.
+    may_send: bool,
     sent: u32,
     sends_completed: u32,
     consumed_by_peer: u32,
@@ -73,8 +81,8 @@ impl MessageChannel {
                 ..CqSettings::small(CqFormat::PLAIN)
             },
         )?;
-        let buffer = MemoryRegion::new(pd, Self::locked_bytes(message_bytes), Access::Nothing)?;
-        let queues = QpSettings {
+        let mr = MemoryRegion::new(pd, Self::locked_bytes(message_bytes), Access::Nothing)?;
+        let qp_settings = QpSettings {
             send_cq: &cq,
             receive_cq: &cq,
             sends: SLOTS,
@@ -82,35 +90,29 @@ impl MessageChannel {
             inline: 0,
             srq: None,
         };
-        let (qp, slot_bytes) = (Qp::new(owner, pd, &queues)?, HEADER + message_bytes);
-        let mut link = Self {
+        let qp = Qp::new(owner, pd, &qp_settings)?;
+        let slot_bytes = HEADER + message_bytes;
+        let mut message_channel = Self {
             name,
             cq,
-            found: Completions::with_room(2 * SLOTS as usize),
-            sends: SendWrChain::new(
-                &qp,
-                &Addressing::Connected,
-                SendKind::SEND,
-                1,
-                &buffer,
-                0,
-                0,
-            )?,
-            receives: RecvWrChain::for_qp(&qp, &buffer, 0, slot_bytes as u32),
+            cqes: Completions::with_room(2 * SLOTS as usize),
+            sends: SendWrChain::new(&qp, &Addressing::Connected, SendKind::SEND, 1, &mr, 0, 0)?,
+            receives: RecvWrChain::for_qp(&qp, &mr, 0, slot_bytes as u32),
             qp,
-            buffer,
+            mr,
             incoming: vec![1; slot_bytes],
             slot_bytes,
-            may_speak: settings.dialled,
+            may_send: settings.dialled,
             sent: 0,
             sends_completed: 0,
             consumed_by_peer: 0,
             consumed: 0,
             consumed_reported: 0,
         };
-        (0..SLOTS.into())
-            .try_for_each(|slot| post_receive(&mut link.receives, slot, slot_bytes))?;
-        Ok(link)
+        for slot in 0..SLOTS.into() {
+            post_receive(&mut message_channel.receives, slot, slot_bytes)?;
+        }
+        Ok(message_channel)
     }
 
     pub fn qp(&self) -> &Arc<Qp> {
@@ -122,7 +124,7 @@ impl MessageChannel {
     }
 
     fn has_room(&self, window: u32) -> bool {
-        self.may_speak
+        self.may_send
             && self.sent.wrapping_sub(self.consumed_by_peer) < window
             && self.sent.wrapping_sub(self.sends_completed) < SLOTS
     }
@@ -132,61 +134,65 @@ impl MessageChannel {
         self.has_room(WINDOW)
     }
 
-    /// Sends even when the window is full, for the rare message that cannot wait: an echo or a failure.
+    /// Sends even when the ordinary window is full. It is for the rare messages that cannot wait:
+    /// an echo or a failure.
     pub fn send_urgently(&mut self, parts: &[&[u8]]) -> Result<()> {
-        if self.has_room(WINDOW + URGENT) {
+        if self.has_room(WINDOW + URGENT_SLOTS) {
             self.send(parts)
         } else {
             Err(Error::failed(format!("{} is blocked", self.name)))
         }
     }
 
-    /// Sends the parts as one message. Only when [`MessageChannel::can_send`].
+    /// Sends the parts as one message. The caller must first check [`MessageChannel::can_send`].
     pub fn send(&mut self, parts: &[&[u8]]) -> Result<()> {
         let start = (SLOTS + self.sent % SLOTS) as usize * self.slot_bytes;
-        self.buffer.write(start, &self.consumed.to_le_bytes());
+        self.mr.write(start, &self.consumed.to_le_bytes());
         let mut length = HEADER;
         for part in parts {
             assert!(
                 length + part.len() <= self.slot_bytes,
                 "a message fits its slot"
             );
-            self.buffer.write(start + length, part);
+            self.mr.write(start + length, part);
             length += part.len();
         }
         self.sends.set_payload(0, start, length as u32);
         self.sends
-            .post(IS_SEND, 1, || ())
+            .post(SEND_WR_ID, 1, || ())
             .map_err(|error| error.within(self.name))?;
-        (self.sent, self.consumed_reported) = (self.sent.wrapping_add(1), self.consumed);
+        self.sent = self.sent.wrapping_add(1);
+        self.consumed_reported = self.consumed;
         Ok(())
     }
 
-    /// Hands over each message that has arrived, and says whether anything completed.
+    /// Passes each message that has arrived to `receive`, and returns whether there was any CQE.
     #[inline]
     pub fn poll(&mut self, receive: impl FnMut(&[u8]) -> Result<()>) -> Result<bool, Fault> {
-        if self.cq.poll(&mut self.found)? == 0 {
+        if self.cq.poll(&mut self.cqes)? == 0 {
             return Ok(false);
         }
-        self.consume(receive).map(|()| true)
+        self.consume(receive)?;
+        Ok(true)
     }
 
     fn consume(&mut self, mut receive: impl FnMut(&[u8]) -> Result<()>) -> Result<(), Fault> {
-        for completion in self.found.entries() {
+        for completion in self.cqes.entries() {
             if !completion.succeeded() {
-                // A link fails along with the data connections, which can say more.
+                // This QP fails together with the data QPs, whose CQEs explain more, so its error
+                // ranks as a symptom at most.
                 let fault = Fault::of_completion(completion, self.name);
                 return Err(Fault {
-                    certainty: fault.certainty.min(super::Certainty::Symptom),
+                    certainty: fault.certainty.min(Certainty::Symptom),
                     ..fault
                 });
             }
-            if completion.id() == IS_SEND {
+            if completion.id() == SEND_WR_ID {
                 self.sends_completed = self.sends_completed.wrapping_add(1);
                 continue;
             }
             let message = &mut self.incoming[..self.slot_bytes.min(completion.byte_len() as usize)];
-            self.buffer
+            self.mr
                 .read(completion.id() as usize * self.slot_bytes, message);
             post_receive(&mut self.receives, completion.id(), self.slot_bytes)?;
             let Some((header, body)) = message.split_first_chunk() else {
@@ -196,15 +202,15 @@ impl MessageChannel {
                 ))
                 .into());
             };
-            (self.consumed_by_peer, self.consumed) =
-                (u32::from_le_bytes(*header), self.consumed.wrapping_add(1));
-            self.may_speak = true;
+            self.consumed_by_peer = u32::from_le_bytes(*header);
+            self.consumed = self.consumed.wrapping_add(1);
+            self.may_send = true;
             if !body.is_empty() {
                 receive(body)?;
             }
         }
-        if self.consumed.wrapping_sub(self.consumed_reported) >= WINDOW / 2 && self.has_room(SLOTS)
-        {
+        let unacknowledged = self.consumed.wrapping_sub(self.consumed_reported);
+        if unacknowledged >= WINDOW / 2 && self.has_room(SLOTS) {
             self.send(&[])?;
         }
         Ok(())

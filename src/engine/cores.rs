@@ -10,21 +10,23 @@ use crate::error::{Error, Result};
 
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
-/// Where a thread runs: one core, or any of several if none is free.
+/// A thread's CPU affinity: one core, or several if no core was free.
 pub struct Core {
     cpus: Vec<usize>,
-    /// An abstract socket named for the core. Other cqtrace threads on this host, in any process, see
-    /// that the name is taken, and the kernel frees it however this process ends.
+    /// An abstract Unix socket named after the core, which acts as a lock. Other cqtrace threads on
+    /// this host, in any process, see that the name is taken, and the kernel frees it however this
+    /// process ends.
     _claim: Option<UnixDatagram>,
 }
 
 fn claim(cpu: usize) -> Option<UnixDatagram> {
-    UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("cqtrace-core-{cpu}")).ok()?)
-        .ok()
+    let address = SocketAddr::from_abstract_name(format!("cqtrace-core-{cpu}")).ok()?;
+    UnixDatagram::bind_addr(&address).ok()
 }
 
 impl Core {
-    /// A free core among `chosen`, or by default among those `nearby` that this process may use.
+    /// Claims a free core among `chosen`. If `chosen` is empty, the candidates are the cores that
+    /// this process may use, narrowed to `nearby` if any of them is there.
     pub fn choose(thread: usize, chosen: &[usize], nearby: Option<&[usize]>) -> Self {
         let mut candidates = chosen.to_vec();
         if chosen.is_empty() {
@@ -32,16 +34,18 @@ impl Core {
             candidates = (0..CpuSet::count())
                 .filter(|&cpu| allowed.is_set(cpu) == Ok(true))
                 .collect();
-            if let Some(nearby) =
-                nearby.filter(|nearby| candidates.iter().any(|cpu| nearby.contains(cpu)))
+            if let Some(nearby) = nearby
+                && candidates.iter().any(|cpu| nearby.contains(cpu))
             {
                 candidates.retain(|cpu| nearby.contains(cpu));
             }
-            // The scheduler has just found this core idle, which is more than is known of the others.
-            let current = sched_getcpu()
-                .ok()
-                .and_then(|current| candidates.iter().position(|&cpu| cpu == current));
-            candidates.rotate_left(current.unwrap_or(0));
+            // Try the current core first. The scheduler has just found it idle, and nothing is
+            // known about the others.
+            if let Ok(current) = sched_getcpu()
+                && let Some(position) = candidates.iter().position(|&cpu| cpu == current)
+            {
+                candidates.rotate_left(position);
+            }
         }
         match candidates.iter().find_map(|&cpu| Some((cpu, claim(cpu)?))) {
             Some((cpu, claim)) => Self {
@@ -61,18 +65,18 @@ impl Core {
 
     /// Refuses cores that this process cannot run on.
     pub fn check(chosen: &[usize]) -> Result<()> {
-        chosen.iter().try_for_each(|&cpu| {
-            Self {
+        for &cpu in chosen {
+            let core = Self {
                 cpus: vec![cpu],
                 _claim: None,
-            }
-            .visit()
-            .map(drop)
-        })
+            };
+            core.pin_temporarily()?;
+        }
+        Ok(())
     }
 
-    /// Moves the calling thread here for good.
-    pub fn settle(&self) -> Result<()> {
+    /// Pins the calling thread to these cores.
+    pub fn pin(&self) -> Result<()> {
         let mut set = CpuSet::new();
         let moved = self
             .cpus
@@ -85,14 +89,15 @@ impl Core {
                 self.cpus,
                 errno.desc()
             ))
-            .help("give --cpus cores that exist and that this process may use: `lscpu` lists them")
+            .help("set --cpus to cores that this process may use: `lscpu` lists them")
         })
     }
 
-    /// Moves the calling thread here until the result is dropped.
-    pub fn visit(&self) -> Result<AffinityGuard> {
-        let visit = AffinityGuard(sched_getaffinity(THIS_THREAD).ok());
-        self.settle().map(|()| visit)
+    /// Pins the calling thread to these cores until the guard is dropped.
+    pub fn pin_temporarily(&self) -> Result<AffinityGuard> {
+        let guard = AffinityGuard(sched_getaffinity(THIS_THREAD).ok());
+        self.pin()?;
+        Ok(guard)
     }
 }
 
@@ -100,7 +105,10 @@ pub struct AffinityGuard(Option<CpuSet>);
 
 impl Drop for AffinityGuard {
     fn drop(&mut self) {
-        // It was allowed a moment ago. If it no longer is, staying here does no harm.
-        let _ = self.0.map(|home| sched_setaffinity(THIS_THREAD, &home));
+        // The old affinity was valid a moment ago. If it no longer is, keeping the current one does
+        // no harm.
+        if let Some(previous) = &self.0 {
+            let _ = sched_setaffinity(THIS_THREAD, previous);
+        }
     }
 }

@@ -1,9 +1,21 @@
-//! What the two ends' polling threads tell each other on their credit connection.
+//! The notices that the two ends' polling threads exchange on their credit connection.
 //!
-//! A notice is 16 bytes, little-endian: its kind and a connection's index on the thread as 32 bits
-//! each, and a message number. Numbers are cumulative, so only a connection's latest of each kind is sent.
+//! The credit invariant: a sender posts message `n` only if `n` is below the highest grant that it
+//! has received, and a receiver grants a number only after it has posted the receive WRs for the
+//! messages below it. So cqtrace does not cause RNR NAKs, or UD drops for want of a receive WR.
+//!
+//! - `Begin` is the first grant, of `rx_depth`.
+//! - Granting in batches holds back at most `rx_depth - post_list` credits, or a sender that waits
+//!   for a whole post list would deadlock.
+//! - On UD a missing datagram's credit is returned once it is taken to be lost: see `missing.rs`.
+//! - Ping-pong, and operations that consume no receive WR, need no grants.
+//!
+//! A notice is 16 bytes, little-endian: its kind (32 bits), the connection's index on the thread
+//! (32 bits) and a message number (64 bits). Numbers are cumulative, so only a connection's latest
+//! notice of each kind is sent.
 
 use super::channel::MessageChannel;
+use super::message::MessageId;
 use super::worklist::Worklist;
 use crate::error::{Error, Result};
 
@@ -18,13 +30,14 @@ pub fn max_message_bytes(connections: u32) -> u32 {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoticeKind {
-    /// The thread is polling, with `rx_depth` receives on each connection. Nothing is sent before this.
+    /// The thread is polling, and has `rx_depth` receive WRs posted on each connection. The other
+    /// end sends no message before this notice.
     Begin,
-    /// Messages below the number have receives waiting.
+    /// Receive WRs are posted for all messages below the number.
     Grant,
-    /// A UD sender has run out of credits at the number, perhaps because its last datagrams were lost.
+    /// A UD sender ran out of credits at the number, perhaps because its last datagrams were lost.
     Position,
-    /// The connection's sends are all done, and end below the number.
+    /// All of the connection's sends have completed. The number is one past its last message.
     Finished,
 }
 
@@ -42,44 +55,52 @@ pub struct CreditNotice {
     pub number: u64,
 }
 
-/// The notices in a message from a thread with this many connections.
+/// Decodes a message from a thread that has `connections` connections.
 pub fn decode(message: &[u8], connections: usize) -> impl Iterator<Item = Result<CreditNotice>> {
     message.chunks(NOTICE_BYTES).map(move |bytes| {
-        let notice = || {
-            let word =
-                |at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
-            let number = u64::from_le_bytes(*bytes.get(8..)?.first_chunk()?);
-            let index = word(4).filter(|&index| index < connections)?;
-            (number < 1 << 48).then_some(CreditNotice {
-                kind: *KINDS.get(word(0)?)?,
-                index,
-                number,
-            })
-        };
-        notice().ok_or_else(|| Error::failed("the other end sent a malformed credit"))
+        decode_notice(bytes, connections)
+            .ok_or_else(|| Error::failed("the other end sent a malformed credit"))
     })
 }
 
-/// Notices that wait for room on the link.
+fn decode_notice(bytes: &[u8], connections: usize) -> Option<CreditNotice> {
+    let (kind, rest) = bytes.split_first_chunk()?;
+    let (index, rest) = rest.split_first_chunk()?;
+    let kind = *KINDS.get(u32::from_le_bytes(*kind) as usize)?;
+    let index = u32::from_le_bytes(*index) as usize;
+    let number = u64::from_le_bytes(*rest.first_chunk()?);
+    if index >= connections || number > MessageId::NUMBER_MASK {
+        return None;
+    }
+    Some(CreditNotice {
+        kind,
+        index,
+        number,
+    })
+}
+
+/// Notices that wait for room in the credit connection's window.
 pub struct CreditOutbox {
     waiting: Worklist,
+    /// The latest number for each connection and kind, at `index * KINDS.len() + kind`.
     numbers: Box<[u64]>,
 }
 
 impl CreditOutbox {
     pub fn new(connections: usize) -> Self {
-        let places = connections * KINDS.len();
+        let slots = connections * KINDS.len();
         Self {
-            waiting: Worklist::new(places),
-            numbers: vec![1; places].into(),
+            waiting: Worklist::new(slots),
+            // Not zeroed, so that its pages are mapped before the loop starts.
+            numbers: vec![1; slots].into(),
         }
     }
 
     #[inline]
     pub fn add(&mut self, kind: NoticeKind, index: usize, number: u64) {
-        let place = index * KINDS.len() + kind as usize;
-        self.numbers[place] = number;
-        self.waiting.add(place);
+        let slot = index * KINDS.len() + kind as usize;
+        self.numbers[slot] = number;
+        self.waiting.add(slot);
     }
 
     #[inline]
@@ -87,31 +108,35 @@ impl CreditOutbox {
         self.waiting.is_empty()
     }
 
-    /// Sends as many as the link has room for.
-    pub fn flush(&mut self, link: &mut MessageChannel) -> Result<()> {
+    /// Sends as many notices as the channel's window allows.
+    pub fn flush(&mut self, channel: &mut MessageChannel) -> Result<()> {
         let mut message = [0; MESSAGE_BYTES];
-        while !self.is_empty() && link.can_send() {
+        while !self.is_empty() && channel.can_send() {
             let mut length = 0;
             while length < MESSAGE_BYTES
-                && let Some(place) = self.waiting.take()
+                && let Some(slot) = self.waiting.take()
             {
-                let (kind, index) = (place % KINDS.len(), place / KINDS.len());
+                let kind = slot % KINDS.len();
+                let index = slot / KINDS.len();
                 message[length..][..8]
                     .copy_from_slice(&(kind as u64 | (index as u64) << 32).to_le_bytes());
-                message[length + 8..][..8].copy_from_slice(&self.numbers[place].to_le_bytes());
+                message[length + 8..][..8].copy_from_slice(&self.numbers[slot].to_le_bytes());
                 length += NOTICE_BYTES;
             }
-            link.send(&[&message[..length]])?;
+            channel.send(&[&message[..length]])?;
         }
         Ok(())
     }
 
-    /// Forgets the grants, which a sender that has finished no longer reads.
+    /// Discards the waiting grants, since a sender that has finished no longer reads them.
     pub fn drop_grants(&mut self) {
         for _ in 0..self.waiting.len() {
-            let place = self.waiting.take().expect("it has that many");
-            if KINDS[place % KINDS.len()] != NoticeKind::Grant {
-                self.waiting.add(place);
+            let slot = self
+                .waiting
+                .take()
+                .expect("the loop takes only as many as were waiting");
+            if KINDS[slot % KINDS.len()] != NoticeKind::Grant {
+                self.waiting.add(slot);
             }
         }
     }
@@ -134,10 +159,8 @@ mod tests {
                 number: 256
             }])
         );
-        assert!(
-            read(&grant, 2).is_err()
-                && read(&grant[..15], 3).is_err()
-                && read(&[9; 16], 3).is_err()
-        );
+        assert!(read(&grant, 2).is_err());
+        assert!(read(&grant[..15], 3).is_err());
+        assert!(read(&[9; 16], 3).is_err());
     }
 }

@@ -1,4 +1,4 @@
-//! One failure sets off others, at both ends. This picks the one worth showing.
+//! Ranks errors. One failure causes others at both ends, and the user should see the original one.
 
 use std::fmt::Display;
 
@@ -8,13 +8,15 @@ use crate::error::Error;
 use crate::rdma::Completion;
 use crate::trace::WcStatus;
 
+/// How likely an error is to be the original failure, in rising order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Certainty {
-    /// A flush says only that something else failed first.
+    /// A flushed WR, which shows only that something else failed first.
     Flush,
-    /// The other end may know better.
+    /// An error that may be the result of a failure that the other end can explain.
     Symptom,
+    /// An error that explains the failure by itself.
     Cause,
 }
 
@@ -22,10 +24,10 @@ pub enum Certainty {
 pub struct Fault {
     pub error: Error,
     pub certainty: Certainty,
-    /// Whether messages stopped getting through, which a check of the path may then explain.
+    /// Whether messages stopped being delivered. A check of the network path may then explain why.
     #[serde(default)]
     pub is_undelivered: bool,
-    /// Whether the other end reported it, so that it need not be told.
+    /// Whether the other end reported this fault, in which case it is not sent back.
     #[serde(skip)]
     pub is_the_peers: bool,
 }
@@ -38,7 +40,7 @@ impl Fault {
         }
     }
 
-    /// Messages stopped getting through, and nothing says why.
+    /// A fault for messages that stopped being delivered for no known reason.
     pub fn undelivered(error: Error) -> Self {
         Self {
             is_undelivered: true,
@@ -46,10 +48,12 @@ impl Fault {
         }
     }
 
-    /// `what` is, say, "the send on connection 2, message 17".
+    /// The fault for a failed CQE. `what` names the operation, such as "sending on connection 2,
+    /// message 17".
     #[cold]
     pub fn of_completion(completion: &Completion, what: impl Display) -> Self {
-        let (status, vendor) = (completion.status(), completion.raw().vendor_err);
+        let status = completion.status();
+        let vendor = completion.raw().vendor_err;
         let error = Error::failed(format!(
             "{what} failed with {} (vendor code {vendor:#x})",
             status.name()
@@ -67,7 +71,7 @@ impl Fault {
         }
     }
 
-    /// Keeps the first of the most certain.
+    /// Stores this fault in `kept`, unless that already holds one of equal or higher certainty.
     #[cold]
     pub fn offer_to(self, kept: &mut Option<Self>) {
         if kept
@@ -98,6 +102,7 @@ impl From<Error> for Fault {
     }
 }
 
+/// The error for a CQE that matches no outstanding WR.
 #[cold]
 pub fn phantom() -> Error {
     Error::failed("the device returned a completion for a request that is not outstanding")

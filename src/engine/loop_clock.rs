@@ -1,9 +1,9 @@
-//! A polling thread's view of time. Every reading that it takes anyway also measures its own pauses.
+//! A polling thread's clock. It also tracks the longest gap between the readings that the loop
+//! takes anyway, which shows the thread's pauses at no extra cost.
 
 use std::time::Duration;
 
-use crate::clock::TickSpan;
-use crate::clock::{HostClock, HostScale, Ticks};
+use crate::clock::{HostClock, HostScale, TickSpan, Ticks};
 use crate::engine::Poll;
 use crate::rdma::Completions;
 
@@ -40,19 +40,20 @@ impl LoopClock {
         self.observe(self.clock.read());
     }
 
-    /// After a sleep, which is not a gap.
+    /// Reads the clock without counting the time since the last reading as a gap, as after a sleep.
     pub fn resume(&mut self) {
         self.now = self.clock.read();
     }
 
-    /// Straight after a poll that returned something.
+    /// Timestamps a poll. Call it straight after a poll that returned CQEs.
     #[inline(always)]
     pub fn polled(&mut self) {
         self.polled_at = self.clock.read_ordered();
         self.observe(self.polled_at);
     }
 
-    /// Numbers the last poll, once it is known to hold messages that get rows.
+    /// Describes the last poll for the journal. Call it once `found` holds only the CQEs that get
+    /// rows, since a poll with none of those uses no number.
     #[inline(always)]
     pub fn last_poll<'a>(&mut self, found: &'a Completions) -> Poll<'a> {
         let number = self.polls;
@@ -76,7 +77,7 @@ impl LoopClock {
         self.scale.span_ns(ticks)
     }
 
-    /// Zero if it has passed.
+    /// The time from the latest reading to `moment`, or zero if that has passed.
     pub fn time_until(&self, moment: Ticks) -> Duration {
         Duration::from_nanos(self.nanos(moment.since_reading(self.now)))
     }

@@ -1,4 +1,5 @@
-//! Names a message in a request's id, and finds runs of consecutive ones in a poll.
+//! Packs a message's identity into a `wr_id`, and groups a poll's CQEs into spans of consecutive
+//! messages.
 
 use std::fmt;
 
@@ -29,7 +30,7 @@ impl MessageId {
     }
 }
 
-/// Turns a thread's ids into what the user knows a message by.
+/// Converts a thread's message ids to the connection and sequence numbers that the user sees.
 #[derive(Clone, Copy)]
 pub struct Numbering {
     pub thread: u32,
@@ -54,17 +55,17 @@ impl Numbering {
     }
 }
 
-/// Successful completions of consecutive messages, or one that failed.
+/// The successful CQEs of consecutive messages, or a single failed CQE.
 #[derive(Clone, Copy)]
 pub struct CompletionSpan {
     pub first: MessageId,
-    /// Its place in the poll.
+    /// The index of the span's first CQE in the poll.
     pub place: usize,
     pub count: usize,
     pub succeeded: bool,
 }
 
-/// A poll's completions, as runs.
+/// An iterator over the spans of one poll.
 pub struct CompletionSpans<'a> {
     completions: &'a [Completion],
     is_one_run: bool,
@@ -87,7 +88,8 @@ impl Iterator for CompletionSpans<'_> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<CompletionSpan> {
-        let (place, rest) = (self.place, self.completions.get(self.place..)?);
+        let place = self.place;
+        let rest = self.completions.get(place..)?;
         let first = rest.first()?;
         let follows = |(completion, step): &(&Completion, u64)| {
             completion.succeeded() && completion.id() == first.id().wrapping_add(*step)

@@ -1,36 +1,39 @@
 //! Datagrams that are missing but may still arrive.
 //!
-//! A UD datagram that finds no receive is dropped. So the credit for a missing datagram is withheld until it has
-//! arrived or is written off as lost. Otherwise cqtrace itself could cause a loss.
+//! A UD datagram that finds no receive is dropped. So the credit for a missing datagram is withheld
+//! until it has arrived or is written off as lost. Otherwise cqtrace itself could cause a loss.
 
-use crate::clock::TickSpan;
-use crate::clock::Ticks;
+use crate::clock::{TickSpan, Ticks};
 
-/// One connection's account. Message numbers count the warm-up.
+/// One connection's count of missing datagrams. Message numbers include the warm-up.
 #[derive(Default)]
 pub struct MissingDatagrams {
-    /// Each counted once.
+    /// Datagrams that have arrived, not counting duplicates.
     arrived: u64,
+    /// Missing datagrams that are taken to be lost, and whose credits are no longer withheld.
     written_off: u64,
-    /// The furthest that one arrived behind the highest before it.
+    /// The largest reordering seen: how far a datagram's number was below the highest before it.
     furthest_behind: u64,
-    /// How many were missing at the last review. At the next, as many have been missing for the whole grace period.
+    /// How many datagrams were missing at the last review, lowered as they arrive. At the next
+    /// review, that many have been missing for a whole grace period.
     missing_at_review: u64,
     next_review: Ticks,
 }
 
 impl MissingDatagrams {
-    /// A datagram has arrived for the first time, `behind` the highest so far.
+    /// Counts a datagram's first arrival. `behind` is how far its number is below the highest so
+    /// far.
     #[inline]
     pub fn count_arrival(&mut self, behind: u64) {
         self.arrived += 1;
         self.furthest_behind = self.furthest_behind.max(behind);
     }
 
-    /// The credits to withhold, where `next` follows the highest number seen.
+    /// The credits to withhold, where `next` is one past the highest number seen.
     ///
-    /// A datagram that a later one has overtaken is usually lost. Withholding every such credit would throttle a lossy
-    /// path, so only `usual_max` are withheld, or more on a path that has been seen to reorder by more.
+    /// A datagram that a later one has overtaken is usually lost. Withholding every such credit
+    /// would throttle a lossy path, so only `usual_max` are withheld, or more on a path that has
+    /// been seen to reorder by more.
     #[inline]
     pub fn credits_to_withhold(
         &mut self,
@@ -50,7 +53,8 @@ impl MissingDatagrams {
         (missing - self.written_off).min(usual_max.max(self.furthest_behind))
     }
 
-    /// Nothing has arrived for the grace period, so all that is missing below `next` is lost.
+    /// Writes off every missing datagram below `next`. It is called once nothing has arrived for
+    /// the grace period.
     pub fn write_off_below(&mut self, next: u64) {
         self.written_off = next.saturating_sub(self.arrived);
     }

@@ -6,28 +6,26 @@ mod channel;
 mod cores;
 mod credits;
 mod fault;
+mod footprint;
 mod journal;
 mod loop_clock;
 mod message;
 mod missing;
-mod pool;
-mod recv_mode;
-mod setup;
-mod wr_builder;
-
-mod footprint;
 mod pacing;
 mod payload;
 mod phase;
+mod pool;
 mod queues;
 mod receiver;
 mod recorder;
+mod recv_mode;
 mod resources;
 mod sender;
+mod setup;
 mod usage;
-
 mod worker;
 mod worklist;
+mod wr_builder;
 
 pub use self::capture::Capture;
 pub use self::channel::{ChannelSettings, MessageChannel};
@@ -42,3 +40,10 @@ pub use self::recorder::{CLOCK_SAMPLE_INTERVAL, LoopRecords, RecordedStream, Rec
 pub use self::resources::WorkerResources;
 pub use self::setup::{DataQp, QpRole, RunContext, WorkerSetup};
 pub use self::usage::ThreadUsage;
+
+/// Whether a step of the polling loop found work. The loop may sleep only after idle steps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Activity {
+    Idle,
+    Busy,
+}

@@ -1,35 +1,40 @@
-//! `--rate`: absolute deadlines, so that a late message does not move the ones after it.
+//! The schedule for `--rate`. Deadlines are absolute, so that a late message does not delay those
+//! after it.
 
 use std::time::Duration;
 
-use crate::clock::TickSpan;
-use crate::clock::Ticks;
+use crate::clock::{TickSpan, Ticks};
 use crate::plan::{Arrivals, Plan, Side};
 use crate::splitmix::mix;
 
-/// How long after its duration a paced run may still send what was due, so that a stall at its end is seen too.
+/// How long past its duration a paced run may keep sending overdue messages, so that a stall at the
+/// end of the run is measured too.
 pub const CATCH_UP: Duration = Duration::from_secs(1);
 
 /// One connection's schedule.
 pub struct Pacer {
     start: Ticks,
+    /// The mean time between messages, in ticks.
     gap: f64,
     /// When the next message is due, in gaps since the start.
     position: f64,
     /// The run's duration, in gaps.
     length: f64,
-    /// With Poisson arrivals.
+    /// The random generator's state with Poisson arrivals, or `None` with fixed gaps.
     random_state: Option<u64>,
 }
 
 impl Pacer {
     pub fn new(plan: &Plan, side: Side, connection: u32, ticks_per_second: f64) -> Option<Self> {
-        let rate = plan.rate.filter(|_| plan.is_paced(side))?;
+        if !plan.is_paced(side) {
+            return None;
+        }
+        let rate = plan.rate?;
         let stream = u64::from(connection) << 1 | side as u64;
         let mut pacer = Self {
             start: Ticks::default(),
             gap: ticks_per_second / rate,
-            // Connections take turns instead of all falling due at once.
+            // Connections are staggered across one gap, so that they are not all due at once.
             position: f64::from(connection) / f64::from(plan.connections),
             length: plan
                 .duration()
@@ -59,18 +64,22 @@ impl Pacer {
         self.position >= self.length
     }
 
-    /// The messages that are still to fall due within the duration; with Poisson arrivals, their expected number.
+    /// The messages that are still to fall due within the duration; with Poisson arrivals, their
+    /// expected number.
     pub fn left(&self) -> u64 {
         (self.length - self.position).ceil() as u64
     }
 
     #[inline]
     pub fn advance(&mut self) {
-        self.position += self.random_state.as_mut().map_or(1.0, |state| {
-            *state = state.wrapping_add(1);
-            let uniform = ((mix(*state) >> 11) + 1) as f64 / (1u64 << 53) as f64;
-            -uniform.ln()
-        });
+        let Some(state) = &mut self.random_state else {
+            self.position += 1.0;
+            return;
+        };
+        *state = state.wrapping_add(1);
+        let uniform = ((mix(*state) >> 11) + 1) as f64 / (1u64 << 53) as f64;
+        // The negated logarithm of a uniform value in (0, 1] is exponential with a mean of 1.
+        self.position -= uniform.ln();
     }
 }
 

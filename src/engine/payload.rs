@@ -1,17 +1,18 @@
-//! `--verify`: bytes that differ with the sender, the connection, the message and the offset.
+//! The payloads for `--verify`. Their bytes depend on the sender, the connection, the message and
+//! the offset.
 
 use crate::error::{Error, Result};
 use crate::plan::Side;
 use crate::rdma::MemoryRegion;
 use crate::splitmix::mix;
 
-const BLOCK: usize = 512;
+const BLOCK_BYTES: usize = 512;
 
 #[derive(Clone, Copy)]
 pub struct Payload {
     seed: u64,
     bytes: usize,
-    /// All ones to get the opposite of every bit.
+    /// XORed into every word: zero, or all ones to invert the payload.
     flip: u64,
 }
 
@@ -24,7 +25,8 @@ impl Payload {
         }
     }
 
-    /// What a buffer holds before a read, so that a read that moves nothing cannot pass.
+    /// The payload with every bit inverted. A buffer is filled with it before a read, so that a
+    /// read that transfers nothing fails the check.
     pub fn opposite(self) -> Self {
         Self {
             flip: !self.flip,
@@ -33,34 +35,32 @@ impl Payload {
     }
 
     fn for_each_block(self, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
-        let mut block = [0; BLOCK];
-        (0..self.bytes).step_by(BLOCK).try_for_each(|start| {
-            let length = BLOCK.min(self.bytes - start);
-            for (word, position) in block[..length.next_multiple_of(8)]
-                .chunks_exact_mut(8)
-                .zip(start as u64 / 8..)
-            {
-                word.copy_from_slice(
-                    &(mix(self.seed.wrapping_add(position)) ^ self.flip).to_le_bytes(),
-                );
+        let mut block = [0; BLOCK_BYTES];
+        for start in (0..self.bytes).step_by(BLOCK_BYTES) {
+            let length = BLOCK_BYTES.min(self.bytes - start);
+            let words = block[..length.next_multiple_of(8)].chunks_exact_mut(8);
+            for (word, position) in words.zip(start as u64 / 8..) {
+                let value = mix(self.seed.wrapping_add(position)) ^ self.flip;
+                word.copy_from_slice(&value.to_le_bytes());
             }
-            visit(start, &block[..length])
-        })
+            visit(start, &block[..length])?;
+        }
+        Ok(())
     }
 
-    pub fn write(self, buffer: &MemoryRegion, offset: usize) {
+    pub fn write(self, mr: &MemoryRegion, offset: usize) {
         let copy = |start, block: &[u8]| {
-            buffer.write(offset + start, block);
+            mr.write(offset + start, block);
             Ok(())
         };
         self.for_each_block(copy).expect("copying cannot fail");
     }
 
-    pub fn check(self, buffer: &MemoryRegion, offset: usize) -> Result<()> {
-        let mut found = [0; BLOCK];
+    pub fn check(self, mr: &MemoryRegion, offset: usize) -> Result<()> {
+        let mut found = [0; BLOCK_BYTES];
         self.for_each_block(|start, expected| {
             let found = &mut found[..expected.len()];
-            buffer.read(offset + start, found);
+            mr.read(offset + start, found);
             if found == expected {
                 return Ok(());
             }

@@ -23,12 +23,13 @@ choice! {
 }
 
 impl Phase {
-    /// Says in front of the error that it happened in this phase.
+    /// Prefixes the error's message with this phase.
     pub fn prefix(self, error: Error) -> Error {
         error.within(format_args!("while {self}"))
     }
 
-    /// As [`Phase::prefix`], but leaves a refusal as it is, since that is about the flags and not about a moment.
+    /// As [`Phase::prefix`], but only for failures and interruptions. The other errors are about
+    /// the flags, so the phase would not help.
     pub fn prefix_failure(self, error: Error) -> Error {
         match error.kind() {
             ErrorKind::Failed | ErrorKind::Interrupted => self.prefix(error),

@@ -8,19 +8,17 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use super::ThreadUsage;
 use super::message::Numbering;
 use super::recv_mode::RecvMode;
 use super::worker::Worker;
-use super::{Fault, RecordedStream, WorkerResources};
+use super::{Fault, RecordedStream, ThreadUsage, WorkerResources};
 use crate::clock::HostScale;
 use crate::error::{Error, Result};
-use crate::os::Notifier;
-use crate::os::spawn;
+use crate::os::{Notifier, spawn};
 use crate::plan::Direction;
 use crate::trace::PollingCost;
 
-/// One thread's counts, on a cache line of their own.
+/// One thread's progress counters, aligned so that no other thread writes to their cache line.
 #[derive(Default)]
 #[repr(align(128))]
 pub(super) struct SharedProgress {
@@ -46,7 +44,7 @@ pub(super) struct WorkerSignals {
     finished: Notifier,
 }
 
-/// An end's messages so far, with the warm-up.
+/// An end's message counts so far, including the warm-up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     pub sent: u64,
@@ -57,16 +55,15 @@ pub struct Progress {
     pub expects_datagrams: bool,
 }
 
-/// What the threads did, one or all.
+/// The result of one polling thread, or of all of them once merged.
 #[derive(Default)]
 pub struct WorkerResult {
     pub streams: Vec<RecordedStream>,
     pub polling: PollingCost,
     pub busy_polls: u64,
     pub stale_datagrams: u64,
-
     pub fault: Option<Fault>,
-    /// The queue pairs and buffers, which the other end may still be using.
+    /// The QPs and MRs, kept alive because the other end may still be using them.
     pub resources: Vec<Box<dyn Send>>,
 }
 
@@ -80,39 +77,35 @@ impl WorkerResult {
         let usage = ThreadUsage::start();
         let fault = worker.run(signals, numbering.thread as usize);
         let polling = PollingCost {
-            longest_poll_gap_ns: worker.meter.nanos(worker.meter.longest_gap),
-            credit_wait_ns: worker.meter.nanos(worker.sender.credit_wait),
+            longest_poll_gap_ns: worker.loop_clock.nanos(worker.loop_clock.longest_gap),
+            credit_wait_ns: worker.loop_clock.nanos(worker.sender.credit_wait),
             ..usage.finish()
         };
 
         let mut streams = Vec::new();
         let mut resources: Vec<Box<dyn Send>> = Vec::new();
-        for (index, outbound) in worker.sender.connections.drain(..).enumerate() {
-            let (connection, tally) = (numbering.connection(index), outbound.final_tally());
+        for (index, sending) in worker.sender.connections.drain(..).enumerate() {
             streams.push(RecordedStream {
-                connection,
+                connection: numbering.connection(index),
                 direction: Direction::Tx,
-                tally,
-                journal: outbound.journal,
+                tally: sending.final_tally(),
+                journal: sending.journal,
             });
-            resources.push(Box::new(outbound.list));
+            resources.push(Box::new(sending.wr_chain));
         }
-        for (index, inbound) in worker.receiver.connections.drain(..).enumerate() {
-            let (connection, tally) = (
-                numbering.connection(index),
-                inbound.final_tally(numbering.warmup),
-            );
-            streams.extend(inbound.journal.map(|journal| RecordedStream {
-                connection,
-                direction: Direction::Rx,
-                tally,
-                journal,
-            }));
+        for (index, receiving) in worker.receiver.connections.drain(..).enumerate() {
+            let tally = receiving.final_tally(numbering.warmup);
+            if let Some(journal) = receiving.journal {
+                streams.push(RecordedStream {
+                    connection: numbering.connection(index),
+                    direction: Direction::Rx,
+                    tally,
+                    journal,
+                });
+            }
         }
-        let (busy_polls, stale_datagrams) = (
-            worker.queues.busy_polls(),
-            worker.receiver.recv_mode.stale(),
-        );
+        let busy_polls = worker.queues.busy_polls();
+        let stale_datagrams = worker.receiver.recv_mode.stale();
 
         resources.push(Box::new(worker));
         Self {
@@ -134,20 +127,21 @@ impl WorkerResult {
         if let Some(fault) = other.fault {
             fault.offer_to(&mut self.fault);
         }
-        let (all, one) = (&mut self.polling, other.polling);
-        all.cpus.extend(one.cpus);
-        all.cpu_percent += one.cpu_percent;
-        all.longest_poll_gap_ns = all.longest_poll_gap_ns.max(one.longest_poll_gap_ns);
-        all.credit_wait_ns += one.credit_wait_ns;
-        all.preemptions += one.preemptions;
-        all.page_faults += one.page_faults;
+        let total = &mut self.polling;
+        let one = other.polling;
+        total.cpus.extend(one.cpus);
+        total.cpu_percent += one.cpu_percent;
+        total.longest_poll_gap_ns = total.longest_poll_gap_ns.max(one.longest_poll_gap_ns);
+        total.credit_wait_ns += one.credit_wait_ns;
+        total.preemptions += one.preemptions;
+        total.page_faults += one.page_faults;
     }
 }
 
 pub struct WorkerPool {
     signals: Arc<WorkerSignals>,
-    finishing: mpsc::Receiver<Result<WorkerResult>>,
-    working: usize,
+    results: mpsc::Receiver<Result<WorkerResult>>,
+    running: usize,
     merged: WorkerResult,
 }
 
@@ -159,28 +153,28 @@ impl WorkerPool {
             progress,
             finished: Notifier::new()?,
         });
-        let (finish, finishing) = mpsc::channel();
+        let (result_sender, results) = mpsc::channel();
         let mut pool = Self {
             signals,
-            finishing,
-            working: 0,
+            results,
+            running: 0,
             merged: WorkerResult::default(),
         };
         for worker in workers {
-            let (signals, finish) = (pool.signals.clone(), finish.clone());
+            let signals = pool.signals.clone();
+            let result_sender = result_sender.clone();
             let work = move || {
                 let result =
-                    std::panic::catch_unwind(AssertUnwindSafe(|| worker.run(scale, &signals)));
-                // If nobody is waiting any more, there is nobody to tell.
-                if finish
-                    .send(result.unwrap_or_else(|_| Err(Error::panicked("a polling thread"))))
-                    .is_ok()
-                {
+                    std::panic::catch_unwind(AssertUnwindSafe(|| worker.run(scale, &signals)))
+                        .unwrap_or_else(|_| Err(Error::panicked("a polling thread")));
+                // The send fails only if the pool has been dropped, and then nothing waits for the
+                // notification.
+                if result_sender.send(result).is_ok() {
                     signals.finished.notify();
                 }
             };
             spawn("poll", work)?;
-            pool.working += 1;
+            pool.running += 1;
         }
         Ok(pool)
     }
@@ -196,17 +190,18 @@ impl WorkerPool {
         sum
     }
 
-    /// Whether every thread has ended. One that fails stops the others.
+    /// Collects the results that are ready, and returns whether every thread has ended. If one has
+    /// failed, the others are told to stop.
     pub fn has_finished(&mut self) -> bool {
         self.signals.finished.clear();
-        while let Ok(result) = self.finishing.try_recv() {
+        while let Ok(result) = self.results.try_recv() {
             self.take(result);
         }
-        self.working == 0
+        self.running == 0
     }
 
     fn take(&mut self, result: Result<WorkerResult>) {
-        self.working -= 1;
+        self.running -= 1;
         let failed = |error: Error| WorkerResult {
             fault: Some(error.into()),
             ..WorkerResult::default()
@@ -217,22 +212,23 @@ impl WorkerPool {
         }
     }
 
-    /// Has the threads end as soon as they have recorded what is in flight.
+    /// Tells the threads to end as soon as they have recorded what is in flight.
     pub fn stop(&self) {
         self.signals.stop.store(true, Relaxed);
     }
 
-    /// Stops the threads if they are still going. One that is stuck in the driver is left behind.
+    /// Stops the threads that are still running, and returns the merged result. A thread that is
+    /// stuck in the driver is abandoned after a timeout.
     pub fn finish(mut self) -> WorkerResult {
         const TIMEOUT: Duration = Duration::from_secs(5);
         self.stop();
-        while self.working > 0 {
+        while self.running > 0 {
             let stuck = || {
                 Error::failed("a polling thread did not stop")
                     .help("its driver may be stuck: see dmesg")
             };
             let result = self
-                .finishing
+                .results
                 .recv_timeout(TIMEOUT)
                 .unwrap_or_else(|_| Err(stuck()));
             self.take(result);

@@ -1,4 +1,4 @@
-//! A polling thread's CQs, and sleeping until one of them has something.
+//! A polling thread's CQs, and sleeping until one of them has a completion event.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -8,8 +8,7 @@ use super::Capture;
 use crate::error::Result;
 use crate::os::wait_for_input;
 use crate::plan::{CqSharing, Plan, Side};
-use crate::rdma::Arming;
-use crate::rdma::{CompChannel, Cq, CqSettings, Device};
+use crate::rdma::{Arming, CompChannel, Cq, CqSettings, Device};
 
 pub struct CqPair {
     pub send: Cq,
@@ -18,13 +17,14 @@ pub struct CqPair {
 
 pub struct Queues {
     pub pairs: Vec<CqPair>,
-    /// Only for a thread that sleeps.
+    /// The completion channel. Only a thread that sleeps has one.
     pub channel: Option<Arc<CompChannel>>,
 }
 
 impl Queues {
-    /// The label of the credit connection's CQ. The pairs' are their places, counting each CQ.
-    pub const LINK_LABEL: usize = usize::MAX;
+    /// The label of the credit connection's CQ in completion events. Pair `n` has the labels `2n`
+    /// for its send CQ and `2n + 1` for its receive CQ.
+    pub const CREDIT_CQ_LABEL: usize = usize::MAX;
 
     pub fn new(
         device: &Arc<Device>,
@@ -34,13 +34,15 @@ impl Queues {
         connections: usize,
         sleeps: bool,
     ) -> Result<Self> {
-        let channel = sleeps.then(|| CompChannel::new(device)).transpose()?;
-        let (count, sharers) = if plan.cq == CqSharing::Shared {
-            (1, connections as u32)
+        let channel = if sleeps {
+            Some(CompChannel::new(device)?)
         } else {
-            (connections, 1)
+            None
         };
-        // An unused direction still has the hello to complete.
+        let is_shared = plan.cq == CqSharing::Shared;
+        let pair_count = if is_shared { 1 } else { connections };
+        let qps_per_cq = if is_shared { connections as u32 } else { 1 };
+        // The CQ of an unused direction still needs room for each connection's first message.
         let sends = if plan.sends(side) {
             plan.send_queue_size()
         } else {
@@ -51,28 +53,27 @@ impl Queues {
         } else {
             1
         };
-        let cq = |read, each: u32, label| {
-            let (format, vector) = (capture.format, plan.comp_vector.unwrap_or(0));
+        let cq = |read, cqes_per_qp: u32, label| {
             Cq::new(
                 device,
                 &CqSettings {
-                    format,
+                    format: capture.format,
                     read,
-                    size: each * sharers,
+                    size: cqes_per_qp * qps_per_cq,
                     channel: channel.as_ref(),
                     label,
-                    vector,
+                    vector: plan.comp_vector.unwrap_or(0),
                 },
             )
         };
-        let pair = |at| {
+        let pair = |index| {
             Ok(CqPair {
-                send: cq(capture.tx_read, sends, 2 * at)?,
-                receive: cq(capture.rx_read, receives, 2 * at + 1)?,
+                send: cq(capture.tx_read, sends, 2 * index)?,
+                receive: cq(capture.rx_read, receives, 2 * index + 1)?,
             })
         };
         Ok(Self {
-            pairs: (0..count).map(pair).collect::<Result<_>>()?,
+            pairs: (0..pair_count).map(pair).collect::<Result<_>>()?,
             channel,
         })
     }
@@ -81,17 +82,23 @@ impl Queues {
         &self.pairs[index % self.pairs.len()]
     }
 
-    /// Arms every CQ, and says whether any was not armed. If so, all must be polled again before sleeping.
-    pub fn arm(&mut self, link: &mut Cq) -> Result<bool> {
-        let mut all = self
+    /// Arms every CQ. Returns `JustArmed` if any was not armed already. All must then be polled
+    /// again before sleeping, since a CQE that came before the arming raises no event.
+    pub fn arm(&mut self, credit_cq: &mut Cq) -> Result<Arming> {
+        let data_cqs = self
             .pairs
             .iter_mut()
-            .flat_map(|pair| [&mut pair.send, &mut pair.receive])
-            .chain([link]);
-        all.try_fold(false, |any, cq| Ok(any | (cq.arm()? == Arming::JustArmed)))
+            .flat_map(|pair| [&mut pair.send, &mut pair.receive]);
+        let mut arming = Arming::AlreadyArmed;
+        for cq in data_cqs.chain([credit_cq]) {
+            if cq.arm()? == Arming::JustArmed {
+                arming = Arming::JustArmed;
+            }
+        }
+        Ok(arming)
     }
 
-    pub fn sleep(&mut self, link: &mut Cq, timeout: Duration) -> Result<()> {
+    pub fn sleep(&mut self, credit_cq: &mut Cq, timeout: Duration) -> Result<()> {
         let Some(channel) = &self.channel else {
             return Ok(());
         };
@@ -100,7 +107,7 @@ impl Queues {
             match self.pairs.get_mut(label / 2) {
                 Some(pair) if label % 2 == 0 => pair.send.fired(),
                 Some(pair) => pair.receive.fired(),
-                None => link.fired(),
+                None => credit_cq.fired(),
             }
         }
         Ok(())

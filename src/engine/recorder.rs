@@ -1,5 +1,5 @@
-//! What an end records around its loop: the clocks, the device's counters and the cost of polling. The native run and
-//! ucmatose's protocol both use it.
+//! What an end records outside its polling loop: clock readings, the device's counters and the cost
+//! of polling. Native runs and ucmatose-compatible runs both use it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ use crate::trace::{
 /// How often the NIC's clock and CLOCK_REALTIME are read during a run.
 pub const CLOCK_SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 
-/// One connection and direction, once its loop has ended.
+/// The records of one direction of one connection, once its loop has ended.
 pub struct RecordedStream {
     pub connection: u32,
     pub direction: Direction,
@@ -24,12 +24,12 @@ pub struct RecordedStream {
     pub journal: Journal,
 }
 
-/// What an end's loops hand over when they have ended.
+/// The records of all of an end's loops, once they have ended.
 pub struct LoopRecords {
     pub streams: Vec<RecordedStream>,
-    /// Missing if the loop never ran.
+    /// `None` if the loop never ran.
     pub polling: Option<PollingCost>,
-    /// Polls that a wall-clock CQ refused.
+    /// The number of polls that a CQ with wall-clock timestamps refused as busy.
     pub busy_polls: u64,
 }
 
@@ -47,13 +47,14 @@ pub struct Recorder {
     realtime_readings: Readings<UnixNs>,
     last_sample: Instant,
     started: Ticks,
-    /// The rate of the host's clock, as far as it was known at the start.
+    /// The estimate of the host clock's rate at the start of the run.
     pub first_scale: HostScale,
     pub started_unix: UnixNs,
 }
 
 impl Recorder {
-    /// Starts the run's timeline. The earlier `anchor` was taken, the better the first estimate of the host clock's rate.
+    /// Starts the run's timeline. The earlier `anchor` was taken, the better the first estimate of
+    /// the host clock's rate.
     pub fn start(
         plan: &Plan,
         side: Side,
@@ -93,7 +94,8 @@ impl Recorder {
         self.last_sample.elapsed() >= CLOCK_SAMPLE_INTERVAL
     }
 
-    /// Takes microseconds, so the native run calls it from a thread that does not poll.
+    /// Reads the NIC's clock and CLOCK_REALTIME, if the run needs them. This takes microseconds, so
+    /// a native run calls it from a thread that does not poll.
     pub fn sample_clocks(&mut self) {
         self.last_sample = Instant::now();
         if self.capture.counter.is_some() {
@@ -106,7 +108,8 @@ impl Recorder {
         }
     }
 
-    /// Takes the last readings, and fills in `host`'s polling cost and counters. Also returns what spoiled the measurement.
+    /// Takes the last clock readings, and fills in `host`'s polling cost and counters. Returns the
+    /// recording, and warnings about whatever disturbed the measurement.
     pub fn finish(
         mut self,
         store: RecordStore,
@@ -180,13 +183,13 @@ impl Recorder {
     }
 }
 
-/// `nearby` are the cores on the NIC's NUMA node, if it has one.
+/// `nearby` is the NIC's NUMA node and the cores on it, if the NIC has a node.
 fn polling_warnings(
     side: Side,
     polling: &PollingCost,
     nearby: Option<(u32, Vec<usize>)>,
 ) -> Vec<WarningKind> {
-    // Shorter pauses are timer ticks and interrupts, which no setting of ours removes.
+    // Shorter pauses are timer ticks and interrupts, which no cqtrace option can remove.
     const NOTICEABLE_NS: u64 = 100_000;
     let &PollingCost {
         preemptions: times,
@@ -194,24 +197,26 @@ fn polling_warnings(
         spool_wait_ns,
         ..
     } = polling;
-    let preempted =
-        (times > 0 && longest_gap_ns >= NOTICEABLE_NS).then_some(WarningKind::Preempted {
+    let mut warnings = Vec::new();
+    if times > 0 && longest_gap_ns >= NOTICEABLE_NS {
+        warnings.push(WarningKind::Preempted {
             side,
             times,
             longest_gap_ns,
         });
-    let far = nearby.and_then(|(node, nearby)| {
-        polling
-            .cpus
-            .iter()
-            .find(|cpu| !nearby.contains(cpu))
-            .map(|&cpu| WarningKind::FarCore { side, cpu, node })
-    });
-    let waited = (spool_wait_ns > 0).then_some(WarningKind::SpoolWaited {
-        side,
-        ns: spool_wait_ns,
-    });
-    [preempted, far, waited].into_iter().flatten().collect()
+    }
+    if let Some((node, nearby_cpus)) = nearby
+        && let Some(&cpu) = polling.cpus.iter().find(|cpu| !nearby_cpus.contains(cpu))
+    {
+        warnings.push(WarningKind::FarCore { side, cpu, node });
+    }
+    if spool_wait_ns > 0 {
+        warnings.push(WarningKind::SpoolWaited {
+            side,
+            ns: spool_wait_ns,
+        });
+    }
+    warnings
 }
 
 #[cfg(test)]
@@ -220,7 +225,8 @@ mod tests {
 
     #[test]
     fn a_far_core_and_a_long_preemption_are_warned_of_and_a_timer_tick_is_not() {
-        let (side, nearby) = (Side::Server, Some((1, vec![8, 9])));
+        let side = Side::Server;
+        let nearby = Some((1, vec![8, 9]));
         let calm = PollingCost {
             cpus: vec![9],
             preemptions: 3,

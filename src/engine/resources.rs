@@ -1,4 +1,5 @@
-//! All that one polling thread uses once its connections are made, and building its loop from that.
+//! The resources of one polling thread once its connections are made, and building its loop from
+//! them.
 
 use std::sync::Arc;
 
@@ -27,14 +28,15 @@ pub(super) struct SendQueue {
     pub journal: Journal,
 }
 
-/// The receiving half of a connection. Its receives go to the SRQ if it has one.
+/// The receiving half of a connection. Receive WRs are posted to the SRQ if there is one.
 pub(super) struct RecvQueue {
     pub qp: Arc<Qp>,
     pub srq: Option<Arc<Srq>>,
 }
 
 impl RecvQueue {
-    /// Receives of `bytes`, into the first buffer of the connection at `index`.
+    /// A chain of receive WRs of `bytes` each, which point at the first buffer of the connection at
+    /// `index`.
     pub fn wr_chain(&self, buffers: &Buffers, index: usize, bytes: u32) -> RecvWrChain {
         let offset = if bytes > 0 {
             buffers.sink_slots.first_offset(index)
@@ -54,7 +56,8 @@ pub struct WorkerResources {
     pub(super) numbering: Numbering,
     /// One for each connection, or none if this end does not send.
     pub(super) send_queues: Vec<SendQueue>,
-    /// One for each connection, or none if the other end does not send. One-sided operations have no journal.
+    /// One for each connection, or none if the other end does not send. One-sided operations have
+    /// no journal.
     pub(super) recv_queues: Vec<(RecvQueue, Option<Journal>)>,
     pub(super) credit_channel: MessageChannel,
     pub(super) queues: Queues,
@@ -67,8 +70,13 @@ impl WorkerResources {
     pub(super) fn run(self, scale: HostScale, signals: &WorkerSignals) -> Result<WorkerResult> {
         let RunContext { plan, side, .. } = &*self.context.clone();
         let validator = RecvValidator::new(plan, *side, self.numbering, &self.buffers);
-        // A write's payload lands where the sender says, so its receive needs no buffer.
-        let slots = Some(self.buffers.sink_slots).filter(|_| !plan.op.is_addressed());
+        // A write's payload goes to the address in the sender's WR, so its receive WR needs no
+        // buffer.
+        let slots = if plan.op.is_addressed() {
+            None
+        } else {
+            Some(self.buffers.sink_slots)
+        };
         let recv_bytes = slots.map_or(0, |slots| slots.size);
         let with_receives = if plan.consumes_receives() {
             &self.recv_queues[..]
@@ -100,18 +108,15 @@ impl WorkerResources {
             .map(|chain| NumberedQueue::new(chain, slots))
             .collect();
         if plan.transport.can_lose() {
-            self.run_with(Datagrams::new(plan, queues, validator), scale, signals)
-        } else {
-            self.run_with(
-                Ordered {
-                    queues,
-                    validator,
-                    rx_depth,
-                },
-                scale,
-                signals,
-            )
+            let mode = Datagrams::new(plan, queues, validator);
+            return self.run_with(mode, scale, signals);
         }
+        let mode = Ordered {
+            queues,
+            validator,
+            rx_depth,
+        };
+        self.run_with(mode, scale, signals)
     }
 
     fn send_connection(
@@ -140,8 +145,8 @@ impl WorkerResources {
         let mut announcements = None;
         if plan.announces_writes() {
             let empty_sends = announcements.insert(chain(SendKind::SEND, 0, 0)?);
-            for place in empty_sends.places(plan.post_list) {
-                empty_sends.set_signalled(place, false);
+            for wr in empty_sends.places(plan.post_list) {
+                empty_sends.set_signalled(wr, false);
             }
         }
         let pacer = Pacer::new(
@@ -165,7 +170,7 @@ impl WorkerResources {
         scale: HostScale,
         signals: &WorkerSignals,
     ) -> Result<WorkerResult> {
-        self.core.settle()?;
+        self.core.pin()?;
         let clock = LoopClock::new(HostClock::get(), scale);
         let send_queues = std::mem::take(&mut self.send_queues)
             .into_iter()

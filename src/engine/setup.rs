@@ -15,7 +15,7 @@ use crate::rdma::{
 };
 use crate::trace::{RecordStore, Sampler};
 
-/// What an end's polling threads share.
+/// The state that all of an end's polling threads share.
 pub struct RunContext {
     pub plan: Plan,
     pub side: Side,
@@ -35,11 +35,11 @@ pub enum QpRole {
 /// A new data QP.
 pub struct DataQp {
     pub qp: Arc<Qp>,
-    /// On an XRC target, the SRQ that its sender must name. Otherwise 0.
+    /// On an XRC target, the SRQ number that the sender must put in its WRs. Otherwise 0.
     pub srq_number: u32,
 }
 
-/// What exists so far of one connection.
+/// The parts of one connection that have been created so far.
 struct ConnectionSetup {
     send_qp: Option<Arc<Qp>>,
     /// On UD and XRC this is known only once the other end has accepted.
@@ -55,17 +55,19 @@ pub struct WorkerSetup {
     numbering: Numbering,
     connections: Vec<ConnectionSetup>,
     credit_channel: Option<MessageChannel>,
-    /// With `--srq`.
+    /// The SRQ that the thread's connections share with `--srq`.
     shared_srq: Option<Arc<Srq>>,
     queues: Queues,
     buffers: Buffers,
     /// The other end's MR for this thread's writes, reads and atomics.
     pub target: RemoteMr,
+    /// First messages whose CQEs are still to be polled. See [`Self::send_first_messages`].
     first_messages_left: usize,
 }
 
 impl WorkerSetup {
-    /// `tick` is called now and then, since mapping the buffers and the records' memory can take seconds.
+    /// `tick` is called now and then, since mapping the buffers and the records' memory can take
+    /// seconds.
     pub fn new(
         context: &Arc<RunContext>,
         thread: u32,
@@ -81,14 +83,15 @@ impl WorkerSetup {
             ..
         } = &**context;
         // Memory is placed on the NUMA node of the core that first touches it.
-        let _affinity = core.visit()?;
+        let _affinity = core.pin_temporarily()?;
         let numbering = Numbering {
             thread,
             threads: plan.threads,
             warmup: plan.warmup,
         };
         let count = plan.connections_of(thread).count();
-        // The target of reads or writes has nothing to poll for but the run's end, so it sleeps.
+        // The target of one-sided operations gets no CQEs and only waits for the run to end, so it
+        // sleeps.
         let is_passive = !plan.sends(*side) && !plan.consumes_receives();
         let sleeps = plan.wait == Wait::Event || is_passive;
         let queues = Queues::new(pd.device(), plan, *side, capture, count, sleeps)?;
@@ -152,7 +155,7 @@ impl WorkerSetup {
             message_bytes: credits::MESSAGE_BYTES,
             dialled: self.context.side == Side::Client,
             channel: self.queues.channel.as_ref(),
-            label: Queues::LINK_LABEL,
+            label: Queues::CREDIT_CQ_LABEL,
         };
         let channel = MessageChannel::new(owner, &self.context.pd, &settings)?;
         Ok(self.credit_channel.insert(channel).qp().clone())
@@ -220,36 +223,37 @@ impl WorkerSetup {
         Ok(DataQp { qp, srq_number })
     }
 
-    /// Notes where a connection that this end dialled sends to, now that the other end has accepted it.
+    /// Records the destination of a connection that this end initiated, once the other end has
+    /// accepted it.
     pub fn established(
         &mut self,
         index: usize,
         peer: Option<&DatagramPeer>,
         remote_srq: u32,
     ) -> Result<()> {
-        self.connections[index].addressing =
-            Some(match QpType::from(self.context.plan.transport) {
-                QpType::Rc => Addressing::Connected,
-                QpType::Xrc => Addressing::Xrc { remote_srq },
-                QpType::Ud => {
-                    let peer =
-                        peer.ok_or_else(|| Error::failed("rdma_cm gave no address for datagrams"))?;
-                    Addressing::Datagram(Arc::new(AddressHandle::new(&self.context.pd, peer)?))
-                }
-            });
+        let addressing = match QpType::from(self.context.plan.transport) {
+            QpType::Rc => Addressing::Connected,
+            QpType::Xrc => Addressing::Xrc { remote_srq },
+            QpType::Ud => {
+                let peer =
+                    peer.ok_or_else(|| Error::failed("rdma_cm gave no address for datagrams"))?;
+                Addressing::Datagram(Arc::new(AddressHandle::new(&self.context.pd, peer)?))
+            }
+        };
+        self.connections[index].addressing = Some(addressing);
         Ok(())
     }
 
-    /// Sends an empty message on each two-way connection, since iWARP requires the end that dialled to send first.
+    /// Sends a zero-length message on each bidirectional QP, since iWARP requires the end that
+    /// initiated a connection to send first.
     pub fn send_first_messages(&mut self) -> Result<()> {
         if self.context.plan.has_unidirectional_qps() {
             return Ok(());
         }
-        for qp in self
-            .connections
-            .iter()
-            .flat_map(|connection| &connection.send_qp)
-        {
+        for connection in &self.connections {
+            let Some(qp) = &connection.send_qp else {
+                continue;
+            };
             let mut empty = SendWrChain::new(
                 qp,
                 &Addressing::Connected,
@@ -265,26 +269,26 @@ impl WorkerSetup {
         Ok(())
     }
 
-    /// Polls for those first messages, and returns how many have yet to complete.
+    /// Polls for the CQEs of the first messages, and returns how many have yet to complete.
     pub fn poll_first_messages(&mut self) -> Result<usize, Fault> {
-        let mut found = Completions::with_room(16);
+        let mut cqes = Completions::with_room(16);
         for pair in &mut self.queues.pairs {
             let cq = if self.context.side == Side::Client {
                 &mut pair.send
             } else {
                 &mut pair.receive
             };
-            while self.first_messages_left > 0 && cq.poll(&mut found)? > 0 {
-                if let Some(failed) = found.entries().iter().find(|cqe| !cqe.succeeded()) {
+            while self.first_messages_left > 0 && cq.poll(&mut cqes)? > 0 {
+                if let Some(failed) = cqes.entries().iter().find(|cqe| !cqe.succeeded()) {
                     return Err(Fault::of_completion(failed, "a connection's first message"));
                 }
-                self.first_messages_left = self.first_messages_left.saturating_sub(found.count());
+                self.first_messages_left = self.first_messages_left.saturating_sub(cqes.count());
             }
         }
         Ok(self.first_messages_left)
     }
 
-    /// Fails if any connection is still missing.
+    /// Completes the set-up. Fails if any connection has not been made.
     pub fn finish(self) -> Result<WorkerResources> {
         let missing = || {
             Error::failed("the run began before all of its connections were made")
@@ -304,10 +308,8 @@ impl WorkerSetup {
                 });
             }
             if plan.sends(side.other()) {
-                recv_queues.push((
-                    connection.recv_queue.ok_or_else(missing)?,
-                    connection.rx_journal,
-                ));
+                let queue = connection.recv_queue.ok_or_else(missing)?;
+                recv_queues.push((queue, connection.rx_journal));
             }
         }
         Ok(WorkerResources {

@@ -1,4 +1,4 @@
-//! What polling costs the thread that does it.
+//! Measures a polling thread's resource usage.
 
 use std::time::Instant;
 
@@ -25,7 +25,8 @@ impl ThreadUsage {
         }
     }
 
-    /// On the same thread. The figures that only the loop knows are left at zero.
+    /// Must be called on the thread that called `start`. The figures that only the loop knows are
+    /// left at zero.
     pub fn finish(self) -> PollingCost {
         let after = usage_so_far();
         let elapsed = self.started.elapsed();

@@ -1,10 +1,22 @@
-//! The polling loop. It posts, polls, reads the clock and appends to journals, and nothing else: no
-//! allocation, no formatting and, unless it was asked to sleep, no system call.
+//! The polling loop. It posts WRs, polls CQs, reads the clock and appends to journals.
+//!
+//! In the steady state it does not allocate, format, lock or make a system call. The exceptions
+//! are:
+//!
+//! - A thread that sleeps (`--wait event`, or the target of one-sided operations) arms its CQs,
+//!   waits on their completion channel and acknowledges its events.
+//! - When a journal's chunk is full, the thread yields if the spool has no empty chunk ready, and
+//!   allocates if there are more records than were planned for.
+//! - In UD ping-pong, the queue of replies to skip grows if lost requests leave more than four gaps
+//!   at once.
+//! - A failure allocates and formats its error.
+//! - The provider may lock, or enter the kernel, inside `ibv_post_*` and `ibv_poll_cq`, and the
+//!   kernel may be entered to read a clock that the vDSO cannot serve.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::credits::{self, CreditOutbox, NoticeKind};
+use super::credits::{self, CreditNotice, CreditOutbox, NoticeKind};
 use super::loop_clock::LoopClock;
 use super::message::MessageId;
 use super::pool::{Progress, WorkerSignals};
@@ -12,63 +24,76 @@ use super::queues::Queues;
 use super::receiver::Receiver;
 use super::recv_mode::RecvMode;
 use super::sender::Sender;
-use super::{Fault, MessageChannel};
+use super::{Activity, Fault, MessageChannel};
 use crate::clock::Ticks;
 use crate::error::Result;
 use crate::plan::Plan;
-use crate::rdma::Completions;
+use crate::rdma::{Arming, Completions};
 
-/// How often the loop looks at deadlines and at the stop flag, and publishes its progress.
-const CHORES: Duration = Duration::from_micros(100);
-/// Reading the clock would lengthen every empty poll by half, so only one in this many does.
+/// How often the loop checks its deadlines and the stop flag, and publishes its progress.
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_micros(100);
+/// Reading the clock would lengthen an empty poll by half, so it is read only once in this many
+/// empty polls.
 const IDLE_POLLS_PER_READING: usize = 16;
-/// How many turns in a row may go to receiving alone, so that an end which stays behind still sends.
-const MAX_BURSTS_PUT_OFF: u32 = 3;
+/// The most consecutive iterations that may skip posting to drain the receive CQ. The limit lets an
+/// end that never catches up still send.
+const MAX_DEFERRED_BURSTS: u32 = 3;
 const MAX_SLEEP: Duration = Duration::from_millis(50);
-/// How often UD connections are searched for one that waits on something lost.
-const LOSS_CHECK: Duration = Duration::from_millis(2);
-/// How long a UD request waits for its reply before the next one goes.
+/// How often UD connections are checked for a wait that a lost datagram may have caused.
+const LOSS_CHECK_INTERVAL: Duration = Duration::from_millis(2);
+/// How long a UD request waits for its reply before the next request is sent.
 const REPLY_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// How long a stopped loop goes on recording what was already in flight.
-const LINGER: Duration = Duration::from_millis(100);
+/// How long a stopped loop keeps polling, to record the WRs that were already in flight.
+const DRAIN_TIME: Duration = Duration::from_millis(100);
 
-pub struct Worker<I> {
+/// Why the polling loop returned.
+enum LoopExit {
+    /// This end has sent and received all of its messages.
+    Finished,
+    /// The stop flag was set, or a fault was recorded.
+    Stopped,
+}
+
+pub struct Worker<M> {
     pub sender: Sender,
-    pub receiver: Receiver<I>,
+    pub receiver: Receiver<M>,
     pub queues: Queues,
-    pub meter: LoopClock,
-    link: MessageChannel,
+    pub loop_clock: LoopClock,
+    credit_channel: MessageChannel,
     outbox: CreditOutbox,
-    found: Completions,
+    cqes: Completions,
     fault: Option<Fault>,
     connections: usize,
-    has_begun: bool,
-    /// Whether it busy-polls one receive CQ.
+    /// Whether the other end's `Begin` notice has arrived. No message is posted before it.
+    peer_has_begun: bool,
+    /// Whether the thread busy-polls a single receive CQ.
     may_spin: bool,
-    /// The CQ pair whose turn it is.
+    /// The index of the CQ pair that this iteration polls.
     pair: usize,
-    /// Turns since anything happened, and since a receive CQ or the link last had something.
-    idle_turns: usize,
-    quiet_turns: usize,
-    /// A time from before the quiet turns began. If the thread was frozen, the clock may since have leapt past arrivals.
+    /// Iterations since the loop last found any work.
+    idle_iterations: usize,
+    /// Iterations since the last receive CQE, or the last `Position` or `Finished` notice.
+    quiet_iterations: usize,
+    /// A clock reading from before the quiet iterations began. The current time would not do: if
+    /// the thread was frozen, the clock may have jumped past CQEs that are still waiting.
     quiet_since: Ticks,
-    bursts_put_off: u32,
-    next_chores: Ticks,
-    /// Only on UD.
+    deferred_bursts: u32,
+    next_housekeeping: Ticks,
+    /// `None` unless the transport can lose messages.
     next_loss_check: Option<Ticks>,
-    /// Counts chores during which the loop waited on purpose.
+    /// Counts the housekeeping rounds that found the loop waiting on purpose.
     waits: u64,
 }
 
-impl<I: RecvMode> Worker<I> {
+impl<M: RecvMode> Worker<M> {
     pub fn new(
         plan: &Plan,
         sender: Sender,
-        receiver: Receiver<I>,
+        receiver: Receiver<M>,
         queues: Queues,
-        link: MessageChannel,
-        meter: LoopClock,
+        credit_channel: MessageChannel,
+        loop_clock: LoopClock,
     ) -> Self {
         let connections = sender.connections.len().max(receiver.connections.len());
         Self {
@@ -78,222 +103,255 @@ impl<I: RecvMode> Worker<I> {
             sender,
             receiver,
             queues,
-            link,
+            credit_channel,
             outbox: CreditOutbox::new(connections),
-            found: Completions::with_room(plan.poll_batch as usize),
+            cqes: Completions::with_room(plan.poll_batch as usize),
             fault: None,
             connections,
-            has_begun: false,
+            peer_has_begun: false,
             pair: 0,
-            idle_turns: 0,
-            quiet_turns: 0,
-            quiet_since: meter.now,
-            // The first burst is never put off, or an end that starts second would start later still.
-            bursts_put_off: MAX_BURSTS_PUT_OFF,
-            next_chores: meter.now,
-            next_loss_check: (plan.transport.can_lose()).then_some(meter.now),
+            idle_iterations: 0,
+            quiet_iterations: 0,
+            quiet_since: loop_clock.now,
+            // The first burst is never deferred, or the end that starts second would start later
+            // still.
+            deferred_bursts: MAX_DEFERRED_BURSTS,
+            next_housekeeping: loop_clock.now,
+            next_loss_check: plan.transport.can_lose().then_some(loop_clock.now),
             waits: 0,
-            meter,
+            loop_clock,
         }
     }
 
     pub fn post_first_receives(&mut self) -> Result<()> {
-        let connections = if self.receiver.gets_completions() {
-            self.connections
-        } else {
-            0
-        };
-        (0..connections).try_for_each(|index| self.receiver.recv_mode.refill(index, 0))
+        if self.receiver.gets_completions() {
+            for index in 0..self.connections {
+                self.receiver.recv_mode.refill(index, 0)?;
+            }
+        }
+        Ok(())
     }
 
-    /// Runs until both ends have finished, something fails, or it is told to stop.
+    /// Runs until both ends have finished, something fails, or the stop flag is set.
     pub fn run(&mut self, signals: &WorkerSignals, thread: usize) -> Option<Fault> {
-        self.meter.resume();
+        self.loop_clock.resume();
         self.outbox.add(NoticeKind::Begin, 0, 0);
-        let ended = self.poll_until_done(signals, thread);
-        if ended.map_err(|fault| fault.offer_to(&mut self.fault)) != Ok(true) {
+        let exit = match self.poll_until_done(signals, thread) {
+            Ok(exit) => exit,
+            Err(fault) => {
+                fault.offer_to(&mut self.fault);
+                LoopExit::Stopped
+            }
+        };
+        if let LoopExit::Stopped = exit {
             signals.stop.store(true, Relaxed);
-            self.linger();
+            self.drain_cqs();
         }
         self.publish(signals, thread);
         self.fault.take()
     }
 
-    /// Says whether it ran to the end.
     #[inline(never)]
-    fn poll_until_done(&mut self, signals: &WorkerSignals, thread: usize) -> Result<bool, Fault> {
+    fn poll_until_done(
+        &mut self,
+        signals: &WorkerSignals,
+        thread: usize,
+    ) -> Result<LoopExit, Fault> {
         let sleeps = self.queues.channel.is_some();
         loop {
-            // An end that waits for nothing but an arrival sees it sooner if it skips the rest of its turn a few times.
-            let spins = self.idle_turns > 0 && self.may_spin && !self.sender.has_work();
-            let received = self.receiver.gets_completions()
-                && self.poll_receives(if spins { IDLE_POLLS_PER_READING } else { 1 })?;
-            let may_send = self.has_begun && !self.is_catching_up(received);
-            // A ping-pong reply goes out before the message that it answers is recorded, or its receive replaced.
+            // An end that is only waiting for a message sees it sooner if it polls the receive CQ
+            // several times before it runs the rest of the iteration.
+            let spins = self.idle_iterations > 0 && self.may_spin && !self.sender.has_work();
+            let tries = if spins { IDLE_POLLS_PER_READING } else { 1 };
+            let received = self.receiver.gets_completions() && self.poll_receives(tries)? > 0;
+            let may_send = self.peer_has_begun && !self.is_catching_up(received);
+            // Posting comes first, so that a ping-pong reply does not wait for its request to be
+            // recorded or for the receive WR to be replaced.
             let sent = if may_send {
-                self.sender.send(&mut self.meter, &mut self.outbox)
+                self.sender.send(&mut self.loop_clock, &mut self.outbox)
             } else {
-                Ok(false)
+                Ok(Activity::Idle)
             };
             if received {
-                self.receiver.record(&mut self.found, &mut self.meter);
+                self.receiver.record(&mut self.cqes, &mut self.loop_clock);
             }
-            let mut busy = sent?;
+            let mut busy = sent? == Activity::Busy;
             self.receiver.refill(&mut self.outbox)?;
-            busy |= self.sender.has_outstanding() && self.poll_sends()?;
+            busy |= self.sender.has_outstanding() && self.poll_sends()? > 0;
             if self.fault.is_some() {
-                return Ok(false);
+                return Ok(LoopExit::Stopped);
             }
             self.pair = if self.pair + 1 < self.queues.pairs.len() {
                 self.pair + 1
             } else {
                 0
             };
-            self.quiet_turns = if received { 0 } else { self.quiet_turns + 1 };
+            self.quiet_iterations = if received {
+                0
+            } else {
+                self.quiet_iterations + 1
+            };
 
-            let chores_are_due = self.meter.now >= self.next_chores;
-            if chores_are_due
+            let housekeeping_is_due = self.loop_clock.now >= self.next_housekeeping;
+            if housekeeping_is_due
                 || self.receiver.has_notices()
                 || sleeps
-                || !self.has_begun
+                || !self.peer_has_begun
                 || self.sender.wants_credit()
                 || !self.outbox.is_empty()
             {
-                busy |= self.exchange_notices()?;
+                busy |= self.exchange_notices()? == Activity::Busy;
                 if self.sender.is_done() && self.receiver.is_done() && self.outbox.is_empty() {
-                    return Ok(true);
+                    return Ok(LoopExit::Finished);
                 }
             }
-            if chores_are_due {
+            if housekeeping_is_due {
                 if signals.stop.load(Relaxed) {
-                    return Ok(false);
+                    return Ok(LoopExit::Stopped);
                 }
-                busy |= self.do_chores(signals, thread);
+                busy |= self.do_housekeeping(signals, thread) == Activity::Busy;
             }
-            self.idle_turns = if received || busy {
+            self.idle_iterations = if received || busy {
                 0
             } else {
-                self.idle_turns + 1
+                self.idle_iterations + 1
             };
-            if sleeps && self.idle_turns >= self.queues.pairs.len() {
+            if sleeps && self.idle_iterations >= self.queues.pairs.len() {
                 self.sleep()?;
             } else if (spins && !received)
-                || self.idle_turns % IDLE_POLLS_PER_READING == IDLE_POLLS_PER_READING - 1
+                || self.idle_iterations % IDLE_POLLS_PER_READING == IDLE_POLLS_PER_READING - 1
             {
-                self.meter.refresh();
+                self.loop_clock.refresh();
             }
         }
     }
 
-    /// Leaves what arrived in `found`, to be recorded.
+    /// Polls the current receive CQ up to `tries` times, and returns how many CQEs it gave. They
+    /// are left in `cqes` for the caller to record.
     #[inline(always)]
-    fn poll_receives(&mut self, mut tries: usize) -> Result<bool> {
+    fn poll_receives(&mut self, mut tries: usize) -> Result<usize> {
         let cq = &mut self.queues.pairs[self.pair].receive;
-        while cq.poll(&mut self.found)? == 0 {
+        let count = loop {
+            let count = cq.poll(&mut self.cqes)?;
+            if count > 0 {
+                break count;
+            }
             tries -= 1;
             if tries == 0 {
-                return Ok(false);
+                return Ok(0);
+            }
+        };
+        self.loop_clock.polled();
+        self.receiver.identify(&mut self.cqes, &mut self.fault);
+        if self.sender.is_pingpong() && self.fault.is_none() {
+            for cqe in self.cqes.entries() {
+                self.sender.on_pingpong_message(MessageId::unpack(cqe.id()));
             }
         }
-        self.meter.polled();
-        self.receiver.identify(&mut self.found, &mut self.fault);
-        if self.sender.takes_turns() && self.fault.is_none() {
-            self.found
-                .entries()
-                .iter()
-                .for_each(|arrival| self.sender.answer(MessageId::unpack(arrival.id())));
-        }
-        Ok(true)
+        Ok(count)
     }
 
-    /// After a full poll more arrivals are probably waiting, and posting first would add to their latency.
+    /// Whether to skip posting in this iteration. After a full poll more receive CQEs are probably
+    /// waiting, and posting first would add to their latency.
     #[inline(always)]
     fn is_catching_up(&mut self, received: bool) -> bool {
-        let is_behind = received && self.found.is_full() && !self.sender.takes_turns();
-        self.bursts_put_off = if is_behind && self.bursts_put_off < MAX_BURSTS_PUT_OFF {
-            self.bursts_put_off + 1
+        let is_behind = received && self.cqes.is_full() && !self.sender.is_pingpong();
+        self.deferred_bursts = if is_behind && self.deferred_bursts < MAX_DEFERRED_BURSTS {
+            self.deferred_bursts + 1
         } else {
             0
         };
-        self.bursts_put_off > 0
+        self.deferred_bursts > 0
     }
 
+    /// Polls the current send CQ, records its CQEs, and returns how many there were.
     #[inline(always)]
-    fn poll_sends(&mut self) -> Result<bool> {
-        if self.queues.pairs[self.pair].send.poll(&mut self.found)? == 0 {
-            return Ok(false);
+    fn poll_sends(&mut self) -> Result<usize> {
+        let count = self.queues.pairs[self.pair].send.poll(&mut self.cqes)?;
+        if count > 0 {
+            self.loop_clock.polled();
+            self.sender
+                .reap(&mut self.cqes, &mut self.loop_clock, &mut self.fault)?;
         }
-        self.meter.polled();
-        self.sender
-            .reap(&mut self.found, &mut self.meter, &mut self.fault)
-            .map(|()| true)
+        Ok(count)
     }
 
-    /// Says whether anything came of it.
-    fn exchange_notices(&mut self) -> Result<bool, Fault> {
+    /// Handles the notices that have arrived on the credit connection, and sends those in the
+    /// outbox.
+    fn exchange_notices(&mut self) -> Result<Activity, Fault> {
         let Self {
             sender,
             receiver,
-            meter,
-            has_begun,
-            quiet_turns,
+            loop_clock,
+            peer_has_begun,
+            quiet_iterations,
             ..
         } = self;
-        let mut busy = self.link.poll(|message| {
-            meter.refresh();
+        let mut busy = self.credit_channel.poll(|message| {
+            loop_clock.refresh();
             for notice in credits::decode(message, self.connections) {
-                let credits::CreditNotice {
+                let CreditNotice {
                     kind,
                     index,
                     number,
                 } = notice?;
                 match kind {
-                    NoticeKind::Begin if !std::mem::replace(has_begun, true) => sender.begin(),
-                    NoticeKind::Begin => {}
-                    NoticeKind::Grant => sender.grant(index, number, meter.now),
+                    NoticeKind::Begin if *peer_has_begun => {}
+                    NoticeKind::Begin => {
+                        *peer_has_begun = true;
+                        sender.begin();
+                    }
+                    NoticeKind::Grant => sender.grant(index, number, loop_clock.now),
                     NoticeKind::Position | NoticeKind::Finished => {
-                        receiver.take_notice(kind, index, number, meter.now);
-                        *quiet_turns = 0;
+                        receiver.take_notice(kind, index, number, loop_clock.now);
+                        *quiet_iterations = 0;
                     }
                 }
             }
             Ok(())
         })?;
-        if receiver.has_notices() && *quiet_turns >= self.queues.pairs.len() {
-            receiver.settle(std::mem::replace(&mut self.quiet_since, meter.now));
-            *quiet_turns = 0;
+        if receiver.has_notices() && *quiet_iterations >= self.queues.pairs.len() {
+            receiver.settle(self.quiet_since);
+            self.quiet_since = loop_clock.now;
+            *quiet_iterations = 0;
             receiver.refill(&mut self.outbox)?;
             if receiver.is_done() {
                 self.outbox.drop_grants();
-                sender.close_if_over(meter.now, true);
+                sender.close_if_over(loop_clock.now, true);
                 busy = true;
             }
         }
         if !self.outbox.is_empty() {
-            self.outbox.flush(&mut self.link)?;
+            self.outbox.flush(&mut self.credit_channel)?;
         }
-        Ok(busy)
+        Ok(if busy { Activity::Busy } else { Activity::Idle })
     }
 
-    /// Says whether there is now something to do.
+    /// Checks deadlines, recovers from UD loss and publishes progress. Returns `Busy` if there is
+    /// now a message or a notice to send.
     #[cold]
-    fn do_chores(&mut self, signals: &WorkerSignals, thread: usize) -> bool {
-        let now = self.meter.now;
-        self.next_chores = now + self.meter.ticks(CHORES);
+    fn do_housekeeping(&mut self, signals: &WorkerSignals, thread: usize) -> Activity {
+        let now = self.loop_clock.now;
+        self.next_housekeeping = now + self.loop_clock.ticks(HOUSEKEEPING_INTERVAL);
         self.sender.close_if_over(now, self.receiver.is_done());
-        if let Some(next_check) = self
-            .next_loss_check
-            .as_mut()
-            .filter(|next_check| now >= **next_check)
-        {
-            *next_check = now + self.meter.ticks(LOSS_CHECK);
-            self.sender
-                .recover_from_loss(now, self.meter.ticks(REPLY_TIMEOUT), &mut self.outbox);
+        if self.next_loss_check.is_some_and(|due| now >= due) {
+            self.next_loss_check = Some(now + self.loop_clock.ticks(LOSS_CHECK_INTERVAL));
+            self.sender.recover_from_loss(
+                now,
+                self.loop_clock.ticks(REPLY_TIMEOUT),
+                &mut self.outbox,
+            );
         }
-        self.waits +=
-            u64::from(self.sender.is_waiting_on_schedule() || self.receiver.is_in_grace());
+        if self.sender.is_waiting_on_schedule() || self.receiver.is_in_grace() {
+            self.waits += 1;
+        }
         self.publish(signals, thread);
-        self.sender.has_ready() || (!self.outbox.is_empty() && self.link.can_send())
+        let can_send_notices = !self.outbox.is_empty() && self.credit_channel.can_send();
+        if self.sender.has_ready() || can_send_notices {
+            Activity::Busy
+        } else {
+            Activity::Idle
+        }
     }
 
     fn publish(&self, signals: &WorkerSignals, thread: usize) {
@@ -301,49 +359,51 @@ impl<I: RecvMode> Worker<I> {
             sent: self.sender.completed,
             received: self.receiver.arrived,
             waits: self.waits,
-            expects_datagrams: self.has_begun && self.receiver.expects_datagrams(),
+            expects_datagrams: self.peer_has_begun && self.receiver.expects_datagrams(),
         });
     }
 
-    /// Every CQ has just been found empty.
+    /// Sleeps until a CQ has an event or a deadline passes. The caller must have just found every
+    /// CQ empty.
     fn sleep(&mut self) -> Result<()> {
-        self.idle_turns = 0;
-        self.meter.refresh();
-        if self.queues.arm(self.link.cq())? {
+        self.idle_iterations = 0;
+        self.loop_clock.refresh();
+        if self.queues.arm(self.credit_channel.cq())? == Arming::JustArmed {
             return Ok(());
         }
-        let is_at_risk = self.sender.wants_credit() || self.sender.takes_turns();
-        let wake_at = self
-            .sender
-            .next_deadline()
-            .into_iter()
-            .chain(self.next_loss_check.filter(|_| is_at_risk))
-            .min();
-        let timeout = wake_at.map_or(MAX_SLEEP, |moment| {
-            self.meter.time_until(moment).min(MAX_SLEEP)
-        });
-        self.queues.sleep(self.link.cq(), timeout)?;
-        self.meter.resume();
+        let mut timeout = MAX_SLEEP;
+        if let Some(deadline) = self.sender.next_deadline() {
+            timeout = timeout.min(self.loop_clock.time_until(deadline));
+        }
+        // Only a sender that waits for a credit or a reply can be stalled by a lost datagram.
+        if let Some(loss_check) = self.next_loss_check
+            && (self.sender.wants_credit() || self.sender.is_pingpong())
+        {
+            timeout = timeout.min(self.loop_clock.time_until(loss_check));
+        }
+        self.queues.sleep(self.credit_channel.cq(), timeout)?;
+        self.loop_clock.resume();
         Ok(())
     }
 
-    /// Records what completes after the end, and looks among it for the real cause of a flush.
+    /// Records the CQEs that arrive after the loop has stopped. One of them may hold the error that
+    /// caused a flush.
     #[cold]
-    fn linger(&mut self) {
-        let gap = self.meter.longest_gap;
-        let until = self.meter.clock.read() + self.meter.ticks(LINGER);
+    fn drain_cqs(&mut self) {
+        let gap = self.loop_clock.longest_gap;
+        let until = self.loop_clock.clock.read() + self.loop_clock.ticks(DRAIN_TIME);
         loop {
-            // One more round after the time is up, in case this thread spent all of it preempted.
-            let is_last_round = self.meter.clock.read() >= until;
+            // Poll once more after the time is up, in case this thread was preempted for all of it.
+            let is_last_round = self.loop_clock.clock.read() >= until;
             for pair in 0..self.queues.pairs.len() {
                 self.pair = pair;
-                while self.poll_receives(1) == Ok(true) {
-                    self.receiver.record(&mut self.found, &mut self.meter);
+                while self.poll_receives(1).is_ok_and(|count| count > 0) {
+                    self.receiver.record(&mut self.cqes, &mut self.loop_clock);
                 }
-                while self.poll_sends() == Ok(true) {}
+                while self.poll_sends().is_ok_and(|count| count > 0) {}
             }
             if is_last_round {
-                self.meter.longest_gap = gap;
+                self.loop_clock.longest_gap = gap;
                 return;
             }
             if self.queues.channel.is_some() {

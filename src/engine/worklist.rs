@@ -1,4 +1,5 @@
-//! Connections that need attention, in turn and each only once, so that idle ones cost nothing.
+//! A FIFO of the connections that need attention, so that idle connections cost the loop nothing.
+//! An index is in it at most once.
 
 use std::collections::VecDeque;
 

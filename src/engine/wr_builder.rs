@@ -1,13 +1,12 @@
-//! The sending side of each operation: what differs from one message to the next.
+//! Fills in the parts of a send WR that differ from one message to the next, and checks the results
+//! of reads and atomics.
 
 use super::buffers::Buffers;
 use super::message::{MessageId, Numbering};
 use super::payload::{Payload, corrupted};
 use crate::error::Result;
-use crate::plan::Verb;
-use crate::plan::{Plan, Side, TAG_HEADER_BYTES};
-use crate::rdma::tag_header;
-use crate::rdma::{RemoteMr, SendKind, SendWrChain};
+use crate::plan::{Plan, Side, TAG_HEADER_BYTES, Verb};
+use crate::rdma::{RemoteMr, SendKind, SendWrChain, tag_header};
 
 pub fn send_kind(plan: &Plan) -> SendKind {
     SendKind {
@@ -16,7 +15,7 @@ pub fn send_kind(plan: &Plan) -> SendKind {
     }
 }
 
-/// A tag names the connection in its high bits, which are all that the receiver matches on.
+/// A message's tag. Its high bits hold the connection, and the receiver matches on those bits only.
 pub fn tag(connection: u32, number: u64) -> u64 {
     MessageId {
         index: connection as usize,
@@ -50,7 +49,8 @@ impl WrBuilder {
         }
     }
 
-    /// If not, a list that was composed once can be posted again and again.
+    /// Whether WRs differ in more than their `wr_id`. If they do not, a chain that was composed
+    /// once can be posted repeatedly.
     pub fn messages_differ(&self) -> bool {
         let plan = &self.plan;
         plan.signal_every > 1
@@ -59,56 +59,59 @@ impl WrBuilder {
             || plan.op.verb() == Verb::CmpSwap
     }
 
-    /// Readies `list` to post `count` messages from `first` on. `end` follows the last of the warm-up or the run.
+    /// Fills in `wr_chain` to post `count` messages from `first` on. `end` is one past the last
+    /// message of the warm-up or the run, which is always signalled.
     #[inline(never)]
-    pub fn compose(&self, list: &mut SendWrChain, first: MessageId, count: u32, end: u64) {
+    pub fn compose(&self, wr_chain: &mut SendWrChain, first: MessageId, count: u32, end: u64) {
         let plan = &self.plan;
-        for (place, number) in list.places(count).zip(first.number..) {
+        for (wr, number) in wr_chain.places(count).zip(first.number..) {
             let id = MessageId { number, ..first };
             if plan.signal_every > 1 {
                 let position = number.checked_sub(plan.warmup).unwrap_or(number) + 1;
-                list.set_signalled(
-                    place,
-                    position.is_multiple_of(plan.signal_every.into()) || number + 1 == end,
-                );
+                let is_last = number + 1 == end;
+                let is_signalled = position.is_multiple_of(plan.signal_every.into()) || is_last;
+                wr_chain.set_signalled(wr, is_signalled);
             }
             if plan.has_immediate() {
-                list.set_immediate(place, number as u32);
+                wr_chain.set_immediate(wr, number as u32);
             }
             if plan.has_buffer_per_message() {
                 let offset = self.buffers.source_slots.offset(id);
                 self.fill(id, offset);
-                list.set_payload(place, offset, plan.wire_size());
+                wr_chain.set_payload(wr, offset, plan.wire_size());
             }
             if plan.op.is_addressed() {
-                // Each connection's counter equals the number of atomics so far, so every swap succeeds.
+                // A connection's remote counter equals its number of atomics so far, so every
+                // compare-and-swap succeeds.
                 let offset = self.buffers.sink_slots.offset(id);
                 match plan.op.verb() {
-                    Verb::FetchAdd => list.set_atomic(place, self.target, offset, 1, 0),
+                    Verb::FetchAdd => wr_chain.set_atomic(wr, self.target, offset, 1, 0),
                     Verb::CmpSwap => {
-                        list.set_atomic(place, self.target, offset, number, number + 1)
+                        wr_chain.set_atomic(wr, self.target, offset, number, number + 1)
                     }
                     Verb::Send | Verb::Write | Verb::Read => {
-                        list.set_target(place, self.target, offset)
+                        wr_chain.set_target(wr, self.target, offset)
                     }
                 }
             }
         }
     }
 
+    /// Writes a message's tag header, and with `--verify` its payload. The buffer of a read or an
+    /// atomic gets the inverse of the expected result, so that stale data cannot pass.
     fn fill(&self, id: MessageId, mut offset: usize) {
-        let (plan, source, connection) = (
-            &self.plan,
-            &self.buffers.source,
-            self.numbering.connection(id.index),
-        );
+        let plan = &self.plan;
+        let source = &self.buffers.source;
+        let connection = self.numbering.connection(id.index);
         if plan.op.is_tagged() {
             source.write(offset, &tag_header(tag(connection, id.number)));
             offset += TAG_HEADER_BYTES as usize;
         }
+        if !plan.verify {
+            return;
+        }
         match plan.op.verb() {
-            _ if !plan.verify => {}
-            Verb::Read => self.readable(id).opposite().write(source, offset),
+            Verb::Read => self.remote_payload(id).opposite().write(source, offset),
             Verb::FetchAdd | Verb::CmpSwap => source.write(offset, &(!id.number).to_ne_bytes()),
             Verb::Send | Verb::Write => {
                 Payload::new(self.side, connection, id.number, plan.size).write(source, offset)
@@ -116,7 +119,8 @@ impl WrBuilder {
         }
     }
 
-    fn readable(&self, id: MessageId) -> Payload {
+    /// The payload that the other end holds for this connection's reads.
+    fn remote_payload(&self, id: MessageId) -> Payload {
         Payload::new(
             self.side.other(),
             self.numbering.connection(id.index),
@@ -129,11 +133,12 @@ impl WrBuilder {
         self.plan.verify && self.plan.op.fetches()
     }
 
-    /// Checks what a completed read or atomic brought back.
+    /// Checks the data that a completed read or atomic returned.
     pub fn check_result(&self, id: MessageId) -> Result<()> {
-        let (source, offset) = (&self.buffers.source, self.buffers.source_slots.offset(id));
+        let source = &self.buffers.source;
+        let offset = self.buffers.source_slots.offset(id);
         let checked = match self.plan.op.verb() {
-            Verb::Read => self.readable(id).check(source, offset),
+            Verb::Read => self.remote_payload(id).check(source, offset),
             _ => match u64::from_ne_bytes(source.read_array(offset)) {
                 found if found == id.number => Ok(()),
                 found => Err(corrupted(format!(

@@ -8,7 +8,7 @@ use crate::trace::journal::{
 };
 use crate::trace::{JournalLayout, Sampler, Writer};
 
-/// A poll that returned messages.
+/// One poll of a CQ that returned CQEs to record.
 #[derive(Clone, Copy)]
 pub struct Poll<'a> {
     pub at: Ticks,
@@ -16,9 +16,10 @@ pub struct Poll<'a> {
     pub found: &'a Completions,
 }
 
-pub struct PostPlace<'a>(&'a mut u64);
+/// A journal word that is reserved for the time of one post.
+pub struct PostSlot<'a>(&'a mut u64);
 
-impl PostPlace<'_> {
+impl PostSlot<'_> {
     #[inline(always)]
     pub fn set(self, at: Ticks) {
         *self.0 = at.0 << KIND_BITS | POSTED;
@@ -53,7 +54,8 @@ impl Journal {
         self.words.push(value << KIND_BITS | kind);
     }
 
-    /// `count` messages from `seq` on were posted, behind `in_flight` others.
+    /// Records a post of `count` messages from `seq` on, made while `in_flight` others were
+    /// outstanding.
     #[inline(always)]
     pub fn posted(&mut self, seq: u64, count: u32, in_flight: u64, at: Ticks, due: Option<Ticks>) {
         match self.sampler {
@@ -64,14 +66,15 @@ impl Journal {
         }
     }
 
-    /// Places for the times of the next single posts, in a run that is not paced or sampled: `wanted`, or fewer but
-    /// at least one. [`Journal::keep_posts`] must follow.
+    /// Reserves words for the times of the next single posts, in a run that is neither paced nor
+    /// sampled. It gives `wanted` slots, or fewer at the end of a chunk, but at least one.
+    /// [`Journal::keep_posts`] must be called afterwards.
     #[inline(always)]
-    pub fn post_places(&mut self, wanted: usize) -> impl Iterator<Item = PostPlace<'_>> {
-        self.words.room(wanted).iter_mut().map(PostPlace)
+    pub fn post_slots(&mut self, wanted: usize) -> impl Iterator<Item = PostSlot<'_>> {
+        self.words.room(wanted).iter_mut().map(PostSlot)
     }
 
-    /// This many of those posts were made.
+    /// Commits the first `count` slots from [`Journal::post_slots`].
     #[inline(always)]
     pub fn keep_posts(&mut self, count: usize) {
         self.words.keep(count);
@@ -105,13 +108,14 @@ impl Journal {
         }
     }
 
-    /// The next post is not the one after the last.
+    /// Records the `seq` of the next post, when it does not follow the last one recorded.
     pub fn renumber(&mut self, seq: u64, in_flight: u64) {
         self.entry(NEXT_POST, seq);
         self.words.push(in_flight);
     }
 
-    /// The poll's completions from `index` on were `count` consecutive messages from `seq` on.
+    /// Records that `count` CQEs of the poll, from `index` on, completed consecutive messages from
+    /// `seq` on.
     #[inline(always)]
     pub fn completed(&mut self, seq: u64, poll: Poll, index: usize, count: usize) {
         let Some(sampler) = self.sampler else {
@@ -125,7 +129,7 @@ impl Journal {
         }
     }
 
-    /// A failure is recorded whether or not it is in the sample.
+    /// Records a failed CQE, whether or not its message is in the sample.
     #[cold]
     pub fn failed(&mut self, seq: u64, poll: Poll, index: usize) {
         let completion = &poll.found.entries()[index];
@@ -152,11 +156,11 @@ impl Journal {
     }
 
     #[inline(never)]
-    fn write_details(&mut self, found: &Completions, places: std::ops::Range<usize>) {
+    fn write_details(&mut self, found: &Completions, indices: std::ops::Range<usize>) {
         let Self { words, layout, .. } = self;
-        for (completion, extras) in found.entries()[places.clone()]
+        for (completion, extras) in found.entries()[indices.clone()]
             .iter()
-            .zip(&found.extras()[places])
+            .zip(&found.extras()[indices])
         {
             if layout.ticks {
                 words.push(extras.ticks);
@@ -167,10 +171,9 @@ impl Journal {
             if layout.matched {
                 words.push(completion.is_tag_match().into());
             }
-            layout
-                .fields
-                .iter()
-                .for_each(|&field| words.push(field_value(field, completion, extras)));
+            for &field in &layout.fields {
+                words.push(field_value(field, completion, extras));
+            }
         }
     }
 }

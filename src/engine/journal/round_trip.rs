@@ -1,10 +1,9 @@
-//! Writes made-up runs into journals, and checks the rows that come back against what was written.
+//! Writes generated runs into journals, and checks the replayed rows against what was written.
 
 use proptest::prelude::*;
 
 use super::*;
-use crate::clock::{Anchor, HostScale, NicCounter, Reading, Readings, Ticks};
-use crate::clock::{NicTicks, PeerTicks};
+use crate::clock::{Anchor, HostScale, NicCounter, NicTicks, PeerTicks, Reading, Readings, Ticks};
 use crate::plan::{Direction, Pattern, Plan, Side, Transport, WcField};
 use crate::rdma::{Completions, CqeExtras};
 use crate::sys;
@@ -64,7 +63,7 @@ impl Expected {
     }
 }
 
-/// One end's only journal.
+/// One end's store, with a single journal that is being written.
 struct Writing {
     store: RecordStore,
     journal: Journal,
@@ -74,7 +73,7 @@ struct Writing {
 impl Writing {
     fn new(plan: &Plan, layout: JournalLayout) -> Self {
         let mut store = RecordStore::in_memory();
-        // Far too small, so that entries straddle chunks.
+        // The size is far too small on purpose, so that entries straddle chunks.
         let writer = store.writer(5, &mut || Ok(())).unwrap();
         Self {
             store,
@@ -154,16 +153,18 @@ fn write_sends(
             .filter(is_signalled)
             .take(random.usize(0..=256))
             .collect();
-        if let Some(last) = seqs.last().filter(|_| random.bool()) {
+        if let Some(last) = seqs.last()
+            && random.bool()
+        {
             let poll = Poll {
                 at: Ticks(now),
                 number,
                 found: &completions(&seqs),
             };
             record_poll(&mut writing.journal, poll, &seqs);
-            seqs.iter()
-                .enumerate()
-                .for_each(|(index, &seq)| rows[seq as usize].complete(poll, index, plan));
+            for (index, &seq) in seqs.iter().enumerate() {
+                rows[seq as usize].complete(poll, index, plan);
+            }
             completed = last + 1;
         } else if posted < count {
             let list = u64::from(plan.post_list).min(count - posted);
@@ -193,7 +194,7 @@ fn write_sends(
     (writing.finish(Side::Client, Direction::Tx, tally), rows)
 }
 
-/// On UD some messages are lost and some change places.
+/// Writes the receiver's journal. On UD some messages are lost and some are reordered.
 fn write_receives(
     plan: &Plan,
     layout: JournalLayout,
@@ -203,9 +204,9 @@ fn write_receives(
     let mut order: Vec<u64> = (0..sent.len() as u64).collect();
     if plan.transport == Transport::Ud {
         order.retain(|_| random.u8(0..10) > 0);
-        order
-            .chunks_mut(5)
-            .for_each(|neighbours| random.shuffle(neighbours));
+        for neighbours in order.chunks_mut(5) {
+            random.shuffle(neighbours);
+        }
     }
     let highest_before = |at: usize| order[..at].iter().copied().max().unwrap_or(0);
     let furthest_behind = (0..order.len())
@@ -229,9 +230,9 @@ fn write_receives(
             found: &completions(seqs),
         };
         record_poll(&mut writing.journal, poll, seqs);
-        seqs.iter()
-            .enumerate()
-            .for_each(|(index, &seq)| rows[seq as usize].complete(poll, index, plan));
+        for (index, &seq) in seqs.iter().enumerate() {
+            rows[seq as usize].complete(poll, index, plan);
+        }
     }
     let tally = StreamCounts {
         messages: order.len() as u64,
@@ -290,29 +291,40 @@ proptest! {
         let (server, received) = write_receives(&plan, layout.clone(), &sent, &mut random);
         for manifest in [&client.manifest, &server.manifest] {
             let stream = &manifest.streams[0];
-            prop_assert!(stream.words <= layout.journal_words(&plan, manifest.side, stream.direction, plan.count.unwrap()));
+            let count = plan.count.unwrap();
+            let planned = layout.journal_words(&plan, manifest.side, stream.direction, count);
+            prop_assert!(stream.words <= planned);
         }
 
         let mut trace = Trace::new(RunInfo::new(plan.clone(), 0));
         trace.join(client, Some((server, PeerLink::SameProcess)));
         let sampler = Sampler::new(&plan, 0);
-        let expected = sent.into_iter().chain(received).filter(|row| sampler.is_none_or(|sampler| sampler.keeps(row.seq)));
-        prop_assert_eq!(rows_of(&trace).unwrap().iter().map(Expected::of).collect::<Vec<_>>(), expected.collect::<Vec<_>>());
+        let expected: Vec<Expected> = sent
+            .into_iter()
+            .chain(received)
+            .filter(|row| sampler.is_none_or(|sampler| sampler.keeps(row.seq)))
+            .collect();
+        let replayed: Vec<Expected> = rows_of(&trace).unwrap().iter().map(Expected::of).collect();
+        prop_assert_eq!(replayed, expected);
     }
 
     #[test]
     fn a_damaged_journal_is_refused_or_gives_no_more_rows_than_its_words_can_hold(
         plan in plans(),
         seed: u64,
-        damage in prop::collection::vec((any::<prop::sample::Index>(), prop_oneof![0..4096u64, any::<u64>()]), 1..4),
+        damage in prop::collection::vec(
+            (any::<prop::sample::Index>(), prop_oneof![0..4096u64, any::<u64>()]),
+            1..4,
+        ),
     ) {
         let mut random = fastrand::Rng::with_seed(seed);
         let (client, sent) = write_sends(&plan, JournalLayout::default(), &mut random);
         let (mut server, _) = write_receives(&plan, JournalLayout::default(), &sent, &mut random);
         let mut reader = server.journals[0].reader();
-        let mut words: Vec<u64> = std::iter::from_fn(|| reader.next_word().unwrap()).chain([0]).collect();
-        for (place, word) in damage {
-            *place.get_mut(&mut words) = word;
+        let mut words: Vec<u64> =
+            std::iter::from_fn(|| reader.next_word().unwrap()).chain([0]).collect();
+        for (index, word) in damage {
+            *index.get_mut(&mut words) = word;
         }
         let max_rows = 2 * sent.len() + 128 * words.len();
         server.journals[0] = Stored::default();

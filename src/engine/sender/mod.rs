@@ -1,4 +1,4 @@
-//! A polling thread's sending half: which connection may post, and posting.
+//! The sending half of a polling thread: it chooses the next connection and posts its WRs.
 
 mod connection;
 mod reap;
@@ -7,55 +7,63 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 pub use self::connection::SendConnection;
+use super::Activity;
 use super::credits::{CreditOutbox, NoticeKind};
 use super::loop_clock::LoopClock;
 use super::message::{MessageId, Numbering};
 use super::pacing::CATCH_UP;
 use super::worklist::Worklist;
 use super::wr_builder::WrBuilder;
-use crate::clock::TickSpan;
-use crate::clock::Ticks;
+use crate::clock::{TickSpan, Ticks};
 use crate::error::Result;
 use crate::plan::{Pattern, Plan, Side, Timestamps};
 
-/// Numbers from here on are not messages, but the sends that follow verified writes. They complete only to fail.
-const ANNOUNCEMENTS: u64 = MessageId::NUMBER_MASK - 1024;
+/// Message numbers from this one up mark the zero-length sends that follow verified writes. Those
+/// are unsignalled, so they produce a CQE only when they fail.
+const FIRST_ANNOUNCEMENT: u64 = MessageId::NUMBER_MASK - 1024;
 
-/// What a pattern lets this end send.
+/// The rule that decides when this end may post.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Turn {
-    /// As far as the other end has granted.
-    OnCredit,
-    Freely,
-    /// A request once the last has its reply.
+enum FlowControl {
+    /// Up to the number that the other end has granted.
+    Credits,
+    /// Limited only by the depth of the send queue.
+    Unlimited,
+    /// A ping-pong client posts a request once the previous one has its reply.
     Requests,
-    /// A reply to each request.
+    /// A ping-pong server posts one reply for each request.
     Replies,
 }
 
 pub struct Sender {
     pub connections: Vec<SendConnection>,
+    /// Connections that may be able to post, in round-robin order.
     ready: Worklist,
     /// Paced connections whose next message is not due yet.
     scheduled: BinaryHeap<Reverse<(Ticks, u32)>>,
     wr_builder: WrBuilder,
+    /// Whether the WRs must be filled in again before each post.
     composes_each: bool,
     checks_results: bool,
     stamps_posts: bool,
-    /// Whether each post is one message like the last, unpaced, stamped and recorded, as it is by default.
+    /// Whether [`Self::post_bare`] applies, as it does by default: each post is one WR that is the
+    /// same as the last, is not paced, and is timestamped and recorded.
     posts_are_bare: bool,
-    turn: Turn,
+    flow_control: FlowControl,
     numbering: Numbering,
     depth: u64,
     post_list: u64,
-    /// The most messages between two polls, so that completions are not left waiting behind posts.
+    /// The most messages posted between two polls, so that CQEs do not wait behind a long series of
+    /// posts.
     burst: u64,
-    /// By the first of the ready connections.
+    /// Messages posted by the connection at the head of `ready` since it got there.
     posted_this_turn: u64,
     rx_depth: u64,
     duration: Option<TickSpan>,
     deadline: Option<Ticks>,
+    /// Messages posted and not yet completed, on all connections.
     outstanding: u64,
+    /// How many connections are still in their warm-up.
     warming_up: usize,
     unfinished: usize,
     short_of_credit: usize,
@@ -70,11 +78,11 @@ impl Sender {
         numbering: Numbering,
         wr_builder: WrBuilder,
         mut connections: Vec<SendConnection>,
-        meter: &LoopClock,
+        loop_clock: &LoopClock,
     ) -> Self {
         for (index, connection) in connections.iter_mut().enumerate() {
             wr_builder.compose(
-                &mut connection.list,
+                &mut connection.wr_chain,
                 MessageId { index, number: 0 },
                 plan.post_list,
                 u64::MAX,
@@ -95,11 +103,11 @@ impl Sender {
                     || plan.announces_writes()),
             wr_builder,
             stamps_posts: plan.timestamps != Timestamps::Off,
-            turn: match (plan.pattern, side) {
-                (Pattern::Pingpong, Side::Client) => Turn::Requests,
-                (Pattern::Pingpong, Side::Server) => Turn::Replies,
-                _ if plan.uses_credits() => Turn::OnCredit,
-                _ => Turn::Freely,
+            flow_control: match (plan.pattern, side) {
+                (Pattern::Pingpong, Side::Client) => FlowControl::Requests,
+                (Pattern::Pingpong, Side::Server) => FlowControl::Replies,
+                _ if plan.uses_credits() => FlowControl::Credits,
+                _ => FlowControl::Unlimited,
             },
             numbering,
             depth: plan.depth.into(),
@@ -108,7 +116,7 @@ impl Sender {
             posted_this_turn: 0,
             rx_depth: plan.rx_depth.into(),
             duration: plan.duration().map(|duration| {
-                meter.ticks(if plan.is_paced(side) {
+                loop_clock.ticks(if plan.is_paced(side) {
                     duration + CATCH_UP
                 } else {
                     duration
@@ -124,15 +132,17 @@ impl Sender {
         }
     }
 
-    /// The other end is ready.
+    /// Sets each connection's first limit, once the other end's `Begin` notice has arrived.
     pub fn begin(&mut self) {
-        let allowed = match self.turn {
-            Turn::OnCredit => self.rx_depth,
-            Turn::Freely => u64::MAX,
-            Turn::Requests => 1,
-            Turn::Replies => 0,
+        let allowed = match self.flow_control {
+            FlowControl::Credits => self.rx_depth,
+            FlowControl::Unlimited => u64::MAX,
+            FlowControl::Requests => 1,
+            FlowControl::Replies => 0,
         };
-        (0..self.connections.len()).for_each(|index| self.allow(index, allowed));
+        for index in 0..self.connections.len() {
+            self.allow(index, allowed);
+        }
     }
 
     #[inline]
@@ -142,36 +152,45 @@ impl Sender {
         self.ready.add(index);
     }
 
+    /// Handles a `Grant` notice, which allows the messages numbered under `below`.
     pub fn grant(&mut self, index: usize, below: u64, now: Ticks) {
-        let Some(connection) = self
-            .connections
-            .get_mut(index)
-            .filter(|_| self.turn == Turn::OnCredit)
-        else {
+        if self.flow_control != FlowControl::Credits {
+            return;
+        }
+        let Some(connection) = self.connections.get_mut(index) else {
             return;
         };
-        self.short_of_credit -= usize::from(std::mem::take(&mut connection.is_short_of_credit));
-        self.credit_wait += connection
-            .starved_since
-            .take()
-            .map_or(TickSpan::ZERO, |since| now.since(since).max(TickSpan::ZERO));
+        if std::mem::take(&mut connection.is_short_of_credit) {
+            self.short_of_credit -= 1;
+        }
+        if let Some(since) = connection.starved_since.take() {
+            self.credit_wait += now.since(since).max(TickSpan::ZERO);
+        }
         self.allow(index, below);
     }
 
     #[inline]
-    pub fn takes_turns(&self) -> bool {
-        matches!(self.turn, Turn::Requests | Turn::Replies)
+    pub fn is_pingpong(&self) -> bool {
+        matches!(
+            self.flow_control,
+            FlowControl::Requests | FlowControl::Replies
+        )
     }
 
-    /// In ping-pong, this message has arrived.
+    /// Handles the arrival of ping-pong message `id`, by allowing its reply or the next request.
     #[inline]
-    pub fn answer(&mut self, id: MessageId) {
-        if self.turn == Turn::Replies {
+    pub fn on_pingpong_message(&mut self, id: MessageId) {
+        if self.flow_control == FlowControl::Replies {
             self.connections[id.index].skip_replies_below(id.number);
         }
         self.allow(
             id.index,
-            id.number + if self.turn == Turn::Requests { 2 } else { 1 },
+            id.number
+                + if self.flow_control == FlowControl::Requests {
+                    2
+                } else {
+                    1
+                },
         );
     }
 
@@ -184,7 +203,8 @@ impl Sender {
         self.outstanding > 0
     }
 
-    /// Whether it has anything to post or to wait for, other than an arrival.
+    /// Whether the sender has anything to post, or waits for anything other than an incoming
+    /// message.
     #[inline]
     pub fn has_work(&self) -> bool {
         self.has_outstanding()
@@ -203,6 +223,7 @@ impl Sender {
         self.unfinished == 0
     }
 
+    /// Whether the next paced connection waits only for its due time, and not for a CQE.
     pub fn is_waiting_on_schedule(&self) -> bool {
         let next = self
             .scheduled
@@ -211,47 +232,53 @@ impl Sender {
         next.is_some_and(|connection| !connection.awaits_completion())
     }
 
-    /// When there will next be something to do, if nothing arrives.
+    /// The next time at which the sender has work even if nothing arrives: a paced message, or the
+    /// end of a timed run.
     pub fn next_deadline(&self) -> Option<Ticks> {
-        self.scheduled
-            .peek()
-            .map(|&Reverse((due, _))| due)
-            .into_iter()
-            .chain(self.deadline)
-            .min()
+        let next_due = self.scheduled.peek().map(|&Reverse((due, _))| due);
+        [next_due, self.deadline].into_iter().flatten().min()
     }
 
-    /// Posts a burst on the connection whose turn it is, and says whether any was ready.
+    /// Posts a burst on the connection at the head of `ready`. Returns `Idle` if no connection was
+    /// ready.
     #[inline(always)]
-    pub fn send(&mut self, meter: &mut LoopClock, outbox: &mut CreditOutbox) -> Result<bool> {
+    pub(super) fn send(
+        &mut self,
+        loop_clock: &mut LoopClock,
+        outbox: &mut CreditOutbox,
+    ) -> Result<Activity> {
         if !self.scheduled.is_empty() {
-            self.wake_those_due(meter);
+            self.wake_those_due(loop_clock);
         }
         let Some(index) = self.ready.first() else {
-            return Ok(false);
+            return Ok(Activity::Idle);
         };
         if self.connections[index].is_at_a_boundary() {
-            self.cross_boundary(index, meter, outbox);
+            self.cross_boundary(index, loop_clock, outbox);
         }
         let connection = &self.connections[index];
-        let (before, limit) = (
-            connection.posted,
-            connection.limit(self.depth, self.post_list),
-        );
+        let before = connection.posted;
+        let limit = connection.limit(self.depth, self.post_list);
         let burst_ends = limit.min(before + self.burst);
-        let posting = match self.posts_are_bare && before >= self.numbering.warmup {
-            true => self.post_bare(index, burst_ends, meter),
-            false => self.post_up_to(index, burst_ends, meter),
+        let posting = if self.posts_are_bare && before >= self.numbering.warmup {
+            self.post_bare(index, burst_ends, loop_clock)
+        } else {
+            self.post_up_to(index, burst_ends, loop_clock)
         };
         let connection = &mut self.connections[index];
-        // Those before a refused post still complete.
+        // Count the WRs before checking for an error, since those before a refused one still
+        // complete.
         self.outstanding += connection.posted - before;
         posting?;
-        if self.turn == Turn::OnCredit {
-            self.short_of_credit +=
-                usize::from(connection.review_credit(self.rx_depth, self.post_list, meter.now));
+        if self.flow_control == FlowControl::Credits {
+            self.short_of_credit += usize::from(connection.review_credit(
+                self.rx_depth,
+                self.post_list,
+                loop_clock.now,
+            ));
         }
-        // A turn lasts for a send queue's worth, since each change of connection costs cache misses.
+        // A connection stays at the head for up to `depth` messages, since each change of
+        // connection costs cache misses.
         let was_cut_short = connection.posted == burst_ends && burst_ends < limit;
         self.posted_this_turn += connection.posted - before;
         if !was_cut_short || self.posted_this_turn >= self.depth {
@@ -261,33 +288,33 @@ impl Sender {
                 self.ready.add(index);
             }
         }
-        Ok(true)
+        Ok(Activity::Busy)
     }
 
-    /// Posts the messages below `end`, as far as they are due.
+    /// Posts the messages below `end`. A paced connection stops at the first that is not yet due.
     #[inline(never)]
-    fn post_up_to(&mut self, index: usize, end: u64, meter: &mut LoopClock) -> Result<()> {
+    fn post_up_to(&mut self, index: usize, end: u64, loop_clock: &mut LoopClock) -> Result<()> {
         let connection = &mut self.connections[index];
-        let (clock, warmup, mut last_post) = (meter.clock, self.numbering.warmup, meter.now);
+        let clock = loop_clock.clock;
+        let warmup = self.numbering.warmup;
+        let mut last_post = loop_clock.now;
         while connection.posted < end {
             let mut due = None;
             if connection.pacer.is_some() {
-                due = connection.take_due(meter.now, |at| {
+                due = connection.take_due(loop_clock.now, |at| {
                     self.scheduled.push(Reverse((at, index as u32)))
                 });
                 if due.is_none() {
                     break;
                 }
             }
-            let (number, count) = (
-                connection.posted,
-                self.post_list.min(end - connection.posted) as u32,
-            );
+            let number = connection.posted;
+            let count = self.post_list.min(end - number) as u32;
             let id = MessageId { index, number };
             if self.composes_each {
                 connection.compose(&self.wr_builder, id, count);
             }
-            let posting = connection.list.post(id.pack(), count, || {
+            let posting = connection.wr_chain.post(id.pack(), count, || {
                 if self.stamps_posts {
                     clock.read()
                 } else {
@@ -306,65 +333,61 @@ impl Sender {
                 );
             }
             if let Some(announcements) = &mut connection.announcements {
-                announcements.post(
-                    MessageId {
-                        index,
-                        number: ANNOUNCEMENTS,
-                    }
-                    .pack(),
-                    count,
-                    || (),
-                )?;
+                let first = MessageId {
+                    index,
+                    number: FIRST_ANNOUNCEMENT,
+                };
+                announcements.post(first.pack(), count, || ())?;
             }
         }
-        meter.observe(last_post);
+        loop_clock.observe(last_post);
         Ok(())
     }
 
-    /// [`Self::post_up_to`] for bare posts, in half the instructions. It stops early where a chunk of the journal
-    /// ends, and their completions make the connection ready again.
+    /// Does the work of [`Self::post_up_to`] in half the instructions, when `posts_are_bare`. It
+    /// stops early at the end of a journal chunk. The CQEs of what it did post then make the
+    /// connection ready again.
     #[inline(never)]
-    fn post_bare(&mut self, index: usize, end: u64, meter: &mut LoopClock) -> Result<()> {
+    fn post_bare(&mut self, index: usize, end: u64, loop_clock: &mut LoopClock) -> Result<()> {
         let SendConnection {
-            list,
+            wr_chain,
             journal,
             posted,
             ..
         } = &mut self.connections[index];
-        let (clock, mut last_post, mut id) = (
-            meter.clock,
-            meter.now,
-            MessageId {
-                index,
-                number: *posted,
-            }
-            .pack(),
-        );
+        let clock = loop_clock.clock;
+        let mut last_post = loop_clock.now;
+        let mut id = MessageId {
+            index,
+            number: *posted,
+        }
+        .pack();
         let mut posting = Ok(());
-        for place in journal.post_places((end - *posted) as usize) {
-            match list.post(id, 1, || clock.read()) {
+        for slot in journal.post_slots((end - *posted) as usize) {
+            match wr_chain.post(id, 1, || clock.read()) {
                 Ok(at) => last_post = at,
                 Err(error) => {
                     posting = Err(error);
                     break;
                 }
             }
-            // Only now, since a doorbell waits for earlier stores, and this one may miss the cache.
-            place.set(last_post);
+            // The time is stored after the post, because the doorbell waits for earlier stores and
+            // this one may miss the cache.
+            slot.set(last_post);
             id += 1;
         }
         let next = MessageId::unpack(id);
-        journal.keep_posts((next.number - std::mem::replace(posted, next.number)) as usize);
-        meter.observe(last_post);
+        let count = next.number - *posted;
+        *posted = next.number;
+        journal.keep_posts(count as usize);
+        loop_clock.observe(last_post);
         posting.map_err(|error| error.within(self.numbering.message(next)))
     }
 
-    fn wake_those_due(&mut self, meter: &mut LoopClock) {
-        meter.refresh();
-        while let Some(&Reverse((_, index))) = self
-            .scheduled
-            .peek()
-            .filter(|&&Reverse((due, _))| due <= meter.now)
+    fn wake_those_due(&mut self, loop_clock: &mut LoopClock) {
+        loop_clock.refresh();
+        while let Some(&Reverse((due, index))) = self.scheduled.peek()
+            && due <= loop_clock.now
         {
             self.scheduled.pop();
             self.connections[index as usize].is_scheduled = false;
@@ -372,27 +395,37 @@ impl Sender {
         }
     }
 
-    /// All that could be posted has completed: the warm-up is over, or replies are skipped, or the run is.
+    /// Handles a connection whose messages below `stop` have all completed. Either its warm-up is
+    /// over, or it has replies to skip, or it has finished.
     #[cold]
-    fn cross_boundary(&mut self, index: usize, meter: &mut LoopClock, outbox: &mut CreditOutbox) {
-        meter.refresh();
+    fn cross_boundary(
+        &mut self,
+        index: usize,
+        loop_clock: &mut LoopClock,
+        outbox: &mut CreditOutbox,
+    ) {
+        loop_clock.refresh();
         let connection = &mut self.connections[index];
-        if connection.cross_boundary(meter.now) {
+        if connection.cross_boundary(loop_clock.now) {
             self.warming_up -= 1;
-            if self.warming_up == 0 && self.turn != Turn::Replies {
-                self.deadline = self.duration.map(|duration| meter.now + duration);
+            if self.warming_up == 0 && self.flow_control != FlowControl::Replies {
+                self.deadline = self.duration.map(|duration| loop_clock.now + duration);
             }
         }
         if connection.finish() {
             self.unfinished -= 1;
-            self.short_of_credit -= usize::from(std::mem::take(&mut connection.is_short_of_credit));
+            if std::mem::take(&mut connection.is_short_of_credit) {
+                self.short_of_credit -= 1;
+            }
             outbox.add(NoticeKind::Finished, index, connection.posted);
         }
     }
 
-    /// Ends a timed run whose time is up, and replies once the requests have ended.
+    /// Closes every connection if a timed run's deadline has passed, or if this end sends replies
+    /// and the requests have ended.
     pub fn close_if_over(&mut self, now: Ticks, requests_are_over: bool) {
-        let replies_are_over = self.turn == Turn::Replies && requests_are_over && !self.is_done();
+        let replies_are_over =
+            self.flow_control == FlowControl::Replies && requests_are_over && !self.is_done();
         if replies_are_over || self.deadline.take_if(|deadline| now >= *deadline).is_some() {
             self.scheduled.clear();
             for (index, connection) in self.connections.iter_mut().enumerate() {
@@ -402,7 +435,8 @@ impl Sender {
         }
     }
 
-    /// On UD, gets connections going again that wait for something that may have been lost.
+    /// On UD, restarts the connections that a lost datagram may have stalled. One without credits
+    /// reports its position, and one whose reply has timed out sends its next request.
     pub fn recover_from_loss(
         &mut self,
         now: Ticks,
@@ -414,7 +448,9 @@ impl Sender {
                 connection.announced = connection.posted;
                 outbox.add(NoticeKind::Position, index, connection.posted);
             }
-            if self.turn == Turn::Requests && connection.has_waited_for_reply(now, reply_timeout) {
+            if self.flow_control == FlowControl::Requests
+                && connection.has_waited_for_reply(now, reply_timeout)
+            {
                 connection.allowed += 1;
                 self.ready.add(index);
             }

@@ -1,83 +1,85 @@
-//! Taking in the completions of sends.
+//! Handling the CQEs of send WRs.
 
-use super::{ANNOUNCEMENTS, Sender};
+use super::{FIRST_ANNOUNCEMENT, SendConnection, Sender};
 use crate::engine::Fault;
 use crate::engine::fault::phantom;
 use crate::engine::loop_clock::LoopClock;
 use crate::engine::message::{CompletionSpans, MessageId};
-use crate::engine::sender::SendConnection;
 use crate::error::Result;
 use crate::rdma::Completions;
 
 impl Sender {
-    /// Records a poll of a send CQ.
+    /// Records the CQEs from one poll of a send CQ.
     #[inline(always)]
     pub fn reap(
         &mut self,
-        found: &mut Completions,
-        meter: &mut LoopClock,
+        cqes: &mut Completions,
+        loop_clock: &mut LoopClock,
         fault: &mut Option<Fault>,
     ) -> Result<()> {
         let warmup = self.numbering.warmup;
         if self.warming_up > 0 {
-            self.reap_warmup(found, fault)?;
+            self.reap_warmup(cqes, fault)?;
         }
-        found.check_for_one_run(None);
-        let poll = meter.last_poll(found);
-        for run in CompletionSpans::of(found) {
-            let seq = run.first.number.wrapping_sub(warmup);
-            if !run.succeeded {
-                self.offer_failure(found, run.place, fault);
-                if run.first.number < ANNOUNCEMENTS {
-                    self.connection(run.first)?
+        cqes.check_for_one_run(None);
+        let poll = loop_clock.last_poll(cqes);
+        for span in CompletionSpans::of(cqes) {
+            let seq = span.first.number.wrapping_sub(warmup);
+            if !span.succeeded {
+                self.offer_failure(cqes, span.place, fault);
+                if span.first.number < FIRST_ANNOUNCEMENT {
+                    self.connection(span.first)?
                         .journal
-                        .failed(seq, poll, run.place);
+                        .failed(seq, poll, span.place);
                 }
                 continue;
             }
-            let connection = self.complete(
-                MessageId {
-                    number: run.first.number + run.count as u64 - 1,
-                    ..run.first
-                },
-                fault,
-            )?;
+            let last = MessageId {
+                number: span.first.number + span.count as u64 - 1,
+                ..span.first
+            };
+            let connection = self.complete(last, fault)?;
             connection.tally.last_polled = Some(poll.at);
             connection
                 .journal
-                .completed(seq, poll, run.place, run.count);
+                .completed(seq, poll, span.place, span.count);
         }
         Ok(())
     }
 
-    /// Takes out the warm-up's completions, which are recorded nowhere.
+    /// Handles the warm-up's CQEs and removes them from `cqes`, since they are not recorded.
     #[cold]
-    fn reap_warmup(&mut self, found: &mut Completions, fault: &mut Option<Fault>) -> Result<()> {
+    fn reap_warmup(&mut self, cqes: &mut Completions, fault: &mut Option<Fault>) -> Result<()> {
         let warmup = self.numbering.warmup;
-        for (place, completion) in found.entries().iter().enumerate() {
-            match MessageId::unpack(completion.id()) {
-                id if id.number >= warmup => {}
-                id if completion.succeeded() => drop(self.complete(id, fault)?),
-                _ => self.offer_failure(found, place, fault),
+        for (cqe_index, completion) in cqes.entries().iter().enumerate() {
+            let id = MessageId::unpack(completion.id());
+            if id.number >= warmup {
+                continue;
+            }
+            if completion.succeeded() {
+                self.complete(id, fault)?;
+            } else {
+                self.offer_failure(cqes, cqe_index, fault);
             }
         }
-        found.retain(|completion, _| MessageId::unpack(completion.id()).number >= warmup);
+        cqes.retain(|completion, _| MessageId::unpack(completion.id()).number >= warmup);
         Ok(())
     }
 
     #[cold]
-    fn offer_failure(&self, found: &Completions, place: usize, fault: &mut Option<Fault>) {
-        let completion = &found.entries()[place];
-        let what = match MessageId::unpack(completion.id()) {
-            id if id.number < ANNOUNCEMENTS => format!("sending on {}", self.numbering.message(id)),
-            id => format!(
-                "announcing a write on connection {}",
-                self.numbering.connection(id.index)
-            ),
+    fn offer_failure(&self, cqes: &Completions, cqe_index: usize, fault: &mut Option<Fault>) {
+        let completion = &cqes.entries()[cqe_index];
+        let id = MessageId::unpack(completion.id());
+        let what = if id.number < FIRST_ANNOUNCEMENT {
+            format!("sending on {}", self.numbering.message(id))
+        } else {
+            let connection = self.numbering.connection(id.index);
+            format!("announcing a write on connection {connection}")
         };
         Fault::of_completion(completion, what).offer_to(fault);
     }
 
+    /// The message's connection. Fails if the message is not outstanding.
     #[inline(always)]
     fn connection(&mut self, id: MessageId) -> Result<&mut SendConnection> {
         let is_outstanding = |connection: &&mut SendConnection| {
@@ -89,7 +91,7 @@ impl Sender {
             .ok_or_else(phantom)
     }
 
-    /// This message is done, and so are the unsignalled ones before it.
+    /// Marks message `id` as complete, along with the unsignalled messages before it.
     #[inline(always)]
     fn complete(
         &mut self,
