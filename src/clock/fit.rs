@@ -1,8 +1,8 @@
 //! Maps another clock onto ours, with a bound on the error.
 //!
-//! Each bracket confines the offset between the clocks to an interval. The fit runs straight from one
-//! narrow bracket to the next, so it follows drift. Wide brackets, from load or a changed path, are
-//! lopsided as often as not, so they only check it.
+//! Each bracket confines the offset between the clocks to an interval. The fit interpolates
+//! linearly from one narrow bracket to the next, so it follows drift. Wide brackets, caused by load
+//! or a changed path, are often asymmetric, so they are used only to check the fit.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -23,12 +23,12 @@ impl<From: Clock, To: Clock> Bracket<From, To> {
     }
 }
 
-/// The difference between two clocks' readings. Only a fit may take that.
+/// The difference between readings of two different clocks. The types forbid this outside a fit.
 fn offset_between<From: Clock, To: Clock>(other: Nanos<From>, ours: Nanos<To>) -> i64 {
     ours.get().wrapping_sub(other.get())
 }
 
-/// A time, and how far off it can be.
+/// A time and the bound on its error.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Located<C> {
     pub ns: Nanos<C>,
@@ -38,7 +38,8 @@ pub struct Located<C> {
 /// How much a clock's rate may wander, with temperature, between one bracket and the next.
 const WANDER: f64 = 2e-6;
 
-/// At `at` on the other clock, ours minus it lies within `bound` of `offset`.
+/// A point of the piecewise linear fit. When the other clock reads `at`, our clock minus the other
+/// lies within `bound` of `offset`.
 #[derive(Clone, Copy, Debug)]
 struct Knot<From> {
     at: Nanos<From>,
@@ -48,16 +49,18 @@ struct Knot<From> {
 
 #[derive(Clone, Debug)]
 pub struct Fit<From, To> {
-    /// Knots' offsets are from this one, so that floating point keeps single nanoseconds.
+    /// The knots' offsets are relative to this one, so that an `f64` resolves single nanoseconds.
     base: i64,
     knots: Vec<Knot<From>>,
-    /// The offset's change for each nanosecond, which carries the fit beyond its ends, and its error.
+    /// The offset's change per nanosecond, used to extrapolate beyond the first and last knots.
     slope: f64,
+    /// The bound on the error of `slope`.
     slope_bound: f64,
     contradicted: bool,
-    /// Added to every bound, where a clock has jumped.
+    /// Added to every bound if a clock has jumped.
     jump_bound: f64,
-    /// Times come mostly in order, so the last segment is usually the next one too.
+    /// The segment of the last lookup. Times come mostly in order, so the next one usually hits it
+    /// too.
     last_segment: Cell<usize>,
     to: PhantomData<To>,
 }
@@ -75,30 +78,29 @@ impl<From: Clock, To: Clock> Fit<From, To> {
         let narrowest = *brackets.iter().min_by_key(|bracket| bracket.width())?;
         let base = offset_between(narrowest.other, narrowest.before);
         let knot = |bracket: &Bracket<From, To>| {
-            let (least, half) = (
-                offset_between(bracket.other, bracket.before).wrapping_sub(base),
-                bracket.width() as f64 / 2.0,
-            );
+            let min_offset = offset_between(bracket.other, bracket.before).wrapping_sub(base);
+            let half_width = bracket.width() as f64 / 2.0;
             Knot {
                 at: bracket.other,
-                offset: least as f64 + half,
-                bound: half,
+                offset: min_offset as f64 + half_width,
+                bound: half_width,
             }
         };
-        let widest_good = narrowest.width() as f64 + 100.0;
-        let (mut good, wide): (Vec<Knot<From>>, Vec<Knot<From>>) = brackets
+        let max_narrow_bound = narrowest.width() as f64 + 100.0;
+        let (mut narrow_knots, wide_knots): (Vec<Knot<From>>, Vec<Knot<From>>) = brackets
             .iter()
             .map(knot)
-            .partition(|knot| knot.bound <= widest_good);
-        if let Some(tightened) = tighten(&good, max_drift) {
-            good = tightened;
+            .partition(|knot| knot.bound <= max_narrow_bound);
+        if let Some(tightened) = tighten(&narrow_knots, max_drift) {
+            narrow_knots = tightened;
         }
-        let mut fit = Self::from_knots(base, good, max_drift);
+        let mut fit = Self::from_knots(base, narrow_knots, max_drift);
 
-        // Where a wide bracket shows the fit to be wrong, move the fit just as far as it must go.
+        // Where the fit lies outside a wide bracket, add a knot at the bracket's nearest edge.
         let all: Vec<Knot<From>> = brackets.iter().map(knot).collect();
         let mut contradicted = tighten(&all, max_drift).is_none();
-        let mut correct = |wide: &Knot<From>| {
+        let mut corrections = Vec::new();
+        for wide in &wide_knots {
             let (offset, bound) = fit.offset_at(wide.at);
             let nearest = offset.clamp(wide.offset - wide.bound, wide.offset + wide.bound);
             let missed_by = (nearest - offset).abs();
@@ -108,13 +110,14 @@ impl<From: Clock, To: Clock> Fit<From, To> {
             } else {
                 (bound - missed_by).min(2.0 * wide.bound)
             };
-            (missed_by > 0.0).then_some(Knot {
-                at: wide.at,
-                offset: nearest,
-                bound,
-            })
-        };
-        let corrections: Vec<Knot<From>> = wide.iter().filter_map(&mut correct).collect();
+            if missed_by > 0.0 {
+                corrections.push(Knot {
+                    at: wide.at,
+                    offset: nearest,
+                    bound,
+                });
+            }
+        }
         if !corrections.is_empty() {
             fit.knots.extend(corrections);
             fit.knots.sort_by_key(|knot| knot.at);
@@ -126,8 +129,9 @@ impl<From: Clock, To: Clock> Fit<From, To> {
         })
     }
 
-    /// As [`Fit::through`], but if the brackets contradict each other, every bound covers all the offsets that they show.
-    /// A clock has then jumped, and nothing says when.
+    /// Like [`Fit::through`], but allows for a clock that has jumped, which shows as brackets that
+    /// contradict each other. The time of the jump is unknown, so every bound is then widened to
+    /// cover all the offsets that the brackets show.
     pub fn allowing_for_jumps(brackets: &[Bracket<From, To>], max_drift: f64) -> Option<Self> {
         let fit = Self::through(brackets, max_drift)?;
         if !fit.contradicted {
@@ -146,11 +150,11 @@ impl<From: Clock, To: Clock> Fit<From, To> {
             .fold(f64::MIN, f64::max);
         let longest_gap = brackets
             .windows(2)
-            .map(|two| (two[1].after - two[0].before).unsigned_abs())
+            .map(|pair| (pair[1].after - pair[0].before).unsigned_abs())
             .max()
             .unwrap_or(0);
         let jump_bound = highest - lowest + longest_gap as f64 * max_drift;
-        // The measured slope has the jump in it, so it says nothing about the drift.
+        // The measured slope includes the jump, so it is no estimate of the drift.
         Some(Self {
             jump_bound,
             slope: 0.0,
@@ -160,20 +164,24 @@ impl<From: Clock, To: Clock> Fit<From, To> {
     }
 
     fn from_knots(base: i64, knots: Vec<Knot<From>>, max_drift: f64) -> Self {
-        let (first, last) = (knots[0], knots[knots.len() - 1]);
+        let first = knots[0];
+        let last = knots[knots.len() - 1];
         let span = (last.at - first.at) as f64;
-        let (mut least, mut most) = (-max_drift, max_drift);
+        let mut min_slope = -max_drift;
+        let mut max_slope = max_drift;
         if span > 0.0 {
-            let (measured, error) = (
-                (last.offset - first.offset) / span,
-                (first.bound + last.bound) / span,
-            );
-            (least, most) = match measured.abs() - error <= max_drift {
-                true => (least.max(measured - error), most.min(measured + error)),
-                false => (measured - error, measured + error),
-            };
+            let measured = (last.offset - first.offset) / span;
+            let error = (first.bound + last.bound) / span;
+            if measured.abs() - error <= max_drift {
+                min_slope = min_slope.max(measured - error);
+                max_slope = max_slope.min(measured + error);
+            } else {
+                min_slope = measured - error;
+                max_slope = measured + error;
+            }
         }
-        let (slope, slope_bound) = ((least + most) / 2.0, (most - least) / 2.0);
+        let slope = (min_slope + max_slope) / 2.0;
+        let slope_bound = (max_slope - min_slope) / 2.0;
         Self {
             base,
             knots,
@@ -209,17 +217,18 @@ impl<From: Clock, To: Clock> Fit<From, To> {
                 nearest.bound + distance.abs() * (self.slope_bound + WANDER),
             );
         };
-        let (behind, ahead) = ((at - from.at) as f64, (to.at - at) as f64);
-        let share = behind / (behind + ahead);
-        let bound = from.bound + (to.bound - from.bound) * share + behind.min(ahead) * WANDER;
-        (from.offset + (to.offset - from.offset) * share, bound)
+        let behind = (at - from.at) as f64;
+        let ahead = (to.at - at) as f64;
+        let fraction = behind / (behind + ahead);
+        let bound = from.bound + (to.bound - from.bound) * fraction + behind.min(ahead) * WANDER;
+        (from.offset + (to.offset - from.offset) * fraction, bound)
     }
 
     /// Our time when the other clock read `other`.
     #[inline]
     pub fn locate(&self, other: Nanos<From>) -> Located<To> {
         let (offset, bound) = self.offset_at(other);
-        // The bound covers rounding to whole nanoseconds.
+        // The extra nanosecond in the bound covers rounding to whole nanoseconds.
         Located {
             ns: Nanos::new(other.get()) + self.base + offset as i64,
             bound_ns: bound + self.jump_bound + 1.0,
@@ -272,35 +281,35 @@ impl<From: Clock, To: Clock> Fit<From, To> {
             .fold(0.0, f64::max)
     }
 
-    /// Whether the brackets need more than the largest drift, or one lay outside the fit's bound. A clock's jump does both.
+    /// Whether the brackets imply more than the maximum drift, or one lay outside the fit's bound.
+    /// A clock jump causes both.
     pub fn was_contradicted(&self) -> bool {
         self.contradicted
     }
 }
 
-/// Narrows each knot to what its neighbours allow. Without this, the noise of two brackets close in time
-/// would pass for a large drift and stretch every interval between them. `None` if the drift is larger.
+/// Narrows each knot's interval to what its neighbours and `max_drift` allow. Without this, the
+/// noise of two brackets close in time would look like a large drift and stretch every interval
+/// between them. Returns `None` if the knots imply more than `max_drift`.
 fn tighten<From: Clock>(knots: &[Knot<From>], max_drift: f64) -> Option<Vec<Knot<From>>> {
     let mut ranges: Vec<(f64, f64)> = knots
         .iter()
         .map(|knot| (knot.offset - knot.bound, knot.offset + knot.bound))
         .collect();
     let forwards = (1..knots.len()).map(|index| (index - 1, index));
-    for (from, to) in forwards
-        .clone()
-        .chain(forwards.rev().map(|(earlier, later)| (later, earlier)))
-    {
-        let reach = (knots[to].at - knots[from].at).unsigned_abs() as f64 * max_drift;
+    let backwards = (1..knots.len()).rev().map(|index| (index, index - 1));
+    for (from, to) in forwards.chain(backwards) {
+        let max_change = (knots[to].at - knots[from].at).unsigned_abs() as f64 * max_drift;
         ranges[to] = (
-            ranges[to].0.max(ranges[from].0 - reach),
-            ranges[to].1.min(ranges[from].1 + reach),
+            ranges[to].0.max(ranges[from].0 - max_change),
+            ranges[to].1.min(ranges[from].1 + max_change),
         );
     }
-    let narrowed = |(knot, &(least, most)): (&Knot<From>, &(f64, f64))| {
-        (least <= most).then_some(Knot {
+    let narrowed = |(knot, &(min, max)): (&Knot<From>, &(f64, f64))| {
+        (min <= max).then_some(Knot {
             at: knot.at,
-            offset: (least + most) / 2.0,
-            bound: (most - least) / 2.0,
+            offset: (min + max) / 2.0,
+            bound: (max - min) / 2.0,
         })
     };
     knots.iter().zip(&ranges).map(narrowed).collect()
@@ -414,12 +423,12 @@ mod tests {
             length in prop_oneof![1_000_000..SECOND, SECOND..100 * HOUR],
             ppm in -400i64..400,
             delays in prop::collection::vec((1..3000i64, prop_oneof![4 => 1..3000i64, 1 => 1..30_000_000i64]), 1..40),
-            share in -0.1..1.1f64,
+            fraction in -0.1..1.1f64,
         ) {
             let at = |index: usize| length / delays.len() as i64 * index as i64;
             let probes: Vec<_> = delays.iter().enumerate().map(|(index, &(there, back))| probe(at(index), there, back, ppm)).collect();
             let fit = Fit::through(&probes, 500e-6).unwrap();
-            let truth = (length as f64 * share) as i64;
+            let truth = (length as f64 * fraction) as i64;
             let located = fit.locate(other_clock(truth, ppm));
             prop_assert!((located.ns.get() - truth).abs() as f64 <= located.bound_ns + 1.0, "{located:?} for {truth}");
             prop_assert!(!fit.was_contradicted());
@@ -431,7 +440,7 @@ mod tests {
             delays in prop::collection::vec((1..3000i64, prop_oneof![1..3000i64, 1..3_000_000i64]), 2..8),
             jump in prop_oneof![20_000_000..SECOND, SECOND..HOUR, -HOUR..-SECOND, -SECOND..-20_000_000],
             jump_share in 0.01..0.99f64,
-            share in -0.1..1.1f64,
+            fraction in -0.1..1.1f64,
         ) {
             let length = 2 * SECOND * (delays.len() as i64 - 1);
             let jumped_clock = |at: i64| other_clock(at, ppm) + if at as f64 > length as f64 * jump_share { jump } else { 0 };
@@ -440,7 +449,7 @@ mod tests {
                 .collect();
             let fit = Fit::allowing_for_jumps(&probes, 500e-6).unwrap();
             prop_assert!(fit.was_contradicted());
-            let truth = (length as f64 * share) as i64;
+            let truth = (length as f64 * fraction) as i64;
             let located = fit.locate(jumped_clock(truth));
             prop_assert!((located.ns.get() - truth).abs() as f64 <= located.bound_ns, "{located:?} for {truth}");
         }

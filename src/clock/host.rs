@@ -25,7 +25,7 @@ impl UnixNs {
     }
 }
 
-/// The time now, for a file.
+/// CLOCK_REALTIME as a plain number of nanoseconds, for writing to a file.
 pub fn unix_now_ns() -> i64 {
     UnixNs::now().get()
 }
@@ -38,7 +38,8 @@ mod counter {
 
     pub const NAME: &str = "tsc";
 
-    /// The kernel knows more than CPUID: it withdraws the clock source if cores disagree.
+    /// Asks the kernel instead of CPUID, because the kernel also withdraws the TSC as a clock
+    /// source if the cores disagree.
     pub fn is_invariant() -> bool {
         let sources = std::fs::read_to_string(
             "/sys/devices/system/clocksource/clocksource0/available_clocksource",
@@ -128,7 +129,8 @@ impl HostClock {
         }
     }
 
-    /// May be taken a little before earlier instructions finish, which does no harm before a post.
+    /// An unfenced reading. The CPU may take it slightly before earlier instructions finish, which
+    /// is harmless before a post.
     #[inline(always)]
     pub fn read(self) -> Ticks {
         Ticks(if self.has_counter {
@@ -138,14 +140,14 @@ impl HostClock {
         })
     }
 
-    /// Waits for earlier instructions, or it could be taken before a poll has seen its completion.
+    /// A fenced reading. Without the fence, the CPU could take it before a poll has seen its CQE.
     #[inline(always)]
     pub fn read_ordered(self) -> Ticks {
         counter::fence();
         self.read()
     }
 
-    /// Runs `inside` between two readings, which nothing in it can overtake.
+    /// Runs `inside` between two readings, fenced so that none of it executes outside them.
     pub fn bracket<T>(self, inside: impl FnOnce() -> T) -> (Ticks, T, Ticks) {
         let before = self.read_ordered();
         counter::fence();
@@ -153,7 +155,9 @@ impl HostClock {
         (before, value, self.read_ordered())
     }
 
-    /// This moment on both the counter and CLOCK_MONOTONIC_RAW. Inlined, the tries get unrolled, and none runs warm.
+    /// Reads the counter and CLOCK_MONOTONIC_RAW at the same moment, taking the narrowest of ten
+    /// tries. If this were inlined, the tries would be unrolled and none would run from a warm
+    /// cache.
     #[inline(never)]
     pub fn anchor(self) -> Anchor {
         let tries = (0..10).map(|_| self.bracket(monotonic_raw));
@@ -171,7 +175,8 @@ impl HostClock {
         }
     }
 
-    /// The scale from `start` until now. It waits if that is too short to give the rate to about 10 ppm.
+    /// Measures the counter's rate from `start` until now. Sleeps first if that interval is too
+    /// short to give the rate to about 10 ppm.
     pub fn scale_since(self, start: Anchor) -> HostScale {
         const MIN_SPAN_NS: i64 = 2_000_000;
         let missing = MIN_SPAN_NS - (HostNs::new(monotonic_raw() as i64) - start.ns);
@@ -187,7 +192,8 @@ impl HostClock {
         HostScale { start, ns_per_tick }
     }
 
-    /// The cost of one ordered reading, in ticks: the best of several rounds, so that preemption is left out.
+    /// The cost of one ordered reading, in ticks. It takes the fastest of several rounds, to
+    /// exclude preemption.
     pub fn read_cost(self) -> f64 {
         const READS: u32 = 64;
         let round = |_| {
@@ -202,6 +208,7 @@ impl HostClock {
     }
 }
 
+/// One moment, in both the host's ticks and its CLOCK_MONOTONIC_RAW.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Anchor {
     pub ticks: Ticks,
@@ -221,7 +228,7 @@ impl HostScale {
         self.start.ns + (ticks.since(self.start.ticks).0 as f64 * self.ns_per_tick) as i64
     }
 
-    /// Zero for a negative span.
+    /// Converts a span to nanoseconds. A negative span gives zero.
     pub fn span_ns(&self, span: TickSpan) -> u64 {
         (span.0 as f64 * self.ns_per_tick) as u64
     }
@@ -239,13 +246,12 @@ mod tests {
     fn scaled_ticks_agree_with_the_kernels_clock() {
         let clock = HostClock::get();
         let start = clock.anchor();
-        let (before, ticks, after) = (
-            monotonic_raw() as i64,
-            clock.read_ordered(),
-            monotonic_raw() as i64,
-        );
+        let before = monotonic_raw() as i64;
+        let ticks = clock.read_ordered();
+        let after = monotonic_raw() as i64;
         let scaled = clock.scale_since(start).ns(ticks).get();
-        // An anchor is as uncertain as a reading is slow, which is microseconds under emulation.
+        // An anchor's error is the time that a reading takes, which is microseconds under
+        // emulation.
         assert!(
             (before - 100_000..=after + 100_000).contains(&scaled),
             "{before} {scaled} {after}"

@@ -1,4 +1,5 @@
-//! The host's, the NIC's and the other host's clocks, and the fit between them. `docs/code-structure.md` has a table of them.
+//! The host's, the NIC's and the other host's clocks, and the fit between them.
+//! `docs/code-structure.md` has a table of them.
 
 mod fit;
 mod host;

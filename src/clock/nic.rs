@@ -34,57 +34,61 @@ impl NicCounter {
         (self.mask as f64 + 1.0) / self.ticks_per_ns()
     }
 
-    /// The count that the counter shows as `shown`, at most `ahead` past `expected` and otherwise before it.
+    /// Returns the unwrapped count whose masked value is `shown`. It is the latest such count that
+    /// is at most `ahead` past `expected`.
     #[inline]
     fn unwrap(&self, shown: u64, expected: i64, ahead: u64) -> i64 {
         let latest = expected.wrapping_add(ahead as i64);
         latest.wrapping_sub(((latest as u64).wrapping_sub(shown) & self.mask) as i64)
     }
 
-    /// mlx4's kernel driver corrects a stamp whose low 16 bits are zero, and its library does not.
+    /// Whether `stamp` may be too early. On mlx4, a stamp whose low 16 bits are zero needs a
+    /// correction, which the kernel driver makes and the user-space library does not.
     #[inline]
     pub fn may_be_early(&self, stamp: NicTicks) -> bool {
         self.mask == (1 << 48) - 1 && stamp.0 & 0xffff == 0
     }
 }
 
-/// For a counter that can be read.
+/// Maps the stamps of a NIC whose counter can be read onto the host's clock.
 #[derive(Clone, Debug)]
 pub struct NicFit {
     counter: NicCounter,
-    /// Counts are from the first reading.
+    /// The counter's first reading. Unwrapped counts are relative to it.
     first: u64,
     to_host: Fit<NicNominal, Monotonic>,
     to_nic: Fit<Monotonic, NicNominal>,
 }
 
 impl NicFit {
-    /// The host's clock says how many times the counter wrapped between two readings.
+    /// Fits `readings`, using the host's clock to tell how many times the counter wrapped between
+    /// two of them.
     pub fn new(
         counter: NicCounter,
         readings: &[Reading<NicTicks>],
         scale: &HostScale,
     ) -> Option<Self> {
         let first = readings.first()?;
-        let (mut count, mut counted_at, mut ticks_per_ns) = (0i64, 0, counter.ticks_per_ns());
-        let brackets = readings.iter().map(|reading| {
+        let mut count = 0i64;
+        let mut counted_at = 0;
+        let mut ticks_per_ns = counter.ticks_per_ns();
+        let mut brackets = Vec::with_capacity(readings.len());
+        for reading in readings {
             let elapsed = scale.ns(reading.before) - scale.ns(first.before);
             let expected =
                 count.wrapping_add((elapsed.wrapping_sub(counted_at) as f64 * ticks_per_ns) as i64);
-            (count, counted_at) = (
-                counter.unwrap(
-                    reading.value.0.wrapping_sub(first.value.0),
-                    expected,
-                    counter.mask / 2,
-                ),
-                elapsed,
+            count = counter.unwrap(
+                reading.value.0.wrapping_sub(first.value.0),
+                expected,
+                counter.mask / 2,
             );
+            counted_at = elapsed;
             if elapsed > 1_000_000_000 {
                 ticks_per_ns = count as f64 / elapsed as f64;
             }
-            reading.bracket(scale, counter.nominal_ns(count))
-        });
-        let to_host = Fit::through(&brackets.collect::<Vec<_>>(), MAX_DRIFT)?;
+            brackets.push(reading.bracket(scale, counter.nominal_ns(count)));
+        }
+        let to_host = Fit::through(&brackets, MAX_DRIFT)?;
         Some(Self {
             counter,
             first: first.value.0,
@@ -93,7 +97,8 @@ impl NicFit {
         })
     }
 
-    /// The host's time of a stamp that was polled at `polled_ns`, and less than one wrap before.
+    /// The host's time of a stamp that was polled at `polled_ns`. The stamp must be less than one
+    /// wrap older than the poll.
     #[inline]
     pub fn locate(&self, stamp: NicTicks, polled_ns: HostNs) -> Located<Monotonic> {
         let expected =
@@ -106,14 +111,14 @@ impl NicFit {
         self.to_host.locate(self.counter.nominal_ns(count))
     }
 
-    /// What the counter showed at a time of the host's.
+    /// The counter's value at `host_ns`.
     pub fn ticks_at(&self, host_ns: HostNs) -> NicTicks {
         let count = (self.to_nic.locate(host_ns).ns.get() as f64 * self.counter.ticks_per_ns())
             .round() as i64;
         NicTicks(self.first.wrapping_add_signed(count) & self.counter.mask)
     }
 
-    /// The rate on the host's clock.
+    /// The counter's rate, measured against the host's clock.
     pub fn measured_hz(&self) -> f64 {
         self.counter.khz as f64 * 1e3 * (1.0 + self.to_host.drift().0)
     }
@@ -124,7 +129,8 @@ impl NicFit {
     }
 }
 
-/// For a counter that cannot be read: the time since one stamp, at the advertised rate.
+/// For a NIC whose counter cannot be read: gives the time since a first stamp, at the advertised
+/// rate.
 #[derive(Clone, Copy, Debug)]
 pub struct ElapsedCounter {
     counter: NicCounter,
@@ -143,7 +149,8 @@ impl ElapsedCounter {
         }
     }
 
-    /// Stamps must come roughly in order, each polled within half a wrap.
+    /// The time from the first stamp to `stamp`. Stamps must come roughly in order, and each must
+    /// be polled within half a wrap.
     #[inline]
     pub fn elapsed_ns(&mut self, stamp: NicTicks, polled_ns: HostNs) -> NicNs {
         let passed = ((polled_ns - self.counted_at_ns) as f64 * self.counter.ticks_per_ns()) as i64;
@@ -216,17 +223,9 @@ mod tests {
             &SCALE,
         )
         .unwrap();
-        assert!(
-            (fit.locate(
-                NicTicks(clock.at(1_400_000_000)),
-                HostNs::new(1_900_000_000)
-            )
-            .ns
-            .get()
-                - 1_400_000_000)
-                .abs()
-                <= 1
-        );
+        let stamp = NicTicks(clock.at(1_400_000_000));
+        let located = fit.locate(stamp, HostNs::new(1_900_000_000));
+        assert!((located.ns.get() - 1_400_000_000).abs() <= 1);
         assert!((fit.measured_hz() - 1_000_100_000.0).abs() < 1.0);
     }
 
@@ -272,12 +271,13 @@ mod tests {
             clock in clocks(),
             steps in prop::collection::vec((0..60 * SECOND, 0..SECOND), 1..200),
         ) {
-            let mut stopwatch = ElapsedCounter::new(clock.counter, NicTicks(clock.at(0)), HostNs::new(0));
+            let mut counter = ElapsedCounter::new(clock.counter, NicTicks(clock.at(0)), HostNs::new(0));
             let mut now = 0;
             for (gap, poll_delay) in steps {
                 now += gap;
                 let on_the_nic = now + (i128::from(now) * i128::from(clock.ppm) / 1_000_000) as i64;
-                prop_assert!((stopwatch.elapsed_ns(NicTicks(clock.at(now)), HostNs::new(now + poll_delay)).get() - on_the_nic).abs() <= 8);
+                let elapsed = counter.elapsed_ns(NicTicks(clock.at(now)), HostNs::new(now + poll_delay));
+                prop_assert!((elapsed.get() - on_the_nic).abs() <= 8);
             }
         }
     }

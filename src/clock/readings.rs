@@ -17,7 +17,7 @@ impl<T> Reading<T> {
         self.after.since(self.before)
     }
 
-    /// The narrowest of ten.
+    /// Reads the other clock ten times, and returns the narrowest reading.
     pub fn take(clock: HostClock, mut read: impl FnMut() -> Option<T>) -> Option<Self> {
         let once = |_| {
             let (before, value, after) = clock.bracket(&mut read);
@@ -30,7 +30,7 @@ impl<T> Reading<T> {
         (0..10).filter_map(once).min_by_key(Self::width)
     }
 
-    /// In nanoseconds, given those of the value.
+    /// Converts this reading to nanoseconds. `other` is its `value`, already converted.
     pub fn bracket<C: Clock>(&self, scale: &HostScale, other: Nanos<C>) -> Bracket<C, Monotonic> {
         Bracket {
             before: scale.ns(self.before),
@@ -40,7 +40,8 @@ impl<T> Reading<T> {
     }
 }
 
-/// Stays small however long the run is, by thinning itself evenly. The first and the last are kept.
+/// A series of readings that stays small however long the run is: when full, it drops every second
+/// one. The first and the last are always kept.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Readings<T> {
     kept: Vec<Reading<T>>,
@@ -64,7 +65,8 @@ impl<T: Copy> Readings<T> {
     const MAX_READINGS: usize = 8192;
 
     pub fn push(&mut self, reading: Reading<T>) {
-        // The newest stands in the last place until a later one arrives, and stays only if it was due.
+        // Only every `1 << halvings`th reading is kept for good. Any other stays in the last slot
+        // just until the next one replaces it.
         if self.offered > 0 && !(self.offered - 1).is_multiple_of(1 << self.halvings) {
             self.kept.pop();
         }
@@ -83,7 +85,9 @@ impl<T: Copy> Readings<T> {
 
 impl<T: Copy> Extend<Reading<T>> for Readings<T> {
     fn extend<I: IntoIterator<Item = Reading<T>>>(&mut self, readings: I) {
-        readings.into_iter().for_each(|reading| self.push(reading));
+        for reading in readings {
+            self.push(reading);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Readings of a host's clock in its own unit, which is all that the polling loop handles.
+//! Raw readings of a host's clock. The polling loop handles only these, never nanoseconds.
 
 use std::ops::{Add, AddAssign};
 
@@ -17,16 +17,19 @@ pub struct PeerTicks(pub u64);
 pub struct TickSpan(pub i64);
 
 impl Ticks {
-    /// The high bits that journals leave out. Differences are right for 7 years at 5 GHz.
+    /// The number of high bits that journals leave out. Differences stay correct for 7 years at 5
+    /// GHz.
     pub const SPARE_BITS: u32 = 3;
 
-    /// Negative if `earlier` is later.
+    /// The time from `earlier` to this reading, ignoring the spare bits. Negative if `earlier` is
+    /// later.
     #[inline]
     pub fn since(self, earlier: Self) -> TickSpan {
         TickSpan((self.0.wrapping_sub(earlier.0) << Self::SPARE_BITS) as i64 >> Self::SPARE_BITS)
     }
 
-    /// As [`Ticks::since`] in fewer instructions, for two readings that have not been through a journal.
+    /// Like [`Ticks::since`] but in fewer instructions. Both readings must still have their high
+    /// bits, so neither may come from a journal.
     #[inline(always)]
     pub fn since_reading(self, earlier: Self) -> TickSpan {
         TickSpan(self.0.wrapping_sub(earlier.0) as i64)

@@ -46,7 +46,7 @@ impl<C: Clock> Nanos<C> {
         Self(nanos, PhantomData)
     }
 
-    /// The bare number, for a file.
+    /// The plain number of nanoseconds, for writing to a file.
     #[inline]
     pub const fn get(self) -> i64 {
         self.0

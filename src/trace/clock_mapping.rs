@@ -9,17 +9,19 @@ use crate::clock::{
 
 /// The largest drift assumed between two hosts' clocks.
 const MAX_DRIFT: f64 = 500e-6;
-/// With `--clocks-synced`, the clocks may be this far outside a probe before that is warned of.
+/// With `--clocks-synced`, a probe's echo may fall this far outside its round trip without a
+/// warning.
 const MAX_SYNC_ERROR_NS: i64 = 1000;
 
 #[derive(Clone)]
 enum MappingKind {
-    /// The end whose clock the timeline is, or one in the same process.
+    /// For the reference end, whose clock defines the timeline, or for an end in the same process.
     Same {
         zero: HostNs,
     },
     Probed(Fit<Monotonic, RunTimeline>),
-    /// Through each end's CLOCK_REALTIME. `zero` is on the client's clock, which `from_realtime` leads to.
+    /// Through each end's CLOCK_REALTIME. `from_realtime` maps to the client's clock, which `zero`
+    /// is on.
     Synced {
         to_realtime: Fit<Monotonic, Realtime>,
         from_realtime: Fit<Realtime, Monotonic>,
@@ -37,7 +39,7 @@ pub(super) struct ClockMapping {
 #[derive(Clone, Copy)]
 pub(super) struct Placed {
     pub ns: RunNs,
-    /// How far off it can be. Unknown with `--clocks-synced`.
+    /// The bound on its error. Unknown with `--clocks-synced`.
     pub bound_ns: Option<f64>,
 }
 
@@ -48,7 +50,8 @@ pub enum PeerLink<'a> {
 }
 
 impl ClockMapping {
-    /// For the end whose clock the timeline is. The timeline starts when that end's loops did.
+    /// The mapping for the reference end, whose clock defines the timeline. The timeline starts
+    /// when that end's polling loops did.
     pub fn of_reference(reference: &Recording) -> Self {
         let scale = reference.manifest.scale;
         Self {
@@ -59,7 +62,7 @@ impl ClockMapping {
         }
     }
 
-    /// For the other end. `None` if nothing relates the two clocks.
+    /// The mapping for the other end. Returns `None` if no reading relates the two clocks.
     pub fn of_other(
         reference: &Recording,
         other: &Recording,
@@ -118,8 +121,8 @@ impl ClockMapping {
         let theirs = Self { scale, kind };
         // The offset is by definition the difference between the two ends' readings of one moment.
         clock.offset_ns = Some(started - (zero + theirs.place(started).ns.get()));
-        if is_synced {
-            warnings.extend(theirs.check_against(&brackets));
+        if is_synced && let Some(warning) = theirs.check_against(&brackets) {
+            warnings.push(warning);
         }
         Some((theirs, clock))
     }

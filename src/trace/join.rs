@@ -8,7 +8,7 @@ use crate::clock::RunNs;
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Side, Timestamps};
 
-/// A run's result: its facts, and rows that are made as they are read.
+/// A run's result: its metadata, and rows that are decoded from the journals as they are read.
 pub struct Trace {
     pub facts: RunInfo,
     /// Why the run is not complete.
@@ -26,7 +26,8 @@ impl Trace {
         }
     }
 
-    /// Only the first failure counts: the rest follow from it.
+    /// Marks the run as failed. Only the first error is kept, because later ones are its
+    /// consequences.
     pub fn fail(&mut self, error: Error) {
         if self.facts.status == RunStatus::Complete {
             self.facts.mark_failed(&error);
@@ -34,22 +35,26 @@ impl Trace {
         }
     }
 
-    pub fn warn(&mut self, concern: &WarningKind) {
-        self.facts.warnings.push(concern.to_warning());
+    pub fn warn(&mut self, warning: &WarningKind) {
+        self.facts.warnings.push(warning.to_warning());
     }
 
-    /// Adds what was recorded. The timeline is `reference`'s clock.
+    /// Adds the ends' recordings. `reference`'s clock defines the timeline.
     pub fn join(&mut self, reference: Recording, other: Option<(Recording, PeerLink)>) {
-        let mut concerns = Vec::new();
+        let mut warnings = Vec::new();
         if let Some((other, link)) = other {
-            match ClockMapping::of_other(&reference, &other, &link, self.facts.plan.clocks_synced, &mut concerns) {
+            let is_synced = self.facts.plan.clocks_synced;
+            match ClockMapping::of_other(&reference, &other, &link, is_synced, &mut warnings) {
                 Some((timeline, clock)) => {
                     self.facts.clock = clock;
                     self.add_end(other, timeline);
                 }
                 None => self.fail(
-                    Error::failed("no reading relates the server's clock to the client's, so its records are left out")
-                        .help("repeat the run"),
+                    Error::failed(
+                        "no reading relates the server's clock to the client's, \
+                         so its records are left out",
+                    )
+                    .help("repeat the run"),
                 ),
             }
         }
@@ -64,7 +69,9 @@ impl Trace {
             .streams()
             .filter_map(|(side, direction)| self.totals(side, direction))
             .collect();
-        concerns.iter().for_each(|concern| self.warn(concern));
+        for warning in &warnings {
+            self.warn(warning);
+        }
     }
 
     fn add_end(&mut self, recording: Recording, timeline: ClockMapping) {
@@ -78,11 +85,11 @@ impl Trace {
         let mut stamps = Stamps::Unused;
         if let Some(assessment) = assessment {
             if let Some(end) = self.facts.end_mut(side) {
-                (end.timestamp_source, end.nic_clock) = (Some(assessment.source), assessment.clock);
-                end.timestamp_reason = assessment
-                    .fallback
-                    .clone()
-                    .unwrap_or(std::mem::take(&mut end.timestamp_reason));
+                end.timestamp_source = Some(assessment.source);
+                end.nic_clock = assessment.clock;
+                if let Some(reason) = &assessment.fallback {
+                    end.timestamp_reason.clone_from(reason);
+                }
             }
             match assessment.fallback {
                 Some(reason) if self.facts.plan.timestamps == Timestamps::Nic => self.fail(
@@ -111,13 +118,13 @@ impl Trace {
             .find(|end| end.recording.manifest.side == side)
     }
 
-    /// From when a side's first connection could send recorded messages until its last one's duration was up.
+    /// The span of a complete, timed run on one side: from when its first connection could send
+    /// recorded messages until its last connection's duration was up.
     fn timed_span(&self, side: Side) -> Option<(i64, i64)> {
-        let duration_ns = self
-            .facts
-            .plan
-            .duration_ns
-            .filter(|_| self.facts.status == RunStatus::Complete)?;
+        if self.facts.status != RunStatus::Complete {
+            return None;
+        }
+        let duration_ns = self.facts.plan.duration_ns?;
         let end = self.end(side)?;
         let starts = || {
             end.recording
@@ -163,7 +170,7 @@ impl Trace {
         };
         let sent = |connection| Some(*sender?.recording.stream(connection, Direction::Tx)?.0);
         let can_lose = direction == Direction::Rx && self.facts.plan.transport.can_lose();
-        // A reply that was never sent, because its request was lost, is not lost itself.
+        // A reply that was never sent, because its request was lost, does not count as lost.
         let lost = |connection, tally: &StreamCounts| {
             tally
                 .settled_below
@@ -182,7 +189,10 @@ impl Trace {
             reordered: sum(&|_, tally| tally.reordered),
             unexpected: sum(&|_, tally| tally.unexpected),
             errors: sum(&|_, tally| tally.errors),
-            unsent: self.unsent(end).filter(|_| direction == Direction::Tx),
+            unsent: match direction {
+                Direction::Tx => self.unsent(end),
+                Direction::Rx => None,
+            },
             timed_from_ns: timed_span.map(|span| span.0),
             timed_until_ns: timed_span.map(|span| span.1),
             first_posted_ns: first_posted.min().map(RunNs::get),

@@ -29,13 +29,13 @@ pub const NEXT_COMPLETION: u64 = 4;
 pub const FAILED: u64 = 5;
 pub const POLLED: u64 = 6;
 
-/// The words that each completion has of its own, in this order.
+/// The extra words that a journal holds for each completion, in this order.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct JournalLayout {
     pub ticks: bool,
     pub wallclock: bool,
-    /// Whether a tagged message was expected.
+    /// A word that says whether a tagged message was expected, that is, matched a posted tag.
     pub matched: bool,
     pub fields: Vec<WcField>,
 }
@@ -48,7 +48,7 @@ impl JournalLayout {
             + self.fields.len() as u64
     }
 
-    /// The most words that a device could give each completion under this plan.
+    /// The largest layout that any device could need under this plan.
     pub fn largest(plan: &Plan) -> Self {
         Self {
             ticks: !matches!(plan.timestamps, Timestamps::Host | Timestamps::Off),
@@ -63,7 +63,7 @@ impl JournalLayout {
         let is_sampled = plan.sample > 1;
         let is_ud = plan.transport.can_lose();
         let completion = 2 + self.words();
-        let each = match direction {
+        let per_message = match direction {
             Direction::Rx => completion + u64::from(is_sampled || is_ud),
             Direction::Tx => {
                 let renumbered = if is_sampled || (is_ud && side == Side::Server) {
@@ -79,34 +79,36 @@ impl JournalLayout {
                 1 + u64::from(plan.is_paced(side)) + renumbered + completion
             }
         };
-        // A hash keeps about one in N, not exactly.
+        // The sampler's hash keeps only about one message in N, so leave a margin.
         let kept = if is_sampled {
             count.min(count / plan.sample * 5 / 4 + 256)
         } else {
             count
         };
-        kept.saturating_mul(each).saturating_add(completion + 8)
+        kept.saturating_mul(per_message)
+            .saturating_add(completion + 8)
     }
 }
 
-/// `--sample`: chooses by a hash, so that both ends agree and no post list or pattern aliases with it.
+/// Chooses the messages that `--sample` keeps. It uses a hash, so that both ends agree and no post
+/// list or pattern aliases with the choice.
 #[derive(Clone, Copy, Debug)]
 pub struct Sampler {
     salt: u64,
-    most: u64,
+    max_hash: u64,
 }
 
 impl Sampler {
     pub fn new(plan: &Plan, connection: u32) -> Option<Self> {
         (plan.sample > 1).then(|| Self {
             salt: u64::from(connection) << 48,
-            most: u64::MAX / plan.sample,
+            max_hash: u64::MAX / plan.sample,
         })
     }
 
     #[inline]
     pub fn keeps(&self, seq: u64) -> bool {
-        mix(self.salt ^ seq) <= self.most
+        mix(self.salt ^ seq) <= self.max_hash
     }
 }
 
@@ -124,12 +126,12 @@ mod tests {
             3,
         )
         .unwrap();
-        for place in 0..16 {
-            let kept = (place..1_600_000)
+        for index in 0..16 {
+            let kept = (index..1_600_000)
                 .step_by(16)
                 .filter(|&seq| sampler.keeps(seq))
                 .count();
-            assert!((5900..6600).contains(&kept), "{kept} at {place}");
+            assert!((5900..6600).contains(&kept), "{kept} at {index}");
         }
     }
 }

@@ -1,11 +1,11 @@
-//! All that one end measured, still in its own ticks. The server sends its own to the client.
+//! Everything that one end measured, still in its own ticks. The server sends its recording to the
+//! client.
 
 use serde::{Deserialize, Serialize};
 
 use super::replay::Replay;
 use super::{JournalLayout, Stored};
-use crate::clock::{HostScale, NicCounter, Readings, Ticks};
-use crate::clock::{NicTicks, UnixNs};
+use crate::clock::{HostScale, NicCounter, NicTicks, Readings, Ticks, UnixNs};
 use crate::plan::{Direction, Plan, Side};
 
 /// One connection and direction's exact counts, without the warm-up.
@@ -16,11 +16,13 @@ pub struct StreamCounts {
     pub messages: u64,
     /// Failed, flushed or incomplete.
     pub errors: u64,
-    /// Sends before this `seq` are done, signalled or not. Datagrams before it are lost if they are missing.
+    /// Sends below this `seq` have finished, whether signalled or not. Missing datagrams below it
+    /// count as lost.
     pub settled_below: u64,
     pub duplicates: u64,
     pub reordered: u64,
-    /// The furthest that a datagram fell behind the highest before it.
+    /// The largest reordering distance: how far a datagram's `seq` was below the highest received
+    /// before it.
     pub furthest_behind: u64,
     pub unexpected: u64,
     /// Messages that fell due in a paced, timed run and were never posted. Release 0.1.0 does not send this.
@@ -35,7 +37,7 @@ pub struct StreamEntry {
     pub connection: u32,
     pub direction: Direction,
     pub tally: StreamCounts,
-    /// The length of its journal.
+    /// The length of the stream's journal.
     pub words: u64,
 }
 
@@ -54,12 +56,13 @@ pub struct RecordingManifest {
     pub nic_counter: Option<NicCounter>,
     pub nic_readings: Readings<NicTicks>,
     pub realtime_readings: Readings<UnixNs>,
-    /// By connection, then direction.
+    /// Sorted by connection, then direction.
     pub streams: Vec<StreamEntry>,
 }
 
 impl RecordingManifest {
-    /// The bytes of its journals, if its streams are in order and the plan has them all.
+    /// Returns the total size of the journals in bytes, or `None` if it overflows, the streams are
+    /// out of order, or one of them is not in the plan.
     pub fn check_streams(&self, plan: &Plan) -> Option<u64> {
         let is_in_order = self
             .streams
@@ -67,10 +70,12 @@ impl RecordingManifest {
         let is_planned = |stream: &StreamEntry| {
             stream.connection < plan.connections && plan.has_stream(self.side, stream.direction)
         };
-        let bytes = self.streams.iter().try_fold(0u64, |bytes, stream| {
+        if !is_in_order || !self.streams.iter().all(is_planned) {
+            return None;
+        }
+        self.streams.iter().try_fold(0u64, |bytes, stream| {
             bytes.checked_add(stream.words.checked_mul(8)?)
-        });
-        bytes.filter(|_| is_in_order && self.streams.iter().all(is_planned))
+        })
     }
 }
 
@@ -88,7 +93,7 @@ impl Recording {
         }
     }
 
-    /// Sent and received, over all connections.
+    /// The number of messages sent and received, over all connections.
     pub fn messages(&self) -> u64 {
         self.manifest
             .streams
@@ -118,14 +123,14 @@ impl Recording {
         direction: Direction,
     ) -> Option<(&StreamCounts, Replay<'_>)> {
         let streams = &self.manifest.streams;
-        let at = streams
+        let index = streams
             .binary_search_by_key(&(connection, direction), |stream| {
                 (stream.connection, stream.direction)
             })
             .ok()?;
         Some((
-            &streams[at].tally,
-            Replay::new(self.journals.get(at)?, self.layout(direction)),
+            &streams[index].tally,
+            Replay::new(self.journals.get(index)?, self.layout(direction)),
         ))
     }
 }

@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::journal::{self, JournalLayout, KIND_BITS};
 use super::store::{Stored, Words};
-use super::{Batch, WcValues};
+use super::{Batch, WcStatus, WcValues};
 use crate::clock::Ticks;
 use crate::error::{Error, Result};
 use crate::plan::{MAX_POST_LIST, WcField};
-use crate::trace::WcStatus;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Posted {
@@ -37,6 +36,18 @@ pub(super) enum ReplayEvent {
     Completed,
 }
 
+/// What [`Replay::read_entries`] stopped at.
+enum NextEntry {
+    Posts,
+    Completions,
+    EndOfJournal,
+}
+
+/// Well beyond any send queue's depth, so only a damaged journal exceeds it.
+const MAX_OUTSTANDING: usize = 1 << 22;
+/// The most completions that are held in memory to put them in order.
+const MAX_HELD: usize = 1 << 20;
+
 #[cold]
 fn damaged() -> Error {
     Error::failed("the records are damaged").help("run the same version of cqtrace on both ends")
@@ -47,7 +58,7 @@ fn kind_of(word: u64) -> u64 {
     word & ((1 << KIND_BITS) - 1)
 }
 
-/// A journal's messages, one at a time, each in place of the last.
+/// Iterates over a journal's posts and completions. Each one overwrites `posted` or `completed`.
 pub(super) struct Replay<'a> {
     words: Words<'a>,
     layout: &'a JournalLayout,
@@ -64,7 +75,6 @@ pub(super) struct Replay<'a> {
 
 impl<'a> Replay<'a> {
     pub fn new(stored: &'a Stored, layout: &'a JournalLayout) -> Self {
-        let (at, batch, wc) = Default::default();
         Self {
             words: stored.reader(),
             layout,
@@ -73,12 +83,12 @@ impl<'a> Replay<'a> {
             completed: Completed {
                 seq: 0,
                 status: WcStatus::SUCCESS,
-                at,
-                batch,
+                at: Ticks::default(),
+                batch: Batch::default(),
                 ticks: 0,
                 wallclock: 0,
                 matched: false,
-                wc,
+                wc: WcValues::default(),
             },
             next_post: 0,
             next_completion: 0,
@@ -103,14 +113,16 @@ impl<'a> Replay<'a> {
             .words
             .next_if(|word| self.posts_left == 0 && kind_of(word) == journal::POSTED)
         {
-            (self.posted.at, self.posted.due) = (Ticks(word >> KIND_BITS), None);
+            self.posted.at = Ticks(word >> KIND_BITS);
+            self.posted.due = None;
             return Ok(Some(self.take_post()));
         }
-        if self.posts_left == 0 && !self.read_entries()? {
-            return Ok(None);
-        }
         if self.posts_left == 0 {
-            return self.take_completion();
+            match self.read_entries()? {
+                NextEntry::Posts => {}
+                NextEntry::Completions => return self.take_completion(),
+                NextEntry::EndOfJournal => return Ok(None),
+            }
         }
         self.posts_left -= 1;
         Ok(Some(self.take_post()))
@@ -127,8 +139,8 @@ impl<'a> Replay<'a> {
     #[inline(always)]
     fn take_completion(&mut self) -> Result<Option<ReplayEvent>> {
         self.completed.seq = self.next_completion;
-        (self.next_completion, self.completions_left) =
-            (self.next_completion + 1, self.completions_left - 1);
+        self.next_completion += 1;
+        self.completions_left -= 1;
         self.done_below = self.next_completion;
         if self.has_details {
             self.read_details()?;
@@ -136,10 +148,11 @@ impl<'a> Replay<'a> {
         Ok(Some(ReplayEvent::Completed))
     }
 
-    /// Reads up to the next entry that has messages, and says whether there is one.
+    /// Reads up to and including the next entry that holds posts or completions.
     #[inline(never)]
-    fn read_entries(&mut self) -> Result<bool> {
-        let (mut due, mut failure) = (None, 0);
+    fn read_entries(&mut self) -> Result<NextEntry> {
+        let mut due = None;
+        let mut failure = 0;
         while let Some(word) = self.words.next_word()? {
             let value = word >> KIND_BITS;
             match kind_of(word) {
@@ -149,16 +162,18 @@ impl<'a> Replay<'a> {
                     } else {
                         self.word()?
                     };
-                    (self.posted.at, self.posted.due) = (Ticks(value), due);
-                    return if (1..=MAX_POST_LIST.into()).contains(&self.posts_left) {
-                        Ok(true)
-                    } else {
-                        Err(damaged())
-                    };
+                    self.posted.at = Ticks(value);
+                    self.posted.due = due;
+                    if !(1..=MAX_POST_LIST.into()).contains(&self.posts_left) {
+                        return Err(damaged());
+                    }
+                    return Ok(NextEntry::Posts);
                 }
                 journal::POLLED => {
-                    let (poll, completed) = (self.word()?, &mut self.completed);
-                    // The poll's number has lost its high bits, and only rises.
+                    let poll = self.word()?;
+                    let completed = &mut self.completed;
+                    // The journal holds only the low 40 bits of the poll's number. The number never
+                    // decreases, so the high bits follow from the previous one.
                     let polls_since =
                         (poll >> 24).wrapping_sub(completed.batch.number) & (u64::MAX >> 24);
                     let number = completed.batch.number.wrapping_add(polls_since);
@@ -167,24 +182,27 @@ impl<'a> Replay<'a> {
                         size: (poll >> 16 & 0xff) as u32 + 1,
                         index: (poll >> 8 & 0xff) as u32,
                     };
-                    (completed.at, completed.status) = (Ticks(value), WcStatus(failure as u8));
+                    completed.at = Ticks(value);
+                    completed.status = WcStatus(failure as u8);
                     completed.wc.clear();
                     if failure != 0 {
                         completed.wc.set(WcField::VendorErr, failure >> 8);
                     }
                     self.completions_left = (poll & 0xff) + 1;
-                    return Ok(true);
+                    return Ok(NextEntry::Completions);
                 }
                 journal::DUE => due = Some(Ticks(value)),
                 journal::NEXT_POST => {
-                    (self.next_post, self.done_below) = (value, value.wrapping_sub(self.word()?))
+                    let in_flight = self.word()?;
+                    self.next_post = value;
+                    self.done_below = value.wrapping_sub(in_flight);
                 }
                 journal::NEXT_COMPLETION => self.next_completion = value,
                 journal::FAILED => failure = value,
                 _ => return Err(damaged()),
             }
         }
-        Ok(false)
+        Ok(NextEntry::EndOfJournal)
     }
 
     fn read_details(&mut self) -> Result<()> {
@@ -210,30 +228,33 @@ impl<'a> Replay<'a> {
 /// The posts of a sender's journal, looked up in order.
 pub(super) struct Posts<'a> {
     replay: Replay<'a>,
-    /// Whether `replay.posted` has yet to be taken.
-    waiting: bool,
+    /// Whether `replay.posted` holds a post that has not been taken yet.
+    has_pending: bool,
 }
 
 impl<'a> Posts<'a> {
     pub fn new(replay: Replay<'a>) -> Self {
         Self {
             replay,
-            waiting: false,
+            has_pending: false,
         }
     }
 
     /// Takes the next post, if its number is below `limit`.
     #[inline(always)]
     pub fn next_below(&mut self, limit: u64) -> Result<Option<Posted>> {
-        while !self.waiting {
+        while !self.has_pending {
             match self.replay.next()? {
-                Some(ReplayEvent::Posted) => self.waiting = true,
+                Some(ReplayEvent::Posted) => self.has_pending = true,
                 Some(ReplayEvent::Completed) => {}
                 None => return Ok(None),
             }
         }
-        self.waiting = self.replay.posted.seq >= limit;
-        Ok((!self.waiting).then_some(self.replay.posted))
+        if self.replay.posted.seq >= limit {
+            return Ok(None);
+        }
+        self.has_pending = false;
+        Ok(Some(self.replay.posted))
     }
 }
 
@@ -244,29 +265,33 @@ pub(super) struct Outstanding(VecDeque<Posted>);
 impl Outstanding {
     #[inline]
     pub fn push(&mut self, posted: &Posted) -> Result<()> {
-        // Well beyond any depth.
-        if self.0.len() > 1 << 22 {
+        if self.0.len() > MAX_OUTSTANDING {
             return Err(damaged());
         }
         self.0.push_back(*posted);
         Ok(())
     }
 
-    /// Takes the oldest, if `is_settled` says so.
+    /// Takes the oldest post, if `is_settled` is true of its `seq`.
     #[inline]
     pub fn pop_if(&mut self, is_settled: impl FnOnce(u64) -> bool) -> Option<Posted> {
-        self.0.front().filter(|posted| is_settled(posted.seq))?;
-        self.0.pop_front()
+        if is_settled(self.0.front()?.seq) {
+            self.0.pop_front()
+        } else {
+            None
+        }
     }
 }
 
-/// A receiver's completions by number, where datagrams may have arrived out of order.
+/// Iterates over a receiver's completions in `seq` order, although datagrams may have arrived out
+/// of order.
 pub(super) struct OrderedArrivals<'a> {
     replay: Replay<'a>,
-    /// The furthest that one fell behind the highest before it.
+    /// The largest reordering distance: how far a `seq` was below the highest received before it.
     window: u64,
+    /// Keyed by `seq` and then by order of arrival, which keeps duplicates apart.
     held: BTreeMap<(u64, u64), Completed>,
-    read: u64,
+    arrivals_read: u64,
     highest: u64,
     current: Option<Completed>,
 }
@@ -277,7 +302,7 @@ impl<'a> OrderedArrivals<'a> {
             replay,
             window,
             held: BTreeMap::new(),
-            read: 0,
+            arrivals_read: 0,
             highest: 0,
             current: None,
         }
@@ -303,10 +328,11 @@ impl<'a> OrderedArrivals<'a> {
             .is_none_or(|(&(seq, _), _)| !is_final(seq, self.highest))
         {
             match self.replay.next()? {
-                Some(ReplayEvent::Completed) if self.held.len() < 1 << 20 => {
+                Some(ReplayEvent::Completed) if self.held.len() < MAX_HELD => {
                     let arrival = self.replay.completed;
-                    (self.read, self.highest) = (self.read + 1, self.highest.max(arrival.seq));
-                    self.held.insert((arrival.seq, self.read), arrival);
+                    self.arrivals_read += 1;
+                    self.highest = self.highest.max(arrival.seq);
+                    self.held.insert((arrival.seq, self.arrivals_read), arrival);
                 }
                 Some(_) => return Err(damaged()),
                 None => break,

@@ -1,15 +1,12 @@
 //! Makes the rows of one connection and direction from its journal and the other end's.
 
-use super::clock_mapping::ClockMapping;
-use super::clock_mapping::Placed;
+use super::clock_mapping::{ClockMapping, Placed};
 use super::replay::{Completed, OrderedArrivals, Outstanding, Posted, Posts, Replay, ReplayEvent};
 use super::stamps::{Stamp, StampRange, Stamps};
-use super::{Recording, Row, Sampler, Status, StreamCounts, StreamEntry};
-use crate::clock::Ticks;
-use crate::clock::{HostNs, RunNs};
+use super::{Batch, Recording, Row, Sampler, Status, StreamCounts, StreamEntry, WcStatus};
+use crate::clock::{HostNs, RunNs, Ticks};
 use crate::error::Result;
 use crate::plan::{Direction, Pattern, Plan, Side, Timestamps};
-use crate::trace::WcStatus;
 
 /// An end's recording, with what is needed to read its times.
 pub(super) struct EndView {
@@ -24,28 +21,30 @@ pub(super) struct StreamRows<'a> {
     other: Option<&'a EndView>,
     tally: &'a StreamCounts,
     stamps: Stamps,
-    /// Turns a thread's poll number into one that is unique on its side.
-    thread: (u64, u64),
+    /// The number of polling threads on this side, and the index of this stream's thread. Together
+    /// they turn a thread's poll number into one that is unique on its side.
+    threads: u64,
+    thread_index: u64,
     is_timed: bool,
     row: Row,
 
-    /// The row's post, if its time is known.
+    /// The time of the row's post, if it is known.
     posted: Option<Placed>,
-    /// The row's completion: its NIC stamp, or else its poll.
+    /// The time of the row's completion: its NIC stamp if it has one, or else its poll.
     done: Option<RunNs>,
     /// The last poll's time, which most rows share with the row before.
-    polled: Moment,
+    polled: ConvertedTime,
 }
 
-/// A reading of an end's clock, converted.
+/// A reading of an end's clock in ticks, in nanoseconds and on the run's timeline.
 #[derive(Clone, Copy)]
-struct Moment {
+struct ConvertedTime {
     ticks: Ticks,
     host_ns: HostNs,
     placed: Placed,
 }
 
-impl Moment {
+impl ConvertedTime {
     #[inline(never)]
     fn of(ticks: Ticks, timeline: &ClockMapping) -> Self {
         let host_ns = timeline.host_ns(ticks);
@@ -57,7 +56,7 @@ impl Moment {
     }
 }
 
-/// Of a time between two clocks, rounded up.
+/// The error bound of an interval whose ends are on two clocks, rounded up.
 #[inline(always)]
 fn joint_bound(here: Option<f64>, there: Option<f64>) -> Option<i64> {
     Some((here? + there? + 0.999) as i64)
@@ -79,7 +78,8 @@ impl<'a> StreamRows<'a> {
             other,
             tally: &stream.tally,
             stamps: end.stamps.clone(),
-            thread: (threads, u64::from(stream.connection) % threads),
+            threads,
+            thread_index: u64::from(stream.connection) % threads,
             is_timed,
             row: Row {
                 bytes: plan.size,
@@ -87,7 +87,7 @@ impl<'a> StreamRows<'a> {
             },
             posted: None,
             done: None,
-            polled: Moment::of(manifest.started, &end.timeline),
+            polled: ConvertedTime::of(manifest.started, &end.timeline),
         }
     }
 
@@ -108,11 +108,14 @@ impl<'a> StreamRows<'a> {
         mut replay: Replay,
         visit: &mut impl FnMut(&Row) -> Result<()>,
     ) -> Result<()> {
-        let (mut outstanding, sender) = (Outstanding::default(), Some(&self.end.timeline));
-        let (every, done_below) = (u64::from(self.plan.signal_every), self.tally.settled_below);
-        // The last of all is signalled too.
-        let is_unsignalled =
-            |seq: u64| every > 1 && !(seq + 1).is_multiple_of(every) && seq + 1 < done_below;
+        let mut outstanding = Outstanding::default();
+        let sender = Some(&self.end.timeline);
+        let signal_every = u64::from(self.plan.signal_every);
+        let done_below = self.tally.settled_below;
+        // Every `signal_every`th send is signalled, and so is the stream's last.
+        let is_unsignalled = |seq: u64| {
+            signal_every > 1 && !(seq + 1).is_multiple_of(signal_every) && seq + 1 < done_below
+        };
         let without_completion = |seq| {
             if is_unsignalled(seq) {
                 Status::Unsignalled
@@ -122,10 +125,11 @@ impl<'a> StreamRows<'a> {
         };
         loop {
             let event = replay.next()?;
-            let passed = match event {
+            // Outstanding sends below this `seq` will get no completion.
+            let next_completed = match event {
                 Some(ReplayEvent::Posted) => {
                     outstanding.push(&replay.posted)?;
-                    if every == 1 {
+                    if signal_every == 1 {
                         continue;
                     }
                     0
@@ -133,7 +137,9 @@ impl<'a> StreamRows<'a> {
                 Some(ReplayEvent::Completed) => replay.completed.seq,
                 None => u64::MAX,
             };
-            while let Some(posted) = outstanding.pop_if(|seq| seq < passed || is_unsignalled(seq)) {
+            while let Some(posted) =
+                outstanding.pop_if(|seq| seq < next_completed || is_unsignalled(seq))
+            {
                 self.set_post(posted.seq, sender.zip(Some(&posted)));
                 self.set_no_completion(without_completion(posted.seq));
                 visit(&self.row)?;
@@ -141,8 +147,8 @@ impl<'a> StreamRows<'a> {
             match event {
                 Some(ReplayEvent::Posted) => {}
                 Some(ReplayEvent::Completed) => {
-                    let posted = outstanding.pop_if(|seq| seq == passed);
-                    self.set_post(passed, sender.zip(posted.as_ref()));
+                    let posted = outstanding.pop_if(|seq| seq == next_completed);
+                    self.set_post(next_completed, sender.zip(posted.as_ref()));
                     self.set_completion(&replay.completed);
                     visit(&self.row)?;
                 }
@@ -163,13 +169,15 @@ impl<'a> StreamRows<'a> {
                 end.recording.stream(connection, Direction::Tx)?.1,
             ))
         };
-        let (mut posts, sender) = (
-            self.other.and_then(posts_of),
-            self.other.map(|other| &other.timeline),
-        );
+        let mut posts = self.other.and_then(posts_of);
+        let sender = self.other.map(|other| &other.timeline);
         let is_pingpong = self.plan.pattern == Pattern::Pingpong;
-        let mut requests = posts_of(self.end)
-            .filter(|_| is_pingpong && self.row.side == Side::Client && self.is_timed);
+        let has_round_trips = is_pingpong && self.row.side == Side::Client && self.is_timed;
+        let mut requests = if has_round_trips {
+            posts_of(self.end)
+        } else {
+            None
+        };
         // Only datagrams get lost. On a reliable connection a gap is a completion that the library dropped.
         let missing = if self.plan.transport.can_lose() {
             Status::Lost
@@ -179,22 +187,25 @@ impl<'a> StreamRows<'a> {
         let sampler = Sampler::new(self.plan, connection);
 
         let mut arrivals = OrderedArrivals::new(replay, self.tally.furthest_behind);
-        let (mut next_seq, mut posted) = (0, None);
+        let mut next_seq = 0;
+        let mut posted = None;
         loop {
             let arrival = arrivals.next()?;
             let seq = arrival.map_or(self.tally.settled_below, |arrival| arrival.seq);
-            let is_repeat = arrival.is_some() && seq < next_seq;
+            let is_duplicate = arrival.is_some() && seq < next_seq;
             if let Some(posts) = &mut posts {
                 while let Some(skipped) = posts.next_below(seq)? {
                     self.set_post(skipped.seq, sender.zip(Some(&skipped)));
                     self.set_no_completion(missing);
                     visit(&self.row)?;
                 }
-                if !is_repeat {
+                if !is_duplicate {
                     posted = posts.next_below(seq.saturating_add(1))?;
                 }
             } else if !is_pingpong && self.other.is_none() {
-                // In ping-pong only the other end knows whether a missing reply was ever sent.
+                // Without the sender's journal, gaps in `seq` give the missing messages. That does
+                // not hold for ping-pong, where only the other end knows whether a reply was ever
+                // sent.
                 for skipped in
                     (next_seq..seq).filter(|&seq| sampler.is_none_or(|sampler| sampler.keeps(seq)))
                 {
@@ -209,17 +220,20 @@ impl<'a> StreamRows<'a> {
             next_seq = seq + 1;
             self.set_post(seq, sender.zip(posted.as_ref()));
             self.set_completion(arrival);
-            if is_repeat {
+            if is_duplicate {
                 self.row.status = Status::Duplicate;
             } else if let Some(requests) = &mut requests {
                 while requests.next_below(seq)?.is_some() {}
-                let request = requests
-                    .next_below(next_seq)?
-                    .filter(|_| self.row.status == Status::Ok);
-                self.row.scheduled_ns =
-                    request.and_then(|request| Some(self.end.timeline.at(request.due?).get()));
-                if let (Some(answered), Some(request)) = (self.done, request) {
-                    self.row.rtt_ns = Some(answered - self.end.timeline.at(request.at));
+                let request = requests.next_below(next_seq)?;
+                self.row.scheduled_ns = None;
+                if let Some(request) = request
+                    && self.row.status == Status::Ok
+                {
+                    let timeline = &self.end.timeline;
+                    self.row.scheduled_ns = request.due.map(|due| timeline.at(due).get());
+                    if let Some(answered) = self.done {
+                        self.row.rtt_ns = Some(answered - timeline.at(request.at));
+                    }
                 }
             }
             visit(&self.row)?;
@@ -263,14 +277,14 @@ impl<'a> StreamRows<'a> {
     fn set_completion(&mut self, completed: &Completed) {
         self.set_no_completion(completed.status.into());
         let succeeded = completed.status == WcStatus::SUCCESS;
-        let (threads, thread) = self.thread;
+
         let row = &mut self.row;
         let number = completed
             .batch
             .number
-            .wrapping_mul(threads)
-            .wrapping_add(thread);
-        row.batch = Some(super::Batch {
+            .wrapping_mul(self.threads)
+            .wrapping_add(self.thread_index);
+        row.batch = Some(Batch {
             number,
             ..completed.batch
         });
@@ -284,7 +298,7 @@ impl<'a> StreamRows<'a> {
             return;
         }
         if completed.at != self.polled.ticks {
-            self.polled = Moment::of(completed.at, &self.end.timeline);
+            self.polled = ConvertedTime::of(completed.at, &self.end.timeline);
         }
         row.polled_ns = Some(self.polled.placed.ns.get());
         if succeeded {
@@ -307,8 +321,9 @@ impl<'a> StreamRows<'a> {
         }
     }
 
-    /// The earliest that the row's message can have completed, on this end's clock: when it was posted, as far as the
-    /// two hosts' clocks can tell, or else when the run started.
+    /// The earliest time at which the row's message can have completed, on this end's clock. That
+    /// is the time of its post less the error between the two hosts' clocks, or the run's start if
+    /// either is unknown.
     fn earliest_completion(&self) -> HostNs {
         let polled = self.polled;
         let since_post = self.posted.and_then(|posted| {
@@ -327,7 +342,8 @@ impl<'a> StreamRows<'a> {
         }
     }
 
-    /// Adds the NIC's stamp to the row. Returns its time, if it can be believed and placed.
+    /// Adds the NIC's stamp to the row. Returns its time on the run's timeline, if it passes its
+    /// checks and can be converted.
     #[inline(never)]
     fn set_stamp(&mut self, completed: &Completed) -> Option<Placed> {
         let range = StampRange {
@@ -342,7 +358,8 @@ impl<'a> StreamRows<'a> {
         });
         match self.stamps.convert(completed, range)? {
             Stamp::Host(stamp) => {
-                // The bound is taken at the stamp. The poll can be seconds later, and so nearer to a clock probe.
+                // Take the bound at the stamp's time, not the poll's. The poll can be seconds later
+                // and nearer to a clock probe, where the bound is smaller.
                 let placed = self.end.timeline.place(stamp.ns);
                 self.row.completed_ns = Some(placed.ns.get());
                 Some(Placed {

@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Warning;
 use crate::choice::choice;
 use crate::error::{Error, ErrorKind};
-use crate::plan::LinkLayer;
-use crate::plan::{Direction, Plan, Side, Timestamps};
+use crate::plan::{Direction, LinkLayer, Plan, Side, Timestamps};
 
 choice! {
     RunStatus {
@@ -100,21 +99,22 @@ pub struct HostInfo {
     pub extended_cq: bool,
     /// Never `auto`. Missing if the run failed before it was chosen.
     pub timestamp_source: Option<Timestamps>,
-    /// Why that source.
+    /// Why `timestamp_source` was chosen.
     pub timestamp_reason: String,
     pub nic_clock: Option<NicClockInfo>,
     /// `tsc`, `cntvct` or `monotonic-raw`.
     pub host_clock: String,
     /// Missing if this end's polling loops did not report.
     pub polling: Option<PollingCost>,
-    /// The device's error and congestion counters that moved, and by how much.
+    /// The device's error and congestion counters that changed during the run, and by how much.
     pub counters: BTreeMap<String, u64>,
-    /// The most other clients that the server had at once during the run.
+    /// The largest number of other clients that the server had at once during the run.
     pub other_clients: u32,
 }
 
 impl HostInfo {
-    /// `None` for a name from a peer or a file that this release does not know.
+    /// Parses `link`. Returns `None` for a name, from a peer or a file, that this release does not
+    /// know.
     pub fn link_layer(&self) -> Option<LinkLayer> {
         LinkLayer::ALL
             .iter()
@@ -145,7 +145,7 @@ pub struct NicClockInfo {
     pub wallclock_offset_ns: Option<i64>,
 }
 
-/// The tool's own floor at one end, over all of its polling threads.
+/// cqtrace's own overhead at one end, over all of its polling threads.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PollingCost {
@@ -154,7 +154,7 @@ pub struct PollingCost {
     /// 100 is one core.
     pub cpu_percent: f64,
     pub clock_read_ns: f64,
-    /// The longest that a thread went without polling, sleep apart.
+    /// The longest time that a thread went without polling, not counting sleep.
     pub longest_poll_gap_ns: u64,
     /// Summed over connections.
     pub credit_wait_ns: u64,
@@ -174,7 +174,7 @@ choice! {
     }
 }
 
-/// The server's CLOCK_MONOTONIC_RAW against the client's. What is unknown is missing.
+/// The server's CLOCK_MONOTONIC_RAW relative to the client's. Unknown values are missing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PeerClock {
@@ -203,7 +203,8 @@ pub struct Setup {
     pub total_ns: Option<u64>,
 }
 
-/// Exact for a whole stream, even where `--sample` or `--timestamps off` leaves the rows unable to tell.
+/// Exact counts for a whole stream, even where `--sample` or `--timestamps off` keeps them out of
+/// the rows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StreamTotals {
     pub side: Side,

@@ -1,24 +1,26 @@
-//! Decides whether an end's NIC timestamps can be believed, and converts them to its host's clock.
+//! Checks whether an end's NIC timestamps are valid, and converts them to its host's clock.
 //!
-//! A device can accept the flag and return something that is no clock, so the stamps themselves are
-//! examined: a sample of them before any row is made, and then each one.
+//! A device can accept the timestamp flag and then return values that are not a clock. So the
+//! stamps themselves are checked: a sample of them before any row is made, and then each one.
 
-use super::NicClockInfo;
-use super::Recording;
 use super::replay::{Completed, Outstanding, ReplayEvent};
-use crate::clock::{ElapsedCounter, Fit, Located, NicCounter, NicFit, NicTicks};
-use crate::clock::{HostNs, Monotonic, NicNs, Realtime, UnixNs};
+use super::{NicClockInfo, Recording, WcStatus};
+use crate::clock::{
+    ElapsedCounter, Fit, HostNs, Located, Monotonic, NicCounter, NicFit, NicNs, NicTicks, Realtime,
+    UnixNs,
+};
 use crate::error::Result;
 use crate::plan::Timestamps;
-use crate::trace::WcStatus;
 
 const SECOND: i64 = 1_000_000_000;
-/// Allowed beyond a stamp's own bound, for coarse clocks and the unfenced reading before a post.
+/// The error allowed beyond a stamp's own bound, for coarse clocks and for the unfenced reading
+/// before a post.
 const SLACK_NS: f64 = 1000.0;
 /// NTP may slew CLOCK_REALTIME by this much.
 const REALTIME_DRIFT: f64 = 1000e-6;
+const MAX_SAMPLES_PER_STREAM: usize = 512;
 
-/// What a NIC stamp must lie between, on the host's clock.
+/// The interval in which a valid NIC stamp lies, on the host's clock.
 #[derive(Clone, Copy)]
 pub(super) struct StampRange {
     pub earliest_ns: HostNs,
@@ -27,9 +29,14 @@ pub(super) struct StampRange {
 
 impl StampRange {
     #[inline]
-    fn holds(self, stamp: Located<Monotonic>) -> bool {
+    fn contains(self, stamp: Located<Monotonic>) -> bool {
         let slack = stamp.bound_ns + SLACK_NS;
         (self.earliest_ns - stamp.ns) as f64 <= slack && (stamp.ns - self.polled_ns) as f64 <= slack
+    }
+
+    #[inline]
+    fn check(self, stamp: Located<Monotonic>) -> Option<Stamp> {
+        self.contains(stamp).then_some(Stamp::Host(stamp))
     }
 }
 
@@ -74,35 +81,29 @@ pub(super) enum Stamp {
 }
 
 impl Stamps {
-    /// `None` if this stamp cannot be right.
+    /// Converts a completion's stamp. Returns `None` if the stamp cannot be right.
     #[inline]
-    pub fn convert(&mut self, completed: &Completed, window: StampRange) -> Option<Stamp> {
-        let (ticks, wait) = (
-            NicTicks(completed.ticks),
-            (window.polled_ns - window.earliest_ns) as f64,
-        );
+    pub fn convert(&mut self, completed: &Completed, range: StampRange) -> Option<Stamp> {
+        let ticks = NicTicks(completed.ticks);
+        let wait = (range.polled_ns - range.earliest_ns) as f64;
         match self {
             Self::Unused => None,
-            // After a whole wrap of waiting, the stamp could belong to either turn.
+            // If the counter may have wrapped fully before the poll, the stamp is ambiguous.
             Self::Counter(counter, _)
                 if counter.may_be_early(ticks) || wait > counter.period_ns() * 0.9 =>
             {
                 None
             }
-            Self::Counter(_, fit) => Some(fit.locate(ticks, window.polled_ns))
-                .filter(|&stamp| window.holds(stamp))
-                .map(Stamp::Host),
+            Self::Counter(_, fit) => range.check(fit.locate(ticks, range.polled_ns)),
             Self::Elapsed(counter, _)
                 if counter.may_be_early(ticks) || wait > counter.period_ns() * 0.45 =>
             {
                 None
             }
-            Self::Elapsed(_, stopwatch) => Some(Stamp::Elapsed(
-                stopwatch.elapsed_ns(ticks, window.polled_ns),
+            Self::Elapsed(_, elapsed_counter) => Some(Stamp::Elapsed(
+                elapsed_counter.elapsed_ns(ticks, range.polled_ns),
             )),
-            Self::Wall(wall) => Some(wall.locate(completed.wallclock))
-                .filter(|&stamp| window.holds(stamp))
-                .map(Stamp::Host),
+            Self::Wall(wall) => range.check(wall.locate(completed.wallclock)),
         }
     }
 }
@@ -122,19 +123,23 @@ impl WallClock {
 
 struct StampSample {
     completed: Completed,
-    window: StampRange,
+    range: StampRange,
     starts_stream: bool,
 }
 
-/// The first completions of some streams from across the end.
+/// Collects the first successful completions of some streams, spread evenly over the recording.
 fn samples(recording: &Recording) -> Result<Vec<StampSample>> {
-    let (manifest, mut found) = (&recording.manifest, Vec::new());
+    let manifest = &recording.manifest;
+    let mut found = Vec::new();
     for (_, mut replay) in recording
         .streams()
         .step_by((manifest.streams.len() / 16) | 1)
     {
-        let (mut outstanding, before) = (Outstanding::default(), found.len());
-        while let Some(event) = replay.next()?.filter(|_| found.len() < before + 512) {
+        let mut outstanding = Outstanding::default();
+        let before = found.len();
+        while let Some(event) = replay.next()?
+            && found.len() < before + MAX_SAMPLES_PER_STREAM
+        {
             let completed = replay.completed;
             match event {
                 ReplayEvent::Posted => outstanding.push(&replay.posted)?,
@@ -143,13 +148,13 @@ fn samples(recording: &Recording) -> Result<Vec<StampSample>> {
                         std::iter::from_fn(|| outstanding.pop_if(|seq| seq <= completed.seq))
                             .last();
                     let earliest = posted.map_or(manifest.started, |posted| posted.at);
-                    let window = StampRange {
+                    let range = StampRange {
                         earliest_ns: manifest.scale.ns(earliest),
                         polled_ns: manifest.scale.ns(completed.at),
                     };
                     found.push(StampSample {
                         completed,
-                        window,
+                        range,
                         starts_stream: found.len() == before,
                     });
                 }
@@ -160,58 +165,57 @@ fn samples(recording: &Recording) -> Result<Vec<StampSample>> {
     Ok(found)
 }
 
-fn mostly(samples: &[StampSample], mut holds: impl FnMut(&StampSample) -> bool) -> bool {
-    // One stamp in 65,536 is off on mlx4, so a single failure proves nothing, unless it is all there is.
+/// Whether `holds` is true of at least nine samples in ten.
+fn holds_for_most(samples: &[StampSample], mut holds: impl FnMut(&StampSample) -> bool) -> bool {
+    // One stamp in 65,536 is wrong on mlx4, so one failure is allowed unless there are only one or
+    // two samples.
     let failures = samples.iter().filter(|sample| !holds(sample)).count();
     failures <= (samples.len() / 10).max(usize::from(samples.len() > 2))
 }
 
-/// Without readings, all that can be asked is that the stamps move like a clock: forwards, and by
-/// as much as the host's did between one message's poll and a later one's post.
+/// The only check possible if the counter cannot be read. The stamps must not go backwards, and
+/// must advance by as much as the host's clock did between one message's poll and a later one's
+/// post.
 fn moves_like_a_clock(samples: &[StampSample], start: ElapsedCounter) -> bool {
-    let (mut stopwatch, mut previous_ns, mut min_lead) = (start, i64::MIN, f64::INFINITY);
-    let plausible = mostly(
-        samples,
-        |&StampSample {
-             ref completed,
-             window,
-             starts_stream,
-         }| {
-            if starts_stream {
-                (stopwatch, previous_ns, min_lead) = (start, i64::MIN, f64::INFINITY);
-            }
-            let elapsed = stopwatch
-                .elapsed_ns(NicTicks(completed.ticks), window.polled_ns)
-                .get();
-            let lead = |host_ns: HostNs| host_ns.get() as f64 - elapsed as f64 * 1.01;
-            min_lead = min_lead.min(lead(window.polled_ns));
-            elapsed >= std::mem::replace(&mut previous_ns, elapsed)
-                && lead(window.earliest_ns) <= min_lead + SLACK_NS
-        },
-    );
-    let differ = |value: fn(&Completed) -> u64| {
+    let mut elapsed_counter = start;
+    let mut previous_ns = i64::MIN;
+    let mut min_lead = f64::INFINITY;
+    let plausible = holds_for_most(samples, |sample| {
+        if sample.starts_stream {
+            elapsed_counter = start;
+            previous_ns = i64::MIN;
+            min_lead = f64::INFINITY;
+        }
+        let range = sample.range;
+        let elapsed = elapsed_counter
+            .elapsed_ns(NicTicks(sample.completed.ticks), range.polled_ns)
+            .get();
+        let lead = |host_ns: HostNs| host_ns.get() as f64 - elapsed as f64 * 1.01;
+        min_lead = min_lead.min(lead(range.polled_ns));
+        let is_in_order = elapsed >= previous_ns;
+        previous_ns = elapsed;
+        is_in_order && lead(range.earliest_ns) <= min_lead + SLACK_NS
+    });
+    let varies = |value: fn(&Completed) -> u64| {
         samples
             .windows(2)
-            .any(|two| value(&two[0].completed) != value(&two[1].completed))
+            .any(|pair| value(&pair[0].completed) != value(&pair[1].completed))
     };
-    plausible && (differ(|completed| completed.ticks) || !differ(|completed| completed.at.0))
+    plausible && (varies(|completed| completed.ticks) || !varies(|completed| completed.at.0))
 }
 
 pub(super) fn realtime_fit(recording: &Recording) -> Option<Fit<Realtime, Monotonic>> {
-    let (readings, scale) = (
-        recording.manifest.realtime_readings.as_slice(),
-        &recording.manifest.scale,
-    );
-    Fit::through(
-        &readings
-            .iter()
-            .map(|reading| reading.bracket(scale, reading.value))
-            .collect::<Vec<_>>(),
-        REALTIME_DRIFT,
-    )
+    let readings = recording.manifest.realtime_readings.as_slice();
+    let scale = &recording.manifest.scale;
+    let brackets: Vec<_> = readings
+        .iter()
+        .map(|reading| reading.bracket(scale, reading.value))
+        .collect();
+    Fit::through(&brackets, REALTIME_DRIFT)
 }
 
-/// The NIC's wall clock, if it is in step with the host's but for whole seconds. Otherwise how far ahead it is.
+/// Returns the NIC's wall clock if it agrees with the host's CLOCK_REALTIME, apart from whole
+/// seconds. Otherwise the error is how far ahead it is, if that is known.
 fn wall_clock(
     recording: &Recording,
     samples: &[StampSample],
@@ -219,14 +223,15 @@ fn wall_clock(
 ) -> Result<WallClock, Option<i64>> {
     let realtime_to_host = realtime_fit(recording).ok_or(None)?;
     let host_to_realtime = realtime_to_host.inverse();
-    // The counter tells when each completion really was. Without it, the most prompt poll comes closest.
+    // The NIC's counter gives each completion's true time. Without the counter, the poll with the
+    // least delay is the best estimate.
     let lead = |format: WallFormat, sample: &StampSample| {
         let when = match counter {
             Stamps::Counter(_, fit) => {
-                fit.locate(NicTicks(sample.completed.ticks), sample.window.polled_ns)
+                fit.locate(NicTicks(sample.completed.ticks), sample.range.polled_ns)
             }
             _ => Located {
-                ns: sample.window.polled_ns,
+                ns: sample.range.polled_ns,
                 bound_ns: 0.0,
             },
         };
@@ -239,12 +244,12 @@ fn wall_clock(
         let mut leads: Vec<(i64, f64)> =
             samples.iter().map(|sample| lead(format, sample)).collect();
         leads.sort_by_key(|&(lead, _)| lead);
-        let place = if matches!(counter, Stamps::Counter(..)) {
+        let index = if matches!(counter, Stamps::Counter(..)) {
             leads.len() / 2
         } else {
             leads.len().saturating_sub(1)
         };
-        (format, leads.get(place).copied().unwrap_or_default())
+        (format, leads.get(index).copied().unwrap_or_default())
     };
     let formats = [WallFormat::Nanoseconds, WallFormat::Packed].map(typical_lead);
     let (format, (lead, lead_bound)) = formats
@@ -269,38 +274,37 @@ fn wall_clock(
         realtime_to_host,
     };
     let fits = |sample: &StampSample| {
-        sample.window.holds(Located {
+        sample.range.contains(Located {
             bound_ns: lead_bound,
             ..wall.locate(sample.completed.wallclock)
         })
     };
-    if in_step && mostly(samples, fits) {
+    if in_step && holds_for_most(samples, fits) {
         Ok(wall)
     } else {
         Err(Some(lead))
     }
 }
 
-/// What examining an end's stamps found.
+/// The result of checking an end's stamps.
 pub(super) struct StampAssessment {
     pub stamps: Stamps,
     pub source: Timestamps,
-    /// Why the source is not the one that the end recorded.
+    /// Why `source` is not the one that the end recorded with.
     pub fallback: Option<String>,
     pub clock: Option<NicClockInfo>,
 }
 
-/// `None` if the end recorded no NIC stamps.
+/// Checks an end's stamps. Returns `None` if the end recorded no NIC stamps.
 pub(super) fn examine(recording: &Recording) -> Result<Option<StampAssessment>> {
     let manifest = &recording.manifest;
     let Some(counter) = manifest.nic_counter.filter(|counter| counter.khz > 0) else {
         return Ok(None);
     };
-    let (layout, samples) = (&manifest.tx_layout, samples(recording)?);
-    let (started_ns, ended_ns) = (
-        manifest.scale.ns(manifest.started),
-        manifest.scale.ns(manifest.ended),
-    );
+    let layout = &manifest.tx_layout;
+    let samples = samples(recording)?;
+    let started_ns = manifest.scale.ns(manifest.started);
+    let ended_ns = manifest.scale.ns(manifest.ended);
     let mut clock = NicClockInfo {
         advertised_hz: counter.khz.saturating_mul(1000),
         bits: counter.mask.count_ones(),
@@ -312,20 +316,20 @@ pub(super) fn examine(recording: &Recording) -> Result<Option<StampAssessment>> 
         clock.measured_hz = Some(fit.measured_hz());
         let fits = |sample: &StampSample| {
             sample
-                .window
-                .holds(fit.locate(NicTicks(sample.completed.ticks), sample.window.polled_ns))
+                .range
+                .contains(fit.locate(NicTicks(sample.completed.ticks), sample.range.polled_ns))
         };
-        if layout.ticks && mostly(&samples, fits) {
+        if layout.ticks && holds_for_most(&samples, fits) {
             clock.bound_ns = Some(fit.worst_bound_ns(started_ns, ended_ns).ceil() as i64);
             stamps = Stamps::Counter(counter, fit);
         }
     } else if layout.ticks {
-        let first = samples.first().map_or((0, HostNs::default()), |first| {
-            (first.completed.ticks, first.window.polled_ns)
+        let (first_ticks, polled_ns) = samples.first().map_or((0, HostNs::default()), |first| {
+            (first.completed.ticks, first.range.polled_ns)
         });
-        let stopwatch = ElapsedCounter::new(counter, NicTicks(first.0), first.1);
-        if moves_like_a_clock(&samples, stopwatch) {
-            stamps = Stamps::Elapsed(counter, stopwatch);
+        let elapsed_counter = ElapsedCounter::new(counter, NicTicks(first_ticks), polled_ns);
+        if moves_like_a_clock(&samples, elapsed_counter) {
+            stamps = Stamps::Elapsed(counter, elapsed_counter);
         }
     }
 
@@ -333,8 +337,8 @@ pub(super) fn examine(recording: &Recording) -> Result<Option<StampAssessment>> 
     if layout.wallclock {
         match wall_clock(recording, &samples, &stamps) {
             Ok(wall) => {
-                (clock.wallclock_offset_ns, clock.bound_ns) =
-                    (Some(wall.ahead_ns), Some(wall.bound_ns.ceil() as i64));
+                clock.wallclock_offset_ns = Some(wall.ahead_ns);
+                clock.bound_ns = Some(wall.bound_ns.ceil() as i64);
                 return Ok(Some(StampAssessment {
                     stamps: Stamps::Wall(wall),
                     source: Timestamps::Wallclock,

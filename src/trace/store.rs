@@ -17,6 +17,9 @@ use crate::units::format_size;
 /// Records that need no more than this stay in memory: 20 million sends with the host's timestamps.
 pub const MAX_IN_MEMORY: u64 = 464 << 20;
 
+/// The run fails if a journal outgrows its planned memory by more chunks than this.
+const MAX_EXTRA_CHUNKS: usize = 64;
+
 /// The chunks that a spooling end's journals share. Every journal holds one at all times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PoolShape {
@@ -46,7 +49,7 @@ impl PoolShape {
 #[derive(Default)]
 pub struct Stored {
     spooled: Option<Chain>,
-    /// These follow the spooled chunks.
+    /// The chunks that follow the spooled ones.
     in_memory: Vec<Vec<u64>>,
 }
 
@@ -60,7 +63,8 @@ impl Stored {
                 .sum::<u64>()
     }
 
-    /// Adds words that came from the other end, before any are added in memory. A failure leaves it as it was.
+    /// Appends words received from the other end to the spool. It must be called before any are
+    /// added in memory. After a failure the journal is unchanged.
     pub fn append_to_spool(&mut self, words: &[u64], file: &Arc<SpoolFile>) -> Result<()> {
         assert!(self.in_memory.is_empty(), "spooled words come first");
         self.spooled
@@ -92,14 +96,14 @@ pub struct Words<'a> {
 impl Words<'_> {
     #[inline]
     pub fn next_word(&mut self) -> Result<Option<u64>> {
-        if self.at == self.chunk.len() && !self.next_chunk()? {
+        if self.at == self.chunk.len() && self.next_chunk()? == 0 {
             return Ok(None);
         }
         self.at += 1;
         Ok(Some(self.chunk[self.at - 1]))
     }
 
-    /// The next word, if it is at hand and wanted.
+    /// Takes the next word, if it is in the current chunk and `is_wanted` accepts it.
     #[inline(always)]
     pub fn next_if(&mut self, is_wanted: impl FnOnce(u64) -> bool) -> Option<u64> {
         let word = self
@@ -111,30 +115,33 @@ impl Words<'_> {
         Some(word)
     }
 
-    /// Up to `most` words; none at the end.
-    pub fn next_words(&mut self, most: usize) -> Result<&[u64]> {
+    /// Takes up to `max` words. The slice is empty at the journal's end.
+    pub fn next_words(&mut self, max: usize) -> Result<&[u64]> {
         if self.at == self.chunk.len() {
             self.next_chunk()?;
         }
         let from = self.at;
-        self.at = self.chunk.len().min(from + most);
+        self.at = self.chunk.len().min(from + max);
         Ok(&self.chunk[from..self.at])
     }
 
+    /// Moves to the next chunk that is not empty. Returns its length, or 0 at the journal's end.
     #[cold]
-    fn next_chunk(&mut self) -> Result<bool> {
+    fn next_chunk(&mut self) -> Result<usize> {
         while self.at == self.chunk.len() {
             if let Some(chain) = &mut self.spooled
                 && chain.take_first(self.chunk.to_mut())?
             {
                 self.at = 0;
             } else if let Some(chunk) = self.in_memory.next() {
-                (self.chunk, self.at, self.spooled) = (Cow::Borrowed(chunk.as_slice()), 0, None);
+                self.chunk = Cow::Borrowed(chunk.as_slice());
+                self.at = 0;
+                self.spooled = None;
             } else {
-                return Ok(false);
+                return Ok(0);
             }
         }
-        Ok(true)
+        Ok(self.chunk.len())
     }
 }
 
@@ -154,7 +161,7 @@ struct StoreShared {
 
 /// Appends one journal's words.
 pub struct Writer {
-    /// Words from `used` on mean nothing yet.
+    /// Only the first `used` words have been written.
     chunk: Vec<u64>,
     used: usize,
     overflow: Box<Overflow>,
@@ -170,13 +177,14 @@ impl Writer {
     #[inline(always)]
     pub fn push(&mut self, word: u64) {
         match self.chunk.get_mut(self.used) {
-            Some(place) => *place = word,
+            Some(slot) => *slot = word,
             None => self.change_chunk()[0] = word,
         }
         self.used += 1;
     }
 
-    /// Room for the next words: `wanted`, or fewer at a chunk's end. They count once [`Writer::keep`] is told of them.
+    /// Returns space for the next `wanted` words, or for fewer at a chunk's end. They become part
+    /// of the journal only when [`Writer::keep`] is called.
     #[inline(always)]
     pub fn room(&mut self, wanted: usize) -> &mut [u64] {
         let room = if self.used < self.chunk.len() {
@@ -201,26 +209,26 @@ impl Writer {
             kept,
             shared,
         } = &mut *self.overflow;
-        let (full, mut next) = (std::mem::take(&mut self.chunk), None);
+        let full = std::mem::take(&mut self.chunk);
         let words = full.len();
-        match &shared.pool {
+        let next = match &shared.pool {
             Some(pool) if shared.failure.get().is_none() => {
                 pool.full
                     .push((*journal, full))
                     .expect("the queue has room for every chunk");
-                next = pool
-                    .empty
+                pool.empty
                     .pop()
-                    .or_else(|| pool.wait_for_chunk(&shared.failure));
+                    .or_else(|| pool.wait_for_chunk(&shared.failure))
             }
-            _ => kept.push(full),
-        }
+            _ => {
+                kept.push(full);
+                None
+            }
+        };
         // Only a failing run, or a flood of repeated datagrams, has more records than were planned for.
-        (self.chunk, self.used) = (
-            next.unwrap_or_else(|| vec![0; words.clamp(4096, 1 << 17)]),
-            0,
-        );
-        if kept.len() > 64 {
+        self.chunk = next.unwrap_or_else(|| vec![0; words.clamp(4096, 1 << 17)]);
+        self.used = 0;
+        if kept.len() > MAX_EXTRA_CHUNKS {
             shared.failure.get_or_init(|| {
                 Error::failed("far more completions arrived than the plan allows")
                     .help("look for a loop in the network that repeats datagrams")
@@ -253,7 +261,8 @@ impl Pool {
         chunk
     }
 
-    /// The spooling thread. After a failure it keeps what it is given, so that nothing measured is lost.
+    /// The body of the spooling thread. After a failure it keeps full chunks in memory, so that no
+    /// record is lost.
     fn drain_into(
         &self,
         file: &Arc<SpoolFile>,
@@ -276,29 +285,28 @@ impl Pool {
                 else {
                     unreachable!()
                 };
-                if failure.get().is_none()
-                    && chain
-                        .append(&chunk)
-                        .map_err(|error| failure.set(error))
-                        .is_ok()
-                {
+                if failure.get().is_some() {
+                    in_memory.push(chunk);
+                } else if let Err(error) = chain.append(&chunk) {
+                    failure.get_or_init(|| error);
+                    in_memory.push(chunk);
+                } else {
                     self.empty
                         .push(chunk)
                         .expect("the queue has room for every chunk");
-                } else {
-                    in_memory.push(chunk);
                 }
             }
             if closing {
                 return stored;
             }
-            // Polling, because waking this thread would be a system call in the loop.
+            // This thread polls, because waking it would cost the polling loop a system call.
             std::thread::sleep(Duration::from_millis(5));
         }
     }
 }
 
-/// A chunk whose pages are all mapped. `tick` is called now and then, since this can take seconds.
+/// Allocates a chunk and faults in all its pages. That can take seconds, so `tick` is called
+/// periodically.
 fn mapped_chunk(words: usize, tick: &mut impl FnMut() -> Result<()>) -> Result<Vec<u64>> {
     let mut chunk = Vec::new();
     chunk.try_reserve_exact(words).map_err(|_| {
@@ -315,7 +323,7 @@ fn mapped_chunk(words: usize, tick: &mut impl FnMut() -> Result<()>) -> Result<V
     Ok(chunk)
 }
 
-/// What an end's journals share.
+/// The storage that all of an end's journals share.
 pub struct RecordStore {
     shared: Arc<StoreShared>,
     spooling: Option<(Arc<SpoolFile>, JoinHandle<Vec<Stored>>)>,
@@ -341,7 +349,8 @@ impl RecordStore {
             chunk_words: words,
             chunks,
         } = shape;
-        let (empty, full) = (ArrayQueue::new(chunks), ArrayQueue::new(chunks));
+        let empty = ArrayQueue::new(chunks);
+        let full = ArrayQueue::new(chunks);
         for _ in 0..chunks {
             empty
                 .push(mapped_chunk(words, tick)?)
@@ -357,13 +366,11 @@ impl RecordStore {
             pool: Some(pool),
             failure: OnceLock::new(),
         });
-        let (for_thread, its_file) = (shared.clone(), file.clone());
+        let thread_shared = shared.clone();
+        let thread_file = file.clone();
         let drain = move || {
-            for_thread.pool.as_ref().expect("just set").drain_into(
-                &its_file,
-                journals,
-                &for_thread.failure,
-            )
+            let pool = thread_shared.pool.as_ref().expect("just set");
+            pool.drain_into(&thread_file, journals, &thread_shared.failure)
         };
         let thread = spawn("spool", drain)?;
         Ok(Self {
@@ -373,7 +380,7 @@ impl RecordStore {
         })
     }
 
-    /// A new journal. `words` is the most that it should need, which matters only in memory.
+    /// Starts a new journal. `words` is the most that it should need, and is ignored when spooling.
     pub fn writer(&mut self, words: u64, tick: &mut impl FnMut() -> Result<()>) -> Result<Writer> {
         let chunk = match &self.shared.pool {
             Some(pool) => pool
@@ -411,7 +418,7 @@ impl RecordStore {
             .map_or(0, |pool| pool.waited_ns.load(Ordering::Relaxed))
     }
 
-    /// Waits for the spool, after the loops have ended.
+    /// Waits for the spooling thread to finish. Call it after the polling loops have ended.
     pub fn close(mut self) -> Closed {
         let file = self.spooling.as_ref().map(|(file, _)| file.clone());
         Closed {
@@ -441,7 +448,7 @@ pub struct Closed {
 }
 
 impl Closed {
-    /// All that a writer wrote.
+    /// Returns everything that `writer` wrote, both spooled and in memory.
     pub fn collect(&mut self, mut writer: Writer) -> Stored {
         let mut stored = self
             .spooled
@@ -462,16 +469,16 @@ mod tests {
 
     const POOL_BYTES: u64 = 64 << 20;
 
-    /// Writes each journal its own run of numbers, interleaved, and checks that they read back.
+    /// Writes a different range of numbers to each journal, interleaved, and checks that they read
+    /// back.
     fn round_trip(mut store: RecordStore, journals: u64, words: u64) -> (Option<Error>, u64) {
         let mut writers: Vec<Writer> = (0..journals)
             .map(|_| store.writer(1000, &mut || Ok(())).unwrap())
             .collect();
         for word in 0..words {
-            writers
-                .iter_mut()
-                .zip(0..)
-                .for_each(|(writer, journal)| writer.push(journal * words + word));
+            for (writer, journal) in writers.iter_mut().zip(0..) {
+                writer.push(journal * words + word);
+            }
         }
         let shared = store.shared.clone();
         let mut closed = store.close();

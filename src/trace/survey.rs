@@ -24,7 +24,7 @@ pub struct DeviceSurvey {
     pub software: bool,
     pub numa_node: Option<u32>,
     pub ports: Vec<PortSurvey>,
-    /// Missing if the device could not be tried, which an obstacle then explains.
+    /// Missing if the device could not be probed. An entry in `obstacles` then says why.
     pub limits: Option<DeviceLimits>,
     pub features: Option<DeviceFeatures>,
 }
@@ -55,7 +55,8 @@ pub struct DeviceLimits {
 #[derive(Debug, Serialize)]
 pub struct DeviceFeatures {
     pub extended_cq: bool,
-    /// Of the CQs that a run would use: extended ones if there are any.
+    /// The fields offered by the CQs that a run would use, which are extended CQs if the device has
+    /// them.
     pub completion_fields: BTreeMap<&'static str, bool>,
     pub cq_flags: BTreeMap<&'static str, bool>,
     pub nic_timestamps: bool,
@@ -81,7 +82,7 @@ pub struct ClockSurvey {
 
 #[derive(Debug, Serialize)]
 pub struct Obstacle {
-    /// Stable, for scripts.
+    /// An identifier for scripts, which stays the same across releases.
     pub code: &'static str,
     pub message: String,
     pub remedy: String,

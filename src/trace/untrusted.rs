@@ -13,8 +13,10 @@ struct Header {
     echoes: [u64; 2],
 }
 
-/// The bytes are a line of JSON with a plan, the server's manifest and its clock in two probes, and then the journals'
-/// words. The client's half is a copy of the server's, without its NIC stamps. `None` if the bytes are not of that form.
+/// Parses `bytes` as a line of JSON followed by the journals' words, and joins them into a trace.
+/// The JSON holds a plan, the server's manifest, and the server's clock readings in two probes. The
+/// client's recording is a copy of the server's, without its NIC stamps. Returns `None` if the
+/// bytes are not of that form.
 pub fn join_untrusted(bytes: &[u8]) -> Option<Trace> {
     let (header, words) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n')?);
     let Header {

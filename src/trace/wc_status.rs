@@ -1,4 +1,4 @@
-//! A completion's status, by name and by what usually causes it.
+//! A completion's status, with its name and its usual causes.
 
 /// An `ibv_wc_status`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
