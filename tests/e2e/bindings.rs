@@ -1,4 +1,4 @@
-//! The checked-in bindings against what a C compiler makes of the system's headers.
+//! Checks the checked-in bindings against the system's headers, using a C compiler.
 
 use std::mem::{offset_of, size_of};
 
@@ -6,7 +6,8 @@ use cqtrace::internals::sys;
 
 use crate::support::{World, is_available};
 
-/// Each type's size and each listed field's offset, as a C expression and as Rust has it.
+/// Each type's size and each listed field's offset, as pairs of a C expression and its value in
+/// Rust.
 macro_rules! layouts {
     ($($name:ident { $($field:ident $(= $c_field:literal)?),* })*) => {
         vec![$(
@@ -23,14 +24,9 @@ macro_rules! layouts {
 fn constants() -> Vec<(String, u64)> {
     let constant = |line: &str| {
         let (name, rest) = line.strip_prefix("pub const ")?.split_once(':')?;
-        Some((
-            name.to_owned(),
-            rest.split_once("= ")?
-                .1
-                .trim_end_matches(';')
-                .parse::<i128>()
-                .ok()? as u64,
-        ))
+        let (_, value) = rest.split_once("= ")?;
+        let value: i128 = value.trim_end_matches(';').parse().ok()?;
+        Some((name.to_owned(), value as u64))
     };
     include_str!("../../src/sys/generated/types.rs")
         .lines()

@@ -121,15 +121,13 @@ fn a_dead_link_or_a_removed_device_at_either_end_fails_the_run_in_time() {
         ("remove", true),
     ] {
         in_every_mode(World::emulated, |world, mode| {
-            let fault = |command: Command, here: bool| {
-                command.nic(
-                    "FAULT",
-                    if here {
-                        format!("{kind}=100:len=777")
-                    } else {
-                        String::new()
-                    },
-                )
+            let fault = |command: Command, is_faulty: bool| {
+                let fault = if is_faulty {
+                    format!("{kind}=100:len=777")
+                } else {
+                    String::new()
+                };
+                command.nic("FAULT", fault)
             };
             let mut server = Server::start(fault(world.server(""), at_server));
             let mut client = fault(
@@ -140,12 +138,12 @@ fn a_dead_link_or_a_removed_device_at_either_end_fails_the_run_in_time() {
                 !at_server,
             )
             .spawn();
-            if at_server {
+            let faulty = if at_server {
                 &mut server.process
             } else {
                 &mut client
-            }
-            .wait_for("emulated-nic: fault");
+            };
+            faulty.wait_for("emulated-nic: fault");
             let finished = client
                 .finish()
                 .exits(1)
@@ -174,8 +172,9 @@ const SET_UPS: [&str; 3] = [
     "--transport xrc --op read",
 ];
 
-/// Has each set-up call of one end go wrong in turn. `--loopback` makes the one process both ends.
-fn each_call_goes_wrong(kind: &str, settings: &str) {
+/// Injects the fault at each set-up call in turn, one run for each. With `--loopback` one process
+/// is both ends, so this covers the calls of both.
+fn inject_at_each_call(kind: &str, settings: &str) {
     let world = World::emulated();
     let mut failures = 0;
     for call in 1.. {
@@ -186,7 +185,8 @@ fn each_call_goes_wrong(kind: &str, settings: &str) {
             .nic("LEAKS", "1")
             .nic("FAULT", format!("{kind}={call}"))
             .run();
-        let (finished, trace) = (finished.says(&["emulated-nic: no leaks"]), world.trace());
+        let finished = finished.says(&["emulated-nic: no leaks"]);
+        let trace = world.trace();
         assert!(
             finished.waited.as_secs() < 20,
             "call {call} was only noticed by the timeout:\n{}",
@@ -194,9 +194,10 @@ fn each_call_goes_wrong(kind: &str, settings: &str) {
         );
         if !finished.stderr.contains(" struck ") {
             finished.succeeds();
-            return assert!(failures > 20, "only {failures} of {call} calls mattered");
+            assert!(failures > 20, "only {failures} of {call} calls mattered");
+            return;
         }
-        // A probe that fails only means a feature less.
+        // A failed capability probe only disables a feature, so the run may still succeed.
         if finished.status == Some(0) {
             assert_eq!(trace.json["streams"][0]["messages"], 3);
         } else {
@@ -209,14 +210,14 @@ fn each_call_goes_wrong(kind: &str, settings: &str) {
 
 #[test]
 fn any_set_up_call_may_fail_without_a_leak_or_a_hang() {
-    SET_UPS
-        .iter()
-        .for_each(|settings| each_call_goes_wrong("fail-call", settings));
+    for settings in SET_UPS {
+        inject_at_each_call("fail-call", settings);
+    }
 }
 
 #[test]
 fn the_device_may_go_at_any_set_up_call() {
-    each_call_goes_wrong("remove-at-call", "--op tagged");
+    inject_at_each_call("remove-at-call", "--op tagged");
 }
 
 #[test]

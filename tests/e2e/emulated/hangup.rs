@@ -1,4 +1,4 @@
-//! SIGHUP, as when ssh drops.
+//! SIGHUP, which a process gets when its ssh connection drops.
 
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ use crate::support::{Process, World, eventually};
 /// Starts cqtrace with its output on a terminal, which hangs up when the master is dropped.
 fn start_on_a_terminal(world: &World, arguments: &str) -> (Process, PtyMaster) {
     let master = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
-    grantpt(&master).and_then(|()| unlockpt(&master)).unwrap();
+    grantpt(&master).unwrap();
+    unlockpt(&master).unwrap();
     let script = format!(
         "exec $CQTRACE {arguments} > {} 2>&1",
         ptsname_r(&master).unwrap()
@@ -36,7 +37,7 @@ fn a_run_whose_terminal_has_gone_is_saved_even_if_a_second_hangup_comes() {
     server.process.signal(Signal::SIGSTOP);
     drop(terminal);
     client.signal(Signal::SIGHUP);
-    eventually("the first to be heeded", || {
+    eventually("the first signal to be handled", || {
         (!client.threads().contains(&"signals".to_owned())).then_some(())
     });
     client.signal(Signal::SIGHUP);

@@ -1,9 +1,9 @@
 //! Bad flags, bad files, and what goes to which stream.
 
-use crate::support::{Command, Trace, World, has_tool, is_under_valgrind};
+use crate::support::{Command, Server, Trace, World, has_tool, is_under_valgrind};
 
-/// A run with this much address space, beside what valgrind takes.
-fn capped(world: &World, megabytes: u64, flags: &str) -> Command {
+/// A loopback run whose address space is limited to `megabytes`, plus what valgrind needs.
+fn run_with_memory_limit(world: &World, megabytes: u64, flags: &str) -> Command {
     let megabytes = megabytes + if is_under_valgrind() { 300 } else { 0 };
     world.command(&format!(
         "prlimit --as={megabytes}000000 cqtrace run --loopback {flags}"
@@ -38,7 +38,7 @@ fn flags_past_their_limits_are_refused_at_once_under_a_memory_cap() {
         ("-S 64..1M", "cqtrace sweep"),
         ("--transport XRC --op tagged", "use --transport rc"),
     ] {
-        let run = capped(&world, 200, &format!("--csv t.csv {flags}")).run();
+        let run = run_with_memory_limit(&world, 200, &format!("--csv t.csv {flags}")).run();
         assert_eq!(run.exits(2).says(&[reason]).stdout, "");
     }
     assert!(!world.path("t.csv").exists());
@@ -57,7 +57,7 @@ fn plans_that_fit_the_flags_but_not_the_host_fail_cleanly() {
         .run()
         .exits(1)
         .says(&["cannot spool records", "is free", "--sample"]);
-    capped(&world, 700, "-S 1G")
+    run_with_memory_limit(&world, 700, "-S 1G")
         .run()
         .exits(1)
         .says(&["cannot allocate"]);
@@ -124,21 +124,19 @@ fn standard_output_holds_only_the_export_and_head_causes_no_error() {
         .exits(1)
         .says(&["No space left"]);
     assert!(world.path("t.json").exists());
-    let deserted = world
+    let reader_gone = world
         .command("bash -c")
         .arg("$CQTRACE run --loopback -C 20k --csv >(head -n 1)")
         .run();
-    deserted
+    reader_gone
         .exits(1)
         .says(&["Broken pipe", "the program that was reading it"]);
 }
 
 #[test]
 fn progress_is_drawn_only_on_a_terminal() {
-    let (world, run) = (
-        World::emulated(),
-        "run --loopback --rate 100 -C 60 --wait event",
-    );
+    let world = World::emulated();
+    let run = "run --loopback --rate 100 -C 60 --wait event";
     assert!(
         !world
             .cqtrace(run)
@@ -161,7 +159,7 @@ fn a_spooled_run_gives_every_row_and_leaves_no_file() {
     let world = World::emulated();
     // Too little memory for this run's records, so the server must spool them.
     let spool = tempfile::tempdir_in("/dev/shm").unwrap();
-    let server = crate::support::Server::start(
+    let server = Server::start(
         world
             .server("--max-memory 80M --spool-dir")
             .arg(spool.path())
@@ -194,7 +192,7 @@ fn a_spooled_run_gives_every_row_and_leaves_no_file() {
         ],
         [6_000_000; 2]
     );
-    // The file has no name, so it would linger as an open descriptor.
+    // The spool file is unlinked, so a leak would show only as an open descriptor.
     server.process.settled_usage();
     let descriptors = std::fs::read_dir(format!("/proc/{}/fd", server.process.id())).unwrap();
     assert!(
@@ -208,7 +206,7 @@ fn a_spooled_run_gives_every_row_and_leaves_no_file() {
 #[test]
 fn a_spool_that_fills_fails_the_run_and_keeps_what_was_measured() {
     let world = World::emulated();
-    let server = crate::support::Server::start(world.server("--max-spool 2M").profile("null"));
+    let server = Server::start(world.server("--max-spool 2M").profile("null"));
     let run = format!(
         "run 127.0.0.1 -p {} --pattern stream --duration 100s --poll-batch 1 --json t.json",
         server.port

@@ -1,10 +1,12 @@
-//! `--max-time` bounds a run's messages, and costs neither its set-up nor its records.
+//! `--max-time` limits the time spent moving messages. Set-up and handing over the records do not
+//! count towards it.
 
 use crate::support::{World, seconds};
 
 #[test]
 fn a_run_may_last_as_long_as_the_limit() {
-    let (world, limit) = (World::emulated(), seconds(2));
+    let world = World::emulated();
+    let limit = seconds(2);
     let server = world.serve(&format!("--max-time {limit}"));
     world.run(
         &server,

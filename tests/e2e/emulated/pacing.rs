@@ -1,12 +1,13 @@
-//! A paced run with a duration, whose sender is frozen until after that has passed.
+//! A paced, timed run whose sender is frozen until after the duration has passed.
 
 use std::time::Duration;
 
 use crate::support::{Finished, World};
 
-/// Half of its 200 messages are sent before the pause.
+/// Runs 200 paced messages, and freezes the sender for `pause` after the first 100.
 fn run_paused_for(world: &World, pause: Duration) -> Finished {
-    let (server, limit) = (world.serve(""), "--require tx.scheduled_latency.p99<20ms");
+    let server = world.serve("");
+    let limit = "--require tx.scheduled_latency.p99<20ms";
     let client = world.client(
         &server,
         &format!("--pattern stream -S 777 --rate 1k --duration 200ms --wait event {limit}"),

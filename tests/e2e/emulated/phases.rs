@@ -1,4 +1,5 @@
-//! An end is killed, frozen, cut off or loses its device at each step of a run, from connecting to the last word.
+//! An end is killed, frozen, cut off or loses its device at each step of a run, from connecting to
+//! the last control message.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -9,7 +10,9 @@ use crate::support::{
     Bed, Command, Process, Server, Trace, World, eventually, in_each_case, modes,
 };
 
-/// Clock probes, their echoes and heartbeats, whose number varies: the link's header, the frame's kind, and 64 bits.
+/// The size of clock probes, their echoes and heartbeats: the message channel's header, the frame's
+/// kind, and 64 bits. Their number varies between runs, so faults count them apart from other
+/// messages.
 const PROBE_BYTES: u32 = 4 + 1 + 8;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,8 +21,9 @@ enum End {
     Server,
 }
 
-/// The fault at each control message and data message, at some probes, and at some of the set-up calls.
-fn steps(victim: End, (at_messages, at_calls): (&str, Option<&str>)) -> Vec<String> {
+/// The `FAULT` settings that inject one kind of fault at each control and data message, at some
+/// probes, and at some set-up calls. `N` in the templates stands for the step's number.
+fn faults_at_each_step(victim: End, (at_messages, at_calls): (&str, Option<&str>)) -> Vec<String> {
     let at = |kind: &str, step: u32| kind.replace('N', &step.to_string());
     let messages =
         (1..=18).map(|message| format!("{}:not-len={PROBE_BYTES}", at(at_messages, message)));
@@ -31,35 +35,37 @@ fn steps(victim: End, (at_messages, at_calls): (&str, Option<&str>)) -> Vec<Stri
             .take(12)
             .map(move |call| at(kind, call))
     });
-    // A burst has at least four, and on a slow machine heartbeats come before it.
+    // A burst has at least four probes, and on a slow machine heartbeats come before it.
     let probes = (2..=14)
         .step_by(3)
         .map(|probe| format!("{}:len={PROBE_BYTES}", at(at_messages, probe)));
     messages.chain(probes).chain(calls).collect()
 }
 
-fn has_struck(process: &Process) -> bool {
+fn fault_was_injected(process: &Process) -> bool {
     process.stderr().contains(" struck ")
 }
 
-/// What the other end says, if the fault failed its run.
-fn survivors_account(world: &World, mode: &str, victim: End, fault: &str) -> Option<String> {
+/// Injects `fault` at `victim`, and returns the other end's error if that failed the run.
+fn survivors_error(world: &World, mode: &str, victim: End, fault: &str) -> Option<String> {
     let with_fault =
         |command: Command, end: End| command.nic("FAULT", if end == victim { fault } else { "" });
     let server = Server::start(with_fault(world.server(""), End::Server));
     let flags = format!("-c 2 -C 2 {mode} --timeout {}s", timeout().as_secs());
     let mut client = with_fault(world.client(&server, &flags), End::Client).spawn();
     eventually("the fault, or the end", || {
-        (has_struck(&client) || has_struck(&server.process) || client.has_ended()).then_some(())
+        (fault_was_injected(&client) || fault_was_injected(&server.process) || client.has_ended())
+            .then_some(())
     });
-    let struck = Instant::now();
-    let account = match victim {
+    let injected_at = Instant::now();
+    let error = match victim {
         End::Server => {
-            let (finished, trace) = (client.finish(), world.trace());
+            let finished = client.finish();
+            let trace = world.trace();
             assert!(
-                struck.elapsed() < reaction(),
+                injected_at.elapsed() < reaction(),
                 "{fault} {mode}: {:?} {}",
-                struck.elapsed(),
+                injected_at.elapsed(),
                 finished.stderr
             );
             if finished.status == Some(0) {
@@ -73,9 +79,9 @@ fn survivors_account(world: &World, mode: &str, victim: End, fault: &str) -> Opt
         End::Client => {
             server.process.settled_usage();
             assert!(
-                struck.elapsed() < reaction(),
+                injected_at.elapsed() < reaction(),
                 "{fault} {mode}: {:?} {}",
-                struck.elapsed(),
+                injected_at.elapsed(),
                 server.process.stderr()
             );
             drop(client);
@@ -87,22 +93,23 @@ fn survivors_account(world: &World, mode: &str, victim: End, fault: &str) -> Opt
         }
     };
     assert!(
-        account.starts_with("while ") && account.contains(" messages were done"),
-        "{fault} {mode}: {account}"
+        error.starts_with("while ") && error.contains(" messages were done"),
+        "{fault} {mode}: {error}"
     );
-    Some(account)
+    Some(error)
 }
 
-/// The phases that the survivor named.
-fn strike_at_each_step(victim: End, faults: Vec<String>) -> BTreeSet<String> {
-    let (modes, phases) = (modes(Bed::Emulator), Mutex::new(BTreeSet::new()));
+/// Runs once for each fault, and returns the phases that the surviving end named in its errors.
+fn inject_each_fault(victim: End, faults: Vec<String>) -> BTreeSet<String> {
+    let modes = modes(Bed::Emulator);
+    let phases = Mutex::new(BTreeSet::new());
     let cases: Vec<_> = faults.iter().zip(modes.iter().cycle()).collect();
     in_each_case(Bed::Emulator, &cases, |(fault, mode)| {
-        let account = survivors_account(&World::emulated(), mode, victim, fault);
-        phases
-            .lock()
-            .unwrap()
-            .extend(account.map(|account| account.split(':').next().unwrap().to_owned()));
+        let error = survivors_error(&World::emulated(), mode, victim, fault);
+        if let Some(error) = error {
+            let phase = error.split(':').next().unwrap();
+            phases.lock().unwrap().insert(phase.to_owned());
+        }
     });
     phases.into_inner().unwrap()
 }
@@ -114,19 +121,19 @@ const FAULTS: [(&str, Option<&str>); 4] = [
     ("remove=N", Some("remove-at-call=N")),
 ];
 
-fn survives_each_fault(victim: End, phases: &[&str]) {
+fn assert_survives_each_fault(victim: End, phases: &[&str]) {
     let mut named = BTreeSet::new();
     for fault in FAULTS {
-        let now = strike_at_each_step(victim, steps(victim, fault));
-        assert!(now.len() >= 3, "{fault:?} {now:?}");
-        named.extend(now);
+        let found = inject_each_fault(victim, faults_at_each_step(victim, fault));
+        assert!(found.len() >= 3, "{fault:?} {found:?}");
+        named.extend(found);
     }
-    phases.iter().for_each(|phase| {
+    for phase in phases {
         assert!(
             named.contains(&format!("while {phase}")),
             "{phase} {named:?}"
-        )
-    });
+        );
+    }
 }
 
 #[test]
@@ -139,7 +146,7 @@ fn a_client_reports_the_loss_of_its_server_in_any_phase() {
         "moving messages",
         "fetching the server's records",
     ];
-    survives_each_fault(End::Server, &phases);
+    assert_survives_each_fault(End::Server, &phases);
 }
 
 #[test]
@@ -151,5 +158,5 @@ fn a_server_reports_and_outlives_the_loss_of_a_client_in_any_phase() {
         "moving messages",
         "handing over the records",
     ];
-    survives_each_fault(End::Client, &phases);
+    assert_survives_each_fault(End::Client, &phases);
 }

@@ -1,4 +1,4 @@
-//! The README and the manual say what the program does.
+//! Checks the README's examples against the program, and the manual's links.
 
 use std::path::Path;
 
@@ -19,7 +19,8 @@ fn examples(page: &str) -> impl Iterator<Item = &str> {
 
 #[test]
 fn the_readmes_commands_run_and_print_what_it_shows() {
-    let (world, readme) = (World::emulated(), read("README.md"));
+    let world = World::emulated();
+    let readme = read("README.md");
     let (commands, others): (Vec<&str>, Vec<&str>) =
         examples(&readme).partition(|line| line.starts_with("cqtrace "));
     let (scripts, shown): (Vec<&str>, Vec<&str>) = others
@@ -38,7 +39,7 @@ fn the_readmes_commands_run_and_print_what_it_shows() {
     assert_eq!(world.trace().rows.len(), 160_000);
     assert!(read(world.path("t.html")).contains("<svg"));
 
-    // Only the labels, since the figures differ from run to run.
+    // Compare only the labels, since the figures differ from run to run.
     let labels: Vec<&str> = shown
         .iter()
         .flat_map(|line| line.split("  "))
@@ -49,11 +50,11 @@ fn the_readmes_commands_run_and_print_what_it_shows() {
         .filter(|cell| cell.starts_with(char::is_alphabetic))
         .collect();
     assert!(labels.len() > 10, "{labels:?}");
-    labels
-        .iter()
-        .for_each(|label| assert!(printed.contains(label), "`{label}` is not in:\n{printed}"));
+    for label in labels {
+        assert!(printed.contains(label), "`{label}` is not in:\n{printed}");
+    }
 
-    // These take the lab, so CI runs them itself.
+    // The scripts need the lab, so only check that CI runs them.
     let ci = read(".ci/run");
     assert!(
         !scripts.is_empty()
@@ -84,7 +85,7 @@ fn the_manuals_links_lead_to_pages_and_headings_that_exist() {
             } else {
                 page.with_file_name(file)
             };
-            let is_it = |line: &str| {
+            let is_heading = |line: &str| {
                 let title = line
                     .trim_start_matches('#')
                     .trim()
@@ -97,7 +98,7 @@ fn the_manuals_links_lead_to_pages_and_headings_that_exist() {
                     ) == heading
             };
             assert!(
-                target.exists() && (heading.is_empty() || read(&target).lines().any(is_it)),
+                target.exists() && (heading.is_empty() || read(&target).lines().any(is_heading)),
                 "{page:?}: {link}"
             );
         }

@@ -14,8 +14,9 @@ fn setting(name: &str, default: u64) -> u64 {
 
 struct Case {
     flags: String,
-    /// Sends on each end that sends, and the bytes that one has as posted.
+    /// The number of messages that each sending end sends.
     messages: u64,
+    /// The bytes of one message as posted, including any tag header.
     length: u64,
     is_ud: bool,
 }
@@ -68,9 +69,12 @@ fn random_case(random: &mut Rng) -> Case {
     } else {
         random.choice([1, 3, 777, 4095]).unwrap()
     };
-    let (connections, count, warmup) = (random.u64(1..6), random.u64(1..120), random.u64(0..3));
+    let connections = random.u64(1..6);
+    let count = random.u64(1..120);
+    let warmup = random.u64(0..3);
     let flags = format!(
-        "--transport {transport} --op {op} --pattern {pattern} -c {connections} -C {count} --warmup {warmup} -S {size} \
+        "--transport {transport} --op {op} --pattern {pattern} \
+         -c {connections} -C {count} --warmup {warmup} -S {size} \
          --threads {} {queues} {srq} {} --verify --timeout {}",
         random.u64(1..=connections.min(2)),
         polling.join(" "),
@@ -86,13 +90,12 @@ fn random_case(random: &mut Rng) -> Case {
 
 #[test]
 fn no_fault_hangs_a_run_passes_it_falsely_or_wears_the_server() {
-    let (world, runs) = (World::emulated(), setting("CQTRACE_SOAK_RUNS", 60));
+    let world = World::emulated();
+    let runs = setting("CQTRACE_SOAK_RUNS", 60);
     let mut server = Server::start(world.server("").nic("LEAKS", "1"));
-    let (mut random, mut outcomes, mut early) = (
-        Rng::with_seed(setting("CQTRACE_SOAK_SEED", 1)),
-        BTreeMap::new(),
-        None,
-    );
+    let mut random = Rng::with_seed(setting("CQTRACE_SOAK_SEED", 1));
+    let mut outcomes = BTreeMap::new();
+    let mut early = None;
     for run in 0..runs {
         let Case {
             flags,
@@ -113,7 +116,8 @@ fn no_fault_hangs_a_run_passes_it_falsely_or_wears_the_server() {
             "kill",
             "interrupt",
         ];
-        let (kind, message) = (random.choice(kinds).unwrap(), random.u64(1..=messages));
+        let kind = random.choice(kinds).unwrap();
+        let message = random.u64(1..=messages);
         let fault = match kind {
             "send-error" | "corrupt" | "remove" | "link-down" => {
                 format!("{kind}={message}:len={length}")
@@ -124,12 +128,14 @@ fn no_fault_hangs_a_run_passes_it_falsely_or_wears_the_server() {
         };
         let _ = std::fs::remove_file(world.path("t.csv"));
         let client = world.client(&server, &flags).nic("FAULT", &fault).spawn();
-        if let Some(signal) = [("kill", Signal::SIGKILL), ("interrupt", Signal::SIGINT)]
-            .iter()
-            .find(|(name, _)| *name == kind)
-        {
+        let signal = match kind {
+            "kill" => Some(Signal::SIGKILL),
+            "interrupt" => Some(Signal::SIGINT),
+            _ => None,
+        };
+        if let Some(signal) = signal {
             std::thread::sleep(Duration::from_micros(random.u64(0..30_000)));
-            client.signal(signal.1);
+            client.signal(signal);
         }
         let finished = client.finish();
         let context = format!("run {run}, {kind} {fault}, {flags}\n{}", finished.stderr);
@@ -164,9 +170,11 @@ fn no_fault_hangs_a_run_passes_it_falsely_or_wears_the_server() {
             early = Some(server.process.settled_usage());
         }
     }
-    let (early, late) = (early.unwrap(), server.process.settled_usage());
+    let early = early.unwrap();
+    let late = server.process.settled_usage();
     println!(
-        "{runs} runs by exit status: {outcomes:?}\nthe server after a third: {early:?}\nand after all: {late:?}"
+        "{runs} runs by exit status: {outcomes:?}\n\
+         the server after a third: {early:?}\nand after all: {late:?}"
     );
     late.assert_grew_less_than(8192, &early);
     assert!(!server.process.has_ended() && !server.process.stderr().contains("panicked"));

@@ -8,7 +8,8 @@ use nix::sys::signal::Signal;
 use crate::everywhere::serving::LONG_RUN;
 use crate::support::{Finished, Process, Server, World, eventually, stretched};
 
-/// The ten seconds that a stall is given, and two more.
+/// Sends SIGTERM and checks that the process ends within the ten seconds allowed for a stall, plus
+/// two.
 #[track_caller]
 fn stop(process: Process) -> Finished {
     process.signal(Signal::SIGTERM);
@@ -21,7 +22,7 @@ fn stop(process: Process) -> Finished {
     finished
 }
 
-fn start_patient_run(world: &World) -> (Server, Process) {
+fn start_run_with_long_timeout(world: &World) -> (Server, Process) {
     let mut server = world.serve("");
     let mut client = world
         .client(&server, &format!("{LONG_RUN} --wait event --timeout 1h"))
@@ -34,13 +35,13 @@ fn start_patient_run(world: &World) -> (Server, Process) {
 #[test]
 fn two_signals_at_once_as_timeout_sends_them_are_one_request() {
     let world = World::emulated();
-    let (_server, client) = start_patient_run(&world);
+    let (_server, client) = start_run_with_long_timeout(&world);
     client.signal(Signal::SIGSTOP);
     client.wait_until_stopped();
-    // Two of one kind would merge while it is stopped.
-    [Signal::SIGINT, Signal::SIGTERM, Signal::SIGCONT]
-        .into_iter()
-        .for_each(|signal| client.signal(signal));
+    // The signals differ because two of one kind would merge while the process is stopped.
+    for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGCONT] {
+        client.signal(signal);
+    }
     client.finish().exits(130);
     assert_eq!(world.trace().json["status"], "interrupted");
 }
@@ -49,7 +50,7 @@ fn two_signals_at_once_as_timeout_sends_them_are_one_request() {
 fn a_long_timeout_does_not_keep_a_stopped_end_waiting_for_a_frozen_one() {
     let worlds = [World::emulated(), World::emulated()];
     let [(server, frozen_client), (frozen_server, client)] =
-        worlds.each_ref().map(start_patient_run);
+        worlds.each_ref().map(start_run_with_long_timeout);
     frozen_client.signal(Signal::SIGSTOP);
     frozen_server.process.signal(Signal::SIGSTOP);
     std::thread::scope(|scope| {
@@ -60,7 +61,7 @@ fn a_long_timeout_does_not_keep_a_stopped_end_waiting_for_a_frozen_one() {
     assert!(trace.json["status"] == "interrupted" && trace.has_warning("no-peer-records"));
 }
 
-/// A run whose rows are too many for the pipe, once it has begun to write them.
+/// Starts a run that prints more rows than the pipe holds, and waits until it begins to write them.
 fn start_export_into_pipe(world: &World) -> (Process, std::fs::File) {
     let mut pipe = world.pipe("pipe");
     let run = world
@@ -111,7 +112,7 @@ fn a_signal_ends_the_wait_for_a_pipes_reader() {
     let world = World::emulated();
     drop(world.pipe("pipe"));
     let run = world.cqtrace("run --loopback --csv pipe").spawn();
-    eventually("it to heed signals", || {
+    eventually("the signal thread to start", || {
         run.threads().contains(&"signals".to_owned()).then_some(())
     });
     stop(run)

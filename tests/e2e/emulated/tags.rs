@@ -35,9 +35,13 @@ fn unexpected_messages_are_counted_and_timed_apart_and_matching_resumes() {
             && stream["expected_latency_ns"].is_null()
     );
 
-    // Lists of 32 outrun two tags. After the first two messages, any match needs the NIC to have been synced.
-    let trace = world
-        .run(&server, "--op tagged --pattern stream -C 640 --tags 2 --post-list 32 --depth 32 --rx-depth 32 --verify");
+    // Post lists of 32 outrun two tags. After the first two messages, a match is possible only if
+    // the receiver has synced with the NIC.
+    let trace = world.run(
+        &server,
+        "--op tagged --pattern stream -C 640 --tags 2 --post-list 32 --depth 32 --rx-depth 32 \
+         --verify",
+    );
     trace.assert_complete(Trace::ONE_WAY, 1, 640);
     let expected = trace
         .stream("server", "rx")

@@ -1,23 +1,19 @@
-//! NIC timestamps against the emulator's truth, and every vendor's quirk.
+//! NIC timestamps against the true times that the emulator logs, and each vendor's quirks.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::support::{Command, Row, Server, Trace, World, eventually, stretched};
+use crate::support::{Command, Finished, Row, Server, Trace, World, eventually, stretched};
 
 /// Runs with the same settings at both ends.
-fn run_on(
-    world: &World,
-    arguments: &str,
-    set: impl Fn(Command) -> Command,
-) -> crate::support::Finished {
-    let server = Server::start(set(world.server("")).nic("TRUTH", "server.truth"));
-    set(world.client(&server, arguments))
+fn run_on(world: &World, arguments: &str, configure: impl Fn(Command) -> Command) -> Finished {
+    let server = Server::start(configure(world.server("")).nic("TRUTH", "server.truth"));
+    configure(world.client(&server, arguments))
         .nic("TRUTH", "client.truth")
         .run()
 }
 
-/// For each row of a side with a NIC time, how far that is from the truth.
+/// The error of each of a side's NIC timestamps, against the true time in the emulator's log.
 fn errors_against_truth(world: &World, trace: &Trace, side: &str) -> Vec<i64> {
     let mut truth = csv::Reader::from_path(world.path(format!("{side}.truth"))).unwrap();
     let by_stamp = truth
@@ -49,12 +45,13 @@ fn errors_against_truth(world: &World, trace: &Trace, side: &str) -> Vec<i64> {
         .collect()
 }
 
-/// Each error is within the bound that the summary states.
+/// Checks that each error is within the bound that the summary states.
 #[track_caller]
 fn assert_within_stated_bound(trace: &Trace, side: &str, errors: &[i64]) {
     let end = &trace.json[side];
     let tick_ns = 1e9 / end["nic_clock"]["advertised_hz"].as_f64().unwrap();
-    // The bound is against the host's cycle counter, and the truth is on CLOCK_MONOTONIC_RAW. Relating those takes a few readings.
+    // The bound is relative to the host's cycle counter, but the true times are on
+    // CLOCK_MONOTONIC_RAW. Relating the two adds the time of a few clock readings.
     let allowed = end["nic_clock"]["bound_ns"].as_f64().unwrap()
         + tick_ns
         + 4.0 * end["polling"]["clock_read_ns"].as_f64().unwrap();
@@ -76,12 +73,11 @@ fn percentile_99(errors: &[i64]) -> i64 {
 #[test]
 fn stamps_follow_drift_through_a_wrap() {
     let world = World::emulated();
-    // 32 bits at 156.25 MHz, which wrap a second before the run would end if its set-up took no time.
+    // A 32-bit counter at 156.25 MHz, set to wrap one second before the run would end if its set-up
+    // took no time.
     let length = stretched(Duration::from_millis(1500)).as_secs_f64();
-    let (start, rate) = (
-        (1u64 << 32) - ((length - 1.0) * 156.25e6) as u64,
-        7500.0 / length,
-    );
+    let start = (1u64 << 32) - ((length - 1.0) * 156.25e6) as u64;
+    let rate = 7500.0 / length;
     world
         .cqtrace(&format!(
             "run --loopback --rate {rate} -C 7500 --timestamps nic --csv t.csv"
@@ -100,7 +96,7 @@ fn stamps_follow_drift_through_a_wrap() {
         .map(|row| row.int("nic_ticks"))
         .collect();
     assert_eq!(
-        ticks.windows(2).filter(|two| two[1] < two[0]).count(),
+        ticks.windows(2).filter(|pair| pair[1] < pair[0]).count(),
         1,
         "the clock wraps once in the run"
     );
@@ -111,27 +107,21 @@ fn stamps_follow_drift_through_a_wrap() {
         errors
     };
     let errors = ["client", "server"].map(errors_of).concat();
-    let (p99, worst) = (
-        percentile_99(&errors),
-        errors.iter().map(|error| error.abs()).max().unwrap(),
-    );
+    let p99 = percentile_99(&errors);
+    let worst = errors.iter().map(|error| error.abs()).max().unwrap();
     let within = errors.iter().filter(|error| error.abs() <= 200).count();
     println!(
         "rows {}, within 200 ns {within}, p99 error {p99} ns, worst {worst} ns",
         errors.len()
     );
     assert_eq!(errors.len(), 30_000);
-    // The bound itself must be of use too. Ignoring the drift would give errors of 150,000.
+    // The errors must also be small, not just within the bound. Ignoring the drift would give
+    // errors of 150,000 ns.
     assert!(p99 <= 5000, "{p99}");
-    assert!(
-        (trace.json["client"]["nic_clock"]["measured_hz"]
-            .as_f64()
-            .unwrap()
-            / 156.25e6
-            - 1.0001)
-            .abs()
-            < 10e-6
-    );
+    let measured_hz = trace.json["client"]["nic_clock"]["measured_hz"]
+        .as_f64()
+        .unwrap();
+    assert!((measured_hz / 156.25e6 - 1.0001).abs() < 10e-6);
 }
 
 #[test]
@@ -153,7 +143,8 @@ fn the_true_one_way_delay_lies_within_the_bound_when_the_directions_differ() {
     server.process.signal(nix::sys::signal::Signal::SIGTERM);
     server.process.finish().succeeds();
     let trace = world.trace();
-    // The server's clock is the client's, so all of its stamps' error is the probes'.
+    // Both ends share one clock, so the error of the server's stamps comes only from the clock
+    // probes.
     let errors = errors_against_truth(&world, &trace, "server");
     let bound = trace.summary("server", "rx")["clock_bound_ns"]
         .as_i64()
@@ -196,7 +187,8 @@ fn a_stalled_receiver_shows_in_the_poll_delay_and_not_in_the_latency() {
     client.wait_until_polling();
     server.process.wait_until_polling();
     std::thread::sleep(Duration::from_millis(200));
-    // Longer than the 5 ms looked for, since on a busy machine the sender may miss the start of it.
+    // Pause for longer than the 5 ms checked below, since on a busy machine the sender may miss the
+    // start of the pause.
     server.process.pause(Duration::from_millis(12));
     client.finish().succeeds().prints(&["then NIC to poll"]);
     let trace = world.trace();
@@ -266,14 +258,16 @@ fn every_profile_gives_right_numbers_or_says_why_not() {
                 "{profile}"
             );
         }
-        let demanded = run_on(&world, "-C 300 --timestamps nic", |command| {
+        let with_nic_required = run_on(&world, "-C 300 --timestamps nic", |command| {
             command.profile(profile)
         });
         if source == "nic" {
-            demanded.succeeds()
+            with_nic_required.succeeds();
         } else {
-            demanded.exits(1).says(&[reason, "--timestamps host"])
-        };
+            with_nic_required
+                .exits(1)
+                .says(&[reason, "--timestamps host"]);
+        }
     }
 }
 
@@ -317,22 +311,20 @@ fn an_unreadable_clock_gives_true_differences_across_a_wrap() {
     assert!(
         sends
             .windows(2)
-            .any(|two| two[1].int("nic_ticks") < two[0].int("nic_ticks"))
+            .any(|pair| pair[1].int("nic_ticks") < pair[0].int("nic_ticks"))
     );
     for row in &sends {
         let since_first = row.int("nic_elapsed_ns") - sends[0].int("nic_elapsed_ns");
-        let (least, most) = (
-            row.int("posted_ns") - sends[0].int("polled_ns"),
-            row.int("polled_ns") - sends[0].int("posted_ns"),
-        );
-        assert!((least..=most).contains(&since_first), "{row:?}");
+        let min = row.int("posted_ns") - sends[0].int("polled_ns");
+        let max = row.int("polled_ns") - sends[0].int("posted_ns");
+        assert!((min..=max).contains(&since_first), "{row:?}");
     }
 }
 
 #[test]
 fn mlx4s_early_stamps_are_left_out_and_slid_gives_way_to_timestamps() {
     let world = World::emulated();
-    // One stamp in 65,536 is early, so one run in two thousand has none and cannot tell.
+    // One stamp in 65,536 is early, so one run in two thousand has none and is repeated.
     eventually("an early stamp", || {
         run_on(
             &world,
@@ -382,12 +374,17 @@ fn wall_clock_stamps_are_checked_against_the_hosts_time() {
         ("mlx5-realtime", -250_000_000, "host"),
     ] {
         let world = World::emulated();
-        let set = |command: Command| {
+        let configure = |command: Command| {
             command
                 .profile(profile)
                 .nic("WALLCLOCK_OFFSET_NS", lead.to_string())
         };
-        run_on(&world, "-C 200 --rate 20k --timestamps wallclock", set).succeeds();
+        run_on(
+            &world,
+            "-C 200 --rate 20k --timestamps wallclock",
+            configure,
+        )
+        .succeeds();
         let trace = world.trace();
         for side in ["client", "server"] {
             assert_eq!(
@@ -430,7 +427,8 @@ fn a_busy_wall_clock_cq_is_retried_and_a_lost_completion_misnumbers_nothing() {
     let retried = run("busy=10+20");
     retried.assert_complete(Trace::ONE_WAY, 1, 100);
     assert!(retried.has_warning("busy-polls"));
-    // The first completion is the connection's hello.
+    // The first completion is the connection's first message, which is not measured, so the 12th is
+    // `seq` 10.
     let lossy = run("busy-lose=12");
     assert_eq!(lossy.seqs("server", "rx", "incomplete"), [10]);
     assert!(

@@ -27,7 +27,8 @@ fn the_vendors_lines_are_in_the_nics_ticks() {
             .nic("CLOCK_DRIFT_PPM", "100")
     });
     let number = |text: &str| text.trim_end_matches(',').parse::<i64>().unwrap();
-    let (mut posts, mut completions) = (Vec::new(), Vec::new());
+    let mut posts = Vec::new();
+    let mut completions = Vec::new();
     for line in printed.stdout.lines() {
         if let Some(ticks) = line.strip_prefix("Event: Post send was called in ") {
             posts.push(number(ticks));
@@ -37,7 +38,7 @@ fn the_vendors_lines_are_in_the_nics_ticks() {
             "batch",
             before,
             "packet",
-            place,
+            position,
             direction,
             "queried:",
             queried,
@@ -45,7 +46,7 @@ fn the_vendors_lines_are_in_the_nics_ticks() {
             stamp,
         ] = line.split(' ').collect::<Vec<_>>()[..]
         {
-            let (index, size) = place
+            let (index, size) = position
                 .split_once('/')
                 .map(|(index, size)| (number(index), number(size)))
                 .unwrap();
@@ -65,7 +66,7 @@ fn the_vendors_lines_are_in_the_nics_ticks() {
     completions.sort_unstable();
     let expected = ["rx,", "tx,"]
         .into_iter()
-        .flat_map(|way| (0..40).map(move |at| (way, at / 20, at % 20)));
+        .flat_map(|direction| (0..40).map(move |index| (direction, index / 20, index % 20)));
     assert!(
         completions
             .iter()
@@ -83,8 +84,8 @@ fn the_vendors_lines_are_in_the_nics_ticks() {
     stamps.sort_unstable();
     assert_eq!(stamps, true_stamps);
 
-    // A send leaves inside its post call and completes two delays of 156 ticks later, so the post's
-    // time lies between the departure before and its own.
+    // A send leaves during its post call and completes two delays of 156 ticks later. So each
+    // post's time lies between the previous send's departure and its own.
     let departures: Vec<i64> = completions[40..]
         .iter()
         .map(|completion| completion.3 - 312)
@@ -94,14 +95,14 @@ fn the_vendors_lines_are_in_the_nics_ticks() {
         posts
             .iter()
             .zip(&departures)
-            .all(|(post, left)| *post < left + 156),
+            .all(|(post, departure)| *post < departure + 156),
         "{posts:?} {departures:?}"
     );
     assert!(
         posts[1..]
             .iter()
             .zip(&departures)
-            .all(|(post, left)| *post > left - 156),
+            .all(|(post, departure)| *post > departure - 156),
         "{posts:?} {departures:?}"
     );
 }

@@ -1,4 +1,4 @@
-//! Finding the server, and what happens when the other end is absent or something else.
+//! Connecting to the server, and the errors when the other end is absent or is another program.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -22,10 +22,12 @@ fn the_client_may_start_first_and_once_ends_the_server() {
             world.bed.ipv6()
         ))
         .spawn();
-    std::thread::sleep(
-        Duration::from_secs(if world.bed == Bed::Emulator { 0 } else { 1 })
-            + Duration::from_millis(300),
-    );
+    let head_start_ms = if world.bed == Bed::Emulator {
+        300
+    } else {
+        1300
+    };
+    std::thread::sleep(Duration::from_millis(head_start_ms));
     world.cqtrace("serve -p 7480 --once").run().succeeds();
     client.finish().succeeds();
     world.trace().assert_complete(Trace::BOTH_WAYS, 1, 5);
@@ -66,9 +68,9 @@ fn an_absent_server_and_a_taken_port_are_explained() {
         .says(&["nobody is listening", "port 7481", "cqtrace serve"]);
     assert_eq!(world.trace().json["status"], "failed");
     let server = world.serve("");
-    for place in [String::new(), format!("-b {}", world.bed.ipv4())] {
+    for bind_flag in [String::new(), format!("-b {}", world.bed.ipv4())] {
         world
-            .cqtrace(&format!("serve -p {} {place}", server.port))
+            .cqtrace(&format!("serve -p {} {bind_flag}", server.port))
             .run()
             .exits(1)
             .says(&["is in use", "--port"]);
@@ -95,7 +97,8 @@ fn a_server_frozen_before_the_run_is_given_up_on() {
 #[test]
 fn a_server_frozen_among_the_connections_is_given_up_on() {
     let world = World::new();
-    // The emulator is too quick to be caught from outside.
+    // The emulator connects too fast for a signal from outside to arrive in time, so there the
+    // server stops itself.
     let mut server = Server::start(
         world
             .server("")
@@ -112,12 +115,8 @@ fn a_server_frozen_among_the_connections_is_given_up_on() {
     } else {
         let maps = format!("/proc/{}/maps", server.process.id());
         eventually("twenty queues", || {
-            (std::fs::read_to_string(&maps)
-                .unwrap()
-                .matches("uverbs")
-                .count()
-                > 20)
-                .then_some(())
+            let maps = std::fs::read_to_string(&maps).unwrap();
+            (maps.matches("uverbs").count() > 20).then_some(())
         });
         server.process.signal(Signal::SIGSTOP);
     }
@@ -166,7 +165,8 @@ fn other_programs_are_named_as_such_at_either_end() {
         return;
     }
     let world = World::new();
-    let (mut server, address) = (world.serve(""), world.bed.ipv4());
+    let mut server = world.serve("");
+    let address = world.bed.ipv4();
     for client in [
         format!("ucmatose -s {address}"),
         format!("rping -c -C 1 -a {address}"),
@@ -180,13 +180,8 @@ fn other_programs_are_named_as_such_at_either_end() {
         );
     }
     eventually("the log", || {
-        (server
-            .process
-            .stderr()
-            .matches("the client is not cqtrace")
-            .count()
-            == 2)
-            .then_some(())
+        let log = server.process.stderr();
+        (log.matches("the client is not cqtrace").count() == 2).then_some(())
     });
     world.run(&server, "-C 1");
     assert!(!server.process.has_ended());
@@ -215,12 +210,13 @@ fn next_event(channel: &Arc<EventChannel>) -> CmEvent {
     }
 }
 
-/// Plays a later release, as a server and then as a client.
+/// Acts as a release with protocol version 2, first as a server and then as a client.
 fn speak_version_2(server: std::net::SocketAddr) {
-    let (channel, mut own) = (EventChannel::new().unwrap(), server);
-    own.set_port(7484);
+    let channel = EventChannel::new().unwrap();
+    let mut listen_address = server;
+    listen_address.set_port(7484);
     let listener = CmId::new(&channel, PortSpace::Tcp).unwrap();
-    listener.listen_on(own).unwrap();
+    listener.listen_on(listen_address).unwrap();
     let request = next_event(&channel);
     assert!(request.private_data.starts_with(b"CQTR\x01\x00"));
     let CmEventKind::ConnectRequest(id) = request.kind else {
@@ -273,17 +269,18 @@ fn speak_version_2(server: std::net::SocketAddr) {
 
 #[test]
 fn another_protocol_version_is_named_at_either_end() {
-    // The later release is this test again, in a process that has the bed's libraries.
+    // The version 2 peer is this same test, run in a child process that has the bed's libraries.
     if let Ok(server) = std::env::var("SERVER_FOR_VERSION_2") {
         return speak_version_2(server.parse().unwrap());
     }
     let world = World::new();
-    let (mut server, address) = (world.serve(""), world.bed.ipv4());
-    let later = world.command(&format!(
+    let mut server = world.serve("");
+    let address = world.bed.ipv4();
+    let version_2_peer = world.command(&format!(
         "{} another_protocol_version_is_named",
         std::env::current_exe().unwrap().display()
     ));
-    let later = later
+    let version_2_peer = version_2_peer
         .env("SERVER_FOR_VERSION_2", format!("{address}:{}", server.port))
         .spawn();
     world
@@ -294,5 +291,5 @@ fn another_protocol_version_is_named_at_either_end() {
     server
         .process
         .wait_for("the client speaks version 2 of cqtrace's protocol, and this end version 1");
-    later.finish().succeeds().prints(&["1 passed"]);
+    version_2_peer.finish().succeeds().prints(&["1 passed"]);
 }

@@ -32,7 +32,8 @@ fn the_beds_device_is_described_as_it_is() {
         ),
         Bed::Siw => ("siw0", "iWARP", &["srq"]),
     };
-    let (device, port) = (&survey["devices"][0], &survey["devices"][0]["ports"][0]);
+    let device = &survey["devices"][0];
+    let port = &survey["devices"][0]["ports"][0];
     assert_eq!(
         json!([device["name"], port["link"], port["state"]]),
         json!([name, link, "active"])
@@ -77,17 +78,17 @@ fn the_beds_device_is_described_as_it_is() {
 #[test]
 fn a_low_locked_memory_limit_is_an_obstacle_with_its_remedy() {
     let world = World::new();
-    // Root is exempt from the limit until it gives up this capability.
+    // Root is exempt from RLIMIT_MEMLOCK unless it drops CAP_IPC_LOCK.
     let is_root =
         std::os::unix::fs::MetadataExt::uid(&std::fs::metadata("/proc/self").unwrap()) == 0;
-    let give_up = if is_root {
+    let drop_capability = if is_root {
         "setpriv --bounding-set -ipc_lock --inh-caps -ipc_lock"
     } else {
         ""
     };
     let shown = world
         .command(&format!(
-            "{give_up} prlimit --memlock=65536 cqtrace devices"
+            "{drop_capability} prlimit --memlock=65536 cqtrace devices"
         ))
         .run();
     shown.prints(&[

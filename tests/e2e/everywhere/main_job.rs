@@ -1,4 +1,4 @@
-//! The main job, and the figures that its summary gives.
+//! The basic client and server run, and the figures in its summary.
 
 use std::collections::HashMap;
 
@@ -20,7 +20,8 @@ fn assert_close(found: &Value, expected: f64, tolerance: f64, what: &str) {
 #[track_caller]
 fn assert_statistics(found: &Value, mut values: Vec<i64>) {
     if values.is_empty() {
-        return assert_eq!(found, &Value::Null);
+        assert_eq!(found, &Value::Null);
+        return;
     }
     values.sort_unstable();
     let count = values.len();
@@ -115,10 +116,8 @@ pub fn assert_json_follows_from_csv(trace: &Trace) {
         .collect();
     assert_eq!(problems, [""; 0]);
     for &(side, direction) in Trace::BOTH_WAYS {
-        let (found, rows) = (
-            trace.summary(side, direction),
-            trace.stream(side, direction),
-        );
+        let found = trace.summary(side, direction);
+        let rows = trace.stream(side, direction);
         assert_figures(found, &rows);
         let connections = found["connections"].as_array().unwrap();
         assert_eq!(trace.json["plan"]["connections"], connections.len());
@@ -135,7 +134,7 @@ pub fn assert_json_follows_from_csv(trace: &Trace) {
     }
 }
 
-/// What must hold between the columns of any complete trace with times.
+/// Checks the relations that must hold between the columns of any complete trace with timestamps.
 pub fn assert_rows_agree(trace: &Trace) {
     let depth = trace.json["plan"]["depth"].as_i64().unwrap();
     let key = |row: &Row| {
@@ -249,14 +248,16 @@ fn pingpong_gives_whole_round_trips_one_at_a_time() {
     trace.assert_complete(Trace::BOTH_WAYS, 2, 50);
     assert_rows_agree(&trace);
     assert_json_follows_from_csv(&trace);
-    let (requests, replies) = (trace.stream("client", "tx"), trace.stream("client", "rx"));
-    for (at, (request, reply)) in requests.iter().zip(&replies).enumerate() {
+    let requests = trace.stream("client", "tx");
+    let replies = trace.stream("client", "rx");
+    for (index, (request, reply)) in requests.iter().zip(&replies).enumerate() {
         assert_eq!(
             reply.int("rtt_ns"),
             reply.get("completed_ns").unwrap_or(reply.int("polled_ns")) - request.int("posted_ns")
         );
         assert!(
-            request.int("seq") == 0 || request.int("posted_ns") >= replies[at - 1].int("polled_ns")
+            request.int("seq") == 0
+                || request.int("posted_ns") >= replies[index - 1].int("polled_ns")
         );
     }
     assert_eq!(
@@ -340,9 +341,10 @@ fn twenty_runs_leave_the_server_as_it_was() {
             .then(|| world.command("rdma resource show").run().succeeds().stdout);
         (server.process.settled_usage(), resources)
     };
-    // The allocator and the libraries keep some things from their first use.
-    let ((early, early_resources), (late, late_resources)) =
-        (usage_after(0..4), usage_after(4..20));
+    // The allocator and the libraries keep some memory after its first use, so the baseline is
+    // taken after four runs.
+    let (early, early_resources) = usage_after(0..4);
+    let (late, late_resources) = usage_after(4..20);
     assert_eq!(late_resources, early_resources);
     late.assert_grew_less_than(2048, &early);
 }

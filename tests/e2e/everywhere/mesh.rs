@@ -6,8 +6,10 @@ use crate::support::{World, number};
 fn four_ranks_measure_every_ordered_pair() {
     let world = World::new();
     let rank = |rank: usize| {
-        let mesh =
-            world.cqtrace("mesh --pattern pingpong -C 20 --wait event --timeout 30s --out m --require messages==20");
+        let mesh = world.cqtrace(
+            "mesh --pattern pingpong -C 20 --wait event --timeout 30s --out m \
+             --require messages==20",
+        );
         mesh.env("PMI_RANK", rank.to_string())
             .env("PMI_SIZE", "4")
             .spawn()

@@ -1,4 +1,4 @@
-//! A server that is left running.
+//! A long-lived server with several clients, and its limits.
 
 use std::time::Duration;
 
@@ -7,16 +7,17 @@ use nix::sys::signal::Signal;
 use super::signals::timeout;
 use crate::support::{Trace, World};
 
-/// Long enough to be cut short, with few rows.
+/// A run that lasts long enough to be interrupted, and is slow enough to make few rows.
 pub const LONG_RUN: &str = "--rate 200 -C 20000";
 
 #[test]
 fn a_stuck_client_holds_up_no_other_and_each_hears_of_the_other() {
-    let (world, elsewhere) = (World::new(), "--csv other.csv --wait event --timeout 100s");
+    let world = World::new();
+    let other_flags = "--csv other.csv --wait event --timeout 100s";
     let mut server = world.serve("");
     let mut stuck = world
         .cqtrace(&format!(
-            "run {} -p {} {LONG_RUN} {elsewhere}",
+            "run {} -p {} {LONG_RUN} {other_flags}",
             world.bed.ipv4(),
             server.port
         ))
@@ -127,7 +128,8 @@ fn an_idle_server_never_runs_and_stops_cleanly_on_sigterm() {
 #[test]
 fn a_slow_rate_does_not_time_out_and_event_mode_sleeps_through_it() {
     let world = World::new();
-    let (server, rate) = (world.serve(""), 0.6 / timeout().as_secs_f64());
+    let server = world.serve("");
+    let rate = 0.6 / timeout().as_secs_f64();
     let slow = format!(
         "--rate {rate} -C 2 --timeout {}s --wait event --pattern stream",
         timeout().as_secs()

@@ -5,13 +5,13 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::serving::LONG_RUN;
-use crate::support::{Process, Server, Trace, World, in_every_mode, stretched};
+use crate::support::{Process, Server, Trace, World, eventually, in_every_mode, stretched};
 
 pub fn timeout() -> Duration {
     stretched(Duration::from_secs(2))
 }
 
-/// What the product promises: that timeout, and two seconds.
+/// The time within which cqtrace promises to report a failure: [`timeout`] plus two seconds.
 pub fn reaction() -> Duration {
     stretched(Duration::from_secs(4))
 }
@@ -147,16 +147,19 @@ fn a_second_interrupt_exits_at_once_and_leaves_the_earlier_file() {
         .spawn();
     client.wait_until_polling();
     server.process.wait_until_polling();
-    // The first interrupt now waits ten seconds for the server's records.
+    // With the server frozen, the first interrupt makes the client wait ten seconds for its
+    // records.
     server.process.signal(Signal::SIGSTOP);
     client.signal(Signal::SIGINT);
-    let is_heeded = || {
+    let is_handled = || {
         !client
             .threads()
             .iter()
             .any(|thread| thread == "poll" || thread == "signals")
     };
-    crate::support::eventually("the first to be heeded", || is_heeded().then_some(()));
+    eventually("the first signal to be handled", || {
+        is_handled().then_some(())
+    });
     client.signal(Signal::SIGINT);
     client.finish().exits(130);
     assert_eq!(
@@ -183,7 +186,8 @@ fn a_pause_of_the_sender_shows_in_the_scheduled_latency_and_is_named() {
         sends["scheduled_latency_ns"]["max"].as_i64().unwrap() >= 48_000_000,
         "{sends}"
     );
-    // It delayed 25 messages, by from 50 ms down to nothing. So the 15th worst waited for 20 ms.
+    // The pause delayed 25 messages, by 50 ms down to 0. The p99 is the 15th worst, which waited 20
+    // ms.
     assert!(
         sends["scheduled_latency_ns"]["p99"].as_i64().unwrap() >= 18_000_000,
         "{sends}"

@@ -1,4 +1,4 @@
-//! A sweep that is killed and taken up again.
+//! A sweep that is killed and resumed.
 
 use std::fs::read;
 
@@ -10,7 +10,8 @@ use crate::support::{World, number};
 fn a_sweep_that_is_killed_halfway_ends_with_each_point_once() {
     let world = World::new();
     let server = world.serve("");
-    // The rate gives each point some length, so that the kill finds the sweep at work.
+    // The rate makes each point take some time, so that the kill arrives while the sweep is
+    // running.
     let flags = "-S 64..2k -c 1,2 --pattern stream,pingpong -C 10 --rate 200 --wait event --out s";
     let sweep = || {
         world.cqtrace(&format!(

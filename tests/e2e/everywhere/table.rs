@@ -43,9 +43,11 @@ fn every_combination_passes_or_is_refused_with_its_reason() {
             .flat_map(|op| ["exchange", "stream", "pingpong"].map(|pattern| (op, pattern)))
         {
             for wait in ["poll", "event"] {
-                // Far more messages than receives, so that credits and buffers go round several times.
+                // Use far more messages than receive WRs, so that credits and buffers are reused
+                // several times.
                 let case = format!(
-                    "--transport {transport} --op {op} --pattern {pattern} --wait {wait} --verify -c 2 -C 30 --depth 2"
+                    "--transport {transport} --op {op} --pattern {pattern} --wait {wait} \
+                     --verify -c 2 -C 30 --depth 2"
                 );
                 let finished = world.client(&server, &case).run();
                 if let Some((status, reason)) = refusal(world.bed, transport, op, pattern) {

@@ -1,4 +1,5 @@
-//! `cqtrace ucmatose` and `cqtrace udaddy`, against Debian's own and against each other.
+//! `cqtrace ucmatose` and `cqtrace udaddy`, against the originals from rdma-core and against each
+//! other.
 
 use nix::sys::signal::Signal;
 
@@ -7,12 +8,13 @@ use crate::support::{Bed, Finished, Process, World, has_tool, seconds};
 const CLIENT: &[(&str, &str)] = &[("client", "tx"), ("client", "rx")];
 const SERVER: &[(&str, &str)] = &[("server", "tx"), ("server", "rx")];
 
-/// A world, if the original is installed.
+/// A new `World`, or `None` if the original tool is not installed.
 fn world_with(tool: &str) -> Option<World> {
     has_tool(tool).then(World::new)
 }
 
-/// On Soft-iWARP the original's first message can overtake its acceptance, so it is no server for data there.
+/// Starts a server that sends data. That is the original, except on Soft-iWARP, where the
+/// original's first message can overtake its accept.
 fn data_server(world: &World, flags: &str) -> Process {
     let program = if world.bed == Bed::Siw {
         "cqtrace ucmatose"
@@ -31,7 +33,8 @@ fn tools() -> &'static [&'static str] {
     }
 }
 
-/// Ours says that it is starting only once it listens. The originals' clients do not wait for that.
+/// Starts cqtrace as the server and waits for "starting server", which it prints only once it
+/// listens. The original clients do not wait for a server.
 fn our_server(world: &World, tool: &str, flags: &str) -> Process {
     let mut server = world
         .cqtrace(&format!("{tool} {flags} --csv t.csv"))
@@ -56,14 +59,9 @@ fn our_client(world: &World, tool: &str, flags: &str) -> Finished {
 }
 
 #[track_caller]
-fn fails(finished: Finished, parts: &[&str]) {
-    assert!(
-        finished
-            .exits(1)
-            .says(parts)
-            .stdout
-            .ends_with("test complete\nreturn status 1\n")
-    );
+fn assert_fails(finished: Finished, parts: &[&str]) {
+    let stdout = finished.exits(1).says(parts).stdout;
+    assert!(stdout.ends_with("test complete\nreturn status 1\n"));
 }
 
 #[test]
@@ -77,7 +75,8 @@ fn either_end_can_be_swapped_and_prints_what_the_original_does() {
         } else {
             "-t 32"
         };
-        let (ipv4, ipv6) = (world.bed.ipv4(), world.bed.ipv6());
+        let ipv4 = world.bed.ipv4();
+        let ipv6 = world.bed.ipv6();
         for (address, flags, connections, count) in [
             (ipv4, "-c 3 -C 20 -S 300".to_owned(), 3, 20),
             (ipv6, format!("-c 2 -f ipv6 {extra}"), 2, 10),
@@ -101,9 +100,10 @@ fn either_end_can_be_swapped_and_prints_what_the_original_does() {
                 .cqtrace(&format!("{tool} -s {address} {flags} --csv t.csv"))
                 .run()
                 .succeeds();
-            let (their_server, trace) = (server.finish().succeeds(), world.trace());
+            let their_server = server.finish().succeeds();
+            let trace = world.trace();
             trace.assert_complete(CLIENT, connections, count);
-            // Only the fit of a NIC's clock to the host's can put a completion before its post.
+            // A completion can appear to precede its post only by the error of the NIC's clock fit.
             let bound = trace.json["client"]["nic_clock"]["bound_ns"]
                 .as_i64()
                 .unwrap_or(0);
@@ -136,7 +136,7 @@ fn sizes_that_differ_fail_where_the_originals_pass() {
             return;
         };
         let is_rc = tool == "ucmatose";
-        // The end that receives first is the one that can tell.
+        // Only the end that receives first can detect the mismatch, so cqtrace plays that end.
         for (theirs, reason) in [
             (60, "has 60 bytes, not 100"),
             (200, "has 200 bytes, not 100"),
@@ -153,11 +153,11 @@ fn sizes_that_differ_fail_where_the_originals_pass() {
             };
             if is_rc {
                 let _server = data_server(&world, &format!("-S {theirs}"));
-                fails(our_client(&world, tool, ""), &[reason]);
+                assert_fails(our_client(&world, tool, ""), &[reason]);
             } else {
                 let server = our_server(&world, tool, "");
                 let _client = their_client(&world, tool, &format!("-S {theirs}"));
-                fails(server.finish(), &[reason]);
+                assert_fails(server.finish(), &[reason]);
             }
             let trace = world.trace();
             assert_eq!(trace.json["status"], "failed");
@@ -178,7 +178,7 @@ fn a_server_whose_messages_are_too_long_for_the_client_fails() {
     let server = our_server(&world, "ucmatose", "-S 200");
     let _client = their_client(&world, "ucmatose", "-S 100");
     // iWARP has no acknowledgement to carry the reason back.
-    fails(
+    assert_fails(
         server.finish(),
         if world.bed == Bed::Siw {
             &["error: while"]
@@ -194,28 +194,24 @@ fn too_few_messages_end_at_the_deadline_where_the_originals_spin() {
         let Some(world) = world_with(tool) else {
             return;
         };
-        let (flags, silence) = (
-            format!("-C 20 --timeout {}", seconds(2)),
-            format!("nothing happened for {}", seconds(2)),
-        );
+        let flags = format!("-C 20 --timeout {}", seconds(2));
+        let timed_out = format!("nothing happened for {}", seconds(2));
         let reasons = [
-            &silence,
+            &timed_out,
             "had received 10 of 20 messages",
             "the same -c, -C and -S",
         ];
         let side = if tool == "ucmatose" {
-            // Ours, since it is sure to be listening before so short a deadline starts.
-            let _server = {
-                let mut server = world.cqtrace("ucmatose -C 10 --timeout 1h").spawn();
-                server.wait_for("starting server");
-                server
-            };
-            fails(our_client(&world, tool, &flags), &reasons);
+            // The server is cqtrace, which says when it listens. It must do so before the client's
+            // short timeout starts.
+            let mut server = world.cqtrace("ucmatose -C 10 --timeout 1h").spawn();
+            server.wait_for("starting server");
+            assert_fails(our_client(&world, tool, &flags), &reasons);
             "client"
         } else {
             let server = our_server(&world, tool, &flags);
             let _client = their_client(&world, tool, "-C 10");
-            fails(server.finish(), &reasons);
+            assert_fails(server.finish(), &reasons);
             "server"
         };
         assert_eq!(
@@ -231,7 +227,7 @@ fn too_many_messages_are_noticed() {
         return;
     };
     let _server = data_server(&world, "-C 11");
-    fails(
+    assert_fails(
         our_client(&world, "ucmatose", "-C 10"),
         &["received more than the 10 messages expected", "the same -C"],
     );
@@ -248,12 +244,12 @@ fn connection_counts_that_differ_are_named() {
         &format!("-c 3 --timeout {}", seconds(2)),
     );
     let client = their_client(&world, "ucmatose", "-c 2");
-    fails(server.finish(), &["only 2 of 3 connections were made"]);
+    assert_fails(server.finish(), &["only 2 of 3 connections were made"]);
     drop(client);
 
     let server = our_server(&world, "ucmatose", "-c 2 -p 7501");
     let _client = their_client(&world, "ucmatose", "-c 3 -p 7501");
-    fails(server.finish(), &["more connections than -c 2"]);
+    assert_fails(server.finish(), &["more connections than -c 2"]);
 }
 
 #[test]
@@ -262,7 +258,8 @@ fn an_interrupted_end_exports_what_it_measured() {
     let (end, side, sent) = if world.bed == Bed::Siw {
         (our_server(&world, "ucmatose", ""), "server", 0)
     } else {
-        // The server's giving up shows that the client has sent, and on UD the client never hears of it.
+        // The server's timeout shows that the client has sent its messages. On UD the client is not
+        // told of it, and keeps waiting.
         let server = world
             .cqtrace(&format!("udaddy -C 20 --timeout {}", seconds(2)))
             .spawn();
@@ -272,7 +269,7 @@ fn an_interrupted_end_exports_what_it_measured() {
                 world.bed.ipv4()
             ))
             .spawn();
-        fails(server.finish(), &["had received 10 of 20 messages"]);
+        assert_fails(server.finish(), &["had received 10 of 20 messages"]);
         (client, "client", 10)
     };
     end.signal(Signal::SIGINT);
@@ -294,7 +291,7 @@ fn an_interrupted_end_exports_what_it_measured() {
 fn both_ends_say_so_when_one_speaks_cqtraces_own_protocol() {
     let world = World::new();
     let serve = world.serve("");
-    fails(
+    assert_fails(
         our_client(&world, "ucmatose", &format!("-p {}", serve.port)),
         &["is `cqtrace serve`, not ucmatose"],
     );
@@ -305,19 +302,19 @@ fn both_ends_say_so_when_one_speaks_cqtraces_own_protocol() {
         .run()
         .exits(1)
         .says(&["has `cqtrace ucmatose`"]);
-    fails(server.finish(), &["the client is `cqtrace run`"]);
+    assert_fails(server.finish(), &["the client is `cqtrace run`"]);
 }
 
 #[test]
 fn a_client_waits_for_its_server_until_the_deadline() {
     let world = World::new();
     for &tool in tools() {
-        fails(
+        assert_fails(
             our_client(&world, tool, "--timeout 1s"),
             &["nobody is listening"],
         );
     }
     if world.bed == Bed::Siw {
-        fails(our_client(&world, "udaddy", ""), &["has no UD transport"]);
+        assert_fails(our_client(&world, "udaddy", ""), &["has no UD transport"]);
     }
 }

@@ -58,17 +58,16 @@ fn queue_and_polling_settings_keep_every_message() {
             settings.contains("read ")
         );
     }
-    match world.bed {
-        Bed::Siw => drop(
-            world
-                .client(&server, "--ack-timeout 16")
-                .run()
-                .exits(1)
-                .says(&["no ACK timeout"]),
-        ),
-        _ => world
+    if world.bed == Bed::Siw {
+        world
+            .client(&server, "--ack-timeout 16")
+            .run()
+            .exits(1)
+            .says(&["no ACK timeout"]);
+    } else {
+        world
             .run(&server, "--ack-timeout 16 -C 5")
-            .assert_complete(Trace::BOTH_WAYS, 1, 5),
+            .assert_complete(Trace::BOTH_WAYS, 1, 5);
     }
 }
 
@@ -112,7 +111,8 @@ fn a_timed_run_receives_all_that_it_sent_and_lasts_its_time() {
             (&"complete".into(), &serde_json::Value::Null)
         );
         for (sender, receiver) in [("client", "server"), ("server", "client")] {
-            let (sent, received) = (trace.summary(sender, "tx"), trace.summary(receiver, "rx"));
+            let sent = trace.summary(sender, "tx");
+            let received = trace.summary(receiver, "rx");
             assert!(
                 sent["messages"] == received["messages"] && sent["errors"] == 0,
                 "{settings}: {sent} {received}"
@@ -226,7 +226,8 @@ fn paced_messages_are_due_on_absolute_deadlines_and_never_early() {
             &server,
             &format!("--pattern stream --rate 200 -C 40 --warmup 3 --wait {wait}"),
         );
-        let (sends, receives) = (trace.stream("client", "tx"), trace.stream("server", "rx"));
+        let sends = trace.stream("client", "tx");
+        let receives = trace.stream("server", "rx");
         for (send, receive) in sends.iter().zip(&receives) {
             let due = send.int("scheduled_ns") - sends[0].int("scheduled_ns");
             assert!(
@@ -280,13 +281,12 @@ fn a_datagram_may_fill_the_mtu_and_no_more() {
     let world = World::new();
     let server = world.serve("");
     if world.bed == Bed::Siw {
-        return drop(
-            world
-                .client(&server, "--transport ud -S 4096")
-                .run()
-                .exits(1)
-                .says(&["no UD transport"]),
-        );
+        world
+            .client(&server, "--transport ud -S 4096")
+            .run()
+            .exits(1)
+            .says(&["no UD transport"]);
+        return;
     }
     let trace = world.run(&server, "--transport ud -S 4096 -C 10 --verify");
     trace.assert_complete(Trace::BOTH_WAYS, 1, 10);

@@ -1,5 +1,5 @@
-//! Two lab hosts with a clock each, and a cable that can be made slow or lossy. These tests run on the
-//! second, and `agent` starts their servers on the first.
+//! Two lab hosts, each with its own clock, joined by a link that can be made slow or lossy. These
+//! tests run on the second host, and the `agent` script starts their servers on the first.
 
 mod packet_sizes;
 
@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
+use crate::everywhere::main_job::assert_rows_agree;
 use crate::everywhere::serving::LONG_RUN;
 use crate::everywhere::signals::{reaction, timeout};
 use crate::support::{Bed, CQTRACE, Command, Row, Trace, World, eventually};
 
 const HOUR_NS: i64 = 3_600_000_000_000;
 
-/// What it prints goes to `/lab/NAME.job.out`.
+/// Has the agent run `script` on the first host. Its output goes to `/lab/NAME.job.out`.
 fn start_on_first_host(name: impl std::fmt::Display, script: &str) {
     assert_eq!(
         std::env::var("LAB_HOST").as_deref(),
@@ -24,12 +25,12 @@ fn start_on_first_host(name: impl std::fmt::Display, script: &str) {
     std::fs::rename(format!("/lab/{name}.new"), format!("/lab/{name}.job")).unwrap();
 }
 
-/// A server on the first host. It ends with the lab.
-struct Remote {
+/// A server on the first host. It runs until the lab shuts down.
+struct RemoteServer {
     port: u16,
 }
 
-impl Remote {
+impl RemoteServer {
     fn serve(port: u16, wrapper: &str) -> Self {
         start_on_first_host(port, &format!("{wrapper} {CQTRACE} serve -p {port}"));
         let remote = Self { port };
@@ -60,7 +61,7 @@ impl Remote {
     }
 }
 
-/// Spoils what this host sends, until dropped.
+/// A netem qdisc that delays or drops the packets that this host sends. It is removed on drop.
 struct Netem<'a>(&'a World);
 
 impl<'a> Netem<'a> {
@@ -71,18 +72,18 @@ impl<'a> Netem<'a> {
             .succeeds();
         Self(world)
     }
-}
 
-impl<'a> Netem<'a> {
-    /// Spoils only the IPv4 packets that one of these `u32` selectors matches.
+    /// Applies `settings` only to the IPv4 packets that one of these `u32` selectors matches.
     fn only_for(world: &'a World, selectors: &[String], settings: &str) -> Self {
         let mut script = format!(
-            "tc qdisc add dev eth0 root handle 1: prio bands 2 priomap {}; tc qdisc add dev eth0 parent 1:2 netem {settings}",
+            "tc qdisc add dev eth0 root handle 1: prio bands 2 priomap {}; \
+             tc qdisc add dev eth0 parent 1:2 netem {settings}",
             "0 ".repeat(16)
         );
         for selector in selectors {
             script += &format!(
-                "; tc filter add dev eth0 parent 1: protocol ip prio 1 u32 match {selector} flowid 1:2"
+                "; tc filter add dev eth0 parent 1: protocol ip prio 1 \
+                 u32 match {selector} flowid 1:2"
             );
         }
         world.command("sh -ec").arg(script).run().succeeds();
@@ -91,7 +92,7 @@ impl<'a> Netem<'a> {
 }
 
 /// Selects the packets whose IP length has this bit set.
-fn length_has(bit: u16) -> String {
+fn ip_length_has_bit(bit: u16) -> String {
     format!("u16 {bit:#x} {bit:#x} at 2")
 }
 
@@ -111,9 +112,9 @@ fn median_latency<'a>(rows: impl IntoIterator<Item = &'a &'a Row>) -> i64 {
 #[ignore = "needs two lab hosts"]
 fn the_main_job_runs_between_two_hosts() {
     let world = World::new();
-    let trace = Remote::serve(7500, "").run(&world, "-c 4 -C 1000 -S 256 --verify");
+    let trace = RemoteServer::serve(7500, "").run(&world, "-c 4 -C 1000 -S 256 --verify");
     trace.assert_complete(Trace::BOTH_WAYS, 4, 1000);
-    crate::everywhere::main_job::assert_rows_agree(&trace);
+    assert_rows_agree(&trace);
     assert_eq!(
         [&trace.json["client"]["host"], &trace.json["server"]["host"]],
         ["lab2", "lab1"]
@@ -125,10 +126,11 @@ fn the_main_job_runs_between_two_hosts() {
 #[ignore = "needs two lab hosts"]
 fn a_clock_moved_by_an_hour_is_found() {
     let world = World::new();
-    // The hosts booted at different moments, so a server with its clock unmoved says what to add the hour to.
+    // The hosts booted at different times, so a server with an unmoved clock gives the baseline
+    // offset.
     let servers = [
-        Remote::serve(7501, ""),
-        Remote::serve(7502, "unshare --time --monotonic 3600 --fork"),
+        RemoteServer::serve(7501, ""),
+        RemoteServer::serve(7502, "unshare --time --monotonic 3600 --fork"),
     ];
     let [unmoved, moved] =
         servers.map(|server| server.run(&world, "--pattern pingpong -C 50 --wait event"));
@@ -139,14 +141,14 @@ fn a_clock_moved_by_an_hour_is_found() {
     let bound = clock(&moved, "offset_bound_ns") + clock(&unmoved, "offset_bound_ns");
     println!("the hour was found to within {error} ns, with a bound of {bound} ns");
     assert!(error.abs() <= bound + drift_between && bound < 50_000_000);
-    crate::everywhere::main_job::assert_rows_agree(&moved);
+    assert_rows_agree(&moved);
 }
 
 #[test]
 #[ignore = "needs two lab hosts"]
 fn delay_added_to_one_direction_shows_in_that_direction_alone() {
     let world = World::new();
-    let server = Remote::serve(7503, "");
+    let server = RemoteServer::serve(7503, "");
     let mut client = server
         .client(&world, "--pattern pingpong --wait event --rate 25 -C 150")
         .spawn();
@@ -159,9 +161,11 @@ fn delay_added_to_one_direction_shows_in_that_direction_alone() {
         let rows = trace.stream(side, "rx");
         median_latency(&rows[120..]) - median_latency(&rows[..40])
     };
-    let (towards_server, towards_client) = (rise("server"), rise("client"));
+    let towards_server = rise("server");
+    let towards_client = rise("client");
     println!(
-        "one way rose by {towards_server} ns towards the server and by {towards_client} ns towards the client"
+        "one way rose by {towards_server} ns towards the server \
+         and by {towards_client} ns towards the client"
     );
     assert!((16_000_000..25_000_000).contains(&towards_server) && towards_client.abs() < 4_000_000);
 }
@@ -170,7 +174,7 @@ fn delay_added_to_one_direction_shows_in_that_direction_alone() {
 #[ignore = "needs two lab hosts"]
 fn hosts_that_are_not_in_step_contradict_clocks_synced() {
     let world = World::new();
-    let server = Remote::serve(7504, "");
+    let server = RemoteServer::serve(7504, "");
     let move_clock = |by: &str| world.command("date -s").arg(by).run().succeeds();
     move_clock("+30 seconds");
     let trace = server.run(&world, "--clocks-synced -C 5");
@@ -182,32 +186,28 @@ fn hosts_that_are_not_in_step_contradict_clocks_synced() {
 #[ignore = "needs two lab hosts"]
 fn loss_is_reported_as_lost_datagrams_or_as_counters() {
     let world = World::new();
-    let server = Remote::serve(7505, "");
+    let server = RemoteServer::serve(7505, "");
     if world.bed == Bed::Siw {
-        return drop(
-            server
-                .client(&world, "--transport ud")
-                .run()
-                .exits(1)
-                .says(&["no UD transport"]),
-        );
+        server
+            .client(&world, "--transport ud")
+            .run()
+            .exits(1)
+            .says(&["no UD transport"]);
+        return;
     }
-    // A lost connection request is repeated only after seconds.
-    let patient = "--pattern stream --wait event --timeout 60s";
+    // The timeout is long because a lost connection request is retried only after seconds.
+    let flags = "--pattern stream --wait event --timeout 60s";
     let _lossy = Netem::add(&world, "loss 2%");
-    let trace = server.run(
-        &world,
-        &format!("{patient} --transport ud -C 3000 --depth 8"),
-    );
+    let trace = server.run(&world, &format!("{flags} --transport ud -C 3000 --depth 8"));
     let lost = trace.seqs("server", "rx", "lost").len();
     println!("{lost} of 3000 datagrams were lost");
-    // 60 are expected, and these limits are five deviations away.
+    // 60 losses are expected, and these limits are five standard deviations from that.
     assert!((22..=98).contains(&lost) && trace.summary("server", "rx")["messages"] == 3000 - lost);
 
     server
         .client(
             &world,
-            &format!("{patient} --ack-timeout 14 -C 800 --depth 8"),
+            &format!("{flags} --ack-timeout 14 -C 800 --depth 8"),
         )
         .run()
         .succeeds()
@@ -219,7 +219,7 @@ fn loss_is_reported_as_lost_datagrams_or_as_counters() {
 #[ignore = "needs two lab hosts"]
 fn a_slow_path_that_keeps_moving_never_times_out() {
     let world = World::new();
-    let server = Remote::serve(7506, "");
+    let server = RemoteServer::serve(7506, "");
     let _slow = Netem::add(&world, "delay 150ms");
     let trace = server.run(
         &world,
@@ -247,7 +247,7 @@ fn a_cut_cable_fails_both_ends_in_time_and_the_server_goes_on() {
             .iter()
             .flat_map(|transport| [(transport, "poll"), (transport, "event")]),
     ) {
-        let server = Remote::serve(port, "");
+        let server = RemoteServer::serve(port, "");
         let mut client = server
             .client(
                 &world,
@@ -281,7 +281,9 @@ fn a_cut_cable_fails_both_ends_in_time_and_the_server_goes_on() {
 #[ignore = "needs two lab hosts"]
 fn an_interrupt_brings_the_other_hosts_records() {
     let world = World::new();
-    let mut client = Remote::serve(7507, "").client(&world, LONG_RUN).spawn();
+    let mut client = RemoteServer::serve(7507, "")
+        .client(&world, LONG_RUN)
+        .spawn();
     client.wait_until_polling();
     std::thread::sleep(Duration::from_millis(500));
     client.signal(Signal::SIGINT);
@@ -298,7 +300,8 @@ fn a_mesh_meets_on_a_shared_file_system_and_keeps_to_its_subnet() {
         ("local", "fe80::/64", "fe80::"),
     ] {
         let mesh = format!(
-            "mesh --ranks 2 --subnet {subnet} --pattern pingpong -C 20 --wait event --out /lab/{name}"
+            "mesh --ranks 2 --subnet {subnet} --pattern pingpong -C 20 --wait event \
+             --out /lab/{name}"
         );
         start_on_first_host(name, &format!("{CQTRACE} {mesh} --rank 1"));
         world
@@ -328,7 +331,7 @@ fn a_mesh_meets_on_a_shared_file_system_and_keeps_to_its_subnet() {
 #[ignore = "needs two lab hosts"]
 fn a_run_whose_data_connections_alone_are_cut_ends_at_its_timeout() {
     let world = World::new();
-    let server = Remote::serve(7520, "");
+    let server = RemoteServer::serve(7520, "");
     let mut cases = vec![
         (1, "--pattern stream"),
         (3, "--pattern stream --rate 100"),
@@ -341,13 +344,14 @@ fn a_run_whose_data_connections_alone_are_cut_ends_at_its_timeout() {
             (1, "--pattern pingpong --transport ud"),
         ]);
     }
-    // Soft-iWARP does not apply the ToS, so its data is found by MPA's length field: the payload and an 18-byte header.
+    // Soft-iWARP does not apply the ToS, so its data packets are matched by MPA's length field,
+    // which is the payload plus an 18-byte header.
     let data = if world.bed == Bed::Rxe {
         "ip tos 0x20 0xfc"
     } else {
         "u16 530 0xffff at 52"
     };
-    // The clocks are probed every 2 s, so the timeouts lie on both sides of that.
+    // The clocks are probed every 2 s, so the cases have timeouts both below and above that.
     for (seconds, flags) in cases {
         let _filter = Netem::only_for(&world, &[data.to_owned()], "loss 0%");
         let flags = format!(
@@ -387,9 +391,9 @@ fn datagrams_that_are_slower_than_their_credits_are_not_lost_while_the_receiver_
         7521,
         &format!("{CQTRACE} serve -p 7521 --once & {stop_and_go} 2> /dev/null & wait -n; kill $!"),
     );
-    let server = Remote { port: 7521 };
+    let server = RemoteServer { port: 7521 };
     server.wait_for("listening");
-    let _slow = Netem::only_for(&world, &[length_has(0x800)], "delay 60ms");
+    let _slow = Netem::only_for(&world, &[ip_length_has_bit(0x800)], "delay 60ms");
     let trace = server.run(
         &world,
         "--pattern stream --transport ud -S 2100 -C 200 --rx-depth 8 --wait event",

@@ -1,9 +1,9 @@
 //! Ports with different MTUs, and a path that drops large packets.
 
-use super::{Netem, Remote, length_has, start_on_first_host};
+use super::{Netem, RemoteServer, ip_length_has_bit, start_on_first_host};
 use crate::support::{Bed, Trace, World, eventually};
 
-/// An interface MTU of 1500 on one host, until dropped. RoCE's is then 1024.
+/// Sets one host's interface MTU to 1500 until dropped, which makes its RoCE MTU 1024.
 struct SmallMtu<'a> {
     world: &'a World,
     is_on_server: bool,
@@ -22,14 +22,15 @@ impl<'a> SmallMtu<'a> {
     fn set(&self, mtu: u32) {
         let command = format!("ip link set eth0 mtu {mtu}");
         if !self.is_on_server {
-            return drop(self.world.command(&command).run().succeeds());
+            self.world.command(&command).run().succeeds();
+            return;
         }
         let name = format!("mtu-{}", fastrand::u32(..));
         start_on_first_host(&name, &format!("{command} && echo set"));
         eventually("the MTU", || {
             std::fs::read_to_string(format!("/lab/{name}.job.out"))
                 .ok()
-                .filter(|said| said == "set\n")
+                .filter(|output| output == "set\n")
         });
     }
 }
@@ -44,7 +45,7 @@ impl Drop for SmallMtu<'_> {
 #[ignore = "needs two lab hosts"]
 fn differing_mtus_run_what_fits_and_are_named_for_the_rest() {
     let world = World::new();
-    let server = Remote::serve(7530, "");
+    let server = RemoteServer::serve(7530, "");
     for is_on_server in [true, false] {
         let _small = SmallMtu::new(&world, is_on_server);
         let trace = server.run(&world, "");
@@ -56,13 +57,13 @@ fn differing_mtus_run_what_fits_and_are_named_for_the_rest() {
         } else {
             (1024, 4096, "client")
         };
-        let both =
+        let both_mtus =
             format!("the client's RoCE MTU is {client_mtu} and the server's is {server_mtu}");
         let remedy = format!("`ip link set DEV mtu 4200` on the {smaller}");
         let large = server.client(&world, "-S 64k -C 5").run();
-        // TCP agrees on the smaller size by itself.
+        // iWARP is not affected, because TCP negotiates the smaller segment size.
         if is_on_server && world.bed == Bed::Rxe {
-            large.exits(1).says(&[&both, &remedy, "--size 1024"]);
+            large.exits(1).says(&[&both_mtus, &remedy, "--size 1024"]);
         } else {
             large.succeeds();
         }
@@ -71,7 +72,7 @@ fn differing_mtus_run_what_fits_and_are_named_for_the_rest() {
                 .client(&world, "--transport ud -S 2k")
                 .run()
                 .exits(1)
-                .says(&[&both, &remedy]);
+                .says(&[&both_mtus, &remedy]);
         }
     }
 }
@@ -80,10 +81,10 @@ fn differing_mtus_run_what_fits_and_are_named_for_the_rest() {
 #[ignore = "needs two lab hosts"]
 fn a_path_that_drops_large_packets_is_named_and_loses_no_records() {
     let world = World::new();
-    let server = Remote::serve(7531, "");
+    let server = RemoteServer::serve(7531, "");
     let _dropping = Netem::only_for(
         &world,
-        &[0x800, 0x1000, 0x2000, 0x4000, 0x8000].map(length_has),
+        &[0x800, 0x1000, 0x2000, 0x4000, 0x8000].map(ip_length_has_bit),
         "loss 100%",
     );
     let diagnosis = [
