@@ -3,7 +3,7 @@
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(trace) = cqtrace::internals::join_untrusted(bytes) {
-        let _ = cqtrace::internals::summarise(&trace.facts, &trace)
+        let _ = cqtrace::internals::summarise(&trace.info, &trace)
             .map(|summary| cqtrace::internals::summary_text(&summary));
     }
 });

@@ -11,8 +11,8 @@ use super::context::CompatContext;
 use super::{CompatPlan, Tool};
 use crate::clock::{Anchor, HostClock};
 use crate::connect::{
-    DialOutcome, DialRequest, Dialer, PrivateData, Route, RouteOutcome, encode_rejection,
-    keep_trying, listen, routes, wildcard_addresses,
+    DialOutcome, DialRequest, Dialer, PrivateData, Route, RouteOutcome, connect_with_retries,
+    encode_rejection, listen, routes, wildcard_addresses,
 };
 use crate::error::{Error, Result};
 use crate::os::{Interrupt, wait_for_input};
@@ -203,7 +203,7 @@ impl<'a> CmConnections<'a> {
         };
         for address in addresses {
             self.listeners
-                .push(listen(&self.channel, self.config.port_space(), address)?);
+                .push(listen(&self.channel, self.config.port_space, address)?);
         }
         Ok(())
     }
@@ -314,14 +314,14 @@ impl<'a> CmConnections<'a> {
             "start {0} or `cqtrace {0}` there, with the same port and port space",
             tool.name()
         );
-        keep_trying(
+        connect_with_retries(
             routes(&to, &from)?,
             plan.timeout(),
             self.interrupt,
             &remedy,
             |route, _| {
                 let route = Route {
-                    port_space: self.config.port_space(),
+                    port_space: self.config.port_space,
                     tos: plan.tos,
                     ack_timeout: plan.ack_timeout,
                     ..route

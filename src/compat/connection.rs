@@ -28,7 +28,7 @@ impl Poller {
     pub fn new() -> Self {
         Self {
             clock: HostClock::get(),
-            found: Completions::with_room(POLL_BATCH as usize),
+            found: Completions::with_capacity(POLL_BATCH as usize),
             polls: 0,
             last_poll: None,
             longest_gap: TickSpan::default(),
@@ -85,7 +85,7 @@ impl Poller {
 struct RecordedCq {
     cq: Cq,
     journal: Journal,
-    tally: StreamCounts,
+    counts: StreamCounts,
 }
 
 pub struct CompatConnection {
@@ -130,7 +130,7 @@ impl CompatConnection {
             Ok(RecordedCq {
                 cq,
                 journal: context.journal(config, direction)?,
-                tally: StreamCounts::default(),
+                counts: StreamCounts::default(),
             })
         };
         let tx = stream(Direction::Tx, tx_read, sends)?;
@@ -146,7 +146,7 @@ impl CompatConnection {
         let qp = Qp::new(QpOwner::Cm(id.clone()), &context.pd, &settings)?;
 
         let receive_buffer =
-            MemoryRegion::new(&context.pd, context.receive_bytes.into(), Access::Nothing)?;
+            MemoryRegion::new(&context.pd, context.receive_bytes.into(), Access::LocalOnly)?;
         let mut ids = 0..;
         RecvWrChain::for_qp(&qp, &receive_buffer, 0, context.receive_bytes)
             .post(receives, || (ids.next().unwrap_or(0), None))?;
@@ -195,8 +195,8 @@ impl CompatConnection {
     /// Messages that have completed without error.
     pub fn completed(&self, direction: Direction) -> u64 {
         match direction {
-            Direction::Tx => self.tx.tally.messages,
-            Direction::Rx => self.rx.tally.messages,
+            Direction::Tx => self.tx.counts.messages,
+            Direction::Rx => self.rx.counts.messages,
         }
     }
 
@@ -251,7 +251,7 @@ impl CompatConnection {
         for seq in 0..count {
             let at = sends.post(seq, 1, || clock.read())?;
             self.tx.journal.posted(seq, 1, seq, at, None);
-            self.tx.tally.first_posted.get_or_insert(at);
+            self.tx.counts.first_posted.get_or_insert(at);
             self.posted += 1;
         }
         Ok(())
@@ -259,14 +259,18 @@ impl CompatConnection {
 
     /// Polls each CQ once, and returns whether there were any CQEs.
     pub fn poll(&mut self, config: &CompatPlan, poller: &mut Poller) -> Result<bool> {
-        let has_outstanding_sends = self.tx.tally.messages < self.posted;
+        let has_outstanding_sends = self.tx.counts.messages < self.posted;
         let found_sends = has_outstanding_sends && self.poll_sends(poller)?;
         let found_receives = self.poll_receives(config, poller)?;
         Ok(found_sends | found_receives)
     }
 
     fn poll_sends(&mut self, poller: &mut Poller) -> Result<bool> {
-        let RecordedCq { cq, journal, tally } = &mut self.tx;
+        let RecordedCq {
+            cq,
+            journal,
+            counts,
+        } = &mut self.tx;
         let Some((poll, fault)) = poller.poll(cq)? else {
             return Ok(false);
         };
@@ -274,20 +278,24 @@ impl CompatConnection {
             let seq = completion.id();
             if completion.succeeded() {
                 journal.completed(seq, poll, index, 1);
-                tally.messages += 1;
-                tally.settled_below = seq + 1;
-                tally.last_polled = Some(poll.at);
+                counts.messages += 1;
+                counts.settled_below = seq + 1;
+                counts.last_polled = Some(poll.at);
             } else {
                 journal.failed(seq, poll, index);
                 let what = format_args!("the send on connection {}, message {seq}", self.number);
-                Fault::of_completion(completion, what).offer_to(fault);
+                Fault::of_completion(completion, what).keep_if_more_certain(fault);
             }
         }
         Ok(true)
     }
 
     fn poll_receives(&mut self, config: &CompatPlan, poller: &mut Poller) -> Result<bool> {
-        let RecordedCq { cq, journal, tally } = &mut self.rx;
+        let RecordedCq {
+            cq,
+            journal,
+            counts,
+        } = &mut self.rx;
         let number = self.number;
         let Some((poll, fault)) = poller.poll(cq)? else {
             return Ok(false);
@@ -308,26 +316,26 @@ impl CompatConnection {
                         "connection {number} received more than the {seq} messages expected"
                     );
                     Fault::from(Error::failed(message).help("give both ends the same -C"))
-                        .offer_to(fault);
+                        .keep_if_more_certain(fault);
                 }
             } else if !completion.succeeded() {
                 // A flushed receive never held a message.
                 if !is_flush {
                     journal.failed(seq, poll, index);
-                    tally.errors += 1;
+                    counts.errors += 1;
                 }
-                Fault::of_completion(completion, what()).offer_to(fault);
+                Fault::of_completion(completion, what()).keep_if_more_certain(fault);
             } else if completion.byte_len() != size + header {
                 self.has_wrong_size = true;
                 let bytes = completion.byte_len().saturating_sub(header);
                 let message = format!("{} has {bytes} bytes, not {size}", what());
                 Fault::from(Error::failed(message).help("give both ends the same -S"))
-                    .offer_to(fault);
+                    .keep_if_more_certain(fault);
             } else if !self.has_wrong_size {
                 journal.completed(seq, poll, index, 1);
-                tally.messages += 1;
-                tally.settled_below = seq + 1;
-                tally.last_polled = Some(poll.at);
+                counts.messages += 1;
+                counts.settled_below = seq + 1;
+                counts.last_polled = Some(poll.at);
                 self.last_received = Some(*completion);
             }
         }
@@ -340,12 +348,17 @@ impl CompatConnection {
 
     /// Disconnects, and keeps only the records.
     pub fn into_streams(mut self) -> [RecordedStream; 2] {
-        self.tx.tally.errors = self.posted - self.tx.tally.messages;
+        self.tx.counts.errors = self.posted - self.tx.counts.messages;
         [(Direction::Tx, self.tx), (Direction::Rx, self.rx)].map(
-            |(direction, RecordedCq { journal, tally, .. })| RecordedStream {
+            |(
+                direction,
+                RecordedCq {
+                    journal, counts, ..
+                },
+            )| RecordedStream {
                 connection: self.number,
                 direction,
-                tally,
+                counts,
                 journal,
             },
         )

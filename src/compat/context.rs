@@ -88,7 +88,7 @@ impl CompatContext {
                 u64::from(plan.connections) * u64::from(plan.size.max(GRH_BYTES + end.mtu));
             cgroup.check(records + u64::from(plan.size) + receive_buffers)?;
         }
-        let payload = MemoryRegion::new(&pd, plan.size.into(), Access::Nothing)?;
+        let payload = MemoryRegion::new(&pd, plan.size.into(), Access::LocalOnly)?;
         let recorder = Recorder::start(plan, config.side(), &capture, &device, end.port, anchor);
         Ok(Self {
             pd,
@@ -152,7 +152,7 @@ impl CompatContext {
             polling,
             ..
         } = self;
-        trace.facts.started_unix_ns = recorder.started_unix.get();
+        trace.info.started_unix_ns = recorder.started_unix.get();
         let busy_polls = connections.iter().map(CompatConnection::busy_polls).sum();
         let streams = connections
             .into_iter()
@@ -175,7 +175,7 @@ impl CompatContext {
         for warning in &warnings {
             trace.warn(warning);
         }
-        *trace.facts.end_mut(side) = Some(end);
+        *trace.info.end_mut(side) = Some(end);
 
         let manifest = &recording.manifest;
         let fit = capture
@@ -184,7 +184,7 @@ impl CompatContext {
         let lines = fit.map(|fit| VendorLines::new(fit, manifest.scale.ns(manifest.started)));
         trace.join(recording, None);
         // `join` validates the NIC's timestamps, and may have rejected them.
-        let source = trace.facts.end(side).and_then(|end| end.timestamp_source);
+        let source = trace.info.end(side).and_then(|end| end.timestamp_source);
         if source == Some(Timestamps::Nic) {
             lines
         } else {

@@ -61,20 +61,13 @@ pub struct CompatPlan {
     pub server: Option<String>,
     pub bind: Option<String>,
     pub port: u16,
-    /// An `RDMA_PS_` constant.
-    pub port_space: u32,
+
+    pub port_space: PortSpace,
     /// Whether to move the ids to a new event channel before disconnecting.
     pub migrate: bool,
 }
 
 impl CompatPlan {
-    fn port_space(&self) -> PortSpace {
-        let all = [PortSpace::Udp, PortSpace::Ib, PortSpace::Ipoib];
-        all.into_iter()
-            .find(|&space| space as u32 == self.port_space)
-            .unwrap_or(PortSpace::Tcp)
-    }
-
     fn side(&self) -> Side {
         if self.server.is_some() {
             Side::Client

@@ -52,7 +52,7 @@ pub fn run(
         setup,
         ..
     } = run.cm;
-    trace.facts.setup = setup;
+    trace.info.setup = setup;
     let lines =
         context.and_then(|context| context.conclude(config.side(), connections, &mut trace));
     (trace, lines)

@@ -10,4 +10,4 @@ pub use self::describe::describe;
 pub use self::dial::{DialOutcome, DialRequest, Dialer, Route};
 pub use self::listen::{listen, wildcard_addresses};
 pub use self::private_data::{PrivateData, Purpose, decode_rejection, encode_rejection};
-pub use self::routes::{LocalChoice, RouteOutcome, keep_trying, routes};
+pub use self::routes::{LocalChoice, RouteOutcome, connect_with_retries, routes};

@@ -77,7 +77,7 @@ pub enum RouteOutcome<T> {
 
 /// Tries each route in turn, and retries while nobody is listening, so that the client may start
 /// first. `attempt` is given the deadline. `remedy` says what to start on the server.
-pub fn keep_trying<T>(
+pub fn connect_with_retries<T>(
     mut routes: Vec<Route>,
     timeout: Duration,
     interrupt: &Interrupt,

@@ -116,17 +116,17 @@ impl Buffers {
         let source_access = if plan.op.fetches() && pd.device().is_iwarp() {
             Access::Write
         } else {
-            Access::Nothing
+            Access::LocalOnly
         };
         let sink_access = match plan.op.verb() {
-            _ if !plan.sends(side.other()) => Access::Nothing,
-            Verb::Send => Access::Nothing,
+            _ if !plan.sends(side.other()) => Access::LocalOnly,
+            Verb::Send => Access::LocalOnly,
             Verb::Write => Access::Write,
             Verb::Read => Access::Read,
             Verb::FetchAdd | Verb::CmpSwap => Access::Atomic,
         };
-        let source = MemoryRegion::ticking(pd, source_bytes, source_access, tick)?;
-        let sink = MemoryRegion::ticking(pd, sink_bytes, sink_access, tick)?;
+        let source = MemoryRegion::with_progress(pd, source_bytes, source_access, tick)?;
+        let sink = MemoryRegion::with_progress(pd, sink_bytes, sink_access, tick)?;
         let sink_slots = Slots::sink(plan, connections);
         if plan.verify && sink_access == Access::Read {
             for index in 0..connections {

@@ -81,7 +81,7 @@ impl MessageChannel {
                 ..CqSettings::small(CqFormat::PLAIN)
             },
         )?;
-        let mr = MemoryRegion::new(pd, Self::locked_bytes(message_bytes), Access::Nothing)?;
+        let mr = MemoryRegion::new(pd, Self::locked_bytes(message_bytes), Access::LocalOnly)?;
         let qp_settings = QpSettings {
             send_cq: &cq,
             receive_cq: &cq,
@@ -95,7 +95,7 @@ impl MessageChannel {
         let mut message_channel = Self {
             name,
             cq,
-            cqes: Completions::with_room(2 * SLOTS as usize),
+            cqes: Completions::with_capacity(2 * SLOTS as usize),
             sends: SendWrChain::new(&qp, &Addressing::Connected, SendKind::SEND, 1, &mr, 0, 0)?,
             receives: RecvWrChain::for_qp(&qp, &mr, 0, slot_bytes as u32),
             qp,

@@ -29,7 +29,7 @@ pub struct Fault {
     pub is_undelivered: bool,
     /// Whether the other end reported this fault, in which case it is not sent back.
     #[serde(skip)]
-    pub is_the_peers: bool,
+    pub is_from_peer: bool,
 }
 
 impl Fault {
@@ -60,7 +60,7 @@ impl Fault {
         ));
         let certainty = match status {
             WcStatus::FLUSHED => Certainty::Flush,
-            _ if status.is_consequence() => Certainty::Symptom,
+            _ if status.is_caused_by_peer() => Certainty::Symptom,
             _ => Certainty::Cause,
         };
         let is_undelivered = status == WcStatus::RETRY_EXC_ERR;
@@ -73,7 +73,7 @@ impl Fault {
 
     /// Stores this fault in `kept`, unless that already holds one of equal or higher certainty.
     #[cold]
-    pub fn offer_to(self, kept: &mut Option<Self>) {
+    pub fn keep_if_more_certain(self, kept: &mut Option<Self>) {
         if kept
             .as_ref()
             .is_none_or(|kept| self.certainty > kept.certainty)
@@ -97,14 +97,14 @@ impl From<Error> for Fault {
             error,
             certainty: Certainty::Cause,
             is_undelivered: false,
-            is_the_peers: false,
+            is_from_peer: false,
         }
     }
 }
 
 /// The error for a CQE that matches no outstanding WR.
 #[cold]
-pub fn phantom() -> Error {
+pub fn unexpected_cqe() -> Error {
     Error::failed("the device returned a completion for a request that is not outstanding")
         .help("this is a fault in its driver: update rdma-core and the kernel")
 }

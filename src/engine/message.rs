@@ -68,7 +68,7 @@ pub struct CompletionSpan {
 /// An iterator over the spans of one poll.
 pub struct CompletionSpans<'a> {
     completions: &'a [Completion],
-    is_one_run: bool,
+    is_consecutive: bool,
     place: usize,
 }
 
@@ -77,7 +77,7 @@ impl<'a> CompletionSpans<'a> {
     pub fn of(found: &'a Completions) -> Self {
         Self {
             completions: found.entries(),
-            is_one_run: found.is_one_run(),
+            is_consecutive: found.is_consecutive(),
             place: 0,
         }
     }
@@ -94,7 +94,7 @@ impl Iterator for CompletionSpans<'_> {
         let follows = |(completion, step): &(&Completion, u64)| {
             completion.succeeded() && completion.id() == first.id().wrapping_add(*step)
         };
-        let count = if self.is_one_run {
+        let count = if self.is_consecutive {
             rest.len()
         } else {
             rest.iter().zip(0..).take_while(follows).count().max(1)

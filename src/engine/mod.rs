@@ -36,6 +36,7 @@ pub use self::footprint::Footprint;
 pub use self::journal::{Journal, Poll};
 pub use self::phase::Phase;
 pub use self::pool::{Progress, WorkerPool};
+pub use self::receiver::LOSS_GRACE;
 pub use self::recorder::{CLOCK_SAMPLE_INTERVAL, LoopRecords, RecordedStream, Recorder};
 pub use self::resources::WorkerResources;
 pub use self::setup::{DataQp, QpRole, RunContext, WorkerSetup};

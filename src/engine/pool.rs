@@ -88,18 +88,18 @@ impl WorkerResult {
             streams.push(RecordedStream {
                 connection: numbering.connection(index),
                 direction: Direction::Tx,
-                tally: sending.final_tally(),
+                counts: sending.final_counts(),
                 journal: sending.journal,
             });
             resources.push(Box::new(sending.wr_chain));
         }
         for (index, receiving) in worker.receiver.connections.drain(..).enumerate() {
-            let tally = receiving.final_tally(numbering.warmup);
+            let counts = receiving.final_counts(numbering.warmup);
             if let Some(journal) = receiving.journal {
                 streams.push(RecordedStream {
                     connection: numbering.connection(index),
                     direction: Direction::Rx,
-                    tally,
+                    counts,
                     journal,
                 });
             }
@@ -125,7 +125,7 @@ impl WorkerResult {
         self.stale_datagrams += other.stale_datagrams;
 
         if let Some(fault) = other.fault {
-            fault.offer_to(&mut self.fault);
+            fault.keep_if_more_certain(&mut self.fault);
         }
         let total = &mut self.polling;
         let one = other.polling;

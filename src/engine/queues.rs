@@ -103,11 +103,11 @@ impl Queues {
             return Ok(());
         };
         wait_for_input([channel.as_fd()], timeout)?;
-        while let Some(label) = channel.next_fired()? {
+        while let Some(label) = channel.next_event()? {
             match self.pairs.get_mut(label / 2) {
-                Some(pair) if label % 2 == 0 => pair.send.fired(),
-                Some(pair) => pair.receive.fired(),
-                None => credit_cq.fired(),
+                Some(pair) if label % 2 == 0 => pair.send.note_event(),
+                Some(pair) => pair.receive.note_event(),
+                None => credit_cq.note_event(),
             }
         }
         Ok(())

@@ -24,7 +24,7 @@ pub struct RecvConnection {
     pub journal: Option<Journal>,
     /// One more than the highest message number seen.
     pub next: u64,
-    pub tally: StreamCounts,
+    pub counts: StreamCounts,
     /// The sender may send the messages below this number.
     granted: u64,
     /// Where the sender says that its messages ended.
@@ -42,7 +42,7 @@ impl RecvConnection {
         Self {
             journal,
             next: 0,
-            tally: StreamCounts::default(),
+            counts: StreamCounts::default(),
             granted: plan.rx_depth.into(),
             total: None,
             missing: MissingDatagrams::default(),
@@ -52,12 +52,12 @@ impl RecvConnection {
         }
     }
 
-    pub fn final_tally(&self, warmup: u64) -> StreamCounts {
+    pub fn final_counts(&self, warmup: u64) -> StreamCounts {
         let StreamCounts {
             messages: arrivals,
             duplicates,
             ..
-        } = self.tally;
+        } = self.counts;
         let settled_below = self
             .total
             .filter(|_| self.is_done)
@@ -66,7 +66,7 @@ impl RecvConnection {
         StreamCounts {
             messages: arrivals - duplicates,
             settled_below,
-            ..self.tally
+            ..self.counts
         }
     }
 }
@@ -210,11 +210,11 @@ impl<I: RecvMode> Receiver<I> {
                 continue;
             };
             if run.succeeded {
-                connection.tally.messages += run.count as u64;
-                connection.tally.last_polled = Some(poll.at);
+                connection.counts.messages += run.count as u64;
+                connection.counts.last_polled = Some(poll.at);
                 journal.completed(run.first.number - warmup, poll, run.place, run.count);
             } else {
-                connection.tally.errors += 1;
+                connection.counts.errors += 1;
                 journal.failed(run.first.number - warmup, poll, run.place);
             }
         }
@@ -300,6 +300,7 @@ impl<I: RecvMode> Receiver<I> {
             connection.starved_at = None;
         } else if drained_at >= connection.last_heard + self.grace {
             connection.starved_at = None;
+            connection.counts.loss_waits += 1;
             let connection = self.advance(index, position);
             connection.missing.write_off_below(connection.next);
         }
@@ -315,7 +316,7 @@ impl<I: RecvMode> Receiver<I> {
                 messages,
                 duplicates,
                 ..
-            } = connection.tally;
+            } = connection.counts;
             let has_all =
                 duplicates == 0 && messages == total.saturating_sub(self.numbering.warmup);
             has_all || drained_at >= self.last_heard + self.grace
@@ -348,7 +349,7 @@ fn failed_message(
         || "receiving".to_owned(),
         |id| format!("receiving on {}", numbering.message(id)),
     );
-    Fault::of_completion(completion, what).offer_to(fault);
+    Fault::of_completion(completion, what).keep_if_more_certain(fault);
     // A flushed receive WR held no message.
     blamed.filter(|_| completion.status() != WcStatus::FLUSHED)
 }

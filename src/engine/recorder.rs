@@ -20,7 +20,7 @@ pub const CLOCK_SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 pub struct RecordedStream {
     pub connection: u32,
     pub direction: Direction,
-    pub tally: StreamCounts,
+    pub counts: StreamCounts,
     pub journal: Journal,
 }
 
@@ -153,7 +153,7 @@ impl Recorder {
         for RecordedStream {
             connection,
             direction,
-            tally,
+            counts,
             journal,
         } in streams
         {
@@ -161,7 +161,7 @@ impl Recorder {
             entries.push(StreamEntry {
                 connection,
                 direction,
-                tally,
+                counts,
                 words: stored.words(),
             });
             journals.push(stored);

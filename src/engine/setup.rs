@@ -271,7 +271,7 @@ impl WorkerSetup {
 
     /// Polls for the CQEs of the first messages, and returns how many have yet to complete.
     pub fn poll_first_messages(&mut self) -> Result<usize, Fault> {
-        let mut cqes = Completions::with_room(16);
+        let mut cqes = Completions::with_capacity(16);
         for pair in &mut self.queues.pairs {
             let cq = if self.context.side == Side::Client {
                 &mut pair.send

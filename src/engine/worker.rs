@@ -105,7 +105,7 @@ impl<M: RecvMode> Worker<M> {
             queues,
             credit_channel,
             outbox: CreditOutbox::new(connections),
-            cqes: Completions::with_room(plan.poll_batch as usize),
+            cqes: Completions::with_capacity(plan.poll_batch as usize),
             fault: None,
             connections,
             peer_has_begun: false,
@@ -139,7 +139,7 @@ impl<M: RecvMode> Worker<M> {
         let exit = match self.poll_until_done(signals, thread) {
             Ok(exit) => exit,
             Err(fault) => {
-                fault.offer_to(&mut self.fault);
+                fault.keep_if_more_certain(&mut self.fault);
                 LoopExit::Stopped
             }
         };

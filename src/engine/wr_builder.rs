@@ -64,7 +64,7 @@ impl WrBuilder {
     #[inline(never)]
     pub fn compose(&self, wr_chain: &mut SendWrChain, first: MessageId, count: u32, end: u64) {
         let plan = &self.plan;
-        for (wr, number) in wr_chain.places(count).zip(first.number..) {
+        for (wr, number) in wr_chain.wr_indices(count).zip(first.number..) {
             let id = MessageId { number, ..first };
             if plan.signal_every > 1 {
                 let position = number.checked_sub(plan.warmup).unwrap_or(number) + 1;

@@ -126,7 +126,7 @@ impl RankRun<'_> {
         // If the rows cannot be read, the summary is marked as failed.
         let summary = self
             .liveness
-            .computing(|| Source::of_run(&trace.facts, &trace).summarise().summary);
+            .computing(|| Source::of_run(&trace.info, &trace).summarise().summary);
         let summary = Outcome::of(summary).summary.expect("it was just given one");
         self.shared_dir
             .append(self.rank.launch.rank, &RunEntry { to, summary })?;

@@ -8,7 +8,7 @@ use super::{MeshResults, Topology};
 use crate::error::Result;
 use crate::output::export::{ExportPaths, csv};
 use crate::output::{Block, Document, HeatMap, Note, SummaryCsv, Tile, listed, run};
-use crate::plan::{Pattern, Transport};
+use crate::plan::Pattern;
 use crate::report::publish;
 use crate::stats::{KeyFigures, Score, Summary, Threshold, sources_name};
 use crate::units::Unit;
@@ -161,9 +161,7 @@ impl MeshResults {
                 "{lossy} pairs lost datagrams: see `lost` in summary.csv"
             ));
         }
-        if plan.is_some_and(|plan| {
-            plan.transport == Transport::Ud && plan.pattern != Pattern::Pingpong
-        }) {
+        if plan.is_some_and(|plan| plan.transport.can_lose() && plan.pattern != Pattern::Pingpong) {
             let caveat = "a datagram completes when it leaves, so these times leave out the \
                 network: use --pattern pingpong";
             caveats.push(caveat.to_owned());

@@ -2,14 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use crate::engine::{Fault, Progress};
+use crate::engine::{Fault, LOSS_GRACE, Progress};
 use crate::error::Error;
 use crate::plan::Plan;
 use crate::units::format_duration;
 
 /// At a low `--rate`, this many datagrams in a row must be missing. A few are only loss, which the run is there to count.
 const MIN_MISSING: f64 = 16.0;
-/// Recovering from one loss can take the receiver's grace period of 250 ms, so a shorter `--timeout` does not apply.
+/// A sender whose outstanding datagrams are all lost waits for the receiver's grace period before it sends more. With a
+/// small `--rx-depth`, the timeout is lengthened so that this many in a row can still be lost.
+const MIN_MISSING_WHEN_STARVED: u32 = 64;
+/// Recovering from one loss can take the receiver's grace period, so a shorter `--timeout` does not apply.
 const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct ArrivalWatchdog {
@@ -24,6 +27,7 @@ impl ArrivalWatchdog {
         let timeout = plan
             .timeout()
             .max(MIN_TIMEOUT)
+            .max(LOSS_GRACE * MIN_MISSING_WHEN_STARVED / plan.rx_depth.max(1))
             .max(Duration::from_millis(paced_ms as u64));
         Self {
             timeout,
@@ -95,6 +99,18 @@ mod tests {
         };
         assert_eq!(
             failures(&plan, [(0, 1, true), (160, 1, true), (161, 1, true)]),
+            [false, false, true]
+        );
+    }
+
+    #[test]
+    fn a_sender_with_one_credit_may_lose_dozens_in_a_row() {
+        let plan = Plan {
+            rx_depth: 1,
+            ..Plan::default()
+        };
+        assert_eq!(
+            failures(&plan, [(0, 1, true), (16, 1, true), (17, 1, true)]),
             [false, false, true]
         );
     }

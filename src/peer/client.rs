@@ -21,7 +21,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::os::{Interrupt, boot_id, host_name, spawn_scoped};
 use crate::plan::{Direction, LinkLayer, Plan, PlanSupport, Request, Side, Wait};
 use crate::rdma::{CmEvent, LocalAddress, lookup_host};
-use crate::trace::{HostInfo, PeerLink, Recording, RunInfo, Trace, WarningKind};
+use crate::trace::{HostInfo, PeerClockSource, Recording, RunInfo, Trace, WarningKind};
 
 /// How often a long run's clocks are probed.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
@@ -190,7 +190,7 @@ impl<O: Observer> ClientRun<'_, O> {
         })?;
         let port = self
             .trace
-            .facts
+            .info
             .client
             .insert(describe(pd.device(), &endpoint.id)?)
             .port;
@@ -205,7 +205,7 @@ impl<O: Observer> ClientRun<'_, O> {
         };
         control.set_peer_host(&server.host);
         self.server_is_first_release = supports.is_none();
-        let server = self.trace.facts.server.insert(*server);
+        let server = self.trace.info.server.insert(*server);
         if pd.device().port(port)?.link == LinkLayer::Roce
             && server.link_layer() == Some(LinkLayer::Roce)
         {
@@ -213,7 +213,7 @@ impl<O: Observer> ClientRun<'_, O> {
         }
 
         let plan = self.request.fit(&[&ours, &theirs])?;
-        self.trace.facts.plan = plan.clone();
+        self.trace.info.plan = plan.clone();
         supports
             .unwrap_or_else(PlanSupport::of_first_release)
             .check(&plan, &server.versions.cqtrace)?;
@@ -248,7 +248,7 @@ impl<O: Observer> ClientRun<'_, O> {
             other => return Err(other.unexpected().into()),
         };
         let host = &self.client.host;
-        let end = self.trace.facts.client.as_mut().expect("just described");
+        let end = self.trace.info.client.as_mut().expect("just described");
         let mut session = Session::prepare(
             control,
             Side::Client,
@@ -268,7 +268,7 @@ impl<O: Observer> ClientRun<'_, O> {
         let mut data_connector = DataConnector::new(endpoint, events, &session, self.run)?;
         control.send(&Message::Prepared(data_connector.announcement(&session)))?;
         let made = |made, total| self.observer.progress(self.phase.name(), made, Some(total));
-        self.trace.facts.setup =
+        self.trace.info.setup =
             data_connector.connect(control, &mut session, &prepared, None, made)?;
         data_connector.answer_repeats_until(&Message::Connected, control, &mut session)?;
         session.exchange_first_messages(control)?;
@@ -297,8 +297,8 @@ impl<O: Observer> ClientRun<'_, O> {
         space: &FetchSpace,
     ) -> Result<Measured, Fault> {
         self.enter(Phase::MovingMessages);
-        let plan = self.trace.facts.plan.clone();
-        let mut end = self.trace.facts.client.clone().expect("described");
+        let plan = self.trace.info.plan.clone();
+        let mut end = self.trace.info.client.clone().expect("described");
         let started = Instant::now();
         let mut probed = started;
         // The server cannot post before this end's loops say that they have begun, so all times are positive.
@@ -317,7 +317,7 @@ impl<O: Observer> ClientRun<'_, O> {
             }
             Ok(())
         });
-        self.trace.facts.client = Some(end);
+        self.trace.info.client = Some(end);
         measured
     }
 
@@ -336,7 +336,7 @@ impl<O: Observer> ClientRun<'_, O> {
             mut path_check,
             resources,
         } = measured;
-        self.trace.facts.started_unix_ns = started_unix.get();
+        self.trace.info.started_unix_ns = started_unix.get();
         if fault.is_none() {
             fault = control
                 .expect(&Message::Done)
@@ -371,7 +371,7 @@ impl<O: Observer> ClientRun<'_, O> {
                     certainty: lost.certainty.min(Certainty::Symptom),
                     ..lost
                 }
-                .offer_to(&mut fault);
+                .keep_if_more_certain(&mut fault);
                 None
             }
         };
@@ -388,21 +388,21 @@ impl<O: Observer> ClientRun<'_, O> {
 
         let error = cause.map(|error| {
             self.phase
-                .prefix_failure(error.noting(describe_progress(&recording, &self.trace.facts.plan)))
+                .prefix_failure(error.noting(describe_progress(&recording, &self.trace.info.plan)))
         });
         if let Some(error) = &error {
             self.trace.fail(error.clone());
         }
         warnings.extend(joint_warnings(
-            &self.trace.facts,
+            &self.trace.info,
             theirs.as_ref().is_some_and(|(_, same_host)| *same_host),
         ));
         for warning in &warnings {
             self.trace.warn(warning);
         }
         let link = match self.client.destination {
-            Destination::Host { .. } => PeerLink::Probes(self.probes.as_slice()),
-            Destination::Loopback { .. } => PeerLink::SameProcess,
+            Destination::Host { .. } => PeerClockSource::Probes(self.probes.as_slice()),
+            Destination::Loopback { .. } => PeerClockSource::SameProcess,
         };
         self.trace
             .join(recording, theirs.map(|(theirs, _)| (theirs, link)));
@@ -420,7 +420,7 @@ impl<O: Observer> ClientRun<'_, O> {
         };
         let mtus = Side::ALL
             .iter()
-            .filter_map(|&side| Some(self.trace.facts.end(side)?.mtu));
+            .filter_map(|&side| Some(self.trace.info.end(side)?.mtu));
         if let Some(loss) = check.run(control, mtus.min().unwrap_or(0))? {
             // An echo shows that it was the size, and not the link going down just then.
             control.probe_clock(&ProbeBurst::UNDER_LOAD)?;
@@ -434,10 +434,10 @@ impl<O: Observer> ClientRun<'_, O> {
     /// The error for a fault, with what is known of the path. `may_be_too_large` is for a path that was not checked, on which
     /// small packets passed and no message did.
     fn diagnose(&self, fault: Fault, may_be_too_large: bool) -> Error {
-        let plan = &self.trace.facts.plan;
+        let plan = &self.trace.info.plan;
         let link = self
             .trace
-            .facts
+            .info
             .client
             .as_ref()
             .and_then(HostInfo::link_layer);
@@ -476,12 +476,14 @@ _ => fault.error,
             }
         };
         if let Some(theirs) = their_fault {
-            control.attribute_to_peer(theirs).offer_to(fault);
+            control
+                .attribute_to_peer(theirs)
+                .keep_if_more_certain(fault);
         }
-        self.trace.facts.server = Some(end);
-        self.trace.facts.warnings.extend(warnings);
+        self.trace.info.server = Some(end);
+        self.trace.info.warnings.extend(warnings);
 
-        let bytes = transfer::announced_bytes(&manifest, &self.trace.facts.plan)?;
+        let bytes = transfer::announced_bytes(&manifest, &self.trace.info.plan)?;
         let sink = space.sink(bytes)?;
         let received = |so_far| {
             self.observer

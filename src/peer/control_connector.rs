@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::control::RdmaControl;
 use crate::connect::{
-    DialOutcome, DialRequest, Dialer, PrivateData, Purpose, Route, RouteOutcome, decode_rejection,
-    keep_trying,
+    DialOutcome, DialRequest, Dialer, PrivateData, Purpose, Route, RouteOutcome,
+    connect_with_retries, decode_rejection,
 };
 use crate::error::{Error, Result};
 use crate::os::{Interrupt, wait_for_input};
@@ -29,7 +29,7 @@ impl ControlConnector<'_> {
     /// `waiting` is called whenever nobody is listening yet.
     pub fn connect(&self, routes: Vec<Route>, mut waiting: impl FnMut()) -> Result<RdmaControl> {
         let remedy = "start `cqtrace serve` there, with the same --port";
-        keep_trying(
+        connect_with_retries(
             routes,
             self.timeout,
             self.interrupt,

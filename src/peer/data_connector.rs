@@ -369,7 +369,7 @@ fn dialled_by(session: &Session, side: Side) -> Vec<ConnectionKey> {
 /// Adds which connection was missing to a fault that does not say so itself.
 fn noting_missing(fault: Fault, missing: Option<ConnectionKey>) -> Fault {
     match missing {
-        Some(key) if !fault.is_the_peers => {
+        Some(key) if !fault.is_from_peer => {
             fault.map(|error| error.noting(format_args!("{key} was not made yet")))
         }
         _ => fault,

@@ -164,7 +164,7 @@ impl PathCheck {
                 return Ok(None);
             }
         }
-        let mut found = Completions::with_room(2);
+        let mut found = Completions::with_capacity(2);
         let mut outstanding = 2;
         loop {
             // Read before the poll, so that a pause of this process cannot pass for a dropped packet.

@@ -250,7 +250,7 @@ fn conclude(
     } = measured;
     control.start_handing_over();
     let warnings = warnings.iter().map(WarningKind::to_warning).collect();
-    let own = fault.clone().filter(|fault| !fault.is_the_peers);
+    let own = fault.clone().filter(|fault| !fault.is_from_peer);
     let report = Report {
         end,
         boot_id: boot_id(),
@@ -279,11 +279,11 @@ fn conclude(
         Ok(Some(cause)) => Err(cause.within("the client reports")),
         Err(lost) => {
             control.report(&lost);
-            if fault.is_none() && !lost.is_the_peers {
+            if fault.is_none() && !lost.is_from_peer {
                 *phase = Phase::HandingOverRecords;
             }
             let mut best = fault;
-            lost.offer_to(&mut best);
+            lost.keep_if_more_certain(&mut best);
             Err(best.expect("just offered").error)
         }
     }

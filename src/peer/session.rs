@@ -50,7 +50,7 @@ fn check_locked_memory(buffers: u64) -> Result<()> {
     let needed = buffers.saturating_add(RdmaControl::LOCKED_BYTES);
     match locked_memory_limit() {
         Some(limit) if needed > limit => Err(Error::failed(format!(
-            "cannot register {} of buffers: the locked-memory limit is {}",
+            "cannot register {} of buffers: the locked-memory limit is {} (RLIMIT_MEMLOCK)",
             format_size(needed),
             format_size(limit)
         ))
@@ -278,8 +278,20 @@ impl Session {
                 count: result.stale_datagrams,
             });
         }
+        let times = recording
+            .manifest
+            .streams
+            .iter()
+            .map(|stream| stream.counts.loss_waits)
+            .sum();
+        if times > 0 {
+            warnings.push(WarningKind::WaitedForLostDatagrams {
+                sender: side.other(),
+                times,
+            });
+        }
         let unsent = recording
-            .send_tallies()
+            .send_counts()
             .filter_map(|counts| counts.unsent)
             .sum();
         if unsent > 0 {
@@ -339,7 +351,7 @@ fn supervise(
 pub fn describe_progress(recording: &Recording, plan: &Plan) -> String {
     let streams = &recording.manifest.streams;
     let done = recording.messages();
-    let Some(slowest) = streams.iter().min_by_key(|stream| stream.tally.messages) else {
+    let Some(slowest) = streams.iter().min_by_key(|stream| stream.counts.messages) else {
         return "this end has no messages of its own".to_owned();
     };
     let verb = if slowest.direction == Direction::Tx {
@@ -352,6 +364,6 @@ pub fn describe_progress(recording: &Recording, plan: &Plan) -> String {
         .map_or_else(String::new, |count| format!(" of {count}"));
     format!(
         "{done} messages were done here; connection {} had {verb} {}{of}",
-        slowest.connection, slowest.tally.messages
+        slowest.connection, slowest.counts.messages
     )
 }

@@ -9,21 +9,20 @@ use crate::clock::{HostClock, NicCounter, NicFit, Reading};
 use crate::engine::Capture;
 use crate::error::Result;
 use crate::os::host_name;
-use crate::plan::DeviceCaps;
-use crate::plan::{Plan, Timestamps};
-use crate::rdma::CqFlag;
+use crate::plan::{DeviceCaps, LinkLayer, Plan, PortState, Timestamps};
 use crate::rdma::{
-    Access, Cq, CqFormat, CqSettings, CqeFields, Device, LocalAddress, MemoryRegion, Pd, Srq,
-    SrqKind, Xrcd, libibverbs_version, locked_memory_limit,
+    Access, Cq, CqFlag, CqFormat, CqSettings, CqeFields, Device, LocalAddress, MemoryRegion, Pd,
+    Srq, SrqKind, Xrcd, libibverbs_version, locked_memory_limit,
 };
 use crate::trace::survey::{
-    ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, Obstacle, PortSurvey, Survey,
+    ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, Obstacle, ObstacleCode, PortSurvey,
+    Survey,
 };
 use crate::units::format_size;
 
 /// Below this, ordinary runs with large messages or many connections fail.
 const AMPLE_LOCKED_MEMORY: u64 = 1 << 30;
-const CLOCK_WATCH: Duration = Duration::from_millis(50);
+const CLOCK_MEASURING_TIME: Duration = Duration::from_millis(50);
 
 const FIELDS: [(&str, CqeFields); 13] = [
     ("byte-len", CqeFields::BYTE_LEN),
@@ -46,28 +45,33 @@ const CQ_FLAGS: [(&str, CqFlag); 2] = [
     ("ignore-overrun", CqFlag::IgnoreOverrun),
 ];
 
-/// Whatever fails becomes an obstacle.
+/// It cannot fail: each failure is listed as an obstacle.
 pub fn survey_host() -> Survey {
-    let (mut devices, mut obstacles) = (Vec::new(), Vec::new());
+    let mut devices = Vec::new();
+    let mut obstacles = Vec::new();
     match Device::open_all() {
-        Err(error) => obstacles.push(Obstacle::of("no-device", &error)),
+        Err(error) => obstacles.push(Obstacle::of(ObstacleCode::NoDevice, &error)),
         Ok(opened) => {
             let addresses = LocalAddress::all()
-                .map_err(|error| obstacles.push(Obstacle::of("rdma-cm", &error)))
+                .map_err(|error| obstacles.push(Obstacle::of(ObstacleCode::RdmaCm, &error)))
                 .ok();
             for (_, device) in opened {
                 match device {
                     Ok(device) => {
                         devices.push(survey_device(&device, addresses.as_deref(), &mut obstacles))
                     }
-                    Err(error) => obstacles.push(Obstacle::of("cannot-open", &error)),
+                    Err(error) => obstacles.push(Obstacle::of(ObstacleCode::CannotOpen, &error)),
                 }
             }
         }
     }
     // The libraries report a file that they may not open as one that does not exist.
-    let is_unopened =
-        |obstacle: &Obstacle| matches!(obstacle.code, "no-device" | "rdma-cm" | "cannot-open");
+    let is_unopened = |obstacle: &Obstacle| {
+        matches!(
+            obstacle.code,
+            ObstacleCode::NoDevice | ObstacleCode::RdmaCm | ObstacleCode::CannotOpen
+        )
+    };
     if obstacles.iter().any(is_unopened)
         && let Some(denied) = denied_device_files()
     {
@@ -75,12 +79,20 @@ pub fn survey_host() -> Survey {
         obstacles.push(denied);
     }
     let limit = locked_memory_limit();
-    obstacles.extend(limit.filter(|&limit| limit < AMPLE_LOCKED_MEMORY).map(|limit| Obstacle {
-            code: "locked-memory",
-            message: format!("the locked-memory limit is {}, and a run's buffers and queues must fit in it", format_size(limit)),
-            remedy: "raise it with `ulimit -l unlimited`, with `memlock` in /etc/security/limits.conf, or with a service's LimitMEMLOCK"
+    if let Some(limit) = limit
+        && limit < AMPLE_LOCKED_MEMORY
+    {
+        let limit = format_size(limit);
+        obstacles.push(Obstacle {
+            code: ObstacleCode::LockedMemory,
+            message: format!(
+                "the locked-memory limit is {limit}, and a run's buffers and queues must fit in it"
+            ),
+            remedy: "raise it with `ulimit -l unlimited`, with `memlock` in \
+                     /etc/security/limits.conf, or with a service's LimitMEMLOCK"
                 .to_owned(),
-        }));
+        });
+    }
     let libibverbs = libibverbs_version();
     Survey {
         schema: 1,
@@ -104,7 +116,7 @@ fn denied_device_files() -> Option<Obstacle> {
         .collect();
     denied.sort_unstable();
     (!denied.is_empty()).then(|| Obstacle {
-        code: "permissions",
+        code: ObstacleCode::Permissions,
         message: format!("this user may not open {}", denied.join(" or ")),
         remedy:
             "install rdma-core, whose udev rules open them to everyone, or `sudo chmod a+rw` them"
@@ -118,7 +130,8 @@ fn survey_device(
     addresses: Option<&[LocalAddress]>,
     obstacles: &mut Vec<Obstacle>,
 ) -> DeviceSurvey {
-    let (name, mut ports) = (device.name(), Vec::new());
+    let name = device.name();
+    let mut ports = Vec::new();
     for number in device.ports() {
         match survey_port(device, number, addresses.unwrap_or_default()) {
             Ok(port) => {
@@ -126,23 +139,23 @@ fn survey_device(
                 ports.push(port);
             }
             Err(error) => obstacles.push(Obstacle::of(
-                "cannot-use",
+                ObstacleCode::CannotUse,
                 &error.within(format_args!("{name}:{number}")),
             )),
         }
     }
     let tried = try_device(device, ports.first().map_or(1, |port| port.port));
     let (limits, features) = tried
-        .map_err(|error| obstacles.push(Obstacle::of("cannot-use", &error.within(&name))))
+        .map_err(|error| {
+            obstacles.push(Obstacle::of(ObstacleCode::CannotUse, &error.within(&name)))
+        })
         .ok()
         .unzip();
-    let (firmware, software, numa_node) =
-        (device.firmware(), device.is_software(), device.numa_node());
     DeviceSurvey {
         name,
-        firmware,
-        software,
-        numa_node,
+        firmware: device.firmware(),
+        software: device.is_software(),
+        numa_node: device.numa_node(),
         ports,
         limits,
         features,
@@ -150,11 +163,12 @@ fn survey_device(
 }
 
 fn survey_port(device: &Device, port: u8, addresses: &[LocalAddress]) -> Result<PortSurvey> {
-    let (found, name) = (device.port(port)?, device.name());
+    let found = device.port(port)?;
+    let name = device.name();
     Ok(PortSurvey {
         port,
-        state: found.state.name(),
-        link: found.link.name(),
+        state: found.state,
+        link: found.link,
         bits_per_second: found.bits_per_second,
         mtu: found.mtu,
         max_message: found.max_message,
@@ -168,24 +182,26 @@ fn survey_port(device: &Device, port: u8, addresses: &[LocalAddress]) -> Result<
 
 fn port_obstacle(device: &str, port: &PortSurvey, addresses_are_known: bool) -> Option<Obstacle> {
     let (code, problem, remedy) = match (port.state, port.link) {
-        ("active", _) if !port.addresses.is_empty() || !addresses_are_known => return None,
-        ("active", "InfiniBand") => (
-            "no-address",
+        (PortState::Active, _) if !port.addresses.is_empty() || !addresses_are_known => {
+            return None;
+        }
+        (PortState::Active, LinkLayer::InfiniBand) => (
+            ObstacleCode::NoAddress,
             "has no IP address".to_owned(),
             "load IPoIB with `sudo modprobe ib_ipoib`, and give its interface one with `ip address add`",
         ),
-        ("active", _) => (
-            "no-address",
+        (PortState::Active, _) => (
+            ObstacleCode::NoAddress,
             "has no IP address".to_owned(),
             "give its interface one with `ip address add`; `rdma link` names the interface",
         ),
-        ("down", _) => (
-            "port-down",
+        (PortState::Down, _) => (
+            ObstacleCode::PortDown,
             "is down".to_owned(),
             "check the cable, and bring its interface up with `ip link set`; `rdma link` names the interface",
         ),
         (state, _) => (
-            "port-down",
+            ObstacleCode::PortDown,
             format!("is {state}, not active"),
             "start a subnet manager, such as opensm",
         ),
@@ -201,7 +217,7 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, DeviceFea
     let pd = Pd::new(device)?;
     let caps = pd.caps(port)?;
     // If even this fails, a refusal of atomic access would say nothing about the device.
-    MemoryRegion::new(&pd, 8, Access::Nothing)?;
+    MemoryRegion::new(&pd, 8, Access::LocalOnly)?;
     let DeviceCaps {
         max_qp,
         max_qp_wr,
@@ -243,10 +259,8 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, DeviceFea
             CqeFields::NONE,
         )
     };
-    let (automatic, wallclock) = (
-        capture(Timestamps::Auto)?,
-        capture(Timestamps::Wallclock).ok(),
-    );
+    let automatic = capture(Timestamps::Auto)?;
+    let wallclock = capture(Timestamps::Wallclock).ok();
     let counter = automatic
         .counter
         .or(wallclock.as_ref().and_then(|capture| capture.counter));
@@ -284,7 +298,7 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, DeviceFea
         nic_timestamps: automatic.source == Timestamps::Nic,
         wallclock_timestamps: wallclock.is_some(),
         timestamp_reason: automatic.reason,
-        clock: counter.map(|counter| watch_clock(device, counter)),
+        clock: counter.map(|counter| measure_clock(device, counter)),
         ud: caps.ud,
         srq: max_srq_wr > 0 && Srq::new(&pd, 1, SrqKind::Basic).is_ok(),
         xrc: caps.xrc && try_xrc().is_ok(),
@@ -298,13 +312,12 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, DeviceFea
     Ok((limits, features))
 }
 
-fn watch_clock(device: &Device, counter: NicCounter) -> ClockSurvey {
+fn measure_clock(device: &Device, counter: NicCounter) -> ClockSurvey {
     let clock = HostClock::get();
-    let (anchor, read) = (clock.anchor(), || {
-        Reading::take(clock, || device.read_clock())
-    });
+    let anchor = clock.anchor();
+    let read = || Reading::take(clock, || device.read_clock());
     let fit = read().and_then(|first| {
-        std::thread::sleep(CLOCK_WATCH);
+        std::thread::sleep(CLOCK_MEASURING_TIME);
         NicFit::new(counter, &[first, read()?], &clock.scale_since(anchor))
     });
     ClockSurvey {

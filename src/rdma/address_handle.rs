@@ -13,7 +13,7 @@ pub struct AddressHandle {
     raw: NonNull<sys::ibv_ah>,
     pub(super) qp_num: u32,
     pub(super) qkey: u32,
-    pd: Arc<Pd>,
+    pub(super) pd: Arc<Pd>,
 }
 
 // SAFETY: an AH never changes after it is created.

@@ -267,19 +267,19 @@ impl CmId {
     fn set_option<T>(&self, name: u32, mut value: T, action: &str) -> Result<()> {
         let set = self.cm.rdma_set_option;
         let level = sys::RDMA_OPTION_ID as c_int;
-        // SAFETY: the id is alive, and the length passed is the size of `value`.
-        check_status(
+        let status = self.locked(|id| {
+            // SAFETY: the id is alive, and the length passed is the size of `value`.
             unsafe {
                 set(
-                    self.raw(),
+                    id,
                     level,
                     name as c_int,
                     (&raw mut value).cast(),
                     size_of::<T>(),
                 )
-            },
-            action,
-        )
+            }
+        });
+        check_status(status, action)
     }
 
     /// Call this before resolving the route.
@@ -447,8 +447,10 @@ impl CmId {
             ..Default::default()
         }
         .to_c();
-        // SAFETY: the private data outlives the call, which copies it.
-        unsafe { (self.cm.rdma_reject)(self.raw(), params.private_data, params.private_data_len) };
+        self.locked(|id| {
+            // SAFETY: the private data outlives the call, which copies it.
+            unsafe { (self.cm.rdma_reject)(id, params.private_data, params.private_data_len) }
+        });
     }
 
     /// A failure is ignored: it means that the id is not connected.

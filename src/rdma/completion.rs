@@ -108,30 +108,30 @@ pub struct Completions {
     pub(super) entries: Box<[Completion]>,
     pub(super) extras: Box<[CqeExtras]>,
     pub(super) len: usize,
-    /// See [`Completions::check_for_one_run`].
-    pub(super) is_one_run: bool,
+    /// See [`Completions::check_consecutive`].
+    pub(super) is_consecutive: bool,
 }
 
 impl Completions {
     /// Builds a poll's result for tests.
     #[cfg(test)]
-    pub fn made_up(completions: &[(sys::ibv_wc, CqeExtras)]) -> Self {
+    pub fn from_cqes(completions: &[(sys::ibv_wc, CqeExtras)]) -> Self {
         Self {
             entries: completions.iter().map(|&(wc, _)| Completion(wc)).collect(),
             extras: completions.iter().map(|&(_, extras)| extras).collect(),
             len: completions.len(),
-            is_one_run: false,
+            is_consecutive: false,
         }
     }
 
     /// Allocates room for `batch` CQEs.
-    pub fn with_room(batch: usize) -> Self {
+    pub fn with_capacity(batch: usize) -> Self {
         assert!(batch > 0);
         Self {
             entries: vec![Completion::default(); batch].into(),
             extras: vec![CqeExtras::default(); batch].into(),
             len: 0,
-            is_one_run: false,
+            is_consecutive: false,
         }
     }
 
@@ -149,15 +149,15 @@ impl Completions {
     /// that length, and remembers the answer. Most polls pass, and their CQEs then need no
     /// individual handling.
     #[inline(always)]
-    pub fn check_for_one_run(&mut self, length: Option<u32>) -> bool {
-        self.is_one_run = are_consecutive(self.entries(), length);
-        self.is_one_run
+    pub fn check_consecutive(&mut self, length: Option<u32>) -> bool {
+        self.is_consecutive = are_consecutive(self.entries(), length);
+        self.is_consecutive
     }
 
-    /// The result of [`Completions::check_for_one_run`], or false if the CQEs have changed since.
+    /// The result of [`Completions::check_consecutive`], or false if the CQEs have changed since.
     #[inline]
-    pub fn is_one_run(&self) -> bool {
-        self.is_one_run
+    pub fn is_consecutive(&self) -> bool {
+        self.is_consecutive
     }
 
     #[inline]
@@ -186,7 +186,7 @@ impl Completions {
             }
         }
         self.len = kept;
-        self.is_one_run = false;
+        self.is_consecutive = false;
     }
 }
 

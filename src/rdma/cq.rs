@@ -41,9 +41,9 @@ impl CompChannel {
         Ok(Arc::new(channel))
     }
 
-    /// Reads one event, and returns the label of its CQ. Call [`Cq::fired`] on that CQ, or
+    /// Reads one event, and returns the label of its CQ. Call [`Cq::note_event`] on that CQ, or
     /// destroying it hangs on the unacknowledged event.
-    pub fn next_fired(&self) -> Result<Option<usize>> {
+    pub fn next_event(&self) -> Result<Option<usize>> {
         let mut cq = ptr::null_mut();
         let mut label = ptr::null_mut();
         // SAFETY: the channel is open.
@@ -165,6 +165,10 @@ unsafe impl Send for CqHandle {}
 unsafe impl Sync for CqHandle {}
 
 impl CqHandle {
+    pub(super) fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// Hold this lock while destroying a QP or an SRQ of this CQ, since a single-threaded CQ has no
     /// lock of its own.
     pub(super) fn lock_for_cleaning(&self) -> MutexGuard<'_, ()> {
@@ -219,6 +223,9 @@ impl Cq {
             ..
         } = *settings;
         let context = device.context();
+        if let Some(channel) = settings.channel {
+            device.assert_same(&channel.device);
+        }
         let label = ptr::without_provenance_mut(settings.label);
         let channel = settings
             .channel
@@ -308,7 +315,7 @@ impl Cq {
     #[inline(always)]
     pub fn poll(&mut self, found: &mut Completions) -> Result<usize> {
         found.len = 0;
-        found.is_one_run = false;
+        found.is_consecutive = false;
         let status = match self.polling {
             PollMethod::Plain(poll_cq) => {
                 let capacity = found.entries.len() as c_int;
@@ -389,7 +396,7 @@ impl Cq {
 
     /// Records an event that was read from the channel. `ibv_ack_cq_events` takes a lock, so events
     /// are acknowledged in batches.
-    pub fn fired(&mut self) {
+    pub fn note_event(&mut self) {
         self.armed = false;
         self.unacknowledged += 1;
         if self.unacknowledged == EVENTS_PER_ACK {

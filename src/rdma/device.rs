@@ -72,6 +72,15 @@ fn text(characters: &[c_char]) -> String {
 }
 
 impl Device {
+    /// A provider takes every object that it is given for one of its own, so objects of two contexts must not be mixed.
+    pub(super) fn assert_same(&self, other: &Self) {
+        assert_eq!(
+            self.context(),
+            other.context(),
+            "the objects are of different devices"
+        );
+    }
+
     /// # Safety
     /// `context` is open, and stays so for as long as `owner` says.
     unsafe fn new(context: NonNull<sys::ibv_context>, owner: ContextOwner) -> Result<Arc<Self>> {

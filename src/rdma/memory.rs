@@ -64,7 +64,7 @@ impl Drop for Pd {
 /// The remote access that an MR allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    Nothing,
+    LocalOnly,
     Write,
     Read,
     ReadWrite,
@@ -139,12 +139,12 @@ unsafe impl Sync for MemoryRegion {}
 
 impl MemoryRegion {
     pub fn new(pd: &Arc<Pd>, bytes: u64, remote: Access) -> Result<Arc<Self>> {
-        Self::ticking(pd, bytes, remote, &mut || Ok(()))
+        Self::with_progress(pd, bytes, remote, &mut || Ok(()))
     }
 
     /// Like [`MemoryRegion::new`], but calls `tick` every few MiB, since mapping a large buffer
     /// takes seconds. An error from `tick` cancels it.
-    pub fn ticking(
+    pub fn with_progress(
         pd: &Arc<Pd>,
         bytes: u64,
         remote: Access,
@@ -154,7 +154,7 @@ impl MemoryRegion {
         let Pages { start, length } = pages;
         let access = sys::IBV_ACCESS_LOCAL_WRITE
             | match remote {
-                Access::Nothing => 0,
+                Access::LocalOnly => 0,
                 Access::Write => sys::IBV_ACCESS_REMOTE_WRITE,
                 Access::Read => sys::IBV_ACCESS_REMOTE_READ,
                 Access::ReadWrite => sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE,

@@ -91,7 +91,7 @@ pub struct Qp {
     inline: u32,
     send_cq: Arc<CqHandle>,
     receive_cq: Arc<CqHandle>,
-    _srq: Option<Arc<Srq>>,
+    srq: Option<Arc<Srq>>,
     pub(super) pd: Arc<Pd>,
     owner: QpOwner,
 }
@@ -114,6 +114,12 @@ impl Qp {
             QpOwner::Cm(id) => id.qp_type(),
             QpOwner::Verbs(qp_type) => *qp_type,
         };
+        pd.device().assert_same(settings.send_cq.handle().device());
+        pd.device()
+            .assert_same(settings.receive_cq.handle().device());
+        if let Some(srq) = settings.srq {
+            pd.device().assert_same(srq.pd.device());
+        }
         let mut attributes = settings.init_attributes(qp_type, pd);
         let action = format!(
             "create a QP for {} sends and {} receives",
@@ -143,7 +149,7 @@ impl Qp {
             inline: attributes.cap.max_inline_data.min(settings.inline),
             send_cq: settings.send_cq.handle().clone(),
             receive_cq: settings.receive_cq.handle().clone(),
-            _srq: settings.srq.cloned(),
+            srq: settings.srq.cloned(),
             pd: pd.clone(),
             owner,
         });
@@ -158,6 +164,17 @@ impl Qp {
 
     pub(super) fn qp_type(&self) -> QpType {
         self.qp_type
+    }
+
+    /// An XRC target has none.
+    pub(super) fn has_send_queue(&self) -> bool {
+        self.srq
+            .as_ref()
+            .is_none_or(|srq| srq.xrc_domain().is_none())
+    }
+
+    pub(super) fn has_receive_queue(&self) -> bool {
+        self.srq.is_none() && self.qp_type != QpType::Xrc
     }
 
     /// The rdma_cm id that owns it, if one does.

@@ -40,6 +40,7 @@ pub struct NewTag {
 impl RecvWrChain {
     /// Builds WRs that each receive `bytes` at `offset`, unless `post` is given another offset.
     pub fn for_qp(qp: &Arc<Qp>, buffer: &Arc<MemoryRegion>, offset: usize, bytes: u32) -> Self {
+        assert!(qp.has_receive_queue());
         Self::new(Queue::Qp(qp.clone()), buffer, offset, bytes)
     }
 

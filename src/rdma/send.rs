@@ -61,7 +61,7 @@ type PostSend = unsafe extern "C" fn(
 
 /// A chain of send WRs for one QP. It is linked backwards and ends at index 0, so that a post of
 /// any length can start inside it without relinking. The setters take an index from
-/// [`SendWrChain::places`].
+/// [`SendWrChain::wr_indices`].
 pub struct SendWrChain {
     wrs: Vec<sys::ibv_send_wr>,
     raw_qp: *mut sys::ibv_qp,
@@ -89,7 +89,7 @@ impl SendWrChain {
         offset: usize,
         bytes: u32,
     ) -> Result<Self> {
-        assert!(length > 0);
+        assert!(length > 0 && qp.has_send_queue());
         let mut wr = sys::ibv_send_wr {
             opcode: kind.opcode(),
             send_flags: sys::IBV_SEND_SIGNALED,
@@ -101,6 +101,7 @@ impl SendWrChain {
                 wr.qp_type.xrc.remote_srqn = remote_srq
             }
             (QpType::Ud, Addressing::Datagram(to)) if !kind.verb.is_addressed() => {
+                qp.pd.device().assert_same(to.pd.device());
                 wr.wr.ud = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
                     ah: to.raw(),
                     remote_qpn: to.qp_num,
@@ -125,7 +126,7 @@ impl SendWrChain {
             buffer: buffer.clone(),
             _addressing: addressing.clone(),
         };
-        for index in chain.places(length) {
+        for index in chain.wr_indices(length) {
             chain.wrs[index].next = if index == 0 {
                 ptr::null_mut()
             } else {
@@ -139,7 +140,7 @@ impl SendWrChain {
 
     /// The indices of the WRs that a post of `count` uses, in the order in which they are sent.
     #[inline]
-    pub fn places(&self, count: u32) -> impl Iterator<Item = usize> + use<> {
+    pub fn wr_indices(&self, count: u32) -> impl Iterator<Item = usize> + use<> {
         (0..count as usize).rev()
     }
 

@@ -106,6 +106,12 @@ impl Srq {
             }
         };
         let device = pd.device();
+        if let Some(cq) = &cq {
+            device.assert_same(cq.device());
+        }
+        if let Some(domain) = &domain {
+            device.assert_same(&domain.device);
+        }
         // SAFETY: everything that the attributes point to is held by the new queue.
         let raw = unsafe {
             match &cq {

@@ -56,7 +56,7 @@ pub fn finalise(source: Source<'_, impl Rows + ?Sized>, outputs: Outputs) -> Fin
 
 /// [`finalise`] for a command that makes one run, so that the run's failure is the command's.
 pub fn finalise_run(trace: &Trace, outputs: Outputs) -> Result<()> {
-    let source = Source::of_run(&trace.facts, trace);
+    let source = Source::of_run(&trace.info, trace);
     let Some(failure) = &trace.error else {
         let mut uncommitted = Uncommitted::stream(source, outputs);
         uncommitted.record_interruption();

@@ -1,7 +1,7 @@
 //! The few figures that sweeps and meshes show for each run. All describe the client's messages.
 
 use super::{Aggregate, HeadlineLatency, Quantity, Statistic, Summary, Total};
-use crate::plan::{Direction, Side, Timestamps, Transport};
+use crate::plan::{Direction, Side, Timestamps};
 
 /// The client's and the server's timestamp source, where known.
 pub type TimestampSources = [Option<Timestamps>; 2];
@@ -24,9 +24,7 @@ pub fn sources_name(sources: TimestampSources) -> String {
 /// which uses one clock. The server's is used only for UD, because its window starts at the
 /// client's first post and so includes the clocks' error.
 pub fn delivered(summary: &Summary, total: Total) -> Statistic {
-    let can_lose = summary
-        .plan()
-        .is_some_and(|plan| plan.transport == Transport::Ud);
+    let can_lose = summary.plan().is_some_and(|plan| plan.transport.can_lose());
     let (side, direction) = if can_lose {
         (Side::Server, Direction::Rx)
     } else {

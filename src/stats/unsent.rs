@@ -3,7 +3,6 @@
 
 use super::{Aggregate, Comparison, Quantity, Statistic, Stream, Summary, Total};
 use crate::error::Error;
-use crate::plan::{Op, Transport};
 
 /// The ways in which those messages could move a figure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,9 +36,9 @@ impl UnsentEffect {
                 Total::Messages | Total::Bytes | Total::MessagesPerSecond | Total::BitsPerSecond,
             ) => Self::CanRaise,
             Quantity::Total(Total::Lost | Total::Duplicates | Total::Reordered) => {
-                raises_if(plan.transport == Transport::Ud)
+                raises_if(plan.transport.can_lose())
             }
-            Quantity::Total(Total::Unexpected) => raises_if(plan.op == Op::Tagged),
+            Quantity::Total(Total::Unexpected) => raises_if(plan.op.is_tagged()),
             Quantity::Total(Total::Errors | Total::Unsent) => Self::None,
         }
     }

@@ -198,7 +198,7 @@ impl Sweep {
         let Finalised {
             mut summary,
             result,
-        } = finalise(Source::of_run(&trace.facts, &trace), outputs);
+        } = finalise(Source::of_run(&trace.info, &trace), outputs);
         if let Err(error) = result {
             summary.fail_if_complete(&error);
             let measured = MeasuredRun {
@@ -223,7 +223,7 @@ impl Sweep {
             .is_some_and(|error| error.kind() == ErrorKind::Unsupported);
         Ok(MeasuredRun {
             summary,
-            unsupported: is_refused && trace.facts.server.is_some(),
+            unsupported: is_refused && trace.info.server.is_some(),
         })
     }
 }

@@ -44,7 +44,7 @@ pub(super) struct Placed {
 }
 
 /// How the server's clock is related to the client's.
-pub enum PeerLink<'a> {
+pub enum PeerClockSource<'a> {
     SameProcess,
     Probes(&'a [Reading<PeerTicks>]),
 }
@@ -66,12 +66,12 @@ impl ClockMapping {
     pub fn of_other(
         reference: &Recording,
         other: &Recording,
-        link: &PeerLink,
+        link: &PeerClockSource,
         is_synced: bool,
         warnings: &mut Vec<WarningKind>,
     ) -> Option<(Self, PeerClock)> {
         let ours = Self::of_reference(reference);
-        let PeerLink::Probes(probes) = link else {
+        let PeerClockSource::Probes(probes) = link else {
             let clock = PeerClock {
                 method: Some(ClockMethod::Shared),
                 offset_ns: Some(0),

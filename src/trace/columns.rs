@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::read::{CellText, Flaw};
 use super::{Batch, Row, RunInfo};
-use crate::plan::{Direction, Op, Pattern, Plan, Side, WcField};
+use crate::plan::{Direction, Pattern, Plan, Side, WcField};
 
 /// What a row holds in one column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -272,7 +272,7 @@ columns! {
     }
     Expected {
         name: "expected",
-        presence: Presence::OnlyIf(|info, _| info.plan.op == Op::Tagged),
+        presence: Presence::OnlyIf(|info, _| info.plan.op.is_tagged()),
         printed: Printed::As("expected", 8),
         value: |row| row.expected.map_or(CellValue::Empty, CellValue::Flag),
         read: |row, cell| row.expected = cell.flag()?,

@@ -1,6 +1,6 @@
 //! Joins both ends' recordings into one trace.
 
-use super::clock_mapping::{ClockMapping, PeerLink};
+use super::clock_mapping::{ClockMapping, PeerClockSource};
 use super::rows::{EndView, StreamRows};
 use super::stamps::{self, Stamps};
 use super::{Recording, Row, Rows, RunInfo, RunStatus, StreamCounts, StreamTotals, WarningKind};
@@ -10,7 +10,7 @@ use crate::plan::{Direction, Side, Timestamps};
 
 /// A run's result: its metadata, and rows that are decoded from the journals as they are read.
 pub struct Trace {
-    pub facts: RunInfo,
+    pub info: RunInfo,
     /// Why the run is not complete.
     pub error: Option<Error>,
     ends: Vec<EndView>,
@@ -18,9 +18,9 @@ pub struct Trace {
 
 impl Trace {
     /// A trace without rows so far.
-    pub fn new(facts: RunInfo) -> Self {
+    pub fn new(info: RunInfo) -> Self {
         Self {
-            facts,
+            info,
             error: None,
             ends: Vec::new(),
         }
@@ -29,24 +29,24 @@ impl Trace {
     /// Marks the run as failed. Only the first error is kept, because later ones are its
     /// consequences.
     pub fn fail(&mut self, error: Error) {
-        if self.facts.status == RunStatus::Complete {
-            self.facts.mark_failed(&error);
+        if self.info.status == RunStatus::Complete {
+            self.info.mark_failed(&error);
             self.error = Some(error);
         }
     }
 
     pub fn warn(&mut self, warning: &WarningKind) {
-        self.facts.warnings.push(warning.to_warning());
+        self.info.warnings.push(warning.to_warning());
     }
 
     /// Adds the ends' recordings. `reference`'s clock defines the timeline.
-    pub fn join(&mut self, reference: Recording, other: Option<(Recording, PeerLink)>) {
+    pub fn join(&mut self, reference: Recording, other: Option<(Recording, PeerClockSource)>) {
         let mut warnings = Vec::new();
         if let Some((other, link)) = other {
-            let is_synced = self.facts.plan.clocks_synced;
+            let is_synced = self.info.plan.clocks_synced;
             match ClockMapping::of_other(&reference, &other, &link, is_synced, &mut warnings) {
                 Some((timeline, clock)) => {
-                    self.facts.clock = clock;
+                    self.info.clock = clock;
                     self.add_end(other, timeline);
                 }
                 None => self.fail(
@@ -59,12 +59,12 @@ impl Trace {
             }
         }
         let timeline = ClockMapping::of_reference(&reference);
-        self.facts.clock.started_monotonic_ns =
+        self.info.clock.started_monotonic_ns =
             Some(timeline.host_ns(reference.manifest.started).get());
         self.add_end(reference, timeline);
         self.ends.sort_by_key(|end| end.recording.manifest.side);
-        self.facts.totals = self
-            .facts
+        self.info.totals = self
+            .info
             .plan
             .streams()
             .filter_map(|(side, direction)| self.totals(side, direction))
@@ -84,7 +84,7 @@ impl Trace {
         };
         let mut stamps = Stamps::Unused;
         if let Some(assessment) = assessment {
-            if let Some(end) = self.facts.end_mut(side) {
+            if let Some(end) = self.info.end_mut(side) {
                 end.timestamp_source = Some(assessment.source);
                 end.nic_clock = assessment.clock;
                 if let Some(reason) = &assessment.fallback {
@@ -92,7 +92,7 @@ impl Trace {
                 }
             }
             match assessment.fallback {
-                Some(reason) if self.facts.plan.timestamps == Timestamps::Nic => self.fail(
+                Some(reason) if self.info.plan.timestamps == Timestamps::Nic => self.fail(
                     Error::unsupported(format!("on the {side}, {reason}"))
                         .help("use --timestamps host, or a newer rdma-core"),
                 ),
@@ -121,15 +121,15 @@ impl Trace {
     /// The span of a complete, timed run on one side: from when its first connection could send
     /// recorded messages until its last connection's duration was up.
     fn timed_span(&self, side: Side) -> Option<(i64, i64)> {
-        if self.facts.status != RunStatus::Complete {
+        if self.info.status != RunStatus::Complete {
             return None;
         }
-        let duration_ns = self.facts.plan.duration_ns?;
+        let duration_ns = self.info.plan.duration_ns?;
         let end = self.end(side)?;
         let starts = || {
             end.recording
-                .send_tallies()
-                .filter_map(|tally| Some(end.timeline.at(tally.first_posted?).get()))
+                .send_counts()
+                .filter_map(|counts| Some(end.timeline.at(counts.first_posted?).get()))
         };
         Some((
             starts().min()?,
@@ -138,15 +138,15 @@ impl Trace {
     }
 
     fn unsent(&self, end: &EndView) -> Option<u64> {
-        let plan = &self.facts.plan;
+        let plan = &self.info.plan;
         let can_fall_short =
             plan.duration_ns.is_some() && plan.is_paced(end.recording.manifest.side);
-        if self.facts.status != RunStatus::Complete || !can_fall_short {
+        if self.info.status != RunStatus::Complete || !can_fall_short {
             return None;
         }
         end.recording
-            .send_tallies()
-            .try_fold(0u64, |sum, tally| Some(sum.saturating_add(tally.unsent?)))
+            .send_counts()
+            .try_fold(0u64, |sum, counts| Some(sum.saturating_add(counts.unsent?)))
     }
 
     fn totals(&self, side: Side, direction: Direction) -> Option<StreamTotals> {
@@ -165,30 +165,30 @@ impl Trace {
         };
         let sum = |count: &dyn Fn(u32, &StreamCounts) -> u64| {
             streams()
-                .map(|stream| count(stream.connection, &stream.tally))
+                .map(|stream| count(stream.connection, &stream.counts))
                 .fold(0, u64::saturating_add)
         };
         let sent = |connection| Some(*sender?.recording.stream(connection, Direction::Tx)?.0);
-        let can_lose = direction == Direction::Rx && self.facts.plan.transport.can_lose();
+        let can_lose = direction == Direction::Rx && self.info.plan.transport.can_lose();
         // A reply that was never sent, because its request was lost, does not count as lost.
-        let lost = |connection, tally: &StreamCounts| {
-            tally
+        let lost = |connection, counts: &StreamCounts| {
+            counts
                 .settled_below
                 .min(sent(connection).map_or(u64::MAX, |sent| sent.messages))
-                .saturating_sub(tally.messages)
+                .saturating_sub(counts.messages)
         };
         let first_posted = streams()
             .filter_map(|stream| Some(sender?.timeline.at(sent(stream.connection)?.first_posted?)));
-        let timed_span = self.timed_span(self.facts.plan.initiator(side, direction));
+        let timed_span = self.timed_span(self.info.plan.initiator(side, direction));
         Some(StreamTotals {
             side,
             direction,
-            messages: sum(&|_, tally| tally.messages),
+            messages: sum(&|_, counts| counts.messages),
             lost: if can_lose { sum(&lost) } else { 0 },
-            duplicates: sum(&|_, tally| tally.duplicates),
-            reordered: sum(&|_, tally| tally.reordered),
-            unexpected: sum(&|_, tally| tally.unexpected),
-            errors: sum(&|_, tally| tally.errors),
+            duplicates: sum(&|_, counts| counts.duplicates),
+            reordered: sum(&|_, counts| counts.reordered),
+            unexpected: sum(&|_, counts| counts.unexpected),
+            errors: sum(&|_, counts| counts.errors),
             unsent: match direction {
                 Direction::Tx => self.unsent(end),
                 Direction::Rx => None,
@@ -197,7 +197,7 @@ impl Trace {
             timed_until_ns: timed_span.map(|span| span.1),
             first_posted_ns: first_posted.min().map(RunNs::get),
             last_polled_ns: streams()
-                .filter_map(|stream| Some(end.timeline.at(stream.tally.last_polled?).get()))
+                .filter_map(|stream| Some(end.timeline.at(stream.counts.last_polled?).get()))
                 .max(),
         })
     }
@@ -208,7 +208,7 @@ impl Rows for Trace {
         for end in &self.ends {
             let other = self.end(end.recording.manifest.side.other());
             for (stream, replay) in end.recording.streams() {
-                StreamRows::new(&self.facts.plan, end, other, stream).visit(replay, &mut visit)?;
+                StreamRows::new(&self.info.plan, end, other, stream).visit(replay, &mut visit)?;
             }
         }
         Ok(())
@@ -249,8 +249,8 @@ mod tests {
     #[test]
     fn a_run_whose_clocks_nothing_relates_has_failed() {
         for (link, status) in [
-            (PeerLink::SameProcess, RunStatus::Complete),
-            (PeerLink::Probes(&[]), RunStatus::Failed),
+            (PeerClockSource::SameProcess, RunStatus::Complete),
+            (PeerClockSource::Probes(&[]), RunStatus::Failed),
         ] {
             let mut trace = Trace::new(RunInfo::new(Plan::default(), 0));
             trace.join(
@@ -258,7 +258,7 @@ mod tests {
                 Some((empty_recording(Side::Server), link)),
             );
             assert_eq!(
-                (trace.facts.status, trace.end(Side::Server).is_some()),
+                (trace.info.status, trace.end(Side::Server).is_some()),
                 (status, status == RunStatus::Complete)
             );
         }

@@ -19,7 +19,7 @@ mod untrusted;
 mod warning;
 mod wc_status;
 
-pub use self::clock_mapping::PeerLink;
+pub use self::clock_mapping::PeerClockSource;
 pub use self::columns::{CellValue, Column};
 pub use self::join::Trace;
 pub use self::journal::{JournalLayout, Sampler};

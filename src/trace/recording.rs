@@ -25,6 +25,8 @@ pub struct StreamCounts {
     /// before it.
     pub furthest_behind: u64,
     pub unexpected: u64,
+    /// How often a UD sender had no credits until its missing datagrams counted as lost.
+    pub loss_waits: u64,
     /// Messages that fell due in a paced, timed run and were never posted. Release 0.1.0 does not send this.
     pub unsent: Option<u64>,
     /// When the connection's recorded messages could begin, after its warm-up.
@@ -36,7 +38,8 @@ pub struct StreamCounts {
 pub struct StreamEntry {
     pub connection: u32,
     pub direction: Direction,
-    pub tally: StreamCounts,
+    #[serde(rename = "tally")]
+    pub counts: StreamCounts,
     /// The length of the stream's journal.
     pub words: u64,
 }
@@ -98,17 +101,17 @@ impl Recording {
         self.manifest
             .streams
             .iter()
-            .map(|stream| stream.tally.messages)
+            .map(|stream| stream.counts.messages)
             .sum()
     }
 
-    pub fn send_tallies(&self) -> impl Iterator<Item = &StreamCounts> {
+    pub fn send_counts(&self) -> impl Iterator<Item = &StreamCounts> {
         let sends = self
             .manifest
             .streams
             .iter()
             .filter(|stream| stream.direction == Direction::Tx);
-        sends.map(|stream| &stream.tally)
+        sends.map(|stream| &stream.counts)
     }
 
     pub(super) fn streams(&self) -> impl Iterator<Item = (&StreamEntry, Replay<'_>)> {
@@ -129,7 +132,7 @@ impl Recording {
             })
             .ok()?;
         Some((
-            &streams[index].tally,
+            &streams[index].counts,
             Replay::new(self.journals.get(index)?, self.layout(direction)),
         ))
     }

@@ -19,7 +19,7 @@ pub(super) struct StreamRows<'a> {
     plan: &'a Plan,
     end: &'a EndView,
     other: Option<&'a EndView>,
-    tally: &'a StreamCounts,
+    counts: &'a StreamCounts,
     stamps: Stamps,
     /// The number of polling threads on this side, and the index of this stream's thread. Together
     /// they turn a thread's poll number into one that is unique on its side.
@@ -76,7 +76,7 @@ impl<'a> StreamRows<'a> {
             plan,
             end,
             other,
-            tally: &stream.tally,
+            counts: &stream.counts,
             stamps: end.stamps.clone(),
             threads,
             thread_index: u64::from(stream.connection) % threads,
@@ -111,7 +111,7 @@ impl<'a> StreamRows<'a> {
         let mut outstanding = Outstanding::default();
         let sender = Some(&self.end.timeline);
         let signal_every = u64::from(self.plan.signal_every);
-        let done_below = self.tally.settled_below;
+        let done_below = self.counts.settled_below;
         // Every `signal_every`th send is signalled, and so is the stream's last.
         let is_unsignalled = |seq: u64| {
             signal_every > 1 && !(seq + 1).is_multiple_of(signal_every) && seq + 1 < done_below
@@ -186,12 +186,12 @@ impl<'a> StreamRows<'a> {
         };
         let sampler = Sampler::new(self.plan, connection);
 
-        let mut arrivals = OrderedArrivals::new(replay, self.tally.furthest_behind);
+        let mut arrivals = OrderedArrivals::new(replay, self.counts.furthest_behind);
         let mut next_seq = 0;
         let mut posted = None;
         loop {
             let arrival = arrivals.next()?;
-            let seq = arrival.map_or(self.tally.settled_below, |arrival| arrival.seq);
+            let seq = arrival.map_or(self.counts.settled_below, |arrival| arrival.seq);
             let is_duplicate = arrival.is_some() && seq < next_seq;
             if let Some(posts) = &mut posts {
                 while let Some(skipped) = posts.next_below(seq)? {

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use crate::choice::choice;
 use crate::error::Error;
+use crate::plan::{LinkLayer, PortState};
 
 #[derive(Debug, Serialize)]
 pub struct Survey {
@@ -32,8 +34,8 @@ pub struct DeviceSurvey {
 #[derive(Debug, Serialize)]
 pub struct PortSurvey {
     pub port: u8,
-    pub state: &'static str,
-    pub link: &'static str,
+    pub state: PortState,
+    pub link: LinkLayer,
     pub bits_per_second: Option<u64>,
     pub mtu: u32,
     pub max_message: u32,
@@ -80,16 +82,29 @@ pub struct ClockSurvey {
     pub bits: u32,
 }
 
+choice! {
+    ObstacleCode {
+        NoDevice = "no-device",
+        RdmaCm = "rdma-cm",
+        CannotOpen = "cannot-open",
+        LockedMemory = "locked-memory",
+        Permissions = "permissions",
+        CannotUse = "cannot-use",
+        NoAddress = "no-address",
+        PortDown = "port-down",
+    }
+}
+
 #[derive(Debug, Serialize)]
 pub struct Obstacle {
     /// An identifier for scripts, which stays the same across releases.
-    pub code: &'static str,
+    pub code: ObstacleCode,
     pub message: String,
     pub remedy: String,
 }
 
 impl Obstacle {
-    pub fn of(code: &'static str, error: &Error) -> Self {
+    pub fn of(code: ObstacleCode, error: &Error) -> Self {
         Self {
             code,
             message: error.message().to_owned(),
@@ -106,6 +121,6 @@ impl Survey {
             .iter()
             .filter(|device| device.features.is_some())
             .flat_map(|device| &device.ports);
-        ports.any(|port| port.state == "active" && !port.addresses.is_empty())
+        ports.any(|port| port.state == PortState::Active && !port.addresses.is_empty())
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{PeerLink, Recording, RecordingManifest, RunInfo, Stored, Trace};
+use super::{PeerClockSource, Recording, RecordingManifest, RunInfo, Stored, Trace};
 use crate::clock::{PeerTicks, Reading, TickSpan, Ticks};
 use crate::plan::{Plan, Side};
 
@@ -64,7 +64,7 @@ pub fn join_untrusted(bytes: &[u8]) -> Option<Trace> {
     let mut trace = Trace::new(RunInfo::new(plan, 0));
     trace.join(
         client,
-        Some((recording(manifest), PeerLink::Probes(&probes))),
+        Some((recording(manifest), PeerClockSource::Probes(&probes))),
     );
     Some(trace)
 }

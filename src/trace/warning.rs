@@ -28,6 +28,7 @@ choice! {
         TimestampsRejected = "timestamps-rejected",
         BusyPolls = "busy-polls",
         StaleDatagrams = "stale-datagrams",
+        WaitedForLostDatagrams = "waited-for-lost-datagrams",
         ScheduleCutShort = "schedule-cut-short",
         ClockJumped = "clock-jumped",
         ClocksNotSynced = "clocks-not-synced",
@@ -98,6 +99,10 @@ pub enum WarningKind {
     StaleDatagrams {
         side: Side,
         count: u64,
+    },
+    WaitedForLostDatagrams {
+        sender: Side,
+        times: u64,
     },
     ScheduleCutShort {
         side: Side,
@@ -209,6 +214,15 @@ impl WarningKind {
                      count as lost"
                 ),
                 "look for a path that delays some packets far more than others",
+            ),
+            Self::WaitedForLostDatagrams { sender, times } => (
+                WarningCode::WaitedForLostDatagrams,
+                format!(
+                    "missing datagrams held all of the {sender}'s credits, so cqtrace made it wait until \
+                     they counted as lost ({times} in all, 250 ms each); those waits show as stalls and \
+                     lower the throughput"
+                ),
+                "raise --rx-depth above the longest burst of loss",
             ),
             Self::ScheduleCutShort { side, unsent } => (
                 WarningCode::ScheduleCutShort,

@@ -63,7 +63,7 @@ impl WcStatus {
     }
 
     /// Whether the cause lies at the other end, which then has the better explanation.
-    pub fn is_consequence(self) -> bool {
+    pub fn is_caused_by_peer(self) -> bool {
         matches!(
             self,
             Self::FLUSHED

@@ -5,11 +5,11 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use crate::everywhere::signals::{reaction, start_long_run};
-use crate::support::{Bed, CQTRACE, Command, Server, Trace, World};
+use crate::support::{CQTRACE, Command, Server, TestBed, Trace, World};
 
 fn lab() -> World {
     assert!(
-        Bed::current() != Bed::Emulator && std::env::var("LAB_HOST").is_ok(),
+        TestBed::current() != TestBed::Emulator && std::env::var("LAB_HOST").is_ok(),
         "this test is for the lab"
     );
     World::new()
@@ -33,7 +33,11 @@ fn names_and_link_local_addresses_need_no_flag() {
         &world,
         "ip -6 -o addr show dev eth0 scope link | awk '{ sub(\"/.*\", \"\", $4); printf \"%s\", $4 }'",
     );
-    let transport = if world.bed == Bed::Rxe { "ud" } else { "rc" };
+    let transport = if world.bed == TestBed::Rxe {
+        "ud"
+    } else {
+        "rc"
+    };
     for host in [
         "both".to_owned(),
         "[2001:db8::1]".to_owned(),
@@ -174,7 +178,11 @@ fn a_full_disk_and_a_closed_folder_leave_the_earlier_file() {
 #[ignore = "needs the lab"]
 fn a_device_removed_in_mid_run_or_at_rest_is_let_go_and_the_server_serves_its_successor() {
     let world = lab();
-    let kind = if world.bed == Bed::Rxe { "rxe" } else { "siw" };
+    let kind = if world.bed == TestBed::Rxe {
+        "rxe"
+    } else {
+        "siw"
+    };
     let add =
         format!("rdma link add {kind}0 type {kind} netdev eth0 && chmod 666 /dev/infiniband/*");
     let (mut server, bound) = (world.serve(""), world.serve("-b 192.0.2.1"));

@@ -13,8 +13,8 @@ use crate::os::Interrupt;
 use crate::output::export::{ExportPaths, aligned};
 use crate::output::{log, print, print_error, print_warning};
 use crate::plan::{CqSharing, Op, Plan, Timestamps, Transport};
+use crate::rdma::PortSpace;
 use crate::report::{Outputs, Source, finalise, finalise_run};
-use crate::sys::{RDMA_PS_IB, RDMA_PS_TCP};
 use crate::trace::Trace;
 use crate::units::parse_duration;
 
@@ -93,11 +93,11 @@ pub(super) fn print_flag(flag: clap::Arg) -> clap::Arg {
 /// `--print` as it is in `run`.
 fn print_rows(trace: &Trace) -> Result<()> {
     let outputs = Outputs::files(&ExportPaths::default().with(&aligned::FORMAT, "-"))?;
-    finalise(Source::of_run(&trace.facts, trace), outputs).result
+    finalise(Source::of_run(&trace.info, trace), outputs).result
 }
 
 impl SharedArgs {
-    pub(super) fn test(&self, tool: Tool, port: u16, port_space: u32) -> CompatPlan {
+    pub(super) fn compat_plan(&self, tool: Tool, port: u16, port_space: PortSpace) -> CompatPlan {
         let (count, size) = if self.count == 0 || self.size == 0 {
             (0, 0)
         } else {
@@ -183,7 +183,7 @@ impl SharedArgs {
         Ok(outputs)
     }
 
-    pub(super) fn run(&self, test: &CompatPlan) -> Result<()> {
+    pub(super) fn run(&self, compat_plan: &CompatPlan) -> Result<()> {
         let with_original_status = |error: Error| {
             if error.kind() == ErrorKind::Usage {
                 error.of_kind(ErrorKind::Failed)
@@ -191,7 +191,7 @@ impl SharedArgs {
                 error
             }
         };
-        let ready = test
+        let ready = compat_plan
             .plan
             .check()
             .and_then(|()| self.check_addresses())
@@ -208,7 +208,7 @@ impl SharedArgs {
             }
         };
 
-        let (trace, vendor_lines) = compat::run(test, &interrupt, &mut say);
+        let (trace, vendor_lines) = compat::run(compat_plan, &interrupt, &mut say);
         let printed = match vendor_lines {
             _ if !self.prints_rows() => Ok(()),
             Some(lines) => lines.print(&trace),
@@ -218,7 +218,7 @@ impl SharedArgs {
             .and(printed)
             .map_err(with_original_status);
         if !self.summary && !self.export.paths.is_empty() {
-            trace.facts.warnings.iter().for_each(print_warning);
+            trace.info.warnings.iter().for_each(print_warning);
         }
         if let Err(error) = &outcome
             && !error.is_shown()
@@ -263,13 +263,13 @@ impl UcmatoseArgs {
         if !is_ib && !starts_with(&self.port_space, "tcp") {
             log("Warning: unknown port space format");
         }
-        let mut test = self.shared.test(
+        let mut compat_plan = self.shared.compat_plan(
             Tool::Ucmatose,
             self.port,
-            if is_ib { RDMA_PS_IB } else { RDMA_PS_TCP },
+            if is_ib { PortSpace::Ib } else { PortSpace::Tcp },
         );
-        test.plan.ack_timeout = self.ack_timeout;
-        test.migrate = self.migrate;
-        self.shared.run(&test)
+        compat_plan.plan.ack_timeout = self.ack_timeout;
+        compat_plan.migrate = self.migrate;
+        self.shared.run(&compat_plan)
     }
 }

@@ -6,7 +6,7 @@ use super::ucmatose::{SharedArgs, print_flag, starts_with};
 use crate::compat::Tool;
 use crate::error::Result;
 use crate::output::log;
-use crate::sys::{RDMA_PS_IPOIB, RDMA_PS_UDP};
+use crate::rdma::PortSpace;
 
 /// rdma-core's udaddy always uses this port.
 const PORT: u16 = 7174;
@@ -18,15 +18,15 @@ Examples:
   cqtrace udaddy -c 4 -C 100                          The server
   cqtrace udaddy -s node1 -c 4 -C 100 --csv t.csv     The client, saving its own end's messages";
 
-fn numbered_space(text: &str) -> Result<u32, String> {
+fn numbered_space(text: &str) -> Result<PortSpace, String> {
     let number = text
         .strip_prefix("0x")
         .map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16));
-    number.ok().filter(|space| [RDMA_PS_UDP, RDMA_PS_IPOIB].contains(space)).ok_or_else(|| {
-        format!(
-            "this is the port space, not the port: expected {RDMA_PS_UDP:#x} for UDP or {RDMA_PS_IPOIB:#x} for IPoIB"
-        )
-    })
+    let spaces = [PortSpace::Udp, PortSpace::Ipoib];
+    let [udp, ipoib] = spaces.map(|space| space as u32);
+    spaces.into_iter().find(|&space| number == Ok(space as u32)).ok_or_else(|| {
+format!("this is the port space, not the port: expected {udp:#x} for UDP or {ipoib:#x} for IPoIB")
+})
 }
 
 #[derive(Args, Debug)]
@@ -38,7 +38,7 @@ pub struct UdaddyArgs {
 
     /// The port space by number: 0x111 for UDP, 0x2 for IPoIB
     #[arg(short = 'p', value_name = "NUMBER", value_parser = numbered_space)]
-    numbered_space: Option<u32>,
+    numbered_space: Option<PortSpace>,
 
     #[command(flatten)]
     shared: SharedArgs,
@@ -51,11 +51,11 @@ impl UdaddyArgs {
             log("Warning: unknown port space format");
         }
         let space = if is_ipoib {
-            RDMA_PS_IPOIB
+            PortSpace::Ipoib
         } else {
-            self.numbered_space.unwrap_or(RDMA_PS_UDP)
+            self.numbered_space.unwrap_or(PortSpace::Udp)
         };
         self.shared
-            .run(&self.shared.test(Tool::Udaddy, PORT, space))
+            .run(&self.shared.compat_plan(Tool::Udaddy, PORT, space))
     }
 }

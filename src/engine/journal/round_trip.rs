@@ -8,8 +8,8 @@ use crate::plan::{Direction, Pattern, Plan, Side, Transport, WcField};
 use crate::rdma::{Completions, CqeExtras};
 use crate::sys;
 use crate::trace::{
-    Batch, PeerLink, RecordStore, Recording, RecordingManifest, Row, Rows, RunInfo, Status, Stored,
-    StreamCounts, StreamEntry, Trace,
+    Batch, PeerClockSource, RecordStore, Recording, RecordingManifest, Row, Rows, RunInfo, Status,
+    Stored, StreamCounts, StreamEntry, Trace,
 };
 
 const SECOND: u64 = 1_000_000_000;
@@ -82,7 +82,7 @@ impl Writing {
         }
     }
 
-    fn finish(self, side: Side, direction: Direction, tally: StreamCounts) -> Recording {
+    fn finish(self, side: Side, direction: Direction, counts: StreamCounts) -> Recording {
         let stored = self.store.close().collect(self.journal.into_writer());
         let manifest = RecordingManifest {
             side,
@@ -101,7 +101,7 @@ impl Writing {
             streams: vec![StreamEntry {
                 connection: 0,
                 direction,
-                tally,
+                counts,
                 words: stored.words(),
             }],
         };
@@ -122,7 +122,7 @@ fn completions(seqs: &[u64]) -> Completions {
             CqeExtras::default(),
         )
     };
-    Completions::made_up(&seqs.iter().map(completion).collect::<Vec<_>>())
+    Completions::from_cqes(&seqs.iter().map(completion).collect::<Vec<_>>())
 }
 
 /// Records a poll as the loop does, with consecutive messages together.
@@ -186,12 +186,12 @@ fn write_sends(
             break;
         }
     }
-    let tally = StreamCounts {
+    let counts = StreamCounts {
         messages: count,
         settled_below: count,
         ..StreamCounts::default()
     };
-    (writing.finish(Side::Client, Direction::Tx, tally), rows)
+    (writing.finish(Side::Client, Direction::Tx, counts), rows)
 }
 
 /// Writes the receiver's journal. On UD some messages are lost and some are reordered.
@@ -234,13 +234,13 @@ fn write_receives(
             rows[seq as usize].complete(poll, index, plan);
         }
     }
-    let tally = StreamCounts {
+    let counts = StreamCounts {
         messages: order.len() as u64,
         settled_below: sent.len() as u64,
         furthest_behind,
         ..StreamCounts::default()
     };
-    (writing.finish(Side::Server, Direction::Rx, tally), rows)
+    (writing.finish(Side::Server, Direction::Rx, counts), rows)
 }
 
 fn plans() -> impl Strategy<Value = Plan> {
@@ -297,7 +297,7 @@ proptest! {
         }
 
         let mut trace = Trace::new(RunInfo::new(plan.clone(), 0));
-        trace.join(client, Some((server, PeerLink::SameProcess)));
+        trace.join(client, Some((server, PeerClockSource::SameProcess)));
         let sampler = Sampler::new(&plan, 0);
         let expected: Vec<Expected> = sent
             .into_iter()
@@ -331,7 +331,7 @@ proptest! {
         server.journals[0].append_in_memory(words);
 
         let mut trace = Trace::new(RunInfo::new(plan, 0));
-        trace.join(client, Some((server, PeerLink::SameProcess)));
+        trace.join(client, Some((server, PeerClockSource::SameProcess)));
         match rows_of(&trace) {
             Ok(rows) => prop_assert!(rows.len() <= max_rows),
             Err(error) => prop_assert_eq!(error.message(), "the records are damaged"),
@@ -358,7 +358,7 @@ fn an_arrivals_bound_is_that_of_its_stamp_and_not_of_its_poll() {
             ..JournalLayout::default()
         },
     );
-    let found = Completions::made_up(&[(
+    let found = Completions::from_cqes(&[(
         sys::ibv_wc::default(),
         CqeExtras {
             ticks: 5 * SECOND,
@@ -406,7 +406,7 @@ fn an_arrivals_bound_is_that_of_its_stamp_and_not_of_its_poll() {
         client,
         Some((
             server,
-            PeerLink::Probes(&[0, 10].map(|second| exact(second, PeerTicks))),
+            PeerClockSource::Probes(&[0, 10].map(|second| exact(second, PeerTicks))),
         )),
     );
     let arrival = rows_of(&trace).unwrap().pop().unwrap();

@@ -128,7 +128,9 @@ impl RecvMode for Datagrams {
             return None;
         };
         let arrival = connection.window.mark_seen(number);
-        let RecvConnection { tally, missing, .. } = &mut state.connections[index];
+        let RecvConnection {
+            counts, missing, ..
+        } = &mut state.connections[index];
         match arrival {
             Arrival::InOrder => missing.count_arrival(0),
             Arrival::Late(behind) => missing.count_arrival(behind),
@@ -141,11 +143,11 @@ impl RecvMode for Datagrams {
             }
             Arrival::Late(behind) | Arrival::Repeat(behind) if number >= numbering.warmup => {
                 if arrival == Arrival::Late(behind) {
-                    tally.reordered += 1;
+                    counts.reordered += 1;
                 } else {
-                    tally.duplicates += 1;
+                    counts.duplicates += 1;
                 }
-                tally.furthest_behind = tally.furthest_behind.max(behind);
+                counts.furthest_behind = counts.furthest_behind.max(behind);
             }
             _ => {}
         }

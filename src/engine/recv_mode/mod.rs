@@ -31,7 +31,7 @@ impl RecvState<'_> {
     /// Fails the run, once the rest of this poll is recorded.
     #[cold]
     fn fail(&mut self, error: Error) {
-        Fault::from(error).offer_to(self.fault);
+        Fault::from(error).keep_if_more_certain(self.fault);
     }
 
     /// The id in a completion, if its connection exists.
@@ -39,7 +39,7 @@ impl RecvState<'_> {
     fn own_id(&mut self, completion: &Completion) -> Option<MessageId> {
         let id = MessageId::unpack(completion.id());
         if id.index >= self.connections.len() {
-            self.fail(super::fault::phantom());
+            self.fail(super::fault::unexpected_cqe());
             return None;
         }
         Some(id)

@@ -25,7 +25,7 @@ impl RecvMode for Ordered {
         }
         .pack();
         first.id().saturating_add(found.count() as u64) <= first_invalid_id
-            && found.check_for_one_run(Some(length))
+            && found.check_consecutive(Some(length))
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@
 //! never exceed it.
 
 use super::{RecvMode, RecvState, RecvValidator};
-use crate::engine::fault::phantom;
+use crate::engine::fault::unexpected_cqe;
 use crate::engine::message::MessageId;
 use crate::engine::receiver::RecvConnection;
 use crate::error::Result;
@@ -66,7 +66,7 @@ impl RecvMode for Pooled {
         state: &mut RecvState,
     ) -> Option<MessageId> {
         let Some(id) = self.next_on(completion) else {
-            state.fail(phantom());
+            state.fail(unexpected_cqe());
             return None;
         };
         self.arrived[id.index] += 1;

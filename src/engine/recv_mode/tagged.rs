@@ -127,7 +127,7 @@ impl RecvMode for Tagged {
         connection.free.push(slot.number);
         if !is_expected {
             connection.unexpected = connection.unexpected.wrapping_add(1);
-            state.connections[id.index].tally.unexpected +=
+            state.connections[id.index].counts.unexpected +=
                 u64::from(id.number >= self.validator.numbering.warmup);
         }
         match self.check(completion, extras, id, slot) {

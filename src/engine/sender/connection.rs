@@ -40,7 +40,7 @@ pub struct SendConnection {
     pub starved_since: Option<Ticks>,
     /// The number in the last `Position` notice.
     pub announced: u64,
-    pub tally: StreamCounts,
+    pub counts: StreamCounts,
     warmup: u64,
     signal_every: u64,
     is_recording: bool,
@@ -82,7 +82,7 @@ impl SendConnection {
             is_finished: false,
             starved_since: None,
             announced: 0,
-            tally: StreamCounts::default(),
+            counts: StreamCounts::default(),
             warmup: plan.warmup,
             signal_every: plan.signal_every.into(),
             is_recording: false,
@@ -152,7 +152,7 @@ impl SendConnection {
         let starts_recording = !self.is_recording && self.posted >= self.stage_end();
         if starts_recording {
             self.is_recording = true;
-            self.tally.first_posted = Some(now);
+            self.counts.first_posted = Some(now);
             self.pacer = self.unstarted_pacer.take();
             if let Some(pacer) = &mut self.pacer {
                 pacer.start_at(now);
@@ -255,14 +255,14 @@ impl SendConnection {
         self.posted > 0 && self.allowed == self.posted && now >= self.awaiting_since + timeout
     }
 
-    pub fn final_tally(&self) -> StreamCounts {
+    pub fn final_counts(&self) -> StreamCounts {
         let settled_below = self.completed.saturating_sub(self.warmup);
         let errors = self.posted.saturating_sub(self.warmup) - settled_below;
         // A timed run keeps its start time even if it posted nothing, since its window starts
         // there.
         let has_started = self.is_timed || self.posted > self.warmup;
         let first_posted = if has_started {
-            self.tally.first_posted
+            self.counts.first_posted
         } else {
             None
         };
@@ -276,7 +276,7 @@ impl SendConnection {
             settled_below,
             unsent,
             first_posted,
-            ..self.tally
+            ..self.counts
         }
     }
 }

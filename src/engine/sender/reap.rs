@@ -2,7 +2,7 @@
 
 use super::{FIRST_ANNOUNCEMENT, SendConnection, Sender};
 use crate::engine::Fault;
-use crate::engine::fault::phantom;
+use crate::engine::fault::unexpected_cqe;
 use crate::engine::loop_clock::LoopClock;
 use crate::engine::message::{CompletionSpans, MessageId};
 use crate::error::Result;
@@ -21,7 +21,7 @@ impl Sender {
         if self.warming_up > 0 {
             self.reap_warmup(cqes, fault)?;
         }
-        cqes.check_for_one_run(None);
+        cqes.check_consecutive(None);
         let poll = loop_clock.last_poll(cqes);
         for span in CompletionSpans::of(cqes) {
             let seq = span.first.number.wrapping_sub(warmup);
@@ -39,7 +39,7 @@ impl Sender {
                 ..span.first
             };
             let connection = self.complete(last, fault)?;
-            connection.tally.last_polled = Some(poll.at);
+            connection.counts.last_polled = Some(poll.at);
             connection
                 .journal
                 .completed(seq, poll, span.place, span.count);
@@ -76,7 +76,7 @@ impl Sender {
             let connection = self.numbering.connection(id.index);
             format!("announcing a write on connection {connection}")
         };
-        Fault::of_completion(completion, what).offer_to(fault);
+        Fault::of_completion(completion, what).keep_if_more_certain(fault);
     }
 
     /// The message's connection. Fails if the message is not outstanding.
@@ -88,7 +88,7 @@ impl Sender {
         self.connections
             .get_mut(id.index)
             .filter(is_outstanding)
-            .ok_or_else(phantom)
+            .ok_or_else(unexpected_cqe)
     }
 
     /// Marks message `id` as complete, along with the unsignalled messages before it.
@@ -106,7 +106,7 @@ impl Sender {
             && let Err(error) = (before..=id.number)
                 .try_for_each(|number| self.wr_builder.check_result(MessageId { number, ..id }))
         {
-            Fault::from(error).offer_to(fault);
+            Fault::from(error).keep_if_more_certain(fault);
         }
         Ok(&mut self.connections[id.index])
     }

@@ -30,8 +30,8 @@ fn ports(survey: &Survey) -> Table {
     {
         table.push([
             format!("{}:{}", device.name, port.port),
-            port.state.to_owned(),
-            port.link.to_owned(),
+            port.state.to_string(),
+            port.link.to_string(),
             port.bits_per_second.map_or_else(
                 || "-".to_owned(),
                 |bits| Unit::BitsPerSecond.format(bits as f64),

@@ -308,7 +308,7 @@ impl Control {
 
     /// Tells the other end of this end's failure. If that cannot be done now, it finds out when this end disconnects.
     pub fn report(&mut self, fault: &Fault) {
-        if fault.is_the_peers || self.is_broken() {
+        if fault.is_from_peer || self.is_broken() {
             return;
         }
         for (kind, body) in protocol::frames(&Message::Failed(fault.clone()), self.frame_sizes) {
@@ -334,7 +334,7 @@ impl Control {
     pub fn abort_setup(&mut self, fault: Fault) -> Error {
         let fault = self.root_cause(fault);
         self.report(&fault);
-        let is_settled = fault.is_the_peers && fault.certainty == Certainty::Cause;
+        let is_settled = fault.is_from_peer && fault.certainty == Certainty::Cause;
         if !is_settled {
             self.wait_for_peer_to_finish();
         }

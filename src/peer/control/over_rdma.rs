@@ -145,8 +145,8 @@ impl ControlTransport for RdmaTransport {
         let events = self.events.as_fd();
         let [first, second] = others.map(|other| other.unwrap_or(events));
         wait_for_input([events, self.completions.as_fd(), first, second], timeout)?;
-        while self.completions.next_fired()?.is_some() {
-            self.channel.cq().fired();
+        while self.completions.next_event()?.is_some() {
+            self.channel.cq().note_event();
         }
         Ok(())
     }

@@ -131,7 +131,9 @@ impl ControlState {
             Some(Frame::Echo(ticks)) => return Ok(Some(ClockFrame::Echo(PeerTicks(ticks)))),
             Some(Frame::Heartbeat(progress)) => self.watchdog.take_heartbeat(progress, now),
             Some(Frame::Spooled(bytes)) => self.peer_spooled_bytes = bytes,
-            Some(Frame::Message(Message::Failed(fault))) => fault.offer_to(&mut self.peer_fault),
+            Some(Frame::Message(Message::Failed(fault))) => {
+                fault.keep_if_more_certain(&mut self.peer_fault)
+            }
             Some(_) if self.inbox.len() >= MAX_UNREAD_FRAMES => {
                 return Err(protocol::malformed(
                     "it keeps sending without waiting for answers",
@@ -242,7 +244,7 @@ impl ControlState {
             }
         };
         Fault {
-            is_the_peers: true,
+            is_from_peer: true,
             ..fault.map(reword)
         }
     }

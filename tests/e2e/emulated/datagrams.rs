@@ -52,6 +52,11 @@ fn losing_every_credited_datagram_does_not_hang_the_sender() {
             trace.seqs("server", "rx", "lost"),
             [4, 5, 6, 7, 8, 9, 10, 11]
         );
+        let warnings = trace.json["warnings"].to_string();
+        assert!(
+            warnings.contains("all of the client's credits"),
+            "{warnings}"
+        );
     }
 }
 
@@ -120,4 +125,15 @@ fn a_lookup_whose_reply_is_lost_is_answered_again_with_the_same_queue_pair() {
         "-c 3 -C 10",
     );
     trace.assert_complete(Trace::BOTH_WAYS, 3, 10);
+}
+
+#[test]
+fn the_wait_for_a_burst_of_loss_is_not_taken_for_a_dead_path() {
+    let lost: Vec<String> = (100..116).map(|number| number.to_string()).collect();
+    let trace = run_with(
+        &format!("drop={}", lost.join("+")),
+        "",
+        "--pattern stream -C 200 --rx-depth 2 --timeout 1s --wait event",
+    );
+    assert!(trace.seqs("server", "rx", "lost").into_iter().eq(99..115));
 }

@@ -59,9 +59,14 @@ fn a_sweep_and_a_mesh_leave_their_reports() {
         });
         let (process, terminal) = start_on_a_terminal(&world, &format!("{command} {flags}"));
         drop(terminal);
-        for process in [process].into_iter().chain(partner) {
-            process.signal(Signal::SIGHUP);
-            process.finish().exits(130);
+        process.signal(Signal::SIGHUP);
+        process.finish().exits(130);
+        // The other rank got no signal. It ends because its only partner has gone.
+        if let Some(partner) = partner {
+            partner
+                .finish()
+                .exits(1)
+                .prints(&["rank 0", "was interrupted"]);
         }
         assert_eq!(
             world.sheet("d/summary.csv")[0]["status"],

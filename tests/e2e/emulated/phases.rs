@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use crate::everywhere::signals::{reaction, timeout};
 use crate::support::{
-    Bed, Command, Process, Server, Trace, World, eventually, in_each_case, modes,
+    Command, Process, Server, TestBed, Trace, World, eventually, in_each_case, modes,
 };
 
 /// The size of clock probes, their echoes and heartbeats: the message channel's header, the frame's
@@ -101,10 +101,10 @@ fn survivors_error(world: &World, mode: &str, victim: End, fault: &str) -> Optio
 
 /// Runs once for each fault, and returns the phases that the surviving end named in its errors.
 fn inject_each_fault(victim: End, faults: Vec<String>) -> BTreeSet<String> {
-    let modes = modes(Bed::Emulator);
+    let modes = modes(TestBed::Emulator);
     let phases = Mutex::new(BTreeSet::new());
     let cases: Vec<_> = faults.iter().zip(modes.iter().cycle()).collect();
-    in_each_case(Bed::Emulator, &cases, |(fault, mode)| {
+    in_each_case(TestBed::Emulator, &cases, |(fault, mode)| {
         let error = survivors_error(&World::emulated(), mode, victim, fault);
         if let Some(error) = error {
             let phase = error.split(':').next().unwrap();

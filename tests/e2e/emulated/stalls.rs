@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::support::{Bed, Command, Finished, Server, World, in_each_case, number, stretched};
+use crate::support::{Command, Finished, Server, TestBed, World, in_each_case, number, stretched};
 
 /// Runs `command` for a second, with the server frozen from early in the run until the client has given up catching up.
 fn with_the_server_frozen_to_the_end(
@@ -51,7 +51,7 @@ fn a_timed_runs_window_covers_a_stall_at_its_end() {
         "--pattern exchange",
         "--pattern pingpong",
     ];
-    in_each_case(Bed::Emulator, &cases, |flags| {
+    in_each_case(TestBed::Emulator, &cases, |flags| {
         let world = World::emulated();
         with_the_server_frozen_to_the_end(&mut world.serve(""), |server| {
             world.client(server, &timed(flags))
@@ -96,7 +96,7 @@ fn a_timed_runs_window_covers_a_stall_at_its_end() {
 #[test]
 fn what_a_paced_run_never_sent_is_counted_and_meets_no_threshold_that_it_could_change() {
     in_each_case(
-        Bed::Emulator,
+        TestBed::Emulator,
         &["stream", "exchange", "pingpong"],
         |pattern| {
             let world = World::emulated();

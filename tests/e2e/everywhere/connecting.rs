@@ -11,7 +11,7 @@ use cqtrace::internals::{
 use nix::sys::signal::Signal;
 
 use super::signals::{reaction, timeout};
-use crate::support::{Bed, Server, Trace, World, eventually, has_tool, seconds};
+use crate::support::{Server, TestBed, Trace, World, eventually, has_tool, seconds};
 
 #[test]
 fn the_client_may_start_first_and_once_ends_the_server() {
@@ -22,7 +22,7 @@ fn the_client_may_start_first_and_once_ends_the_server() {
             world.bed.ipv6()
         ))
         .spawn();
-    let head_start_ms = if world.bed == Bed::Emulator {
+    let head_start_ms = if world.bed == TestBed::Emulator {
         300
     } else {
         1300
@@ -38,9 +38,9 @@ fn the_client_may_start_first_and_once_ends_the_server() {
 fn a_device_can_be_chosen_by_name_at_both_ends() {
     let world = World::new();
     let name = match world.bed {
-        Bed::Emulator => "emulated_mlx5",
-        Bed::Rxe => "rxe0",
-        Bed::Siw => "siw0",
+        TestBed::Emulator => "emulated_mlx5",
+        TestBed::Rxe => "rxe0",
+        TestBed::Siw => "siw0",
     };
     let server = world.serve(&format!("-d {name}"));
     assert_eq!(
@@ -110,7 +110,7 @@ fn a_server_frozen_among_the_connections_is_given_up_on() {
             &format!("-c 200 -C 1 --timeout {}s", timeout().as_secs()),
         )
         .spawn();
-    if world.bed == Bed::Emulator {
+    if world.bed == TestBed::Emulator {
         server.process.wait_for(" struck ");
     } else {
         let maps = format!("/proc/{}/maps", server.process.id());
@@ -130,7 +130,7 @@ fn a_server_frozen_among_the_connections_is_given_up_on() {
         "{:?}",
         finished.waited
     );
-    if world.bed != Bed::Emulator {
+    if world.bed != TestBed::Emulator {
         server.process.signal(Signal::SIGCONT);
         world
             .run(&server, "-C 1")

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Bed, World};
+use crate::support::{TestBed, World};
 
 #[test]
 fn the_beds_device_is_described_as_it_is() {
@@ -11,7 +11,7 @@ fn the_beds_device_is_described_as_it_is() {
     let survey: Value =
         serde_json::from_slice(&std::fs::read(world.path("d.json")).unwrap()).unwrap();
     let (name, link, offered): (_, _, &[&str]) = match world.bed {
-        Bed::Emulator => (
+        TestBed::Emulator => (
             "emulated_mlx5",
             "InfiniBand",
             &[
@@ -25,12 +25,12 @@ fn the_beds_device_is_described_as_it_is() {
                 "immediates",
             ],
         ),
-        Bed::Rxe => (
+        TestBed::Rxe => (
             "rxe0",
             "RoCE",
             &["extended_cq", "ud", "srq", "atomics", "immediates"],
         ),
-        Bed::Siw => ("siw0", "iWARP", &["srq"]),
+        TestBed::Siw => ("siw0", "iWARP", &["srq"]),
     };
     let device = &survey["devices"][0];
     let port = &survey["devices"][0]["ports"][0];
@@ -66,7 +66,7 @@ fn the_beds_device_is_described_as_it_is() {
     assert_eq!(device["features"]["completion_fields"]["byte-len"], true);
     assert_eq!(
         device["features"]["completion_fields"]["timestamp"],
-        world.bed == Bed::Emulator
+        world.bed == TestBed::Emulator
     );
     shown.prints(&[
         &format!("{name}:1 active {link}"),

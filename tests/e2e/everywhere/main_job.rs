@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use crate::support::{Bed, Row, Trace, World, eventually};
+use crate::support::{Row, TestBed, Trace, World, eventually};
 
 #[track_caller]
 fn assert_close(found: &Value, expected: f64, tolerance: f64, what: &str) {
@@ -224,10 +224,10 @@ fn four_connections_give_16000_rows_from_which_the_json_follows() {
     assert!(trace.rows.iter().all(|row| row.int("bytes") == 256));
     assert!(trace.has_warning("software-device"));
     for side in ["client", "server"] {
-        assert_eq!(trace.json[side]["extended_cq"], world.bed != Bed::Siw);
+        assert_eq!(trace.json[side]["extended_cq"], world.bed != TestBed::Siw);
         assert_eq!(
             trace.json[side]["timestamp_source"],
-            if world.bed == Bed::Emulator {
+            if world.bed == TestBed::Emulator {
                 "nic"
             } else {
                 "host"
@@ -312,7 +312,7 @@ fn many_connections_and_many_messages_complete() {
             "{later:?} had no credit until {earlier:?}"
         );
     }
-    if world.bed == Bed::Rxe {
+    if world.bed == TestBed::Rxe {
         assert!(
             !trace.json["server"]["counters"]
                 .as_object()
@@ -337,7 +337,7 @@ fn twenty_runs_leave_the_server_as_it_was() {
             (server.process.stderr().matches(": complete").count() == runs.end).then_some(())
         });
         assert!(!server.process.has_ended());
-        let resources = (world.bed != Bed::Emulator)
+        let resources = (world.bed != TestBed::Emulator)
             .then(|| world.command("rdma resource show").run().succeeds().stdout);
         (server.process.settled_usage(), resources)
     };

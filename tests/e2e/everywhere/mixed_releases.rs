@@ -1,7 +1,7 @@
 //! Release 0.1.0's client against this server, and the reverse.
 
 use super::main_job::assert_rows_agree;
-use crate::support::{Bed, CQTRACE, Server, Trace, World, released_program};
+use crate::support::{CQTRACE, Server, TestBed, Trace, World, released_program};
 
 #[test]
 fn either_releases_client_runs_against_the_others_server() {
@@ -18,14 +18,14 @@ fn either_releases_client_runs_against_the_others_server() {
             1,
         ),
     ];
-    if world.bed != Bed::Siw {
+    if world.bed != TestBed::Siw {
         cases.push((
             "--transport ud --rx-depth 4 --wait event",
             Trace::BOTH_WAYS,
             1,
         ));
     }
-    if world.bed == Bed::Emulator {
+    if world.bed == TestBed::Emulator {
         cases.push((
             "--transport xrc --pattern stream --wc-fields --signal-every 4",
             Trace::ONE_WAY,
@@ -34,8 +34,8 @@ fn either_releases_client_runs_against_the_others_server() {
         cases.push(("--op tagged --verify", Trace::BOTH_WAYS, 1));
     }
     for (client, server, versions) in [
-        (CQTRACE, &*released, ["0.2.0", "0.1.0"]),
-        (&released, CQTRACE, ["0.1.0", "0.2.0"]),
+        (CQTRACE, &*released, [env!("CARGO_PKG_VERSION"), "0.1.0"]),
+        (&released, CQTRACE, ["0.1.0", env!("CARGO_PKG_VERSION")]),
     ] {
         let server = Server::start(world.command(&format!("{server} serve -p 0")));
         let run = |flags: &str| {

@@ -1,6 +1,6 @@
 //! Every transport, operation, pattern and wait mode, with payloads checked.
 
-use crate::support::{Bed, World};
+use crate::support::{TestBed, World};
 
 const OPS: [&str; 8] = [
     "send",
@@ -18,17 +18,17 @@ fn is_one_sided(op: &str) -> bool {
 }
 
 /// The exit status and part of the reason, for a case that is refused. `docs/testing.md` has this as a table.
-fn refusal(bed: Bed, transport: &str, op: &str, pattern: &str) -> Option<(i32, &'static str)> {
+fn refusal(bed: TestBed, transport: &str, op: &str, pattern: &str) -> Option<(i32, &'static str)> {
     match (bed, transport, op) {
         (_, "ud", _) if !op.starts_with("send") => Some((2, "UD carries only sends")),
         (_, "xrc", "tagged") => Some((2, "tag matching works only on RC")),
         _ if pattern == "pingpong" && is_one_sided(op) => Some((2, "cannot ping-pong")),
-        (Bed::Emulator, ..) => None,
+        (TestBed::Emulator, ..) => None,
         (_, "xrc", _) => Some((1, "has no XRC transport")),
         (_, _, "tagged") => Some((1, "has no tag matching")),
-        (Bed::Siw, "ud", _) => Some((1, "has no UD transport")),
-        (Bed::Siw, _, "send-imm" | "write-imm") => Some((1, "has no immediate data")),
-        (Bed::Siw, _, "fetch-add" | "cmp-swap") => Some((1, "has no atomic operations")),
+        (TestBed::Siw, "ud", _) => Some((1, "has no UD transport")),
+        (TestBed::Siw, _, "send-imm" | "write-imm") => Some((1, "has no immediate data")),
+        (TestBed::Siw, _, "fetch-add" | "cmp-swap") => Some((1, "has no atomic operations")),
         _ => None,
     }
 }

@@ -3,7 +3,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Bed, Finished, Process, World, has_tool, seconds};
+use crate::support::{Finished, Process, TestBed, World, has_tool, seconds};
 
 const CLIENT: &[(&str, &str)] = &[("client", "tx"), ("client", "rx")];
 const SERVER: &[(&str, &str)] = &[("server", "tx"), ("server", "rx")];
@@ -16,7 +16,7 @@ fn world_with(tool: &str) -> Option<World> {
 /// Starts a server that sends data. That is the original, except on Soft-iWARP, where the
 /// original's first message can overtake its accept.
 fn data_server(world: &World, flags: &str) -> Process {
-    let program = if world.bed == Bed::Siw {
+    let program = if world.bed == TestBed::Siw {
         "cqtrace ucmatose"
     } else {
         "ucmatose"
@@ -26,7 +26,7 @@ fn data_server(world: &World, flags: &str) -> Process {
 
 /// The tools that this bed can run.
 fn tools() -> &'static [&'static str] {
-    if Bed::current() == Bed::Siw {
+    if TestBed::current() == TestBed::Siw {
         &["ucmatose"]
     } else {
         &["ucmatose", "udaddy"]
@@ -89,7 +89,7 @@ fn either_end_can_be_swapped_and_prints_what_the_original_does() {
                 .succeeds();
             let our_server = server.finish().succeeds();
             world.trace().assert_complete(SERVER, connections, count);
-            if world.bed == Bed::Siw && count > 0 {
+            if world.bed == TestBed::Siw && count > 0 {
                 continue;
             }
 
@@ -141,7 +141,7 @@ fn sizes_that_differ_fail_where_the_originals_pass() {
             (60, "has 60 bytes, not 100"),
             (200, "has 200 bytes, not 100"),
         ] {
-            let too_long = if world.bed == Bed::Rxe {
+            let too_long = if world.bed == TestBed::Rxe {
                 "longer than its buffer"
             } else {
                 "failed with LOC_LEN_ERR"
@@ -180,7 +180,7 @@ fn a_server_whose_messages_are_too_long_for_the_client_fails() {
     // iWARP has no acknowledgement to carry the reason back.
     assert_fails(
         server.finish(),
-        if world.bed == Bed::Siw {
+        if world.bed == TestBed::Siw {
             &["error: while"]
         } else {
             &["the send on connection 0", "REM_"]
@@ -255,7 +255,7 @@ fn connection_counts_that_differ_are_named() {
 #[test]
 fn an_interrupted_end_exports_what_it_measured() {
     let world = World::new();
-    let (end, side, sent) = if world.bed == Bed::Siw {
+    let (end, side, sent) = if world.bed == TestBed::Siw {
         (our_server(&world, "ucmatose", ""), "server", 0)
     } else {
         // The server's timeout shows that the client has sent its messages. On UD the client is not
@@ -314,7 +314,7 @@ fn a_client_waits_for_its_server_until_the_deadline() {
             &["nobody is listening"],
         );
     }
-    if world.bed == Bed::Siw {
+    if world.bed == TestBed::Siw {
         assert_fails(our_client(&world, "udaddy", ""), &["has no UD transport"]);
     }
 }

@@ -1,7 +1,7 @@
 //! The flags that shape a workload.
 
 use super::main_job::assert_rows_agree;
-use crate::support::{Bed, Trace, World};
+use crate::support::{TestBed, Trace, World};
 
 #[test]
 fn empty_messages_and_no_messages_work() {
@@ -58,7 +58,7 @@ fn queue_and_polling_settings_keep_every_message() {
             settings.contains("read ")
         );
     }
-    if world.bed == Bed::Siw {
+    if world.bed == TestBed::Siw {
         world
             .client(&server, "--ack-timeout 16")
             .run()
@@ -168,7 +168,7 @@ fn nic_timestamps_are_given_or_refused() {
         let finished = world
             .client(&server, &format!("-C 20 --timestamps {source}"))
             .run();
-        if world.bed == Bed::Emulator {
+        if world.bed == TestBed::Emulator {
             finished.succeeds();
             assert_eq!(world.trace().json["client"]["timestamp_source"], source);
         } else {
@@ -246,7 +246,7 @@ fn paced_messages_are_due_on_absolute_deadlines_and_never_early() {
 #[test]
 fn completion_fields_are_filled_where_they_are_offered() {
     let world = World::new();
-    let op = if world.bed == Bed::Siw {
+    let op = if world.bed == TestBed::Siw {
         "send"
     } else {
         "send-imm"
@@ -265,7 +265,7 @@ fn completion_fields_are_filled_where_they_are_offered() {
             );
             assert_eq!(
                 row.get("wc_cvlan").is_some(),
-                direction == "rx" && world.bed == Bed::Emulator
+                direction == "rx" && world.bed == TestBed::Emulator
             );
             assert!(
                 row.int("wc_qp_num") > 0
@@ -280,7 +280,7 @@ fn completion_fields_are_filled_where_they_are_offered() {
 fn a_datagram_may_fill_the_mtu_and_no_more() {
     let world = World::new();
     let server = world.serve("");
-    if world.bed == Bed::Siw {
+    if world.bed == TestBed::Siw {
         world
             .client(&server, "--transport ud -S 4096")
             .run()

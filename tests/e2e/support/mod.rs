@@ -17,13 +17,13 @@ pub use self::valgrind::{is_under_valgrind, seconds, stretched};
 pub const CQTRACE: &str = env!("CARGO_BIN_EXE_cqtrace");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Bed {
+pub enum TestBed {
     Emulator,
     Rxe,
     Siw,
 }
 
-impl Bed {
+impl TestBed {
     pub fn current() -> Self {
         match std::env::var("CQTRACE_BED").as_deref() {
             Ok("emulator") | Err(_) => Self::Emulator,
@@ -65,11 +65,13 @@ fn poll_until_deadline<T>(mut found: impl FnMut() -> Option<T>) -> Option<T> {
         if value.is_some() || Instant::now() > deadline {
             return value;
         }
-        std::thread::sleep(Duration::from_millis(if Bed::current() == Bed::Emulator {
-            2
-        } else {
-            20
-        }));
+        std::thread::sleep(Duration::from_millis(
+            if TestBed::current() == TestBed::Emulator {
+                2
+            } else {
+                20
+            },
+        ));
     }
 }
 
@@ -115,11 +117,11 @@ pub fn has_tool(program: &str) -> bool {
 }
 
 /// The flags for each transport and wait mode that a test environment supports.
-pub fn modes(bed: Bed) -> Vec<String> {
+pub fn modes(bed: TestBed) -> Vec<String> {
     let transports: &[&str] = match bed {
-        Bed::Siw => &["rc"],
-        Bed::Rxe => &["rc", "ud"],
-        Bed::Emulator => &["rc", "ud", "xrc"],
+        TestBed::Siw => &["rc"],
+        TestBed::Rxe => &["rc", "ud"],
+        TestBed::Emulator => &["rc", "ud", "xrc"],
     };
     let waits =
         |transport| ["poll", "event"].map(|wait| format!("--transport {transport} --wait {wait}"));
@@ -127,10 +129,10 @@ pub fn modes(bed: Bed) -> Vec<String> {
 }
 
 /// Runs `test` for each case. On the emulator they all run at once, because they mostly wait.
-pub fn in_each_case<T: Sync>(bed: Bed, cases: &[T], test: impl Fn(&T) + Sync) {
+pub fn in_each_case<T: Sync>(bed: TestBed, cases: &[T], test: impl Fn(&T) + Sync) {
     let threads = match bed {
-        Bed::Emulator if is_under_valgrind() => 2,
-        Bed::Emulator => cases.len(),
+        TestBed::Emulator if is_under_valgrind() => 2,
+        TestBed::Emulator => cases.len(),
         _ => 1,
     };
     let next = AtomicUsize::new(0);
@@ -153,21 +155,21 @@ pub fn in_every_mode(new_world: fn() -> World, test: impl Fn(&World, &str) + Syn
 
 /// A folder in which programs run, and on the emulator a fabric of their own.
 pub struct World {
-    pub bed: Bed,
+    pub bed: TestBed,
     folder: tempfile::TempDir,
 }
 
 impl World {
     pub fn new() -> Self {
         Self {
-            bed: Bed::current(),
+            bed: TestBed::current(),
             folder: tempfile::tempdir().unwrap(),
         }
     }
 
     pub fn emulated() -> Self {
         Self {
-            bed: Bed::Emulator,
+            bed: TestBed::Emulator,
             ..Self::new()
         }
     }
@@ -187,7 +189,7 @@ impl World {
             .env("TMPDIR", self.folder.path())
             .env("CQTRACE", &program);
         match self.bed {
-            Bed::Emulator => command
+            TestBed::Emulator => command
                 .env("LD_PRELOAD", emulator_library())
                 .nic("FABRIC", self.folder.path().file_name().unwrap()),
             _ => command,

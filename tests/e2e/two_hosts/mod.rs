@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use crate::everywhere::main_job::assert_rows_agree;
 use crate::everywhere::serving::LONG_RUN;
 use crate::everywhere::signals::{reaction, timeout};
-use crate::support::{Bed, CQTRACE, Command, Row, Trace, World, eventually};
+use crate::support::{CQTRACE, Command, Row, TestBed, Trace, World, eventually};
 
 const HOUR_NS: i64 = 3_600_000_000_000;
 
@@ -187,7 +187,7 @@ fn hosts_that_are_not_in_step_contradict_clocks_synced() {
 fn loss_is_reported_as_lost_datagrams_or_as_counters() {
     let world = World::new();
     let server = RemoteServer::serve(7505, "");
-    if world.bed == Bed::Siw {
+    if world.bed == TestBed::Siw {
         server
             .client(&world, "--transport ud")
             .run()
@@ -237,7 +237,7 @@ fn a_slow_path_that_keeps_moving_never_times_out() {
 #[ignore = "needs two lab hosts"]
 fn a_cut_cable_fails_both_ends_in_time_and_the_server_goes_on() {
     let world = World::new();
-    let transports: &[&str] = if world.bed == Bed::Rxe {
+    let transports: &[&str] = if world.bed == TestBed::Rxe {
         &["rc", "ud"]
     } else {
         &["rc"]
@@ -337,7 +337,7 @@ fn a_run_whose_data_connections_alone_are_cut_ends_at_its_timeout() {
         (3, "--pattern stream --rate 100"),
         (3, "--pattern pingpong"),
     ];
-    if world.bed == Bed::Rxe {
+    if world.bed == TestBed::Rxe {
         cases.extend([
             (3, "--pattern exchange"),
             (3, "--pattern stream --transport ud"),
@@ -346,7 +346,7 @@ fn a_run_whose_data_connections_alone_are_cut_ends_at_its_timeout() {
     }
     // Soft-iWARP does not apply the ToS, so its data packets are matched by MPA's length field,
     // which is the payload plus an 18-byte header.
-    let data = if world.bed == Bed::Rxe {
+    let data = if world.bed == TestBed::Rxe {
         "ip tos 0x20 0xfc"
     } else {
         "u16 530 0xffff at 52"
@@ -383,7 +383,7 @@ fn a_run_whose_data_connections_alone_are_cut_ends_at_its_timeout() {
 #[ignore = "needs two lab hosts"]
 fn datagrams_that_are_slower_than_their_credits_are_not_lost_while_the_receiver_is_frozen() {
     let world = World::new();
-    if world.bed == Bed::Siw {
+    if world.bed == TestBed::Siw {
         return;
     }
     let stop_and_go = "while sleep 0.1; do kill -STOP $!; sleep 0.1; kill -CONT $!; done";

@@ -1,7 +1,7 @@
 //! Ports with different MTUs, and a path that drops large packets.
 
 use super::{Netem, RemoteServer, ip_length_has_bit, start_on_first_host};
-use crate::support::{Bed, Trace, World, eventually};
+use crate::support::{TestBed, Trace, World, eventually};
 
 /// Sets one host's interface MTU to 1500 until dropped, which makes its RoCE MTU 1024.
 struct SmallMtu<'a> {
@@ -50,7 +50,7 @@ fn differing_mtus_run_what_fits_and_are_named_for_the_rest() {
         let _small = SmallMtu::new(&world, is_on_server);
         let trace = server.run(&world, "");
         trace.assert_complete(Trace::BOTH_WAYS, 1, 1000);
-        assert_eq!(trace.has_warning("mtu-mismatch"), world.bed == Bed::Rxe);
+        assert_eq!(trace.has_warning("mtu-mismatch"), world.bed == TestBed::Rxe);
 
         let (client_mtu, server_mtu, smaller) = if is_on_server {
             (4096, 1024, "server")
@@ -62,12 +62,12 @@ fn differing_mtus_run_what_fits_and_are_named_for_the_rest() {
         let remedy = format!("`ip link set DEV mtu 4200` on the {smaller}");
         let large = server.client(&world, "-S 64k -C 5").run();
         // iWARP is not affected, because TCP negotiates the smaller segment size.
-        if is_on_server && world.bed == Bed::Rxe {
+        if is_on_server && world.bed == TestBed::Rxe {
             large.exits(1).says(&[&both_mtus, &remedy, "--size 1024"]);
         } else {
             large.succeeds();
         }
-        if world.bed == Bed::Rxe {
+        if world.bed == TestBed::Rxe {
             server
                 .client(&world, "--transport ud -S 2k")
                 .run()
@@ -93,7 +93,7 @@ fn a_path_that_drops_large_packets_is_named_and_loses_no_records() {
         "a switch's MTU is the usual cause",
     ];
     let mut cases = vec!["-S 64k", "-S 64k --op write --pattern stream"];
-    if world.bed == Bed::Rxe {
+    if world.bed == TestBed::Rxe {
         // The first ends in RETRY_EXC_ERR, before the timeout.
         cases.extend(["-S 4k --ack-timeout 12", "-S 4k --transport ud -C 100k"]);
     }
