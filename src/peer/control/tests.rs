@@ -16,12 +16,12 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const STEP_MS: u64 = 100;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Activity {
+enum Behaviour {
     Working,
     Idle,
     Frozen,
 }
-use Activity::{Frozen, Idle, Working};
+use Behaviour::{Frozen, Idle, Working};
 
 struct TwoEnds {
     client: ControlState,
@@ -51,16 +51,16 @@ impl TwoEnds {
     }
 
     /// Runs both ends for this many seconds, or until one gives up.
-    fn run(&mut self, seconds: u64, client: Activity, server: Activity) -> Option<Ending> {
+    fn run(&mut self, seconds: u64, client: Behaviour, server: Behaviour) -> Option<Ending> {
         for _ in 0..seconds * 1000 / STEP_MS {
             self.now += Duration::from_millis(STEP_MS);
             let now = self.now;
-            for (side, activity) in [(Side::Client, client), (Side::Server, server)] {
+            for (side, behaviour) in [(Side::Client, client), (Side::Server, server)] {
                 let (own, other) = match side {
                     Side::Client => (&mut self.client, &mut self.server),
                     Side::Server => (&mut self.server, &mut self.client),
                 };
-                match activity {
+                match behaviour {
                     Frozen => continue,
                     Working => own.watchdog.note_progress(now),
                     Idle => {}
