@@ -45,8 +45,6 @@ impl ControlConnector<'_> {
     }
 
     fn attempt(&self, route: Route, deadline: Instant) -> Result<RouteOutcome<RdmaControl>> {
-        // The last try may start just before the deadline, and still needs time for its answer.
-        let deadline = deadline.max(Instant::now() + Duration::from_secs(1));
         let channel = EventChannel::new()?;
         let mut dialer = Dialer::new(&channel, self.timeout.min(Duration::from_secs(4)));
         let is_resolved = Cell::new(false);
@@ -101,10 +99,12 @@ impl ControlConnector<'_> {
         channel: &Arc<EventChannel>,
         deadline: Instant,
     ) -> Result<Option<CmEvent>> {
+        // Each step gets time for its answer, even if the try began just before the deadline or creating the QP was slow.
+        let deadline = deadline.max(Instant::now() + Duration::from_secs(1));
         loop {
             self.interrupt.check()?;
-            let event = channel.next_event()?;
             let left = deadline.saturating_duration_since(Instant::now());
+            let event = channel.next_event()?;
             if event.is_some() || left.is_zero() {
                 return Ok(event);
             }

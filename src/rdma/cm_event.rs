@@ -1,5 +1,6 @@
 //! A copy of an rdma_cm event, which outlives its acknowledgement.
 
+use std::fs::File;
 use std::sync::Arc;
 
 use super::{CmId, EventChannel, IdKey};
@@ -51,6 +52,20 @@ pub struct CmEvent {
     pub private_data: Vec<u8>,
 }
 
+/// librdmacm opens the device when it reads that an address is resolved. If that fails it sets the status to -1, which reads as
+/// EPERM, and the real reason is lost. The usual one is the open-file limit, so that is checked here.
+fn status_of(event: &sys::rdma_cm_event) -> i32 {
+    if event.event != sys::RDMA_CM_EVENT_ADDR_ERROR || event.status != -1 {
+        return event.status;
+    }
+    // A device takes two descriptors, and reading its files in sysfs a third.
+    let spare: std::io::Result<Vec<File>> = (0..3).map(|_| File::open("/dev/null")).collect();
+    match spare {
+        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => -libc::EMFILE,
+        _ => event.status,
+    }
+}
+
 impl CmEvent {
     /// # Safety
     /// `event` came from `channel`, is not yet acknowledged, and is copied only once.
@@ -98,7 +113,7 @@ impl CmEvent {
             Self {
                 id,
                 kind,
-                status: event.status,
+                status: status_of(event),
                 private_data,
             }
         }

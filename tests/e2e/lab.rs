@@ -117,10 +117,13 @@ fn low_limits_are_named_with_the_host_that_has_them() {
         "limit is 64 KiB",
         remedy,
     ]);
-    limited("--nofile=10", &run)
-        .run()
-        .exits(1)
-        .says(&["open-file limit is 10", "ulimit -n"]);
+    // Each limit is reached in a different call.
+    for files in 9..=12 {
+        limited(&format!("--nofile={files}"), &run)
+            .run()
+            .exits(1)
+            .says(&[&format!("open-file limit is {files}"), "ulimit -n"]);
+    }
 
     for (limit, plan, parts) in [
         (
