@@ -1,8 +1,8 @@
 //! A copy of an rdma_cm event, which outlives its acknowledgement.
 
-use std::fs::File;
 use std::sync::Arc;
 
+use super::failure::is_near_open_file_limit;
 use super::{CmId, EventChannel, IdKey};
 use crate::sys;
 
@@ -55,14 +55,13 @@ pub struct CmEvent {
 /// librdmacm opens the device when it reads that an address is resolved. If that fails it sets the status to -1, which reads as
 /// EPERM, and the real reason is lost. The usual one is the open-file limit, so that is checked here.
 fn status_of(event: &sys::rdma_cm_event) -> i32 {
-    if event.event != sys::RDMA_CM_EVENT_ADDR_ERROR || event.status != -1 {
-        return event.status;
-    }
-    // A device takes two descriptors, and reading its files in sysfs a third.
-    let spare: std::io::Result<Vec<File>> = (0..3).map(|_| File::open("/dev/null")).collect();
-    match spare {
-        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => -libc::EMFILE,
-        _ => event.status,
+    if event.event == sys::RDMA_CM_EVENT_ADDR_ERROR
+        && event.status == -1
+        && is_near_open_file_limit()
+    {
+        -libc::EMFILE
+    } else {
+        event.status
     }
 }
 

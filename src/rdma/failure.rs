@@ -22,7 +22,20 @@ pub fn locked_memory_limit() -> Option<u64> {
     (limit != RLIM_INFINITY && capabilities.unwrap_or(0) & CAP_IPC_LOCK == 0).then_some(limit)
 }
 
+/// Whether too few descriptors are left to open a device. It takes two, and reading its files in sysfs takes a third.
+pub(super) fn is_near_open_file_limit() -> bool {
+    let spare: io::Result<Vec<_>> = (0..3).map(|_| std::fs::File::open("/dev/null")).collect();
+    spare.is_err_and(|error| error.raw_os_error() == Some(libc::EMFILE))
+}
+
 pub(super) fn no_device() -> Error {
+    // libibverbs lists no devices if it cannot open the files that name their providers.
+    if is_near_open_file_limit() {
+        return os_failure(
+            "look for RDMA devices",
+            &io::Error::from_raw_os_error(libc::EMFILE),
+        );
+    }
     Error::failed("there is no RDMA device").help(
         "load your NIC's driver and install ibverbs-providers, or add Soft-RoCE: \
          `sudo modprobe rdma_rxe && sudo rdma link add rxe0 type rxe netdev eth0`",
