@@ -2,7 +2,12 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Some(trace) = cqtrace::internals::join_untrusted(bytes) {
+    let Some(trace) = cqtrace::internals::join_untrusted(bytes) else {
+        return;
+    };
+    // If the server's records were refused, only the client's are left. Here those are a copy of
+    // the input, but in a real run they are trusted, and each gap in them becomes a row.
+    if trace.error.is_none() {
         let _ = cqtrace::internals::summarise(&trace.info, &trace)
             .map(|summary| cqtrace::internals::summary_text(&summary));
     }
