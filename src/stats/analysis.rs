@@ -306,11 +306,7 @@ impl<'a> Analysis<'a> {
             Some(unsent) => unsent > 0,
             // Release 0.1.0 gave only a warning, which does not say which end fell behind.
             None => self.info.is_some_and(|info| {
-                !info.plan.is_paced(side.other())
-                    && info
-                        .warnings
-                        .iter()
-                        .any(|warning| warning.is(WarningCode::ScheduleCutShort))
+                !info.plan.is_paced(side.other()) && info.has_warning(WarningCode::ScheduleCutShort)
             }),
         };
         let rows_lack_the_pace = |plan: &&Plan| plan.timestamps == Timestamps::Off || is_cut_short;

@@ -93,10 +93,7 @@ impl Summary {
                 .map(|from| from.saturating_add(duration_ns));
         }
         let connections = f64::from(info.plan.connections);
-        let is_cut_short = info
-            .warnings
-            .iter()
-            .any(|warning| warning.is(WarningCode::ScheduleCutShort));
+        let is_cut_short = info.has_warning(WarningCode::ScheduleCutShort);
         for stream in &mut self.streams {
             let saved_window_ns = stream.figures.window_ns;
             let of_connections = stream

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Warning;
+use super::WarningCode;
 use crate::choice::choice;
 use crate::error::{Error, ErrorKind};
 use crate::plan::{Direction, LinkLayer, Plan, Side, Timestamps};
@@ -37,6 +38,10 @@ pub struct RunInfo {
 }
 
 impl RunInfo {
+    pub fn has_warning(&self, code: WarningCode) -> bool {
+        self.warnings.iter().any(|warning| warning.is(code))
+    }
+
     /// A run of which only the plan is known so far.
     pub fn new(plan: Plan, started_unix_ns: i64) -> Self {
         Self {

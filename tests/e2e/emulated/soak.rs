@@ -27,16 +27,7 @@ fn random_case(random: &mut Rng) -> Case {
     let op = match transport {
         "ud" => pick(&["send", "send-imm"]),
         "xrc" => pick(&["send", "write-imm", "read"]),
-        _ => pick(&[
-            "send",
-            "send-imm",
-            "write",
-            "write-imm",
-            "read",
-            "fetch-add",
-            "cmp-swap",
-            "tagged",
-        ]),
+        _ => pick(&crate::everywhere::table::OPS),
     };
     let is_one_sided = matches!(op, "write" | "read" | "fetch-add" | "cmp-swap");
     let pattern = pick(if is_one_sided {

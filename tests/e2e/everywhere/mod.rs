@@ -6,6 +6,6 @@ mod mixed_releases;
 pub mod serving;
 pub mod signals;
 mod sweep;
-mod table;
+pub mod table;
 mod ucmatose;
 mod workloads;

@@ -2,7 +2,7 @@
 
 use crate::support::{TestBed, World};
 
-const OPS: [&str; 8] = [
+pub const OPS: [&str; 8] = [
     "send",
     "send-imm",
     "write",
