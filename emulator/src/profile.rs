@@ -114,8 +114,14 @@ const NULL_EXTENDED: Profile = Profile {
     ..MLX5
 };
 
-const PROFILES: [Profile; 9] = [
+const PROFILES: [Profile; 10] = [
     MLX5,
+    // The kernel withholds the clock's page from a process whose pages are larger than 4 KiB.
+    Profile {
+        name: "mlx5-64k",
+        clock_query: false,
+        ..MLX5
+    },
     Profile {
         name: "mlx5-realtime",
         timestamp_kind: TimestampKind::PackedRealTime,

@@ -102,6 +102,8 @@ pub struct HostInfo {
     pub software: bool,
     pub numa_node: Option<u32>,
     pub extended_cq: bool,
+    /// Whether this end's MRs asked for PCIe relaxed ordering. Missing if that is not known.
+    pub relaxed_ordering: Option<bool>,
     /// Never `auto`. Missing if the run failed before it was chosen.
     pub timestamp_source: Option<Timestamps>,
     /// Why `timestamp_source` was chosen.
