@@ -383,7 +383,7 @@ fn the_json_follows_the_published_schema() {
         let mut json = serde_json::to_value(&summary).unwrap();
         let flaws: Vec<_> = schema
             .iter_errors(&json)
-            .map(|flaw| format!("{}: {:.200}", flaw.instance_path, flaw.to_string()))
+            .map(|flaw| format!("{}: {:.200}", flaw.instance_path(), flaw.to_string()))
             .collect();
         assert_eq!(flaws, [""; 0]);
         assert_eq!(
