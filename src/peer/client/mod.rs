@@ -1,0 +1,228 @@
+//! The client's side of a run, from the first connection to the joined trace.
+
+mod conclude;
+mod diagnose;
+mod set_up;
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::control::{Control, ProbeBurst, RdmaControl};
+use super::control_connector::ControlConnector;
+use super::fetch_space::FetchSpace;
+use super::limits::Limits;
+use super::mtu::MtuMismatch;
+use super::path_check::LargePacketLoss;
+use super::protocol::Message;
+use super::session::{Measured, Session};
+use super::{HostSettings, Server, ServerSettings};
+use crate::clock::{Anchor, HostClock, PeerTicks, Readings, unix_now_ns};
+use crate::connect::{LocalChoice, routes};
+use crate::engine::{Fault, Phase, Progress};
+use crate::error::{ErrorKind, Result};
+use crate::os::{Interrupt, spawn_scoped};
+use crate::plan::{Direction, Plan, Request, Side};
+use crate::rdma::{LocalAddress, lookup_host};
+use crate::trace::{RunInfo, Trace};
+
+/// How often a long run's clocks are probed.
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug)]
+pub enum Destination {
+    Host {
+        name: String,
+        port: u16,
+    },
+    /// A server in this process, on this port or any.
+    Loopback {
+        port: Option<u16>,
+    },
+}
+
+pub trait Observer {
+    /// `phase` completes "while ...".
+    fn progress(&mut self, _phase: &str, _done: u64, _total: Option<u64>) {}
+
+    /// Called repeatedly once everything is connected, until it returns true. It must keep its own deadline.
+    fn may_start(&mut self) -> bool {
+        true
+    }
+}
+
+impl Observer for () {}
+
+#[derive(Clone)]
+pub struct Client {
+    pub destination: Destination,
+    pub local: LocalChoice,
+    pub host: HostSettings,
+    pub interrupt: Interrupt,
+}
+
+impl Client {
+    /// Fails only for flags that cannot work. Any other failure is in the trace, beside what was measured.
+    pub fn run(&self, request: &Request, observer: &mut impl Observer) -> Result<Trace> {
+        let trace = Trace::new(RunInfo::new(request.fit(&[])?, unix_now_ns()));
+        let run = fastrand::u64(..);
+        let anchor = HostClock::get().anchor();
+        let mut run_state = ClientRun {
+            client: self,
+            request,
+            observer,
+            trace,
+            run,
+            anchor,
+            phase: Phase::Connecting,
+            probes: Readings::default(),
+            server_is_first_release: false,
+            mtus: None,
+            large_packet_loss: None,
+        };
+        let outcome = match &self.destination {
+            Destination::Host { name, port } => lookup_host(name, *port, request.plan.timeout())
+                .and_then(|to| run_state.run_against(&to)),
+            Destination::Loopback { port } => {
+                self.with_own_server(port.unwrap_or(0), |to| run_state.run_against(&[to]))
+            }
+        };
+        match outcome.and_then(|()| self.interrupt.check()) {
+            Err(error) if error.kind() == ErrorKind::Usage => return Err(error),
+            Err(error) => run_state.trace.fail(error),
+            Ok(()) => {}
+        }
+        Ok(run_state.trace)
+    }
+
+    fn with_own_server(&self, port: u16, run: impl FnOnce(SocketAddr) -> Result<()>) -> Result<()> {
+        let mut address = match self.local.addresses(Duration::from_secs(10))?.first() {
+            Some(&chosen) => chosen,
+            None => LocalAddress::usable(None)?[0].address,
+        };
+        address.set_port(port);
+        let settings = ServerSettings {
+            addresses: vec![address],
+            host: self.host.clone(),
+            limits: Limits::none(),
+            allow: Vec::new(),
+            once: true,
+        };
+        let server = Server::bind(settings)?;
+        let stop = Interrupt::manual()?;
+        address.set_port(server.port());
+        std::thread::scope(|scope| {
+            // Whatever goes wrong at that end reaches this one through the protocol.
+            spawn_scoped(scope, "listen", || drop(server.serve(&stop, &|_| ())))?;
+            let outcome = run(address);
+            stop.raise();
+            outcome
+        })
+    }
+}
+
+struct ClientRun<'a, O> {
+    client: &'a Client,
+    request: &'a Request,
+    observer: &'a mut O,
+    trace: Trace,
+    run: u64,
+    anchor: Anchor,
+    phase: Phase,
+    probes: Readings<PeerTicks>,
+    server_is_first_release: bool,
+    mtus: Option<MtuMismatch>,
+    large_packet_loss: Option<LargePacketLoss>,
+}
+
+impl<O: Observer> ClientRun<'_, O> {
+    fn enter(&mut self, phase: Phase) {
+        self.phase = phase;
+        self.observer.progress(phase.name(), 0, None);
+    }
+
+    fn run_against(&mut self, server: &[SocketAddr]) -> Result<()> {
+        let timeout = self.request.plan.timeout();
+        let interrupt = &self.client.interrupt;
+        let routes = routes(server, &self.client.local.addresses(timeout)?)?;
+        let waiting = || {
+            self.observer
+                .progress(Phase::WaitingForServer.name(), 0, None)
+        };
+        let RdmaControl {
+            mut control,
+            endpoint,
+            other_events,
+        } = ControlConnector {
+            run: self.run,
+            timeout,
+            interrupt,
+        }
+        .connect(routes, waiting)?;
+        control.stop_on(interrupt);
+
+        let measured = self
+            .set_up(&mut control, &endpoint, other_events)
+            .and_then(|(session, space)| Ok((self.measure(&mut control, session, &space)?, space)));
+        let (measured, space) =
+            measured.map_err(|fault| self.phase.prefix_failure(control.abort_setup(fault)))?;
+        match self.conclude(&mut control, measured, &space) {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
+    }
+
+    fn probe(&mut self, control: &mut Control, burst: &ProbeBurst) -> Result<(), Fault> {
+        if matches!(self.client.destination, Destination::Host { .. }) {
+            self.probes.push(control.probe_clock(burst)?);
+        }
+        Ok(())
+    }
+
+    fn measure(
+        &mut self,
+        control: &mut Control,
+        session: Session,
+        space: &FetchSpace,
+    ) -> Result<Measured, Fault> {
+        self.enter(Phase::MovingMessages);
+        let plan = self.trace.info.plan.clone();
+        let mut end = self.trace.info.client.clone().expect("described");
+        let started = Instant::now();
+        let mut probed = started;
+        // The server cannot post before this end's loops say that they have begun, so all times are positive.
+        control.send(&Message::Start)?;
+        let measured = session.measure(control, self.anchor, &mut end, |control, progress, _| {
+            space.check(
+                &plan,
+                progress,
+                (!self.server_is_first_release).then_some(control.peer_spooled_bytes()),
+            )?;
+            let (done, total) = fraction_done(&plan, progress, started.elapsed());
+            self.observer.progress(self.phase.name(), done, Some(total));
+            if probed.elapsed() >= PROBE_INTERVAL {
+                self.probe(control, &ProbeBurst::UNDER_LOAD)?;
+                probed = Instant::now();
+            }
+            Ok(())
+        });
+        self.trace.info.client = Some(end);
+        measured
+    }
+}
+
+/// Messages, or milliseconds in a timed run.
+fn fraction_done(plan: &Plan, progress: Progress, elapsed: Duration) -> (u64, u64) {
+    let Some(count) = plan.count else {
+        let total = plan.duration().unwrap_or_default();
+        return (
+            elapsed.min(total).as_millis() as u64,
+            total.as_millis() as u64,
+        );
+    };
+    let each_way = (plan.warmup + count).saturating_mul(plan.connections.into());
+    if plan.has_stream(Side::Client, Direction::Rx) {
+        (progress.sent.midpoint(progress.received), each_way)
+    } else {
+        (progress.sent, each_way)
+    }
+}

@@ -1,0 +1,136 @@
+//! The client's steps before the first message: agreeing on a plan, allocating, and connecting.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use super::{ClientRun, Destination, Observer};
+use crate::connect::describe;
+use crate::engine::{Fault, Phase};
+use crate::error::Result;
+use crate::os::host_name;
+use crate::peer::control::{Control, ProbeBurst, RdmaEndpoint};
+use crate::peer::data_connector::DataConnector;
+use crate::peer::fetch_space::FetchSpace;
+use crate::peer::limits::{Ledger, Limits};
+use crate::peer::mtu::MtuMismatch;
+use crate::peer::path_check::PathCheck;
+use crate::peer::protocol::{ClientFeatures, Message};
+use crate::peer::session::Session;
+use crate::plan::{LinkLayer, Plan, PlanSupport, Side};
+use crate::rdma::CmEvent;
+
+impl<O: Observer> ClientRun<'_, O> {
+    /// Learns what the server and its device can do, and sends it a plan that both ends can run.
+    fn agree_on_plan(
+        &mut self,
+        control: &mut Control,
+        endpoint: &RdmaEndpoint,
+    ) -> Result<Plan, Fault> {
+        let pd = &endpoint.pd;
+        self.enter(Phase::AgreeingOnPlan);
+        let is_remote = matches!(self.client.destination, Destination::Host { .. });
+        let features = ClientFeatures {
+            path_check: is_remote && pd.device().max_outstanding_reads() > 0,
+            spooled_frames: true,
+        };
+        // This is sent first, since the server uses its default timeout until it has the client's.
+        control.send(&Message::Hello {
+            host: host_name(),
+            timeout_ns: self.request.plan.timeout_ns,
+            features,
+        })?;
+        let port = self
+            .trace
+            .info
+            .client
+            .insert(describe(pd.device(), &endpoint.id)?)
+            .port;
+        let ours = pd.caps(port)?;
+        let (server, theirs, supports) = match control.receive()? {
+            Message::Welcome {
+                end,
+                caps,
+                supports,
+            } => (end, caps, supports),
+            other => return Err(other.unexpected().into()),
+        };
+        control.set_peer_host(&server.host);
+        self.server_is_first_release = supports.is_none();
+        let server = self.trace.info.server.insert(*server);
+        if pd.device().port(port)?.link == LinkLayer::Roce
+            && server.link_layer() == Some(LinkLayer::Roce)
+        {
+            self.mtus = MtuMismatch::between(endpoint.qp.path_mtu()?, server.mtu);
+        }
+
+        let plan = self.request.fit(&[&ours, &theirs])?;
+        self.trace.info.plan = plan.clone();
+        supports
+            .unwrap_or_else(PlanSupport::of_first_release)
+            .check(&plan, &server.versions.cqtrace)?;
+        if let Some(mtus) = self.mtus {
+            mtus.check(&plan)?;
+            if let Some(limit) = mtus.control_limit() {
+                control.limit_packets_to(limit);
+                if self.server_is_first_release
+                    && plan.streams().any(|(side, _)| side == Side::Server)
+                {
+                    return Err(mtus.records_error().into());
+                }
+            }
+        }
+        plan.check_device(&ours)?;
+        control.send(&Message::Plan(Box::new(plan.clone())))?;
+        Ok(plan)
+    }
+
+    pub(super) fn set_up(
+        &mut self,
+        control: &mut Control,
+        endpoint: &RdmaEndpoint,
+        events: mpsc::Receiver<CmEvent>,
+    ) -> Result<(Session, FetchSpace), Fault> {
+        let pd = &endpoint.pd;
+        let plan = self.agree_on_plan(control, endpoint)?;
+
+        self.enter(Phase::Allocating);
+        let prepared = match control.receive()? {
+            Message::Prepared(prepared) => prepared,
+            other => return Err(other.unexpected().into()),
+        };
+        let host = &self.client.host;
+        let end = self.trace.info.client.as_mut().expect("just described");
+        let mut session = Session::prepare(
+            control,
+            Side::Client,
+            plan,
+            pd,
+            host,
+            &Ledger::new(Limits::none()).admit(self.run)?,
+            end,
+        )?;
+        let space = FetchSpace::reserve(&host.spool, session.own_records(), prepared.record_bytes)?;
+        session.path_check = prepared
+            .path_check
+            .map(|target| PathCheck::new(pd, target))
+            .transpose()?;
+
+        self.enter(Phase::MakingConnections);
+        let mut data_connector = DataConnector::new(endpoint, events, &session, self.run)?;
+        control.send(&Message::Prepared(data_connector.announcement(&session)))?;
+        let made = |made, total| self.observer.progress(self.phase.name(), made, Some(total));
+        self.trace.info.setup =
+            data_connector.connect(control, &mut session, &prepared, None, made)?;
+        data_connector.answer_repeats_until(&Message::Connected, control, &mut session)?;
+        session.exchange_first_messages(control)?;
+
+        self.enter(Phase::ProbingClocks);
+        self.probe(control, &ProbeBurst::IDLE)?;
+        while !self.observer.may_start() {
+            control.note_progress();
+            control.poll()?;
+            control.wait(None, Duration::from_millis(1))?;
+        }
+        Ok((session, space))
+    }
+}
