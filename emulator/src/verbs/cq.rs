@@ -195,6 +195,15 @@ pub extern "C" fn req_notify_cq(cq: Cq, _solicited_only: c_int) -> c_int {
     0
 }
 
+/// Where a CQE belongs: after the `ready` ones, and after those of the rest that are due no later. The ready ones are not
+/// searched, since one that arrived late follows others that were due after it.
+fn place_for(completions: &VecDeque<Cqe>, ready: usize, due: u64) -> usize {
+    let (front, back) = completions.as_slices();
+    let ready_in_front = ready.min(front.len());
+    let due_no_later = |waiting: &[Cqe]| waiting.partition_point(|other| other.due <= due);
+    ready + due_no_later(&front[ready_in_front..]) + due_no_later(&back[ready - ready_in_front..])
+}
+
 impl Cq {
     /// Adds a CQE that this process generated.
     pub fn add(self, nic: &mut Nic, completion: Cqe) {
@@ -209,9 +218,7 @@ impl Cq {
             completion.due = 0;
         }
         let mut completions = self.completions.borrow_mut();
-        let place = completions
-            .partition_point(|earlier| earlier.due <= completion.due)
-            .max(self.ready.get());
+        let place = place_for(&completions, self.ready.get(), completion.due);
         completions.insert(place, completion);
         drop(completions);
         self.update_next_due();
@@ -344,5 +351,27 @@ impl Cq {
         });
         self.ready.set(ready);
         self.update_next_due();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn late_cqes_keep_their_order_behind_ready_ones_that_were_due_later() {
+        let mut completions = VecDeque::new();
+        let mut ready = 0;
+        for (wr_id, due) in (0..).zip([50, 60, 70, 10, 10, 90, 20]) {
+            let cqe = Cqe {
+                wr_id,
+                due,
+                ..Cqe::default()
+            };
+            completions.insert(place_for(&completions, ready, due), cqe);
+            ready = completions.len().min(3);
+        }
+        let order = Vec::from_iter(completions.iter().map(|cqe| cqe.wr_id));
+        assert_eq!(order, [0, 1, 2, 3, 4, 6, 5]);
     }
 }
