@@ -21,9 +21,37 @@ pub enum Network {
     Iwarp,
 }
 
+/// A way in which a device or its driver departs from what a program would expect.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Quirk {
+    /// An MR must ask for relaxed ordering.
+    NeedsRelaxedOrdering,
+    /// An MR that asks for relaxed ordering is refused, although the flag is optional.
+    RefusesRelaxedOrdering,
+    /// `max_qp_wr` counts a send queue's 64-byte blocks, as libmlx5 lays them out.
+    SendQueueInBlocks,
+    /// A tag-matching SRQ takes a message only while it has [`MIN_TAG_RECEIVES`], and its QPs have no send queue.
+    StrictTagMatching,
+    /// Tags are advertised, and their SRQ is refused.
+    RefusesTagSrq,
+    /// Too large an inline size is cut down instead of refused, and over 32 bytes need an SGE for every 16.
+    InlineInSges,
+    /// Any inline size is granted.
+    IgnoresInline,
+    /// `max_msg_sz` is 0.
+    NoMaxMessage,
+    /// The bits of a datagram's `byte_len` above the 14th hold something else.
+    UnmaskedDatagramLength,
+    /// Although it is iWARP, a write can have immediate data. The receive's `byte_len` is then 0.
+    WriteImmediate,
+}
+
 #[derive(Clone, Copy)]
 pub struct Profile {
     pub name: &'static str,
+    pub vendor_id: u32,
+    pub quirks: &'static [Quirk],
+    pub thread_domains: bool,
     pub network: Network,
     /// The completion fields that an extended CQ offers; `None` if there is no extended CQ.
     pub wc_flags: Option<u32>,
@@ -50,6 +78,7 @@ pub const MAX_CQE: u32 = (1 << 22) - 1;
 pub const MAX_MESSAGE: u32 = 1 << 30;
 pub const MAX_RD_ATOMIC: u8 = 16;
 pub const MAX_TAGS: u32 = 127;
+pub const MIN_TAG_RECEIVES: u32 = 33;
 pub const COMP_VECTORS: u32 = 4;
 
 const TIMESTAMP: u32 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
@@ -57,6 +86,10 @@ const WALLCLOCK: u32 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
 const MLX5: Profile = Profile {
     name: "mlx5",
+    // A locally administered OUI, because programs take vendor 0 for an old Soft-RoCE.
+    vendor_id: 0x02_454d,
+    quirks: &[],
+    thread_domains: true,
     network: Network::InfiniBand,
     wc_flags: Some(IBV_CREATE_CQ_SUP_WC_FLAGS),
     excluded_by_timestamp: 0,
@@ -76,6 +109,7 @@ const MLX5: Profile = Profile {
 
 const MLX4: Profile = Profile {
     name: "mlx4",
+    thread_domains: false,
     wc_flags: Some(IBV_WC_STANDARD_FLAGS | TIMESTAMP),
     excluded_by_timestamp: IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL,
     cq_flags: IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
@@ -90,6 +124,7 @@ const MLX4: Profile = Profile {
 
 const IRDMA: Profile = Profile {
     name: "irdma",
+    thread_domains: false,
     network: Network::Roce,
     wc_flags: Some(IBV_WC_STANDARD_FLAGS | TIMESTAMP | WALLCLOCK),
     timestamp_kind: TimestampKind::RoundTrip,
@@ -114,7 +149,23 @@ const NULL_EXTENDED: Profile = Profile {
     ..MLX5
 };
 
-const PROFILES: [Profile; 10] = [
+const IWARP: Profile = Profile {
+    name: "iwarp",
+    network: Network::Iwarp,
+    wc_flags: None,
+    clock_bits: 0,
+    max_inline: 80,
+    srq: true,
+    ..IRDMA
+};
+
+/// A RoCE device with no extended CQs, which the profiles of one quirk start from.
+const PLAIN_ROCE: Profile = Profile {
+    network: Network::Roce,
+    ..IWARP
+};
+
+const PROFILES: &[Profile] = &[
     MLX5,
     // The kernel withholds the clock's page from a process whose pages are larger than 4 KiB.
     Profile {
@@ -126,6 +177,22 @@ const PROFILES: [Profile; 10] = [
         name: "mlx5-realtime",
         timestamp_kind: TimestampKind::PackedRealTime,
         clock_khz: 1_000_000,
+        ..MLX5
+    },
+    Profile {
+        name: "mlx5-strict",
+        quirks: &[Quirk::SendQueueInBlocks, Quirk::StrictTagMatching],
+        ..MLX5
+    },
+    Profile {
+        name: "mlx5-relaxed-only",
+        quirks: &[Quirk::NeedsRelaxedOrdering],
+        ..MLX5
+    },
+    Profile {
+        name: "mlx5-roce",
+        network: Network::Roce,
+        quirks: &[Quirk::RefusesTagSrq],
         ..MLX5
     },
     MLX4,
@@ -146,14 +213,36 @@ const PROFILES: [Profile; 10] = [
         clock_khz: 1_000_000,
         ..IRDMA
     },
+    IWARP,
     Profile {
-        name: "iwarp",
-        network: Network::Iwarp,
-        wc_flags: None,
-        clock_bits: 0,
-        max_inline: 80,
-        srq: true,
-        ..IRDMA
+        name: "irdma-iwarp",
+        vendor_id: 0x8086,
+        quirks: &[Quirk::WriteImmediate],
+        ..IWARP
+    },
+    Profile {
+        name: "hns",
+        vendor_id: 0x19e5,
+        quirks: &[Quirk::InlineInSges],
+        max_inline: 512,
+        ..PLAIN_ROCE
+    },
+    Profile {
+        name: "mana",
+        quirks: &[
+            Quirk::NoMaxMessage,
+            Quirk::IgnoresInline,
+            Quirk::RefusesRelaxedOrdering,
+        ],
+        srq: false,
+        ..PLAIN_ROCE
+    },
+    Profile {
+        name: "bnxt-re",
+        vendor_id: 0x14e4,
+        quirks: &[Quirk::UnmaskedDatagramLength],
+        max_inline: 96,
+        ..PLAIN_ROCE
     },
     Profile {
         name: "null",
@@ -168,13 +257,27 @@ impl Profile {
         let known = || {
             format!(
                 "the profiles are {}",
-                PROFILES.map(|profile| profile.name).join(", ")
+                Vec::from_iter(PROFILES.iter().map(|profile| profile.name)).join(", ")
             )
         };
         PROFILES
-            .into_iter()
+            .iter()
+            .copied()
             .find(|profile| profile.name == name)
             .ok_or_else(known)
+    }
+
+    pub fn has(&self, quirk: Quirk) -> bool {
+        self.quirks.contains(&quirk)
+    }
+
+    /// The SGEs that a send queue can have room for. A WR still has at most [`MAX_SGE`].
+    pub fn max_send_sge(&self) -> u32 {
+        if self.has(Quirk::InlineInSges) {
+            self.max_inline / 16
+        } else {
+            MAX_SGE as u32
+        }
     }
 
     pub fn is_iwarp(&self) -> bool {

@@ -24,6 +24,22 @@ pub fn note(message: &str) {
     };
 }
 
+/// With `EMULATED_NIC_CALLS`, reports an argument that changes a real NIC's speed and nothing here.
+pub fn note_call(describe: impl FnOnce() -> String) {
+    if SETTINGS.report_calls {
+        note(&describe());
+    }
+}
+
+/// The cores that the calling thread may run on, as the kernel lists them.
+pub fn allowed_cpus() -> String {
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
+    let list = status
+        .lines()
+        .find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    list.unwrap_or_default().trim().to_owned()
+}
+
 fn append_to(path: &Path) -> File {
     let file = File::options().create(true).append(true).open(path);
     file.unwrap_or_else(|error| abort(&format!("cannot write {}: {error}", path.display())))

@@ -181,6 +181,11 @@ impl MappedQueue {
         self.taken.load(Acquire) != self.posted.0.load(Acquire)
     }
 
+    pub fn receives_left(&self) -> u32 {
+        let taken = self.taken.load(Acquire);
+        self.posted.0.load(Acquire).wrapping_sub(taken)
+    }
+
     pub fn tags(&self) -> Option<Tags<'_>> {
         let words = &self.segment.body()[((self.mask + 1) * self.stride) as usize..];
         (self.max_tags > 0).then(|| {

@@ -78,6 +78,11 @@ pub fn new_context() -> Context {
         extended.create_srq_ex = entry!(srq::create_srq_ex);
         extended.get_srq_num = entry!(srq::get_srq_num);
     }
+    if profile.thread_domains {
+        extended.alloc_td = entry!(memory::alloc_td);
+        extended.dealloc_td = entry!(memory::dealloc_td);
+        extended.alloc_parent_domain = entry!(memory::alloc_parent_domain);
+    }
     if profile.tag_matching {
         extended.post_srq_ops = entry!(tag_list::post_srq_ops);
     }
@@ -181,8 +186,7 @@ fn attributes(nic: &Nic) -> ibv_device_attr_ex {
     let device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN | if profile.xrc { IBV_DEVICE_XRC } else { 0 };
     let orig_attr = ibv_device_attr {
         fw_ver: text(env!("CARGO_PKG_VERSION")),
-        // A locally administered OUI, because programs take vendor 0 for an old Soft-RoCE.
-        vendor_id: 0x02_454d,
+        vendor_id: profile.vendor_id,
         node_guid: guid(nic),
         sys_image_guid: guid(nic),
         max_mr_size: u64::MAX,
@@ -190,7 +194,7 @@ fn attributes(nic: &Nic) -> ibv_device_attr_ex {
         max_qp: many,
         max_qp_wr: MAX_WR as c_int,
         device_cap_flags,
-        max_sge: sge,
+        max_sge: profile.max_send_sge() as c_int,
         max_sge_rd: sge,
         max_cq: many,
         max_cqe: MAX_CQE as c_int,
@@ -275,7 +279,11 @@ extern "C" fn ibv_query_port(_: *mut ibv_context, port: u8, attr: *mut u8) -> c_
             active_mtu: profile.mtu(),
             gid_tbl_len: 1,
             port_cap_flags: IBV_PORT_CM_SUP,
-            max_msg_sz: MAX_MESSAGE,
+            max_msg_sz: if profile.has(Quirk::NoMaxMessage) {
+                0
+            } else {
+                MAX_MESSAGE
+            },
             pkey_tbl_len: 1,
             lid: lid(nic.fabric.node),
             max_vl_num: 1,

@@ -1,4 +1,4 @@
-//! PDs, XRCDs and MRs.
+//! PDs, parent and thread domains, XRCDs and MRs.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -6,16 +6,20 @@ use std::ffi::{c_int, c_void};
 use crate::errno::{Result, or_code, or_null, require};
 use crate::handle::Handle;
 use crate::nic::{self, Nic};
+use crate::profile::Quirk;
+use crate::report;
 use crate::settings::SETTINGS;
 use crate::sys::*;
 
-/// A PD or an XRCD. One type serves both, because `ibv_xrcd` is `ibv_pd` without the `handle` field.
+/// A PD, an XRCD or a thread domain. One type serves all, because the last two are `ibv_pd` without the `handle` field.
 pub type Pd = Handle<Domain>;
 
 #[repr(C)]
 pub struct Domain {
     pub raw: ibv_pd,
     pub users: Cell<u32>,
+    /// Of a parent domain: the PD whose handle it shares, and its thread domain.
+    pub parent_of: Option<(Pd, Pd)>,
 }
 
 impl Pd {
@@ -26,6 +30,7 @@ impl Pd {
                 handle: nic.new_domain(),
             },
             users: Cell::new(0),
+            parent_of: None,
         })
     }
 
@@ -42,6 +47,10 @@ impl Pd {
         or_code(nic::with(|nic| {
             require(self.users.get() == 0, libc::EBUSY)?;
             nic.live_objects.remove(kind);
+            if let Some((pd, td)) = self.parent_of {
+                pd.users.update(|n| n - 1);
+                td.users.update(|n| n - 1);
+            }
             // SAFETY: nothing uses it, and the caller does not use it again.
             unsafe { self.free() };
             Ok(())
@@ -60,6 +69,39 @@ extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> Option<Pd> {
 unsafe extern "C" fn ibv_dealloc_pd(pd: Pd) -> c_int {
     // SAFETY: the caller gives up the PD.
     unsafe { pd.close("PD") }
+}
+
+pub extern "C" fn alloc_td(context: *mut ibv_context, attr: &ibv_td_init_attr) -> Option<Pd> {
+    or_null(
+        require(attr.comp_mask == 0, libc::EINVAL)
+            .and_then(|()| Pd::open("ibv_alloc_td", "TD", context)),
+    )
+}
+
+/// # Safety
+/// `td` is not used again once it has been destroyed.
+pub unsafe extern "C" fn dealloc_td(td: Pd) -> c_int {
+    // SAFETY: the caller gives up the thread domain.
+    unsafe { td.close("TD") }
+}
+
+pub extern "C" fn alloc_parent_domain(
+    _: *mut ibv_context,
+    attr: &ibv_parent_domain_init_attr,
+) -> Option<Pd> {
+    or_null(nic::set_up("ibv_alloc_parent_domain", |nic| {
+        // SAFETY: the program made both domains, or passes null.
+        let given = unsafe { Pd::from_c(attr.pd).zip(Pd::from_c(attr.td)) };
+        let (pd, td) = given.filter(|_| attr.comp_mask == 0).ok_or(libc::EINVAL)?;
+        pd.users.update(|n| n + 1);
+        td.users.update(|n| n + 1);
+        nic.live_objects.add("PD");
+        Ok(Pd::new(Domain {
+            raw: pd.raw,
+            users: Cell::new(0),
+            parent_of: Some((pd, td)),
+        }))
+    }))
 }
 
 pub extern "C" fn open_xrcd(context: *mut ibv_context, attr: &ibv_xrcd_init_attr) -> Option<Pd> {
@@ -91,7 +133,26 @@ extern "C" fn ibv_reg_mr(
     length: usize,
     access: u32,
 ) -> Option<Handle<MemoryRegion>> {
+    // libibverbs 28 passes optional flags on from this function, and an older kernel refuses them.
+    or_null(require(
+        access & IBV_ACCESS_RELAXED_ORDERING == 0,
+        libc::EINVAL,
+    ))?;
+    register(pd, addr, length, access)
+}
+
+fn register(pd: Pd, addr: *mut c_void, length: usize, access: u32) -> Option<Handle<MemoryRegion>> {
     or_null(nic::set_up("ibv_reg_mr", |nic| {
+        let profile = &SETTINGS.profile;
+        let is_relaxed = access & IBV_ACCESS_RELAXED_ORDERING != 0;
+        require(
+            is_relaxed || !profile.has(Quirk::NeedsRelaxedOrdering),
+            libc::EOPNOTSUPP,
+        )?;
+        require(
+            !is_relaxed || !profile.has(Quirk::RefusesRelaxedOrdering),
+            libc::EINVAL,
+        )?;
         let writes = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
         require(
             length > 0 && (!writes || access & IBV_ACCESS_LOCAL_WRITE != 0),
@@ -108,6 +169,7 @@ extern "C" fn ibv_reg_mr(
             .register(key, pd.raw.handle, access, addr as u64, length as u64);
         nic.locked_bytes += locked_bytes;
         nic.live_objects.add("MR");
+        report::note_call(|| format!("reg_mr bytes={length} relaxed={is_relaxed}"));
         pd.users.update(|n| n + 1);
         let raw = ibv_mr {
             context: pd.raw.context,
@@ -135,7 +197,7 @@ extern "C" fn ibv_reg_mr_iova2(
     access: u32,
 ) -> Option<Handle<MemoryRegion>> {
     or_null(require(iova == addr as u64, libc::EOPNOTSUPP))?;
-    ibv_reg_mr(pd, addr, len, access)
+    register(pd, addr, len, access)
 }
 
 /// Checks that the whole pages around a region are mapped and within `max_bytes`, and returns their size.

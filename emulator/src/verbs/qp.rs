@@ -15,7 +15,8 @@ use crate::errno::{Result, or_null, require};
 use crate::fabric::address::Gid;
 use crate::handle::{Handle, as_c_or_null};
 use crate::nic::{self, Nic};
-use crate::profile::{MAX_SGE, MAX_WR, TimestampKind};
+use crate::profile::{MAX_SGE, MAX_WR, Quirk, TimestampKind};
+use crate::report;
 use crate::settings::SETTINGS;
 use crate::shared::queue::MappedQueue;
 use crate::sys::*;
@@ -134,7 +135,12 @@ fn check_type(attr: &ibv_qp_init_attr_ex) -> Result {
 }
 
 /// Grants exactly the capacities requested, so that a program which relies on more fails.
-fn grant(mut cap: ibv_qp_cap, sends: bool, receives: bool) -> Result<ibv_qp_cap> {
+fn grant(
+    qp_type: ibv_qp_type,
+    mut cap: ibv_qp_cap,
+    sends: bool,
+    receives: bool,
+) -> Result<ibv_qp_cap> {
     if !receives {
         cap.max_recv_wr = 0;
         cap.max_recv_sge = 0;
@@ -145,18 +151,40 @@ fn grant(mut cap: ibv_qp_cap, sends: bool, receives: bool) -> Result<ibv_qp_cap>
         cap.max_inline_data = 0;
     }
     require(cap.max_send_wr.max(cap.max_recv_wr) <= MAX_WR, libc::EINVAL)?;
+    let profile = &SETTINGS.profile;
     require(
-        cap.max_send_sge.max(cap.max_recv_sge) <= MAX_SGE as u32,
+        cap.max_send_sge <= profile.max_send_sge() && cap.max_recv_sge <= MAX_SGE as u32,
         libc::EINVAL,
     )?;
-    require(
-        cap.max_inline_data <= SETTINGS.profile.max_inline,
-        libc::EINVAL,
-    )?;
+    if profile.has(Quirk::InlineInSges) {
+        cap.max_inline_data = cap.max_inline_data.min(profile.max_inline);
+    } else if profile.has(Quirk::SendQueueInBlocks) {
+        let blocks = mlx5_wqe_blocks(qp_type, &cap);
+        require(
+            blocks <= 16 && blocks * cap.max_send_wr <= MAX_WR,
+            libc::EINVAL,
+        )?;
+    } else if !profile.has(Quirk::IgnoresInline) {
+        require(cap.max_inline_data <= profile.max_inline, libc::EINVAL)?;
+    }
     Ok(ibv_qp_cap {
         max_inline_data: cap.max_inline_data.max(MIN_INLINE),
         ..cap
     })
+}
+
+/// The 64-byte blocks that libmlx5 sets aside for each send WR.
+fn mlx5_wqe_blocks(qp_type: ibv_qp_type, cap: &ibv_qp_cap) -> u32 {
+    let headers: u32 = match qp_type {
+        IBV_QPT_UD => 64,
+        IBV_QPT_XRC_SEND => 208,
+        _ => 192,
+    };
+    let data = cap
+        .max_inline_data
+        .saturating_add(4)
+        .max(16 * cap.max_send_sge);
+    headers.saturating_add(data).div_ceil(64)
 }
 
 pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
@@ -200,7 +228,17 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
             libc::EOPNOTSUPP,
         )?;
     }
-    let cap = grant(attr.cap, !is_xrc_recv, recv_cq.is_some() && srq.is_none())?;
+    if SETTINGS.profile.has(Quirk::StrictTagMatching)
+        && srq.is_some_and(|srq| srq.tag_list.is_some())
+    {
+        require(attr.cap.max_send_wr == 0, libc::EINVAL)?;
+    }
+    let cap = grant(
+        attr.qp_type,
+        attr.cap,
+        !is_xrc_recv,
+        recv_cq.is_some() && srq.is_none(),
+    )?;
 
     let qp_num = nic.queue_numbers.take()?;
     let mapped = MappedQueue::create(&nic.host, qp_num, cap.max_recv_wr, cap.max_recv_sge, 0)
@@ -266,6 +304,14 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     express::register(qp_num, Some(qp));
     nic.qps.insert(qp_num, qp);
     nic.live_objects.add("QP");
+    report::note_call(|| {
+        let thread_domain = domain.parent_of.map_or(0, |(_, td)| td.raw.handle);
+        format!(
+            "create_qp qp={qp_num} sends={} td={thread_domain} cpus={}",
+            cap.max_send_wr,
+            report::allowed_cpus()
+        )
+    });
     Ok(qp)
 }
 

@@ -10,7 +10,7 @@ use super::tag_list::TagList;
 use crate::errno::{Result, or_code, or_null, require};
 use crate::handle::Handle;
 use crate::nic::{self, Nic};
-use crate::profile::{MAX_SGE, MAX_TAGS, MAX_WR};
+use crate::profile::{MAX_SGE, MAX_TAGS, MAX_WR, MIN_TAG_RECEIVES, Quirk};
 use crate::settings::SETTINGS;
 use crate::shared::queue::MappedQueue;
 use crate::sys::*;
@@ -80,6 +80,11 @@ pub fn create(nic: &mut Nic, attr: &ibv_srq_init_attr_ex) -> Result<Srq> {
     };
     let tags = (kind == IBV_SRQT_TM).then_some(attr.tm_cap);
     if let Some(tags) = tags {
+        require(!profile.has(Quirk::RefusesTagSrq), libc::EINVAL)?;
+        require(
+            attr.attr.max_wr >= MIN_TAG_RECEIVES || !profile.has(Quirk::StrictTagMatching),
+            libc::EINVAL,
+        )?;
         require(cq.is_some_and(|cq| cq.wc_flags.is_some()), libc::EINVAL)?;
         require(
             (1..=MAX_TAGS).contains(&tags.max_num_tags) && (1..=MAX_WR).contains(&tags.max_ops),

@@ -7,6 +7,7 @@ use super::{TransmitError, TransmitResult, failed};
 use crate::fabric::message::{Message, WAKE};
 use crate::fabric::peer::AccessError;
 use crate::nic::Nic;
+use crate::profile::{MIN_TAG_RECEIVES, Quirk};
 use crate::report;
 use crate::settings::SETTINGS;
 use crate::shared::cq::RemoteCq;
@@ -73,6 +74,19 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> TransmitRe
     } else {
         completion.status = fill(nic, route, &receive, arrival.bytes)?;
     }
+    if SETTINGS.profile.has(Quirk::UnmaskedDatagramLength) && completion.flags & IBV_WC_GRH != 0 {
+        completion.byte_len |= 0x5a5a << 16;
+    }
+    if SETTINGS.profile.has(Quirk::WriteImmediate) && completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM
+    {
+        completion.byte_len = 0;
+    }
+    report::note_call(|| {
+        format!(
+            "deliver qp={} bytes={} address={}",
+            route.qp_num, arrival.posted_len, receive.sges[0].addr
+        )
+    });
     let matched = completion.flags & IBV_WC_TM_MATCH != 0 && completion.status == IBV_WC_SUCCESS;
     if matched && arrival.posted_len > SETTINGS.profile.mtu_bytes() {
         // A match longer than the MTU completes twice: once for the match, and once when the data is valid.
@@ -122,6 +136,11 @@ fn fill(nic: &Nic, route: &Route, receive: &RecvWr, bytes: &[u8]) -> TransmitRes
 
 /// Chooses the receive WR on a tag-matching SRQ. A matched message is delivered without its header, any other with it.
 fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> TransmitResult<RecvWr> {
+    if SETTINGS.profile.has(Quirk::StrictTagMatching)
+        && route.recv_queue.receives_left() < MIN_TAG_RECEIVES
+    {
+        return Err(TransmitError::Rnr);
+    }
     let completion = &mut arrival.completion;
     let tagged = |opcode: u8| [IBV_TMH_EAGER, IBV_TMH_RNDV].contains(&opcode.into());
     let Some((header, payload)) = arrival

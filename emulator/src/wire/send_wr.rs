@@ -6,7 +6,8 @@ use super::TransmitError;
 use super::route::Destination;
 use crate::errno::{Result, require};
 use crate::fault::{self, Fault, FaultKind};
-use crate::profile::MAX_MESSAGE;
+use crate::profile::{MAX_MESSAGE, MAX_SGE, Quirk};
+use crate::report;
 use crate::settings::SETTINGS;
 use crate::shared::queue::SgList;
 use crate::sys::*;
@@ -56,7 +57,11 @@ pub struct WrFaults {
 impl SendWr {
     pub fn new(qp: Qp, wr: &ibv_send_wr) -> Result<Self> {
         let profile = &SETTINGS.profile;
-        let list = sg_list(wr.sg_list, wr.num_sge, qp.cap.max_send_sge)?;
+        let list = sg_list(
+            wr.sg_list,
+            wr.num_sge,
+            qp.cap.max_send_sge.min(MAX_SGE as u32),
+        )?;
         let len = list.iter().map(|sge| u64::from(sge.length)).sum::<u64>();
         require(len <= MAX_MESSAGE.into(), libc::EINVAL)?;
         let len = len as u32;
@@ -70,13 +75,16 @@ impl SendWr {
             Operation::Read => qp.attr.borrow().max_rd_atomic > 0,
             _ => qp.attr.borrow().max_rd_atomic > 0 && profile.atomics && len == 8,
         };
-        require(
-            supported && !(imm.is_some() && profile.is_iwarp()),
-            libc::EINVAL,
-        )?;
+        let may_have_imm = !profile.is_iwarp()
+            || (profile.has(Quirk::WriteImmediate) && matches!(operation, Operation::Write));
+        require(supported && (imm.is_none() || may_have_imm), libc::EINVAL)?;
 
         let payload = if outbound && wr.send_flags & IBV_SEND_INLINE != 0 {
             require(len <= qp.cap.max_inline_data, libc::ENOMEM)?;
+            require(
+                !profile.has(Quirk::InlineInSges) || len <= (16 * qp.cap.max_send_sge).max(32),
+                libc::EINVAL,
+            )?;
             Payload::Inline(gather(list).into_owned())
         } else {
             Payload::Registered(std::array::from_fn(|index| {
@@ -85,6 +93,19 @@ impl SendWr {
         };
         let signalled = qp.signal_all || wr.send_flags & IBV_SEND_SIGNALED != 0;
         let destination = destination(qp, wr)?;
+        report::note_call(|| {
+            let compare = match operation {
+                Operation::CompareSwap(compare, _) => format!(" compare={compare}"),
+                _ => String::new(),
+            };
+            format!(
+                "post_send qp={} bytes={len} inline={} local={} remote={}{compare}",
+                qp.raw.qp_num(),
+                matches!(payload, Payload::Inline(_)),
+                list.first().map_or(0, |sge| sge.addr),
+                remote.addr
+            )
+        });
         let faults = WrFaults::default();
         Ok(Self {
             wr_id: wr.wr_id,
