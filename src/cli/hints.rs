@@ -5,7 +5,7 @@ use clap::error::{ContextKind, ErrorKind};
 
 use crate::error::Error;
 
-const FROM_PERFTEST: [(&[&str], &str); 13] = [
+const FROM_PERFTEST: [(&[&str], &str); 14] = [
     (&["-s"], "use -S"),
     (&["-n", "--iters"], "use -C"),
     (&["-D"], "use --duration"),
@@ -17,6 +17,7 @@ const FROM_PERFTEST: [(&[&str], &str); 13] = [
     (&["-Q", "--cq-mod"], "use --signal-every"),
     (&["-e", "--events"], "use --wait event"),
     (&["-i", "--ib-port", "--ib-dev"], "use -d NAME:PORT"),
+    (&["--disable_pcie_relaxed"], "use --relaxed-ordering off"),
     (&["--connection"], "use --transport"),
     (
         &[

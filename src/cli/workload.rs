@@ -5,8 +5,8 @@ use std::time::Duration;
 use clap::Args;
 
 use crate::plan::{
-    ATOMIC_BYTES, Arrivals, CqSharing, Op, Pattern, Plan, Request, Timestamps, Transport, Wait,
-    WcField,
+    ATOMIC_BYTES, Arrivals, CqSharing, Op, Pattern, Plan, RelaxedOrdering, Request, Timestamps,
+    Transport, Wait, WcField,
 };
 use crate::units::{parse_count, parse_duration, parse_rate, parse_size};
 
@@ -155,7 +155,7 @@ pub struct WorkloadArgs {
     #[arg(long, value_name = "N", value_parser = amount, help_heading = "Queues and polling")]
     rx_depth: Option<u32>,
 
-    /// Send messages up to this size inline [default: what the devices grant, up to 236]
+    /// Send messages up to this size inline [default: what the devices grant, up to 236; 220 for writes, and 188 on UD]
     #[arg(long, value_name = "BYTES", value_parser = size, help_heading = "Queues and polling")]
     inline: Option<u32>,
 
@@ -195,6 +195,10 @@ pub struct WorkloadArgs {
     /// The interrupt vector of the CQs [default: 0]
     #[arg(long, value_name = "N", help_heading = "Queues and polling")]
     comp_vector: Option<u32>,
+
+    /// Register the buffers with PCIe relaxed ordering, as perftest does
+    #[arg(long, default_value = "on", help_heading = "Queues and polling")]
+    relaxed_ordering: RelaxedOrdering,
 
     /// The type of service
     #[arg(short = 't', long, value_name = "N", value_parser = byte, help_heading = "Connection")]
@@ -255,6 +259,7 @@ impl WorkloadArgs {
             verify: self.verify,
             sample: self.sample,
             wc_fields,
+            relaxed_ordering: Some(self.relaxed_ordering),
             ..defaults
         };
         Request {

@@ -307,6 +307,11 @@ impl CompatConnection {
             0
         };
         for (index, completion) in poll.found.entries().iter().enumerate() {
+            let completion = &if config.tool == Tool::Udaddy {
+                completion.of_datagram()
+            } else {
+                *completion
+            };
             let seq = completion.id();
             let is_flush = completion.status() == WcStatus::FLUSHED;
             let what = || format!("the receive on connection {number}, message {seq}");

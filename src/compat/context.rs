@@ -30,22 +30,26 @@ pub struct CompatContext {
 
 /// Refuses what the device cannot do, naming these tools' flags. Returns the most WRs that a queue
 /// can hold.
-fn check_device(config: &CompatPlan, device: &DeviceCaps) -> Result<u32> {
+fn check_device(config: &CompatPlan, pd: &Arc<Pd>, device: &DeviceCaps) -> Result<u32> {
     let name = &device.name;
     let max_wrs = device.max_qp_wr.min(device.max_cqe);
     if config.tool == Tool::Udaddy && !device.ud {
         return Err(Error::unsupported(format!("{name} has no UD transport"))
             .help("use `cqtrace ucmatose`"));
     }
-    if config.count() > max_wrs.into() {
+    let sends = config.count().min(max_wrs.into()) as u32;
+    let max_sends = pd
+        .probe_send_queues(config.plan.transport.into())?
+        .max_sends(sends, 0);
+    if config.count() > max_sends.into() {
         return Err(Error::unsupported(format!(
-            "-C {} is beyond {name}'s limit of {max_wrs} WRs in a queue, \
+            "-C {} is beyond {name}'s limit of {max_sends} WRs in a queue, \
              and {} posts every message at once",
             config.count(),
             config.tool.name()
         ))
         .help(format!(
-            "use -C {max_wrs} or less, or `cqtrace run`, which has no such limit"
+            "use -C {max_sends} or less, or `cqtrace run`, which has no such limit"
         )));
     }
     config.plan.check_device(device)?;
@@ -59,7 +63,7 @@ impl CompatContext {
         let device = Device::of(id)?;
         let pd = Pd::new(&device)?;
         let mut end = describe(&device, id)?;
-        let max_receives = check_device(config, &pd.caps(end.port)?)?;
+        let max_receives = check_device(config, &pd, &pd.caps(end.port)?)?;
 
         // On InfiniBand a reply is addressed from the completion alone.
         let needs_path = config.tool == Tool::Udaddy
@@ -89,6 +93,7 @@ impl CompatContext {
             cgroup.check(records + u64::from(plan.size) + receive_buffers)?;
         }
         let payload = MemoryRegion::new(&pd, plan.size.into(), Access::LocalOnly)?;
+        end.relaxed_ordering = Some(pd.has_relaxed_ordering());
         let recorder = Recorder::start(plan, config.side(), &capture, &device, end.port, anchor);
         Ok(Self {
             pd,

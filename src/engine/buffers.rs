@@ -6,13 +6,18 @@ use std::sync::Arc;
 use super::message::{MessageId, Numbering};
 use super::payload::Payload;
 use crate::error::Result;
-use crate::plan::{Plan, Side, Verb};
-use crate::rdma::{Access, MemoryRegion, Pd};
+use crate::plan::{Pattern, Plan, Side, Verb};
+use crate::rdma::{Access, MemoryRegion, Pd, RemoteMr, SlotRange};
 
 const CACHE_LINE: u64 = 64;
 /// When payloads are not read, connections get separate buffers only up to this total and then
 /// share them, to stay within RLIMIT_MEMLOCK.
 const MAX_UNSHARED_BYTES: u64 = 1 << 20;
+/// A connection's small messages step through this many bytes, as perftest's do. DMA to a single cache line, and atomics
+/// on a single word, would wait for each other.
+const SPREAD_BYTES: u64 = 4096;
+/// The most that spreading makes of an MR. With more connections than fill it, each gets fewer slots.
+const MAX_SPREAD_BYTES: u64 = 256 << 10;
 
 /// The layout of an MR, as equal slots that each hold one message.
 #[derive(Clone, Copy)]
@@ -24,6 +29,8 @@ pub struct Slots {
     /// The number of groups of `per_connection` slots. Connections share groups if there are fewer
     /// groups than connections.
     groups: u64,
+    /// Whether a connection has several slots only to spread its messages, so that any slot suits any message.
+    is_spread: bool,
 }
 
 impl Slots {
@@ -35,11 +42,21 @@ impl Slots {
         } else {
             MAX_UNSHARED_BYTES / stride.max(1)
         };
+        let groups = max_groups.min(connections as u64).max(1);
+        let per_connection = if is_distinct {
+            in_flight.into()
+        } else if plan.pattern == Pattern::Pingpong || plan.depth == 1 || stride == 0 {
+            // One message at a time waits for no other, and perftest's latency tests use one address too.
+            1
+        } else {
+            (SPREAD_BYTES.min(MAX_SPREAD_BYTES / groups) / stride).max(1)
+        };
         Self {
             size,
             stride,
-            per_connection: if is_distinct { in_flight.into() } else { 1 },
-            groups: max_groups.min(connections as u64).max(1),
+            per_connection,
+            groups,
+            is_spread: !is_distinct && per_connection > 1,
         }
     }
 
@@ -68,7 +85,37 @@ impl Slots {
     }
 
     pub fn are_distinct(&self) -> bool {
-        self.per_connection > 1
+        self.per_connection > 1 && !self.is_spread
+    }
+
+    pub fn is_spread(&self) -> bool {
+        self.is_spread
+    }
+
+    /// The slots that the connection's messages are spread over, if they are.
+    pub fn spread(&self, index: usize) -> Option<SlotRange> {
+        self.is_spread.then(|| SlotRange {
+            first_offset: self.first_offset(index),
+            stride: self.stride as usize,
+            count: self.per_connection as usize,
+        })
+    }
+
+    /// This layout as the other end's `target` has it. Release 0.1.0 spreads nothing.
+    pub fn within(self, target: RemoteMr) -> Self {
+        if !self.is_spread || target.bytes >= self.bytes() {
+            return self;
+        }
+        Self {
+            per_connection: 1,
+            is_spread: false,
+            ..self
+        }
+    }
+
+    /// How many earlier messages of its connection have used a message's slot.
+    pub fn earlier_uses(&self, id: MessageId) -> u64 {
+        id.number / self.per_connection
     }
 
     /// The offset of a message's slot. A connection's messages use its slots in rotation.

@@ -22,6 +22,11 @@ const SLOTS: u32 = 16;
 const WINDOW: u32 = 8;
 const URGENT_SLOTS: u32 = 5;
 const HEADER: usize = 4;
+/// Clock probes and credits are sent inline. A DMA read of the payload would widen each probe's bound by a PCIe round trip
+/// in both directions.
+const INLINE_BYTES: u32 = 64;
+/// For a device that refuses that. It still holds a probe, or one credit notice.
+const MIN_INLINE_BYTES: u32 = 32;
 /// The `wr_id` of every send. A receive's `wr_id` is its slot.
 const SEND_WR_ID: u64 = 1 << 32;
 
@@ -82,15 +87,20 @@ impl MessageChannel {
             },
         )?;
         let mr = MemoryRegion::new(pd, Self::locked_bytes(message_bytes), Access::LocalOnly)?;
-        let qp_settings = QpSettings {
-            send_cq: &cq,
-            receive_cq: &cq,
-            sends: SLOTS,
-            receives: SLOTS,
-            inline: 0,
-            srq: None,
+        let create_qp = |inline| {
+            let qp_settings = QpSettings {
+                send_cq: &cq,
+                receive_cq: &cq,
+                sends: SLOTS,
+                receives: SLOTS,
+                inline,
+                srq: None,
+            };
+            Qp::new(owner.clone(), pd, &qp_settings)
         };
-        let qp = Qp::new(owner, pd, &qp_settings)?;
+        let qp = create_qp(pd.device().preferred_inline().unwrap_or(INLINE_BYTES))
+            .or_else(|_| create_qp(MIN_INLINE_BYTES))
+            .or_else(|_| create_qp(0))?;
         let slot_bytes = HEADER + message_bytes;
         let mut message_channel = Self {
             name,

@@ -17,7 +17,25 @@ pub struct Footprint {
     pub journals: usize,
 }
 
+/// The smallest send WQE, receive WQE and CQE of any NIC, in bytes.
+const MIN_SEND_WQE_BYTES: u32 = 32;
+const MIN_RECV_WQE_BYTES: u32 = 16;
+const MIN_CQE_BYTES: u32 = 32;
+
 impl Footprint {
+    /// A lower bound on the data connections' queues and CQs, so that no plan is refused that would fit.
+    pub fn min_queue_bytes(plan: &Plan, side: Side) -> u64 {
+        let mut bytes = 0;
+        if plan.sends(side) {
+            let each = MIN_SEND_WQE_BYTES.max(plan.inline_bytes()) + MIN_CQE_BYTES;
+            bytes += u64::from(plan.send_queue_size()) * u64::from(each);
+        }
+        if plan.sends(side.other()) && plan.consumes_receives() {
+            bytes += u64::from(plan.rx_depth) * u64::from(MIN_RECV_WQE_BYTES + MIN_CQE_BYTES);
+        }
+        bytes * u64::from(plan.connections)
+    }
+
     pub fn of(plan: &Plan, side: Side, capture: &Capture) -> Self {
         let thread_buffer_bytes = |thread| {
             let (source, sink) = Buffers::sizes(plan, side, plan.connections_of(thread).count());
@@ -27,13 +45,13 @@ impl Footprint {
         };
         let connections = u64::from(plan.connections);
         let send_queue_bytes = if plan.sends(side) {
-            u64::from(plan.send_queue_size()) * u64::from(128 + plan.inline)
+            u64::from(plan.send_queue_size()) * u64::from(256 + plan.inline_bytes())
                 + u64::from(plan.post_list) * 288
         } else {
             0
         };
         let recv_queue_bytes = if plan.sends(side.other()) {
-            u64::from(plan.rx_depth + plan.tag_completions()) * 104 + 8192
+            u64::from(plan.recv_queue_size() + plan.tag_completions()) * 104 + 8192
         } else {
             0
         };

@@ -20,6 +20,7 @@ mod receiver;
 mod recorder;
 mod recv_mode;
 mod resources;
+mod send_limits;
 mod sender;
 mod setup;
 mod usage;

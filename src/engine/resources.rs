@@ -43,10 +43,14 @@ impl RecvQueue {
         } else {
             0
         };
-        match &self.srq {
+        let mut chain = match &self.srq {
             Some(srq) => RecvWrChain::for_srq(srq, &buffers.sink, offset, bytes),
             None => RecvWrChain::for_qp(&self.qp, &buffers.sink, offset, bytes),
+        };
+        if let Some(slots) = buffers.sink_slots.spread(index).filter(|_| bytes > 0) {
+            chain.rotate_through(slots);
         }
+        chain
     }
 }
 

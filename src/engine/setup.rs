@@ -6,9 +6,10 @@ use super::buffers::Buffers;
 use super::message::Numbering;
 use super::queues::Queues;
 use super::resources::{RecvQueue, SendQueue, WorkerResources};
+use super::send_limits::check_send_queue;
 use super::{Capture, ChannelSettings, Core, Fault, Journal, MessageChannel, credits};
 use crate::error::{Error, Result};
-use crate::plan::{Direction, Plan, Side, Wait};
+use crate::plan::{Direction, Plan, RelaxedOrdering, Side, Wait};
 use crate::rdma::{
     AddressHandle, Addressing, Completions, DatagramPeer, Pd, Qp, QpOwner, QpSettings, QpType,
     RemoteMr, SendKind, SendWrChain, Srq, SrqKind, Xrcd,
@@ -22,6 +23,28 @@ pub struct RunContext {
     pub pd: Arc<Pd>,
     pub capture: Capture,
     pub xrcd: Option<Arc<Xrcd>>,
+}
+
+impl RunContext {
+    /// Fails if the device cannot hold the plan's send queues.
+    pub fn new(plan: Plan, side: Side, pd: &Arc<Pd>, capture: Capture) -> Result<Arc<Self>> {
+        if plan.sends(side) {
+            check_send_queue(pd, &plan)?;
+        }
+        if plan.relaxed_ordering == Some(RelaxedOrdering::Off) {
+            pd.disable_relaxed_ordering();
+        }
+        let xrcd = (plan.transport.properties().uses_xrc_domain)
+            .then(|| Xrcd::open(pd.device()))
+            .transpose()?;
+        Ok(Arc::new(Self {
+            plan,
+            side,
+            pd: pd.clone(),
+            capture,
+            xrcd,
+        }))
+    }
 }
 
 /// Which directions of its connection a QP carries.
@@ -52,6 +75,8 @@ struct ConnectionSetup {
 pub struct WorkerSetup {
     context: Arc<RunContext>,
     core: Core,
+    /// The PD of this thread's QPs.
+    qp_pd: Arc<Pd>,
     numbering: Numbering,
     connections: Vec<ConnectionSetup>,
     credit_channel: Option<MessageChannel>,
@@ -102,6 +127,12 @@ impl WorkerSetup {
             None
         };
 
+        // Without thread domains, mlx5 spreads all QPs over 16 doorbells, and threads contend for the locks of those.
+        let qp_pd = (plan.threads > 1)
+            .then(|| pd.for_one_thread())
+            .flatten()
+            .unwrap_or_else(|| pd.clone());
+
         let mut journal = |connection, direction| -> Result<Option<Journal>> {
             if !plan.has_stream(*side, direction) {
                 return Ok(None);
@@ -129,6 +160,7 @@ impl WorkerSetup {
         Ok(Self {
             context: context.clone(),
             core,
+            qp_pd,
             numbering,
             connections,
             credit_channel: None,
@@ -150,6 +182,7 @@ impl WorkerSetup {
     }
 
     pub fn create_credit_qp(&mut self, owner: QpOwner) -> Result<Arc<Qp>> {
+        let _affinity = self.core.pin_temporarily()?;
         let settings = ChannelSettings {
             name: "the credit connection",
             message_bytes: credits::MESSAGE_BYTES,
@@ -157,7 +190,7 @@ impl WorkerSetup {
             channel: self.queues.channel.as_ref(),
             label: Queues::CREDIT_CQ_LABEL,
         };
-        let channel = MessageChannel::new(owner, &self.context.pd, &settings)?;
+        let channel = MessageChannel::new(owner, &self.qp_pd, &settings)?;
         Ok(self.credit_channel.insert(channel).qp().clone())
     }
 
@@ -170,6 +203,8 @@ impl WorkerSetup {
             xrcd,
             ..
         } = &*self.context;
+        // The provider first touches a queue as it creates it, which decides its NUMA node.
+        let _affinity = self.core.pin_temporarily()?;
         let cqs = self.queues.pair_of(index);
         let sends = role != QpRole::Receives && plan.sends(*side);
         let receives =
@@ -187,7 +222,7 @@ impl WorkerSetup {
             (None, None) => None,
         };
         let srq = match own_srq_kind {
-            Some(kind) => Some(Srq::new(pd, plan.rx_depth, kind)?),
+            Some(kind) => Some(Srq::new(pd, plan.recv_queue_size(), kind)?),
             None => self.shared_srq.clone(),
         };
         let settings = QpSettings {
@@ -195,10 +230,10 @@ impl WorkerSetup {
             receive_cq: &cqs.receive,
             sends: if sends { plan.send_queue_size() } else { 1 },
             receives: if receives { plan.rx_depth } else { 1 },
-            inline: if sends { plan.inline } else { 0 },
+            inline: if sends { plan.inline_bytes() } else { 0 },
             srq: srq.as_ref(),
         };
-        let qp = Qp::new(owner, pd, &settings)?;
+        let qp = Qp::new(owner, &self.qp_pd, &settings)?;
         let srq_number = match &srq {
             Some(srq) if xrcd.is_some() => srq.number()?,
             _ => 0,

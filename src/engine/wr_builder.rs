@@ -1,7 +1,7 @@
 //! Fills in the parts of a send WR that differ from one message to the next, and checks the results
 //! of reads and atomics.
 
-use super::buffers::Buffers;
+use super::buffers::{Buffers, Slots};
 use super::message::{MessageId, Numbering};
 use super::payload::{Payload, corrupted};
 use crate::error::Result;
@@ -30,6 +30,7 @@ pub struct WrBuilder {
     numbering: Numbering,
     buffers: Buffers,
     target: RemoteMr,
+    target_slots: Slots,
 }
 
 impl WrBuilder {
@@ -46,6 +47,7 @@ impl WrBuilder {
             numbering,
             buffers: buffers.clone(),
             target,
+            target_slots: buffers.sink_slots.within(target),
         }
     }
 
@@ -53,10 +55,47 @@ impl WrBuilder {
     /// once can be posted repeatedly.
     pub fn messages_differ(&self) -> bool {
         let plan = &self.plan;
-        plan.signal_every > 1
-            || plan.has_immediate()
-            || plan.has_buffer_per_message()
-            || plan.op.verb() == Verb::CmpSwap
+        plan.signal_every > 1 || plan.has_immediate() || self.addresses_each()
+    }
+
+    /// Whether a WR's buffers or operands depend on its message's number.
+    fn addresses_each(&self) -> bool {
+        self.plan.has_buffer_per_message() || self.plan.op.verb() == Verb::CmpSwap
+    }
+
+    /// Gives a new chain the addresses that [`Self::compose`] leaves alone. As in perftest, each WR of a post list keeps a
+    /// slot of its own, and a single WR steps through the slots.
+    pub fn prepare(&self, wr_chain: &mut SendWrChain, index: usize) {
+        let plan = &self.plan;
+        if self.addresses_each() {
+            return;
+        }
+        for (wr, number) in wr_chain.wr_indices(plan.post_list).zip(0..) {
+            self.address(wr_chain, wr, MessageId { index, number });
+        }
+        if plan.post_list == 1
+            && (!plan.op.is_addressed() || self.target_slots.is_spread())
+            && let Some(slots) = self.buffers.source_slots.spread(index)
+        {
+            wr_chain.rotate_through(slots);
+        }
+    }
+
+    /// Points a WR at its message's slots.
+    fn address(&self, wr_chain: &mut SendWrChain, wr: usize, id: MessageId) {
+        let local = self.buffers.source_slots.offset(id);
+        wr_chain.set_payload(wr, local, self.plan.wire_size());
+        let remote = || self.target_slots.offset(id);
+        match self.plan.op.verb() {
+            Verb::Send => {}
+            Verb::Write | Verb::Read => wr_chain.set_target(wr, self.target, remote()),
+            Verb::FetchAdd => wr_chain.set_atomic(wr, self.target, remote(), 1, 0),
+            Verb::CmpSwap => {
+                // Each remote word counts the atomics on it, so every compare-and-swap succeeds.
+                let count = self.target_slots.earlier_uses(id);
+                wr_chain.set_atomic(wr, self.target, remote(), count, count + 1);
+            }
+        }
     }
 
     /// Fills in `wr_chain` to post `count` messages from `first` on. `end` is one past the last
@@ -76,23 +115,10 @@ impl WrBuilder {
                 wr_chain.set_immediate(wr, number as u32);
             }
             if plan.has_buffer_per_message() {
-                let offset = self.buffers.source_slots.offset(id);
-                self.fill(id, offset);
-                wr_chain.set_payload(wr, offset, plan.wire_size());
+                self.fill(id, self.buffers.source_slots.offset(id));
             }
-            if plan.op.is_addressed() {
-                // A connection's remote counter equals its number of atomics so far, so every
-                // compare-and-swap succeeds.
-                let offset = self.buffers.sink_slots.offset(id);
-                match plan.op.verb() {
-                    Verb::FetchAdd => wr_chain.set_atomic(wr, self.target, offset, 1, 0),
-                    Verb::CmpSwap => {
-                        wr_chain.set_atomic(wr, self.target, offset, number, number + 1)
-                    }
-                    Verb::Send | Verb::Write | Verb::Read => {
-                        wr_chain.set_target(wr, self.target, offset)
-                    }
-                }
+            if self.addresses_each() {
+                self.address(wr_chain, wr, id);
             }
         }
     }

@@ -18,7 +18,7 @@ use crate::engine::{
 };
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Plan, Side};
-use crate::rdma::{CqeFields, Pd, Xrcd, locked_memory_limit};
+use crate::rdma::{CqeFields, Pd, locked_memory_limit};
 use crate::trace::{HostInfo, RecordStore, Recording, WarningKind};
 use crate::units::format_size;
 
@@ -46,11 +46,16 @@ pub struct Measured {
     pub resources: Vec<Box<dyn Send>>,
 }
 
-fn check_locked_memory(buffers: u64) -> Result<()> {
+/// `queues` is 0 on a device whose queues may not count as locked memory.
+fn check_locked_memory(buffers: u64, queues: u64) -> Result<()> {
     let needed = buffers.saturating_add(RdmaControl::LOCKED_BYTES);
+    let and_queues = match queues {
+        0 => String::new(),
+        _ => format!(" and at least {} of queues", format_size(queues)),
+    };
     match locked_memory_limit() {
-        Some(limit) if needed > limit => Err(Error::failed(format!(
-            "cannot register {} of buffers: the locked-memory limit is {} (RLIMIT_MEMLOCK)",
+        Some(limit) if needed.saturating_add(queues) > limit => Err(Error::failed(format!(
+            "cannot register {} of buffers{and_queues}: the locked-memory limit is {} (RLIMIT_MEMLOCK)",
             format_size(needed),
             format_size(limit)
         ))
@@ -111,11 +116,18 @@ impl Session {
     ) -> Result<Self, Fault> {
         let capture = Capture::choose(pd, &plan, CqeFields::empty())?;
         capture.describe_in(end);
+        let context = RunContext::new(plan, side, pd, capture)?;
+        let plan = &context.plan;
 
-        let footprint = Footprint::of(&plan, side, &capture);
+        let footprint = Footprint::of(plan, side, &context.capture);
         let max_record_bytes = footprint.records.filter(|_| plan.count.is_some());
-        let (storage, to_spool) = reserve(reservation, &plan, &footprint, max_record_bytes)?;
-        check_locked_memory(footprint.buffers)?;
+        let (storage, to_spool) = reserve(reservation, plan, &footprint, max_record_bytes)?;
+        let locked_queues = if pd.device().locks_queues() {
+            Footprint::min_queue_bytes(plan, side)
+        } else {
+            0
+        };
+        check_locked_memory(footprint.buffers, locked_queues)?;
 
         let mut fault = None;
         let mut tick = || {
@@ -125,16 +137,6 @@ impl Session {
                 .map_err(|stopped| fault.insert(stopped).error.clone())
         };
         let mut warnings = Vec::new();
-        let xrcd = (plan.transport.properties().uses_xrc_domain)
-            .then(|| Xrcd::open(pd.device()))
-            .transpose()?;
-        let context = Arc::new(RunContext {
-            plan,
-            side,
-            pd: pd.clone(),
-            capture,
-            xrcd,
-        });
         let mut allocate = || {
             let mut store = RecordStore::in_memory();
             if let Storage::Spooled(pool) = storage {
@@ -155,15 +157,11 @@ impl Session {
                 tick()
                     .and_then(|()| WorkerSetup::new(&context, thread, core, &mut store, &mut tick))
             };
-            Ok((
-                (0..context.plan.threads)
-                    .map(worker)
-                    .collect::<Result<_>>()?,
-                store,
-            ))
+            Ok(((0..plan.threads).map(worker).collect::<Result<_>>()?, store))
         };
         let (workers, store) =
             allocate().map_err(|error: Error| fault.unwrap_or_else(|| error.into()))?;
+        end.relaxed_ordering = Some(pd.has_relaxed_ordering());
         Ok(Self {
             context,
             workers,

@@ -1,5 +1,6 @@
 //! What this host's devices can do, found by trying each thing, and what would get in a run's way.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,14 +10,14 @@ use crate::clock::{HostClock, NicCounter, NicFit, Reading};
 use crate::engine::Capture;
 use crate::error::Result;
 use crate::os::host_name;
-use crate::plan::{DeviceCaps, LinkLayer, Plan, PortState, Timestamps};
+use crate::plan::{DeviceCaps, LinkLayer, Plan, PortState, Timestamps, Transport};
 use crate::rdma::{
     Access, Cq, CqFlag, CqFormat, CqSettings, CqeFields, Device, LocalAddress, MemoryRegion, Pd,
     Srq, SrqKind, Xrcd, libibverbs_version, locked_memory_limit,
 };
 use crate::trace::survey::{
     ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, Obstacle, ObstacleCode, PortSurvey,
-    Survey,
+    SendQueueLimits, Survey,
 };
 use crate::units::format_size;
 
@@ -238,6 +239,7 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, DeviceFea
         max_outstanding_reads,
         max_tags,
         comp_vectors,
+        send_queues: send_queue_limits(&pd, &caps)?,
     };
 
     let extended_cq = pd.extended_format(CqeFields::NONE).is_some();
@@ -275,16 +277,6 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, DeviceFea
             },
         )
     };
-    let try_tags = |format| {
-        Srq::new(
-            &pd,
-            1,
-            SrqKind::TagMatching {
-                tags: 1,
-                cq: &cq(format)?,
-            },
-        )
-    };
     let features = DeviceFeatures {
         extended_cq,
         completion_fields: FIELDS
@@ -302,14 +294,39 @@ fn try_device(device: &Arc<Device>, port: u8) -> Result<(DeviceLimits, DeviceFea
         ud: caps.ud,
         srq: max_srq_wr > 0 && Srq::new(&pd, 1, SrqKind::Basic).is_ok(),
         xrc: caps.xrc && try_xrc().is_ok(),
-        tag_matching: max_tags > 0
-            && pd
-                .extended_format(CqeFields::TM_INFO)
-                .is_some_and(|format| try_tags(format).is_ok()),
+        tag_matching: max_tags > 0 && pd.extended_format(CqeFields::TM_INFO).is_some(),
         atomics: caps.atomics && MemoryRegion::new(&pd, 8, Access::Atomic).is_ok(),
         immediates: caps.send_immediate,
+        write_immediates: caps.write_immediate,
     };
     Ok((limits, features))
+}
+
+fn send_queue_limits(
+    pd: &Arc<Pd>,
+    caps: &DeviceCaps,
+) -> Result<BTreeMap<Transport, SendQueueLimits>> {
+    let mut limits = BTreeMap::new();
+    for (transport, is_offered) in [
+        (Transport::Rc, true),
+        (Transport::Ud, caps.ud),
+        (Transport::Xrc, caps.xrc),
+    ] {
+        if !is_offered {
+            continue;
+        }
+        let probe = pd.probe_send_queues(transport.into())?;
+        let max_inline = probe.max_inline(caps.max_inline);
+        // A send CQ must hold a CQE for each WR.
+        let max_depth = probe.max_sends(caps.max_cqe, 0);
+        let found = SendQueueLimits {
+            max_depth,
+            max_inline,
+            max_depth_at_max_inline: probe.max_sends(max_depth, max_inline),
+        };
+        limits.insert(transport, found);
+    }
+    Ok(limits)
 }
 
 fn measure_clock(device: &Device, counter: NicCounter) -> ClockSurvey {

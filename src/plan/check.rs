@@ -294,16 +294,15 @@ impl Plan {
                 format!("a datagram must fit the MTU of {}", device.mtu),
             )?;
         }
-        let largest = format!(
-            "its largest message is {}",
-            format_size(device.max_message.into())
-        );
-        at_most(
-            "--size",
-            self.size,
-            device.max_message.saturating_sub(header),
-            largest,
-        )?;
+        if device.max_message > 0 {
+            let largest = format_size(device.max_message.into());
+            at_most(
+                "--size",
+                self.size,
+                device.max_message.saturating_sub(header),
+                format!("its largest message is {largest}"),
+            )?;
+        }
         let qps_per_connection = if self.has_unidirectional_qps() && self.pattern != Pattern::Stream
         {
             2
@@ -330,12 +329,15 @@ impl Plan {
                 CqSharing::PerConnection => String::new(),
             }
         );
-        at_most(
-            "--depth",
-            self.depth,
-            self.max_depth(device),
-            queues.clone(),
-        )?;
+        // The send queue's own limit is found by trying it, when each end prepares.
+        if self.max_depth_of_cq(device) < self.depth_within(device.max_qp_wr) {
+            at_most(
+                "--depth",
+                self.depth,
+                self.max_depth_of_cq(device),
+                queues.clone(),
+            )?;
+        }
         if self.consumes_receives() {
             at_most(
                 "--rx-depth",
@@ -379,22 +381,20 @@ impl Plan {
         self.srq || self.transport.properties().uses_xrc_domain || self.op.is_tagged()
     }
 
+    fn max_depth_of_cq(&self, device: &DeviceCaps) -> u32 {
+        self.depth_within(device.max_cqe / self.connections_per_cq())
+    }
+
     pub(super) fn max_depth(&self, device: &DeviceCaps) -> u32 {
-        let slots = device
-            .max_qp_wr
-            .min(device.max_cqe / self.connections_per_cq());
-        if self.announces_writes() {
-            slots.saturating_sub(self.post_list) / 2
-        } else {
-            slots
-        }
+        self.depth_within(device.max_qp_wr)
+            .min(self.max_depth_of_cq(device))
     }
 
     pub(super) fn max_rx_depth(&self, device: &DeviceCaps) -> u32 {
         let in_queue = if self.srq {
             device.max_srq_wr / self.connections_per_thread()
         } else if self.uses_shared_queues() {
-            device.max_srq_wr
+            device.max_srq_wr.saturating_sub(self.spare_receives())
         } else {
             device.max_qp_wr
         };

@@ -70,6 +70,13 @@ choice! {
 }
 
 choice! {
+    RelaxedOrdering {
+        On = "on",
+        Off = "off",
+    }
+}
+
+choice! {
     Arrivals {
         Fixed = "fixed",
         Poisson = "poisson",

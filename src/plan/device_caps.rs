@@ -28,13 +28,17 @@ pub struct DeviceCaps {
     pub name: String,
     pub iwarp: bool,
     pub mtu: u32,
+    /// 0 if the driver does not say, as MANA's does not.
     pub max_message: u32,
     pub max_qp: u32,
+    /// As advertised. A send queue may hold fewer.
     pub max_qp_wr: u32,
     pub max_cqe: u32,
     /// 0 if the device has no shared receive queues.
     pub max_srq_wr: u32,
     pub max_inline: u32,
+    /// The most inline data to use unasked, where that is less than the device grants.
+    pub preferred_inline: Option<u32>,
     pub max_outstanding_reads: u8,
     /// 0 if the device has no tag matching.
     pub max_tags: u32,

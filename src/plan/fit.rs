@@ -1,6 +1,6 @@
 //! Chooses the settings that the user left unset, so that they fit the count and both devices.
 
-use super::{DeviceCaps, Plan};
+use super::{DeviceCaps, Plan, Verb};
 use crate::error::Result;
 
 /// A plan, and the limits that the user set. Limits left unset are lowered to fit the devices.
@@ -17,6 +17,15 @@ pub struct Request {
 /// within this many bytes.
 const MAX_VERIFY_BYTES: u64 = 256 << 20;
 
+/// perftest's sizes. With its headers, each fills the 256 bytes that mlx5 can write along with the doorbell (BlueFlame).
+fn default_inline(plan: &Plan) -> u32 {
+    match plan.op.verb() {
+        _ if plan.transport.is_datagram() => 188,
+        Verb::Write => 220,
+        _ => 236,
+    }
+}
+
 impl Request {
     /// Fits the plan to `devices`. With no devices, it makes only the checks that are possible
     /// before connecting.
@@ -25,7 +34,7 @@ impl Request {
         let mut plan = Plan {
             depth: self.depth.unwrap_or(defaults.depth),
             rx_depth: self.rx_depth.unwrap_or(defaults.rx_depth),
-            inline: self.inline.unwrap_or(defaults.inline),
+            inline: self.inline.unwrap_or(default_inline(&self.plan)),
             tags: self.tags,
             ..self.plan.clone()
         };
@@ -75,7 +84,11 @@ impl Request {
                 limited_by(wanted, &|device| plan.max_rx_depth(device)).max(plan.min_rx_depth());
         }
         if self.inline.is_none() {
-            plan.inline = limited_by(plan.inline, &|device| device.max_inline);
+            plan.inline = limited_by(plan.inline, &|device| {
+                device
+                    .max_inline
+                    .min(device.preferred_inline.unwrap_or(u32::MAX))
+            });
         }
         plan.outstanding_reads = if plan.op.fetches() {
             devices
@@ -160,6 +173,22 @@ mod tests {
             depths(request(|r| r.plan.op = Op::Read)),
             (128, 512, 80, Some(16))
         );
+    }
+
+    #[test]
+    fn the_default_inline_size_is_perftests_and_a_queue_has_room_for_the_message_alone() {
+        let inline = |transport, op, size| {
+            let asked =
+                request(|r| (r.plan.transport, r.plan.op, r.plan.size) = (transport, op, size));
+            let plan = asked.fit(&[&device()]).unwrap();
+            (plan.inline, plan.inline_bytes())
+        };
+        assert_eq!(inline(Transport::Rc, Op::Send, 236), (236, 236));
+        assert_eq!(inline(Transport::Rc, Op::Send, 237), (236, 0));
+        assert_eq!(inline(Transport::Rc, Op::Tagged, 100), (236, 116));
+        assert_eq!(inline(Transport::Rc, Op::WriteImm, 221), (220, 0));
+        assert_eq!(inline(Transport::Ud, Op::Send, 64), (188, 64));
+        assert_eq!(inline(Transport::Rc, Op::Read, 64).1, 0);
     }
 
     #[test]

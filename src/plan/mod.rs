@@ -15,10 +15,12 @@ use serde::{Deserialize, Serialize};
 
 pub use self::check::MAX_POST_LIST;
 
-pub use self::choices::{Arrivals, CqSharing, Direction, Pattern, Side, Timestamps, Wait, WcField};
+pub use self::choices::{
+    Arrivals, CqSharing, Direction, Pattern, RelaxedOrdering, Side, Timestamps, Wait, WcField,
+};
 pub use self::device_caps::{DeviceCaps, LinkLayer, PortState};
 pub use self::fit::Request;
-pub use self::op::{ATOMIC_BYTES, Op, TAG_HEADER_BYTES, Verb};
+pub use self::op::{ATOMIC_BYTES, Op, TAG_HEADER_BYTES, TAG_SPARE_RECEIVES, Verb};
 pub use self::support::PlanSupport;
 pub use self::transport::{GRH_BYTES, Transport};
 
@@ -65,6 +67,8 @@ pub struct Plan {
     pub tags: Option<u32>,
     /// Reads or atomics that each connection may have outstanding: the most that both devices allow.
     pub outstanding_reads: Option<u8>,
+    /// What was asked for, unless the client has no such flag. Each end records what it did.
+    pub relaxed_ordering: Option<RelaxedOrdering>,
 }
 
 impl Default for Plan {
@@ -102,6 +106,7 @@ impl Default for Plan {
             wc_fields: Vec::new(),
             tags: None,
             outstanding_reads: None,
+            relaxed_ordering: None,
         }
     }
 }
@@ -199,6 +204,37 @@ impl Plan {
             self.size + TAG_HEADER_BYTES
         } else {
             self.size
+        }
+    }
+
+    /// The inline data that each send WR needs room for. More room would only make the queue larger and its limit lower.
+    pub fn inline_bytes(&self) -> u32 {
+        if self.op.fetches() || self.wire_size() > self.inline {
+            0
+        } else {
+            self.wire_size()
+        }
+    }
+
+    /// The number of receive WRs that are kept posted on a connection.
+    pub fn recv_queue_size(&self) -> u32 {
+        self.rx_depth + self.spare_receives()
+    }
+
+    fn spare_receives(&self) -> u32 {
+        if self.op.is_tagged() {
+            TAG_SPARE_RECEIVES
+        } else {
+            0
+        }
+    }
+
+    /// The largest depth whose [`Self::send_queue_size`] is at most `wrs`.
+    pub fn depth_within(&self, wrs: u32) -> u32 {
+        if self.announces_writes() {
+            wrs.saturating_sub(self.post_list) / 2
+        } else {
+            wrs
         }
     }
 

@@ -4,6 +4,8 @@ use crate::choice::choice;
 
 /// The header that precedes a tagged message's payload on the wire.
 pub const TAG_HEADER_BYTES: u32 = 16;
+/// The ordinary receives that mlx5 needs posted on a tag-matching SRQ at all times. No credit stands for them.
+pub const TAG_SPARE_RECEIVES: u32 = 33;
 pub const ATOMIC_BYTES: u32 = 8;
 
 choice! {

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Arrivals, CqSharing, Op, Pattern, Plan, Timestamps, Transport, Wait, WcField};
+use super::{
+    Arrivals, CqSharing, Op, Pattern, Plan, RelaxedOrdering, Timestamps, Transport, Wait, WcField,
+};
 use crate::error::{Error, Result};
 
 /// What release 0.1.0 supports. Its server sends no list, so this one must never change.
@@ -20,6 +22,9 @@ const FIRST_RELEASE: &str = "\
     wc_fields=opcode wc_fields=flags wc_fields=imm wc_fields=qp-num wc_fields=src-qp wc_fields=slid wc_fields=sl \
     wc_fields=dlid-path-bits wc_fields=pkey-index wc_fields=cvlan wc_fields=flow-tag wc_fields=tag \
     wc_fields=vendor-err";
+
+/// The keys that a server may ignore, because each end records for itself whether it applied them.
+const OPTIONAL_KEYS: [&str; 1] = ["relaxed_ordering"];
 
 /// A plan's keys, and `key=value` for each named value.
 ///
@@ -61,6 +66,7 @@ impl PlanSupport {
             named_values("wait", Wait::ALL),
             named_values("arrivals", Arrivals::ALL),
             named_values("wc_fields", WcField::ALL),
+            named_values("relaxed_ordering", RelaxedOrdering::ALL),
         ];
         Self(
             keys_of(&Plan::default())
@@ -84,10 +90,9 @@ impl PlanSupport {
     pub fn check(&self, plan: &Plan, version: &str) -> Result<()> {
         let defaults = keys_of(&Plan::default());
         let mut missing = Vec::new();
-        for (key, value) in keys_of(plan)
-            .iter()
-            .filter(|&(key, value)| defaults[key] != *value)
-        {
+        for (key, value) in keys_of(plan).iter().filter(|&(key, value)| {
+            defaults[key] != *value && !OPTIONAL_KEYS.contains(&key.as_str())
+        }) {
             let flag = format!("--{}", key.trim_end_matches("_ns").replace('_', "-"));
             if !self.0.contains(key) {
                 missing.push(flag);

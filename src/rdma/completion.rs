@@ -74,6 +74,14 @@ impl Completion {
         self.0.byte_len
     }
 
+    /// This CQE with only the 14 bits of `byte_len` that a datagram can need. bnxt_re before rdma-core 46 leaves other
+    /// fields in the rest.
+    #[inline]
+    pub fn of_datagram(mut self) -> Self {
+        self.0.byte_len &= 0x3fff;
+        self
+    }
+
     /// The immediate data in host order, if the message had any. Needs [`CqeFields::FLAGS`] too.
     pub fn immediate(&self) -> Option<u32> {
         // SAFETY: both members of the union are plain 32-bit numbers.

@@ -1,4 +1,4 @@
-//! Protection domains and registered memory.
+//! Registered memory.
 
 use std::io;
 use std::ptr::{self, NonNull};
@@ -7,9 +7,9 @@ use std::sync::atomic::AtomicU64;
 
 use serde::{Deserialize, Serialize};
 
-use super::Device;
-use super::failure::{created, rdma_failure};
-use super::quirks::SiwMmapWorkaround;
+use super::Pd;
+use super::failure::rdma_failure;
+use super::probe::is_refusal;
 use crate::error::{Error, Result};
 use crate::sys;
 use crate::units::format_size;
@@ -18,48 +18,6 @@ use crate::units::format_size;
 const PAGE_BYTES: usize = 4096;
 /// The bytes that are mapped between two calls of the progress callback.
 const BYTES_PER_TICK: usize = 4 << 20;
-
-pub struct Pd {
-    raw: NonNull<sys::ibv_pd>,
-    _mmap_workaround: Option<SiwMmapWorkaround>,
-    device: Arc<Device>,
-}
-
-// SAFETY: libibverbs allows any thread to use a protection domain, and several at once.
-unsafe impl Send for Pd {}
-// SAFETY: as above.
-unsafe impl Sync for Pd {}
-
-impl Pd {
-    pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
-        let mmap_workaround = SiwMmapWorkaround::new(device)?;
-        // SAFETY: the context is open.
-        let raw = created(
-            unsafe { (device.verbs.ibv_alloc_pd)(device.context()) },
-            "allocate a protection domain",
-        )?;
-        Ok(Arc::new(Self {
-            raw,
-            _mmap_workaround: mmap_workaround,
-            device: device.clone(),
-        }))
-    }
-
-    pub fn device(&self) -> &Arc<Device> {
-        &self.device
-    }
-
-    pub(super) fn raw(&self) -> *mut sys::ibv_pd {
-        self.raw.as_ptr()
-    }
-}
-
-impl Drop for Pd {
-    fn drop(&mut self) {
-        // SAFETY: every object in the PD holds an `Arc` of it, so none is left.
-        unsafe { (self.device.verbs.ibv_dealloc_pd)(self.raw()) };
-    }
-}
 
 /// The remote access that an MR allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +34,9 @@ pub enum Access {
 pub struct RemoteMr {
     pub address: u64,
     pub key: u32,
+    /// The MR's size, or 0 from a release that does not send it.
+    #[serde(default)]
+    pub bytes: u64,
 }
 
 /// Zeroed pages in a mapping of their own, so that an rkey exposes no other data.
@@ -125,6 +86,31 @@ impl Drop for Pages {
     }
 }
 
+/// Registers the pages, with relaxed ordering if the PD has it and the driver accepts it. That ordering is safe because
+/// cqtrace reads a buffer only after a CQE, which is ordered after all of the data.
+///
+/// # Safety
+/// The pages stay mapped until the MR is deregistered.
+unsafe fn register(pd: &Pd, pages: &Pages, access: u32) -> io::Result<NonNull<sys::ibv_mr>> {
+    let start = pages.start.as_ptr().cast();
+    let registered = |mr| NonNull::new(mr).ok_or_else(io::Error::last_os_error);
+    if let Some(reg_mr) = sys::reg_mr_iova2().filter(|_| pd.has_relaxed_ordering()) {
+        let access = access | sys::IBV_ACCESS_RELAXED_ORDERING;
+        let iova = pages.start.addr().get() as u64;
+        // SAFETY: the PD is alive, and the caller vouches for the pages.
+        match registered(unsafe { reg_mr(pd.raw(), start, pages.length, iova, access) }) {
+            // A driver should ignore an optional flag that it lacks, but one may check it with the others.
+            Err(error) if is_refusal(&error) => {}
+            outcome => return outcome,
+        }
+    }
+    let reg_mr = pd.device().verbs.ibv_reg_mr;
+    // SAFETY: as above.
+    let mr = registered(unsafe { reg_mr(pd.raw(), start, pages.length, access as i32) })?;
+    pd.disable_relaxed_ordering();
+    Ok(mr)
+}
+
 /// An MR. The NIC and any thread may write it at any time, so the CPU reaches its bytes only as atomic words.
 pub struct MemoryRegion {
     mr: NonNull<sys::ibv_mr>,
@@ -151,7 +137,6 @@ impl MemoryRegion {
         tick: &mut impl FnMut() -> Result<()>,
     ) -> Result<Arc<Self>> {
         let pages = Pages::map(bytes.max(1) as usize, tick)?;
-        let Pages { start, length } = pages;
         let access = sys::IBV_ACCESS_LOCAL_WRITE
             | match remote {
                 Access::LocalOnly => 0,
@@ -160,16 +145,19 @@ impl MemoryRegion {
                 Access::ReadWrite => sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE,
                 Access::Atomic => sys::IBV_ACCESS_REMOTE_ATOMIC,
             };
+        let pd = pd.plain();
         // SAFETY: the pages stay mapped until after the region is deregistered.
-        let mr = unsafe {
-            (pd.device.verbs.ibv_reg_mr)(pd.raw(), start.as_ptr().cast(), length, access as i32)
-        };
-        let mr = NonNull::new(mr).ok_or_else(|| {
-            let error = io::Error::last_os_error();
-            rdma_failure(
-                format_args!("register {} of buffers", format_size(bytes)),
-                &error,
-            )
+        let mr = unsafe { register(pd, &pages, access) }.map_err(|error| {
+            let action = format!("register {} of buffers", format_size(bytes));
+            let failure = rdma_failure(action, &error);
+            if error.raw_os_error() == Some(libc::EOPNOTSUPP) && !pd.has_relaxed_ordering() {
+                failure.help(
+                    "some devices accept only memory with PCIe relaxed ordering: \
+                     use --relaxed-ordering on, with rdma-core 28 or later",
+                )
+            } else {
+                failure
+            }
         })?;
         Ok(Arc::new(Self {
             mr,
@@ -199,11 +187,16 @@ impl MemoryRegion {
         }
     }
 
+    pub fn pd(&self) -> &Arc<Pd> {
+        &self.pd
+    }
+
     pub fn remote(&self) -> RemoteMr {
         RemoteMr {
             address: self.pointer_to(0, 0).addr() as u64,
             // SAFETY: the region is registered.
             key: unsafe { self.mr.as_ref().rkey },
+            bytes: self.pages.length as u64,
         }
     }
 
@@ -228,7 +221,7 @@ impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: the MR is registered. The pages are unmapped only afterwards, when the NIC can no
         // longer access them.
-        unsafe { (self.pd.device.verbs.ibv_dereg_mr)(self.mr.as_ptr()) };
+        unsafe { (self.pd.device().verbs.ibv_dereg_mr)(self.mr.as_ptr()) };
     }
 }
 

@@ -13,6 +13,7 @@ mod cq;
 mod device;
 mod failure;
 mod memory;
+mod pd;
 mod probe;
 mod qp;
 mod quirks;
@@ -22,9 +23,11 @@ mod removal;
 mod send;
 
 mod shared_bytes;
+mod slot_ring;
 mod srq;
 mod sysfs;
 mod tag_matching;
+mod vendor;
 
 pub use self::quirks::{abandon_requests, pause_before_first_send};
 
@@ -37,10 +40,12 @@ pub use self::completion::{Completion, Completions, CqeExtras, CqeFields};
 pub use self::cq::{Arming, CompChannel, Cq, CqFlag, CqFormat, CqSettings};
 pub use self::device::Device;
 pub use self::failure::{device_removed, locked_memory_limit, rdma_failure};
-pub use self::memory::{Access, MemoryRegion, Pd, RemoteMr};
+pub use self::memory::{Access, MemoryRegion, RemoteMr};
+pub use self::pd::Pd;
 pub use self::qp::{Qp, QpOwner, QpSettings, QpType};
 pub use self::receive::{NewTag, RecvWrChain};
 pub use self::send::{Addressing, SendKind, SendWrChain};
+pub use self::slot_ring::SlotRange;
 pub use self::srq::{Srq, SrqKind, Xrcd};
 pub use self::tag_matching::{TagCqe, tag_header};
 

@@ -1,10 +1,11 @@
 //! Queue pairs.
 
+use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::cq::CqHandle;
-use super::failure::{created, lacks, rdma_failure, returned};
+use super::failure::{rdma_failure, returned};
 use super::{CmId, Cq, Pd, Srq};
 use crate::error::{Error, Result};
 use crate::plan::Transport;
@@ -69,9 +70,12 @@ impl QpSettings<'_> {
             QpType::Xrc => sys::IBV_QPT_XRC_SEND,
         };
         attributes.send_cq = self.send_cq.handle().raw();
-        attributes.cap.max_send_wr = self.sends.max(1);
-        attributes.cap.max_send_sge = 1;
-        attributes.cap.max_inline_data = self.inline;
+        // mlx5's kernel driver offloads tag matching only for a QP that has no send queue.
+        if !self.srq.is_some_and(|srq| srq.matches_tags()) {
+            attributes.cap.max_send_wr = self.sends.max(1);
+            attributes.cap.max_send_sge = pd.device().send_sges_for(self.inline);
+            attributes.cap.max_inline_data = self.inline;
+        }
         if qp_type != QpType::Xrc {
             attributes.recv_cq = self.receive_cq.handle().raw();
             if let Some(srq) = self.srq {
@@ -96,21 +100,36 @@ pub struct Qp {
     owner: QpOwner,
 }
 
-// SAFETY: libibverbs locks a QP's queues.
+// SAFETY: libibverbs locks a QP's queues, except in a thread domain, whose QPs all belong to one polling thread.
 unsafe impl Send for Qp {}
 // SAFETY: as above.
 unsafe impl Sync for Qp {}
 
 impl Qp {
     pub fn new(owner: QpOwner, pd: &Arc<Pd>, settings: &QpSettings) -> Result<Arc<Self>> {
+        if matches!(&owner, QpOwner::Cm(id) if !id.is_on(pd.device())) {
+            return Err(Error::failed(format!(
+                "a connection took a device other than {}",
+                pd.device().name()
+            ))
+            .help("choose one device with --device or --bind"));
+        }
+        Self::create(owner, pd, settings).map_err(|error| {
+            let QpSettings {
+                sends, receives, ..
+            } = settings;
+            let action = format!("create a QP for {sends} sends and {receives} receives");
+            rdma_failure(action, &error)
+        })
+    }
+
+    /// Keeps the error number, which tells a trial whether it was the settings that the device refused.
+    pub(super) fn create(
+        owner: QpOwner,
+        pd: &Arc<Pd>,
+        settings: &QpSettings,
+    ) -> io::Result<Arc<Self>> {
         let qp_type = match &owner {
-            QpOwner::Cm(id) if !id.is_on(pd.device()) => {
-                return Err(Error::failed(format!(
-                    "a connection took a device other than {}",
-                    pd.device().name()
-                ))
-                .help("choose one device with --device or --bind"));
-            }
             QpOwner::Cm(id) => id.qp_type(),
             QpOwner::Verbs(qp_type) => *qp_type,
         };
@@ -121,26 +140,24 @@ impl Qp {
             pd.device().assert_same(srq.pd.device());
         }
         let mut attributes = settings.init_attributes(qp_type, pd);
-        let action = format!(
-            "create a QP for {} sends and {} receives",
-            settings.sends, settings.receives
-        );
+        let created = |qp| NonNull::new(qp).ok_or_else(io::Error::last_os_error);
         // SAFETY: the new QP holds everything that the attributes point to.
         let raw = unsafe {
             match &owner {
-                QpOwner::Cm(id) => id
-                    .create_qp(&mut attributes)
-                    .map_err(|error| rdma_failure(&action, &error))?,
+                QpOwner::Cm(id) => id.create_qp(&mut attributes)?,
                 QpOwner::Verbs(QpType::Xrc) => {
                     let context = pd.device().context();
-                    let create = extended_op!(context, create_qp_ex).ok_or_else(|| lacks("XRC"))?;
-                    created(create(context, &mut attributes), &action)?
+                    let create = extended_op!(context, create_qp_ex)
+                        .ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP))?;
+                    created(create(context, &mut attributes))?
                 }
                 // `ibv_qp_init_attr_ex` starts with an `ibv_qp_init_attr`.
-                QpOwner::Verbs(QpType::Rc | QpType::Ud) => created(
-                    (pd.device().verbs.ibv_create_qp)(pd.raw(), (&raw mut attributes).cast()),
-                    &action,
-                )?,
+                QpOwner::Verbs(QpType::Rc | QpType::Ud) => {
+                    created((pd.device().verbs.ibv_create_qp)(
+                        pd.raw(),
+                        (&raw mut attributes).cast(),
+                    ))?
+                }
             }
         };
         let qp = Arc::new(Self {
@@ -166,11 +183,11 @@ impl Qp {
         self.qp_type
     }
 
-    /// An XRC target has none.
+    /// An XRC target has none, nor has the QP of a tag-matching SRQ.
     pub(super) fn has_send_queue(&self) -> bool {
         self.srq
             .as_ref()
-            .is_none_or(|srq| srq.xrc_domain().is_none())
+            .is_none_or(|srq| srq.xrc_domain().is_none() && !srq.matches_tags())
     }
 
     pub(super) fn has_receive_queue(&self) -> bool {

@@ -4,7 +4,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::failure::{lacks, returned};
-use super::{MemoryRegion, Qp, Srq};
+use super::slot_ring::SlotRing;
+use super::{MemoryRegion, Qp, SlotRange, Srq};
 use crate::error::Result;
 use crate::sys;
 use crate::sys::inline::extended_op;
@@ -21,6 +22,7 @@ enum Queue {
 pub struct RecvWrChain {
     wrs: Vec<sys::ibv_recv_wr>,
     sges: Vec<sys::ibv_sge>,
+    rotation: Option<SlotRing>,
     queue: Queue,
     buffer: Arc<MemoryRegion>,
 }
@@ -70,9 +72,15 @@ impl RecvWrChain {
         Self {
             wrs,
             sges,
+            rotation: None,
             queue,
             buffer: buffer.clone(),
         }
+    }
+
+    /// Gives each WR that is posted without an offset the next of these slots.
+    pub fn rotate_through(&mut self, slots: SlotRange) {
+        self.rotation = Some(SlotRing::new(&self.buffer, slots, self.sges[0].length));
     }
 
     /// Posts `count` WRs. `next` returns each one's `wr_id`, and optionally a new offset in the MR.
@@ -90,6 +98,8 @@ impl RecvWrChain {
                 wr.wr_id = id;
                 if let Some(offset) = offset {
                     *sge = self.buffer.sge(offset, sge.length);
+                } else if let Some(rotation) = &mut self.rotation {
+                    sge.addr = rotation.advance();
                 }
             }
             let chain = &raw mut self.wrs[first];

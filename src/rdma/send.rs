@@ -6,7 +6,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::failure::{lacks, returned};
-use super::{AddressHandle, MemoryRegion, Qp, QpType, RemoteMr};
+use super::slot_ring::SlotRing;
+use super::{AddressHandle, MemoryRegion, Qp, QpType, RemoteMr, SlotRange};
 use crate::error::Result;
 use crate::plan::Verb;
 use crate::sys;
@@ -59,6 +60,13 @@ type PostSend = unsafe extern "C" fn(
     *mut *mut sys::ibv_send_wr,
 ) -> c_int;
 
+/// How the WR at index 0 moves from one slot to the next.
+struct Rotation {
+    local: SlotRing,
+    /// The remote address less the local one, if the WR has a remote address.
+    remote_distance: Option<u64>,
+}
+
 /// A chain of send WRs for one QP. It is linked backwards and ends at index 0, so that a post of
 /// any length can start inside it without relinking. The setters take an index from
 /// [`SendWrChain::wr_indices`].
@@ -67,6 +75,7 @@ pub struct SendWrChain {
     raw_qp: *mut sys::ibv_qp,
     post_send: PostSend,
     sges: Vec<sys::ibv_sge>,
+    rotation: Option<Rotation>,
     kind: SendKind,
     qp: Arc<Qp>,
     buffer: Arc<MemoryRegion>,
@@ -121,6 +130,7 @@ impl SendWrChain {
                 .post_send
                 .ok_or_else(|| lacks("post_send operation"))?,
             sges: vec![sys::ibv_sge::default(); length as usize],
+            rotation: None,
             kind,
             qp: qp.clone(),
             buffer: buffer.clone(),
@@ -146,6 +156,7 @@ impl SendWrChain {
 
     pub fn set_payload(&mut self, index: usize, offset: usize, bytes: u32) {
         let fetches = self.kind.verb.fetches();
+        self.rotation = None;
         self.sges[index] = self.buffer.sge(offset, bytes);
         // Some NICs treat an SGE length of 0 as 2 GiB, so an empty message has no SGE.
         self.wrs[index].num_sge = c_int::from(bytes > 0);
@@ -154,6 +165,38 @@ impl SendWrChain {
             sys::IBV_SEND_INLINE,
             !fetches && (1..=self.qp.inline()).contains(&bytes),
         );
+    }
+
+    /// Makes [`Self::next_slot`] move the WR of a single post through these slots, and its remote address by as much.
+    /// [`Self::set_payload`] ends that.
+    pub fn rotate_through(&mut self, slots: SlotRange) {
+        let is_addressed = self.kind.verb.is_addressed();
+        // The NIC never sees the address of an inline send.
+        if !is_addressed && self.wrs[0].send_flags & sys::IBV_SEND_INLINE != 0 {
+            return;
+        }
+        let local = SlotRing::new(&self.buffer, slots, self.sges[0].length);
+        self.sges[0].addr = local.current();
+        // SAFETY: the members for RDMA and for atomics both start with the remote address.
+        let remote = is_addressed.then(|| unsafe { self.wrs[0].wr.rdma.remote_addr });
+        self.rotation = Some(Rotation {
+            local,
+            remote_distance: remote.map(|remote| remote.wrapping_sub(local.current())),
+        });
+    }
+
+    #[inline(always)]
+    pub fn next_slot(&mut self) {
+        let Some(rotation) = &mut self.rotation else {
+            return;
+        };
+        // SAFETY: `new` built at least one WR and its SGE. The hint removes two bounds checks.
+        unsafe { std::hint::assert_unchecked(!self.wrs.is_empty() && !self.sges.is_empty()) };
+        let address = rotation.local.advance();
+        self.sges[0].addr = address;
+        if let Some(distance) = rotation.remote_distance {
+            self.wrs[0].wr.rdma.remote_addr = address.wrapping_add(distance);
+        }
     }
 
     fn set_flag(&mut self, index: usize, flag: u32, on: bool) {

@@ -1,10 +1,11 @@
 //! Shared receive queues, and the XRC domains that hold them.
 
+use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::cq::CqHandle;
-use super::failure::{created, lacks, returned};
+use super::failure::{created, lacks, rdma_failure, returned};
 use super::{Cq, Device, Pd};
 use crate::error::Result;
 use crate::sys;
@@ -61,6 +62,7 @@ pub struct Srq {
     pub(super) pd: Arc<Pd>,
     domain: Option<Arc<Xrcd>>,
     cq: Option<Arc<CqHandle>>,
+    matches_tags: bool,
 }
 
 // SAFETY: libibverbs locks a shared receive queue.
@@ -70,6 +72,12 @@ unsafe impl Sync for Srq {}
 
 impl Srq {
     pub fn new(pd: &Arc<Pd>, size: u32, kind: SrqKind) -> Result<Arc<Self>> {
+        Self::create(pd, size, kind)
+            .map_err(|error| rdma_failure(format_args!("create an SRQ of {size} receives"), &error))
+    }
+
+    /// Keeps the error number, which tells a trial whether it was the settings that the device refused.
+    pub(super) fn create(pd: &Arc<Pd>, size: u32, kind: SrqKind) -> io::Result<Arc<Self>> {
         let attr = sys::ibv_srq_attr {
             max_wr: size,
             max_sge: 1,
@@ -125,17 +133,18 @@ impl Srq {
                 Some(cq) => {
                     attributes.cq = cq.raw();
                     let create = extended_op!(device.context(), create_srq_ex)
-                        .ok_or_else(|| lacks("extended SRQs"))?;
+                        .ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP))?;
                     create(device.context(), &mut attributes)
                 }
             }
         };
-        let raw = created(raw, format_args!("create an SRQ of {size} receives"))?;
+        let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
         let srq = Arc::new(Self {
             raw,
             pd: pd.clone(),
             domain,
             cq,
+            matches_tags: matches!(kind, SrqKind::TagMatching { .. }),
         });
         if let Some(poller) = poller {
             poller.keep_alive_while_polling(srq.clone());
@@ -149,6 +158,10 @@ impl Srq {
 
     pub(super) fn xrc_domain(&self) -> Option<*mut sys::ibv_xrcd> {
         self.domain.as_ref().map(|domain| domain.raw.as_ptr())
+    }
+
+    pub(super) fn matches_tags(&self) -> bool {
+        self.matches_tags
     }
 
     /// The SRQ number, which an XRC sender puts in its WRs.

@@ -30,15 +30,19 @@ pub enum TagCqe {
 impl Completion {
     /// Needs the CQE's opcode and flags.
     pub fn tag_cqe(&self) -> TagCqe {
-        let is_match = self.0.wc_flags & sys::IBV_WC_TM_MATCH != 0;
         match self.0.opcode {
             sys::IBV_WC_TM_ADD | sys::IBV_WC_TM_SYNC => TagCqe::ListOperation,
-            _ if is_match && !self.is_tag_match() => TagCqe::MatchWithoutData,
+            _ if self.has_matched_tag() && !self.is_tag_match() => TagCqe::MatchWithoutData,
             sys::IBV_WC_TM_RECV if self.is_tag_match() => TagCqe::Expected,
             // mlx5's documentation and its library disagree on an unexpected message's opcode.
             sys::IBV_WC_TM_RECV | sys::IBV_WC_RECV if !self.is_tag_match() => TagCqe::Unexpected,
             _ => TagCqe::Invalid,
         }
+    }
+
+    /// Whether this is the CQE of a match, which alone carries the tag. A later one for the match's data does not.
+    pub fn has_matched_tag(&self) -> bool {
+        self.0.wc_flags & sys::IBV_WC_TM_MATCH != 0
     }
 
     /// Whether the NIC asks to be told how many unexpected messages software has handled.

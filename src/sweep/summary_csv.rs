@@ -10,6 +10,9 @@ use crate::stats::{
     Judgement, KeyFigures, Outcome, Quantity, Statistic, Summary, Threshold, Total, plan_settings,
 };
 
+/// The last of the plan's keys in release 0.1.0. Newer columns go at the end of a row, so that the others keep their places.
+const LAST_RELEASED_KEY: &str = "outstanding_reads";
+
 /// `server_rx_latency_p99_ns`.
 fn column(statistic: &Statistic) -> String {
     let unit = if matches!(statistic.quantity, Quantity::Time(..)) {
@@ -30,6 +33,10 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
         .into_iter()
         .map(|(key, _)| key)
         .collect();
+    let released_keys = 1 + keys
+        .iter()
+        .position(|key| key == LAST_RELEASED_KEY)
+        .expect("a plan's keys are never removed");
     let is_measured = |statistic: &Statistic| {
         results
             .complete()
@@ -41,7 +48,8 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
 
     let mut header = Vec::from(["point", "repeat", "status"].map(String::from));
     header.extend(
-        keys.iter()
+        keys[..released_keys]
+            .iter()
             .cloned()
             .chain(SummaryCsv::KEY_FIGURE_COLUMNS.map(String::from)),
     );
@@ -52,6 +60,7 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
             .map(|side| format!("{side}_rx_clock_bound_ns"))
             .chain(statistics.iter().map(column)),
     );
+    header.extend_from_slice(&keys[released_keys..]);
     let mut csv = SummaryCsv::create(path)?;
     csv.push(header)?;
 
@@ -63,7 +72,9 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
                 repeat.to_string(),
                 outcome.ending.to_string(),
             ];
-            row.extend(settings(results, point, outcome, &keys));
+            let mut settings = settings(results, point, outcome, &keys);
+            let newer_settings = settings.split_off(released_keys);
+            row.extend(settings);
             row.extend(SummaryCsv::key_figure_cells(
                 summary
                     .map(|summary| KeyFigures::of(summary, trust_one_way))
@@ -82,6 +93,7 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
             row.extend(statistics.iter().map(|statistic| {
                 SummaryCsv::cell(summary.and_then(|summary| Some(statistic.read(summary)?.0)))
             }));
+            row.extend(newer_settings);
             csv.push(row)?;
         }
     }

@@ -3,6 +3,7 @@
 
 pub mod inline;
 
+use std::ffi::{c_uint, c_void};
 use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -37,6 +38,21 @@ mod generated {
 pub fn functions() -> Result<&'static Functions> {
     static FUNCTIONS: OnceLock<Result<Functions>> = OnceLock::new();
     FUNCTIONS.get_or_init(load).as_ref().map_err(Error::clone)
+}
+
+pub type RegMrIova2 =
+    unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+
+/// `ibv_reg_mr_iova2`, which libibverbs has had since v28. Optional access flags must go through it: it drops them for a
+/// kernel that has none, which `ibv_reg_mr` did not at first.
+pub fn reg_mr_iova2() -> Option<RegMrIova2> {
+    static FUNCTION: OnceLock<Option<RegMrIova2>> = OnceLock::new();
+    *FUNCTION.get_or_init(|| {
+        functions().ok()?;
+        // SAFETY: the signature is that of verbs.h, and the libraries are never unloaded.
+        let symbol = unsafe { Library::this().get::<RegMrIova2>(b"ibv_reg_mr_iova2\0") };
+        symbol.ok().map(|function| *function)
+    })
 }
 
 fn load() -> Result<Functions> {

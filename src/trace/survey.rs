@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::choice::choice;
 use crate::error::Error;
-use crate::plan::{LinkLayer, PortState};
+use crate::plan::{LinkLayer, PortState, Transport};
 
 #[derive(Debug, Serialize)]
 pub struct Survey {
@@ -38,6 +38,7 @@ pub struct PortSurvey {
     pub link: LinkLayer,
     pub bits_per_second: Option<u64>,
     pub mtu: u32,
+    /// 0 if the driver does not say.
     pub max_message: u32,
     pub addresses: Vec<String>,
 }
@@ -52,6 +53,17 @@ pub struct DeviceLimits {
     pub max_outstanding_reads: u8,
     pub max_tags: u32,
     pub comp_vectors: u32,
+    /// For each transport that the device has.
+    pub send_queues: BTreeMap<Transport, SendQueueLimits>,
+}
+
+/// What a send queue was found to hold, which can be far less than `max_qp_wr`.
+#[derive(Debug, Serialize)]
+pub struct SendQueueLimits {
+    /// Without inline data.
+    pub max_depth: u32,
+    pub max_inline: u32,
+    pub max_depth_at_max_inline: u32,
 }
 
 #[derive(Debug, Serialize)]
@@ -71,7 +83,9 @@ pub struct DeviceFeatures {
     pub xrc: bool,
     pub tag_matching: bool,
     pub atomics: bool,
+    /// On sends, and so on writes too.
     pub immediates: bool,
+    pub write_immediates: bool,
 }
 
 #[derive(Debug, Serialize)]

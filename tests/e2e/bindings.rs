@@ -45,7 +45,7 @@ fn sizes_offsets_and_constants_match_the_headers() {
         return;
     }
     let mut expected = layouts! {
-        verbs_context { query_rt_values, create_cq_ex, query_device_ex, post_srq_ops, get_srq_num, create_srq_ex, open_xrcd, close_xrcd, sz, context }
+        verbs_context { query_rt_values, create_cq_ex, query_device_ex, post_srq_ops, get_srq_num, create_srq_ex, open_xrcd, close_xrcd, alloc_td, dealloc_td, alloc_parent_domain, sz, context }
         ibv_context { device, ops, async_fd, num_comp_vectors, abi_compat }
         ibv_context_ops { poll_cq, req_notify_cq, post_srq_recv, post_send, post_recv }
         ibv_device { transport_type, name, ibdev_path }

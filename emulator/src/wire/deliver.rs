@@ -98,6 +98,9 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> TransmitRe
             ..completion
         });
         completion.flags &= !IBV_WC_TM_MATCH;
+        // The second CQE has other fields where the first has the tag.
+        completion.tag = !completion.tag;
+        completion.app_ctx = !completion.app_ctx;
     }
     remote_cq.ring.write_completion(&completion);
     if remote_cq.publish() {

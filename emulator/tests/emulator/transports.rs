@@ -437,10 +437,11 @@ fn a_tag_matches_once_and_a_long_match_completes_twice() {
         );
         assert_eq!(server.load(1024, 5), b"short");
         send_tagged(client, 0x101, &[1; 5000]);
-        assert_eq!(next_tagged(server.recv_cq).2, IBV_WC_TM_MATCH);
+        let (_, _, flags, _, tag) = next_tagged(server.recv_cq);
+        assert_eq!((flags, tag), (IBV_WC_TM_MATCH, 0x101));
         assert_eq!(
             next_tagged(server.recv_cq),
-            (0x100, IBV_WC_TM_RECV, IBV_WC_TM_DATA_VALID, 5000, 0x101)
+            (0x100, IBV_WC_TM_RECV, IBV_WC_TM_DATA_VALID, 5000, !0x101)
         );
         server.post_receives(1, 64);
         send_tagged(client, 0x207, b"again");

@@ -153,7 +153,7 @@ impl RecvMode for Datagrams {
         }
         let id = MessageId { index, number };
         self.validator
-            .validate(completion, id, receive, GRH_BYTES, state);
+            .validate(&completion.of_datagram(), id, receive, GRH_BYTES, state);
         Some(id)
     }
 

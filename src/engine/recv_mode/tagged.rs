@@ -1,6 +1,9 @@
 //! Hardware tag matching, eager. Each connection has a tag-matching SRQ with `tags` tags, and
 //! `rx_depth` ordinary receives for the messages that find none.
 //!
+//! mlx5 needs some more ordinary receives than can be used, and those get no buffers of their own. Receives are consumed in
+//! the order of posting and credits allow `rx_depth` messages at once, so receive N can have the buffer of N - `rx_depth`.
+//!
 //! A tag matches on the connection's bits alone. So any tag suits the next message, and one that was
 //! added too late for its message serves a later one instead of having to be deleted.
 
@@ -14,8 +17,13 @@ use crate::rdma::{Completion, CqeExtras, NewTag, RecvWrChain, TagCqe, tag_header
 
 struct TaggedConnection {
     chain: RecvWrChain,
-    /// Slots to post again. Those from `rx_depth` on are the tags'.
-    free: Vec<u64>,
+    /// The ordinary receives that are missing, and those posted so far.
+    receives_to_post: u32,
+    receives_posted: u64,
+    /// The slots of the tags to add again. They are numbered from `rx_depth`, after those of the ordinary receives.
+    free_tags: Vec<u64>,
+    /// The tag of the message that last matched, for each of the tags' slots.
+    matched_tags: Vec<u64>,
     next: u64,
     /// The unexpected messages seen. The NIC matches new tags only once it has been told a count equal to its own.
     unexpected: u32,
@@ -35,10 +43,16 @@ const SYNC: u64 = MessageId::NUMBER_MASK;
 
 impl Tagged {
     pub fn new(plan: &Plan, chains: Vec<RecvWrChain>, validator: RecvValidator) -> Self {
-        let slots = u64::from(plan.rx_depth + plan.tags.unwrap_or(0));
+        let tags = plan.tags.unwrap_or(0);
         let connection = |chain| TaggedConnection {
             chain,
-            free: (0..slots).collect(),
+            receives_to_post: plan.recv_queue_size(),
+            receives_posted: 0,
+            free_tags: (plan.rx_depth..plan.rx_depth + tags)
+                .map(u64::from)
+                .collect(),
+            // Not zeroed, so that its pages are mapped before the loop starts.
+            matched_tags: vec![u64::MAX; tags as usize],
             next: 0,
             unexpected: 0,
             sync_wanted: false,
@@ -112,6 +126,13 @@ impl RecvMode for Tagged {
         state.to_refill.add(slot.index);
         connection.sync_wanted |= completion.requests_tag_sync();
         connection.sync_outstanding &= slot.number != SYNC;
+        let matched_tag = (slot.number.checked_sub(self.rx_depth))
+            .and_then(|index| connection.matched_tags.get_mut(index as usize));
+        match matched_tag {
+            Some(tag) if completion.has_matched_tag() => *tag = extras.tag,
+            Some(tag) => extras.tag = *tag,
+            None => {}
+        }
         if matches!(
             completion.tag_cqe(),
             TagCqe::ListOperation | TagCqe::MatchWithoutData
@@ -124,8 +145,10 @@ impl RecvMode for Tagged {
         };
         let is_expected = slot.number >= self.rx_depth;
         connection.next += 1;
-        connection.free.push(slot.number);
-        if !is_expected {
+        if is_expected {
+            connection.free_tags.push(slot.number);
+        } else {
+            connection.receives_to_post += 1;
             connection.unexpected = connection.unexpected.wrapping_add(1);
             state.connections[id.index].counts.unexpected +=
                 u64::from(id.number >= self.validator.numbering.warmup);
@@ -146,33 +169,31 @@ impl RecvMode for Tagged {
     fn refill(&mut self, index: usize, _: u64) -> Result<()> {
         let TaggedConnection {
             chain,
-            free,
+            receives_to_post,
+            receives_posted,
+            free_tags,
             unexpected,
             sync_wanted,
             sync_outstanding,
             ..
         } = &mut self.connections[index];
-        for number in free.drain(..) {
+        let slots = self.validator.slots;
+        chain.post(std::mem::take(receives_to_post), || {
+            let number = *receives_posted % self.rx_depth;
+            *receives_posted += 1;
             let slot = MessageId { index, number };
-            let id = slot.pack();
-            let offset = self.validator.slots.offset(slot);
-            if number < self.rx_depth {
-                chain.post(1, || (id, Some(offset)))?;
-            } else {
-                let tag = tag(self.validator.numbering.connection(index), 0);
-                let mask = !MessageId::NUMBER_MASK;
-                chain.update_tags(
-                    id,
-                    Some(NewTag {
-                        id,
-                        offset,
-                        bytes: self.size,
-                        tag,
-                        mask,
-                    }),
-                    *unexpected,
-                )?;
-            }
+            (slot.pack(), Some(slots.offset(slot)))
+        })?;
+        for number in free_tags.drain(..) {
+            let slot = MessageId { index, number };
+            let new = NewTag {
+                id: slot.pack(),
+                offset: slots.offset(slot),
+                bytes: self.size,
+                tag: tag(self.validator.numbering.connection(index), 0),
+                mask: !MessageId::NUMBER_MASK,
+            };
+            chain.update_tags(slot.pack(), Some(new), *unexpected)?;
         }
         if *sync_wanted && !*sync_outstanding {
             *sync_wanted = false;

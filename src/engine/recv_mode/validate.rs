@@ -16,6 +16,8 @@ pub struct RecvValidator {
     pub slots: Slots,
     /// What a message's completion reports, without headers.
     length: u32,
+    /// False for a write's immediate data on iWARP. That is a message of its own there, which need not give the write's length.
+    checks_length: bool,
     checks_contents: bool,
     has_immediate: bool,
     /// The payload's size, if it is checked.
@@ -36,6 +38,9 @@ impl RecvValidator {
             } else {
                 plan.size
             },
+            checks_length: !(plan.op.is_addressed()
+                && plan.has_immediate()
+                && buffers.sink.pd().device().is_iwarp()),
             checks_contents: plan.has_immediate() || plan.verify,
             has_immediate: plan.has_immediate(),
             verified: plan.verify.then_some(plan.size),
@@ -75,7 +80,7 @@ impl RecvValidator {
         receive: MessageId,
         header: u32,
     ) -> Result<()> {
-        if completion.byte_len() != self.length + header {
+        if self.checks_length && completion.byte_len() != self.length + header {
             let length = i64::from(completion.byte_len()) - i64::from(header);
             return Err(corrupted(format!(
                 "{length} bytes arrived instead of {}",

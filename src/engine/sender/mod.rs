@@ -81,6 +81,7 @@ impl Sender {
         loop_clock: &LoopClock,
     ) -> Self {
         for (index, connection) in connections.iter_mut().enumerate() {
+            wr_builder.prepare(&mut connection.wr_chain, index);
             wr_builder.compose(
                 &mut connection.wr_chain,
                 MessageId { index, number: 0 },
@@ -322,6 +323,7 @@ impl Sender {
                 }
             });
             last_post = posting.map_err(|error| error.within(self.numbering.message(id)))?;
+            connection.wr_chain.next_slot();
             connection.posted += u64::from(count);
             if number >= warmup {
                 connection.journal.posted(
@@ -374,6 +376,7 @@ impl Sender {
             // The time is stored after the post, because the doorbell waits for earlier stores and
             // this one may miss the cache.
             slot.set(last_post);
+            wr_chain.next_slot();
             id += 1;
         }
         let next = MessageId::unpack(id);

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use super::console::{BOLD, CYAN, YELLOW, plain};
 use crate::output::Table;
-use crate::trace::survey::{ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, Survey};
+use crate::trace::survey::{
+    ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, SendQueueLimits, Survey,
+};
 use crate::units::{Unit, format_count, format_size};
 
 fn yes_no(offered: bool) -> String {
@@ -37,7 +39,10 @@ fn ports(survey: &Survey) -> Table {
                 |bits| Unit::BitsPerSecond.format(bits as f64),
             ),
             port.mtu.to_string(),
-            format_size(port.max_message.into()),
+            match port.max_message {
+                0 => "-".to_owned(),
+                bytes => format_size(bytes.into()),
+            },
             device
                 .numa_node
                 .map_or_else(|| "-".to_owned(), |node| node.to_string()),
@@ -82,33 +87,44 @@ fn clock(clock: &ClockSurvey) -> String {
     )
 }
 
-fn limits(limits: &DeviceLimits) -> [(&'static str, String); 2] {
-    let [qps, requests, completions, shared] = [
+fn send_queue(limits: &SendQueueLimits) -> String {
+    let &SendQueueLimits {
+        max_depth,
+        max_inline,
+        max_depth_at_max_inline,
+    } = limits;
+    let depth = format_count(max_depth.into());
+    if max_depth_at_max_inline == max_depth {
+        return format!("{depth} deep, with up to {max_inline} B inline");
+    }
+    let reduced = format_count(max_depth_at_max_inline.into());
+    format!("{depth} deep without inline data, and {reduced} with the most, {max_inline} B")
+}
+
+fn limits(limits: &DeviceLimits) -> Vec<(String, String)> {
+    let [qps, receives, completions, shared] = [
         limits.max_qp,
         limits.max_qp_wr,
         limits.max_cqe,
         limits.max_srq_wr,
     ]
     .map(|max| format_count(max.into()));
-    let &DeviceLimits {
-        max_inline,
-        max_outstanding_reads,
-        comp_vectors,
-        ..
-    } = limits;
-    [
-        (
-            "queues",
-            format!("{qps} QPs of {requests} requests, CQs of {completions}, SRQs of {shared}"),
+    let mut lines = vec![(
+        "queues".to_owned(),
+        format!("{qps} QPs of {receives} receives, CQs of {completions}, SRQs of {shared}"),
+    )];
+    lines.extend(limits.send_queues.iter().map(|(transport, found)| {
+        let label = format!("{} send queues", transport.name().to_uppercase());
+        (label, send_queue(found))
+    }));
+    lines.push((
+        "other limits".to_owned(),
+        format!(
+            "{} reads outstanding, {} completion vectors",
+            limits.max_outstanding_reads, limits.comp_vectors
         ),
-        (
-            "other limits",
-            format!(
-                "{max_inline} B inline, {max_outstanding_reads} reads outstanding, \
-                 {comp_vectors} completion vectors"
-            ),
-        ),
-    ]
+    ));
+    lines
 }
 
 fn features(features: &DeviceFeatures, tags: u32) -> Vec<(&'static str, String)> {
@@ -143,7 +159,14 @@ fn features(features: &DeviceFeatures, tags: u32) -> Vec<(&'static str, String)>
             },
         ),
         ("atomics", yes_no(features.atomics)),
-        ("immediate data", yes_no(features.immediates)),
+        (
+            "immediate data",
+            if features.write_immediates && !features.immediates {
+                "on writes only".to_owned()
+            } else {
+                yes_no(features.immediates)
+            },
+        ),
     ]);
     lines
 }
@@ -164,6 +187,7 @@ fn device(device: &DeviceSurvey) -> Option<Table> {
     table.word_columns = 2;
     for (label, text) in features(found, device_limits.max_tags)
         .into_iter()
+        .map(|(label, text)| (label.to_owned(), text))
         .chain(limits(device_limits))
     {
         table.push([format!("  {label}"), text]);

@@ -20,3 +20,5 @@ mod sweep;
 mod tags;
 mod timestamps;
 mod ucmatose;
+mod vendors;
+mod verbs_calls;

@@ -68,6 +68,9 @@ fn the_beds_device_is_described_as_it_is() {
         device["features"]["completion_fields"]["timestamp"],
         world.bed == TestBed::Emulator
     );
+    let rc = &device["limits"]["send_queues"]["rc"];
+    assert_eq!(rc["max_inline"], device["limits"]["max_inline"]);
+    assert!(rc["max_depth"].as_u64().unwrap() >= 16_384, "{rc}");
     shown.prints(&[
         &format!("{name}:1 active {link}"),
         world.bed.ipv4(),
