@@ -5,6 +5,7 @@ mod faults;
 mod full_polls;
 mod hangup;
 mod input_and_output;
+mod libmlx5;
 mod limits;
 mod memory;
 mod mesh;
