@@ -27,6 +27,10 @@ pub struct Settings {
     pub enforce_memlock: bool,
     pub allow_post_in_batch: bool,
     pub listener_wait_ms: u64,
+    /// As an `ibv_mtu`. A VLAN or a narrower link can put it below the port's.
+    pub path_mtu: Option<u8>,
+    pub has_ibacm: bool,
+    pub event_pipe: Option<PathBuf>,
 }
 
 impl Settings {
@@ -56,8 +60,18 @@ impl Settings {
             enforce_memlock: switch("_MEMLOCK"),
             allow_post_in_batch: switch("_POST_IN_BATCH"),
             listener_wait_ms: read("_LISTENER_WAIT_MS", number).unwrap_or(0),
+            path_mtu: read("_PATH_MTU", mtu_code),
+            has_ibacm: switch("_IBACM"),
+            event_pipe: read("_EVENTS", path),
         }
     }
+}
+
+fn mtu_code(text: &str) -> Result<u8, String> {
+    let bytes: u32 = number(text)?;
+    (1..=5)
+        .find(|code| 128 << code == bytes)
+        .ok_or_else(|| "it is a power of two from 256 to 4096".to_owned())
 }
 
 /// Reads one variable. An invalid value aborts the program, because ignoring it would let a test pass vacuously.

@@ -354,7 +354,8 @@ impl<'a> CmConnections<'a> {
                 started < self.wanted() && dialer.has_room()
             };
             let outcome = if may_start {
-                dialer.start((), route, |(), id| self.dial_request(id))?
+                dialer.start((), route)?;
+                None
             } else {
                 let Some(event) = self.next_event_before(Some(Instant::now() + timeout))? else {
                     return Err(self.stall_error(

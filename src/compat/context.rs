@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::connection::CompatConnection;
 use super::{CompatPlan, Tool, VendorLines};
 use crate::clock::{Anchor, NicFit, TickSpan};
-use crate::connect::describe;
+use crate::connect::{MadeConnection, describe};
 use crate::engine::{Capture, Journal, LoopRecords, Recorder};
 use crate::error::{Error, Result};
 use crate::os::MemoryCgroup;
@@ -150,6 +150,7 @@ impl CompatContext {
         trace: &mut Trace,
     ) -> Option<VendorLines> {
         let Self {
+            pd,
             capture,
             mut end,
             store,
@@ -158,6 +159,18 @@ impl CompatContext {
             ..
         } = self;
         trace.info.started_unix_ns = recorder.started_unix.get();
+        let was_made =
+            |connection: &&CompatConnection| connection.is_up || connection.peer_has_left;
+        if let Some(first) = connections.first().filter(was_made) {
+            let first = MadeConnection {
+                id: first.id(),
+                qp: first.qp(),
+                is_dialled: side == Side::Client,
+            };
+            for warning in first.describe_in(&mut end, pd.device(), &trace.info.plan) {
+                trace.warn(&warning);
+            }
+        }
         let busy_polls = connections.iter().map(CompatConnection::busy_polls).sum();
         let streams = connections
             .into_iter()

@@ -27,6 +27,7 @@ pub fn describe(device: &Device, id: &CmId) -> Result<HostInfo> {
         link: port.link.to_string(),
         link_bits_per_second: port.bits_per_second,
         mtu: port.mtu,
+        port_mtu: Some(port.mtu),
         gid: id.gid().to_string(),
         software: device.is_software(),
         numa_node: device.numa_node(),

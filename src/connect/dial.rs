@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crate::error::{Error, Result};
 use crate::rdma::{
     CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, IdKey, PortSpace, Qp, QpType,
-    abandon_requests, device_removed, no_rdma_address, rdma_failure,
+    abandon_requests, device_removed, interface_with, no_rdma_address, rdma_failure,
 };
 use crate::trace::Setup;
 
@@ -25,6 +25,33 @@ pub struct Route {
     pub to: SocketAddr,
     pub tos: Option<u8>,
     pub ack_timeout: Option<u8>,
+}
+
+impl Route {
+    /// Whether it goes from one of this host's interfaces to another, over IPv4.
+    fn is_between_own_nics(&self) -> bool {
+        let interface_of = |address: SocketAddr| {
+            let found = interface_with(address.ip());
+            found.filter(|_| address.is_ipv4())
+        };
+        matches!(
+            (self.from.and_then(interface_of), interface_of(self.to)),
+            (Some(from), Some(to)) if from != to
+        )
+    }
+
+    /// The remedy for a request that was lost or that a kernel refused: `usual`, unless both addresses are this host's.
+    /// rdma_cm then sends ARP out of one NIC to the other, and Linux by default drops what comes from its own address.
+    pub fn help_or(&self, usual: &str) -> String {
+        if !self.is_between_own_nics() {
+            return usual.to_owned();
+        }
+        format!(
+            "both addresses are this host's, and traffic between two of its NICs needs \
+             `sysctl net.ipv4.conf.all.accept_local=1 net.ipv4.conf.all.arp_ignore=1`, \
+             even though `ping` works. If those are set, {usual}"
+        )
+    }
 }
 
 /// What the caller provides once a connection's route is resolved, and so its device is known.
@@ -105,23 +132,17 @@ impl<T: Copy> Dialer<T> {
         self.pending.values().map(|connection| connection.tag)
     }
 
-    /// An XRC id is created with its route resolved, so for XRC `prepare` is called at once.
-    pub fn start(
-        &mut self,
-        tag: T,
-        route: Route,
-        prepare: impl FnOnce(T, &Arc<CmId>) -> Result<DialRequest>,
-    ) -> Result<Option<DialOutcome<T>>> {
+    /// Starts to resolve the address.
+    pub fn start(&mut self, tag: T, route: Route) -> Result<()> {
         let phase_started = Instant::now();
-        let id = if route.qp_type == QpType::Xrc {
+        let (id, still_to_bind) = if route.qp_type == QpType::Xrc {
             let from = route.from.expect("XRC is dialled from a known address");
-            CmId::xrc(&self.channel, from, Some(route.to))?
+            (CmId::xrc_sender(&self.channel, from)?, None)
         } else {
-            let id = CmId::new(&self.channel, route.port_space)?;
-            id.resolve_address(route.from, route.to, self.timeout)
-                .map_err(|error| unresolved(&route, &error))?;
-            id
+            (CmId::new(&self.channel, route.port_space)?, route.from)
         };
+        id.resolve_address(still_to_bind, route.to, self.timeout)
+            .map_err(|error| unresolved(&route, &error))?;
         let key = id.key();
         self.pending.insert(
             key,
@@ -133,11 +154,7 @@ impl<T: Copy> Dialer<T> {
                 qp: None,
             },
         );
-        if route.qp_type == QpType::Xrc {
-            self.connect(key, prepare)
-        } else {
-            Ok(None)
-        }
+        Ok(())
     }
 
     /// Takes a connection to its next phase, and calls `prepare` if that is creating its QP. Events of other ids are ignored.
@@ -172,6 +189,14 @@ impl<T: Copy> Dialer<T> {
                 &route,
                 &std::io::Error::from_raw_os_error(-event.status),
             )),
+            CmEventKind::DeviceNotOpened => Err(Error::failed(format!(
+                "{} is reached through an RDMA device that this process cannot open",
+                route.to.ip()
+            ))
+            .help(
+                "give it that device's /dev/infiniband/uverbs* and its provider library, or \
+                 choose another with --device: `cqtrace devices` lists those that open",
+            )),
             CmEventKind::RouteError => Err(Error::failed(format!(
                 "there is no RDMA route to {}: {}",
                 route.to.ip(),
@@ -186,7 +211,9 @@ impl<T: Copy> Dialer<T> {
                 Ok(Some(DialOutcome::Refused { tag, event }))
             }
             CmEventKind::DeviceRemoved => Err(device_removed("the")),
-            CmEventKind::ConnectRequest(_) | CmEventKind::Other => Ok(None),
+            CmEventKind::ConnectRequest(_) | CmEventKind::AddressChanged | CmEventKind::Other => {
+                Ok(None)
+            }
         }
     }
 
@@ -273,7 +300,7 @@ fn unresolved(route: &Route, error: &std::io::Error) -> Error {
         Some(libc::ENETUNREACH) => no_rdma_address(format!("there is no route to {to}{from}")),
         Some(libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENODATA) => {
             Error::failed(format!("{to} does not answer{from}"))
-                .help("check the address, and that `ping` reaches it")
+                .help(route.help_or("check the address, and that `ping` reaches it"))
         }
         _ => rdma_failure(format_args!("resolve {to}{from}"), error),
     }

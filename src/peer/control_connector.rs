@@ -13,11 +13,14 @@ use crate::connect::{
 use crate::error::{Error, Result};
 use crate::os::{Interrupt, wait_for_input};
 use crate::plan::Side;
-use crate::rdma::{CmEvent, CmEventKind, CmId, EventChannel};
+use crate::rdma::{CmEvent, CmId, EventChannel};
 use crate::units::format_duration;
 
 const NOT_A_SERVER: &str =
     "run `cqtrace serve` there, on this --port; for ucmatose, use `cqtrace ucmatose`";
+const KERNEL_REJECTIONS: &str = "If it is running, check that its --bind or --device has this \
+    address, that it is in this address's network namespace and can open its device, that the \
+    route back uses the same interface, and that both hosts use the same RoCE version";
 
 pub struct ControlConnector<'a> {
     pub run: u64,
@@ -65,7 +68,7 @@ impl ControlConnector<'_> {
                 outstanding_reads: 0,
             })
         };
-        let mut progress = dialer.start((), route, &mut prepare);
+        let mut progress = dialer.start((), route).map(|()| None);
         let outcome = loop {
             match progress {
                 Ok(Some(outcome)) => break outcome,
@@ -114,8 +117,14 @@ impl ControlConnector<'_> {
 
     fn unanswered(&self, route: &Route) -> Error {
         let waited = format_duration(self.timeout);
-        Error::failed(format!("{} did not answer a connection request within {waited}", route.to.ip()))
-.help("check that it has an RDMA device at that address, that its server is not frozen, and that the link is up")
+        let to = route.to.ip();
+        Error::failed(format!(
+            "{to} did not answer a connection request within {waited}"
+        ))
+        .help(route.help_or(
+            "check that it has an RDMA device at that address, that its server is not frozen, \
+             and that the link is up",
+        ))
     }
 }
 
@@ -125,25 +134,29 @@ fn listener(route: &Route) -> String {
 
 /// Why a request on this route was not accepted.
 pub fn refusal(route: &Route, event: &CmEvent) -> Error {
-    const IB_CM_REJ_CONSUMER_DEFINED: i32 = 28;
+    let (to, port) = (route.to.ip(), route.to.port());
     match decode_rejection(&event.private_data) {
-        Ok(reason) => reason.within(format_args!("{} refused the connection", route.to.ip())),
+        Ok(reason) => reason.within(format_args!("{to} refused the connection")),
         Err(foreign) if PrivateData::is_from_cqtrace(&event.private_data) => {
             foreign.error(listener(route), NOT_A_SERVER)
         }
-        Err(_)
-            if matches!(event.kind, CmEventKind::Rejected) && matches!(-event.status, libc::ECONNRESET)
-                || event.status == IB_CM_REJ_CONSUMER_DEFINED =>
-        {
-            Error::failed(format!(
-                "{} rejected the connection without a reason: it is not cqtrace, or it has just ended",
-                listener(route)
-            ))
-            .help(NOT_A_SERVER)
-        }
+        Err(_) if event.is_plain_rejection() => Error::failed(format!(
+            "{to} port {port} rejected the connection without a reason: the program there is \
+             not cqtrace or has just ended, or that host's kernel did not pass the request on"
+        ))
+        .help(route.help_or(&format!("{NOT_A_SERVER}. {KERNEL_REJECTIONS}"))),
         Err(_) => {
-            Error::failed(format!("cannot connect to {} port {}: {}", route.to.ip(), route.to.port(), event.cause()))
-                .help("check that the server is running, and that the link is up")
+            let usual = if event.means_invalid_gid() {
+                "check that both hosts use the same RoCE version (`cma_roce_mode`) and VLAN, \
+                 and that the server has a route back"
+            } else {
+                "check that the server is running, and that the link is up"
+            };
+            Error::failed(format!(
+                "cannot connect to {to} port {port}: {}",
+                event.cause()
+            ))
+            .help(route.help_or(usual))
         }
     }
 }

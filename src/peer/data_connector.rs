@@ -16,14 +16,15 @@ use super::path_check::PathCheck;
 use super::protocol::{Message, Prepared, malformed};
 use super::session::Session;
 use crate::connect::{
-    DialOutcome, DialRequest, Dialer, PrivateData, Purpose, Route, encode_rejection, listen,
+    DialOutcome, DialRequest, Dialer, MadeConnection, PrivateData, Purpose, Route,
+    encode_rejection, listen,
 };
 use crate::engine::{DataQp, Fault, QpRole, WorkerSetup};
 use crate::error::{Error, Result};
 use crate::os::Notifier;
 use crate::plan::{Plan, Side};
-use crate::rdma::{CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, QpOwner, QpType};
-use crate::trace::Setup;
+use crate::rdma::{CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, Qp, QpOwner, QpType};
+use crate::trace::{HostInfo, Setup, WarningKind};
 
 /// Requests that the server's listener has passed on to this run.
 pub struct ForwardedRequests {
@@ -56,6 +57,11 @@ impl fmt::Display for ConnectionKey {
 }
 
 impl ConnectionKey {
+    const FIRST_DATA: Self = Self {
+        purpose: Purpose::Data,
+        index: 0,
+    };
+
     fn is_unidirectional(self, plan: &Plan) -> bool {
         self.purpose == Purpose::Data && plan.has_unidirectional_qps()
     }
@@ -86,6 +92,9 @@ pub struct DataConnector {
     /// The connections that the other end has yet to ask for.
     awaited: BTreeSet<ConnectionKey>,
     accepted: HashMap<ConnectionKey, Acceptance>,
+    /// The first data connection that this end dialled, and the first that it accepted.
+    first_dialled: Option<(Arc<CmId>, Arc<Qp>)>,
+    first_accepted: Option<(Arc<CmId>, Arc<Qp>)>,
 }
 
 impl DataConnector {
@@ -106,7 +115,7 @@ impl DataConnector {
         let listener = match QpType::from(plan.transport) {
             _ if !plan.has_unidirectional_qps() || !plan.sends(other_side) => None,
             QpType::Xrc => {
-                let id = CmId::xrc(&endpoint.events, local, None)?;
+                let id = CmId::xrc_receiver(&endpoint.events, local)?;
                 id.listen()?;
                 Some(id)
             }
@@ -122,6 +131,8 @@ impl DataConnector {
             listener,
             awaited,
             accepted: HashMap::new(),
+            first_dialled: None,
+            first_accepted: None,
         })
     }
 
@@ -201,17 +212,19 @@ impl DataConnector {
                 .map_err(|fault| noting_missing(fault, first_missing()))?;
 
             let mut prepared = None;
-            let run = self.run;
-            let mut prepare = |session: &mut Session, key, id: &Arc<CmId>| {
-                prepared = Some(key);
-                dial_request(session, run, key, id)
-            };
             let dialled = if let Ok(event) = self.events.try_recv() {
                 if let CmEventKind::ConnectRequest(id) = event.kind {
                     self.answer(id, PrivateData::decode(&event.private_data).ok(), session)?;
                     Ok(None)
                 } else {
-                    dialer.advance(event, |key, id| prepare(session, key, id))
+                    dialer.advance(event, |key, id| {
+                        prepared = Some(key);
+                        let request = dial_request(session, self.run, key, id)?;
+                        if key == ConnectionKey::FIRST_DATA {
+                            self.first_dialled = Some((id.clone(), request.qp.clone()));
+                        }
+                        Ok(request)
+                    })
                 }
             } else if let Some((id, private_data)) = forwarded.and_then(ForwardedRequests::next) {
                 self.answer(id, Some(private_data), session)?;
@@ -220,9 +233,9 @@ impl DataConnector {
                 && dialer.has_room()
             {
                 to_dial.pop_front();
-                dialer.start(key, self.route(key, session, theirs), |key, id| {
-                    prepare(session, key, id)
-                })
+                dialer
+                    .start(key, self.route(key, session, theirs))
+                    .map(|()| None)
             } else if dialer.in_flight() == 0 && self.awaited.is_empty() {
                 return Ok(dialer.setup(started.elapsed()));
             } else {
@@ -250,6 +263,19 @@ impl DataConnector {
                 (Err(error), None) => return Err(error.into()),
             }
         }
+    }
+
+    /// Records in `end` the settings that the data connections got, and warns of those that did not take effect.
+    pub fn describe_in(&self, end: &mut HostInfo, session: &Session) -> Vec<WarningKind> {
+        let Some((id, qp)) = self.first_dialled.as_ref().or(self.first_accepted.as_ref()) else {
+            return Vec::new();
+        };
+        let connection = MadeConnection {
+            id,
+            qp,
+            is_dialled: self.first_dialled.is_some(),
+        };
+        connection.describe_in(end, session.context.pd.device(), &session.context.plan)
     }
 
     /// Waits for `message`. If the answer to a UD lookup is lost the lookup comes again, so those are answered meanwhile.
@@ -311,6 +337,9 @@ impl DataConnector {
                     srq_number,
                 },
             );
+            if key == ConnectionKey::FIRST_DATA {
+                self.first_accepted = Some((id.clone(), qp));
+            }
         }
         // An XRC target sends nothing, so the kernel refuses it a timeout.
         if let Some(exponent) = plan.ack_timeout

@@ -33,6 +33,14 @@ pub struct ServerRun {
     pub stop: Interrupt,
 }
 
+/// The server's end, once it is connected and has been told to start.
+struct ReadyEnd {
+    session: Session,
+    end: HostInfo,
+    features: ClientFeatures,
+    warnings: Vec<WarningKind>,
+}
+
 impl ServerRun {
     pub fn serve(self) -> Served {
         let started = Instant::now();
@@ -53,7 +61,9 @@ impl ServerRun {
                     &mut served,
                     &mut phase,
                 );
-                served.error = outcome.err().map(|error| phase.prefix(error));
+                served.error = outcome
+                    .err()
+                    .map(|error| phase.prefix(noting_events(error, &endpoint)));
                 // The reservation is given up first, since the client takes the disconnection to mean that there is room for its next run.
                 drop(self);
             }
@@ -101,17 +111,31 @@ impl ServerRun {
         served: &mut Served,
         phase: &mut Phase,
     ) -> Result<()> {
-        let (session, mut end, features) = self
+        // The client gets no report of a run that fails this early, so the fault itself carries the events.
+        let abort = |control: &mut Control, fault| {
+            let fault = endpoint.root_cause(Side::Server, fault);
+            control.abort_setup(fault.map(|error| noting_events(error, endpoint)))
+        };
+        let ReadyEnd {
+            session,
+            mut end,
+            features,
+            warnings,
+        } = self
             .set_up(control, endpoint, events, served, phase)
-            .map_err(|fault| control.abort_setup(fault))?;
+            .map_err(|fault| abort(control, fault))?;
         *phase = Phase::MovingMessages;
-        let measured = self
+        let mut measured = self
             .measure(control, session, anchor, &mut end, features)
-            .map_err(|fault| control.abort_setup(fault))?;
+            .map_err(|fault| abort(control, fault))?;
+        measured.warnings.extend(warnings);
+        measured.fault = measured
+            .fault
+            .map(|fault| endpoint.root_cause(Side::Server, fault));
         served.messages = measured.recording.messages();
         let progress =
             describe_progress(&measured.recording, served.plan.as_ref().expect("it ran"));
-        conclude(control, measured, end, phase).map_err(|error| error.noting(progress))
+        conclude(control, endpoint, measured, end, phase).map_err(|error| error.noting(progress))
     }
 
     fn measure(
@@ -148,7 +172,7 @@ impl ServerRun {
         events: mpsc::Receiver<CmEvent>,
         served: &mut Served,
         phase: &mut Phase,
-    ) -> Result<(Session, HostInfo, ClientFeatures), Fault> {
+    ) -> Result<ReadyEnd, Fault> {
         let pd = &endpoint.pd;
         let features = match control.receive()? {
             Message::Hello {
@@ -226,16 +250,27 @@ impl ServerRun {
             Some(&self.forwarded),
             |_, _| (),
         )?;
+        let warnings = data_connector.describe_in(&mut end, &session);
         control.send(&Message::Connected)?;
         session.exchange_first_messages(control)?;
         data_connector.answer_repeats_until(&Message::Start, control, &mut session)?;
-        Ok((session, end, features))
+        Ok(ReadyEnd {
+            session,
+            end,
+            features,
+            warnings,
+        })
     }
+}
+
+fn noting_events(error: Error, endpoint: &RdmaEndpoint) -> Error {
+    endpoint.pd.device().events().note_in(error, Side::Server)
 }
 
 /// Hands over the records. The run's outcome is the client's to say, since it has heard both ends.
 fn conclude(
     control: &mut Control,
+    endpoint: &RdmaEndpoint,
     measured: Measured,
     end: HostInfo,
     phase: &mut Phase,
@@ -251,7 +286,7 @@ fn conclude(
     control.start_handing_over();
     let warnings = warnings.iter().map(WarningKind::to_warning).collect();
     let own = fault.clone().filter(|fault| !fault.is_from_peer);
-    let report = Report {
+    let mut report = Report {
         end,
         boot_id: boot_id(),
         warnings,
@@ -267,6 +302,10 @@ fn conclude(
                 other => return Err(other.unexpected().into()),
             }
         }
+        let events = endpoint.pd.device().events();
+        // A client of release 0.1.0 ignores the events, but shows the warning.
+        report.warnings.extend(events.warning(Side::Server));
+        report.end.device_events = events;
         control.send(&Message::Report(Box::new(report)))?;
         transfer::send_records(control, &recording.journals)?;
         match control.receive()? {

@@ -1,9 +1,10 @@
 //! rdma_cm's ids.
 
+mod path;
+
 use std::ffi::c_int;
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
-
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -12,7 +13,7 @@ use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
 use super::address::{no_rdma_address, scoped_like, to_c, to_std};
 use super::failure::{errno_result, rdma_failure};
-use super::quirks::limit_blocking_connect;
+use super::quirks::{limit_blocking_connect, limit_wait_for_ibacm};
 use super::{CmEvent, CmEventKind, Device, EventChannel, Qp, QpType};
 use crate::error::{Error, Result};
 use crate::sys::{self, Functions};
@@ -130,39 +131,35 @@ impl CmId {
         }
     }
 
-    /// Creates an XRC id: a sender with its route to `destination` resolved, or without one a bound
-    /// listener. Only `rdma_create_ep` can create these. It blocks for at most two resolutions of 2
-    /// s each.
-    pub fn xrc(
+    /// Creates an XRC id that is bound to `local`, ready to resolve an address.
+    pub fn xrc_sender(channel: &Arc<EventChannel>, local: SocketAddr) -> Result<Self> {
+        Self::xrc(channel, local, sys::IBV_QPT_XRC_SEND)
+    }
+
+    /// Creates an XRC id that is bound to `local`, ready to listen.
+    pub fn xrc_receiver(channel: &Arc<EventChannel>, local: SocketAddr) -> Result<Self> {
+        Self::xrc(channel, local, sys::IBV_QPT_XRC_RECV)
+    }
+
+    /// Only `rdma_create_ep` can create an XRC id. A sender's is made as a passive one too, which is only bound: an
+    /// active one would have its route resolved before a ToS could be set.
+    fn xrc(
         channel: &Arc<EventChannel>,
-        source: SocketAddr,
-        destination: Option<SocketAddr>,
+        local: SocketAddr,
+        qp_type: sys::ibv_qp_type,
     ) -> Result<Self> {
-        let (mut from, from_length) = to_c(source);
-        let mut to = destination.map(to_c);
+        let (mut from, from_length) = to_c(local);
         let mut hints = sys::rdma_addrinfo {
-            ai_flags: if to.is_some() {
-                0
-            } else {
-                sys::RAI_PASSIVE as c_int
-            },
+            ai_flags: sys::RAI_PASSIVE as c_int,
             ai_family: from.ss_family.into(),
-            ai_qp_type: if to.is_some() {
-                sys::IBV_QPT_XRC_SEND
-            } else {
-                sys::IBV_QPT_XRC_RECV
-            } as c_int,
+            ai_qp_type: qp_type as c_int,
             ai_port_space: sys::RDMA_PS_IB as c_int,
             ai_src_len: from_length,
             ai_src_addr: (&raw mut from).cast(),
-            ai_dst_len: to.as_ref().map_or(0, |(_, length)| *length),
-            ai_dst_addr: to
-                .as_mut()
-                .map_or(ptr::null_mut(), |(to, _)| (&raw mut *to).cast()),
             ..Default::default()
         };
         let mut raw = ptr::null_mut();
-        // SAFETY: the addresses outlive the call. The new id is ours, and is on the channel once migrated.
+        // SAFETY: the address outlives the call. The new id is ours, and is on the channel once migrated.
         let id = unsafe {
             let status =
                 (channel.cm.rdma_create_ep)(&mut raw, &mut hints, ptr::null_mut(), ptr::null_mut());
@@ -393,10 +390,11 @@ impl CmId {
     }
 
     pub fn resolve_route(&self, timeout: Duration) -> io::Result<()> {
-        self.locked(|id| {
+        let resolve = |id| {
             // SAFETY: the id is alive.
             errno_result(unsafe { (self.cm.rdma_resolve_route)(id, timeout.as_millis() as c_int) })
-        })
+        };
+        limit_wait_for_ibacm(timeout, || self.locked(resolve))
     }
 
     /// Sends the request for `qp`, which is this id's. If the request fails within the call, as it can on Soft-iWARP, the

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::failure::{errno_result, rdma_failure};
@@ -71,6 +72,7 @@ impl EventChannel {
     pub fn next_event(self: &Arc<Self>) -> Result<Option<CmEvent>> {
         let _ids = self.lock_ids();
         let mut event = ptr::null_mut();
+        Errno::clear();
         // SAFETY: the channel is open.
         match errno_result(unsafe { (self.cm.rdma_get_cm_event)(self.raw.as_ptr(), &mut event) }) {
             Err(error)
@@ -84,7 +86,7 @@ impl EventChannel {
             Err(error) => Err(rdma_failure("read an rdma_cm event", &error)),
             // SAFETY: the event is valid until it is acknowledged, and all that is kept of it is copied.
             Ok(()) => unsafe {
-                let copy = CmEvent::copy(&*event, self);
+                let copy = CmEvent::copy(&*event, Errno::last_raw(), self);
                 (self.cm.rdma_ack_cm_event)(event);
                 Ok(Some(copy))
             },

@@ -10,6 +10,7 @@ use crate::sys;
 const REJ_TIMEOUT: i32 = 4;
 const REJ_INVALID_SERVICE_ID: i32 = 8;
 const REJ_STALE_CONN: i32 = 10;
+const REJ_INVALID_GID: i32 = 12;
 const REJ_CONSUMER_DEFINED: i32 = 28;
 // The statuses of a SIDR reply, which are the status of an `Unreachable` event on UD.
 const SIDR_UNSUPPORTED: i32 = 1;
@@ -26,6 +27,8 @@ pub struct DatagramPeer {
 pub enum CmEventKind {
     AddressResolved,
     AddressError,
+    /// The kernel resolved the address, to a device that this process cannot open.
+    DeviceNotOpened,
     RouteResolved,
     RouteError,
     /// A new id on the listener's channel. Dropping it rejects the request.
@@ -37,8 +40,9 @@ pub enum CmEventKind {
     Rejected,
     Disconnected,
     DeviceRemoved,
-    /// An event that needs no response, such as the end of the time-wait state or an address
-    /// change.
+    /// A bond failed over, and took another hardware address.
+    AddressChanged,
+    /// An event that needs no response, such as the end of the time-wait state.
     Other,
 }
 
@@ -52,23 +56,28 @@ pub struct CmEvent {
     pub private_data: Vec<u8>,
 }
 
-/// librdmacm opens the device when it reads that an address is resolved. If that fails it sets the status to -1, which reads as
-/// EPERM, and the real reason is lost. The usual one is the open-file limit, so that is checked here.
-fn status_of(event: &sys::rdma_cm_event) -> i32 {
-    if event.event == sys::RDMA_CM_EVENT_ADDR_ERROR
-        && event.status == -1
-        && is_near_open_file_limit()
-    {
-        -libc::EMFILE
-    } else {
-        event.status
+/// librdmacm does work of its own as it reads an event, such as opening the device or moving the QP to RTS. If that fails it
+/// sets the status to -1, which would read as EPERM, and leaves the cause in errno.
+fn library_errno(event: &sys::rdma_cm_event, errno: i32) -> Option<i32> {
+    if event.status != -1 || errno == 0 {
+        return None;
     }
+    // Any failure to open the device is ENODEV, even at the open-file limit.
+    let is_out_of_files = errno == libc::ENODEV && is_near_open_file_limit();
+    Some(if is_out_of_files { libc::EMFILE } else { errno })
 }
 
 impl CmEvent {
+    /// `errno` is what reading the event left, having been 0 before.
+    ///
     /// # Safety
     /// `event` came from `channel`, is not yet acknowledged, and is copied only once.
-    pub(super) unsafe fn copy(event: &sys::rdma_cm_event, channel: &Arc<EventChannel>) -> Self {
+    pub(super) unsafe fn copy(
+        event: &sys::rdma_cm_event,
+        errno: i32,
+        channel: &Arc<EventChannel>,
+    ) -> Self {
+        let library_errno = library_errno(event, errno);
         // SAFETY: an unacknowledged event keeps its id and its private data. Both forms of `param`
         // start with the private data, and the datagram form is filled for UD ids.
         unsafe {
@@ -77,6 +86,9 @@ impl CmEvent {
             let is_request = event.event == sys::RDMA_CM_EVENT_CONNECT_REQUEST;
             let kind = match event.event {
                 sys::RDMA_CM_EVENT_ADDR_RESOLVED => CmEventKind::AddressResolved,
+                sys::RDMA_CM_EVENT_ADDR_ERROR if library_errno == Some(libc::ENODEV) => {
+                    CmEventKind::DeviceNotOpened
+                }
                 sys::RDMA_CM_EVENT_ADDR_ERROR => CmEventKind::AddressError,
                 sys::RDMA_CM_EVENT_ROUTE_RESOLVED => CmEventKind::RouteResolved,
                 sys::RDMA_CM_EVENT_ROUTE_ERROR => CmEventKind::RouteError,
@@ -95,6 +107,7 @@ impl CmEvent {
                 sys::RDMA_CM_EVENT_REJECTED => CmEventKind::Rejected,
                 sys::RDMA_CM_EVENT_DISCONNECTED => CmEventKind::Disconnected,
                 sys::RDMA_CM_EVENT_DEVICE_REMOVAL => CmEventKind::DeviceRemoved,
+                sys::RDMA_CM_EVENT_ADDR_CHANGE => CmEventKind::AddressChanged,
                 _ => CmEventKind::Other,
             };
             let private_data = if data.private_data.is_null() {
@@ -112,7 +125,7 @@ impl CmEvent {
             Self {
                 id,
                 kind,
-                status: status_of(event),
+                status: library_errno.map_or(event.status, |errno| -errno),
                 private_data,
             }
         }
@@ -130,6 +143,18 @@ impl CmEvent {
         matches!(self.kind, CmEventKind::Unreachable) && self.status == SIDR_UNSUPPORTED
     }
 
+    /// Whether the other end rejected the request or closed the connection. Unless the private data says why, this may
+    /// also be its kernel, which gives the same reason whenever it cannot pass a request to a listener.
+    pub fn is_plain_rejection(&self) -> bool {
+        matches!(self.kind, CmEventKind::Rejected)
+            && [REJ_CONSUMER_DEFINED, -libc::ECONNRESET].contains(&self.status)
+    }
+
+    /// Whether the other host's kernel has no GID, or no route back, for the request's addresses.
+    pub fn means_invalid_gid(&self) -> bool {
+        matches!(self.kind, CmEventKind::Rejected) && self.status == REJ_INVALID_GID
+    }
+
     /// The status in words.
     pub fn cause(&self) -> String {
         match (self.status, &self.kind) {
@@ -139,6 +164,9 @@ impl CmEvent {
             | (SIDR_UNSUPPORTED, CmEventKind::Unreachable) => "nobody is listening".to_owned(),
             (REJ_STALE_CONN, CmEventKind::Rejected) => {
                 "the other end still has a stale connection to this QP".to_owned()
+            }
+            (REJ_INVALID_GID, CmEventKind::Rejected) => {
+                "its kernel rejected the request's GID".to_owned()
             }
             (REJ_CONSUMER_DEFINED, CmEventKind::Rejected)
             | (SIDR_REJECT, CmEventKind::Unreachable) => "rejected by the other end".to_owned(),

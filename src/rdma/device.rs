@@ -1,11 +1,15 @@
 //! An open device and one of its ports.
 
-use std::ffi::{CStr, c_char};
+mod bond;
+mod events;
+mod speed;
 
+use std::ffi::{CStr, c_char};
 use std::path::PathBuf;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use self::events::EventLog;
 use super::CmId;
 use super::failure::{created, no_device, returned};
 use super::removal::ContextUse;
@@ -17,12 +21,10 @@ use crate::sys::{self, Functions};
 
 const RXE_VENDOR: u32 = 0xff_ffff;
 const SIW_VENDOR: u32 = 0x62_6d74;
-/// Each value of `active_width`, and its number of lanes.
-const LANES_BY_WIDTH: [(u8, u64); 5] = [(1, 1), (2, 4), (4, 8), (8, 12), (16, 2)];
-/// One lane's Mb/s for each bit of `active_speed`: SDR, DDR, QDR, FDR10, FDR, EDR, HDR and NDR.
-const LANE_MEGABITS: [u64; 8] = [
-    2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000,
-];
+const CHELSIO_VENDOR: u32 = 0x1425;
+const INTEL_VENDOR: u32 = 0x8086;
+const QLOGIC_VENDOR: u32 = 0x1077;
+const ALIBABA_VENDOR: u32 = 0x1ded;
 
 /// Who closes the context.
 enum ContextOwner {
@@ -38,6 +40,7 @@ pub struct Device {
     context: NonNull<sys::ibv_context>,
     pub(super) attributes: sys::ibv_device_attr_ex,
     owner: ContextOwner,
+    event_log: OnceLock<Arc<EventLog>>,
     _in_use: ContextUse,
 }
 
@@ -89,6 +92,7 @@ impl Device {
             context,
             attributes: Default::default(),
             owner,
+            event_log: OnceLock::new(),
             _in_use: ContextUse::new(context),
         };
         let context = context.as_ptr();
@@ -186,6 +190,15 @@ impl Device {
         self.attributes.orig_attr.vendor_id == SIW_VENDOR
     }
 
+    /// Whether this iWARP device's driver uses rdma_cm's ToS, which no query shows. `None` for an unknown driver.
+    pub fn iwarp_applies_tos(&self) -> Option<bool> {
+        match self.attributes.orig_attr.vendor_id {
+            CHELSIO_VENDOR | INTEL_VENDOR => Some(true),
+            SIW_VENDOR | QLOGIC_VENDOR | ALIBABA_VENDOR => Some(false),
+            _ => None,
+        }
+    }
+
     /// Whether a driver does the NIC's work on the CPU.
     pub fn is_software(&self) -> bool {
         matches!(self.attributes.orig_attr.vendor_id, RXE_VENDOR | SIW_VENDOR)
@@ -217,12 +230,7 @@ impl Device {
             (self.verbs.ibv_query_port)(self.context(), port, (&raw mut attributes).cast())
         };
         returned(status, "query the port")?;
-        let lanes = LANES_BY_WIDTH
-            .into_iter()
-            .find(|&(code, _)| code == attributes.active_width);
-        let lane_megabits = LANE_MEGABITS
-            .get(attributes.active_speed.trailing_zeros() as usize)
-            .copied();
+        let rate_file = self.sysfs_folder().join(format!("ports/{port}/rate"));
         Ok(PortInfo {
             state: match attributes.state {
                 sys::IBV_PORT_ACTIVE | sys::IBV_PORT_ACTIVE_DEFER => PortState::Active,
@@ -235,9 +243,11 @@ impl Device {
                 sys::IBV_LINK_LAYER_ETHERNET => LinkLayer::Roce,
                 _ => LinkLayer::InfiniBand,
             },
-            bits_per_second: lanes
-                .zip(lane_megabits)
-                .map(|((_, lanes), megabits)| lanes * megabits * 1_000_000),
+            bits_per_second: speed::bits_per_second(
+                attributes.active_width,
+                attributes.active_speed,
+                &rate_file,
+            ),
             mtu: 128 << attributes.active_mtu.min(sys::IBV_MTU_4096),
             max_message: attributes.max_msg_sz,
         })

@@ -2,6 +2,7 @@
 
 mod clock_mapping;
 mod columns;
+mod device_event;
 mod join;
 pub mod journal;
 pub mod read;
@@ -21,6 +22,7 @@ mod wc_status;
 
 pub use self::clock_mapping::PeerClockSource;
 pub use self::columns::{CellValue, Column};
+pub use self::device_event::{DeviceEventKind, DeviceEvents};
 pub use self::join::Trace;
 pub use self::journal::{JournalLayout, Sampler};
 pub use self::recording::{Recording, RecordingManifest, StreamCounts, StreamEntry};

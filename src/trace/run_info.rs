@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Warning;
-use super::WarningCode;
+use super::{DeviceEvents, Warning, WarningCode};
 use crate::choice::choice;
 use crate::error::{Error, ErrorKind};
 use crate::plan::{Direction, LinkLayer, Plan, Side, Timestamps};
@@ -96,7 +95,19 @@ pub struct HostInfo {
     /// `InfiniBand`, `RoCE` or `iWARP`.
     pub link: String,
     pub link_bits_per_second: Option<u64>,
+    /// The port's MTU, or once the data connections are made their path's, if that is smaller.
     pub mtu: u32,
+    pub port_mtu: Option<u32>,
+    /// The data connections' ToS, whether `--tos` or the host's default gave it. Missing if it is not known.
+    pub tos: Option<u8>,
+    /// Missing without `--tos`, or if this end cannot tell.
+    pub tos_applied: Option<bool>,
+    /// The service level of the data connections' path.
+    pub sl: Option<u8>,
+    /// The exponent that a data QP reports. Missing if it has none, or its driver does not say.
+    pub ack_timeout: Option<u8>,
+    /// Missing without `--ack-timeout`, or if this end's data QPs only receive.
+    pub ack_timeout_applied: Option<bool>,
     pub gid: String,
     /// No hardware is behind the device, so its times are emulated.
     pub software: bool,
@@ -117,9 +128,19 @@ pub struct HostInfo {
     pub counters: BTreeMap<String, u64>,
     /// The largest number of other clients that the server had at once during the run.
     pub other_clients: u32,
+    #[serde(flatten)]
+    pub device_events: DeviceEvents,
 }
 
 impl HostInfo {
+    /// How long a data QP waits for an acknowledgement before it sends again, if it ever does.
+    pub fn ack_timeout_ns(&self) -> Option<u64> {
+        let exponent = self
+            .ack_timeout
+            .filter(|exponent| (1..32).contains(exponent))?;
+        Some(4096 << exponent)
+    }
+
     /// Parses `link`. Returns `None` for a name, from a peer or a file, that this release does not
     /// know.
     pub fn link_layer(&self) -> Option<LinkLayer> {

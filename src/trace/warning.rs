@@ -35,6 +35,10 @@ choice! {
         NoPeerRecords = "no-peer-records",
         MtuMismatch = "mtu-mismatch",
         LargePacketsDropped = "large-packets-dropped",
+        DatagramsExceedPathMtu = "datagrams-exceed-path-mtu",
+        TosNotApplied = "tos-not-applied",
+        AckTimeoutNotApplied = "ack-timeout-not-applied",
+        DeviceEvents = "device-events",
         FewCores = "few-cores",
         SlowerPort = "slower-port",
         MixedLinks = "mixed-links",
@@ -125,6 +129,19 @@ pub enum WarningKind {
     LargePacketsDropped {
         passed: u32,
         dropped: u32,
+    },
+    DatagramsExceedPathMtu {
+        size: u32,
+        mtu: u32,
+    },
+    TosNotApplied {
+        tos: u8,
+        reason: &'static str,
+    },
+    AckTimeoutNotApplied {
+        asked: u8,
+        device: String,
+        in_force: Option<u8>,
     },
 }
 
@@ -274,6 +291,31 @@ impl WarningKind {
                      those of {dropped}"
                 ),
                 Self::LARGE_PACKETS_REMEDY,
+            ),
+            Self::DatagramsExceedPathMtu { size, mtu } => (
+                WarningCode::DatagramsExceedPathMtu,
+                format!(
+                    "datagrams of {size} bytes fit the port's MTU but not the path's, which is \
+                     {mtu}, so the network may drop them all"
+                ),
+                "lower --size to the path's MTU, or raise that of the VLAN or the partition",
+            ),
+            Self::TosNotApplied { tos, reason } => (
+                WarningCode::TosNotApplied,
+                format!("--tos {tos} was not applied: {reason}"),
+                "read these figures as those of the default traffic class",
+            ),
+            Self::AckTimeoutNotApplied {
+                asked,
+                device,
+                in_force,
+            } => (
+                WarningCode::AckTimeoutNotApplied,
+                format!(
+                    "--ack-timeout {asked} was not applied: {device} reports {}",
+                    in_force.map_or_else(|| "none".to_owned(), |exponent| exponent.to_string())
+                ),
+                "leave it out: this device's driver or firmware decides when to send again",
             ),
         };
         Warning::new(code, message, remedy)

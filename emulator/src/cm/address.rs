@@ -240,6 +240,7 @@ pub extern "C" fn rdma_resolve_addr(
 pub extern "C" fn rdma_resolve_route(id: Id, _ms: c_int) -> c_int {
     let started = nic::set_up("rdma_resolve_route", |_| {
         require(id.state.get() == IdState::AddressResolved, libc::EINVAL)?;
+        id.set_path(super::path::resolve(id));
         id.state.set(IdState::RouteResolved);
         CmEvent::new(id, RDMA_CM_EVENT_ROUTE_RESOLVED, 0).raise();
         Ok(())

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::address::{port_name, wildcard};
 use super::event::{self, CmEvent};
 use super::id::{self, Id, IdState};
+use super::{async_events, path};
 use crate::errno::{Result, or_minus_one, require};
 use crate::fabric::PeerLinkId;
 use crate::fabric::address::Gid;
@@ -156,6 +157,9 @@ fn start_qp(
         ah_attr: gid.to_ah_attr(),
         dest_qp_num: peer_message.qp_num,
         qp_access_flags: IBV_ACCESS_REMOTE_WRITE | remote_reads,
+        path_mtu: id
+            .resolved_path()
+            .map_or(SETTINGS.profile.mtu(), |path| path.mtu.into()),
         timeout: id.ack_timeout.get(),
         retry_cnt: id.request.get().retry_count,
         rnr_retry: peer_message.rnr_retry_count,
@@ -181,6 +185,7 @@ extern "C" fn rdma_connect(id: Id, param: Option<&rdma_conn_param>) -> c_int {
             param.unwrap_or(&defaults(MAX_RD_ATOMIC, MAX_RD_ATOMIC)),
         )?;
         id.request.set(Message {
+            status: path::encode(id.resolved_path()),
             source: local.into(),
             destination: remote.into(),
             ..request
@@ -346,6 +351,7 @@ pub fn abandon(nic: &mut Nic, id: Id) {
 }
 
 pub fn device_removed(nic: &mut Nic) {
+    async_events::raise(nic, IBV_EVENT_DEVICE_FATAL);
     for id in nic
         .cm
         .ids
@@ -487,6 +493,8 @@ fn handle_request(nic: &mut Nic, link: PeerLinkId, request: &Message) -> Result 
     id.state.set(IdState::Requested);
     id.remote_id.set(Some((link, request.from)));
     id.request.set(*request);
+    // A UD lookup carries no path.
+    id.set_path(path::decode(request.status).filter(|_| qp_type != IBV_QPT_UD));
     id.ack_timeout.set(listener.ack_timeout.get());
     resolve_peer_gid(nic, id);
     let mut event = event_for(id, RDMA_CM_EVENT_CONNECT_REQUEST, 0, request);

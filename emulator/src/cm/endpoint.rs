@@ -11,6 +11,7 @@ use crate::c_struct::CStruct;
 use crate::errno::{Result, checked, or_minus_one, require};
 use crate::handle::Handle;
 use crate::nic;
+use crate::settings::SETTINGS;
 use crate::sys::*;
 
 #[repr(C)]
@@ -18,6 +19,8 @@ struct AddressInfo {
     raw: CStruct<rdma_addrinfo>,
     source: CStruct<libc::sockaddr_storage>,
     destination: CStruct<libc::sockaddr_storage>,
+    /// Stands for ibacm's `ibv_path_data`, which is left empty.
+    route: CStruct<[u64; 9]>,
 }
 
 /// Resolves a host and service. The error is one of `getaddrinfo`'s codes, not an errno.
@@ -104,6 +107,7 @@ extern "C" fn rdma_getaddrinfo(
         raw: CStruct::new(raw),
         source: CStruct::new(storage(source).0),
         destination: CStruct::new(storage(destination).0),
+        route: CStruct::new([0; 9]),
     });
     if source.is_some() {
         info.raw.set_ai_src_addr(info.source.as_ptr().cast());
@@ -112,6 +116,13 @@ extern "C" fn rdma_getaddrinfo(
     if destination.is_some() {
         info.raw.set_ai_dst_addr(info.destination.as_ptr().cast());
         info.raw.set_ai_dst_len(storage(destination).1);
+        if SETTINGS.has_ibacm {
+            // SAFETY: no reference into the struct exists, and the route lives as long as it does.
+            unsafe {
+                (*info.raw.as_ptr()).ai_route = info.route.as_ptr().cast();
+                (*info.raw.as_ptr()).ai_route_len = size_of::<[u64; 9]>();
+            }
+        }
     }
     nic::with(|nic| nic.live_objects.add("address info"));
     *into = info.as_c();

@@ -16,7 +16,7 @@ use crate::nic::{self, Nic};
 use crate::sys::*;
 use crate::verbs::qp::Qp;
 
-/// The default ACK timeout: 4.096 µs x 2^14, or 67 ms for each try.
+/// The ACK timeout of a subnet whose packet lifetime is 13: 4.096 µs x 2^14, or 67 ms for each try. Real ones have longer.
 const DEFAULT_ACK_TIMEOUT: u8 = 14;
 
 pub type Id = Handle<CmId>;
@@ -52,6 +52,9 @@ pub struct CmId {
     pub ports: RefCell<Vec<Socket>>,
     pub af_only: Cell<bool>,
     pub ack_timeout: Cell<u8>,
+    pub tos: Cell<u8>,
+    /// What `route.path_rec` points to. Its MTU is 0 until there is a path.
+    pub path: Cell<ibv_sa_path_rec>,
     pub qp: Cell<Option<Qp>>,
     /// The link to the peer, and the serial number of the peer's id.
     pub remote_id: Cell<Option<(PeerLinkId, u64)>>,
@@ -101,6 +104,8 @@ pub fn create(
         ports: RefCell::new(Vec::new()),
         af_only: Cell::new(false),
         ack_timeout: Cell::new(DEFAULT_ACK_TIMEOUT),
+        tos: Cell::new(0),
+        path: Cell::default(),
         qp: Cell::new(None),
         remote_id: Cell::new(None),
         request: Cell::new(Message::new(0, 0)),
@@ -224,8 +229,8 @@ extern "C" fn rdma_set_option(
                 )?;
                 id.ack_timeout.set(value[0]);
             }
-            // TOS and REUSEADDR have no effect: there are no service classes, and a port is free once its id is
-            // destroyed.
+            RDMA_OPTION_ID_TOS => id.tos.set(value[0]),
+            // REUSEADDR has no effect: a port is free once its id is destroyed.
             _ => {}
         }
         Ok(())

@@ -1,10 +1,12 @@
 //! librdmacm.
 
 mod address;
+mod async_events;
 pub mod connect;
 mod endpoint;
 mod event;
 mod id;
+mod path;
 mod queues;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,6 +29,7 @@ pub struct ConnectionManager {
     /// The library's own context, PD and XRCD, which last as long as the process.
     pub context: Option<Context>,
     domains: Option<(Pd, Pd)>,
+    async_events: Option<async_events::AsyncEvents>,
 }
 
 impl ConnectionManager {
@@ -38,10 +41,15 @@ impl ConnectionManager {
 }
 
 fn context(nic: &mut Nic) -> *mut ibv_context {
-    nic.cm
-        .context
-        .get_or_insert_with(device::new_context)
-        .tail()
+    if let Some(context) = nic.cm.context {
+        return context.tail();
+    }
+    let context = nic.cm.context.insert(device::new_context()).tail();
+    // A process that has no descriptor left gets no events.
+    let async_fd = async_events::open(nic).unwrap_or(-1);
+    // SAFETY: the context is new, and the program has not been given it.
+    unsafe { (*context).async_fd = async_fd };
+    context
 }
 
 /// The default PD and XRCD.

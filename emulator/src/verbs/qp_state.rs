@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::qp::Qp;
 use crate::errno::{or_code, require};
 use crate::nic;
+use crate::settings::SETTINGS;
 use crate::sys::*;
 use crate::wire::queue;
 
@@ -67,6 +68,10 @@ extern "C" fn ibv_query_qp(
             cap,
             ..*qp.attr.borrow()
         };
+        // irdma's driver does not use the ACK timeout, and leaves it 0 here.
+        if SETTINGS.profile.name.starts_with("irdma") {
+            attr.timeout = 0;
+        }
         *init = ibv_qp_init_attr {
             qp_context: qp.raw.qp_context(),
             send_cq: qp.raw.send_cq(),

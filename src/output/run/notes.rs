@@ -81,8 +81,19 @@ fn nic_bound(info: &RunInfo) -> Option<String> {
     Some(format!("NIC to host clock ±{}", format_ns(bounds.max()?)))
 }
 
+/// What to add to a setting that did not take effect at both ends.
+fn unless_applied(info: &RunInfo, is_applied: fn(&HostInfo) -> Option<bool>) -> &'static str {
+    match [Side::Client, Side::Server].map(|side| info.end(side).and_then(is_applied)) {
+        [Some(false), Some(true)] => " (not applied on the client)",
+        [Some(true), Some(false)] => " (not applied on the server)",
+        [Some(false), _] | [_, Some(false)] => " (not applied)",
+        _ => "",
+    }
+}
+
 /// The settings that differ from the defaults and that the title does not show.
-fn settings(plan: &Plan) -> Option<String> {
+fn settings(info: &RunInfo) -> Option<String> {
+    let plan = &info.plan;
     let usual = Plan::default();
     joined(
         [
@@ -98,7 +109,12 @@ fn settings(plan: &Plan) -> Option<String> {
                 .map(|reads| format!("up to {reads} reads or atomics outstanding")),
             plan.tags
                 .map(|tags| format!("{} posted", format_plural(tags.into(), "tag"))),
-            plan.tos.map(|tos| format!("ToS {tos}")),
+            plan.tos
+                .map(|tos| format!("ToS {tos}{}", unless_applied(info, |end| end.tos_applied))),
+            plan.ack_timeout.map(|exponent| {
+                let caveat = unless_applied(info, |end| end.ack_timeout_applied);
+                format!("ACK timeout {exponent}{caveat}")
+            }),
             (plan.warmup > 0).then(|| format!("warm-up of {}", format_count(plan.warmup))),
             plan.verify.then(|| "checks payloads".to_owned()),
         ],
@@ -133,7 +149,7 @@ pub(super) fn setting(summary: &Summary) -> Vec<Note> {
             "Timestamps",
             joined([at_each_end(info, timestamps), nic_bound(info)], "; "),
         ),
-        ("Settings", settings(&info.plan)),
+        ("Settings", settings(info)),
     ])
 }
 

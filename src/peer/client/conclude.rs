@@ -5,7 +5,7 @@ use super::{ClientRun, Destination, Observer};
 use crate::engine::{Certainty, Fault, Phase};
 use crate::error::{Error, Result};
 use crate::os::boot_id;
-use crate::peer::control::{Control, ProbeBurst};
+use crate::peer::control::{Control, ProbeBurst, RdmaEndpoint};
 use crate::peer::fetch_space::FetchSpace;
 use crate::peer::mtu::MtuMismatch;
 use crate::peer::path_check::{LargePacketLoss, PathCheck};
@@ -13,13 +13,14 @@ use crate::peer::protocol::{Message, Report};
 use crate::peer::session::{Measured, describe_progress};
 use crate::peer::transfer;
 use crate::plan::Side;
-use crate::trace::{PeerClockSource, Recording, WarningKind};
+use crate::trace::{PeerClockSource, Recording, WarningCode, WarningKind};
 
 impl<O: Observer> ClientRun<'_, O> {
     /// Fetches the server's half if it can be had, joins the two, and says why the run failed, if it did.
     pub(super) fn conclude(
         &mut self,
         control: &mut Control,
+        endpoint: &RdmaEndpoint,
         measured: Measured,
         space: &FetchSpace,
     ) -> Option<Error> {
@@ -72,7 +73,9 @@ impl<O: Observer> ClientRun<'_, O> {
         };
         let may_be_too_large =
             small_packets_pass && path_check.is_none() && recording.messages() == 0;
-        let cause = fault.map(|fault| self.diagnose(fault, may_be_too_large));
+        self.record_device_events(endpoint);
+        let cause = fault
+            .map(|fault| self.diagnose(endpoint.root_cause(Side::Client, fault), may_be_too_large));
         warnings.extend(self.mtus.map(MtuMismatch::warning));
         warnings.extend(self.large_packet_loss.map(LargePacketLoss::warning));
         if theirs.is_some() && control.send(&Message::Bye(cause.clone())).is_ok() {
@@ -140,7 +143,7 @@ impl<O: Observer> ClientRun<'_, O> {
         let Report {
             end,
             boot_id: their_boot,
-            warnings,
+            mut warnings,
             fault: their_fault,
             manifest,
         } = loop {
@@ -155,7 +158,14 @@ impl<O: Observer> ClientRun<'_, O> {
                 .attribute_to_peer(theirs)
                 .keep_if_more_certain(fault);
         }
-        self.trace.info.server = Some(end);
+        let end = self.trace.info.server.insert(end);
+        if self.server_ignores_tos {
+            end.tos_applied = Some(false);
+        }
+        // This one is made again once the events have times.
+        warnings.retain(|warning| !warning.is(WarningCode::DeviceEvents));
+        // Both ends find the same fault in a setting when their devices are alike.
+        warnings.retain(|warning| !self.trace.info.warnings.contains(warning));
         self.trace.info.warnings.extend(warnings);
 
         let bytes = transfer::announced_bytes(&manifest, &self.trace.info.plan)?;

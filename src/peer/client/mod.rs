@@ -7,7 +7,7 @@ mod set_up;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::control::{Control, ProbeBurst, RdmaControl};
+use super::control::{Control, ProbeBurst, RdmaControl, RdmaEndpoint};
 use super::control_connector::ControlConnector;
 use super::fetch_space::FetchSpace;
 use super::limits::Limits;
@@ -76,6 +76,7 @@ impl Client {
             phase: Phase::Connecting,
             probes: Readings::default(),
             server_is_first_release: false,
+            server_ignores_tos: false,
             mtus: None,
             large_packet_loss: None,
         };
@@ -91,6 +92,7 @@ impl Client {
             Err(error) => run_state.trace.fail(error),
             Ok(()) => {}
         }
+        diagnose::report_device_events(&mut run_state.trace);
         Ok(run_state.trace)
     }
 
@@ -130,6 +132,7 @@ struct ClientRun<'a, O> {
     phase: Phase,
     probes: Readings<PeerTicks>,
     server_is_first_release: bool,
+    server_ignores_tos: bool,
     mtus: Option<MtuMismatch>,
     large_packet_loss: Option<LargePacketLoss>,
 }
@@ -163,11 +166,20 @@ impl<O: Observer> ClientRun<'_, O> {
         let measured = self
             .set_up(&mut control, &endpoint, other_events)
             .and_then(|(session, space)| Ok((self.measure(&mut control, session, &space)?, space)));
-        let (measured, space) =
-            measured.map_err(|fault| self.phase.prefix_failure(control.abort_setup(fault)))?;
-        match self.conclude(&mut control, measured, &space) {
+        let (measured, space) = measured.map_err(|fault| {
+            let error = control.abort_setup(endpoint.root_cause(Side::Client, fault));
+            self.record_device_events(&endpoint);
+            self.phase.prefix_failure(error)
+        })?;
+        match self.conclude(&mut control, &endpoint, measured, &space) {
             Some(error) => Err(error),
             None => Ok(()),
+        }
+    }
+
+    fn record_device_events(&mut self, endpoint: &RdmaEndpoint) {
+        if let Some(end) = &mut self.trace.info.client {
+            end.device_events = endpoint.pd.device().events();
         }
     }
 

@@ -16,8 +16,9 @@ use crate::peer::mtu::MtuMismatch;
 use crate::peer::path_check::PathCheck;
 use crate::peer::protocol::{ClientFeatures, Message};
 use crate::peer::session::Session;
-use crate::plan::{LinkLayer, Plan, PlanSupport, Side};
+use crate::plan::{LinkLayer, Plan, PlanSupport, Side, Transport};
 use crate::rdma::CmEvent;
+use crate::trace::WarningKind;
 
 impl<O: Observer> ClientRun<'_, O> {
     /// Learns what the server and its device can do, and sends it a plan that both ends can run.
@@ -84,6 +85,22 @@ impl<O: Observer> ClientRun<'_, O> {
         Ok(plan)
     }
 
+    /// A server of release 0.1.0 sets no ToS on the XRC connections that it dials, and does not say so.
+    fn check_first_releases_tos(&mut self) {
+        let plan = &self.trace.info.plan;
+        if let Some(tos) = plan.tos
+            && self.server_is_first_release
+            && plan.transport == Transport::Xrc
+            && plan.sends(Side::Server)
+        {
+            self.server_ignores_tos = true;
+            self.trace.warn(&WarningKind::TosNotApplied {
+                tos,
+                reason: "the server's release does not set it on the XRC messages that it sends",
+            });
+        }
+    }
+
     pub(super) fn set_up(
         &mut self,
         control: &mut Control,
@@ -121,6 +138,11 @@ impl<O: Observer> ClientRun<'_, O> {
         let made = |made, total| self.observer.progress(self.phase.name(), made, Some(total));
         self.trace.info.setup =
             data_connector.connect(control, &mut session, &prepared, None, made)?;
+        let end = self.trace.info.client.as_mut().expect("described");
+        for warning in data_connector.describe_in(end, &session) {
+            self.trace.warn(&warning);
+        }
+        self.check_first_releases_tos();
         data_connector.answer_repeats_until(&Message::Connected, control, &mut session)?;
         session.exchange_first_messages(control)?;
 

@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use super::Control;
 use super::transport::{ControlTransport, TransportFailure};
-use crate::engine::{Certainty, ChannelSettings, MessageChannel};
-use crate::error::Result;
+use crate::engine::{Certainty, ChannelSettings, Fault, MessageChannel};
+use crate::error::{Error, Result};
 use crate::os::wait_for_input;
 use crate::peer::protocol::{FrameSizes, MAX_BODY_BYTES};
 use crate::plan::{LinkLayer, Side};
 use crate::rdma::{
     Arming, CmEvent, CmEventKind, CmId, CompChannel, Device, EventChannel, IdKey, Pd, Qp, QpOwner,
+    device_removed,
 };
+use crate::trace::DeviceEventKind;
 
 const MAX_FRAME_BYTES: usize = 1 + MAX_BODY_BYTES;
 
@@ -24,6 +26,40 @@ pub struct RdmaEndpoint {
     pub pd: Arc<Pd>,
     /// The channel for all of the run's ids.
     pub events: Arc<EventChannel>,
+}
+
+impl RdmaEndpoint {
+    /// The loss of the device if it has been lost, and otherwise `fault`. Flushes and failing calls can come before its event.
+    pub fn root_cause(&self, side: Side, fault: Fault) -> Fault {
+        device_loss(self.pd.device(), &self.events, side).map_or(fault, Fault::from)
+    }
+}
+
+/// Reads the device's events, and gives the error if one was fatal. That ends the run, so rdma_cm's events are then used up.
+fn device_loss(device: &Device, events: &Arc<EventChannel>, side: Side) -> Option<Error> {
+    device.read_events();
+    if !device.has_event(DeviceEventKind::DeviceFatal) {
+        return None;
+    }
+    // A NIC that is removed reports a fatal error too, and only rdma_cm tells the two apart.
+    while let Ok(Some(event)) = events.next_event() {
+        if matches!(event.kind, CmEventKind::DeviceRemoved) {
+            note_removal(device);
+        }
+    }
+    Some(if device.has_event(DeviceEventKind::DeviceRemoved) {
+        device_removed(format_args!("the {side}'s"))
+    } else {
+        Error::failed(format!("the {side}'s RDMA device reported a fatal error"))
+            .help("see dmesg for the reason: the NIC or its firmware has failed, or is being reset")
+    })
+}
+
+/// Each of the run's ids is told of the removal, which is recorded once.
+fn note_removal(device: &Device) {
+    if !device.has_event(DeviceEventKind::DeviceRemoved) {
+        device.note_event(DeviceEventKind::DeviceRemoved);
+    }
 }
 
 pub struct RdmaControl {
@@ -44,6 +80,7 @@ impl RdmaControl {
         timeout: Duration,
     ) -> Result<Self> {
         let pd = Pd::new(&Device::of(id)?)?;
+        pd.watch_device_events(id);
         let completions = CompChannel::new(pd.device())?;
         let settings = ChannelSettings {
             name: "the control connection",
@@ -61,6 +98,7 @@ impl RdmaControl {
         let peer_host = id
             .peer_address()
             .map_or_else(String::new, |address| address.ip().to_string());
+        let device = pd.device().clone();
         let endpoint = RdmaEndpoint {
             qp: channel.qp().clone(),
             id: id.clone(),
@@ -73,6 +111,8 @@ impl RdmaControl {
             completions,
             events: events.clone(),
             own_id: id.key(),
+            side,
+            device,
             forward,
         };
         let control = Control::new(side, Box::new(transport), peer_host, frame_sizes, timeout);
@@ -89,7 +129,21 @@ struct RdmaTransport {
     completions: Arc<CompChannel>,
     events: Arc<EventChannel>,
     own_id: IdKey,
+    side: Side,
+    device: Arc<Device>,
     forward: mpsc::Sender<CmEvent>,
+}
+
+impl RdmaTransport {
+    fn check_device(&self) -> Result<(), TransportFailure> {
+        match device_loss(&self.device, &self.events, self.side) {
+            None => Ok(()),
+            Some(_) if self.device.has_event(DeviceEventKind::DeviceRemoved) => {
+                Err(TransportFailure::DeviceRemoved)
+            }
+            Some(error) => Err(error.into()),
+        }
+    }
 }
 
 impl ControlTransport for RdmaTransport {
@@ -111,11 +165,15 @@ impl ControlTransport for RdmaTransport {
     ) -> Result<(), TransportFailure> {
         match self.channel.poll(receive) {
             Ok(_) => Ok(()),
-            // On iWARP a connection that has been closed is seen first as flushed receives.
-            Err(fault) if fault.certainty == Certainty::Flush => {
-                Err(TransportFailure::Disconnected)
+            Err(fault) => {
+                self.check_device()?;
+                // On iWARP a connection that has been closed is seen first as flushed receives.
+                Err(if fault.certainty == Certainty::Flush {
+                    TransportFailure::Disconnected
+                } else {
+                    TransportFailure::Other(fault)
+                })
             }
-            Err(fault) => Err(TransportFailure::Other(fault)),
         }
     }
 
@@ -123,7 +181,10 @@ impl ControlTransport for RdmaTransport {
         let mut outcome = Ok(());
         while let Some(event) = self.events.next_event()? {
             match event.kind {
-                CmEventKind::DeviceRemoved => return Err(TransportFailure::DeviceRemoved),
+                CmEventKind::DeviceRemoved => {
+                    note_removal(&self.device);
+                    return Err(TransportFailure::DeviceRemoved);
+                }
                 // Once all connections are made, the receiver is gone and their events are dropped.
                 _ if event.id != self.own_id => drop(self.forward.send(event)),
                 CmEventKind::Disconnected
@@ -132,10 +193,13 @@ impl ControlTransport for RdmaTransport {
                 | CmEventKind::ConnectError => {
                     outcome = Err(TransportFailure::Disconnected);
                 }
+                CmEventKind::AddressChanged => {
+                    self.device.note_event(DeviceEventKind::AddressChange)
+                }
                 _ => {}
             }
         }
-        outcome
+        self.check_device().and(outcome)
     }
 
     fn wait(&mut self, others: [Option<BorrowedFd>; 2], timeout: Duration) -> Result<()> {
@@ -144,7 +208,11 @@ impl ControlTransport for RdmaTransport {
         }
         let events = self.events.as_fd();
         let [first, second] = others.map(|other| other.unwrap_or(events));
-        wait_for_input([events, self.completions.as_fd(), first, second], timeout)?;
+        let device = self.device.event_fd().unwrap_or(events);
+        wait_for_input(
+            [events, device, self.completions.as_fd(), first, second],
+            timeout,
+        )?;
         while self.completions.next_event()?.is_some() {
             self.channel.cq().note_event();
         }

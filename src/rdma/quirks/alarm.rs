@@ -25,7 +25,7 @@ pub fn limit_blocking_connect(device: &Device, timeout: Duration) -> Result<Opti
 extern "C" fn wake(_: libc::c_int) {}
 
 /// A timer that sends SIGALRM to this thread.
-fn interrupt_after(timeout: Duration) -> nix::Result<Timer> {
+pub(super) fn interrupt_after(timeout: Duration) -> nix::Result<Timer> {
     let action = SigAction::new(SigHandler::Handler(wake), SaFlags::empty(), SigSet::empty());
     // SAFETY: the handler does nothing, and nothing else in the program uses this signal.
     unsafe { sigaction(Signal::SIGALRM, &action) }?;

@@ -12,6 +12,11 @@ pub struct Functions {
     pub ibv_close_device: unsafe extern "C" fn(
         context: *mut ibv_context,
     ) -> ::std::os::raw::c_int,
+    pub ibv_get_async_event: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        event: *mut ibv_async_event,
+    ) -> ::std::os::raw::c_int,
+    pub ibv_ack_async_event: unsafe extern "C" fn(event: *mut ibv_async_event),
     pub ibv_query_device: unsafe extern "C" fn(
         context: *mut ibv_context,
         device_attr: *mut ibv_device_attr,
@@ -198,6 +203,10 @@ impl Functions {
             .map(|sym| *sym)?;
         let ibv_close_device = unsafe { __library.get(b"ibv_close_device\0") }
             .map(|sym| *sym)?;
+        let ibv_get_async_event = unsafe { __library.get(b"ibv_get_async_event\0") }
+            .map(|sym| *sym)?;
+        let ibv_ack_async_event = unsafe { __library.get(b"ibv_ack_async_event\0") }
+            .map(|sym| *sym)?;
         let ibv_query_device = unsafe { __library.get(b"ibv_query_device\0") }
             .map(|sym| *sym)?;
         let ibv_query_port = unsafe { __library.get(b"ibv_query_port\0") }
@@ -290,6 +299,8 @@ impl Functions {
             ibv_free_device_list,
             ibv_open_device,
             ibv_close_device,
+            ibv_get_async_event,
+            ibv_ack_async_event,
             ibv_query_device,
             ibv_query_port,
             ibv_query_gid,
@@ -352,6 +363,16 @@ impl Functions {
         context: *mut ibv_context,
     ) -> ::std::os::raw::c_int {
         unsafe { (self.ibv_close_device)(context) }
+    }
+    pub unsafe fn ibv_get_async_event(
+        &self,
+        context: *mut ibv_context,
+        event: *mut ibv_async_event,
+    ) -> ::std::os::raw::c_int {
+        unsafe { (self.ibv_get_async_event)(context, event) }
+    }
+    pub unsafe fn ibv_ack_async_event(&self, event: *mut ibv_async_event) {
+        unsafe { (self.ibv_ack_async_event)(event) }
     }
     pub unsafe fn ibv_query_device(
         &self,

@@ -1,9 +1,11 @@
 mod compare;
 mod datagrams;
+mod device_events;
 mod devices;
 mod faults;
 mod full_polls;
 mod hangup;
+mod in_force;
 mod input_and_output;
 mod libmlx5;
 mod limits;

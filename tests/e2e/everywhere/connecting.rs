@@ -257,7 +257,8 @@ fn speak_version_2(server: std::net::SocketAddr) {
         tos: None,
         ack_timeout: None,
     };
-    let mut outcome = dialer.start((), route, &mut prepare).unwrap();
+    dialer.start((), route).unwrap();
+    let mut outcome = None;
     while outcome.is_none() {
         outcome = dialer.advance(next_event(&channel), &mut prepare).unwrap();
     }

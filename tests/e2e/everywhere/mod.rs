@@ -1,5 +1,6 @@
 mod connecting;
 mod devices;
+pub mod in_force;
 pub mod main_job;
 mod mesh;
 mod mixed_releases;

@@ -1,0 +1,120 @@
+//! The asynchronous events of rdma_cm's context, and the pipe through which a test causes them.
+
+use std::ffi::c_int;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::event::CmEvent;
+use crate::errno::{Result, or_minus_one};
+use crate::events::{self, Events};
+use crate::nic::{self, Nic};
+use crate::report;
+use crate::settings::SETTINGS;
+use crate::shared::directory::{LINK_DOWN, LINK_SILENT, LINK_UP};
+use crate::sys::*;
+use crate::wire::queue;
+
+pub struct AsyncEvents {
+    queue: Events<ibv_event_type>,
+    /// The port's state as the last event gave it.
+    is_port_down: bool,
+}
+
+/// Makes the queue, and returns its descriptor.
+pub fn open(nic: &mut Nic) -> Result<c_int> {
+    let queue = Events::new()?;
+    let fd = queue.fd();
+    nic.cm.async_events = Some(AsyncEvents {
+        queue,
+        is_port_down: false,
+    });
+    if let Some(pipe) = &SETTINGS.event_pipe {
+        std::thread::spawn(move || {
+            let lines = File::open(pipe).map(|pipe| BufReader::new(pipe).lines());
+            let lines = lines.unwrap_or_else(|error| {
+                report::abort(&format!("cannot open EMULATED_NIC_EVENTS: {error}"))
+            });
+            for line in lines.map_while(std::io::Result::ok) {
+                nic::with(|nic| cause(nic, &line));
+                report::note(&format!("event {line}"));
+            }
+        });
+    }
+    Ok(fd)
+}
+
+pub fn raise(nic: &Nic, kind: ibv_event_type) {
+    if let Some(events) = &nic.cm.async_events {
+        events.queue.push(kind);
+    }
+}
+
+/// Raises an event if the port's state is not the one last reported.
+fn report_port_state(nic: &mut Nic) {
+    let is_down = nic.link_is_down();
+    if let Some(events) = &mut nic.cm.async_events
+        && std::mem::replace(&mut events.is_port_down, is_down) != is_down
+    {
+        events.queue.push(if is_down {
+            IBV_EVENT_PORT_ERR
+        } else {
+            IBV_EVENT_PORT_ACTIVE
+        });
+    }
+}
+
+fn cause(nic: &mut Nic, name: &str) {
+    let mut set_link = |state| {
+        nic.host.directory.link.store(state, SeqCst);
+        report_port_state(nic);
+    };
+    match name {
+        "port-down" => set_link(LINK_DOWN),
+        "port-up" => set_link(LINK_UP),
+        // The link is never down for a peer to see, as when a flap is shorter than a retransmission.
+        "port-flap" => {
+            raise(nic, IBV_EVENT_PORT_ERR);
+            raise(nic, IBV_EVENT_PORT_ACTIVE);
+        }
+        // As mlx5 does, the queues are flushed, and peers hear nothing more.
+        "fatal" => {
+            nic.host.directory.link.store(LINK_SILENT, SeqCst);
+            if let Some(events) = &mut nic.cm.async_events {
+                events.is_port_down = true;
+            }
+            raise(nic, IBV_EVENT_DEVICE_FATAL);
+            for qp in nic.qps.values().copied().collect::<Vec<_>>() {
+                queue::fail(nic, qp);
+            }
+        }
+        "failover" => {
+            for &id in nic.cm.ids.values().filter(|id| !id.raw.verbs().is_null()) {
+                CmEvent::new(id, RDMA_CM_EVENT_ADDR_CHANGE, 0).raise();
+            }
+        }
+        _ => report::abort(&format!("no event is called `{name}`")),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_async_event(
+    context: *const ibv_context,
+    into: &mut ibv_async_event,
+) -> c_int {
+    // A fault takes the link down without an event.
+    nic::with(report_port_state);
+    // SAFETY: the program passes a context that is open.
+    let fd = unsafe { (*context).async_fd };
+    let kind = events::wait(fd, |nic| nic.cm.async_events.as_ref()?.queue.pop());
+    or_minus_one(kind.map(|event_type| {
+        *into = ibv_async_event {
+            element: ibv_async_event__bindgen_ty_1 { port_num: 1 },
+            event_type,
+        }
+    }))
+}
+
+/// Only the events of a QP, a CQ or an SRQ are counted, and none is emulated.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_ack_async_event(_: *mut ibv_async_event) {}
