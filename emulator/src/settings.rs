@@ -30,6 +30,7 @@ pub struct Settings {
     /// As an `ibv_mtu`. A VLAN or a narrower link can put it below the port's.
     pub path_mtu: Option<u8>,
     pub has_ibacm: bool,
+    pub enforce_address_lengths: bool,
     pub event_pipe: Option<PathBuf>,
 }
 
@@ -62,6 +63,7 @@ impl Settings {
             listener_wait_ms: read("_LISTENER_WAIT_MS", number).unwrap_or(0),
             path_mtu: read("_PATH_MTU", mtu_code),
             has_ibacm: switch("_IBACM"),
+            enforce_address_lengths: switch("_ADDRESS_LENGTHS"),
             event_pipe: read("_EVENTS", path),
         }
     }

@@ -38,8 +38,12 @@ pub(super) fn scoped_like(mut address: SocketAddr, local: SocketAddr) -> SocketA
 }
 
 /// Converts an address to a full `sockaddr_storage`, because some librdmacm calls copy that many
-/// bytes.
+/// bytes. The length is that of the address's family, since the kernel refuses any other.
 pub(super) fn to_c(address: SocketAddr) -> (libc::sockaddr_storage, libc::socklen_t) {
+    let length = match address {
+        SocketAddr::V4(_) => size_of::<libc::sockaddr_in>(),
+        SocketAddr::V6(_) => size_of::<libc::sockaddr_in6>(),
+    };
     let address = SockaddrStorage::from(address);
     // SAFETY: zero is a valid `sockaddr_storage`, which is large enough for any address.
     unsafe {
@@ -47,9 +51,9 @@ pub(super) fn to_c(address: SocketAddr) -> (libc::sockaddr_storage, libc::sockle
         std::ptr::copy_nonoverlapping(
             address.as_ptr().cast::<u8>(),
             (&raw mut storage).cast(),
-            address.len() as usize,
+            length,
         );
-        (storage, address.len())
+        (storage, length as libc::socklen_t)
     }
 }
 

@@ -136,12 +136,23 @@ extern "C" fn rdma_freeaddrinfo(info: Option<Box<AddressInfo>>) {
     }
 }
 
+/// The kernel refuses a length that is not exactly that of the address's family.
+fn check_length(address: *const libc::sockaddr, length: u32) -> Result {
+    if !SETTINGS.enforce_address_lengths || length == 0 {
+        return Ok(());
+    }
+    let (_, exact) = address::to_c(address::from_c(address)?);
+    require(length == exact, libc::EINVAL)
+}
+
 fn prepare(
     id: Id,
     info: &rdma_addrinfo,
     pd: *mut ibv_pd,
     attr: Option<&mut ibv_qp_init_attr>,
 ) -> Result {
+    check_length(info.ai_src_addr, info.ai_src_len)?;
+    check_length(info.ai_dst_addr, info.ai_dst_len)?;
     let passive = info.ai_flags as u32 & RAI_PASSIVE != 0;
     if passive {
         checked(rdma_bind_addr(id, info.ai_src_addr))?;

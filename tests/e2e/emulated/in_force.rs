@@ -17,6 +17,20 @@ fn xrc_gets_its_tos() {
 }
 
 #[test]
+fn xrc_gives_its_addresses_the_lengths_that_the_kernel_requires() {
+    let world = World::emulated();
+    let server = Server::start(world.server("").nic("ADDRESS_LENGTHS", "1"));
+    for host in ["127.0.0.1", "::1"] {
+        let port = server.port;
+        world
+            .cqtrace(&format!("run {host} -p {port} -C 5 --transport xrc"))
+            .nic("ADDRESS_LENGTHS", "1")
+            .run()
+            .succeeds();
+    }
+}
+
+#[test]
 fn a_release_that_sets_no_tos_on_xrc_is_warned_of() {
     let Some(released) = released_program() else {
         return;
