@@ -132,6 +132,9 @@ fn a_stopped_server_hands_over_its_records_first() {
         .exits(1)
         .says(&["the server", "was stopped"]);
     server.process.finish().exits(130);
+    // Otherwise `systemctl stop` during a run would leave the service failed.
+    let unit = include_str!("../../../packaging/cqtrace.service");
+    assert!(unit.lines().any(|line| line == "SuccessExitStatus=130"));
     assert!(
         world.trace().json["status"] == "failed" && has_ok_rows(&world.trace(), "server", "rx")
     );
