@@ -1,5 +1,6 @@
 //! The flags that apply only to this host, and are not sent to the peer.
 
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
@@ -8,10 +9,11 @@ use crate::connect::LocalChoice;
 use crate::engine::Core;
 use crate::error::Result;
 use crate::os::Interrupt;
+use crate::output::print_warning;
 use crate::peer::{Client, Destination, HostSettings};
 use crate::plan::DEFAULT_PORT;
-use crate::rdma::{DeviceName, parse_cpu_list};
-use crate::trace::SpoolDir;
+use crate::rdma::{DeviceName, LocalAddress, parse_cpu_list};
+use crate::trace::{SpoolDir, Warning};
 
 #[derive(Clone, Debug)]
 struct CpuList(Vec<usize>);
@@ -50,6 +52,10 @@ impl HostArgs {
         }
     }
 
+    fn chooses_no_address(&self) -> bool {
+        self.bind.is_none() && self.device.is_none()
+    }
+
     pub fn settings(&self) -> Result<HostSettings> {
         let cpus = self.cpus.clone().map_or_else(Vec::new, |list| list.0);
         let spool = SpoolDir::new(self.spool_dir.as_deref());
@@ -82,7 +88,36 @@ pub struct ClientArgs {
 }
 
 impl ClientArgs {
+    /// A client for many runs. It warns at once if `--loopback` will not use the best port.
     pub fn client(&self, interrupt: Interrupt) -> Result<Client> {
+        let client = self.client_for_one_run(interrupt)?;
+        // If there is no usable address, the first run says so.
+        if self.loopback
+            && self.host.chooses_no_address()
+            && let Ok([first, ..]) = LocalAddress::usable(None).as_deref()
+            && let Some(warning) = self.slower_port_warning(&first.device, first.port)
+        {
+            print_warning(&warning);
+        }
+        Ok(client)
+    }
+
+    /// The warning for having used this port, unless the user chose it with a flag or by giving the server's address. A
+    /// host's name is no such choice, since it usually stands for the management network's address.
+    pub fn slower_port_warning(&self, device: &str, port: u8) -> Option<Warning> {
+        let is_address = |host: &str| host.contains(':') || host.parse::<Ipv4Addr>().is_ok();
+        if !self.host.chooses_no_address() || self.server.as_deref().is_some_and(is_address) {
+            return None;
+        }
+        let mut warning = LocalAddress::slower_port_warning(device, port)?;
+        if self.server.is_some() {
+            warning.remedy += ", with the server's address on that port's network";
+        }
+        Some(warning)
+    }
+
+    /// The caller adds [`Self::slower_port_warning`] to the run's own warnings.
+    pub fn client_for_one_run(&self, interrupt: Interrupt) -> Result<Client> {
         let destination = match &self.server {
             Some(name) => Destination::Host {
                 name: name.clone(),

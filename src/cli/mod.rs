@@ -18,7 +18,7 @@ use self::commands::{
     compare, completions, devices, mesh, report, run, serve, sweep, ucmatose, udaddy,
 };
 use crate::error::Result;
-use crate::os::os_failure;
+use crate::os::{os_failure, raise_soft_limits};
 use crate::output::print_error;
 
 const EXAMPLES: &str = "\
@@ -80,6 +80,7 @@ fn run() -> Result<()> {
     // process without a message.
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default())
         .map_err(|error| os_failure("handle signals", &error))?;
+    raise_soft_limits();
     match arguments::parse::<Cli>()?.command {
         Command::Serve(args) => args.run(),
         Command::Run(args) => args.run(),

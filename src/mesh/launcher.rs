@@ -2,21 +2,50 @@
 
 use crate::error::{Error, Result};
 
-/// For each launcher, the variables that hold the rank, the number of ranks and the job's id.
-/// `mpirun` comes first, because inside a Slurm allocation its ranks also inherit Slurm's
-/// variables, which do not describe them.
-const LAUNCHERS: [(&str, &str, &[&str]); 3] = [
-    (
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        &["PMIX_NAMESPACE"],
-    ),
-    ("PMI_RANK", "PMI_SIZE", &["PMI_JOBID"]),
-    (
-        "SLURM_PROCID",
-        "SLURM_STEP_NUM_TASKS",
-        &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"],
-    ),
+/// The variables that a launcher sets.
+struct Launcher {
+    /// One that only this launcher sets, where the others' names are common ones.
+    marker: Option<&'static str>,
+    rank: &'static str,
+    ranks: &'static str,
+    job: &'static [&'static str],
+}
+
+/// Innermost first, because ranks also inherit the variables of whatever started their launcher, which do not describe
+/// them: `torchrun` is often run by `srun` or `mpirun`, and `mpirun` inside a Slurm allocation.
+const LAUNCHERS: [Launcher; 5] = [
+    // torchrun's run id is `none` unless the user gives one, so it does not tell jobs apart.
+    Launcher {
+        marker: Some("TORCHELASTIC_RUN_ID"),
+        rank: "RANK",
+        ranks: "WORLD_SIZE",
+        job: &[],
+    },
+    Launcher {
+        marker: None,
+        rank: "OMPI_COMM_WORLD_RANK",
+        ranks: "OMPI_COMM_WORLD_SIZE",
+        job: &["PMIX_NAMESPACE"],
+    },
+    Launcher {
+        marker: None,
+        rank: "PMI_RANK",
+        ranks: "PMI_SIZE",
+        job: &["PMI_JOBID"],
+    },
+    Launcher {
+        marker: None,
+        rank: "SLURM_PROCID",
+        ranks: "SLURM_STEP_NUM_TASKS",
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"],
+    },
+    // Without torchrun these come last, since job scripts export them before they call a launcher.
+    Launcher {
+        marker: None,
+        rank: "RANK",
+        ranks: "WORLD_SIZE",
+        job: &[],
+    },
 ];
 
 #[derive(Debug, PartialEq)]
@@ -34,15 +63,19 @@ impl Launch {
 
     fn from_variables(variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
         let number = |name: &str| variable(name)?.trim().parse().ok();
-        let launch = LAUNCHERS.iter().find_map(|&(rank, ranks, job)| {
-            let job = job
+        let launch = LAUNCHERS.iter().find_map(|launcher| {
+            if let Some(marker) = launcher.marker {
+                variable(marker)?;
+            }
+            let job = launcher
+                .job
                 .iter()
                 .filter_map(|name| variable(name))
                 .collect::<Vec<_>>()
                 .join(".");
             Some(Self {
-                rank: number(rank)?,
-                ranks: number(ranks)?,
+                rank: number(launcher.rank)?,
+                ranks: number(launcher.ranks)?,
                 job,
             })
         });
@@ -81,6 +114,22 @@ mod tests {
             launch(&format!("{srun} {mpirun}")),
             Some((3, 4, "9".into()))
         );
+    }
+
+    #[test]
+    fn torchruns_workers_outrank_srun_and_a_scripts_exports_do_not() {
+        let srun = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=77";
+        let exported = "RANK=13 WORLD_SIZE=16";
+        let worker = Some((13, 16, String::new()));
+        assert_eq!(
+            launch(&format!("{srun} {exported} TORCHELASTIC_RUN_ID=none")),
+            worker
+        );
+        assert_eq!(
+            launch(&format!("{srun} {exported}")),
+            Some((1, 2, "77".into()))
+        );
+        assert_eq!(launch(exported), worker);
     }
 
     #[test]

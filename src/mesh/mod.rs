@@ -2,14 +2,17 @@
 
 mod launcher;
 mod liveness;
+mod rails;
 mod rank;
 mod rank_run;
 mod report;
+mod resources;
 mod results;
 mod schedule;
 mod shared_dir;
 mod standouts;
 mod summary;
+mod warnings;
 
 pub use self::launcher::Launch;
 pub use self::rank::{InterfaceChoice, Rank};

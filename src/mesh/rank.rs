@@ -1,23 +1,27 @@
 //! How one rank joins a mesh, and how it leaves.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
 
 use super::liveness::{Liveness, WaitOutcome};
+use super::rails::Rail;
 use super::rank_run::{Conclusion, REPORTED, RankRun};
+use super::resources::{check_open_files, few_cores_warning};
 use super::shared_dir::{Creation, Departure, Member, MeshManifest, SharedDir, StateFile};
-use super::{Launch, MeshResults, Schedule};
+use super::{Launch, MeshResults, Schedule, Topology};
 use crate::connect::LocalChoice;
 use crate::error::{Error, ErrorKind, Result};
-use crate::os::{Interrupt, spawn_scoped};
+use crate::os::{Interrupt, allowed_cores, boot_id, open_file_limit, spawn_scoped};
 use crate::output::export::ExportPaths;
 use crate::output::print_error;
 use crate::peer::{HostSettings, Limits, Server, ServerSettings, host_name};
 use crate::plan::Request;
 use crate::rdma::{LocalAddress, no_rdma_address};
 use crate::stats::Threshold;
+use crate::trace::Warning;
 
 /// `--device`, `--bind` and `--subnet`.
 pub struct InterfaceChoice {
@@ -26,6 +30,10 @@ pub struct InterfaceChoice {
 }
 
 impl InterfaceChoice {
+    fn is_default(&self) -> bool {
+        self.local.device.is_none() && self.local.bind.is_none() && self.subnet.is_none()
+    }
+
     fn choose(&self, timeout: Duration) -> Result<LocalAddress> {
         let usable = LocalAddress::usable(self.local.device.as_ref())?;
         let named = self.local.addresses(timeout)?;
@@ -61,6 +69,13 @@ enum Agreement {
     Differs,
 }
 
+struct Listening {
+    server: Server,
+    local: LocalAddress,
+    host: HostSettings,
+    member: Member,
+}
+
 impl Rank {
     fn manifest(&self) -> MeshManifest {
         let Request {
@@ -82,8 +97,43 @@ impl Rank {
         MeshManifest::new(self.launch.job.clone(), self.schedule, workload)
     }
 
-    fn listen(&self) -> Result<(Server, LocalAddress, HostSettings)> {
+    /// For an incast's target, the senders that it is certain to have. With `--rails` they are not known yet.
+    fn incast_senders(&self) -> Option<usize> {
+        let Schedule {
+            ranks,
+            topology,
+            target,
+            rails,
+        } = self.schedule;
+        (topology == Topology::Incast && target == self.launch.rank).then_some(if rails {
+            1
+        } else {
+            ranks - 1
+        })
+    }
+
+    fn warnings(&self, local: &LocalAddress, host: &HostSettings) -> Vec<Warning> {
+        let mut warnings = Vec::new();
+        if self.interface.is_default() {
+            warnings.extend(LocalAddress::slower_port_warning(&local.device, local.port));
+        }
+        if let Some(allowed) = allowed_cores() {
+            // --cpus can name cores outside the affinity, if the cpuset has them.
+            let cores = BTreeSet::from_iter(allowed.iter().chain(&host.cpus)).len();
+            warnings.extend(few_cores_warning(
+                &self.request.plan,
+                self.incast_senders(),
+                cores,
+            ));
+        }
+        warnings
+    }
+
+    fn listen(&self) -> Result<Listening> {
         let host = self.host.clone()?;
+        if let Some(senders) = self.incast_senders() {
+            check_open_files(&self.request.plan, senders, open_file_limit())?;
+        }
         let local = self.interface.choose(self.request.plan.timeout())?;
         let limits = Limits {
             clients: 2 * self.schedule.ranks as u64,
@@ -96,7 +146,22 @@ impl Rank {
             allow: Vec::new(),
             once: false,
         };
-        Ok((Server::bind(settings)?, local, host))
+        let server = Server::bind(settings)?;
+        let member = Member {
+            host: host_name(),
+            device: local.device.clone(),
+            address: local.address.ip(),
+            port: server.port(),
+            link: Some(local.link),
+            rail: Rail::new(&local, &LocalAddress::all()?, boot_id()),
+            warnings: self.warnings(&local, &host),
+        };
+        Ok(Listening {
+            server,
+            local,
+            host,
+            member,
+        })
     }
 
     /// Claims this rank's number in the folder, unless the folder is another job's.
@@ -155,15 +220,14 @@ impl Rank {
             // Even a rank that cannot measure writes heartbeats, because later ranks may join only
             // after seeing one.
             spawn_scoped(scope, "heartbeat", || liveness.beat_until(&stop))?;
-            let (server, local, host) = match listening {
+            let Listening {
+                server,
+                local,
+                host,
+                member,
+            } = match listening {
                 Ok(listening) => listening,
                 Err(error) => return self.fail_after_others(&shared_dir, &liveness, error),
-            };
-            let member = Member {
-                host: host_name(),
-                device: local.device.clone(),
-                address: local.address.ip(),
-                port: server.port(),
             };
             // The server's errors can be ignored here, since each run's client records them.
             spawn_scoped(scope, "listen", || drop(server.serve(&stop, &|_| ())))?;
@@ -172,6 +236,7 @@ impl Rank {
                 shared_dir: &shared_dir,
                 liveness: &liveness,
                 local,
+                member: &member,
                 host,
             };
             let outcome = shared_dir

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use super::liveness::{Liveness, MAX_POLL_INTERVAL, RankStatus, WaitOutcome};
-use super::shared_dir::{RunEntry, SharedDir};
+use super::rails::are_paired;
+use super::shared_dir::{Member, RunEntry, SharedDir};
 use super::{Rank, Topology};
 use crate::clock::unix_now_ns;
 use crate::connect::LocalChoice;
@@ -29,6 +30,7 @@ pub struct RankRun<'a> {
     pub shared_dir: &'a SharedDir,
     pub liveness: &'a Liveness<'a>,
     pub local: LocalAddress,
+    pub member: &'a Member,
     pub host: HostSettings,
 }
 
@@ -53,7 +55,11 @@ impl RankRun<'_> {
                     state.start_unix_ns = unix_now_ns() + START_DELAY.as_nanos() as i64
                 })?;
             }
-            Topology::Incast => self.send(schedule.target, 0)?,
+            Topology::Incast => {
+                if self.is_paired_with(schedule.target, 0)? {
+                    self.send(schedule.target, 0)?;
+                }
+            }
         }
         self.liveness.reach(FINISHED)
     }
@@ -69,6 +75,9 @@ impl RankRun<'_> {
                 bar.update("Rounds", round.into(), Some(rounds));
             }
             let Some(partner) = partner else { continue };
+            if !self.is_paired_with(partner, 2 * round)? {
+                continue;
+            }
             for (step, sends) in [(2 * round, own < partner), (2 * round + 1, own > partner)] {
                 self.liveness.reach(step)?;
                 if sends {
@@ -79,6 +88,18 @@ impl RankRun<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Whether `--rails` keeps the pair that begins at `step`. That is known only once the other rank has started.
+    fn is_paired_with(&self, other: usize, step: u32) -> Result<bool> {
+        if !self.rank.schedule.rails {
+            return Ok(true);
+        }
+        // This releases the previous partner, which would otherwise wait for the other rank too.
+        self.liveness.reach(step)?;
+        self.liveness.wait_for(other, 0)?;
+        let other = self.shared_dir.member(other)?;
+        Ok(other.is_some_and(|other| are_paired(self.member, &other)))
     }
 
     /// Runs against a rank once it has reached this step, unless it is gone.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::standouts::{Costs, MeshStandout};
 use super::summary::MeshSummary;
 use super::{MeshResults, Topology};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::output::export::{ExportPaths, csv};
 use crate::output::{Block, Document, HeatMap, Note, SummaryCsv, Tile, listed, run};
 use crate::plan::Pattern;
@@ -130,7 +130,7 @@ impl MeshResults {
         let title = format!("{}: typically {}", figure.name, figure.show(typical));
         let tile = |from, to| match figure.costs.cells[from * ranks + to] {
             Some(cost) => Tile::Measured { cost },
-            None if self.schedule.measures(from, to) => Tile::Missing,
+            None if self.measures(from, to) => Tile::Missing,
             None => Tile::Blank,
         };
         let hosts = self
@@ -142,6 +142,11 @@ impl MeshResults {
         })
     }
 
+    fn is_paired(&self, rank: usize) -> bool {
+        (0..self.schedule.ranks)
+            .any(|other| self.measures(rank, other) || self.measures(other, rank))
+    }
+
     /// What a reader must know before trusting the maps.
     fn caveats(&self, mesh: &MeshSummary, figures: &[MeshFigure]) -> Vec<String> {
         let pairs = || mesh.pairs.iter().flatten();
@@ -150,6 +155,18 @@ impl MeshResults {
         let senders = pairs().count();
         let lossy = pairs().filter(|pair| pair.lost > Some(0.0)).count();
         let mut caveats = Vec::new();
+        // An incast on one rail is meant to leave out the ranks on the others.
+        let mut unpaired = (0..self.schedule.ranks)
+            .filter(|&rank| self.schedule.topology == Topology::Pairs && !self.is_paired(rank));
+        if let Some(first) = unpaired.next() {
+            let who = match unpaired.count() {
+                0 => self.name(first),
+                more => format!("{} and {more} more", self.name(first)),
+            };
+            caveats.push(format!(
+                "{who}: not measured, since no other host has a rank on the same rail"
+            ));
+        }
         if sources.len() > 1 {
             let sources = Vec::from_iter(sources).join(", ");
             caveats.push(format!(
@@ -187,7 +204,10 @@ impl MeshResults {
                 mesh.pairs[rank * ranks + other].is_some()
                     || mesh.pairs[other * ranks + rank].is_some()
             };
-            mesh.first.is_some() && self.gone[rank].is_none() && !(0..ranks).any(has_result)
+            mesh.first.is_some()
+                && self.gone[rank].is_none()
+                && self.is_paired(rank)
+                && !(0..ranks).any(has_result)
         };
         let cut_off = (0..ranks)
             .filter(is_cut_off)
@@ -228,20 +248,31 @@ impl MeshResults {
             .transpose()?;
         let mesh = self.summarise(csv, thresholds)?;
         publish(&self.document(&mesh), paths)?;
+        self.check_has_pairs()?;
         Ok(mesh.score)
     }
 
+    /// A mesh that measured nothing must not pass.
+    fn check_has_pairs(&self) -> Result<()> {
+        match self.pairs().next() {
+            Some(_) => Ok(()),
+            None => Err(Error::failed("--rails left no pair to measure").help(
+                "it needs ranks on two hosts, with devices of the same name or a subnet for each rail",
+            )),
+        }
+    }
+
     fn document(&self, mesh: &MeshSummary) -> Document {
-        let title = match self.schedule.topology {
-            Topology::Pairs => format!("Mesh of {} ranks: every pair", self.schedule.ranks),
-            Topology::Incast => {
-                format!(
-                    "Mesh of {} ranks: all to {}",
-                    self.schedule.ranks,
-                    self.name(self.schedule.target)
-                )
-            }
+        let pairs = match self.schedule.topology {
+            Topology::Pairs => "every pair".to_owned(),
+            Topology::Incast => format!("all to {}", self.name(self.schedule.target)),
         };
+        let rails = if self.schedule.rails {
+            " on the same rail"
+        } else {
+            ""
+        };
+        let title = format!("Mesh of {} ranks: {pairs}{rails}", self.schedule.ranks);
         let setting = Vec::from_iter(
             mesh.first
                 .as_ref()
@@ -255,10 +286,14 @@ impl MeshResults {
         };
         Document {
             title,
-            error: mesh.score.verdict().err().map(|error| error.to_string()),
+            error: self
+                .check_has_pairs()
+                .and(mesh.score.verdict())
+                .err()
+                .map(|error| error.to_string()),
             setting,
             findings: self.findings(mesh, &figures),
-            warnings: mesh.warnings.warnings(),
+            warnings: [self.rank_warnings(), mesh.warnings.warnings()].concat(),
             blocks: vec![maps],
             ..Document::default()
         }

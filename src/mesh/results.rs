@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use super::Schedule;
+use super::rails::are_paired;
 use super::shared_dir::{Departure, Member, RunEntry, SharedDir};
 use crate::error::Result;
 use crate::output::folder::damaged;
@@ -36,6 +37,24 @@ impl MeshResults {
             members,
             gone,
         })
+    }
+
+    /// Whether a pair was to be measured. A rank that never said where it is keeps all its pairs, since its rail is not known
+    /// and its loss must fail the job.
+    pub(super) fn measures(&self, from: usize, to: usize) -> bool {
+        self.schedule.has_pair(from, to)
+            && match (&self.members[from], &self.members[to]) {
+                (Some(from), Some(to)) if self.schedule.rails => are_paired(from, to),
+                _ => true,
+            }
+    }
+
+    /// Every pair that was to be measured.
+    pub(super) fn pairs(&self) -> impl Iterator<Item = (usize, usize)> {
+        let ranks = self.schedule.ranks;
+        (0..ranks)
+            .flat_map(move |from| (0..ranks).map(move |to| (from, to)))
+            .filter(|&(from, to)| self.measures(from, to))
     }
 
     /// `rank 3 (node7 mlx5_0)`.
@@ -113,14 +132,13 @@ impl MeshResults {
                 Err(cause) => return Err(wrong(&cause)),
             };
             summary.correct_timed_windows();
-            let is_expected = to < self.schedule.ranks
-                && self.schedule.measures(from, to)
-                && summary.info.is_some();
+            let is_expected =
+                to < self.schedule.ranks && self.measures(from, to) && summary.info.is_some();
             if !is_expected || found.insert(to, Outcome::of(*summary)).is_some() {
                 return Err(wrong(&"it is not a run of this mesh, or repeats one"));
             }
         }
-        let partners = (0..self.schedule.ranks).filter(|&to| self.schedule.measures(from, to));
+        let partners = (0..self.schedule.ranks).filter(|&to| self.measures(from, to));
         Ok(partners
             .map(|to| {
                 (

@@ -23,6 +23,9 @@ pub struct Schedule {
     pub topology: Topology,
     /// The rank that an incast sends to.
     pub target: usize,
+    /// Whether only ranks on the same rail of different hosts are paired.
+    #[serde(default)]
+    pub rails: bool,
 }
 
 impl Schedule {
@@ -45,7 +48,8 @@ impl Schedule {
             .help(format!("ranks go from 0 to {}", self.ranks - 1)))
     }
 
-    pub fn measures(&self, from: usize, to: usize) -> bool {
+    /// Whether the topology has this pair. `rails` may still leave it out.
+    pub fn has_pair(&self, from: usize, to: usize) -> bool {
         from != to && (self.topology == Topology::Pairs || to == self.target)
     }
 
@@ -77,6 +81,7 @@ mod tests {
                 ranks,
                 topology: Topology::Pairs,
                 target: 0,
+                rails: false,
             };
             let rounds: Vec<Vec<_>> = (0..ranks)
                 .map(|rank| schedule.partners(rank).collect())

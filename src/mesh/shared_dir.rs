@@ -13,9 +13,12 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::Schedule;
+use super::rails::Rail;
 use crate::error::{Error, Result};
 use crate::output::folder::{self, MESH_JSON, cannot_write};
+use crate::plan::LinkLayer;
 use crate::stats::Summary;
+use crate::trace::Warning;
 
 const FORMAT: u32 = 1;
 
@@ -50,6 +53,13 @@ pub struct Member {
     pub device: String,
     pub address: IpAddr,
     pub port: u16,
+    #[serde(default)]
+    pub link: Option<LinkLayer>,
+    #[serde(default)]
+    pub rail: Rail,
+    /// What the rank found wrong with its own set-up.
+    #[serde(default)]
+    pub warnings: Vec<Warning>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -143,6 +153,8 @@ fn create_once(path: &Path, contents: &[u8]) -> Result<Creation> {
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(path.parent().unwrap_or(path))?;
         file.write_all(contents)?;
+        // On NFS the name is made with a link, before which kernels older than 2022 do not flush the contents.
+        file.as_file().sync_all()?;
         file.persist_noclobber(path)
             .map(drop)
             .map_err(|failure| failure.error)

@@ -3,8 +3,7 @@
 use std::fmt::Display;
 use std::io;
 
-use nix::sys::resource::{Resource, getrlimit};
-
+use super::{OPEN_FILES_REMEDY, open_file_limit};
 use crate::error::Error;
 
 /// "cannot `action`", with the limit that usually lies behind this error number.
@@ -12,13 +11,11 @@ use crate::error::Error;
 pub fn os_failure(action: impl Display, error: &io::Error) -> Error {
     let plain = Error::failed(format!("cannot {action}: {error}"));
     match error.raw_os_error() {
-        Some(libc::EMFILE) => {
-            let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
-            Error::failed(format!(
-                "cannot {action}: a run needs about 32 open files, and the open-file limit is {limit}"
-            ))
-            .help("raise it with `ulimit -n 4096`")
-        }
+        Some(libc::EMFILE) => Error::failed(format!(
+            "cannot {action}: the open-file limit is {} (RLIMIT_NOFILE)",
+            open_file_limit()
+        ))
+        .help(OPEN_FILES_REMEDY),
         Some(libc::ENOMEM) => plain.help("free some memory, or raise `ulimit -v`"),
         _ => plain.help("check this process's limits with `ulimit -a`; dmesg may say more"),
     }

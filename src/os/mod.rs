@@ -5,12 +5,17 @@ mod failure;
 mod host;
 mod interrupt;
 mod notifier;
+mod rlimit;
 mod signal;
 mod thread;
 
 pub use self::cgroup::MemoryCgroup;
 pub use self::failure::os_failure;
-pub use self::host::{boot_id, host_name};
+pub use self::host::{allowed_cores, boot_id, host_name};
 pub use self::interrupt::{Interrupt, STOP_TIMEOUT, check_signals};
 pub use self::notifier::{Notifier, wait_for_input};
+pub use self::rlimit::{
+    LOCKED_MEMORY_REMEDY, OPEN_FILES_REMEDY, locked_memory_limit, open_file_limit,
+    raise_soft_limits,
+};
 pub use self::thread::{spawn, spawn_scoped};

@@ -17,6 +17,7 @@ use crate::engine::{
     RunContext, WorkerPool, WorkerSetup,
 };
 use crate::error::{Error, Result};
+use crate::os::LOCKED_MEMORY_REMEDY;
 use crate::plan::{Direction, Plan, Side};
 use crate::rdma::{CqeFields, Pd, locked_memory_limit};
 use crate::trace::{HostInfo, RecordStore, Recording, WarningKind};
@@ -59,7 +60,9 @@ fn check_locked_memory(buffers: u64, queues: u64) -> Result<()> {
             format_size(needed),
             format_size(limit)
         ))
-        .help("raise it with `ulimit -l unlimited`, or lower --depth or --size")),
+        .help(format!(
+            "{LOCKED_MEMORY_REMEDY}, or lower --depth or --size"
+        ))),
         _ => Ok(()),
     }
 }

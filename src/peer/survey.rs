@@ -9,7 +9,7 @@ use nix::unistd::{AccessFlags, access};
 use crate::clock::{HostClock, NicCounter, NicFit, Reading};
 use crate::engine::Capture;
 use crate::error::Result;
-use crate::os::host_name;
+use crate::os::{LOCKED_MEMORY_REMEDY, host_name};
 use crate::plan::{DeviceCaps, LinkLayer, Plan, PortState, Timestamps, Transport};
 use crate::rdma::{
     Access, Cq, CqFlag, CqFormat, CqSettings, CqeFields, Device, LocalAddress, MemoryRegion, Pd,
@@ -89,9 +89,7 @@ pub fn survey_host() -> Survey {
             message: format!(
                 "the locked-memory limit is {limit}, and a run's buffers and queues must fit in it"
             ),
-            remedy: "raise it with `ulimit -l unlimited`, with `memlock` in \
-                     /etc/security/limits.conf, or with a service's LimitMEMLOCK"
-                .to_owned(),
+            remedy: LOCKED_MEMORY_REMEDY.to_owned(),
         });
     }
     let libibverbs = libibverbs_version();

@@ -5,22 +5,10 @@ use std::fmt::Display;
 use std::io;
 use std::ptr::NonNull;
 
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-
 use crate::error::{Error, Result};
-use crate::os::os_failure;
+pub use crate::os::locked_memory_limit;
+use crate::os::{LOCKED_MEMORY_REMEDY, os_failure};
 use crate::units::format_size;
-
-/// The bytes that this process may lock, unless it is exempt or has no limit.
-pub fn locked_memory_limit() -> Option<u64> {
-    const CAP_IPC_LOCK: u64 = 1 << 14;
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let capabilities = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
-    (limit != RLIM_INFINITY && capabilities.unwrap_or(0) & CAP_IPC_LOCK == 0).then_some(limit)
-}
 
 /// Whether too few descriptors are left to open a device. It takes two, and reading its files in sysfs takes a third.
 pub(super) fn is_near_open_file_limit() -> bool {
@@ -57,7 +45,9 @@ pub fn rdma_failure(action: impl Display, error: &io::Error) -> Error {
             "cannot {action}: the locked-memory limit is {} (RLIMIT_MEMLOCK)",
             format_size(limit)
         ))
-        .help("raise it with `ulimit -l unlimited`, or lower --depth or --size"),
+        .help(format!(
+            "{LOCKED_MEMORY_REMEDY}, or lower --depth or --size"
+        )),
         (Some(libc::ENOMEM), None) => {
             plain.help("free some memory, or lower --connections, --depth or --size")
         }

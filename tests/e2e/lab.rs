@@ -156,6 +156,67 @@ fn low_limits_are_named_with_the_host_that_has_them() {
 
 #[test]
 #[ignore = "needs the lab"]
+fn low_soft_limits_are_raised_to_the_hard_ones() {
+    let world = lab();
+    shell(&world, "chmod 777 .");
+    let limited = |command: &str| {
+        world.command(&format!(
+            "prlimit --memlock=65536:unlimited --nofile=9:1024 \
+             setpriv --reuid 65534 --regid 65534 --clear-groups cqtrace {command}"
+        ))
+    };
+    let server = Server::start(limited("serve -p 0"));
+    limited(&format!("run 192.0.2.1 -p {} -S 1M -C 1", server.port))
+        .run()
+        .succeeds();
+    limited("devices --json d.json").run().succeeds();
+    assert!(world.json_file("d.json")["locked_memory_limit"].is_null());
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn root_in_a_user_namespace_is_held_to_the_locked_memory_limit_and_told_so() {
+    let world = lab();
+    let run = |wrapper: &str| {
+        world
+            .command(&format!(
+                "prlimit --memlock=65536 {wrapper} cqtrace run --loopback -C 1"
+            ))
+            .run()
+    };
+    run("").succeeds();
+    run("unshare --map-root-user")
+        .exits(1)
+        .says(&["the locked-memory limit is 64 KiB"]);
+}
+
+/// The target refuses an incast by a count of descriptors for each sender, which must not exceed what it really uses.
+#[test]
+#[ignore = "needs the lab"]
+fn an_incasts_target_counts_no_more_open_files_than_its_senders_take() {
+    let world = lab();
+    let flags = "--pattern stream --rate 10 --duration 1h --wait event --timeout 60s";
+    world
+        .command(&format!(
+            "prlimit --nofile=1024 cqtrace mesh --topology incast {flags} --rank 0 --ranks 1001 \
+             --start-timeout 1ms --out m"
+        ))
+        .spawn()
+        .wait_for("an incast of 1000 senders needs more than 5000 open files at its target, and the open-file limit is 1024");
+
+    let mut server = world.serve("");
+    world.run(&server, "-C 1");
+    let idle = server.process.settled_usage().descriptors;
+    let _sender = world.client(&server, flags).spawn();
+    server.process.wait_until_polling();
+    // One is the claim on a core, which a sender goes without once the cores are taken.
+    let each = server.process.usage().descriptors - idle - 1;
+    println!("a sender takes {each} descriptors");
+    assert!(each >= 5, "{each}");
+}
+
+#[test]
+#[ignore = "needs the lab"]
 fn a_full_disk_and_a_closed_folder_leave_the_earlier_file() {
     let world = lab();
     let script = format!(

@@ -16,12 +16,16 @@ use crate::units::parse_duration;
 
 const EXAMPLES: &str = "\
 Start one rank for each host or NIC. The lowest surviving rank prints the result and gives the exit status.
-The launchers' flags in the first two examples keep the job running if a rank dies.
+The launchers' flags in the examples give each rank enough cores, and keep the job running if a rank dies.
 
 Examples:
-  srun -N 16 --no-kill --kill-on-bad-exit=0 --wait=0 cqtrace mesh --pattern pingpong --out latency
-  mpirun --map-by node -n 16 --enable-recovery cqtrace mesh --pattern stream -S 1M --duration 1s --out bw
-  srun -N 16 cqtrace mesh --topology incast --pattern stream --duration 5s --out incast";
+  srun -N 16 -c 4 --no-kill -K0 -W0 cqtrace mesh --pattern pingpong --out latency
+  mpirun --map-by node --bind-to none -n 16 --enable-recovery cqtrace mesh \\
+      --pattern stream -S 1M --duration 1s --out bw
+  srun -N 16 -c 4 --no-kill -K0 -W0 cqtrace mesh \\
+      --topology incast --pattern stream --wait event --duration 5s --out incast
+  srun -N 16 --ntasks-per-node 4 -c 4 --no-kill -K0 -W0 \\
+      sh -c 'exec cqtrace mesh --rails --device mlx5_$SLURM_LOCALID --out rails'";
 
 #[derive(Args, Debug)]
 #[command(after_help = EXAMPLES)]
@@ -37,6 +41,10 @@ pub struct MeshArgs {
     /// The rank that an incast sends to [default: 0]
     #[arg(long, value_name = "RANK", help_heading = "Mesh")]
     target: Option<usize>,
+
+    /// With a rank on each NIC, pair only those on the same rail of different hosts
+    #[arg(long, help_heading = "Mesh")]
+    rails: bool,
 
     /// Use each host's RDMA address in this range, such as 192.0.2.0/24
     #[arg(long, value_name = "RANGE", help_heading = "Mesh")]
@@ -85,6 +93,7 @@ impl MeshArgs {
             ranks: launch.ranks,
             topology: self.topology,
             target: self.target.unwrap_or(0),
+            rails: self.rails,
         };
         schedule.check()?;
         schedule.check_rank(launch.rank)?;

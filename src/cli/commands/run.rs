@@ -39,9 +39,12 @@ impl RunArgs {
     pub fn run(self) -> Result<()> {
         let request = self.workload.request();
         request.fit(&[])?;
-        let client = self.client.client(Interrupt::from_signals()?)?;
+        let client = self.client.client_for_one_run(Interrupt::from_signals()?)?;
         let outputs = self.export.open()?;
-        let trace = client.run(&request, &mut ProgressDisplay::new())?;
+        let mut trace = client.run(&request, &mut ProgressDisplay::new())?;
+        let end = trace.info.client.as_ref();
+        let warning = end.and_then(|end| self.client.slower_port_warning(&end.device, end.port));
+        trace.info.warnings.extend(warning);
         finalise_run(&trace, outputs)
     }
 }

@@ -1,6 +1,8 @@
 //! What the folders of a sweep and of a mesh have in common.
 
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -29,9 +31,24 @@ pub fn create(folder: &Path) -> Result<()> {
     })
 }
 
+/// Makes NFS forget which names it has seen in this folder and those above it. It trusts them, and trusts that others are
+/// missing, for up to a minute unless their folder is opened again.
+fn refresh(folder: &Path) {
+    let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.to_owned());
+    for ancestor in Vec::from_iter(folder.ancestors()).into_iter().rev() {
+        // Without O_DIRECTORY, this would wait on a named pipe.
+        drop(
+            File::options()
+                .read(true)
+                .custom_flags(libc::O_DIRECTORY)
+                .open(ancestor),
+        );
+    }
+}
+
 /// Refuses a folder that has results which `manifest` does not account for.
 pub fn check_unused(folder: &Path, manifest: &str) -> Result<()> {
-    let results = [
+    const RESULTS: [&str; 6] = [
         SWEEP_JSON,
         MESH_JSON,
         SUMMARY_CSV,
@@ -39,16 +56,30 @@ pub fn check_unused(folder: &Path, manifest: &str) -> Result<()> {
         "runs",
         "ranks",
     ];
-    match results.into_iter().find(|name| folder.join(name).exists()) {
-        // The manifest is checked last, since another rank may be creating it and then the other
-        // files.
-        Some(found) if !folder.join(manifest).exists() => Err(Error::usage(format!(
-            "{} already has a {found} from something else",
-            folder.display()
-        ))
-        .help("choose another --out, or delete that folder")),
-        _ => Ok(()),
+    refresh(folder);
+    // The folder is listed because looking for the manifest by name would make NFS remember that it is missing.
+    let names: Vec<_> = std::fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name())
+        .collect();
+    let Some(found) = RESULTS
+        .into_iter()
+        .find(|result| names.iter().any(|name| name == result))
+    else {
+        return Ok(());
+    };
+    // Another rank may be creating the manifest and then the other files, and a listing can miss the first of those.
+    refresh(folder);
+    if folder.join(manifest).exists() {
+        return Ok(());
     }
+    Err(Error::usage(format!(
+        "{} already has a {found} from something else",
+        folder.display()
+    ))
+    .help("choose another --out, or delete that folder"))
 }
 
 pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {

@@ -301,3 +301,117 @@ fn an_incast_outwaits_a_frozen_sender_and_goes_on_without_it() {
         "{gaps:?}"
     );
 }
+
+#[test]
+fn an_incasts_target_with_too_few_open_files_says_so_before_any_sender_connects() {
+    let world = World::emulated();
+    let flags = format!("--topology incast {QUICK} --threads 16 -c 16 --out m");
+    let target = world
+        .command(&format!(
+            "prlimit --nofile=38 cqtrace mesh --rank 0 --ranks 3 {flags}"
+        ))
+        .spawn();
+    let [reporter, other] = [1, 2].map(|number| rank(&world, number, 3, &flags).spawn());
+    let reason = "an incast of 2 senders needs more than 38 open files";
+    target.finish().exits(1).says(&[reason, "LimitNOFILE"]);
+    reporter.finish().exits(1);
+    other.finish().succeeds();
+    let gaps = gaps(&world, 2);
+    assert!(
+        gaps.len() == 2 && gaps.iter().all(|gap| gap.2.contains(reason)),
+        "{gaps:?}"
+    );
+}
+
+#[test]
+fn ranks_on_one_core_and_on_different_link_types_are_warned_of() {
+    let world = World::emulated();
+    let core = nix::sched::sched_getcpu().unwrap();
+    let ranks = [(0, "mlx5"), (1, "irdma")].map(|(rank, profile)| {
+        world
+            .command(&format!(
+                "taskset -c {core} cqtrace mesh --rank {rank} --ranks 2 --pattern stream -C 9 --timeout 30s --out m"
+            ))
+            .profile(profile)
+            .spawn()
+    });
+    let warnings = [
+        "it may use 1 core and needs 2, so its own threads preempt its polling (the first of 2 such ranks)",
+        "srun -c 2",
+        "emulated_mlx5) is on InfiniBand, and rank 1 (",
+        "emulated_irdma) on RoCE",
+    ];
+    let [reporter, _] = ranks.map(Process::finish);
+    reporter.succeeds().says(&warnings);
+    world.cqtrace("report m").run().succeeds().says(&warnings);
+}
+
+#[test]
+fn rails_on_one_host_leaves_no_pair_and_does_not_pass() {
+    let world = World::emulated();
+    let [reporter, other] = start(
+        &world,
+        &format!("{QUICK} --rails --require errors==0 --out m"),
+    );
+    reporter
+        .finish()
+        .exits(1)
+        .says(&["--rails left no pair to measure"])
+        .prints(&["and 1 more: not measured, since no other host"]);
+    other.finish().succeeds();
+    assert_eq!(gaps(&world, 0), []);
+}
+
+/// The ranks' files are rewritten as if from two hosts, since the emulator has only one. The lab has the real thing.
+#[test]
+fn pairs_that_rails_left_out_are_not_failures_in_report_or_compare() {
+    let world = World::emulated();
+    for rank in start::<4>(&world, &format!("{QUICK} --out all")) {
+        rank.finish().succeeds();
+    }
+    let edit = |name: String, change: &dyn Fn(&mut serde_json::Value)| {
+        let mut json = world.json_file(&name);
+        change(&mut json);
+        fs::write(world.path(name), json.to_string()).unwrap();
+    };
+    for rank in 0..4 {
+        edit(format!("all/ranks/{rank}.json"), &|member| {
+            member["host"] = format!("node{}", rank / 2).into();
+            member["device"] = format!("mlx5_{}", rank % 2).into();
+        });
+    }
+    world.command("cp -r all rails").run().succeeds();
+    edit("rails/mesh.json".to_owned(), &|manifest| {
+        manifest["rails"] = true.into()
+    });
+    for rank in 0..4 {
+        let path = world.path(format!("rails/ranks/{rank}.jsonl"));
+        let runs = fs::read_to_string(&path).unwrap();
+        let on_rail = runs
+            .lines()
+            .find(|run| run.starts_with(&format!("{{\"to\":{},", rank ^ 2)));
+        fs::write(path, on_rail.unwrap()).unwrap();
+    }
+
+    let report = world
+        .cqtrace("report rails --require errors==0 --csv pairs.csv --html page.html")
+        .run()
+        .succeeds();
+    assert_eq!(world.sheet("pairs.csv").len(), 4);
+    let page = fs::read_to_string(world.path("page.html")).unwrap();
+    // The key to the colours says it once for each map.
+    let maps = report.stdout.matches("from \\ to").count();
+    assert_eq!(
+        report.stdout.matches("no result").count(),
+        maps,
+        "{}",
+        report.stdout
+    );
+    assert!(!page.contains("not measured") && !page.contains("not complete"));
+    for old in ["rails", "all"] {
+        world
+            .cqtrace(&format!("compare {old} rails --require errors==0"))
+            .run()
+            .succeeds();
+    }
+}

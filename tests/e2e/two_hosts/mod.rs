@@ -1,8 +1,11 @@
 //! Two lab hosts, each with its own clock, joined by a link that can be made slow or lossy. These
 //! tests run on the second host, and the `agent` script starts their servers on the first.
 
+mod nfs;
 mod packet_sizes;
+mod several_nics;
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -23,6 +26,19 @@ fn start_on_first_host(name: impl std::fmt::Display, script: &str) {
     );
     std::fs::write(format!("/lab/{name}.new"), script).unwrap();
     std::fs::rename(format!("/lab/{name}.new"), format!("/lab/{name}.job")).unwrap();
+}
+
+/// Runs `script` on the first host, and fails unless it succeeds.
+fn run_on_first_host(script: &str) {
+    static SCRIPTS: AtomicUsize = AtomicUsize::new(0);
+    let name = format!("script{}", SCRIPTS.fetch_add(1, Relaxed));
+    start_on_first_host(&name, &format!("(set -e\n{script}\n); echo status $?."));
+    let output = eventually(script, || {
+        std::fs::read_to_string(format!("/lab/{name}.job.out"))
+            .ok()
+            .filter(|output| output.contains("status ") && output.ends_with(".\n"))
+    });
+    assert!(output.ends_with("status 0.\n"), "{script}\n{output}");
 }
 
 /// A server on the first host. It runs until the lab shuts down.
@@ -102,6 +118,22 @@ impl Drop for Netem<'_> {
     }
 }
 
+/// This host's system clock, moved forward until this is dropped.
+struct MovedClock<'a>(&'a World);
+
+impl<'a> MovedClock<'a> {
+    fn forward(world: &'a World) -> Self {
+        world.command("date -s").arg("+30 seconds").run().succeeds();
+        Self(world)
+    }
+}
+
+impl Drop for MovedClock<'_> {
+    fn drop(&mut self) {
+        self.0.command("date -s").arg("-30 seconds").run();
+    }
+}
+
 fn median_latency<'a>(rows: impl IntoIterator<Item = &'a &'a Row>) -> i64 {
     let mut latencies: Vec<i64> = rows.into_iter().map(|row| row.int("latency_ns")).collect();
     latencies.sort_unstable();
@@ -175,10 +207,8 @@ fn delay_added_to_one_direction_shows_in_that_direction_alone() {
 fn hosts_that_are_not_in_step_contradict_clocks_synced() {
     let world = World::new();
     let server = RemoteServer::serve(7504, "");
-    let move_clock = |by: &str| world.command("date -s").arg(by).run().succeeds();
-    move_clock("+30 seconds");
+    let _moved = MovedClock::forward(&world);
     let trace = server.run(&world, "--clocks-synced -C 5");
-    move_clock("-30 seconds");
     assert!(trace.has_warning("clocks-not-synced"));
 }
 

@@ -1,5 +1,7 @@
 //! Host names, socket addresses, and which of this host's addresses belong to RDMA devices.
 
+mod slower_port;
+
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
@@ -10,6 +12,7 @@ use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
 use super::{CmId, Device, EventChannel, PortSpace};
 use crate::error::{Error, Result};
+use crate::plan::LinkLayer;
 use crate::units::format_duration;
 
 pub(super) fn to_std(address: &SockaddrStorage) -> Option<SocketAddr> {
@@ -111,14 +114,32 @@ impl FromStr for DeviceName {
     }
 }
 
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.port {
+            Some(port) => write!(f, "{}:{port}", self.name),
+            None => f.write_str(&self.name),
+        }
+    }
+}
+
+fn prefix_length(netmask: Option<&SockaddrStorage>) -> u8 {
+    let netmask = netmask.and_then(to_std).map(|netmask| netmask.ip());
+    netmask
+        .and_then(|netmask| ipnet::ip_mask_to_prefix(netmask).ok())
+        .unwrap_or(0)
+}
+
 /// One of this host's addresses that rdma_cm accepts.
 #[derive(Clone, Debug)]
 pub struct LocalAddress {
     /// With port 0, and the scope if it is link-local.
     pub address: SocketAddr,
+    pub prefix_length: u8,
     pub interface: String,
     pub device: String,
     pub port: u8,
+    pub link: LinkLayer,
     pub active: bool,
 }
 
@@ -140,13 +161,15 @@ impl LocalAddress {
             }
             let device = Device::of(&id)?;
             let port = id.port();
-            let active = device.port(port)?.is_active();
+            let info = device.port(port)?;
             found.push(Self {
                 address,
+                prefix_length: prefix_length(interface.netmask.as_ref()),
                 interface: interface.interface_name,
                 device: device.name(),
                 port,
-                active,
+                link: info.link,
+                active: info.is_active(),
             });
         }
         found.sort_by_key(|local| {
