@@ -1,5 +1,7 @@
 //! What needs a real kernel, root, or addresses that must not be tried on a real network.
 
+mod ports;
+
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
