@@ -10,6 +10,7 @@ mod compat;
 mod connect;
 mod engine;
 mod error;
+mod explain;
 pub mod internals;
 mod mesh;
 mod os;

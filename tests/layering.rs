@@ -9,7 +9,7 @@ const SHARED: &[&str] = &[
     "splitmix", "choice", "error", "units", "os", "plan", "clock", "trace",
 ];
 const MEASURING: &[&str] = &["sys", "rdma", "engine", "connect", "peer"];
-const REPORTING: &[&str] = &["stats", "output", "report"];
+const REPORTING: &[&str] = &["explain", "stats", "output", "report"];
 const JOBS: &[&str] = &["compat", "sweep", "mesh"];
 const TOP: &[&str] = &["cli", "internals", "lib", "main"];
 

@@ -181,6 +181,7 @@ impl CompatContext {
             LoopRecords {
                 streams,
                 polling,
+                logs: Vec::new(),
                 busy_polls,
             },
             &mut end,

@@ -1,10 +1,11 @@
-//! A polling thread's clock. It also tracks the longest gap between the readings that the loop
-//! takes anyway, which shows the thread's pauses at no extra cost.
+//! A polling thread's clock. It also logs the long gaps between the readings that the loop takes
+//! anyway, which shows the thread's stalls at no extra cost.
 
 use std::time::Duration;
 
 use crate::clock::{HostClock, HostScale, TickSpan, Ticks};
 use crate::engine::Poll;
+use crate::engine::evidence::{LogLimits, PeriodLog};
 use crate::rdma::Completions;
 
 pub struct LoopClock {
@@ -12,17 +13,26 @@ pub struct LoopClock {
     /// The latest reading.
     pub now: Ticks,
     pub longest_gap: TickSpan,
+    pub gaps: PeriodLog,
+    pub late_wakeups: PeriodLog,
+    pub log_limits: LogLimits,
+    /// A shorter gap is neither the longest nor one for the log, so one comparison serves both.
+    notable_gap: TickSpan,
     polled_at: Ticks,
     polls: u64,
     scale: HostScale,
 }
 
 impl LoopClock {
-    pub fn new(clock: HostClock, scale: HostScale) -> Self {
+    pub fn new(clock: HostClock, scale: HostScale, limits: LogLimits) -> Self {
         Self {
             clock,
             now: clock.read(),
             longest_gap: TickSpan::ZERO,
+            gaps: PeriodLog::new(limits),
+            late_wakeups: PeriodLog::new(limits),
+            log_limits: limits,
+            notable_gap: TickSpan::ZERO,
             polled_at: Ticks::default(),
             polls: 0,
             scale,
@@ -31,8 +41,22 @@ impl LoopClock {
 
     #[inline(always)]
     pub fn observe(&mut self, now: Ticks) {
-        self.longest_gap = self.longest_gap.max(now.since_reading(self.now));
+        if now.since_reading(self.now) >= self.notable_gap {
+            self.note_gap(now);
+        }
         self.now = now;
+    }
+
+    #[cold]
+    fn note_gap(&mut self, now: Ticks) {
+        self.longest_gap = self.longest_gap.max(now.since_reading(self.now));
+        self.gaps.offer(self.now, now);
+        self.notable_gap = TickSpan(self.longest_gap.0 + 1).min(self.gaps.min);
+    }
+
+    /// Stops counting gaps, once the loop no longer polls all the time.
+    pub fn ignore_gaps(&mut self) {
+        self.notable_gap = TickSpan(i64::MAX);
     }
 
     #[inline(always)]
@@ -40,9 +64,16 @@ impl LoopClock {
         self.observe(self.clock.read());
     }
 
-    /// Reads the clock without counting the time since the last reading as a gap, as after a sleep.
+    /// Reads the clock without counting the time since the last reading as a gap.
     pub fn resume(&mut self) {
         self.now = self.clock.read();
+    }
+
+    /// Resumes after a sleep that was to end no later than `timeout` after the last reading.
+    pub fn wake(&mut self, timeout: Duration) {
+        let due = self.now + self.ticks(timeout);
+        self.resume();
+        self.late_wakeups.offer(due, self.now);
     }
 
     /// Timestamps a poll. Call it straight after a poll that returned CQEs.

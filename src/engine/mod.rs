@@ -5,6 +5,7 @@ mod capture;
 mod channel;
 mod cores;
 mod credits;
+mod evidence;
 mod fault;
 mod footprint;
 mod journal;

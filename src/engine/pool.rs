@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc;
 use std::time::Duration;
 
+use super::evidence::{LogLimits, ThreadLogs, ThreadWatch};
 use super::message::Numbering;
 use super::recv_mode::RecvMode;
 use super::worker::Worker;
@@ -41,6 +42,7 @@ impl SharedProgress {
 pub(super) struct WorkerSignals {
     pub stop: AtomicBool,
     pub progress: Vec<SharedProgress>,
+    watches: Vec<ThreadWatch>,
     finished: Notifier,
 }
 
@@ -60,6 +62,8 @@ pub struct Progress {
 pub struct WorkerResult {
     pub streams: Vec<RecordedStream>,
     pub polling: PollingCost,
+    /// With each thread's number.
+    pub logs: Vec<(u32, ThreadLogs)>,
     pub busy_polls: u64,
     pub stale_datagrams: u64,
     pub fault: Option<Fault>,
@@ -74,12 +78,22 @@ impl WorkerResult {
         numbering: Numbering,
         signals: &WorkerSignals,
     ) -> Self {
+        let watch = &signals.watches[numbering.thread as usize];
+        watch.begin();
         let usage = ThreadUsage::start();
         let fault = worker.run(signals, numbering.thread as usize);
         let polling = PollingCost {
             longest_poll_gap_ns: worker.loop_clock.nanos(worker.loop_clock.longest_gap),
             credit_wait_ns: worker.loop_clock.nanos(worker.sender.credit_wait),
             ..usage.finish()
+        };
+        let logs = ThreadLogs {
+            observations: watch.end(),
+            sleeps: worker.queues.channel.is_some(),
+            gaps: std::mem::take(&mut worker.loop_clock.gaps),
+            late_wakeups: std::mem::take(&mut worker.loop_clock.late_wakeups),
+            credit_waits: std::mem::take(&mut worker.sender.credit_waits),
+            backlogs: worker.backlogs.finish(worker.loop_clock.now),
         };
 
         let mut streams = Vec::new();
@@ -111,6 +125,7 @@ impl WorkerResult {
         Self {
             streams,
             polling,
+            logs: vec![(numbering.thread, logs)],
             busy_polls,
             stale_datagrams,
             fault,
@@ -120,6 +135,7 @@ impl WorkerResult {
 
     fn merge(&mut self, mut other: Self) {
         self.streams.append(&mut other.streams);
+        self.logs.append(&mut other.logs);
         self.resources.append(&mut other.resources);
         self.busy_polls += other.busy_polls;
         self.stale_datagrams += other.stale_datagrams;
@@ -148,9 +164,14 @@ pub struct WorkerPool {
 impl WorkerPool {
     pub fn start(workers: Vec<WorkerResources>, scale: HostScale) -> Result<Self> {
         let progress = workers.iter().map(|_| SharedProgress::default()).collect();
+        let limits = LogLimits::new(workers.len() as u32, &scale);
+        let watch = |worker: &WorkerResources| {
+            ThreadWatch::new(worker.queues.channel.is_some(), scale, limits)
+        };
         let signals = Arc::new(WorkerSignals {
             stop: false.into(),
             progress,
+            watches: workers.iter().map(watch).collect(),
             finished: Notifier::new()?,
         });
         let (result_sender, results) = mpsc::channel();

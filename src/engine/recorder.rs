@@ -4,13 +4,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::evidence::{CounterWatch, ThreadLogs};
 use super::{Capture, Journal};
 use crate::clock::{Anchor, HostClock, HostScale, NicTicks, Reading, Readings, Ticks, UnixNs};
 use crate::plan::{Direction, Plan, Side, Timestamps};
-use crate::rdma::{Counters, Device};
+use crate::rdma::Device;
 use crate::trace::{
-    HostInfo, PollingCost, RecordStore, Recording, RecordingManifest, StreamCounts, StreamEntry,
-    WarningKind,
+    Evidence, HostInfo, Period, PollingCost, RecordStore, Recording, RecordingManifest,
+    StreamCounts, StreamEntry, WarningKind,
 };
 
 /// How often the NIC's clock and CLOCK_REALTIME are read during a run.
@@ -29,6 +30,8 @@ pub struct LoopRecords {
     pub streams: Vec<RecordedStream>,
     /// `None` if the loop never ran.
     pub polling: Option<PollingCost>,
+    /// With each thread's number. A thread that failed before its loop has none.
+    pub logs: Vec<(u32, ThreadLogs)>,
     /// The number of polls that a CQ with wall-clock timestamps refused as busy.
     pub busy_polls: u64,
 }
@@ -38,7 +41,7 @@ pub struct Recorder {
     threads: u32,
     capture: Capture,
     device: Arc<Device>,
-    counters_before: Counters,
+    counters: CounterWatch,
     clock: HostClock,
     anchor: Anchor,
     clock_read_ns: f64,
@@ -64,7 +67,7 @@ impl Recorder {
         anchor: Anchor,
     ) -> Self {
         let clock = HostClock::get();
-        let counters_before = device.counters(port);
+        let counters = CounterWatch::start(device.counters(port));
         let read_cost = clock.read_cost();
         let first_scale = clock.scale_since(anchor);
         let mut recorder = Self {
@@ -72,7 +75,7 @@ impl Recorder {
             threads: plan.threads,
             capture: capture.clone(),
             device: device.clone(),
-            counters_before,
+            counters,
             clock,
             anchor,
             clock_read_ns: read_cost * first_scale.ns_per_tick,
@@ -121,6 +124,7 @@ impl Recorder {
         let LoopRecords {
             mut streams,
             polling,
+            mut logs,
             busy_polls,
         } = records;
         let spool_wait_ns = store.waited_ns();
@@ -142,10 +146,24 @@ impl Recorder {
                 polls: busy_polls,
             });
         }
-        host.counters = self
-            .device
-            .counters(host.port)
-            .risen_since(&self.counters_before);
+        let scale = self.clock.scale_since(self.anchor);
+        let counters = self.counters.finish(&scale);
+        host.counters = counters.totals;
+        // A connection's thread is found by its place in the list, so the list is whole or empty.
+        if logs.len() != self.threads as usize {
+            logs.clear();
+        }
+        logs.sort_by_key(|(thread, _)| *thread);
+        let evidence = Evidence {
+            side: self.side,
+            watched: Period::between(scale.ns(self.started), scale.ns(ended)),
+            threads: logs
+                .iter()
+                .map(|(_, logs)| logs.to_evidence(&scale))
+                .collect(),
+            counter_names: counters.names,
+            counters: counters.samples,
+        };
 
         streams.sort_by_key(|stream| (stream.connection, stream.direction));
         let mut entries = Vec::new();
@@ -168,7 +186,7 @@ impl Recorder {
         }
         let manifest = RecordingManifest {
             side: self.side,
-            scale: self.clock.scale_since(self.anchor),
+            scale,
             started: self.started,
             ended,
             threads: self.threads,
@@ -178,6 +196,7 @@ impl Recorder {
             nic_readings: self.nic_readings,
             realtime_readings: self.realtime_readings,
             streams: entries,
+            evidence: Some(evidence),
         };
         (Recording { manifest, journals }, warnings)
     }

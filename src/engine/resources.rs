@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::buffers::Buffers;
+use super::evidence::LogLimits;
 use super::loop_clock::LoopClock;
 use super::message::Numbering;
 use super::pacing::Pacer;
@@ -175,7 +176,11 @@ impl WorkerResources {
         signals: &WorkerSignals,
     ) -> Result<WorkerResult> {
         self.core.pin()?;
-        let clock = LoopClock::new(HostClock::get(), scale);
+        let clock = LoopClock::new(
+            HostClock::get(),
+            scale,
+            LogLimits::new(self.context.plan.threads, &scale),
+        );
         let send_queues = std::mem::take(&mut self.send_queues)
             .into_iter()
             .enumerate();

@@ -17,6 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::credits::{self, CreditNotice, CreditOutbox, NoticeKind};
+use super::evidence::BacklogLog;
 use super::loop_clock::LoopClock;
 use super::message::MessageId;
 use super::pool::{Progress, WorkerSignals};
@@ -60,6 +61,7 @@ pub struct Worker<M> {
     pub receiver: Receiver<M>,
     pub queues: Queues,
     pub loop_clock: LoopClock,
+    pub backlogs: BacklogLog,
     credit_channel: MessageChannel,
     outbox: CreditOutbox,
     cqes: Completions,
@@ -100,6 +102,7 @@ impl<M: RecvMode> Worker<M> {
             may_spin: receiver.gets_completions()
                 && queues.channel.is_none()
                 && queues.pairs.len() == 1,
+            backlogs: BacklogLog::new(loop_clock.log_limits, queues.pairs.len()),
             sender,
             receiver,
             queues,
@@ -143,6 +146,9 @@ impl<M: RecvMode> Worker<M> {
                 LoopExit::Stopped
             }
         };
+        // A stall since the last reading may be what ended the run.
+        self.loop_clock.refresh();
+        self.sender.end_credit_waits(self.loop_clock.now);
         if let LoopExit::Stopped = exit {
             signals.stop.store(true, Relaxed);
             self.drain_cqs();
@@ -164,7 +170,9 @@ impl<M: RecvMode> Worker<M> {
             let spins = self.idle_iterations > 0 && self.may_spin && !self.sender.has_work();
             let tries = if spins { IDLE_POLLS_PER_READING } else { 1 };
             let received = self.receiver.gets_completions() && self.poll_receives(tries)? > 0;
-            let may_send = self.peer_has_begun && !self.is_catching_up(received);
+            let is_full = received && self.cqes.is_full();
+            self.backlogs.note_poll(is_full, self.loop_clock.now);
+            let may_send = self.peer_has_begun && !self.is_catching_up(is_full);
             // Posting comes first, so that a ping-pong reply does not wait for its request to be
             // recorded or for the receive WR to be replaced.
             let sent = if may_send {
@@ -254,8 +262,8 @@ impl<M: RecvMode> Worker<M> {
     /// Whether to skip posting in this iteration. After a full poll more receive CQEs are probably
     /// waiting, and posting first would add to their latency.
     #[inline(always)]
-    fn is_catching_up(&mut self, received: bool) -> bool {
-        let is_behind = received && self.cqes.is_full() && !self.sender.is_pingpong();
+    fn is_catching_up(&mut self, was_poll_full: bool) -> bool {
+        let is_behind = was_poll_full && !self.sender.is_pingpong();
         self.deferred_bursts = if is_behind && self.deferred_bursts < MAX_DEFERRED_BURSTS {
             self.deferred_bursts + 1
         } else {
@@ -382,7 +390,7 @@ impl<M: RecvMode> Worker<M> {
             timeout = timeout.min(self.loop_clock.time_until(loss_check));
         }
         self.queues.sleep(self.credit_channel.cq(), timeout)?;
-        self.loop_clock.resume();
+        self.loop_clock.wake(timeout);
         Ok(())
     }
 
@@ -390,7 +398,7 @@ impl<M: RecvMode> Worker<M> {
     /// caused a flush.
     #[cold]
     fn drain_cqs(&mut self) {
-        let gap = self.loop_clock.longest_gap;
+        self.loop_clock.ignore_gaps();
         let until = self.loop_clock.clock.read() + self.loop_clock.ticks(DRAIN_TIME);
         loop {
             // Poll once more after the time is up, in case this thread was preempted for all of it.
@@ -403,7 +411,6 @@ impl<M: RecvMode> Worker<M> {
                 while self.poll_sends().is_ok_and(|count| count > 0) {}
             }
             if is_last_round {
-                self.loop_clock.longest_gap = gap;
                 return;
             }
             if self.queues.channel.is_some() {

@@ -269,6 +269,7 @@ impl Session {
         let records = LoopRecords {
             streams: result.streams,
             polling: Some(result.polling),
+            logs: result.logs,
             busy_polls: result.busy_polls,
         };
         let (recording, polling_warnings) = recorder.finish(store, records, host);

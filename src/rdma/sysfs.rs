@@ -1,86 +1,10 @@
 //! Device information from sysfs and procfs.
 
-use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
 
 use super::Device;
 
-/// Substrings of the names of error and congestion counters. Other counters count ordinary traffic.
-const ERROR_COUNTER_PATTERNS: &[&str] = &[
-    "_err",
-    "error",
-    "retr",
-    "rnr",
-    "seq",
-    "dup",
-    "cnp",
-    "ecn",
-    "congest",
-    "discard",
-    "drop",
-    "nak",
-    "timeout",
-    "out_of",
-    "link_down",
-    "wait",
-    "slow",
-    "icrc",
-    "overrun",
-    "fail",
-    "invalid",
-    "reject",
-    "pause",
-    "oos",
-    "exceeded",
-    "violation",
-    "bad",
-];
-
-/// A port's error and congestion counters at one moment.
-#[derive(Default)]
-pub struct Counters(BTreeMap<String, u64>);
-
-impl Counters {
-    fn read(port_folder: &Path) -> Self {
-        let files = ["counters", "hw_counters"]
-            .into_iter()
-            .filter_map(|kind| fs::read_dir(port_folder.join(kind)).ok());
-        let counters = files.flatten().flatten().filter_map(|file| {
-            let name = file.file_name().into_string().ok()?;
-            let lowercase = name.to_ascii_lowercase();
-            if !ERROR_COUNTER_PATTERNS
-                .iter()
-                .any(|part| lowercase.contains(part))
-            {
-                return None;
-            }
-            Some((
-                name,
-                fs::read_to_string(file.path()).ok()?.trim().parse().ok()?,
-            ))
-        });
-        Self(counters.collect())
-    }
-
-    /// The counters that have risen since `earlier`, and by how much.
-    pub fn risen_since(&self, earlier: &Self) -> BTreeMap<String, u64> {
-        let rise = |(name, now): (&String, &u64)| {
-            Some((name.clone(), now.checked_sub(*earlier.0.get(name)?)?))
-        };
-        self.0
-            .iter()
-            .filter_map(rise)
-            .filter(|&(_, rise)| rise > 0)
-            .collect()
-    }
-}
-
 impl Device {
-    pub fn counters(&self, port: u8) -> Counters {
-        Counters::read(&self.sysfs_folder().join(format!("ports/{port}")))
-    }
-
     pub fn numa_node(&self) -> Option<u32> {
         fs::read_to_string(self.sysfs_folder().join("device/numa_node"))
             .ok()?
@@ -137,30 +61,6 @@ pub fn libibverbs_version() -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_error_counters_that_rose_are_reported() {
-        let port = tempfile::tempdir().unwrap();
-        fs::create_dir(port.path().join("hw_counters")).unwrap();
-        let read = |values: [u64; 3]| {
-            for (name, value) in ["np_cnp_sent", "out_of_buffer", "rx_write_requests"]
-                .into_iter()
-                .zip(values)
-            {
-                fs::write(
-                    port.path().join("hw_counters").join(name),
-                    format!("{value}\n"),
-                )
-                .unwrap();
-            }
-            Counters::read(port.path())
-        };
-        let before = read([5, 9, 100]);
-        assert_eq!(
-            read([12, 9, 900]).risen_since(&before),
-            BTreeMap::from([("np_cnp_sent".to_owned(), 7)])
-        );
-    }
 
     #[test]
     fn cpu_lists_take_ranges_and_refuse_nonsense() {

@@ -1,4 +1,4 @@
-//! The pipeline's input, and its one pass over the rows.
+//! The pipeline's input, and its passes over the rows.
 
 use crate::error::{Error, Result};
 use crate::stats::{Analysis, Coverage, Summary};
@@ -62,10 +62,11 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
             visit(row);
             Ok(())
         });
-        let mut summary = match &result {
-            Ok(()) => analysis.finish(),
-            Err(error) => self.failed_summary(error),
-        };
+        let mut summary = analysis.finish();
+        let result = result.and_then(|()| summary.add_incidents(self.rows));
+        if let Err(error) = &result {
+            summary = self.failed_summary(error);
+        }
         summary.notices = self.notices;
         Finalised { summary, result }
     }

@@ -94,7 +94,9 @@ impl<'a> Analysis<'a> {
             self.add(row);
             Ok(())
         })?;
-        Ok(self.finish())
+        let mut summary = self.finish();
+        summary.add_incidents(rows)?;
+        Ok(summary)
     }
 
     #[inline(always)]
@@ -381,6 +383,8 @@ impl<'a> Analysis<'a> {
             coverage: self.coverage,
             notices: Vec::new(),
             thresholds: Vec::new(),
+            incidents: None,
+            incidents_omitted: 0,
             streams: streams.collect(),
         }
     }

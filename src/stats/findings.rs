@@ -3,10 +3,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::tally::{between, done_ns};
 use super::{ConnectionFigures, Figures, TimeSlices};
 use crate::plan::Plan;
-use crate::trace::Row;
+use crate::trace::{MessageTimes, Row};
 
 const SLOWEST_KEPT: usize = 10;
 pub(super) const MIN_STALL_NS: i64 = 1_000_000;
@@ -29,25 +28,15 @@ pub struct SlowMessage {
 impl SlowMessage {
     #[inline(always)]
     pub(super) fn of(row: &Row) -> Option<Self> {
-        let transit_ns = row.rtt_ns.or(row.latency_ns)?;
-        let posted_ns = if row.rtt_ns.is_some() {
-            between(row.rtt_ns, done_ns(row))
-        } else {
-            row.posted_ns
-        };
-        let post_delay_ns = between(row.scheduled_ns, posted_ns);
-        let poll_delay_ns = between(row.completed_ns, row.polled_ns);
-        let total_ns = transit_ns
-            .wrapping_add(post_delay_ns.unwrap_or(0))
-            .wrapping_add(poll_delay_ns.unwrap_or(0));
+        let times = MessageTimes::of(row)?;
         Some(Self {
             connection: row.connection,
             seq: row.seq,
-            posted_ns,
-            total_ns,
-            post_delay_ns,
-            transit_ns,
-            poll_delay_ns,
+            posted_ns: times.posted_ns,
+            total_ns: times.total_ns(),
+            post_delay_ns: times.post_delay_ns,
+            transit_ns: times.transit_ns,
+            poll_delay_ns: times.poll_delay_ns,
         })
     }
 }

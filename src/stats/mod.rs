@@ -6,6 +6,7 @@ mod compare;
 mod findings;
 mod headline;
 mod histogram;
+mod incidents;
 mod key_figures;
 mod outcome;
 mod score;

@@ -7,6 +7,7 @@ use super::{
 };
 use crate::choice::choice;
 use crate::error::{Error, Result};
+use crate::explain::Incident;
 use crate::plan::{Direction, Plan, Side};
 use crate::trace::{RunInfo, RunStatus, Warning, WarningCode};
 
@@ -47,6 +48,11 @@ pub struct Summary {
     pub notices: Vec<Warning>,
     #[serde(default)]
     pub thresholds: Vec<Verdict>,
+    /// The worst first. Missing if no message has a time, or if release 0.1.0 saved the summary.
+    pub incidents: Option<Vec<Incident>>,
+    /// At least this many smaller incidents are not listed.
+    #[serde(default)]
+    pub incidents_omitted: u64,
     pub streams: Vec<Stream>,
 }
 

@@ -184,6 +184,8 @@ impl Sweep {
                 coverage: Coverage::Whole,
                 notices: Vec::new(),
                 thresholds: Vec::new(),
+                incidents: None,
+                incidents_omitted: 0,
                 streams: Vec::new(),
             };
             return Ok(MeasuredRun {

@@ -69,6 +69,12 @@ impl Trace {
             .streams()
             .filter_map(|(side, direction)| self.totals(side, direction))
             .collect();
+        let evidence_of = |end: &EndView| {
+            let manifest = &end.recording.manifest;
+            let evidence = manifest.evidence.as_ref()?;
+            Some(evidence.placed(manifest.side, |time| end.timeline.place(time).ns))
+        };
+        self.info.evidence = self.ends.iter().filter_map(evidence_of).collect();
         for warning in &warnings {
             self.warn(warning);
         }
@@ -239,6 +245,7 @@ mod tests {
             nic_readings: Default::default(),
             realtime_readings: Default::default(),
             streams: Vec::new(),
+            evidence: None,
         };
         Recording {
             manifest,

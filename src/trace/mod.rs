@@ -3,8 +3,11 @@
 mod clock_mapping;
 mod columns;
 mod device_event;
+mod evidence;
 mod join;
 pub mod journal;
+mod message_times;
+mod period_set;
 pub mod read;
 mod recording;
 mod replay;
@@ -23,8 +26,13 @@ mod wc_status;
 pub use self::clock_mapping::PeerClockSource;
 pub use self::columns::{CellValue, Column};
 pub use self::device_event::{DeviceEventKind, DeviceEvents};
+pub use self::evidence::{
+    CounterSample, Evidence, HostStall, Period, PeriodList, StallKind, ThreadEvidence,
+};
 pub use self::join::Trace;
 pub use self::journal::{JournalLayout, Sampler};
+pub use self::message_times::MessageTimes;
+pub use self::period_set::{PeriodSet, clamp_time, overlap_ns};
 pub use self::recording::{Recording, RecordingManifest, StreamCounts, StreamEntry};
 pub use self::row::{Batch, Row, Rows, Status, WcValues};
 pub use self::run_info::{

@@ -4,8 +4,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::replay::Replay;
-use super::{JournalLayout, Stored};
-use crate::clock::{HostScale, NicCounter, NicTicks, Readings, Ticks, UnixNs};
+use super::{Evidence, JournalLayout, Stored};
+use crate::clock::{HostScale, Monotonic, NicCounter, NicTicks, Readings, Ticks, UnixNs};
 use crate::plan::{Direction, Plan, Side};
 
 /// One connection and direction's exact counts, without the warm-up.
@@ -61,6 +61,8 @@ pub struct RecordingManifest {
     pub realtime_readings: Readings<UnixNs>,
     /// Sorted by connection, then direction.
     pub streams: Vec<StreamEntry>,
+    /// Release 0.1.0 does not send this.
+    pub evidence: Option<Evidence<Monotonic>>,
 }
 
 impl RecordingManifest {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Evidence;
 use super::{DeviceEvents, Warning, WarningCode};
 use crate::choice::choice;
 use crate::error::{Error, ErrorKind};
@@ -34,6 +35,9 @@ pub struct RunInfo {
     pub warnings: Vec<Warning>,
     /// What the polling loops counted, for each stream whose end reported.
     pub totals: Vec<StreamTotals>,
+    /// One entry for each end that recorded any. Release 0.1.0 recorded none.
+    #[serde(default)]
+    pub evidence: Vec<Evidence>,
 }
 
 impl RunInfo {
@@ -55,6 +59,7 @@ impl RunInfo {
             setup: Setup::default(),
             warnings: Vec::new(),
             totals: Vec::new(),
+            evidence: Vec::new(),
         }
     }
 

@@ -98,6 +98,7 @@ impl Writing {
             nic_counter: None,
             nic_readings: Readings::default(),
             realtime_readings: Readings::default(),
+            evidence: None,
             streams: vec![StreamEntry {
                 connection: 0,
                 direction,

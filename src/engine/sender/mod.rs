@@ -9,6 +9,7 @@ use std::collections::BinaryHeap;
 pub use self::connection::SendConnection;
 use super::Activity;
 use super::credits::{CreditOutbox, NoticeKind};
+use super::evidence::PeriodLog;
 use super::loop_clock::LoopClock;
 use super::message::{MessageId, Numbering};
 use super::pacing::CATCH_UP;
@@ -69,6 +70,7 @@ pub struct Sender {
     short_of_credit: usize,
     pub completed: u64,
     pub credit_wait: TickSpan,
+    pub credit_waits: PeriodLog,
 }
 
 impl Sender {
@@ -130,6 +132,7 @@ impl Sender {
             short_of_credit: 0,
             completed: 0,
             credit_wait: TickSpan::ZERO,
+            credit_waits: PeriodLog::new(loop_clock.log_limits),
         }
     }
 
@@ -166,8 +169,16 @@ impl Sender {
         }
         if let Some(since) = connection.starved_since.take() {
             self.credit_wait += now.since(since).max(TickSpan::ZERO);
+            self.credit_waits.offer(since, now);
         }
         self.allow(index, below);
+    }
+
+    /// Logs the credit waits that no grant ended before the loop did.
+    pub fn end_credit_waits(&mut self, now: Ticks) {
+        for since in self.connections.iter().filter_map(|one| one.starved_since) {
+            self.credit_waits.offer(since, now);
+        }
     }
 
     #[inline]
