@@ -51,7 +51,12 @@ mod counter {
                 .find(|line| line.starts_with("flags"))
         });
         flags.is_some_and(|flags| flags.contains(" constant_tsc") && flags.contains(" nonstop_tsc"))
-            && sources.ok().is_none_or(|sources| sources.contains("tsc"))
+            && sources.ok().is_none_or(|sources| lists_tsc(&sources))
+    }
+
+    /// Compares whole names, since Hyper-V's `hyperv_clocksource_tsc_page` stays after the TSC is withdrawn.
+    pub fn lists_tsc(sources: &str) -> bool {
+        sources.split_whitespace().any(|source| source == NAME)
     }
 
     #[inline(always)]
@@ -256,6 +261,15 @@ mod tests {
             (before - 100_000..=after + 100_000).contains(&scaled),
             "{before} {scaled} {after}"
         );
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn a_clock_source_that_only_has_tsc_in_its_name_is_not_the_tsc() {
+        assert!(!counter::lists_tsc(
+            "hyperv_clocksource_tsc_page acpi_pm \n"
+        ));
+        assert!(counter::lists_tsc("hyperv_clocksource_tsc_page tsc\n"));
     }
 
     #[test]

@@ -1,8 +1,13 @@
 //! The NIC's free-running counter: unwrapping it, and placing its stamps on the host's clock.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use super::{Fit, HostNs, HostScale, Located, Monotonic, NicNominal, NicNs, Reading};
+use super::{
+    Bracket, Estimate, Fit, HostNs, HostScale, Located, Monotonic, NicNominal, NicNs, Reading,
+    TightestLimits, TimeWindows,
+};
 
 /// A reading of the NIC's free-running counter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +34,11 @@ impl NicCounter {
         NicNs::new((ticks as f64 / self.ticks_per_ns()) as i64)
     }
 
+    /// A tick, with the nanoseconds that are lost in rounding both clocks' times.
+    fn resolution_ns(&self) -> i64 {
+        (1.0 / self.ticks_per_ns() + 3.0) as i64
+    }
+
     /// The time between wraps.
     pub fn period_ns(&self) -> f64 {
         (self.mask as f64 + 1.0) / self.ticks_per_ns()
@@ -50,35 +60,53 @@ impl NicCounter {
     }
 }
 
-/// Maps the stamps of a NIC whose counter can be read onto the host's clock.
+/// The counter showed `stamp` at some moment between two of the host's times.
+#[derive(Clone, Copy, Debug)]
+pub struct StampSpan {
+    pub earliest_ns: HostNs,
+    pub stamp: NicTicks,
+    pub latest_ns: HostNs,
+}
+
+/// Maps a NIC's stamps onto the host's clock.
 #[derive(Clone, Debug)]
 pub struct NicFit {
     counter: NicCounter,
     /// The counter's first reading. Unwrapped counts are relative to it.
     first: u64,
+    brackets: Arc<[Bracket<NicNominal, Monotonic>]>,
     to_host: Fit<NicNominal, Monotonic>,
     to_nic: Fit<Monotonic, NicNominal>,
 }
 
 impl NicFit {
-    /// Fits `readings`, using the host's clock to tell how many times the counter wrapped between
-    /// two of them.
     pub fn new(
         counter: NicCounter,
         readings: &[Reading<NicTicks>],
         scale: &HostScale,
     ) -> Option<Self> {
-        let first = readings.first()?;
+        let span = |reading: &Reading<NicTicks>| StampSpan {
+            earliest_ns: scale.ns(reading.before),
+            stamp: reading.value,
+            latest_ns: scale.ns(reading.after),
+        };
+        Self::through(counter, &readings.iter().map(span).collect::<Vec<_>>())
+    }
+
+    /// Fits `spans`, which are in order. The host's clock tells how many times the counter wrapped
+    /// between two of them.
+    pub fn through(counter: NicCounter, spans: &[StampSpan]) -> Option<Self> {
+        let first = spans.first()?;
         let mut count = 0i64;
         let mut counted_at = 0;
         let mut ticks_per_ns = counter.ticks_per_ns();
-        let mut brackets = Vec::with_capacity(readings.len());
-        for reading in readings {
-            let elapsed = scale.ns(reading.before) - scale.ns(first.before);
+        let mut brackets = Vec::with_capacity(spans.len());
+        for span in spans {
+            let elapsed = span.latest_ns - first.latest_ns;
             let expected =
                 count.wrapping_add((elapsed.wrapping_sub(counted_at) as f64 * ticks_per_ns) as i64);
             count = counter.unwrap(
-                reading.value.0.wrapping_sub(first.value.0),
+                span.stamp.0.wrapping_sub(first.stamp.0),
                 expected,
                 counter.mask / 2,
             );
@@ -86,29 +114,64 @@ impl NicFit {
             if elapsed > 1_000_000_000 {
                 ticks_per_ns = count as f64 / elapsed as f64;
             }
-            brackets.push(reading.bracket(scale, counter.nominal_ns(count)));
+            brackets.push(Bracket {
+                before: span.earliest_ns,
+                other: counter.nominal_ns(count),
+                after: span.latest_ns,
+            });
         }
         let to_host = Fit::through(&brackets, MAX_DRIFT)?;
         Some(Self {
             counter,
-            first: first.value.0,
+            first: first.stamp.0,
+            brackets: brackets.into(),
             to_nic: to_host.inverse(),
             to_host,
         })
+    }
+
+    #[inline]
+    fn unwrapped(&self, stamp: NicTicks, polled_ns: HostNs) -> NicNs {
+        let expected =
+            (self.to_nic.locate(polled_ns).ns.get() as f64 * self.counter.ticks_per_ns()) as i64;
+        self.counter.nominal_ns(self.counter.unwrap(
+            stamp.0.wrapping_sub(self.first),
+            expected,
+            self.counter.mask / 16,
+        ))
     }
 
     /// The host's time of a stamp that was polled at `polled_ns`. The stamp must be less than one
     /// wrap older than the poll.
     #[inline]
     pub fn locate(&self, stamp: NicTicks, polled_ns: HostNs) -> Located<Monotonic> {
-        let expected =
-            (self.to_nic.locate(polled_ns).ns.get() as f64 * self.counter.ticks_per_ns()) as i64;
-        let count = self.counter.unwrap(
-            stamp.0.wrapping_sub(self.first),
-            expected,
-            self.counter.mask / 16,
-        );
-        self.to_host.locate(self.counter.nominal_ns(count))
+        self.to_host.locate(self.unwrapped(stamp, polled_ns))
+    }
+
+    /// The latest time that a stamp can be from, with the bound and the stamp's own resolution.
+    #[inline]
+    pub fn latest_ns(&self, stamp: NicTicks, polled_ns: HostNs) -> HostNs {
+        let located = self.locate(stamp, polled_ns);
+        located.ns + located.bound_ns as i64 + self.counter.resolution_ns()
+    }
+
+    /// Whether the counter showed one value in all of several readings.
+    pub fn stands_still(&self) -> bool {
+        matches!(&self.brackets[..], [first, .., last] if first.other == last.other)
+    }
+
+    /// Whether the readings cannot be those of a steady clock of about the advertised rate.
+    pub fn was_contradicted(&self) -> bool {
+        self.stands_still() || self.to_host.was_contradicted()
+    }
+
+    /// Starts to collect what the completions from `first_ns` to `last_ns` say about this fit.
+    pub fn limits(&self, first_ns: HostNs, last_ns: HostNs) -> StampLimits<'_> {
+        let [first, last] = [first_ns, last_ns].map(|time| self.to_nic.locate(time).ns);
+        StampLimits {
+            fit: self,
+            tightest: TightestLimits::new(&self.to_host, TimeWindows::new(first, last)),
+        }
     }
 
     /// The counter's value at `host_ns`.
@@ -120,12 +183,52 @@ impl NicFit {
 
     /// The counter's rate, measured against the host's clock.
     pub fn measured_hz(&self) -> f64 {
+        if self.stands_still() {
+            return 0.0;
+        }
         self.counter.khz as f64 * 1e3 * (1.0 + self.to_host.drift().0)
     }
 
     /// The largest error of a stamp between two of the host's times.
     pub fn worst_bound_ns(&self, first_ns: HostNs, last_ns: HostNs) -> f64 {
         self.to_nic.worst_bound_ns(first_ns, last_ns)
+    }
+}
+
+/// The tightest of the limits that completions put on a [`NicFit`].
+pub struct StampLimits<'a> {
+    fit: &'a NicFit,
+    tightest: TightestLimits<'a, NicNominal, Monotonic>,
+}
+
+impl StampLimits<'_> {
+    /// Takes a completion that was polled at `span.latest_ns`. A stamp that the fit puts outside its
+    /// span is wrong, and is ignored.
+    #[inline]
+    pub fn offer(&mut self, span: StampSpan) {
+        let bracket = Bracket {
+            before: span.earliest_ns,
+            other: self.fit.unwrapped(span.stamp, span.latest_ns),
+            after: span.latest_ns,
+        };
+        for limit in bracket.limits() {
+            self.tightest.offer_if_plausible(limit);
+        }
+    }
+
+    /// The fit that its readings and these limits give together, unless they contradict each other.
+    pub fn narrowed_fit(self, estimate: Estimate) -> Option<NicFit> {
+        let fit = self.fit;
+        let limits: Vec<_> = (fit.brackets.iter().flat_map(Bracket::limits))
+            .chain(self.tightest.into_limits())
+            .map(|limit| limit.loosened(fit.counter.resolution_ns()))
+            .collect();
+        let to_host = fit.to_host.narrowed(&limits, MAX_DRIFT, estimate)?;
+        Some(NicFit {
+            to_nic: to_host.inverse(),
+            to_host,
+            ..fit.clone()
+        })
     }
 }
 
@@ -227,6 +330,61 @@ mod tests {
         let located = fit.locate(stamp, HostNs::new(1_900_000_000));
         assert!((located.ns.get() - 1_400_000_000).abs() <= 1);
         assert!((fit.measured_hz() - 1_000_100_000.0).abs() < 1.0);
+    }
+
+    #[test]
+    fn a_counter_that_stands_still_is_not_measured_at_its_advertised_rate() {
+        let clock = TrueClock {
+            counter: NicCounter {
+                mask: u64::MAX >> 1,
+                khz: 156_250,
+            },
+            start: 77,
+            ppm: -1_000_000,
+        };
+        let readings = [clock.reading(SECOND), clock.reading(2 * SECOND)];
+        let fit = NicFit::new(clock.counter, &readings, &SCALE).unwrap();
+        assert!(fit.measured_hz() == 0.0 && fit.was_contradicted());
+    }
+
+    #[test]
+    fn prompt_polls_narrow_wide_readings_and_a_wrong_stamp_is_ignored() {
+        const MS: i64 = 1_000_000;
+        let clock = TrueClock {
+            counter: NicCounter {
+                mask: u32::MAX.into(),
+                khz: 1_000_000,
+            },
+            start: 0,
+            ppm: 100,
+        };
+        // The counter is read at the very start of each 3 us.
+        let reading = |ns: i64| Reading {
+            before: Ticks(ns as u64 - 100),
+            after: Ticks(ns as u64 + 2900),
+            ..clock.reading(ns)
+        };
+        let readings: Vec<_> = (10..=100).map(|step| reading(step * 100 * MS)).collect();
+        let fit = NicFit::new(clock.counter, &readings, &SCALE).unwrap();
+        let mut limits = fit.limits(HostNs::new(SECOND), HostNs::new(10 * SECOND));
+        for at in (1000..10_000).map(|step| step * MS) {
+            let error = if at == 5 * SECOND { 65_536 } else { 0 };
+            limits.offer(StampSpan {
+                earliest_ns: HostNs::new(at - 4000),
+                stamp: NicTicks(clock.at(at + error)),
+                latest_ns: HostNs::new(at + 300),
+            });
+        }
+        let narrowed = limits.narrowed_fit(Estimate::Middle).unwrap();
+        for truth in (1000..10_000).step_by(7).map(|step| step * MS) {
+            let [wide, narrow] = [&fit, &narrowed]
+                .map(|fit| fit.locate(NicTicks(clock.at(truth)), HostNs::new(truth + 300)));
+            assert!(
+                wide.bound_ns > 1500.0 && narrow.bound_ns < 600.0,
+                "{narrow:?}"
+            );
+            assert!((narrow.ns.get() - truth).abs() as f64 <= narrow.bound_ns);
+        }
     }
 
     fn clocks() -> impl Strategy<Value = TrueClock> {

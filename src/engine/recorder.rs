@@ -179,7 +179,10 @@ impl Recorder {
             entries.push(StreamEntry {
                 connection,
                 direction,
-                counts,
+                counts: StreamCounts {
+                    credits_follow_polls: counts.loss_waits == 0 && counts.furthest_behind == 0,
+                    ..counts
+                },
                 words: stored.words(),
             });
             journals.push(stored);

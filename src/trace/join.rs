@@ -1,9 +1,12 @@
 //! Joins both ends' recordings into one trace.
 
-use super::clock_mapping::{ClockMapping, PeerClockSource};
+use super::clock_mapping::{ClockMapping, PeerClockSource, PostsOfPeer, ProbedClock};
 use super::rows::{EndView, StreamRows};
 use super::stamps::{self, Stamps};
-use super::{Recording, Row, Rows, RunInfo, RunStatus, StreamCounts, StreamTotals, WarningKind};
+use super::{
+    ClockMethod, PeerClock, Recording, Row, Rows, RunInfo, RunStatus, StreamCounts, StreamTotals,
+    WarningKind,
+};
 use crate::clock::RunNs;
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Side, Timestamps};
@@ -41,27 +44,33 @@ impl Trace {
 
     /// Adds the ends' recordings. `reference`'s clock defines the timeline.
     pub fn join(&mut self, reference: Recording, other: Option<(Recording, PeerClockSource)>) {
-        let mut warnings = Vec::new();
-        if let Some((other, link)) = other {
-            let is_synced = self.info.plan.clocks_synced;
-            match ClockMapping::of_other(&reference, &other, &link, is_synced, &mut warnings) {
-                Some((timeline, clock)) => {
-                    self.info.clock = clock;
-                    self.add_end(other, timeline);
-                }
-                None => self.fail(
-                    Error::failed(
-                        "no reading relates the server's clock to the client's, \
-                         so its records are left out",
-                    )
-                    .help("repeat the run"),
-                ),
-            }
-        }
         let timeline = ClockMapping::of_reference(&reference);
-        self.info.clock.started_monotonic_ns =
-            Some(timeline.host_ns(reference.manifest.started).get());
-        self.add_end(reference, timeline);
+        let zero = timeline.host_ns(reference.manifest.started);
+        let probed = other.and_then(|(other, link)| self.add_other(&reference, other, &link));
+        self.add_end(reference, timeline, true);
+
+        let mut warnings = Vec::new();
+        if let Some((mut probed, synced)) = probed {
+            if let [other, reference] = &mut self.ends[..] {
+                probed.narrow(&self.info.plan, reference, other);
+                other.timeline = probed.mapping(&other.recording);
+            }
+            // This needs the bound that the probes give, even if the rows will not use their fit.
+            self.relate_unreadable_clocks();
+            if let Some(other) = self.ends.iter_mut().find(|end| !end.is_reference) {
+                if let Some(synced) = synced {
+                    other.timeline = synced;
+                }
+                self.info.clock = probed.describe(other, &mut warnings);
+                // The offset is by definition the difference between the two ends' readings of one moment.
+                let started = other.timeline.host_ns(other.recording.manifest.started);
+                let on_timeline = other.timeline.place(started).ns;
+                self.info.clock.offset_ns = Some(started - (zero + on_timeline.get()));
+            }
+        } else {
+            self.relate_unreadable_clocks();
+        }
+        self.info.clock.started_monotonic_ns = Some(zero.get());
         self.ends.sort_by_key(|end| end.recording.manifest.side);
         self.info.totals = self
             .info
@@ -80,7 +89,73 @@ impl Trace {
         }
     }
 
-    fn add_end(&mut self, recording: Recording, timeline: ClockMapping) {
+    /// Adds the end that is not the reference. If it has a clock of its own, returns the probes' fit
+    /// of that, and with `--clocks-synced` the mapping that the rows are to use.
+    fn add_other(
+        &mut self,
+        reference: &Recording,
+        other: Recording,
+        link: &PeerClockSource,
+    ) -> Option<(ProbedClock, Option<ClockMapping>)> {
+        let PeerClockSource::Probes(probes) = link else {
+            self.info.clock = PeerClock {
+                method: Some(ClockMethod::Shared),
+                offset_ns: Some(0),
+                offset_bound_ns: Some(0),
+                drift_ppm: Some(0.0),
+                drift_bound_ppm: Some(0.0),
+                ..PeerClock::default()
+            };
+            self.add_end(other, ClockMapping::of_reference(reference), false);
+            return None;
+        };
+        let is_synced = self.info.plan.clocks_synced;
+        let synced = ClockMapping::synced(reference, &other).filter(|_| is_synced);
+        let probed = ProbedClock::new(reference, &other, probes);
+        let Some(probed) = probed.filter(|_| synced.is_some() == is_synced) else {
+            self.fail(
+                Error::failed(
+                    "no reading relates the server's clock to the client's, \
+                     so its records are left out",
+                )
+                .help("repeat the run"),
+            );
+            return None;
+        };
+        let timeline = probed.mapping(&other);
+        self.add_end(other, timeline, false);
+        Some((probed, synced))
+    }
+
+    /// Relates each NIC's clock that nothing else has to its host's, through the messages.
+    fn relate_unreadable_clocks(&mut self) {
+        for index in 0..self.ends.len() {
+            let end = &self.ends[index];
+            let side = end.recording.manifest.side;
+            let to_receiver = end.timeline.inverse();
+            let peer = self.end(side.other()).map(|peer| PostsOfPeer {
+                recording: &peer.recording,
+                timeline: &peer.timeline,
+                to_receiver: &to_receiver,
+            });
+            let Some((stamps, bound_ns)) =
+                stamps::relate_by_messages(&end.recording, &end.stamps, peer)
+            else {
+                continue;
+            };
+            self.ends[index].stamps = stamps;
+            if let Some(clock) = self
+                .info
+                .end_mut(side)
+                .as_mut()
+                .and_then(|host| host.nic_clock.as_mut())
+            {
+                clock.bound_ns = Some(bound_ns);
+            }
+        }
+    }
+
+    fn add_end(&mut self, recording: Recording, timeline: ClockMapping, is_reference: bool) {
         let side = recording.manifest.side;
         let assessment = match stamps::examine(&recording) {
             Ok(assessment) => assessment,
@@ -115,6 +190,7 @@ impl Trace {
             recording,
             timeline,
             stamps,
+            is_reference,
         });
     }
 
@@ -224,9 +300,9 @@ impl Rows for Trace {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::clock::{HostClock, HostScale};
+    use crate::clock::{HostClock, HostScale, NicCounter};
     use crate::plan::Plan;
-    use crate::trace::RecordingManifest;
+    use crate::trace::{RecordingManifest, Stored, StreamEntry};
 
     fn empty_recording(side: Side) -> Recording {
         let start = HostClock::get().anchor();
@@ -251,6 +327,62 @@ mod tests {
             manifest,
             journals: Vec::new(),
         }
+    }
+
+    fn add_stream(to: &mut Recording, direction: Direction, settled_below: u64, words: Vec<u64>) {
+        to.manifest.streams.push(StreamEntry {
+            connection: 0,
+            direction,
+            counts: StreamCounts {
+                settled_below,
+                ..StreamCounts::default()
+            },
+            words: words.len() as u64,
+        });
+        let mut journal = Stored::default();
+        journal.append_in_memory(words);
+        to.journals.push(journal);
+    }
+
+    #[test]
+    fn only_the_gaps_in_this_ends_own_journal_become_rows() {
+        let rows_of = |client, server: Option<Recording>| {
+            let mut trace = Trace::new(RunInfo::new(Plan::default(), 0));
+            let server = server.map(|server| (server, PeerClockSource::SameProcess));
+            trace.join(client, server);
+            let mut rows = 0;
+            let count = |_: &Row| {
+                rows += 1;
+                Ok(())
+            };
+            trace.for_each_row(count).unwrap();
+            (trace.info.status, rows)
+        };
+        let with_a_gap = |side| {
+            let mut recording = empty_recording(side);
+            add_stream(&mut recording, Direction::Rx, 1000, Vec::new());
+            recording
+        };
+        assert_eq!(
+            rows_of(with_a_gap(Side::Client), None),
+            (RunStatus::Complete, 1000)
+        );
+
+        let mut unreadable = empty_recording(Side::Client);
+        unreadable.manifest.nic_counter = Some(NicCounter {
+            mask: u64::MAX,
+            khz: 1,
+        });
+        add_stream(
+            &mut unreadable,
+            Direction::Tx,
+            0,
+            vec![crate::trace::journal::POLLED],
+        );
+        assert_eq!(
+            rows_of(unreadable, Some(with_a_gap(Side::Server))),
+            (RunStatus::Failed, 0)
+        );
     }
 
     #[test]

@@ -3,9 +3,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::replay::Replay;
+use super::replay::{Replay, ReplayEvent};
 use super::{Evidence, JournalLayout, Stored};
-use crate::clock::{HostScale, Monotonic, NicCounter, NicTicks, Readings, Ticks, UnixNs};
+use crate::clock::{HostNs, HostScale, Monotonic, NicCounter, NicTicks, Readings, Ticks, UnixNs};
 use crate::plan::{Direction, Plan, Side};
 
 /// One connection and direction's exact counts, without the warm-up.
@@ -27,6 +27,9 @@ pub struct StreamCounts {
     pub unexpected: u64,
     /// How often a UD sender had no credits until its missing datagrams counted as lost.
     pub loss_waits: u64,
+    /// On UD, whether every credit was granted after the poll of all earlier datagrams that ever
+    /// arrived. Release 0.1.0 does not send this.
+    pub credits_follow_polls: bool,
     /// Messages that fell due in a paced, timed run and were never posted. Release 0.1.0 does not send this.
     pub unsent: Option<u64>,
     /// When the connection's recorded messages could begin, after its warm-up.
@@ -114,6 +117,27 @@ impl Recording {
             .iter()
             .filter(|stream| stream.direction == Direction::Tx);
         sends.map(|stream| &stream.counts)
+    }
+
+    /// The recording's start and end.
+    pub(super) fn span(&self) -> [HostNs; 2] {
+        let manifest = &self.manifest;
+        [manifest.started, manifest.ended].map(|at| manifest.scale.ns(at))
+    }
+
+    /// The first and the last poll that gave a completion, which in a short run are far inside
+    /// [`Recording::span`].
+    pub(super) fn polled_span(&self) -> [HostNs; 2] {
+        let scale = &self.manifest.scale;
+        let first_poll = |(_, mut replay): (_, Replay)| {
+            while let ReplayEvent::Posted = replay.next().ok()?? {}
+            Some(scale.ns(replay.completed.at))
+        };
+        let last_poll = |stream: &StreamEntry| Some(scale.ns(stream.counts.last_polled?));
+        let first = self.streams().filter_map(first_poll).min();
+        let last = self.manifest.streams.iter().filter_map(last_poll).max();
+        let [started, ended] = self.span();
+        [first.unwrap_or(started), last.unwrap_or(ended)]
     }
 
     pub(super) fn streams(&self) -> impl Iterator<Item = (&StreamEntry, Replay<'_>)> {

@@ -4,7 +4,7 @@ use super::clock_mapping::{ClockMapping, Placed};
 use super::replay::{Completed, OrderedArrivals, Outstanding, Posted, Posts, Replay, ReplayEvent};
 use super::stamps::{Stamp, StampRange, Stamps};
 use super::{Batch, Recording, Row, Sampler, Status, StreamCounts, StreamEntry, WcStatus};
-use crate::clock::{HostNs, RunNs, Ticks};
+use crate::clock::{HostNs, NicNs, RunNs, Ticks};
 use crate::error::Result;
 use crate::plan::{Direction, Pattern, Plan, Side, Timestamps};
 
@@ -13,6 +13,8 @@ pub(super) struct EndView {
     pub recording: Recording,
     pub timeline: ClockMapping,
     pub stamps: Stamps,
+    /// Whether this process made the recording. Any other came over the network.
+    pub is_reference: bool,
 }
 
 pub(super) struct StreamRows<'a> {
@@ -202,10 +204,10 @@ impl<'a> StreamRows<'a> {
                 if !is_duplicate {
                     posted = posts.next_below(seq.saturating_add(1))?;
                 }
-            } else if !is_pingpong && self.other.is_none() {
+            } else if !is_pingpong && self.other.is_none() && self.end.is_reference {
                 // Without the sender's journal, gaps in `seq` give the missing messages. That does
                 // not hold for ping-pong, where only the other end knows whether a reply was ever
-                // sent.
+                // sent. Nor is it done for the other end's journal, whose gaps can be any size.
                 for skipped in
                     (next_seq..seq).filter(|&seq| sampler.is_none_or(|sampler| sampler.keeps(seq)))
                 {
@@ -356,21 +358,16 @@ impl<'a> StreamRows<'a> {
         } else {
             completed.wallclock
         });
-        match self.stamps.convert(completed, range)? {
-            Stamp::Host(stamp) => {
-                // Take the bound at the stamp's time, not the poll's. The poll can be seconds later
-                // and nearer to a clock probe, where the bound is smaller.
-                let placed = self.end.timeline.place(stamp.ns);
-                self.row.completed_ns = Some(placed.ns.get());
-                Some(Placed {
-                    bound_ns: placed.bound_ns.map(|bound| bound + stamp.bound_ns),
-                    ..placed
-                })
-            }
-            Stamp::Elapsed(elapsed) => {
-                self.row.nic_elapsed_ns = Some(elapsed.get());
-                None
-            }
-        }
+        let Stamp { located, elapsed } = self.stamps.convert(completed, range);
+        self.row.nic_elapsed_ns = elapsed.map(NicNs::get);
+        let stamp = located?;
+        // Take the bound at the stamp's time, not the poll's. The poll can be seconds later and
+        // nearer to a clock probe, where the bound is smaller.
+        let placed = self.end.timeline.place(stamp.ns);
+        self.row.completed_ns = Some(placed.ns.get());
+        Some(Placed {
+            bound_ns: placed.bound_ns.map(|bound| bound + stamp.bound_ns),
+            ..placed
+        })
     }
 }

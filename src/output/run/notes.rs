@@ -61,17 +61,17 @@ fn timestamps(end: &HostInfo) -> Option<String> {
     } else {
         format!(" ({})", end.timestamp_reason)
     };
-    let is_unreadable = end
-        .nic_clock
-        .as_ref()
-        .is_some_and(|clock| clock.measured_hz.is_none());
-    let missing = ", but the NIC's clock cannot be read, so there is no completed_ns or \
-        poll delay, and latency runs to the poll; nic_ticks and nic_elapsed_ns \
-        give the time between completions";
-    Some(format!(
-        "{source}{reason}{}",
-        if is_unreadable { missing } else { "" }
-    ))
+    let unreadable = match &end.nic_clock {
+        Some(clock) if clock.measured_hz.is_none() && clock.bound_ns.is_some() => {
+            "; the NIC's clock cannot be read, so the fastest polls relate it to the host's"
+        }
+        Some(clock) if clock.measured_hz.is_none() => {
+            ", but the NIC's clock cannot be read, and this run's completions do not relate it to \
+             the host's, so there is no completed_ns and latency runs to the poll; try a longer run"
+        }
+        _ => "",
+    };
+    Some(format!("{source}{reason}{unreadable}"))
 }
 
 fn nic_bound(info: &RunInfo) -> Option<String> {

@@ -73,13 +73,11 @@ fn accepted(tried: &BTreeMap<&str, bool>) -> String {
 }
 
 fn clock(clock: &ClockSurvey) -> String {
-    let measured = clock.measured_hz.map_or_else(
-        || {
-            "it cannot be read, so stamps give only differences, and only a run can check them"
-                .to_owned()
-        },
-        |hz| format!("{:.2} MHz measured", hz / 1e6),
-    );
+    let measured = match clock.measured_hz {
+        None => "it cannot be read, so a run relates it to the host's from completions".to_owned(),
+        Some(0.0) => "it stands still when read".to_owned(),
+        Some(hz) => format!("{:.2} MHz measured", hz / 1e6),
+    };
     format!(
         "{} bits, {:.2} MHz advertised; {measured}",
         clock.bits,

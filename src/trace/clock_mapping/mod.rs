@@ -1,14 +1,19 @@
 //! Puts an end's times on the run's timeline.
 
+mod causality;
+mod probed;
+#[cfg(test)]
+mod tests;
+
+pub(super) use self::causality::{PostsOfPeer, for_each_stamp};
+pub(super) use self::probed::ProbedClock;
 use super::stamps::realtime_fit;
-use super::{ClockMethod, PeerClock, Recording, WarningKind};
+use super::{Recording, WarningKind};
 use crate::clock::{
     Bracket, Fit, HostNs, HostScale, Monotonic, PeerTicks, Reading, Realtime, RunNs, RunTimeline,
     Ticks,
 };
 
-/// The largest drift assumed between two hosts' clocks.
-const MAX_DRIFT: f64 = 500e-6;
 /// With `--clocks-synced`, a probe's echo may fall this far outside its round trip without a
 /// warning.
 const MAX_SYNC_ERROR_NS: i64 = 1000;
@@ -43,6 +48,29 @@ pub(super) struct Placed {
     pub bound_ns: Option<f64>,
 }
 
+/// The inverse of a [`ClockMapping`].
+pub(super) enum HostTimes {
+    Same { zero: HostNs },
+    Probed(Fit<RunTimeline, Monotonic>),
+    Unbounded,
+}
+
+impl HostTimes {
+    /// The earliest that this end's clock can have read at `time`, if that is known.
+    #[inline]
+    pub fn earliest(&self, time: Placed) -> Option<HostNs> {
+        let earliest = time.ns - time.bound_ns?.ceil() as i64;
+        match self {
+            Self::Same { zero } => Some(*zero + earliest.get()),
+            Self::Probed(fit) => {
+                let located = fit.locate(earliest);
+                Some(located.ns - located.bound_ns.ceil() as i64)
+            }
+            Self::Unbounded => None,
+        }
+    }
+}
+
 /// How the server's clock is related to the client's.
 pub enum PeerClockSource<'a> {
     SameProcess,
@@ -62,69 +90,27 @@ impl ClockMapping {
         }
     }
 
-    /// The mapping for the other end. Returns `None` if no reading relates the two clocks.
-    pub fn of_other(
-        reference: &Recording,
-        other: &Recording,
-        link: &PeerClockSource,
-        is_synced: bool,
-        warnings: &mut Vec<WarningKind>,
-    ) -> Option<(Self, PeerClock)> {
-        let ours = Self::of_reference(reference);
-        let PeerClockSource::Probes(probes) = link else {
-            let clock = PeerClock {
-                method: Some(ClockMethod::Shared),
-                offset_ns: Some(0),
-                offset_bound_ns: Some(0),
-                drift_ppm: Some(0.0),
-                drift_bound_ppm: Some(0.0),
-                ..PeerClock::default()
-            };
-            return Some((ours, clock));
-        };
-
-        let scale = other.manifest.scale;
-        let bracket = |probe: &Reading<PeerTicks>| Bracket {
-            before: ours.at(probe.before),
-            other: scale.ns(Ticks(probe.value.0)),
-            after: ours.at(probe.after),
-        };
-        let brackets: Vec<_> = probes.iter().map(bracket).collect();
-        let fit = Fit::allowing_for_jumps(&brackets, MAX_DRIFT)?;
-        if fit.was_contradicted() {
-            warnings.push(WarningKind::ClockJumped);
-        }
-        let zero = ours.host_ns(reference.manifest.started);
-        let started = scale.ns(other.manifest.started);
-        let mut clock = PeerClock {
-            probes: brackets.len() as u32,
-            ..PeerClock::default()
-        };
-        let kind = if is_synced {
-            clock.method = Some(ClockMethod::Synced);
-            MappingKind::Synced {
+    /// The other end's mapping through each end's CLOCK_REALTIME. Returns `None` if an end has no
+    /// readings of that.
+    pub fn synced(reference: &Recording, other: &Recording) -> Option<Self> {
+        let manifest = &reference.manifest;
+        Some(Self {
+            scale: other.manifest.scale,
+            kind: MappingKind::Synced {
                 to_realtime: realtime_fit(other)?.inverse(),
                 from_realtime: realtime_fit(reference)?,
-                zero,
-            }
-        } else {
-            clock.method = Some(ClockMethod::Probes);
-            if !fit.was_contradicted() {
-                let (drift, drift_bound) = fit.drift();
-                clock.drift_ppm = Some(drift * 1e6);
-                clock.drift_bound_ppm = Some(drift_bound * 1e6);
-            }
-            let bound_ns = fit.worst_bound_ns(started, scale.ns(other.manifest.ended));
-            clock.offset_bound_ns = Some(bound_ns.ceil() as i64);
-            MappingKind::Probed(fit)
-        };
-        let theirs = Self { scale, kind };
-        // The offset is by definition the difference between the two ends' readings of one moment.
-        clock.offset_ns = Some(started - (zero + theirs.place(started).ns.get()));
-        if is_synced && let Some(warning) = theirs.check_against(&brackets) {
-            warnings.push(warning);
+                zero: manifest.scale.ns(manifest.started),
+            },
+        })
+    }
+
+    /// Maps the run's timeline back to this end's clock.
+    pub fn inverse(&self) -> HostTimes {
+        match &self.kind {
+            MappingKind::Same { zero } => HostTimes::Same { zero: *zero },
+            MappingKind::Probed(fit) => HostTimes::Probed(fit.inverse()),
+            MappingKind::Synced { .. } => HostTimes::Unbounded,
         }
-        Some((theirs, clock))
     }
 
     /// Warns if this mapping puts the echo of any probe before it was sent or after it came back.

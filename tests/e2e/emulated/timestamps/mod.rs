@@ -1,5 +1,8 @@
 //! NIC timestamps against the true times that the emulator logs, and each vendor's quirks.
 
+mod one_way;
+mod unreadable;
+
 use std::collections::HashMap;
 use std::time::Duration;
 
@@ -52,7 +55,9 @@ fn assert_within_stated_bound(trace: &Trace, side: &str, errors: &[i64]) {
     let tick_ns = 1e9 / end["nic_clock"]["advertised_hz"].as_f64().unwrap();
     // The bound is relative to the host's cycle counter, but the true times are on
     // CLOCK_MONOTONIC_RAW. Relating the two adds the time of a few clock readings.
+    let between_hosts = trace.json["clock"]["offset_bound_ns"].as_f64();
     let allowed = end["nic_clock"]["bound_ns"].as_f64().unwrap()
+        + between_hosts.filter(|_| side == "server").unwrap_or(0.0)
         + tick_ns
         + 4.0 * end["polling"]["clock_read_ns"].as_f64().unwrap();
     let worst = errors.iter().map(|error| error.abs()).max().unwrap();
@@ -212,7 +217,8 @@ fn every_profile_gives_right_numbers_or_says_why_not() {
     for (profile, source, is_converted, reason) in [
         ("mlx5", "nic", true, "stamps its completions"),
         ("mlx4", "nic", true, "stamps its completions"),
-        ("irdma-gen3", "nic", false, "stamps its completions"),
+        ("mlx5-64k", "nic", true, "stamps its completions"),
+        ("irdma-gen3", "nic", true, "stamps its completions"),
         ("irdma-gen3-rtt", "host", false, "not a clock"),
         ("irdma", "host", false, "no clock behind"),
         ("mlx5-realtime", "host", false, "refuses free-running"),
@@ -244,8 +250,11 @@ fn every_profile_gives_right_numbers_or_says_why_not() {
         );
         if is_converted {
             let errors = errors_against_truth(&world, &trace, "client");
+            // An unreadable clock is off by the fastest poll, which depends on the machine's load.
+            let is_readable = !trace.json["client"]["nic_clock"]["measured_hz"].is_null();
+            let is_small = |error: &i64| error.abs() <= 5000;
             assert!(
-                errors.len() >= 598 && errors.iter().all(|error| error.abs() <= 5000),
+                errors.len() >= 598 && (!is_readable || errors.iter().all(is_small)),
                 "{profile}: {errors:?}"
             );
             assert_within_stated_bound(&trace, "client", &errors);
@@ -288,37 +297,6 @@ fn each_end_chooses_its_own_source() {
             .iter()
             .all(|row| row.get("completed_ns").is_some() == (row.text("side") == "client"))
     );
-}
-
-#[test]
-fn an_unreadable_clock_gives_true_differences_across_a_wrap() {
-    let world = World::emulated();
-    let wrapping = |command: Command| {
-        command
-            .profile("irdma-gen3")
-            .nic("CLOCK_BITS", "30")
-            .nic("CLOCK_START", "900000000")
-    };
-    run_on(
-        &world,
-        "--pattern stream --rate 200 -C 240 --wait event",
-        wrapping,
-    )
-    .succeeds()
-    .prints(&["cannot be read"]);
-    let trace = world.trace();
-    let sends = trace.stream("client", "tx");
-    assert!(
-        sends
-            .windows(2)
-            .any(|pair| pair[1].int("nic_ticks") < pair[0].int("nic_ticks"))
-    );
-    for row in &sends {
-        let since_first = row.int("nic_elapsed_ns") - sends[0].int("nic_elapsed_ns");
-        let min = row.int("posted_ns") - sends[0].int("polled_ns");
-        let max = row.int("polled_ns") - sends[0].int("posted_ns");
-        assert!((min..=max).contains(&since_first), "{row:?}");
-    }
 }
 
 #[test]

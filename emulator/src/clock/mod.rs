@@ -1,7 +1,10 @@
 //! True time, and the NIC clock and timestamps that are derived from it.
 
+mod host_drift;
+
 use std::sync::LazyLock;
 
+use self::host_drift::REAL_CLOCK_GETTIME;
 use crate::profile::TimestampKind;
 use crate::settings::SETTINGS;
 use crate::shared::cqe::Cqe;
@@ -22,7 +25,7 @@ fn read(clock: libc::clockid_t) -> u64 {
         tv_nsec: 0,
     };
     // SAFETY: `time` is writable.
-    unsafe { libc::clock_gettime(clock, &mut time) };
+    unsafe { REAL_CLOCK_GETTIME(clock, &mut time) };
     time.tv_sec as u64 * SECOND + time.tv_nsec as u64
 }
 

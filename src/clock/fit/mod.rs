@@ -2,11 +2,17 @@
 //!
 //! Each bracket confines the offset between the clocks to an interval. The fit interpolates
 //! linearly from one narrow bracket to the next, so it follows drift. Wide brackets, caused by load
-//! or a changed path, are often asymmetric, so they are used only to check the fit.
+//! or a changed path, are often asymmetric, so they are used only to check the fit. `narrowing/`
+//! then makes use of their tight edges, and of any other one-sided limits.
+
+mod limits;
+mod narrowing;
 
 use std::cell::Cell;
 use std::marker::PhantomData;
 
+pub use self::limits::{ClockLimit, Edge, TightestLimits, TimeWindows};
+pub use self::narrowing::Estimate;
 use super::{Clock, Nanos};
 
 /// Clock `From` read `other` at some moment between `before` and `after` on clock `To`, which is called ours.
@@ -130,15 +136,28 @@ impl<From: Clock, To: Clock> Fit<From, To> {
     }
 
     /// Like [`Fit::through`], but allows for a clock that has jumped, which shows as brackets that
-    /// contradict each other. The time of the jump is unknown, so every bound is then widened to
-    /// cover all the offsets that the brackets show.
+    /// contradict each other.
     pub fn allowing_for_jumps(brackets: &[Bracket<From, To>], max_drift: f64) -> Option<Self> {
         let fit = Self::through(brackets, max_drift)?;
-        if !fit.contradicted {
-            return Some(fit);
-        }
+        Some(if fit.contradicted {
+            fit.after_a_jump(brackets, &[], max_drift)
+        } else {
+            fit
+        })
+    }
+
+    /// This fit of `brackets`, for a clock that is known to have jumped. The time of the jump is
+    /// unknown, so every bound is widened to cover all the offsets that the brackets show, and
+    /// whatever `limits` need beyond that.
+    #[must_use]
+    pub fn after_a_jump(
+        self,
+        brackets: &[Bracket<From, To>],
+        limits: &[ClockLimit<From, To>],
+        max_drift: f64,
+    ) -> Self {
         let offset = |ours: Nanos<To>, bracket: &Bracket<From, To>| {
-            offset_between(bracket.other, ours).wrapping_sub(fit.base) as f64
+            offset_between(bracket.other, ours).wrapping_sub(self.base) as f64
         };
         let lowest = brackets
             .iter()
@@ -155,12 +174,13 @@ impl<From: Clock, To: Clock> Fit<From, To> {
             .unwrap_or(0);
         let jump_bound = highest - lowest + longest_gap as f64 * max_drift;
         // The measured slope includes the jump, so it is no estimate of the drift.
-        Some(Self {
-            jump_bound,
+        Self {
+            jump_bound: jump_bound + self.worst_miss_ns(limits),
             slope: 0.0,
             slope_bound: max_drift,
-            ..fit
-        })
+            contradicted: true,
+            ..self
+        }
     }
 
     fn from_knots(base: i64, knots: Vec<Knot<From>>, max_drift: f64) -> Self {

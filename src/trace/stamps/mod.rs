@@ -3,21 +3,23 @@
 //! A device can accept the timestamp flag and then return values that are not a clock. So the
 //! stamps themselves are checked: a sample of them before any row is made, and then each one.
 
+mod from_completions;
+mod wall_clock;
+
+pub(super) use self::from_completions::relate_by_messages;
+pub(super) use self::wall_clock::realtime_fit;
+use self::wall_clock::{WallClock, wall_clock};
 use super::replay::{Completed, Outstanding, ReplayEvent};
 use super::{NicClockInfo, Recording, WcStatus};
 use crate::clock::{
-    ElapsedCounter, Fit, HostNs, Located, Monotonic, NicCounter, NicFit, NicNs, NicTicks, Realtime,
-    UnixNs,
+    ElapsedCounter, HostNs, Located, Monotonic, NicCounter, NicFit, NicNs, NicTicks,
 };
 use crate::error::Result;
 use crate::plan::Timestamps;
 
-const SECOND: i64 = 1_000_000_000;
 /// The error allowed beyond a stamp's own bound, for coarse clocks and for the unfenced reading
 /// before a post.
 const SLACK_NS: f64 = 1000.0;
-/// NTP may slew CLOCK_REALTIME by this much.
-const REALTIME_DRIFT: f64 = 1000e-6;
 const MAX_SAMPLES_PER_STREAM: usize = 512;
 
 /// The interval in which a valid NIC stamp lies, on the host's clock.
@@ -35,89 +37,67 @@ impl StampRange {
     }
 
     #[inline]
-    fn check(self, stamp: Located<Monotonic>) -> Option<Stamp> {
-        self.contains(stamp).then_some(Stamp::Host(stamp))
+    fn check(self, stamp: Located<Monotonic>) -> Option<Located<Monotonic>> {
+        self.contains(stamp).then_some(stamp)
     }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum WallFormat {
-    Nanoseconds,
-    /// mlx5's real-time mode: seconds in the upper 32 bits, nanoseconds in the lower.
-    Packed,
-}
-
-impl WallFormat {
-    #[inline]
-    fn ns(self, stamp: u64) -> UnixNs {
-        UnixNs::new(match self {
-            Self::Nanoseconds => stamp as i64,
-            Self::Packed => (stamp >> 32) as i64 * SECOND + (stamp & 0xffff_ffff) as i64,
-        })
-    }
-}
-
-#[derive(Clone)]
-pub(super) struct WallClock {
-    format: WallFormat,
-    ahead_ns: i64,
-    bound_ns: f64,
-    realtime_to_host: Fit<Realtime, Monotonic>,
 }
 
 #[derive(Clone)]
 pub(super) enum Stamps {
     Unused,
     Counter(NicCounter, NicFit),
-    /// The counter cannot be read, so only differences mean anything.
-    Elapsed(NicCounter, ElapsedCounter),
+    /// The counter cannot be read. It has a fit if completions have related it to the host's clock.
+    Elapsed(NicCounter, ElapsedCounter, Option<NicFit>),
     Wall(WallClock),
 }
 
-/// A stamp that passed its check.
-pub(super) enum Stamp {
-    Host(Located<Monotonic>),
-    Elapsed(NicNs),
+/// What is known from a stamp, which is nothing if it cannot be right.
+#[derive(Default)]
+pub(super) struct Stamp {
+    pub located: Option<Located<Monotonic>>,
+    pub elapsed: Option<NicNs>,
 }
 
 impl Stamps {
-    /// Converts a completion's stamp. Returns `None` if the stamp cannot be right.
     #[inline]
-    pub fn convert(&mut self, completed: &Completed, range: StampRange) -> Option<Stamp> {
+    pub fn convert(&mut self, completed: &Completed, range: StampRange) -> Stamp {
         let ticks = NicTicks(completed.ticks);
         let wait = (range.polled_ns - range.earliest_ns) as f64;
+        // If the counter may have wrapped before the poll, the stamp is ambiguous.
+        let is_usable = |counter: &NicCounter, share_of_wrap: f64| {
+            !counter.may_be_early(ticks) && wait <= counter.period_ns() * share_of_wrap
+        };
+        let locate = |counter: &NicCounter, fit: &NicFit| {
+            is_usable(counter, 0.9).then(|| range.check(fit.locate(ticks, range.polled_ns)))?
+        };
         match self {
-            Self::Unused => None,
-            // If the counter may have wrapped fully before the poll, the stamp is ambiguous.
-            Self::Counter(counter, _)
-                if counter.may_be_early(ticks) || wait > counter.period_ns() * 0.9 =>
-            {
-                None
-            }
-            Self::Counter(_, fit) => range.check(fit.locate(ticks, range.polled_ns)),
-            Self::Elapsed(counter, _)
-                if counter.may_be_early(ticks) || wait > counter.period_ns() * 0.45 =>
-            {
-                None
-            }
-            Self::Elapsed(_, elapsed_counter) => Some(Stamp::Elapsed(
-                elapsed_counter.elapsed_ns(ticks, range.polled_ns),
-            )),
-            Self::Wall(wall) => range.check(wall.locate(completed.wallclock)),
+            Self::Unused => Stamp::default(),
+            Self::Counter(counter, fit) => Stamp {
+                located: locate(counter, fit),
+                elapsed: None,
+            },
+            Self::Elapsed(counter, elapsed_counter, fit) => Stamp {
+                located: fit.as_ref().and_then(|fit| locate(counter, fit)),
+                elapsed: is_usable(counter, 0.45)
+                    .then(|| elapsed_counter.elapsed_ns(ticks, range.polled_ns)),
+            },
+            Self::Wall(wall) => Stamp {
+                located: range.check(wall.locate(completed.wallclock)),
+                elapsed: None,
+            },
         }
     }
-}
 
-impl WallClock {
+    /// The latest time at which a completion can have been stamped, if the NIC's counter shows that.
+    /// A wall clock does not, since its bound comes from a sample.
     #[inline]
-    fn locate(&self, stamp: u64) -> Located<Monotonic> {
-        let located = self
-            .realtime_to_host
-            .locate(self.format.ns(stamp) - self.ahead_ns);
-        Located {
-            bound_ns: located.bound_ns + self.bound_ns,
-            ..located
-        }
+    pub fn latest_ns(&self, completed: &Completed, polled_ns: HostNs) -> Option<HostNs> {
+        let (Self::Counter(counter, fit) | Self::Elapsed(counter, _, Some(fit))) = self else {
+            return None;
+        };
+        let ticks = NicTicks(completed.ticks);
+        (!counter.may_be_early(ticks) && !fit.was_contradicted())
+            .then(|| fit.latest_ns(ticks, polled_ns))
     }
 }
 
@@ -173,7 +153,7 @@ fn holds_for_most(samples: &[StampSample], mut holds: impl FnMut(&StampSample) -
     failures <= (samples.len() / 10).max(usize::from(samples.len() > 2))
 }
 
-/// The only check possible if the counter cannot be read. The stamps must not go backwards, and
+/// The first check if the counter cannot be read. The stamps must not go backwards, and
 /// must advance by as much as the host's clock did between one message's poll and a later one's
 /// post.
 fn moves_like_a_clock(samples: &[StampSample], start: ElapsedCounter) -> bool {
@@ -204,86 +184,10 @@ fn moves_like_a_clock(samples: &[StampSample], start: ElapsedCounter) -> bool {
     plausible && (varies(|completed| completed.ticks) || !varies(|completed| completed.at.0))
 }
 
-pub(super) fn realtime_fit(recording: &Recording) -> Option<Fit<Realtime, Monotonic>> {
-    let readings = recording.manifest.realtime_readings.as_slice();
-    let scale = &recording.manifest.scale;
-    let brackets: Vec<_> = readings
-        .iter()
-        .map(|reading| reading.bracket(scale, reading.value))
-        .collect();
-    Fit::through(&brackets, REALTIME_DRIFT)
-}
-
-/// Returns the NIC's wall clock if it agrees with the host's CLOCK_REALTIME, apart from whole
-/// seconds. Otherwise the error is how far ahead it is, if that is known.
-fn wall_clock(
-    recording: &Recording,
-    samples: &[StampSample],
-    counter: &Stamps,
-) -> Result<WallClock, Option<i64>> {
-    let realtime_to_host = realtime_fit(recording).ok_or(None)?;
-    let host_to_realtime = realtime_to_host.inverse();
-    // The NIC's counter gives each completion's true time. Without the counter, the poll with the
-    // least delay is the best estimate.
-    let lead = |format: WallFormat, sample: &StampSample| {
-        let when = match counter {
-            Stamps::Counter(_, fit) => {
-                fit.locate(NicTicks(sample.completed.ticks), sample.range.polled_ns)
-            }
-            _ => Located {
-                ns: sample.range.polled_ns,
-                bound_ns: 0.0,
-            },
-        };
-        (
-            format.ns(sample.completed.wallclock) - host_to_realtime.locate(when.ns).ns,
-            when.bound_ns,
-        )
-    };
-    let typical_lead = |format| {
-        let mut leads: Vec<(i64, f64)> =
-            samples.iter().map(|sample| lead(format, sample)).collect();
-        leads.sort_by_key(|&(lead, _)| lead);
-        let index = if matches!(counter, Stamps::Counter(..)) {
-            leads.len() / 2
-        } else {
-            leads.len().saturating_sub(1)
-        };
-        (format, leads.get(index).copied().unwrap_or_default())
-    };
-    let formats = [WallFormat::Nanoseconds, WallFormat::Packed].map(typical_lead);
-    let (format, (lead, lead_bound)) = formats
-        .into_iter()
-        .min_by_key(|&(_, (lead, _))| lead.unsigned_abs())
-        .expect("two formats");
-    let ahead_ns = (lead.saturating_add(SECOND / 2))
-        .div_euclid(SECOND)
-        .wrapping_mul(SECOND);
-    let error = lead.wrapping_sub(ahead_ns) as f64;
-    let (in_step, bound_ns) = match counter {
-        Stamps::Counter(..) => (
-            error.abs() <= lead_bound + SLACK_NS,
-            error.abs() + lead_bound,
-        ),
-        _ => ((-1e6..=SLACK_NS).contains(&error), error.abs() + SLACK_NS),
-    };
-    let wall = WallClock {
-        format,
-        ahead_ns,
-        bound_ns,
-        realtime_to_host,
-    };
-    let fits = |sample: &StampSample| {
-        sample.range.contains(Located {
-            bound_ns: lead_bound,
-            ..wall.locate(sample.completed.wallclock)
-        })
-    };
-    if in_step && holds_for_most(samples, fits) {
-        Ok(wall)
-    } else {
-        Err(Some(lead))
-    }
+/// The largest error of a stamp anywhere in the run.
+fn worst_bound_ns(recording: &Recording, fit: &NicFit) -> i64 {
+    let [started, ended] = recording.span();
+    fit.worst_bound_ns(started, ended).ceil() as i64
 }
 
 /// The result of checking an end's stamps.
@@ -303,8 +207,6 @@ pub(super) fn examine(recording: &Recording) -> Result<Option<StampAssessment>> 
     };
     let layout = &manifest.tx_layout;
     let samples = samples(recording)?;
-    let started_ns = manifest.scale.ns(manifest.started);
-    let ended_ns = manifest.scale.ns(manifest.ended);
     let mut clock = NicClockInfo {
         advertised_hz: counter.khz.saturating_mul(1000),
         bits: counter.mask.count_ones(),
@@ -312,7 +214,10 @@ pub(super) fn examine(recording: &Recording) -> Result<Option<StampAssessment>> 
     };
 
     let mut stamps = Stamps::Unused;
-    if let Some(fit) = NicFit::new(counter, manifest.nic_readings.as_slice(), &manifest.scale) {
+    let readings = manifest.nic_readings.as_slice();
+    // Readings that never change are no more use than none.
+    let fit = NicFit::new(counter, readings, &manifest.scale).filter(|fit| !fit.stands_still());
+    if let Some(fit) = fit {
         clock.measured_hz = Some(fit.measured_hz());
         let fits = |sample: &StampSample| {
             sample
@@ -320,7 +225,8 @@ pub(super) fn examine(recording: &Recording) -> Result<Option<StampAssessment>> 
                 .contains(fit.locate(NicTicks(sample.completed.ticks), sample.range.polled_ns))
         };
         if layout.ticks && holds_for_most(&samples, fits) {
-            clock.bound_ns = Some(fit.worst_bound_ns(started_ns, ended_ns).ceil() as i64);
+            let fit = from_completions::narrowed(recording, counter, fit);
+            clock.bound_ns = Some(worst_bound_ns(recording, &fit));
             stamps = Stamps::Counter(counter, fit);
         }
     } else if layout.ticks {
@@ -329,7 +235,7 @@ pub(super) fn examine(recording: &Recording) -> Result<Option<StampAssessment>> 
         });
         let elapsed_counter = ElapsedCounter::new(counter, NicTicks(first_ticks), polled_ns);
         if moves_like_a_clock(&samples, elapsed_counter) {
-            stamps = Stamps::Elapsed(counter, elapsed_counter);
+            stamps = Stamps::Elapsed(counter, elapsed_counter, None);
         }
     }
 
