@@ -1,4 +1,4 @@
-//! Opens what an earlier run saved: a summary, or a trace and the JSON beside it.
+//! Opens what an earlier run saved: a summary, or a trace and the summary in it or beside it.
 
 use std::path::{Path, PathBuf};
 
@@ -17,7 +17,7 @@ use crate::units::format_count;
 /// Where to find the summary that was saved with a trace.
 #[derive(Clone, Copy, Debug)]
 pub enum Companion<'a> {
-    /// `t.csv.json` for `t.csv`, if there is one.
+    /// A Parquet file's own, or else `t.csv.json` for `t.csv`, if there is one.
     Beside,
     At(&'a Path),
     Ignored,
@@ -65,9 +65,9 @@ fn name_of(path: &Path) -> String {
     }
 }
 
-/// Reads a file that `--json` wrote.
+/// Reads the summary from a file that `--json` or `--parquet` wrote.
 fn load_summary(path: &Path) -> Result<Summary> {
-    let text = InputFile::open(path).and_then(|mut input| input.whole_text());
+    let text = InputFile::open(path).and_then(InputFile::summary_json);
     text.and_then(|text| Summary::from_json(&text))
         .map_err(|error| error.within(name_of(path)))
 }
@@ -78,18 +78,14 @@ impl Saved {
             .and_then(Self::read)
             .map_err(|error| error.within(name_of(path)))?;
         if let Self::Trace(saved) = &mut saved {
-            match companion.path(path) {
-                Some(json) => saved.attach_summary(path, &json)?,
-                None if matches!(companion, Companion::Beside) => saved.notices.push(no_summary()),
-                None => {}
-            }
+            saved.find_summary(path, companion)?;
         }
         Ok(saved)
     }
 
     fn read(mut input: InputFile) -> Result<Self> {
         if input.is_json()? {
-            let summary = Summary::from_json(&input.whole_text()?)?;
+            let summary = Summary::from_json(&input.summary_json()?)?;
             return Ok(Self::Summary(Box::new(summary)));
         }
         let mut progress = ProgressDisplay::new();
@@ -128,17 +124,26 @@ impl Saved {
 }
 
 impl TraceWithSummary {
-    /// Loads the summary at `json`, and checks that it describes the trace that was read from
-    /// `path`.
-    fn attach_summary(&mut self, path: &Path, json: &Path) -> Result<()> {
-        let summary =
-            load_summary(json).map_err(|error| error.help("fix it, or add --rows-only"))?;
+    /// Loads the summary of the trace that was read from `path`.
+    fn find_summary(&mut self, path: &Path, companion: Companion<'_>) -> Result<()> {
+        let is_default = matches!(companion, Companion::Beside);
+        let embedded = self.trace.embedded_summary().filter(|_| is_default);
+        let (name, summary) = match (embedded, companion.path(path)) {
+            (Some(json), _) => {
+                let name = "the summary in its metadata";
+                let summary = Summary::from_json(json)
+                    .map_err(|error| error.within(name).within(name_of(path)));
+                (name.to_owned(), summary)
+            }
+            (None, Some(json)) => (name_of(&json), load_summary(&json)),
+            (None, None) => {
+                self.notices.extend(is_default.then(|| no_summary(&self.trace)));
+                return Ok(());
+            }
+        };
+        let summary = summary.map_err(|error| error.help("fix it, or add --rows-only"))?;
         let missing = missing_rows(&self.trace, &summary).map_err(|difference| {
-            let message = format!(
-                "{} does not describe {}: {difference}",
-                name_of(json),
-                name_of(path)
-            );
+            let message = format!("{name} does not describe {}: {difference}", name_of(path));
             Error::failed(message).help(
                 "the trace was edited or is from another run; --rows-only reports on it as it is",
             )
@@ -173,13 +178,24 @@ impl TraceWithSummary {
     }
 }
 
-fn no_summary() -> Warning {
+fn no_summary(trace: &SavedTrace) -> Warning {
+    let (place, remedy) = if trace.is_parquet() {
+        (
+            "summary in its metadata",
+            "DuckDB and pandas drop it; name the original file with --summary",
+        )
+    } else {
+        (
+            "JSON beside it",
+            "keep NAME.csv.json beside NAME.csv, or name it with --summary",
+        )
+    };
     Warning::new(
         WarningCode::NoSummary,
-        "the trace has no JSON beside it, so it is not known whether the run completed or whether \
+        format!("the trace has no {place}, so it is not known whether the run completed or whether \
          rows are missing; throughput ends at the last row, so a stall at the end of a timed run \
-         is not counted, and where seq has gaps it is left out",
-        "keep NAME.csv.json beside NAME.csv, or name it with --summary",
+         is not counted, and where seq has gaps it is left out"),
+        remedy,
     )
 }
 

@@ -1,4 +1,4 @@
-//! The trace's columns. The CSV writer, `--print` and the reader all work from the one list here.
+//! The trace's columns. Every writer and the reader work from the one list here.
 
 use std::fmt;
 
@@ -16,6 +16,18 @@ pub enum CellValue {
     Number(u64),
     Nanos(i64),
     Flag(bool),
+}
+
+/// A column's type, in the formats that have types.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ColumnType {
+    Word,
+    /// Never negative, but stored with a sign so that users can subtract one from another.
+    Count,
+    /// A device's own value, which can use all 64 bits.
+    Raw,
+    Nanos,
+    Flag,
 }
 
 fn number(value: Option<impl Into<u64>>) -> CellValue {
@@ -59,6 +71,7 @@ const WC_WIDTH: usize = 18;
 macro_rules! columns {
     ($($variant:ident {
         name: $name:literal,
+        kind: $kind:expr,
         presence: $presence:expr,
         printed: $printed:expr,
         value: |$row:ident| $value:expr,
@@ -76,6 +89,13 @@ macro_rules! columns {
             pub fn all() -> impl Iterator<Item = Self> {
                 let wc = WcField::ALL.iter().copied().map(Self::Wc);
                 [$(Self::$variant),+].into_iter().chain(wc)
+            }
+
+            pub fn kind(self) -> ColumnType {
+                match self {
+                    $(Self::$variant => $kind,)+
+                    Self::Wc(_) => ColumnType::Raw,
+                }
             }
 
             pub(super) fn presence(self) -> Presence {
@@ -139,6 +159,7 @@ macro_rules! columns {
 columns! {
     Side {
         name: "side",
+        kind: ColumnType::Word,
         presence: Presence::Required,
         printed: Printed::AtEdge,
         value: |row| CellValue::Word(row.side.name()),
@@ -146,6 +167,7 @@ columns! {
     }
     Connection {
         name: "connection",
+        kind: ColumnType::Count,
         presence: Presence::Required,
         printed: Printed::As("conn", 5),
         value: |row| CellValue::Number(row.connection.into()),
@@ -153,6 +175,7 @@ columns! {
     }
     Direction {
         name: "direction",
+        kind: ColumnType::Word,
         presence: Presence::Required,
         printed: Printed::As("dir", 3),
         value: |row| CellValue::Word(row.direction.name()),
@@ -160,6 +183,7 @@ columns! {
     }
     Seq {
         name: "seq",
+        kind: ColumnType::Count,
         presence: Presence::Required,
         printed: Printed::As("seq", 9),
         value: |row| CellValue::Number(row.seq),
@@ -167,6 +191,7 @@ columns! {
     }
     Bytes {
         name: "bytes",
+        kind: ColumnType::Count,
         presence: Presence::Required,
         printed: Printed::As("bytes", 8),
         value: |row| CellValue::Number(row.bytes.into()),
@@ -174,6 +199,7 @@ columns! {
     }
     Status {
         name: "status",
+        kind: ColumnType::Word,
         presence: Presence::Required,
         printed: Printed::AtEdge,
         value: |row| CellValue::Word(row.status.name()),
@@ -181,6 +207,7 @@ columns! {
     }
     InFlight {
         name: "in_flight",
+        kind: ColumnType::Count,
         presence: Presence::Optional,
         printed: Printed::No,
         value: |row| number(row.in_flight),
@@ -188,6 +215,7 @@ columns! {
     }
     Batch {
         name: "batch",
+        kind: ColumnType::Count,
         presence: Presence::Optional,
         printed: Printed::No,
         value: |row| number(row.batch.map(|batch| batch.number)),
@@ -195,6 +223,7 @@ columns! {
     }
     BatchIndex {
         name: "batch_index",
+        kind: ColumnType::Count,
         presence: Presence::Optional,
         printed: Printed::No,
         value: |row| number(row.batch.map(|batch| batch.index)),
@@ -202,6 +231,7 @@ columns! {
     }
     BatchSize {
         name: "batch_size",
+        kind: ColumnType::Count,
         presence: Presence::Optional,
         printed: Printed::No,
         value: |row| number(row.batch.map(|batch| batch.size)),
@@ -209,6 +239,7 @@ columns! {
     }
     Scheduled {
         name: "scheduled_ns",
+        kind: ColumnType::Nanos,
         presence: Presence::WarnIfMissing,
         printed: Printed::If(|plan| plan.rate.is_some(), "scheduled_us", TIMESTAMP_WIDTH),
         value: |row| nanos(row.scheduled_ns),
@@ -216,6 +247,7 @@ columns! {
     }
     Posted {
         name: "posted_ns",
+        kind: ColumnType::Nanos,
         presence: Presence::WarnIfMissing,
         printed: Printed::As("posted_us", TIMESTAMP_WIDTH),
         value: |row| nanos(row.posted_ns),
@@ -223,6 +255,7 @@ columns! {
     }
     Completed {
         name: "completed_ns",
+        kind: ColumnType::Nanos,
         presence: Presence::WarnIfMissing,
         printed: Printed::As("completed_us", TIMESTAMP_WIDTH),
         value: |row| nanos(row.completed_ns),
@@ -230,6 +263,7 @@ columns! {
     }
     NicTicks {
         name: "nic_ticks",
+        kind: ColumnType::Raw,
         presence: Presence::Optional,
         printed: Printed::No,
         value: |row| number(row.nic_ticks),
@@ -237,6 +271,7 @@ columns! {
     }
     Polled {
         name: "polled_ns",
+        kind: ColumnType::Nanos,
         presence: Presence::WarnIfMissing,
         printed: Printed::As("polled_us", TIMESTAMP_WIDTH),
         value: |row| nanos(row.polled_ns),
@@ -244,6 +279,7 @@ columns! {
     }
     Latency {
         name: "latency_ns",
+        kind: ColumnType::Nanos,
         presence: Presence::WarnIfMissing,
         printed: Printed::As("latency_us", DURATION_WIDTH),
         value: |row| nanos(row.latency_ns),
@@ -251,6 +287,7 @@ columns! {
     }
     ClockBound {
         name: "clock_bound_ns",
+        kind: ColumnType::Nanos,
         presence: Presence::WarnIfMissing,
         printed: Printed::As("bound_us", DURATION_WIDTH),
         value: |row| nanos(row.clock_bound_ns),
@@ -258,6 +295,7 @@ columns! {
     }
     Rtt {
         name: "rtt_ns",
+        kind: ColumnType::Nanos,
         presence: Presence::WarnIfMissing,
         printed: Printed::If(|plan| plan.pattern == Pattern::Pingpong, "rtt_us", DURATION_WIDTH),
         value: |row| nanos(row.rtt_ns),
@@ -265,6 +303,7 @@ columns! {
     }
     NicElapsed {
         name: "nic_elapsed_ns",
+        kind: ColumnType::Nanos,
         presence: Presence::OnlyIf(|info, _| has_unreadable_nic_clock(info)),
         printed: Printed::As("nic_elapsed_us", TIMESTAMP_WIDTH),
         value: |row| nanos(row.nic_elapsed_ns),
@@ -272,6 +311,7 @@ columns! {
     }
     Expected {
         name: "expected",
+        kind: ColumnType::Flag,
         presence: Presence::OnlyIf(|info, _| info.plan.op.is_tagged()),
         printed: Printed::As("expected", 8),
         value: |row| row.expected.map_or(CellValue::Empty, CellValue::Flag),
@@ -314,7 +354,8 @@ fn set_batch_part<T>(row: &mut Row, value: Option<T>, part: fn(&mut Batch) -> &m
 mod tests {
     use super::*;
 
-    /// Guards a new column whose `value` and `read` name different fields.
+    /// Guards a new column whose `value` and `read` name different fields, or whose `kind` is not
+    /// its value's.
     #[test]
     fn each_column_gives_back_what_it_read_and_changes_no_other() {
         let blank = Row {
@@ -326,9 +367,12 @@ mod tests {
                 Column::Side => ("server", CellValue::Word("server")),
                 Column::Direction => ("rx", CellValue::Word("rx")),
                 Column::Status => ("lost", CellValue::Word("lost")),
-                Column::Expected => ("1", CellValue::Flag(true)),
-                _ if column.to_string().ends_with("_ns") => ("-7", CellValue::Nanos(-7)),
-                _ => ("7", CellValue::Number(7)),
+                _ => match column.kind() {
+                    ColumnType::Word => panic!("{column} needs a case here"),
+                    ColumnType::Flag => ("1", CellValue::Flag(true)),
+                    ColumnType::Nanos => ("-7", CellValue::Nanos(-7)),
+                    ColumnType::Count | ColumnType::Raw => ("7", CellValue::Number(7)),
+                },
             };
             let mut row = blank.clone();
             let cell = CellText {

@@ -24,7 +24,7 @@ mod warning;
 mod wc_status;
 
 pub use self::clock_mapping::PeerClockSource;
-pub use self::columns::{CellValue, Column};
+pub use self::columns::{CellValue, Column, ColumnType};
 pub use self::device_event::{DeviceEventKind, DeviceEvents};
 pub use self::evidence::{
     CounterSample, Evidence, HostStall, Period, PeriodList, StallKind, ThreadEvidence,

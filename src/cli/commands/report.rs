@@ -18,16 +18,17 @@ Examples:
 #[derive(Args, Debug)]
 #[command(after_help = EXAMPLES)]
 pub struct ReportArgs {
-    /// A trace from --csv, in any row order, a summary from --json, or the folder of a sweep or a
+    /// A trace from --csv or --parquet, in any row order, a summary from --json, or the folder of a sweep or a
     /// mesh; - is standard input
     #[arg(value_name = "TRACE_OR_DIR", value_hint = ValueHint::AnyPath)]
     input: PathBuf,
 
-    /// The JSON that was saved with the trace [default: TRACE.json]
+    /// The JSON that was saved with the trace, or the original Parquet file [default: the trace's
+    /// own metadata, or TRACE.json]
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     summary: Option<PathBuf>,
 
-    /// Take the rows as they are, and read no JSON
+    /// Take the rows as they are, and read no summary
     #[arg(long, conflicts_with = "summary")]
     rows_only: bool,
 
@@ -64,7 +65,7 @@ impl ReportArgs {
                 "{} is a summary, which has no rows",
                 self.input.display()
             ))
-            .help("--print, --csv and --summary need the trace"));
+            .help("--summary and the exports of rows need the trace"));
         }
         let status = saved.status();
         saved.finalise(outputs)?;

@@ -1,6 +1,6 @@
 //! A run's export files, from their creation before the run to their commit after it.
 
-use super::row_writer::RowWriter;
+use super::row_writer::{RowWriter, WrittenRows};
 use super::{Content, ExportPaths, Format, SummarySink};
 use crate::error::{Error, Result};
 use crate::output::OutputFile;
@@ -25,7 +25,7 @@ pub struct Exports {
 pub struct PendingExports {
     /// Each with its companion.
     writing: Vec<(RowWriter, Option<OutputFile>)>,
-    written: Vec<(OutputFile, Option<OutputFile>)>,
+    written: Vec<(WrittenRows, Option<OutputFile>)>,
     summaries: Vec<(SummarySink, OutputFile)>,
 }
 
@@ -134,10 +134,11 @@ impl PendingExports {
 
 /// A trace and its JSON are replaced together or not at all, so they never describe different runs.
 fn commit_rows(
-    mut file: OutputFile,
+    rows: WrittenRows,
     companion: Option<OutputFile>,
     summary: &Summary,
 ) -> Result<()> {
+    let mut file = rows.end(summary)?;
     let Some(mut companion) = companion else {
         return file.commit();
     };

@@ -5,6 +5,7 @@ pub mod csv;
 mod exports;
 pub mod html;
 pub mod json;
+pub mod parquet;
 mod paths;
 mod row_writer;
 
@@ -17,7 +18,7 @@ use crate::stats::Summary;
 use crate::trace::{Column, Row};
 
 /// Each gets a flag in every command that ends in a summary. `--help` shows them in this order.
-pub const FORMATS: &[&Format] = &[&aligned::FORMAT, &csv::FORMAT, &json::FORMAT, &html::FORMAT];
+pub const FORMATS: &[&Format] = &[&aligned::FORMAT, &csv::FORMAT, &parquet::FORMAT, &json::FORMAT, &html::FORMAT];
 
 pub struct Format {
     /// The flag, without its dashes.
@@ -55,7 +56,10 @@ pub trait RowSink {
 
     fn row(&mut self, row: &Row, out: &mut Vec<u8>);
 
-    fn footer(&mut self, _out: &mut Vec<u8>) {}
+    /// Ends the file, once the summary is final.
+    fn footer(self: Box<Self>, _summary: &Summary, _out: &mut Vec<u8>) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Writes a summary to a file, which the caller then commits.

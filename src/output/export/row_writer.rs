@@ -7,6 +7,7 @@ use super::RowSink;
 use crate::error::Result;
 use crate::os::spawn;
 use crate::output::OutputFile;
+use crate::stats::Summary;
 use crate::trace::Row;
 
 const CHUNK_BYTES: usize = 1 << 18;
@@ -61,13 +62,32 @@ impl RowWriter {
         }
     }
 
-    /// Returns the file, written but not yet committed.
-    pub fn finish(mut self) -> Result<OutputFile> {
-        self.sink.footer(&mut self.chunk);
+    pub fn finish(mut self) -> Result<WrittenRows> {
         self.send_chunk();
         drop(self.queue);
-        self.thread?
+        let file = self.thread?
             .join()
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        Ok(WrittenRows { file, sink: self.sink })
+    }
+}
+
+/// A file that has its rows, and waits for its footer.
+pub(super) struct WrittenRows {
+    file: OutputFile,
+    sink: Box<dyn RowSink>,
+}
+
+impl WrittenRows {
+    pub fn reader_has_closed(&self) -> bool {
+        self.file.reader_has_closed()
+    }
+
+    /// Returns the file, whole but not yet committed.
+    pub fn end(mut self, summary: &Summary) -> Result<OutputFile> {
+        let mut footer = Vec::new();
+        self.sink.footer(summary, &mut footer)?;
+        self.file.append(&footer)?;
+        Ok(self.file)
     }
 }

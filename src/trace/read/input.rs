@@ -7,14 +7,27 @@ use std::path::Path;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
+use super::parquet::ParquetFile;
 use crate::error::{Error, Result};
 
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
+const PARQUET_MAGIC: &[u8] = b"PAR1";
 /// Well above the summary of the most connections that a plan can have.
 const MAX_JSON_BYTES: u64 = 1 << 29;
 
-trait Seekable: Read + Seek {}
-impl<T: Read + Seek> Seekable for T {}
+trait Seekable: Read + Seek {
+    fn as_file(&self) -> Option<&File> {
+        None
+    }
+}
+
+impl Seekable for Cursor<Vec<u8>> {}
+
+impl Seekable for File {
+    fn as_file(&self) -> Option<&File> {
+        Some(self)
+    }
+}
 
 pub struct InputFile(Box<dyn Seekable>);
 
@@ -26,7 +39,7 @@ pub(super) fn read_error(cause: io::Error) -> Error {
         ))
         .help("copy it again"),
         _ => Error::failed(format!("cannot read it: {cause}"))
-            .help("name a file that --csv or --json wrote"),
+            .help("name a file that --csv, --parquet or --json wrote"),
     }
 }
 
@@ -62,15 +75,20 @@ impl InputFile {
         Self(Box::new(Cursor::new(bytes)))
     }
 
-    /// The text from the start, decompressed, and decoded according to its byte order mark.
-    pub(super) fn text(&mut self) -> Result<Box<dyn Read + '_>> {
+    /// Also rewinds the file.
+    fn is_gzip(&mut self) -> Result<bool> {
         let mut magic = Vec::new();
         self.0
             .rewind()
             .and_then(|()| (&mut self.0).take(2).read_to_end(&mut magic))
             .map_err(read_error)?;
         self.0.rewind().map_err(read_error)?;
-        let bytes: Box<dyn Read> = if magic == GZIP_MAGIC {
+        Ok(magic == GZIP_MAGIC)
+    }
+
+    /// The text from the start, decompressed, and decoded according to its byte order mark.
+    pub(super) fn text(&mut self) -> Result<Box<dyn Read + '_>> {
+        let bytes: Box<dyn Read> = if self.is_gzip()? {
             Box::new(MultiGzDecoder::new(&mut self.0))
         } else {
             Box::new(&mut self.0)
@@ -93,7 +111,36 @@ impl InputFile {
         Ok(self.head(256)?.trim_ascii_start().starts_with(b"{"))
     }
 
-    pub fn whole_text(&mut self) -> Result<String> {
+    pub(super) fn is_parquet(&mut self) -> Result<bool> {
+        Ok(self.head(PARQUET_MAGIC.len() as u64)? == PARQUET_MAGIC)
+    }
+
+    /// The contents as a file that can be read in any order, unpacked to a temporary one if need be.
+    pub(super) fn into_file(mut self) -> Result<File> {
+        if !self.is_gzip()?
+            && let Some(file) = self.0.as_file()
+        {
+            return file.try_clone().map_err(read_error);
+        }
+        let mut copy = tempfile::tempfile().map_err(scratch_error)?;
+        io::copy(&mut self.text()?, &mut copy).map_err(|cause| match cause.raw_os_error() {
+            Some(_) => scratch_error(cause),
+            None => read_error(cause),
+        })?;
+        Ok(copy)
+    }
+
+    /// The JSON of a summary: the whole file, or a Parquet trace's metadata.
+    pub fn summary_json(mut self) -> Result<String> {
+        if !self.is_parquet()? {
+            return self.whole_text();
+        }
+        let file = ParquetFile::open(self.into_file()?)?;
+        let json = file.summary().map(str::to_owned);
+        json.ok_or_else(|| Error::failed("its metadata has no summary"))
+    }
+
+    fn whole_text(&mut self) -> Result<String> {
         Ok(String::from_utf8_lossy(&self.head(MAX_JSON_BYTES)?).into_owned())
     }
 }

@@ -1,12 +1,12 @@
 //! Maps a file's header to columns, and turns a record's cells into a row.
 
-use super::records::Records;
+use super::record::Record;
 use super::{CellText, Flaw};
 use crate::error::{Error, Result};
 use crate::trace::columns::Presence;
 use crate::trace::{Batch, Column, Row, Status, Warning, WarningCode};
 
-const USE_THE_ORIGINAL: &str = "fix or remove that line, or use the trace as cqtrace wrote it";
+const USE_THE_ORIGINAL: &str = "fix or remove that row, or use the trace as cqtrace wrote it";
 
 /// The column that a header cell names. Case, spaces and punctuation are ignored, so `Latency (ns)`
 /// is `latency_ns`.
@@ -26,7 +26,7 @@ pub(super) fn column_named(name: &[u8]) -> Option<Column> {
     Column::all().find(|column| letters(column.to_string().as_bytes()) == name)
 }
 
-pub(super) struct CsvLayout {
+pub(super) struct Layout {
     /// The column of each cell, or `None` for one that cqtrace does not know.
     columns: Vec<Option<Column>>,
     delimiter: u8,
@@ -64,8 +64,8 @@ fn bad_cell(column: Column, cell: &[u8], flaw: Flaw) -> Error {
     Error::failed(format!("{column} '{shown}' {problem}")).help(help)
 }
 
-impl CsvLayout {
-    pub fn of(header: &Records<'_>) -> Result<Self> {
+impl Layout {
+    pub fn of(header: &Record) -> Result<Self> {
         let columns: Vec<_> = header.cells().map(column_named).collect();
         let has = |column| columns.contains(&Some(column));
         let known: Vec<Column> = columns.iter().flatten().copied().collect();
@@ -143,7 +143,7 @@ impl CsvLayout {
 
     /// Checks the number of cells. A row may lack its last cells, since spreadsheets drop empty
     /// ones, unless the file ends in that row without a line end.
-    pub fn check_length(&self, record: &Records<'_>, notices: &mut Vec<Warning>) -> Result<()> {
+    pub fn check_length(&self, record: &Record, notices: &mut Vec<Warning>) -> Result<()> {
         let cells = record.cells().len();
         let width = self.columns.len();
         if cells > width
@@ -174,7 +174,7 @@ impl CsvLayout {
                 WarningCode::UnfinishedLine,
                 format!(
                     "line {} has no line end, so its last value may be cut off",
-                    record.line()
+                    record.number
                 ),
                 "if the file is complete, add one",
             ));
@@ -183,7 +183,7 @@ impl CsvLayout {
     }
 
     /// The record's cells, with those of added columns emptied.
-    pub fn known_cells<'a>(&self, record: &'a Records<'_>) -> impl Iterator<Item = &'a [u8]> {
+    pub fn known_cells<'a>(&self, record: &'a Record) -> impl Iterator<Item = &'a [u8]> {
         record.cells().zip(&self.columns).map(|(cell, column)| {
             if column.is_some() {
                 cell.trim_ascii()

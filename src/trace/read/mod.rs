@@ -1,20 +1,25 @@
-//! Reads a saved trace, also after it has been through a spreadsheet or pandas.
+//! Reads a saved trace, as CSV or Parquet, also after it has been through a spreadsheet or pandas.
 //!
 //! Opening a trace checks every line, so that nothing is exported from a damaged file.
 
 mod cells;
+mod csv;
 mod input;
 mod layout;
 mod numbers;
-mod records;
+mod parquet;
+mod record;
 mod sort;
 
 use std::cell::RefCell;
 
 pub(super) use self::cells::{CellText, Flaw};
 pub use self::input::InputFile;
-use self::layout::CsvLayout;
-use self::records::Records;
+use self::csv::CsvRecords;
+use self::layout::Layout;
+pub use self::parquet::PARQUET_SUMMARY_KEY;
+use self::parquet::ParquetFile;
+use self::record::{Numbering, Record, Records};
 use self::sort::{Key, Sorted, Sorter};
 use super::{Column, Row, Rows, Status, Warning, WarningCode};
 use crate::error::{Error, Result};
@@ -49,10 +54,46 @@ pub struct StreamContents {
     pub rtt: Checksum,
 }
 
-/// A CSV whose rows come in the trace's order, whatever their order in the file.
+enum TraceFile {
+    Csv(RefCell<InputFile>),
+    Parquet(ParquetFile),
+}
+
+impl TraceFile {
+    fn open(mut input: InputFile) -> Result<Self> {
+        if input.is_parquet()? {
+            ParquetFile::open(input.into_file()?).map(Self::Parquet)
+        } else {
+            Ok(Self::Csv(RefCell::new(input)))
+        }
+    }
+
+    fn numbering(&self) -> Numbering {
+        match self {
+            Self::Csv(_) => Numbering::Lines,
+            Self::Parquet(_) => Numbering::Rows,
+        }
+    }
+
+    /// Calls `visit` with each row, in the file's order, and the record that it came from.
+    fn scan(
+        &self,
+        mut visit: impl FnMut(&Row, &Record, &Layout) -> Result<()>,
+    ) -> Result<(Layout, Vec<Warning>)> {
+        match self {
+            Self::Csv(input) => {
+                let mut input = input.borrow_mut();
+                scan(&mut CsvRecords::at_header(input.text()?)?, &mut visit)
+            }
+            Self::Parquet(file) => scan(&mut file.records(), &mut visit),
+        }
+    }
+}
+
+/// A file whose rows come in the trace's order, whatever their order in the file.
 pub struct SavedTrace {
-    input: RefCell<InputFile>,
-    layout: CsvLayout,
+    file: TraceFile,
+    layout: Layout,
     sorted: Option<Sorted>,
     contents: [[StreamContents; 2]; 2],
     notices: Vec<Warning>,
@@ -62,22 +103,22 @@ fn blank_row() -> Row {
     Row::new(Side::Client, 0, Direction::Tx)
 }
 
-/// Calls `visit` with each row and the record that it came from.
 fn scan(
-    input: &mut InputFile,
-    mut visit: impl FnMut(&Row, &Records<'_>, &CsvLayout) -> Result<()>,
-) -> Result<(CsvLayout, Vec<Warning>)> {
-    let mut records = Records::at_header(input.text()?)?;
-    let layout = CsvLayout::of(&records).map_err(|error| records.locate(error))?;
+    records: &mut dyn Records,
+    visit: &mut impl FnMut(&Row, &Record, &Layout) -> Result<()>,
+) -> Result<(Layout, Vec<Warning>)> {
+    let header = records.record();
+    let layout = Layout::of(header).map_err(|error| header.locate(error))?;
     let mut row = blank_row();
     let mut notices = layout.notices();
     while records.advance()? {
+        let record = records.record();
         layout
-            .check_length(&records, &mut notices)
-            .map_err(|error| records.locate(error))?;
+            .check_length(record, &mut notices)
+            .map_err(|error| record.locate(error))?;
         let rounded = layout
-            .read(records.cells(), &mut row)
-            .map_err(|error| records.locate(error))?;
+            .read(record.cells(), &mut row)
+            .map_err(|error| record.locate(error))?;
         if let Some(column) = rounded
             && !notices
                 .iter()
@@ -86,29 +127,30 @@ fn scan(
             notices.push(Warning::new(
                 WarningCode::RoundedColumn,
                 format!(
-                    "line {}: {column} has lost precision, so such values are left out",
-                    records.line()
+                    "{}: {column} has lost precision, so such values are left out",
+                    record.place()
                 ),
                 "no statistic uses them; pandas keeps them with dtype_backend='numpy_nullable'",
             ));
         }
-        visit(&row, &records, &layout)?;
+        visit(&row, record, &layout)?;
     }
     Ok((layout, notices))
 }
 
 impl SavedTrace {
     /// `progress` is told now and then how many rows have been checked.
-    pub fn open(mut input: InputFile, mut progress: impl FnMut(u64)) -> Result<Self> {
+    pub fn open(input: InputFile, mut progress: impl FnMut(u64)) -> Result<Self> {
+        let file = TraceFile::open(input)?;
         let mut contents = [[StreamContents::default(); 2]; 2];
         let mut previous = None::<Key>;
         let mut is_ordered = true;
         let mut rows = 0u64;
-        let (layout, notices) = scan(&mut input, |row, records, _| {
-            let key = Key::of(row, records.line());
+        let (layout, notices) = file.scan(|row, record, _| {
+            let key = Key::of(row, record.number);
             if let Some(previous) = previous.replace(key) {
                 is_ordered &= previous <= key;
-                key.check_after(&previous)?;
+                key.check_after(&previous, record.numbering)?;
             }
             let stream = &mut contents[row.side as usize][row.direction as usize];
             stream.rows += 1;
@@ -126,10 +168,10 @@ impl SavedTrace {
         let sorted = if is_ordered {
             None
         } else {
-            Some(Self::sort(&mut input)?)
+            Some(Self::sort(&file)?)
         };
         Ok(Self {
-            input: RefCell::new(input),
+            file,
             layout,
             sorted,
             contents,
@@ -137,15 +179,15 @@ impl SavedTrace {
         })
     }
 
-    fn sort(input: &mut InputFile) -> Result<Sorted> {
+    fn sort(file: &TraceFile) -> Result<Sorted> {
         let mut sorter = Sorter::new(Sorter::DEFAULT_MEMORY)?;
-        scan(input, |row, records, layout| {
-            sorter.add(Key::of(row, records.line()), layout.known_cells(records))
+        file.scan(|row, record, layout| {
+            sorter.add(Key::of(row, record.number), layout.known_cells(record))
         })?;
         let sorted = sorter.finish()?;
         let mut previous = None;
         sorted.for_each(|key, _| match previous.replace(key) {
-            Some(previous) => key.check_after(&previous),
+            Some(previous) => key.check_after(&previous, file.numbering()),
             None => Ok(()),
         })?;
         Ok(sorted)
@@ -161,6 +203,18 @@ impl SavedTrace {
             .iter()
             .map(|stream| stream.rows)
             .sum()
+    }
+
+    pub fn is_parquet(&self) -> bool {
+        matches!(self.file, TraceFile::Parquet(_))
+    }
+
+    /// The JSON of the summary that the file itself holds.
+    pub fn embedded_summary(&self) -> Option<&str> {
+        match &self.file {
+            TraceFile::Csv(_) => None,
+            TraceFile::Parquet(file) => file.summary(),
+        }
     }
 
     pub fn has(&self, column: Column) -> bool {
@@ -185,7 +239,7 @@ impl Rows for SavedTrace {
                 .for_each(|_, cells| self.layout.read(cells, &mut row).and_then(|_| visit(&row)));
         }
         let mut rows = 0;
-        scan(&mut self.input.borrow_mut(), |row, _, _| {
+        self.file.scan(|row, _, _| {
             rows += 1;
             visit(row)
         })?;

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use super::input::scratch_error;
+use super::record::Numbering;
 use crate::error::{Error, Result};
 use crate::trace::{Row, Status};
 
@@ -29,13 +30,13 @@ impl Key {
     }
 
     /// Refuses a message that has two rows, which would count twice.
-    pub fn check_after(&self, previous: &Self) -> Result<()> {
+    pub fn check_after(&self, previous: &Self, numbering: Numbering) -> Result<()> {
         match (previous.0, self.0) {
             ([place, seq, 0, first], [same_place, same_seq, 0, line])
                 if (place, seq) == (same_place, same_seq) =>
             {
                 Err(Error::failed(format!(
-                    "line {line}: the same side, connection, direction and seq as line {first}"
+                    "{numbering} {line}: the same side, connection, direction and seq as {numbering} {first}"
                 ))
                 .help(
                     "remove the repeated row; if two traces were joined, report on each by itself",

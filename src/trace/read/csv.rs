@@ -7,6 +7,7 @@ use csv_core::{ReadRecordResult, ReaderBuilder};
 
 use super::input::read_error;
 use super::layout::column_named;
+use super::record::{Numbering, Record, Records};
 use crate::error::{Error, Result};
 
 const MAX_HEADER_OFFSET: u64 = 1 << 16;
@@ -14,18 +15,12 @@ const MAX_RECORD_BYTES: usize = 1 << 16;
 const MAX_CELLS: usize = 1 << 14;
 const DELIMITERS: [u8; 4] = *b",;\t|";
 
-pub(super) struct Records<'a> {
+pub(super) struct CsvRecords<'a> {
     text: BufReader<Box<dyn Read + 'a>>,
     parser: csv_core::Reader,
-    pub delimiter: u8,
     newline: u8,
     newlines_read: u64,
-    line: u64,
-    bytes: Vec<u8>,
-    ends: Vec<usize>,
-    cells: usize,
-    /// False if the file ended within this record's line.
-    pub is_terminated: bool,
+    record: Record,
 }
 
 fn count(bytes: &[u8], wanted: u8) -> u64 {
@@ -52,7 +47,7 @@ fn find_header(head: &[u8]) -> Option<(usize, u8)> {
     None
 }
 
-impl<'a> Records<'a> {
+impl<'a> CsvRecords<'a> {
     /// Skips any title and blank lines. The first record is the header.
     pub fn at_header(mut text: Box<dyn Read + 'a>) -> Result<Self> {
         let mut head = Vec::new();
@@ -67,7 +62,7 @@ impl<'a> Records<'a> {
                 "it has no trace's header row"
             };
             Error::failed(problem).help(
-                "a trace is a CSV that starts with side,connection,direction,seq,bytes,status",
+                "a trace is a Parquet file, or a CSV that starts with side,connection,direction,seq,bytes,status",
             )
         })?;
         let newline = if head.contains(&b'\n') { b'\n' } else { b'\r' };
@@ -78,62 +73,55 @@ impl<'a> Records<'a> {
                 Box::new(Cursor::new(head.split_off(offset)).chain(text)),
             ),
             parser: ReaderBuilder::new().delimiter(delimiter).build(),
-            delimiter,
             newline,
-            line: 0,
+            record: Record {
             bytes: vec![0; MAX_RECORD_BYTES],
             ends: vec![0; MAX_CELLS],
-            cells: 0,
+            cell_count: 0,
+            delimiter,
+            numbering: Numbering::Lines,
+            number: 0,
             is_terminated: true,
+            },
         };
         records.advance()?;
         Ok(records)
     }
 
-    /// Moves to the next record that is not blank. Returns false at the end of the file.
-    pub fn advance(&mut self) -> Result<bool> {
-        while self.read_record()? {
-            if self.cells().any(|cell| !cell.trim_ascii().is_empty()) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
     fn read_record(&mut self) -> Result<bool> {
         let mut length = 0;
         let mut has_begun = false;
-        self.cells = 0;
+        self.record.cell_count = 0;
         loop {
             let input = self.text.fill_buf().map_err(read_error)?;
             let (result, read, written, ended) = self.parser.read_record(
                 input,
-                &mut self.bytes[length..],
-                &mut self.ends[self.cells..],
+                &mut self.record.bytes[length..],
+                &mut self.record.ends[self.record.cell_count..],
             );
             let start = input[..read]
                 .iter()
                 .position(|byte| !matches!(byte, b'\r' | b'\n'));
             if let Some(start) = start.filter(|_| !has_begun) {
-                self.line = 1 + self.newlines_read + count(&input[..start], self.newline);
+                self.record.number = 1 + self.newlines_read + count(&input[..start], self.newline);
                 has_begun = true;
             }
             self.newlines_read += count(&input[..read], self.newline);
-            self.is_terminated = !input.is_empty();
+            self.record.is_terminated = !input.is_empty();
             self.text.consume(read);
             length += written;
-            self.cells += ended;
+            self.record.cell_count += ended;
             let is_endless = match result {
                 ReadRecordResult::InputEmpty => continue,
                 ReadRecordResult::End => return Ok(false),
                 // A quote that never closes takes the rest of the file for one cell.
                 ReadRecordResult::Record => {
-                    !self.is_terminated && self.newlines_read >= self.line && self.ends_in_quote()
+                    !self.record.is_terminated && self.newlines_read >= self.record.number && self.ends_in_quote()
                 }
                 ReadRecordResult::OutputFull | ReadRecordResult::OutputEndsFull => true,
             };
             if is_endless {
-                return Err(self.locate(
+                return Err(self.record.locate(
                     Error::failed("the row does not end")
                         .help("look for a quote that is not closed"),
                 ));
@@ -143,24 +131,24 @@ impl<'a> Records<'a> {
     }
 
     fn ends_in_quote(&self) -> bool {
-        self.cells()
+        self.record.cells()
             .last()
             .is_some_and(|cell| cell.contains(&self.newline))
     }
+}
 
-    pub fn cells(&self) -> impl ExactSizeIterator<Item = &[u8]> {
-        let mut start = 0;
-        self.ends[..self.cells]
-            .iter()
-            .map(move |&end| &self.bytes[std::mem::replace(&mut start, end)..end])
+impl Records for CsvRecords<'_> {
+    fn record(&self) -> &Record {
+        &self.record
     }
 
-    /// The line on which the record starts, counted from 1.
-    pub fn line(&self) -> u64 {
-        self.line
-    }
-
-    pub fn locate(&self, error: Error) -> Error {
-        error.within(format_args!("line {}", self.line))
+    /// Skips blank records.
+    fn advance(&mut self) -> Result<bool> {
+        while self.read_record()? {
+            if self.record.cells().any(|cell| !cell.trim_ascii().is_empty()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
