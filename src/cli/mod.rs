@@ -8,6 +8,7 @@ mod folder;
 mod hints;
 mod host;
 mod lists;
+mod selection;
 mod workload;
 
 use std::process::ExitCode;

@@ -2,6 +2,7 @@
 //! written. A run that has just ended and a saved trace take the same path, through [`finalise`].
 
 mod consistency;
+mod narrow;
 mod pipeline;
 mod publish;
 mod saved;

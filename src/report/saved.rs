@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use super::consistency::missing_rows;
+use super::narrow::{SelectedRows, scope_of};
 use super::pipeline::finalise_summary;
 use super::{Outputs, Source, finalise};
 use crate::error::{Error, Result};
 use crate::output::ProgressDisplay;
 use crate::output::export::companion_of;
 use crate::output::run::{run_page, summary_text};
-use crate::stats::{Analysis, Coverage, Summary};
+use crate::stats::{Analysis, Coverage, Scope, Selection, Summary};
 use crate::trace::read::{InputFile, SavedTrace};
 use crate::trace::{RunStatus, Warning, WarningCode};
 use crate::units::format_count;
@@ -54,6 +55,8 @@ pub struct TraceWithSummary {
     /// The summary that was saved with the trace, once it has been checked against the rows.
     summary: Option<Summary>,
     coverage: Coverage,
+    /// Set if the trace was saved from a selection.
+    scope: Option<Scope>,
     notices: Vec<Warning>,
 }
 
@@ -95,6 +98,7 @@ impl Saved {
             trace,
             summary: None,
             coverage: Coverage::Unknown,
+            scope: None,
         })))
     }
 
@@ -137,7 +141,8 @@ impl TraceWithSummary {
             }
             (None, Some(json)) => (name_of(&json), load_summary(&json)),
             (None, None) => {
-                self.notices.extend(is_default.then(|| no_summary(&self.trace)));
+                self.notices
+                    .extend(is_default.then(|| no_summary(&self.trace)));
                 return Ok(());
             }
         };
@@ -160,8 +165,30 @@ impl TraceWithSummary {
             self.notices
                 .retain(|notice| !notice.is(WarningCode::UnfinishedLine));
         }
+        self.scope = summary.selection.clone().map(|selection| match missing {
+            0 => Scope::new(selection, &summary),
+            _ => Scope::with_lost_rows(selection),
+        });
         self.summary = Some(summary);
         Ok(())
+    }
+
+    /// Makes `outputs` from the part of the run that was `asked` for.
+    pub fn finalise_selection(&self, asked: &Selection, outputs: Outputs) -> Result<()> {
+        let whole = self.source();
+        let scope = scope_of(&whole, asked)?;
+        let selected = Source {
+            rows: &SelectedRows {
+                all: whole.rows,
+                selection: &scope.selection,
+            },
+            info: whole.info,
+            coverage: whole.coverage,
+            scope: Some(scope.clone()),
+            columns: whole.columns,
+            notices: whole.notices,
+        };
+        finalise(selected, outputs).result
     }
 
     fn source(&self) -> Source<'_, SavedTrace> {
@@ -172,6 +199,7 @@ impl TraceWithSummary {
                 .as_ref()
                 .and_then(|summary| summary.info.as_ref()),
             coverage: self.coverage,
+            scope: self.scope.clone(),
             columns: self.trace.columns_to_write(),
             notices: self.notices.clone(),
         }
@@ -192,9 +220,11 @@ fn no_summary(trace: &SavedTrace) -> Warning {
     };
     Warning::new(
         WarningCode::NoSummary,
-        format!("the trace has no {place}, so it is not known whether the run completed or whether \
+        format!(
+            "the trace has no {place}, so it is not known whether the run completed or whether \
          rows are missing; throughput ends at the last row, so a stall at the end of a timed run \
-         is not counted, and where seq has gaps it is left out"),
+         is not counted, and where seq has gaps it is left out"
+        ),
         remedy,
     )
 }

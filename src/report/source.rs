@@ -1,7 +1,7 @@
 //! The pipeline's input, and its passes over the rows.
 
 use crate::error::{Error, Result};
-use crate::stats::{Analysis, Coverage, Summary};
+use crate::stats::{Analysis, Coverage, Scope, Summary};
 use crate::trace::{Column, Row, Rows, RunInfo, Warning};
 
 /// Rows, and what else is known about them.
@@ -10,6 +10,8 @@ pub struct Source<'a, R: ?Sized> {
     /// `None` for a saved trace without its JSON.
     pub info: Option<&'a RunInfo>,
     pub coverage: Coverage,
+    /// The part of the run that the rows are, unless they are all of it.
+    pub scope: Option<Scope>,
     pub columns: Vec<Column>,
     /// Problems that were found in a saved trace.
     pub notices: Vec<Warning>,
@@ -35,6 +37,7 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
             rows,
             info: Some(info),
             coverage: Coverage::of_run(&info.plan),
+            scope: None,
             columns: Column::of_run(info),
             notices: Vec::new(),
         }
@@ -47,7 +50,7 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
     }
 
     pub(super) fn analysis(&self) -> Analysis<'a> {
-        Analysis::new(self.info, self.coverage)
+        Analysis::new(self.info, self.coverage).within(self.scope.clone())
     }
 
     /// Gives each row to the analysis and to `visit`. If the rows cannot be read to their end, the

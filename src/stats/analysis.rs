@@ -5,8 +5,8 @@ use super::findings::{MIN_STALL_NS, Pacing, Slowest};
 use super::tally::{RowTally, done_ns};
 use super::window::TimeWindow;
 use super::{
-    ConnectionFigures, Coverage, Figures, Interval, Measure, SCHEMA, SlowMessage, Standout, Stream,
-    Summary, TimeSlices,
+    ConnectionFigures, Coverage, Figures, Interval, Measure, SCHEMA, Scope, SlowMessage, Standout,
+    Stream, Summary, TimeSlices,
 };
 use crate::error::Result;
 use crate::plan::{Direction, Plan, Side, Timestamps};
@@ -31,6 +31,7 @@ struct StreamState {
 pub struct Analysis<'a> {
     info: Option<&'a RunInfo>,
     coverage: Coverage,
+    scope: Option<Scope>,
     for_charts: bool,
     streams: [StreamState; 4],
     /// The stream and connection of the last row.
@@ -73,6 +74,7 @@ impl<'a> Analysis<'a> {
         Self {
             info,
             coverage,
+            scope: None,
             for_charts: true,
             streams: Default::default(),
             open: None,
@@ -87,6 +89,12 @@ impl<'a> Analysis<'a> {
     #[must_use]
     pub fn for_charts(self, for_charts: bool) -> Self {
         Self { for_charts, ..self }
+    }
+
+    /// Says that the rows are a selection from the run's.
+    #[must_use]
+    pub fn within(self, scope: Option<Scope>) -> Self {
+        Self { scope, ..self }
     }
 
     pub fn of_rows(mut self, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
@@ -155,6 +163,12 @@ impl<'a> Analysis<'a> {
         self.info.is_some_and(|info| info.plan.sample > 1)
     }
 
+    /// The selection, if all of its rows are there. Otherwise they are analysed as any filtered
+    /// trace is.
+    fn intact_scope(&self) -> Option<&Scope> {
+        self.scope.as_ref().filter(|scope| !scope.has_lost_rows())
+    }
+
     /// The throughput window of these rows, unless some of the messages in it have no row.
     fn window_of_rows(&self, tally: &RowTally) -> Option<TimeWindow> {
         // A gap that the run itself left, as UD ping-pong does after a loss, hides no message.
@@ -172,11 +186,27 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    /// In a timed run, a connection's window is at least the duration. It does not use the stream's
-    /// window, since connections finish their warm-ups at different times.
-    fn connection_figures(&self, side: Side, direction: Direction, tally: &RowTally) -> Figures {
+    /// The figures and the window of some of a stream's rows: a connection's, or a selection's.
+    ///
+    /// A selected time is the window. Otherwise, in a timed run it is at least the duration. The
+    /// whole stream's is not used, since connections finish their warm-ups at different times.
+    fn figures_of_part(
+        &self,
+        side: Side,
+        direction: Direction,
+        tally: &RowTally,
+    ) -> (Figures, Option<TimeWindow>) {
         let mut figures = self.figures(tally);
-        if let Some(window) = self.window_of_rows(tally) {
+        let selected = self
+            .intact_scope()
+            .and_then(|scope| scope.selection.window());
+        let window = match self.intact_scope() {
+            Some(scope) => selected
+                .or(tally.window())
+                .filter(|_| scope.is_timed(side, direction)),
+            None => self.window_of_rows(tally),
+        };
+        if let Some(window) = window {
             let is_timed = self
                 .totals(side, direction)
                 .and_then(TimeWindow::of_timed_run)
@@ -184,10 +214,11 @@ impl<'a> Analysis<'a> {
             let duration_ns = self
                 .info
                 .and_then(|info| info.plan.duration_ns)
-                .filter(|_| is_timed);
+                .filter(|_| is_timed && selected.is_none());
             figures.set_window(window.length_ns().max(duration_ns.unwrap_or(0) as i64));
         }
-        figures
+        let window = window.filter(|_| figures.window_ns.is_some());
+        (figures, window)
     }
 
     #[cold]
@@ -197,11 +228,8 @@ impl<'a> Analysis<'a> {
             // A single row that is not the first message, or connections that start at different
             // messages, show that the trace was filtered.
             self.tally.counts.has_gaps |= self.tally.counts.rows == 1 && self.first_seq > 0;
-            let figures = self.connection_figures(
-                Side::ALL[index / 2],
-                Direction::ALL[index % 2],
-                &self.tally,
-            );
+            let (figures, _) =
+                self.figures_of_part(Side::ALL[index / 2], Direction::ALL[index % 2], &self.tally);
             self.tally.counts.has_gaps |=
                 *self.streams[index].first_seq.get_or_insert(self.first_seq) != self.first_seq;
             self.streams[index].connections.push(ConnectionFigures {
@@ -228,6 +256,12 @@ impl<'a> Analysis<'a> {
         direction: Direction,
         tally: &RowTally,
     ) -> (Figures, Option<TimeWindow>) {
+        if let Some(scope) = self.intact_scope() {
+            if tally.counts.rows == 0 && !scope.is_counted(side, direction) {
+                return (Figures::default(), None);
+            }
+            return self.figures_of_part(side, direction, tally);
+        }
         let rows_are_complete = tally.counts.rows > 0
             && self.info.is_none_or(|info| {
                 info.plan.sample == 1 && info.plan.timestamps != Timestamps::Off
@@ -291,7 +325,16 @@ impl<'a> Analysis<'a> {
         let (figures, window) = self.stream_figures(side, direction, &state.tally);
         let totals = self.totals(side, direction);
         let unsent = totals.and_then(|totals| totals.unsent);
-        if let Some(window) = window {
+        let selection = self.scope.as_ref().map(|scope| &scope.selection);
+        let is_time_selected = self
+            .intact_scope()
+            .is_some_and(|scope| scope.selection.limits_time());
+        if let Some(window) = window
+            && is_time_selected
+        {
+            state.time_slices.stretch_to(window.start_ns);
+            state.time_slices.stretch_to(window.end_ns - 1);
+        } else if let Some(window) = window {
             extend_over_stalls(
                 &mut state.time_slices,
                 window,
@@ -303,7 +346,8 @@ impl<'a> Analysis<'a> {
         let paced = plan.filter(|plan| direction == Direction::Tx && plan.is_paced(side));
         let mut rate = state.pacing.pace(paced.and_then(|plan| plan.rate));
         // A pace computed from the rows needs their times, and misses the end of a run that stopped
-        // sending early. In those cases the stream's throughput is used.
+        // sending early, or a stall at the edge of a selected time. In those cases the stream's
+        // throughput is used.
         let is_cut_short = match unsent {
             Some(unsent) => unsent > 0,
             // Release 0.1.0 gave only a warning, which does not say which end fell behind.
@@ -311,22 +355,29 @@ impl<'a> Analysis<'a> {
                 !info.plan.is_paced(side.other()) && info.has_warning(WarningCode::ScheduleCutShort)
             }),
         };
-        let rows_lack_the_pace = |plan: &&Plan| plan.timestamps == Timestamps::Off || is_cut_short;
+        let rows_lack_the_pace =
+            |plan: &&Plan| plan.timestamps == Timestamps::Off || is_cut_short || is_time_selected;
         if let Some(rate) = &mut rate
             && let Some(plan) = paced.filter(rows_lack_the_pace)
         {
+            let listed = selection.and_then(|selection| selection.connections.as_ref());
+            let connections = listed.map_or(plan.connections as usize, Vec::len);
             rate.achieved = figures
                 .messages_per_second
-                .map(|all| all / f64::from(plan.connections));
+                .map(|all| all / connections as f64);
         }
         if let Some(plan) = paced
             && let Some(window) = window
             && is_cut_short
         {
-            if plan.sample == 1 {
+            let until_ns = totals.and_then(|totals| totals.timed_until_ns);
+            let ends_earlier =
+                is_time_selected && until_ns.is_some_and(|until| window.end_ns < until);
+            if plan.sample == 1 && selection.is_none() {
                 state.pacing.end_unfinished(plan, window.end_ns);
-            } else {
-                // A sample hides the last post, so the stall at the end cannot be measured, and it may be the longest.
+            } else if !ends_earlier {
+                // A sample or a selection hides the last post, so the stall at the end cannot be
+                // measured, and it may be the longest.
                 state.pacing.stall = None;
             }
         }
@@ -340,11 +391,14 @@ impl<'a> Analysis<'a> {
         // A sample can leave out the completion that tells when an unsignalled message was done.
         let is_timed = figures.window_ns.is_some()
             && (sample == 1 || plan.is_some_and(|plan| plan.signal_every == 1));
+        // No row says where in the run these were, so a selection has them only if there were none.
+        let of_selection =
+            |total: Option<u64>| total.filter(|&total| total == 0 || selection.is_none());
         Stream {
             side,
             direction,
-            reordered: totals.map(|totals| totals.reordered),
-            unsent,
+            reordered: of_selection(totals.map(|totals| totals.reordered)),
+            unsent: of_selection(unsent),
             rate,
             stall: state.pacing.stall,
             worst_interval: is_timed
@@ -375,12 +429,18 @@ impl<'a> Analysis<'a> {
             let planned = self
                 .info
                 .is_some_and(|info| info.plan.has_stream(side, direction));
-            (planned || state.tally.counts.rows > 0).then(|| self.stream(side, direction, state))
+            let is_counted = self
+                .scope
+                .as_ref()
+                .is_some_and(|scope| scope.is_counted(side, direction));
+            (planned || is_counted || state.tally.counts.rows > 0)
+                .then(|| self.stream(side, direction, state))
         });
         Summary {
             schema: SCHEMA,
             info: self.info.cloned(),
             coverage: self.coverage,
+            selection: self.scope.as_ref().map(|scope| scope.selection.clone()),
             notices: Vec::new(),
             thresholds: Vec::new(),
             incidents: None,

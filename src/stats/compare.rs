@@ -218,6 +218,13 @@ impl Comparer {
             self.differences
                 .insert(format!("rows: {} → {}", old.coverage, new.coverage));
         }
+        if old.selection != new.selection {
+            let [was, now] = [old, new].map(|summary| match &summary.selection {
+                Some(selection) => selection.to_string(),
+                None => "the whole run".to_owned(),
+            });
+            self.differences.insert(format!("selection: {was} → {now}"));
+        }
         let before = settings_and_hosts(old);
         let or_none = |text: &str| if text.is_empty() { "none" } else { text }.to_owned();
         for (key, now) in settings_and_hosts(new) {

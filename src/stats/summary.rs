@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Bins, Distribution, Interval, Pace, SlowMessage, Stall, Standout, TimeSlices, Verdict,
+    Bins, Distribution, Interval, Pace, Selection, SlowMessage, Stall, Standout, TimeSlices,
+    Verdict,
 };
 use crate::choice::choice;
 use crate::error::{Error, Result};
@@ -43,6 +44,9 @@ pub struct Summary {
     #[serde(flatten)]
     pub info: Option<RunInfo>,
     pub coverage: Coverage,
+    /// The part of the run that `streams` describes, unless that is all of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub selection: Option<Selection>,
     /// Problems that were found in a saved trace.
     #[serde(default)]
     pub notices: Vec<Warning>,
@@ -212,10 +216,15 @@ impl Summary {
 
     /// Whether messages that were due on this stream were never sent.
     pub(super) fn lacks_due_messages(&self, stream: &Stream) -> bool {
-        let sends = self.plan().and_then(|plan| {
-            self.stream(plan.initiator(stream.side, stream.direction), Direction::Tx)
+        let unsent = self.info.as_ref().and_then(|info| {
+            let sender = info.plan.initiator(stream.side, stream.direction);
+            // A selection's streams do not say how many were unsent, and the run's totals do.
+            let mut totals = info.totals.iter();
+            let totals = totals.find(|of| (of.side, of.direction) == (sender, Direction::Tx));
+            let sends = self.stream(sender, Direction::Tx)?;
+            sends.unsent.or_else(|| totals?.unsent)
         });
-        match sends.and_then(|sends| sends.unsent) {
+        match unsent {
             Some(unsent) => unsent > 0,
             // Release 0.1.0 gave the number only in its warning.
             None => self

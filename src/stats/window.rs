@@ -57,6 +57,9 @@ impl Summary {
     /// which overstated the throughput of a run that stalled until its end. Later summaries are
     /// left as they are.
     pub fn correct_timed_windows(&mut self) {
+        if self.selection.is_some() {
+            return;
+        }
         let Some(info) = self
             .info
             .as_mut()

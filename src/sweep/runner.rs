@@ -182,6 +182,7 @@ impl Sweep {
                 schema: SCHEMA,
                 info: Some(info),
                 coverage: Coverage::Whole,
+                selection: None,
                 notices: Vec::new(),
                 thresholds: Vec::new(),
                 incidents: None,

@@ -7,18 +7,13 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
 
-use crate::tools::{Outcome, find_tool, report};
+use crate::tools::{Outcome, python_with, report};
 
 fn recipe(language: &str) -> &'static str {
     let (_, rest) = include_str!("../../docs/reports.md")
         .split_once(&format!("```{language}\n"))
         .unwrap();
     rest.split_once("```").unwrap().0
-}
-
-fn python_with(module: &str) -> Option<Command> {
-    let python = std::env::var("CQTRACE_PYTHON").unwrap_or_else(|_| "python3".to_owned());
-    find_tool(&[&python], &["-c", &format!("import {module}")]).map(Command::new)
 }
 
 /// A folder with the `t.csv` of a run on the emulated NIC, and the run's summary.

@@ -81,3 +81,9 @@ pub fn find_tool<'a>(programs: &[&'a str], arguments: &[&str]) -> Option<&'a str
     }
     found
 }
+
+/// The Python that `CQTRACE_PYTHON` names, or else `python3`, if it has these modules.
+pub fn python_with(module: &str) -> Option<Command> {
+    let python = std::env::var("CQTRACE_PYTHON").unwrap_or_else(|_| "python3".to_owned());
+    find_tool(&[&python], &["-c", &format!("import {module}")]).map(Command::new)
+}

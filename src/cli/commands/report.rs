@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueHint};
 
 use crate::cli::export::ExportArgs;
+use crate::cli::selection::SelectionArgs;
 use crate::error::{Error, Result};
 use crate::report::{Companion, Saved};
 use crate::trace::RunStatus;
@@ -13,6 +14,7 @@ const EXAMPLES: &str = "\
 Examples:
   cqtrace report t.csv --html t.html
   cqtrace report t.csv.gz --require 'p99<20us'
+  cqtrace report t.parquet --from 2.4s --to 2.8s --connection 0-3
   cqtrace report edited.csv --summary t.csv.json";
 
 #[derive(Args, Debug)]
@@ -33,12 +35,22 @@ pub struct ReportArgs {
     rows_only: bool,
 
     #[command(flatten)]
+    selection: SelectionArgs,
+
+    #[command(flatten)]
     exports: ExportArgs,
 }
 
 impl ReportArgs {
     pub fn run(&self) -> Result<()> {
+        let selection = self.selection.selection()?;
         if self.input.is_dir() {
+            if selection.is_some() {
+                return Err(Error::usage(
+                    "--from, --to and --connection are for a trace, not a folder",
+                )
+                .help("name one run's trace"));
+            }
             if self.summary.is_some() || self.rows_only {
                 return Err(Error::usage(
                     "--summary and --rows-only are for a trace, not a folder",
@@ -60,15 +72,19 @@ impl ReportArgs {
         let outputs = self.exports.open()?;
 
         let saved = Saved::open(&self.input, companion)?;
-        if matches!(saved, Saved::Summary(_)) && (paths.needs_rows() || self.summary.is_some()) {
+        let needs_rows = paths.needs_rows() || self.summary.is_some() || selection.is_some();
+        if matches!(saved, Saved::Summary(_)) && needs_rows {
             return Err(Error::usage(format!(
                 "{} is a summary, which has no rows",
                 self.input.display()
             ))
-            .help("--summary and the exports of rows need the trace"));
+            .help("--from, --to, --connection, --summary and the exports of rows need the trace"));
         }
         let status = saved.status();
-        saved.finalise(outputs)?;
+        match (saved, selection) {
+            (Saved::Trace(trace), Some(asked)) => trace.finalise_selection(&asked, outputs)?,
+            (saved, _) => saved.finalise(outputs)?,
+        }
         match status {
             Some(status) if status != RunStatus::Complete && !self.exports.require.is_empty() => {
                 Err(Error::failed(format!(

@@ -133,11 +133,7 @@ impl PendingExports {
 }
 
 /// A trace and its JSON are replaced together or not at all, so they never describe different runs.
-fn commit_rows(
-    rows: WrittenRows,
-    companion: Option<OutputFile>,
-    summary: &Summary,
-) -> Result<()> {
+fn commit_rows(rows: WrittenRows, companion: Option<OutputFile>, summary: &Summary) -> Result<()> {
     let mut file = rows.end(summary)?;
     let Some(mut companion) = companion else {
         return file.commit();

@@ -18,7 +18,13 @@ use crate::stats::Summary;
 use crate::trace::{Column, Row};
 
 /// Each gets a flag in every command that ends in a summary. `--help` shows them in this order.
-pub const FORMATS: &[&Format] = &[&aligned::FORMAT, &csv::FORMAT, &parquet::FORMAT, &json::FORMAT, &html::FORMAT];
+pub const FORMATS: &[&Format] = &[
+    &aligned::FORMAT,
+    &csv::FORMAT,
+    &parquet::FORMAT,
+    &json::FORMAT,
+    &html::FORMAT,
+];
 
 pub struct Format {
     /// The flag, without its dashes.

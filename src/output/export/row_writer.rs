@@ -65,10 +65,14 @@ impl RowWriter {
     pub fn finish(mut self) -> Result<WrittenRows> {
         self.send_chunk();
         drop(self.queue);
-        let file = self.thread?
+        let file = self
+            .thread?
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        Ok(WrittenRows { file, sink: self.sink })
+        Ok(WrittenRows {
+            file,
+            sink: self.sink,
+        })
     }
 }
 

@@ -332,7 +332,12 @@ pub(super) fn findings(summary: &Summary) -> Vec<Note> {
         }
         Coverage::Whole | Coverage::Sampled => summary.plan().and_then(sampling),
     };
+    let selection = summary
+        .selection
+        .as_ref()
+        .map(|selection| format!("only {selection}; counters and warnings are the whole run's"));
     labelled([
+        ("Selection", selection),
         ("Coverage", coverage),
         ("Pace", pace(summary)),
         ("Stall", stall(summary)),

@@ -75,13 +75,13 @@ impl<'a> CsvRecords<'a> {
             parser: ReaderBuilder::new().delimiter(delimiter).build(),
             newline,
             record: Record {
-            bytes: vec![0; MAX_RECORD_BYTES],
-            ends: vec![0; MAX_CELLS],
-            cell_count: 0,
-            delimiter,
-            numbering: Numbering::Lines,
-            number: 0,
-            is_terminated: true,
+                bytes: vec![0; MAX_RECORD_BYTES],
+                ends: vec![0; MAX_CELLS],
+                cell_count: 0,
+                delimiter,
+                numbering: Numbering::Lines,
+                number: 0,
+                is_terminated: true,
             },
         };
         records.advance()?;
@@ -116,7 +116,9 @@ impl<'a> CsvRecords<'a> {
                 ReadRecordResult::End => return Ok(false),
                 // A quote that never closes takes the rest of the file for one cell.
                 ReadRecordResult::Record => {
-                    !self.record.is_terminated && self.newlines_read >= self.record.number && self.ends_in_quote()
+                    !self.record.is_terminated
+                        && self.newlines_read >= self.record.number
+                        && self.ends_in_quote()
                 }
                 ReadRecordResult::OutputFull | ReadRecordResult::OutputEndsFull => true,
             };
@@ -131,7 +133,8 @@ impl<'a> CsvRecords<'a> {
     }
 
     fn ends_in_quote(&self) -> bool {
-        self.record.cells()
+        self.record
+            .cells()
             .last()
             .is_some_and(|cell| cell.contains(&self.newline))
     }
@@ -145,7 +148,11 @@ impl Records for CsvRecords<'_> {
     /// Skips blank records.
     fn advance(&mut self) -> Result<bool> {
         while self.read_record()? {
-            if self.record.cells().any(|cell| !cell.trim_ascii().is_empty()) {
+            if self
+                .record
+                .cells()
+                .any(|cell| !cell.trim_ascii().is_empty())
+            {
                 return Ok(true);
             }
         }

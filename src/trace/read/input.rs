@@ -140,7 +140,7 @@ impl InputFile {
         json.ok_or_else(|| Error::failed("its metadata has no summary"))
     }
 
-    fn whole_text(&mut self) -> Result<String> {
+    pub fn whole_text(&mut self) -> Result<String> {
         Ok(String::from_utf8_lossy(&self.head(MAX_JSON_BYTES)?).into_owned())
     }
 }

@@ -14,8 +14,8 @@ mod sort;
 use std::cell::RefCell;
 
 pub(super) use self::cells::{CellText, Flaw};
-pub use self::input::InputFile;
 use self::csv::CsvRecords;
+pub use self::input::InputFile;
 use self::layout::Layout;
 pub use self::parquet::PARQUET_SUMMARY_KEY;
 use self::parquet::ParquetFile;
