@@ -9,6 +9,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // the input, but in a real run they are trusted, and each gap in them becomes a row.
     if trace.error.is_none() {
         let _ = cqtrace::internals::summarise(&trace.info, &trace)
-            .map(|summary| cqtrace::internals::summary_text(&summary));
+            .map(|summary| cqtrace::internals::summary_text(&summary, cqtrace::internals::Verbosity::Full));
     }
 });

@@ -32,6 +32,7 @@ pub struct Settings {
     pub has_ibacm: bool,
     pub enforce_address_lengths: bool,
     pub event_pipe: Option<PathBuf>,
+    pub sysfs_folder: Option<String>,
 }
 
 impl Settings {
@@ -65,6 +66,7 @@ impl Settings {
             has_ibacm: switch("_IBACM"),
             enforce_address_lengths: switch("_ADDRESS_LENGTHS"),
             event_pipe: read("_EVENTS", path),
+            sysfs_folder: read("_SYSFS", |text| Ok(text.to_owned())),
         }
     }
 }

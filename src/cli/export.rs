@@ -6,6 +6,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint,
 
 use crate::error::Result;
 use crate::output::export::{ExportPaths, Exports, FORMATS, Format};
+use crate::output::run::Verbosity;
 use crate::report::Outputs;
 
 #[derive(Args, Clone, Debug)]
@@ -18,6 +19,10 @@ pub struct ExportArgs {
     /// repeated
     #[arg(long, value_name = "EXPR")]
     pub require: Vec<String>,
+
+    /// Print every figure, finding and incident, instead of one screen
+    #[arg(long)]
+    pub verbose: bool,
 }
 
 impl ExportArgs {
@@ -28,6 +33,11 @@ impl ExportArgs {
             thresholds: parse_each(&self.require)?,
             exports: Exports::open(&self.paths)?,
             shows_summary: true,
+            verbosity: if self.verbose {
+                Verbosity::Full
+            } else {
+                Verbosity::Brief
+            },
         })
     }
 }

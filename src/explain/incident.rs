@@ -1,9 +1,13 @@
 //! An incident, as the summary's JSON holds it.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::choice::choice;
 use crate::plan::Side;
+use crate::trace::clamp_time;
+use crate::units::{format_count, format_ns, format_plural};
 
 choice! {
     Cause {
@@ -46,7 +50,64 @@ pub struct Incident {
     pub evidence: Vec<String>,
 }
 
+impl Cause {
+    /// Whether an incident's side is the host at fault, and not the end that sent.
+    pub fn is_a_hosts(self) -> bool {
+        matches!(self, Self::HostStall | Self::ReceiverBehind)
+    }
+
+    /// `host-stall on the server`, `loss from the client`.
+    pub fn with_side(self, side: Option<Side>) -> String {
+        match side {
+            Some(side) if self.is_a_hosts() => format!("{self} on the {side}"),
+            Some(side) => format!("{self} from the {side}"),
+            None => self.to_string(),
+        }
+    }
+}
+
 impl Incident {
+    /// As numbers that cannot overflow, whatever a file said.
+    pub fn period(&self) -> Range<i64> {
+        let start = clamp_time(self.start_ns);
+        start..start + clamp_time(self.duration_ns).max(0)
+    }
+
+    /// What happened, without why: `At 2.41 s, 612 messages on 4 connections took up to 301 ms.`
+    pub fn headline(&self) -> String {
+        let slow = self.messages.saturating_sub(self.severity().0);
+        let took = self.worst_ns.filter(|_| slow > 0).map(|worst_ns| {
+            let up_to = if slow > 1 { "up to " } else { "" };
+            (slow, format!("took {up_to}{}", format_ns(worst_ns)))
+        });
+        let befell = |count: u64, fate: &str| {
+            let verb = if count == 1 { "was" } else { "were" };
+            (count > 0).then(|| (count, format!("{verb} {fate}")))
+        };
+        let fates = [
+            befell(self.lost, "lost"),
+            took,
+            befell(self.unsent, "never sent"),
+        ];
+        let place = match self.connections[..] {
+            [] => String::new(),
+            [only] => format!(" on connection {only}"),
+            _ => format!(" on {} connections", self.connections.len()),
+        };
+        let mut fates = fates.into_iter().flatten();
+        let (count, fate) = fates
+            .next()
+            .unwrap_or((self.messages, "came late".to_owned()));
+        let others: String = fates
+            .map(|(count, fate)| format!(", and {} more {fate}", format_count(count)))
+            .collect();
+        format!(
+            "At {}, {}{place} {fate}{others}.",
+            format_ns(self.start_ns),
+            format_plural(count, "message")
+        )
+    }
+
     /// Greater for a worse incident.
     pub fn severity(&self) -> (u64, Option<i64>) {
         (self.lost.saturating_add(self.unsent), self.worst_ns)

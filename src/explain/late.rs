@@ -245,6 +245,14 @@ impl<'a> LateFinder<'a> {
         let sender = message.sender() as usize;
         if row.direction == Direction::Tx {
             path.acknowledged_ns[sender] = message.transit_excess_ns;
+            // A datagram completes when it leaves, so only its wait for a credit shows the way back.
+            if path.longest_wait_ns == 0
+                && let Some(wait) = self.credit_wait_before(row, transit.start)
+            {
+                self.note_wait(&mut path, row.connection, &wait, self.times.limit_ns());
+                let acknowledged_ns = &mut path.acknowledged_ns[sender];
+                *acknowledged_ns = path.longest_wait_ns.max(*acknowledged_ns);
+            }
         } else if let Some(latency_ns) = row.latency_ns {
             let clock_bound_ns = clamp_time(row.clock_bound_ns.unwrap_or(0));
             let excess_ns = clamp_time(latency_ns) - clock_bound_ns - self.times.latency_ns;
@@ -255,6 +263,16 @@ impl<'a> LateFinder<'a> {
             }
         }
         path
+    }
+
+    /// The longest credit wait between the connection's previous post and this row's.
+    fn credit_wait_before(&self, row: &Row, posted_ns: i64) -> Option<Range<i64>> {
+        let between = clamp_time(self.earlier.posted_ns?)..posted_ns;
+        let is_long = between.end - between.start > MIN_EXCESS_NS;
+        let thread = self.hosts.thread(row.side, row.connection);
+        let wait = (thread.filter(|_| is_long)?).credit_wait_within(&between)?;
+        // Before the message was due, the wait was another connection's.
+        Some(wait.start.max(clamp_time(row.scheduled_ns?))..wait.end)
     }
 
     /// Records `wait` as the path's, if it is longer than `limit_ns` even without the hosts' part in it.

@@ -1,5 +1,7 @@
 //! The rule for "slow".
 
+use serde::{Deserialize, Serialize};
+
 use crate::plan::{Direction, Side};
 use crate::trace::clamp_time;
 
@@ -11,7 +13,7 @@ pub(super) const MIN_EXCESS_NS: i64 = 1_000_000;
 pub(super) const LONG_STALL_NS: i64 = 50_000_000;
 
 /// What one stream's statistics say about its times. Unknown values are zero.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StreamTimes {
     /// The median round trip, or else the median latency.
     pub transit_ns: i64,
@@ -27,6 +29,18 @@ pub struct StreamTimes {
 }
 
 impl StreamTimes {
+    /// A one-way time can be negative by the clocks' error, and a file can hold any number.
+    fn clamped(self) -> Self {
+        let positive = |nanos| clamp_time(nanos).max(0);
+        Self {
+            transit_ns: positive(self.transit_ns),
+            latency_ns: positive(self.latency_ns),
+            poll_delay_ns: positive(self.poll_delay_ns),
+            clock_bound_ns: positive(self.clock_bound_ns),
+            ..self
+        }
+    }
+
     pub(super) fn usual_ns(&self) -> i64 {
         self.transit_ns + self.poll_delay_ns
     }
@@ -37,9 +51,16 @@ impl StreamTimes {
     }
 }
 
-/// The times of each side and direction that has rows.
-#[derive(Clone, Debug, Default)]
+/// The times of each stream that has rows: client tx, client rx, server tx and server rx.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "[Option<StreamTimes>; 4]")]
 pub struct UsualTimes([Option<StreamTimes>; 4]);
+
+impl From<[Option<StreamTimes>; 4]> for UsualTimes {
+    fn from(streams: [Option<StreamTimes>; 4]) -> Self {
+        Self(streams.map(|times| times.map(StreamTimes::clamped)))
+    }
+}
 
 pub(super) fn stream_number(side: Side, direction: Direction) -> usize {
     2 * side as usize + direction as usize
@@ -47,15 +68,14 @@ pub(super) fn stream_number(side: Side, direction: Direction) -> usize {
 
 impl UsualTimes {
     pub fn set(&mut self, side: Side, direction: Direction, times: StreamTimes) {
-        // A one-way time can be negative by the clocks' error.
-        let positive = |nanos| clamp_time(nanos).max(0);
-        self.0[stream_number(side, direction)] = Some(StreamTimes {
-            transit_ns: positive(times.transit_ns),
-            latency_ns: positive(times.latency_ns),
-            poll_delay_ns: positive(times.poll_delay_ns),
-            clock_bound_ns: positive(times.clock_bound_ns),
-            ..times
-        });
+        self.0[stream_number(side, direction)] = Some(times.clamped());
+    }
+
+    /// For a part of a run that leaves out its end, where the unsent messages belong.
+    pub fn forget_unsent(&mut self) {
+        for times in self.0.iter_mut().flatten() {
+            times.unsent = 0;
+        }
     }
 
     pub(super) fn of(&self, side: Side, direction: Direction) -> Option<&StreamTimes> {

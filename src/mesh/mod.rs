@@ -1,5 +1,6 @@
 //! Many hosts, started by a launcher, which meet in a shared folder. See `docs/clusters.md`.
 
+mod causes;
 mod launcher;
 mod liveness;
 mod rails;

@@ -232,6 +232,7 @@ impl MeshResults {
         let counters = Vec::from_iter(mesh.warnings.counters());
         [
             listed("Stands out", named),
+            listed("Causes", self.causes(mesh)),
             listed("Gone", gone),
             listed("Reasons", reasons),
             listed("Caution", self.caveats(mesh, figures)),

@@ -80,6 +80,7 @@ impl MeshResults {
             SummaryCsv::cell(outcome.reason.as_ref()),
             SummaryCsv::cell(info.map(|info| info.started_unix_ns)),
         ]);
+        row.extend(SummaryCsv::incident_cells(pair));
         row
     }
 
@@ -99,6 +100,7 @@ impl MeshResults {
                     &PAIR_COLUMNS[..],
                     &SummaryCsv::KEY_FIGURE_COLUMNS,
                     &LAST_COLUMNS,
+                    &SummaryCsv::INCIDENT_COLUMNS,
                 ]
                 .concat(),
             )?;

@@ -33,6 +33,8 @@ pub struct Document {
 pub enum Block {
     Table(Table),
     Notes(Vec<Note>),
+    /// Each is a paragraph.
+    Sentences(Vec<String>),
     /// Only the page shows the heading and the hint.
     HeatMaps {
         heading: &'static str,
@@ -44,6 +46,8 @@ pub enum Block {
         captions: [String; 2],
         bins: Bins,
     },
+    /// On the page only, for a document whose warnings are to follow its first blocks.
+    Warnings(Vec<Warning>),
     /// On the page only.
     Heading(&'static str),
     /// On the page only.

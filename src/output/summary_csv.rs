@@ -36,6 +36,9 @@ impl SummaryCsv {
         "lost",
     ];
 
+    /// The columns of [`SummaryCsv::incident_cells`].
+    pub const INCIDENT_COLUMNS: [&str; 3] = ["worst_cause", "worst_side", "worst_incident_ns"];
+
     pub fn create(path: &Path) -> Result<Self> {
         Ok(Self {
             file: OutputFile::create(path)?,
@@ -62,6 +65,18 @@ impl SummaryCsv {
             Self::cell(figures.messages_per_second),
             Self::cell(figures.bits_per_second),
             Self::cell(figures.lost),
+        ]
+    }
+
+    pub fn incident_cells(figures: Option<&KeyFigures>) -> [String; 3] {
+        let Some(figures) = figures.filter(|figures| figures.has_incident_list) else {
+            return Default::default();
+        };
+        let worst = figures.worst_incident;
+        [
+            worst.map_or("none", |worst| worst.cause.name()).to_owned(),
+            Self::cell(worst.and_then(|worst| worst.side)),
+            Self::cell(worst.and_then(|worst| worst.worst_ns)),
         ]
     }
 

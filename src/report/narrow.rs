@@ -205,5 +205,12 @@ pub(super) fn scope_of(
         ))
         .help("widen it; the messages that a stall holds up complete after it"));
     }
-    Ok(Scope::new(selection, &analysis.finish()))
+    let has_the_end = (selection.to_ns.zip(extent.times)).is_none_or(|(to, (_, end))| to == end);
+    // No row says which connections the unsent messages were due on.
+    let has_the_unsent = has_the_end && selection.connections.is_none();
+    let mut scope = Scope::new(selection, &analysis.finish());
+    if !has_the_unsent {
+        scope.usual.forget_unsent();
+    }
+    Ok(scope)
 }

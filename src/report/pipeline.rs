@@ -3,11 +3,11 @@
 use super::{Finalised, Source};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::check_signals;
-use crate::output::export::{ExportPaths, Exports, PendingExports};
-use crate::output::run::summary_text;
-use crate::output::{ProgressDisplay, print, print_error, print_to_stderr, print_warning};
+use crate::output::export::{ExportPaths, Exports, Needs, PendingExports};
+use crate::output::run::{Verbosity, summary_text, warnings_text};
+use crate::output::{ProgressDisplay, print, print_error, print_to_stderr};
 use crate::stats::{Summary, Threshold};
-use crate::trace::{Rows, RunStatus, Trace};
+use crate::trace::{Row, Rows, RunStatus, Trace};
 
 const ROWS_PER_PROGRESS_UPDATE: u64 = 1 << 20;
 
@@ -17,6 +17,7 @@ pub struct Outputs {
     pub thresholds: Vec<Threshold>,
     /// Whether to print the summary and the warnings.
     pub shows_summary: bool,
+    pub verbosity: Verbosity,
 }
 
 impl Outputs {
@@ -26,6 +27,7 @@ impl Outputs {
             exports: Exports::open(paths)?,
             thresholds: Vec::new(),
             shows_summary: false,
+            verbosity: Verbosity::Brief,
         })
     }
 
@@ -76,6 +78,7 @@ pub(super) fn finalise_summary(summary: Summary, outputs: Outputs) -> Finalised 
         destination: outputs.summary_destination(),
         exports: outputs.exports.start(&[], None),
         thresholds: outputs.thresholds,
+        verbosity: outputs.verbosity,
         summary,
         failures: Vec::new(),
     };
@@ -88,20 +91,26 @@ struct Uncommitted {
     exports: PendingExports,
     thresholds: Vec<Threshold>,
     destination: SummaryDestination,
+    verbosity: Verbosity,
     failures: Vec<Error>,
 }
 
 impl Uncommitted {
     fn stream(source: Source<'_, impl Rows + ?Sized>, outputs: Outputs) -> Self {
         let destination = outputs.summary_destination();
-        let analysis = source.analysis().for_charts(outputs.exports.has_charts());
+        let [has_charts, has_timeline] =
+            [Needs::Charts, Needs::Excerpt].map(|needs| outputs.exports.needs(needs));
+        let needs_excerpt = |summary: &Summary| {
+            has_timeline || has_charts && !summary.listed_incidents().is_empty()
+        };
+        let analysis = source.analysis().for_charts(has_charts);
         let plan = source.info.map(|info| &info.plan);
         let mut exports = outputs.exports.start(&source.columns, plan);
 
         // A bar would get in the way of rows on the terminal.
         let mut progress = (destination == SummaryDestination::Stdout).then(ProgressDisplay::new);
         let mut rows = 0u64;
-        let Finalised { summary, result } = source.analyse(analysis, |row| {
+        let write_row = |row: &Row| {
             exports.write_row(row);
             rows += 1;
             if rows.is_multiple_of(ROWS_PER_PROGRESS_UPDATE)
@@ -109,7 +118,8 @@ impl Uncommitted {
             {
                 progress.update("Summarising rows", rows, None);
             }
-        });
+        };
+        let Finalised { summary, result } = source.analyse(analysis, write_row, needs_excerpt);
         drop(progress);
 
         let mut thresholds = outputs.thresholds;
@@ -126,6 +136,7 @@ impl Uncommitted {
             exports,
             thresholds,
             destination,
+            verbosity: outputs.verbosity,
             failures,
         }
     }
@@ -147,6 +158,7 @@ impl Uncommitted {
             exports,
             thresholds,
             destination,
+            verbosity,
             mut failures,
         } = self;
         summary.thresholds.clear();
@@ -157,16 +169,15 @@ impl Uncommitted {
         let reader_has_closed = exports.reader_has_closed();
         failures.extend(exports.commit(&summary));
 
+        let text = || summary_text(&summary, verbosity);
         match destination {
-            SummaryDestination::Stdout => failures.extend(print(&summary_text(&summary)).err()),
+            SummaryDestination::Stdout => failures.extend(print(&text()).err()),
             // After `| head`, the summary would push the wanted rows off the screen.
-            SummaryDestination::Stderr if !reader_has_closed => {
-                print_to_stderr(&summary_text(&summary))
-            }
+            SummaryDestination::Stderr if !reader_has_closed => print_to_stderr(&text()),
             SummaryDestination::Stderr | SummaryDestination::Nowhere => {}
         }
         if destination != SummaryDestination::Nowhere {
-            summary.warnings().for_each(print_warning);
+            print_to_stderr(&warnings_text(&summary, verbosity));
         }
         Finalised {
             summary,

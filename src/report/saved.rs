@@ -9,7 +9,7 @@ use super::{Outputs, Source, finalise};
 use crate::error::{Error, Result};
 use crate::output::ProgressDisplay;
 use crate::output::export::companion_of;
-use crate::output::run::{run_page, summary_text};
+use crate::output::run::{Verbosity, run_page, summary_text};
 use crate::stats::{Analysis, Coverage, Scope, Selection, Summary};
 use crate::trace::read::{InputFile, SavedTrace};
 use crate::trace::{RunStatus, Warning, WarningCode};
@@ -167,7 +167,7 @@ impl TraceWithSummary {
         }
         self.scope = summary.selection.clone().map(|selection| match missing {
             0 => Scope::new(selection, &summary),
-            _ => Scope::with_lost_rows(selection),
+            _ => Scope::with_lost_rows(selection, &summary),
         });
         self.summary = Some(summary);
         Ok(())
@@ -250,5 +250,6 @@ pub fn report_on_bytes(bytes: &[u8]) -> Result<(String, String)> {
         Saved::Summary(summary) => *summary,
         Saved::Trace(saved) => Analysis::new(None, saved.coverage).of_rows(&saved.trace)?,
     };
-    Ok((summary_text(&summary), run_page(&summary)))
+    let texts = [Verbosity::Brief, Verbosity::Full].map(|it| summary_text(&summary, it));
+    Ok((texts.concat(), run_page(&summary)))
 }

@@ -46,7 +46,7 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
     /// Only the summary: nothing is judged, written or printed.
     pub fn summarise(self) -> Finalised {
         let analysis = self.analysis().for_charts(false);
-        self.analyse(analysis, |_| ())
+        self.analyse(analysis, |_| (), |_| false)
     }
 
     pub(super) fn analysis(&self) -> Analysis<'a> {
@@ -59,6 +59,7 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
         self,
         mut analysis: Analysis<'a>,
         mut visit: impl FnMut(&Row),
+        needs_excerpt: impl FnOnce(&Summary) -> bool,
     ) -> Finalised {
         let result = self.rows.for_each_row(|row| {
             analysis.add(row);
@@ -66,7 +67,10 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
             Ok(())
         });
         let mut summary = analysis.finish();
-        let result = result.and_then(|()| summary.add_incidents(self.rows));
+        let mut result = result.and_then(|()| summary.add_incidents(self.rows));
+        if result.is_ok() && needs_excerpt(&summary) {
+            result = summary.add_excerpt(self.rows);
+        }
         if let Err(error) = &result {
             summary = self.failed_summary(error);
         }

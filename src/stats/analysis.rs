@@ -104,6 +104,7 @@ impl<'a> Analysis<'a> {
         })?;
         let mut summary = self.finish();
         summary.add_incidents(rows)?;
+        summary.add_excerpt(rows)?;
         Ok(summary)
     }
 
@@ -441,11 +442,13 @@ impl<'a> Analysis<'a> {
             info: self.info.cloned(),
             coverage: self.coverage,
             selection: self.scope.as_ref().map(|scope| scope.selection.clone()),
+            whole_run_times: self.scope.as_ref().map(|scope| scope.usual.clone()),
             notices: Vec::new(),
             thresholds: Vec::new(),
             incidents: None,
             incidents_omitted: 0,
             streams: streams.collect(),
+            excerpt: Default::default(),
         }
     }
 }

@@ -2,11 +2,15 @@
 
 use super::{Distribution, Summary};
 use crate::error::Result;
-use crate::explain::{StreamTimes, UsualTimes, find_incidents};
+use crate::explain::{Incident, StreamTimes, UsualTimes, find_incidents};
 use crate::trace::Rows;
 
 impl Summary {
+    /// The whole run's, even if this summary is of a selection.
     pub fn usual_times(&self) -> UsualTimes {
+        if let Some(usual) = &self.whole_run_times {
+            return usual.clone();
+        }
         let mut usual = UsualTimes::default();
         let median = |times: Option<&Distribution>| times.map_or(0, |times| times.p50);
         for stream in self
@@ -27,6 +31,11 @@ impl Summary {
             usual.set(stream.side, stream.direction, times);
         }
         usual
+    }
+
+    /// The worst first.
+    pub fn listed_incidents(&self) -> &[Incident] {
+        self.incidents.as_deref().unwrap_or_default()
     }
 
     /// Fills in the incidents, from a second pass over the rows that this summary was made from.

@@ -1,6 +1,7 @@
 //! The few figures that sweeps and meshes show for each run. All describe the client's messages.
 
 use super::{Aggregate, HeadlineLatency, Quantity, Statistic, Summary, Total};
+use crate::explain::Cause;
 use crate::plan::{Direction, Side, Timestamps};
 
 /// The client's and the server's timestamp source, where known.
@@ -47,7 +48,26 @@ pub struct LatencyFigures {
 }
 
 #[derive(Clone, Copy, Debug)]
+pub struct WorstIncident {
+    pub cause: Cause,
+    pub side: Option<Side>,
+    /// Lost or never sent.
+    pub missing: u64,
+    pub worst_ns: Option<i64>,
+}
+
+impl WorstIncident {
+    /// Greater for a worse incident.
+    pub fn severity(&self) -> (u64, Option<i64>) {
+        (self.missing, self.worst_ns)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
 pub struct KeyFigures {
+    /// Whether the run was searched for incidents. One without times, or saved by release 0.1.0, was not.
+    pub has_incident_list: bool,
+    pub worst_incident: Option<WorstIncident>,
     pub times: Option<LatencyFigures>,
     pub sources: TimestampSources,
     pub messages_per_second: Option<f64>,
@@ -76,6 +96,16 @@ impl KeyFigures {
                 .map(|(value, _)| value)
         };
         Self {
+            has_incident_list: summary.incidents.is_some(),
+            worst_incident: summary
+                .listed_incidents()
+                .first()
+                .map(|worst| WorstIncident {
+                    cause: worst.cause,
+                    side: worst.side,
+                    missing: worst.severity().0,
+                    worst_ns: worst.worst_ns,
+                }),
             times,
             sources: sources_of(summary),
             messages_per_second: total(Total::MessagesPerSecond),

@@ -3,11 +3,13 @@
 mod analysis;
 mod change;
 mod compare;
+mod excerpt;
 mod findings;
 mod headline;
 mod histogram;
 mod incidents;
 mod key_figures;
+mod limits;
 mod outcome;
 mod score;
 mod selection;
@@ -23,10 +25,14 @@ mod window;
 pub use self::analysis::{Analysis, summarise};
 pub use self::change::{Change, Significance};
 pub use self::compare::Comparer;
+pub use self::excerpt::{Excerpt, ExcerptRow, MAX_EXCERPTED_INCIDENTS, surroundings};
 pub use self::findings::{Interval, Pace, SlowMessage, Stall, Standout, StandoutFigure};
 pub use self::headline::HeadlineLatency;
 pub use self::histogram::{Bins, Distribution};
-pub use self::key_figures::{KeyFigures, LatencyFigures, delivered, sources_name, sources_of};
+pub use self::key_figures::{
+    KeyFigures, LatencyFigures, WorstIncident, delivered, sources_name, sources_of,
+};
+pub use self::limits::ThroughputLimit;
 pub use self::outcome::{Ending, Outcome, plan_settings};
 pub use self::score::{Judgement, Score};
 pub use self::selection::{Scope, Selection, format_connections};

@@ -34,7 +34,7 @@ impl Outcome {
         summary: None,
     };
 
-    /// Keeps the streams' figures, and drops the per-connection and chart data to save memory.
+    /// Keeps the streams' figures and the worst incident, and drops the rest to save memory.
     pub fn of(mut summary: Summary) -> Self {
         for stream in &mut summary.streams {
             stream.connections = Vec::new();
@@ -42,6 +42,14 @@ impl Outcome {
             stream.tail = Vec::new();
             stream.histogram = None;
             stream.time_slices = TimeSlices::default();
+        }
+        if let Some(incidents) = &mut summary.incidents {
+            let dropped = incidents.len().saturating_sub(1) as u64;
+            summary.incidents_omitted = summary.incidents_omitted.saturating_add(dropped);
+            incidents.truncate(1);
+        }
+        if let Some(info) = &mut summary.info {
+            info.evidence = Vec::new();
         }
         let ending = match summary.status() {
             Some(RunStatus::Complete) | None => Ending::Complete,

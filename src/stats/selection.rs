@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::window::TimeWindow;
 use super::{Coverage, Summary};
+use crate::explain::UsualTimes;
 use crate::plan::{Direction, Side};
 use crate::units::format_moment;
 
@@ -76,6 +77,8 @@ impl fmt::Display for Selection {
 #[derive(Clone, Debug)]
 pub struct Scope {
     pub selection: Selection,
+    /// The whole run's. Within an incident, slow would be usual.
+    pub usual: UsualTimes,
     /// The streams whose rows give their counts, even if none of those rows is selected.
     counted: Vec<(Side, Direction)>,
     /// Those of them that have a row and its times for every message, and so a throughput.
@@ -99,6 +102,7 @@ impl Scope {
             .filter(|stream| stream.figures.window_ns.is_some());
         Self {
             selection,
+            usual: around.usual_times(),
             counted: counted.map(|of| (of.side, of.direction)).collect(),
             timed: timed.map(|of| (of.side, of.direction)).collect(),
             has_lost_rows: false,
@@ -106,9 +110,10 @@ impl Scope {
     }
 
     /// A selection that was saved, and has been filtered or cut off since.
-    pub fn with_lost_rows(selection: Selection) -> Self {
+    pub fn with_lost_rows(selection: Selection, saved: &Summary) -> Self {
         Self {
             selection,
+            usual: saved.usual_times(),
             counted: Vec::new(),
             timed: Vec::new(),
             has_lost_rows: true,

@@ -3,12 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Bins, Distribution, Interval, Pace, Selection, SlowMessage, Stall, Standout, TimeSlices,
-    Verdict,
+    Bins, Distribution, Excerpt, Interval, Pace, Selection, SlowMessage, Stall, Standout,
+    TimeSlices, Verdict,
 };
 use crate::choice::choice;
 use crate::error::{Error, Result};
-use crate::explain::Incident;
+use crate::explain::{Incident, UsualTimes};
 use crate::plan::{Direction, Plan, Side};
 use crate::trace::{RunInfo, RunStatus, Warning, WarningCode};
 
@@ -47,6 +47,9 @@ pub struct Summary {
     /// The part of the run that `streams` describes, unless that is all of it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub selection: Option<Selection>,
+    /// With a selection: the whole run's usual times, against which its messages count as slow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub whole_run_times: Option<UsualTimes>,
     /// Problems that were found in a saved trace.
     #[serde(default)]
     pub notices: Vec<Warning>,
@@ -58,6 +61,9 @@ pub struct Summary {
     #[serde(default)]
     pub incidents_omitted: u64,
     pub streams: Vec<Stream>,
+    /// For close views and timelines, and not saved.
+    #[serde(skip)]
+    pub excerpt: Excerpt,
 }
 
 /// The figures that a stream and each of its connections have.

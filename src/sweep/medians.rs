@@ -1,7 +1,7 @@
 //! One point's key figures, over its complete repeats.
 
 use crate::output::SummaryCsv;
-use crate::stats::{KeyFigures, LatencyFigures, Outcome, Spread, sources_name};
+use crate::stats::{KeyFigures, LatencyFigures, Outcome, Spread, WorstIncident, sources_name};
 
 /// The median and range of each figure.
 pub(super) struct Medians {
@@ -15,6 +15,8 @@ pub(super) struct Medians {
     pub messages_per_second: Option<Spread>,
     pub bits_per_second: Option<Spread>,
     pub lost: Option<Spread>,
+    /// The worst of all the repeats.
+    pub worst_incident: Option<WorstIncident>,
 }
 
 impl Medians {
@@ -48,6 +50,8 @@ impl Medians {
             messages_per_second: total(|run| run.messages_per_second),
             bits_per_second: total(|run| run.bits_per_second),
             lost: total(|run| run.lost).filter(|lost| lost.max > 0.0),
+            worst_incident: (runs.iter().filter_map(|run| run.worst_incident))
+                .max_by_key(WorstIncident::severity),
         }
     }
 }

@@ -156,6 +156,7 @@ impl SweepResults {
             "spread",
             "payload",
             "lost",
+            "worst cause",
         ];
         let mut table = point_table(self.grid(), &columns);
         table.word_columns += 3;
@@ -194,6 +195,7 @@ impl SweepResults {
                     spread(at.messages_per_second),
                     median(Unit::BitsPerSecond, at.bits_per_second),
                     SummaryCsv::cell(at.lost.map(|lost| Unit::Count.format(lost.max))),
+                    SummaryCsv::cell(at.worst_incident.map(|it| it.cause.with_side(it.side))),
                 ]),
             );
         }

@@ -186,6 +186,8 @@ impl Sweep {
                 notices: Vec::new(),
                 thresholds: Vec::new(),
                 incidents: None,
+                whole_run_times: None,
+                excerpt: Default::default(),
                 incidents_omitted: 0,
                 streams: Vec::new(),
             };

@@ -60,6 +60,7 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
             .map(|side| format!("{side}_rx_clock_bound_ns"))
             .chain(statistics.iter().map(column)),
     );
+    header.extend(SummaryCsv::INCIDENT_COLUMNS.map(String::from));
     header.extend_from_slice(&keys[released_keys..]);
     let mut csv = SummaryCsv::create(path)?;
     csv.push(header)?;
@@ -75,11 +76,8 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
             let mut settings = settings(results, point, outcome, &keys);
             let newer_settings = settings.split_off(released_keys);
             row.extend(settings);
-            row.extend(SummaryCsv::key_figure_cells(
-                summary
-                    .map(|summary| KeyFigures::of(summary, trust_one_way))
-                    .as_ref(),
-            ));
+            let figures = summary.map(|summary| KeyFigures::of(summary, trust_one_way));
+            row.extend(SummaryCsv::key_figure_cells(figures.as_ref()));
             row.push(SummaryCsv::cell(Judgement::of(outcome, thresholds)));
             row.push(SummaryCsv::cell(outcome.reason.as_ref()));
             let info = outcome
@@ -93,6 +91,7 @@ pub fn save(results: &SweepResults, thresholds: &[Threshold], path: &Path) -> Re
             row.extend(statistics.iter().map(|statistic| {
                 SummaryCsv::cell(summary.and_then(|summary| Some(statistic.read(summary)?.0)))
             }));
+            row.extend(SummaryCsv::incident_cells(figures.as_ref()));
             row.extend(newer_settings);
             csv.push(row)?;
         }

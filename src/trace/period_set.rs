@@ -12,7 +12,10 @@ pub fn clamp_time(nanos: i64) -> i64 {
 
 /// The length of what two periods have in common.
 pub fn overlap_ns(one: &Range<i64>, other: &Range<i64>) -> i64 {
-    (one.end.min(other.end) - one.start.max(other.start)).max(0)
+    (one.end
+        .min(other.end)
+        .saturating_sub(one.start.max(other.start)))
+    .max(0)
 }
 
 /// Queries take logarithmic time, since one is made for each slow message.

@@ -7,11 +7,12 @@
 //! | `lab` | one lab host; ignored elsewhere |
 //! | `two_hosts` | the second of two lab hosts; ignored elsewhere |
 //!
-//! `scripts/test` runs them all.
+//! `planting` is what `emulated::planted` and `two_hosts::planted` share. `scripts/test` runs them all.
 
 mod bindings;
 mod emulated;
 mod everywhere;
 mod lab;
+mod planting;
 mod support;
 mod two_hosts;

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use cqtrace::internals::{
-    Batch, ClockMethod, HostInfo, NicClockInfo, PeerClock, PollingCost, Row, RunInfo, Setup,
-    Status, StreamTotals,
+    Batch, ClockMethod, Evidence, HostInfo, NicClockInfo, PeerClock, PollingCost, Row, RunInfo,
+    Setup, Status, StreamTotals,
 };
 use cqtrace::internals::{Direction, Pattern, Plan, Side, Timestamps};
 use cqtrace::internals::{ExportPaths, Outputs, Source, finalise};
 use cqtrace::internals::{Result, Summary, summarise};
+use serde_json::json;
 
 pub const BOUND_NS: i64 = 300;
 
@@ -176,6 +177,34 @@ impl Run {
                 *time = time.map(|time| time + late);
             }
         }
+        run
+    }
+
+    /// [`Run::with_a_pause`], with the evidence of a client that was stopped. A counter of the
+    /// server's rises later.
+    pub fn with_a_stall() -> Self {
+        let mut run = Self::with_a_pause();
+        let end = |side, stalls, counters| {
+            let none = json!({"min_ns": 250_000, "periods": []});
+            let evidence = json!({
+                "side": side,
+                "watched": {"start_ns": 0, "duration_ns": 301_000_000},
+                "threads": [{
+                    "sleeps": false, "min_stall_ns": 250_000, "stalls": stalls,
+                    "credit_waits": none, "backlogs": none,
+                }],
+                "counter_names": ["np_cnp_sent"],
+                "counters": counters,
+            });
+            serde_json::from_value::<Evidence>(evidence).unwrap()
+        };
+        let stall =
+            json!([{"start_ns": 100_000_000, "duration_ns": 50_000_000, "kind": "off-cpu"}]);
+        let rise = json!([{"start_ns": 220_000_000, "duration_ns": 50_000_000, "rises": {"np_cnp_sent": 7}}]);
+        run.info.evidence = vec![
+            end("client", stall, json!([])),
+            end("server", json!([]), rise),
+        ];
         run
     }
 

@@ -66,6 +66,29 @@ fn a_lone_message_keeps_its_own_mark_beneath_a_slower_one() {
     );
 }
 
+#[test]
+fn the_page_starts_with_the_answer_and_has_a_close_view_of_the_incident() {
+    let page = run_page(&Run::with_a_stall().summary());
+    let answer = page.find("The client did not run").unwrap();
+    assert!(answer < page.find("<svg").unwrap());
+    // Two streams' latency, the throughput and the close view.
+    assert_eq!(page.matches("class=\"band\"").count(), 4);
+    let (_, view) = page
+        .split_once("Incident 1: host-stall on the client")
+        .unwrap();
+    let (view, _) = view.split_once("</figure>").unwrap();
+    for part in [
+        "class=\"scatter",
+        ">client stalls<",
+        ">server stalls<",
+        ">server counters<",
+        "stall, off-cpu: 50.0 ms from 100.000 ms",
+        "np_cnp_sent +7",
+    ] {
+        assert!(view.contains(part), "{part}");
+    }
+}
+
 /// Needs Chromium.
 #[test]
 fn a_browser_shows_every_chart_and_a_peers_text_as_text() {
@@ -88,7 +111,7 @@ fn a_browser_shows_every_chart_and_a_peers_text_as_text() {
     let dom = document(browser, &path);
     // Over time and by connection for four streams; percentiles, throughput and two breakdowns.
     assert_eq!(dom.matches("</svg></figure>").count(), 12);
-    assert_eq!(dom.matches("&lt;script&gt;").count(), 5);
+    assert_eq!(dom.matches("&lt;script&gt;").count(), 6);
     for text in [
         "time since the run's start",
         ">10 us<",

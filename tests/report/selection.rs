@@ -211,7 +211,7 @@ fn a_selection_of_nothing_is_an_error_that_writes_no_file() {
     for (flags, cause) in [
         (
             "t.csv --from 5",
-            "outside the trace, which runs from 0.005 ms to 9.99",
+            "outside the trace, which runs from 0.005 ms to 10.000 ms",
         ),
         ("t.csv --from 3ms --to 2ms", "from 3ms to 2ms is empty"),
         ("t.csv --to 0", "is empty"),
@@ -237,4 +237,25 @@ fn a_selection_of_nothing_is_an_error_that_writes_no_file() {
     report_with(folder.path(), "t.csv --to 1ms").assert_says(2, "has no times");
     let summary = summary_of(folder.path(), "t.csv --connection 3");
     assert_eq!(summary["streams"][0]["messages"], 1000);
+}
+
+#[test]
+fn a_selection_has_the_incidents_in_it_by_the_whole_runs_usual_time() {
+    let folder = saved(&Run::with_a_stall());
+    let before = summary_of(folder.path(), "t.csv --to 90ms");
+    assert_eq!(before["incidents"], json!([]));
+
+    // Every message in this part was slow, so its own median would hide them all.
+    let inside = summary_of(
+        folder.path(),
+        "t.csv --from 150ms --to 160ms --csv part.csv",
+    );
+    let incident = &inside["incidents"][0];
+    assert_eq!(
+        [&incident["cause"], &incident["side"]],
+        ["host-stall", "client"]
+    );
+    assert_eq!(incident["messages"], inside["streams"][1]["messages"]);
+    let again = summary_of(folder.path(), "part.csv");
+    assert_eq!(again["incidents"], inside["incidents"]);
 }

@@ -1,14 +1,14 @@
-//! What the terminal's summary says.
+//! What the summary says with `--verbose`.
 
 use cqtrace::internals::RunInfo;
-use cqtrace::internals::summary_text;
 use cqtrace::internals::{Error, ErrorKind};
 use cqtrace::internals::{Op, Pattern, Plan};
+use cqtrace::internals::{Verbosity, summary_text};
 
 use crate::made_up::{Run, plan};
 
 fn text(run: &Run) -> String {
-    anstream::adapter::strip_str(&summary_text(&run.summary())).to_string()
+    anstream::adapter::strip_str(&summary_text(&run.summary(), Verbosity::Full)).to_string()
 }
 
 #[track_caller]
@@ -30,11 +30,11 @@ fn first_latency_line(run: &Run) -> String {
 }
 
 #[test]
-fn the_usual_summary_fits_a_screen() {
+fn the_full_summary_says_how_the_run_was_measured() {
     let run = Run::new(plan(4, 1000));
     let text = text(&run);
     assert!(
-        text.lines().count() <= 36 && text.lines().all(|line| line.chars().count() <= 104),
+        text.lines().all(|line| line.chars().count() <= 104),
         "{text}"
     );
     assert_says(

@@ -6,11 +6,12 @@ use std::io::{BufRead, BufReader};
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::event::CmEvent;
+use crate::clock;
 use crate::errno::{Result, or_minus_one};
 use crate::events::{self, Events};
 use crate::nic::{self, Nic};
 use crate::report;
-use crate::settings::SETTINGS;
+use crate::settings::{SETTINGS, number};
 use crate::shared::directory::{LINK_DOWN, LINK_SILENT, LINK_UP};
 use crate::sys::*;
 use crate::wire::queue;
@@ -64,7 +65,13 @@ fn report_port_state(nic: &mut Nic) {
     }
 }
 
-fn cause(nic: &mut Nic, name: &str) {
+fn cause(nic: &mut Nic, line: &str) {
+    let mut words = line.split(' ');
+    let name = words.next().unwrap_or_default();
+    let mut nanos = || {
+        number::<u64>(words.next().unwrap_or_default())
+            .unwrap_or_else(|why| report::abort(&format!("cannot use the event `{line}`: {why}")))
+    };
     let mut set_link = |state| {
         nic.host.directory.link.store(state, SeqCst);
         report_port_state(nic);
@@ -92,6 +99,17 @@ fn cause(nic: &mut Nic, name: &str) {
             for &id in nic.cm.ids.values().filter(|id| !id.raw.verbs().is_null()) {
                 CmEvent::new(id, RDMA_CM_EVENT_ADDR_CHANGE, 0).raise();
             }
+        }
+        "slow" => {
+            let disturbance = &nic.host.directory.disturbance;
+            disturbance.slow_ns.store(nanos(), SeqCst);
+            disturbance.slow_until.store(clock::now() + nanos(), SeqCst);
+        }
+        "lossy" => {
+            let disturbance = &nic.host.directory.disturbance;
+            disturbance
+                .lossy_until
+                .store(clock::now() + nanos(), SeqCst);
         }
         _ => report::abort(&format!("no event is called `{name}`")),
     }

@@ -31,6 +31,7 @@ pub struct Directory {
     link_delay_ns: AtomicU64,
     /// Pairs of an address's low 32 bits and the extra delay towards it.
     delay_to: [[AtomicU64; 2]; MAX_SLOW_ADDRESSES],
+    pub disturbance: Disturbance,
     receive_fault: ReceiveFault,
     pub active_copy: ActiveCopy,
     /// The offset of each QP and SRQ, indexed by the slot of its number.
@@ -40,6 +41,22 @@ pub struct Directory {
 
 // SAFETY: the struct contains only atomic integers.
 unsafe impl AllAtomic for Directory {}
+
+/// The `slow` and `lossy` events. They are shared because peers compute when this host's ACKs arrive.
+#[repr(C)]
+pub struct Disturbance {
+    pub slow_ns: AtomicU64,
+    pub slow_until: AtomicU64,
+    pub lossy_until: AtomicU64,
+}
+
+impl Disturbance {
+    /// The extra delay of a packet that leaves at `at`. It tapers off, so that no later packet overtakes it.
+    pub fn delay_at(&self, at: u64) -> u64 {
+        let left = self.slow_until.load(SeqCst).saturating_sub(at);
+        left.min(self.slow_ns.load(SeqCst))
+    }
+}
 
 /// The `recv-error` fault. It is shared because senders, not this process, complete its receives.
 #[repr(C)]

@@ -31,7 +31,7 @@ static DEVICE: LazyLock<ibv_device> = LazyLock::new(|| {
         name,
         dev_name: name,
         dev_path: nowhere,
-        ibdev_path: nowhere,
+        ibdev_path: SETTINGS.sysfs_folder.as_deref().map_or(nowhere, text),
         ..Default::default()
     }
 });

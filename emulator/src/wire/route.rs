@@ -31,8 +31,8 @@ pub struct Route {
     pub recv_queue_num: u32,
     pub remote_cq: Option<Rc<RemoteCq>>,
     pub express: bool,
-    pub delay_out: u64,
-    pub delay_back: u64,
+    delay_out: u64,
+    delay_back: u64,
 }
 
 impl Route {
@@ -135,6 +135,13 @@ impl Route {
             express,
             peer,
         })
+    }
+
+    /// When a packet that leaves at `sent` arrives, and when its ACK is back.
+    pub fn times(&self, nic: &Nic, sent: u64) -> (u64, u64) {
+        let arrived = sent + self.delay_out + nic.host.directory.disturbance.delay_at(sent);
+        let back = self.delay_back + self.peer.host.directory.disturbance.delay_at(arrived);
+        (arrived, arrived + back)
     }
 
     fn is_gone(&self) -> bool {

@@ -41,7 +41,7 @@ pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr) -> TransmitResult<Timing> {
         });
     }
     let route = Route::find(nic, qp, wr.destination)?;
-    let due = posted + route.delay_out + route.delay_back;
+    let (_, due) = route.times(nic, posted);
     if route.express
         && let Some(sent) = express::transmit(qp, &route, wr)
     {
@@ -127,8 +127,9 @@ fn check_local_keys(nic: &Nic, qp: Qp, wr: &SendWr) -> TransmitResult {
 
 /// The receiver's CQE, with the fields that the sender knows.
 fn completion(nic: &Nic, qp: Qp, route: &Route, imm: Option<u32>, posted: u64, len: usize) -> Cqe {
+    let (arrived, acknowledged) = route.times(nic, posted);
     Cqe {
-        due: posted + route.delay_out,
+        due: arrived,
         posted,
         opcode: IBV_WC_RECV,
         flags: if imm.is_some() { IBV_WC_WITH_IMM } else { 0 },
@@ -136,7 +137,7 @@ fn completion(nic: &Nic, qp: Qp, route: &Route, imm: Option<u32>, posted: u64, l
         byte_len: len as u32,
         src_qp: qp.raw.qp_num(),
         slid: crate::verbs::device::lid(nic.fabric.node).into(),
-        round_trip_ns: (route.delay_out + route.delay_back) as u32,
+        round_trip_ns: (acknowledged - posted) as u32,
         ..Cqe::default()
     }
 }
@@ -283,9 +284,10 @@ fn send_datagram(nic: &mut Nic, qp: Qp, wr: &SendWr, posted: u64) -> TransmitRes
         imm: wr.imm,
         bytes,
     };
+    let is_lost = posted < nic.host.directory.disturbance.lossy_until.load(Relaxed);
     if wr.faults.swap && qp.delayed_datagram.borrow().is_none() {
         qp.delayed_datagram.replace(Some(datagram));
-    } else if !wr.faults.drop {
+    } else if !wr.faults.drop && !is_lost {
         // A lost datagram is not an error, but retry if the only obstacle is that the emulator is not ready.
         if deliver_datagram(nic, qp, &datagram, posted) == Err(TransmitError::Busy) {
             return Err(TransmitError::Busy);

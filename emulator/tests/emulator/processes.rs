@@ -197,7 +197,9 @@ fn clients_leave_nothing_behind_in_a_server() {
     passes("", || {
         let clients = [(); 20].map(|()| ForkedChild::stopped(flood));
         let listener = Id::listening(RC);
-        let idle = resources();
+        let mut idle = resources();
+        // The first connection opens rdma_cm's context, which keeps its `async_fd`.
+        idle.0 += 1;
         let mut blocks = None;
         for client in clients {
             client.resume();

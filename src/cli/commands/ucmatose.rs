@@ -173,7 +173,7 @@ impl SharedArgs {
         let mut args = self.export.clone();
         args.paths = args.paths.without(&aligned::FORMAT);
         let mut outputs = args.open()?;
-        outputs.shows_summary = self.summary;
+        outputs.shows_summary = self.summary || args.verbose;
         if self.prints_rows() && outputs.exports.takes_stdout() {
             return Err(
                 Error::usage("--print and an export would both write to standard output")

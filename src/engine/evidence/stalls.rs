@@ -67,7 +67,9 @@ impl ThreadLogs {
     pub fn to_evidence(&self, scale: &HostScale) -> ThreadEvidence<Monotonic> {
         let gaps = self.gaps.to_list(scale);
         let late_wakeups = self.late_wakeups.to_list(scale);
-        let seen_by_itself = || gaps.ranges().chain(late_wakeups.ranges());
+        // The loop ran between two gaps that touch, so they must not be joined into one stall.
+        let apart = || gaps.ranges().map(|gap| gap.start..gap.end - 1);
+        let seen_by_itself = || apart().chain(late_wakeups.ranges());
         let (min_stall_ns, stalls) = match &self.observations {
             None => (
                 (!self.sleeps).then_some(gaps.min_ns),
@@ -126,7 +128,34 @@ impl ThreadLogs {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::clock::Ticks;
+    use crate::clock::{TickSpan, Ticks};
+    use crate::engine::evidence::LogLimits;
+
+    #[test]
+    fn slow_rounds_of_the_loop_are_not_one_long_stall() {
+        let log = || {
+            PeriodLog::new(LogLimits {
+                entries: 8,
+                min: TickSpan(10),
+            })
+        };
+        let mut gaps = log();
+        gaps.offer(Ticks(100), Ticks(200));
+        gaps.offer(Ticks(200), Ticks(300));
+        let logs = ThreadLogs {
+            sleeps: false,
+            gaps,
+            late_wakeups: log(),
+            credit_waits: log(),
+            backlogs: log(),
+            observations: None,
+        };
+        let evidence = logs.to_evidence(&HostScale {
+            start: Default::default(),
+            ns_per_tick: 1.0,
+        });
+        assert_eq!(evidence.stalls.len(), 2);
+    }
 
     #[test]
     fn a_gap_is_placed_by_the_cpu_time_that_its_sample_lost() {

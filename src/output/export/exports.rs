@@ -1,7 +1,7 @@
 //! A run's export files, from their creation before the run to their commit after it.
 
 use super::row_writer::{RowWriter, WrittenRows};
-use super::{Content, ExportPaths, Format, SummarySink};
+use super::{Content, ExportPaths, Format, Needs, SummarySink};
 use crate::error::{Error, Result};
 use crate::output::OutputFile;
 use crate::plan::Plan;
@@ -56,17 +56,10 @@ impl Exports {
         self.takes_stdout
     }
 
-    pub fn has_charts(&self) -> bool {
+    pub fn needs(&self, wanted: Needs) -> bool {
         let mut contents = self.files.iter().map(|export| &export.format.content);
-        contents.any(|content| {
-            matches!(
-                content,
-                Content::Summary {
-                    has_charts: true,
-                    ..
-                }
-            )
-        })
+        contents
+            .any(|content| matches!(content, Content::Summary { needs, .. } if *needs == wanted))
     }
 
     /// Starts a writer for each export of rows.

@@ -1,6 +1,6 @@
 //! `--html`: the run's page.
 
-use super::{Content, Format};
+use super::{Content, Format, Needs};
 use crate::output::run::run_page;
 
 pub const FORMAT: Format = Format {
@@ -9,6 +9,6 @@ pub const FORMAT: Format = Format {
     takes_file: true,
     content: Content::Summary {
         sink: |summary, file| file.append(run_page(summary).as_bytes()),
-        has_charts: true,
+        needs: Needs::Charts,
     },
 };

@@ -1,6 +1,6 @@
 //! `--json`: the summary, as `docs/summary.schema.json` describes it.
 
-use super::{Content, Format};
+use super::{Content, Format, Needs};
 
 pub const FORMAT: Format = Format {
     flag: "json",
@@ -8,6 +8,6 @@ pub const FORMAT: Format = Format {
     takes_file: true,
     content: Content::Summary {
         sink: |summary, file| file.append_json(summary),
-        has_charts: false,
+        needs: Needs::Figures,
     },
 };

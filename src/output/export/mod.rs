@@ -7,6 +7,7 @@ pub mod html;
 pub mod json;
 pub mod parquet;
 mod paths;
+pub mod perfetto;
 mod row_writer;
 
 pub use self::exports::{Exports, PendingExports};
@@ -24,6 +25,7 @@ pub const FORMATS: &[&Format] = &[
     &parquet::FORMAT,
     &json::FORMAT,
     &html::FORMAT,
+    &perfetto::FORMAT,
 ];
 
 pub struct Format {
@@ -51,9 +53,18 @@ pub enum Content {
     },
     Summary {
         sink: SummarySink,
-        /// Whether it needs latency over time, which makes the analysis slower.
-        has_charts: bool,
+        needs: Needs,
     },
+}
+
+/// What a format needs in the summary. All but the first make the analysis slower.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Needs {
+    Figures,
+    /// Latency over time and the rows around the incidents, if there are rows.
+    Charts,
+    /// An excerpt of the rows, without which it cannot be made.
+    Excerpt,
 }
 
 /// Encodes rows by appending to `out`. The caller compresses, writes and commits the bytes.

@@ -114,16 +114,16 @@ impl ColumnBuffer {
 }
 
 /// Writes into a buffer, which is emptied after each row group.
-type Writer = SerializedFileWriter<Vec<u8>>;
+type ParquetWriter = SerializedFileWriter<Vec<u8>>;
 
 struct ParquetSink {
     buffers: Vec<ColumnBuffer>,
     buffered_rows: usize,
     /// The first failure replaces the writer, and `footer` reports it.
-    writer: ParquetResult<Writer>,
+    writer: ParquetResult<ParquetWriter>,
 }
 
-fn open_writer(buffers: &[ColumnBuffer]) -> ParquetResult<Writer> {
+fn open_writer(buffers: &[ColumnBuffer]) -> ParquetResult<ParquetWriter> {
     let fields = buffers.iter().map(ColumnBuffer::field);
     let schema = Type::group_type_builder("trace")
         .with_fields(fields.collect::<ParquetResult<_>>()?)
@@ -141,10 +141,10 @@ fn open_writer(buffers: &[ColumnBuffer]) -> ParquetResult<Writer> {
                 .set_column_encoding(column.to_string().into(), Encoding::DELTA_BINARY_PACKED);
         }
     }
-    Writer::new(Vec::new(), Arc::new(schema), Arc::new(properties.build()))
+    ParquetWriter::new(Vec::new(), Arc::new(schema), Arc::new(properties.build()))
 }
 
-fn write_group(writer: &mut Writer, buffers: &mut [ColumnBuffer]) -> ParquetResult<()> {
+fn write_group(writer: &mut ParquetWriter, buffers: &mut [ColumnBuffer]) -> ParquetResult<()> {
     let mut group = writer.next_row_group()?;
     for buffer in buffers {
         let mut column = group

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::{Content, Format, csv, html, json};
+use super::{Content, Format, Needs, csv, html, json};
 use crate::error::{Error, Result};
 use crate::output::files::OutputTarget;
 use crate::output::folder::{REPORT_HTML, SUMMARY_CSV, cannot_write};
@@ -70,8 +70,10 @@ impl ExportPaths {
     }
 
     pub fn needs_rows(&self) -> bool {
-        self.formats()
-            .any(|format| matches!(format.content, Content::Rows { .. }))
+        self.formats().any(|format| match format.content {
+            Content::Rows { .. } => true,
+            Content::Summary { needs, .. } => needs == Needs::Excerpt,
+        })
     }
 
     /// Whether an export goes to standard output, which must then hold nothing else.

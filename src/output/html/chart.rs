@@ -1,5 +1,7 @@
 //! Charts as SVG. CSS alone shows the values under the pointer, in a line above the plot.
 
+use std::collections::BTreeSet;
+
 use super::{Axis, escape};
 
 pub(super) const WIDTH: f64 = 548.0;
@@ -8,6 +10,7 @@ const LEFT: f64 = 88.0;
 const RIGHT: f64 = WIDTH - 16.0;
 const TOP: f64 = 22.0;
 const BOTTOM: f64 = HEIGHT - 40.0;
+const LANE_HEIGHT: f64 = 16.0;
 /// The number of colours that page.css defines.
 const COLOURS: usize = 8;
 
@@ -68,16 +71,34 @@ pub(super) fn hover(shape: &str, text: &str) -> String {
 pub struct Plot {
     x: Axis,
     y: Axis,
+    /// The height of the lanes between the plot and the labels of its x axis.
+    lanes_height: f64,
     body: String,
 }
 
 impl Plot {
     pub fn new(x: Axis, y: Axis) -> Self {
+        Self::with_lanes(x, y, &[])
+    }
+
+    /// With a lane of each name below the plot, which shares its x axis.
+    pub fn with_lanes(x: Axis, y: Axis, lanes: &[&str]) -> Self {
         let mut body = String::new();
+        let lanes_height = LANE_HEIGHT * lanes.len() as f64;
+        let floor = BOTTOM + lanes_height;
+        for (lane, name) in lanes.iter().enumerate() {
+            let bottom = BOTTOM + LANE_HEIGHT * (lane + 1) as f64;
+            body += &format!(
+                "<path class=\"grid\" d=\"M{LEFT} {bottom}H{RIGHT}\"/><text class=\"end lane\" x=\"{}\" y=\"{}\">{}</text>\n",
+                LEFT - 6.0,
+                bottom - 3.0,
+                escape(name)
+            );
+        }
         for (place, label) in x.ticks(0.11) {
             let at = LEFT + place * (RIGHT - LEFT);
-            let below = BOTTOM + 15.0;
-            body += &format!("<path class=\"grid\" d=\"M{at:.1} {TOP}V{BOTTOM}\"/>");
+            let below = floor + 15.0;
+            body += &format!("<path class=\"grid\" d=\"M{at:.1} {TOP}V{floor}\"/>");
             body += &format!(
                 "<text class=\"mid\" x=\"{at:.1}\" y=\"{below}\">{}</text>\n",
                 escape(&label)
@@ -95,7 +116,7 @@ impl Plot {
         }
         let x_pixel = LEFT.midpoint(RIGHT);
         let y_pixel = TOP.midpoint(BOTTOM);
-        let foot = HEIGHT - 7.0;
+        let foot = HEIGHT + lanes_height - 7.0;
         body += &format!("<path class=\"frame\" d=\"M{LEFT} {TOP}V{BOTTOM}H{RIGHT}\"/>");
         body += &format!(
             "<text class=\"mid\" x=\"{x_pixel}\" y=\"{foot}\">{}</text>",
@@ -105,7 +126,12 @@ impl Plot {
             "<text class=\"mid\" transform=\"translate(10 {y_pixel})rotate(-90)\">{}</text>\n",
             escape(&y.label)
         );
-        Self { x, y, body }
+        Self {
+            x,
+            y,
+            lanes_height,
+            body,
+        }
     }
 
     fn x_pixel(&self, x: f64) -> f64 {
@@ -142,6 +168,45 @@ impl Plot {
             .map(|place| format!("M{place}h0"))
             .collect();
         self.path("dots", colour, &path);
+    }
+
+    /// Small dots, of which those that would cover each other become one, which bounds the page's size.
+    pub fn scatter(&mut self, colour: usize, points: impl IntoIterator<Item = (f64, f64)>) {
+        let snap = |pixel: f64| 2 * (pixel / 2.0).round() as i64;
+        let places: BTreeSet<_> = (points.into_iter())
+            .map(|(x, y)| (snap(self.x_pixel(x)), snap(self.y_pixel(y))))
+            .collect();
+        let path: String = places.iter().map(|(x, y)| format!("M{x} {y}h0")).collect();
+        self.path("scatter", colour, &path);
+    }
+
+    /// The pixels between two `x`, within the plot and wide enough to see.
+    fn pixels_between(&self, (from, to): (f64, f64)) -> Option<(f64, f64)> {
+        let (left, right) = (self.x_pixel(from).max(LEFT), self.x_pixel(to).min(RIGHT));
+        (left <= right).then(|| (left, right.max(left + 2.0)))
+    }
+
+    /// Shades the whole height between two `x`, with a label above. Call it before drawing on top.
+    pub fn band(&mut self, span: (f64, f64), label: &str) {
+        if let Some((left, right)) = self.pixels_between(span) {
+            self.body += &format!(
+                "<path class=\"band\" d=\"M{left:.1} {TOP}H{right:.1}V{}H{left:.1}\"/><text class=\"mark\" x=\"{:.1}\" y=\"{}\">{}</text>\n",
+                BOTTOM + self.lanes_height,
+                left.midpoint(right),
+                TOP - 2.0,
+                escape(label)
+            );
+        }
+    }
+
+    /// Fills a lane between two `x`, and shows the text while the pointer is there.
+    pub fn lane_bar(&mut self, lane: usize, colour: usize, span: (f64, f64), text: &str) {
+        if let Some((left, right)) = self.pixels_between(span) {
+            let top = BOTTOM + LANE_HEIGHT * lane as f64 + 3.0;
+            let path = format!("M{left:.1} {top}H{right:.1}v10H{left:.1}");
+            self.path("bar", colour, &path);
+            self.body += &hover(&format!("<path d=\"{path}\"/>"), text);
+        }
     }
 
     /// Fills ascending ranges of `y` between two `x`. Each is at least two pixels high, and those
@@ -185,18 +250,30 @@ impl Plot {
     }
 
     pub fn finish(self, title: &str, legend: &[(usize, &str)]) -> String {
-        figure(title, legend, HEIGHT, &self.body)
+        figure(title, legend, HEIGHT + self.lanes_height, &self.body)
     }
 }
 
 /// Lines through points, on axes that stretch to hold them.
 pub fn line_chart(title: &str, x: Axis, y: Axis, series: &[Series]) -> String {
+    line_chart_over(|_| (), title, x, y, series)
+}
+
+/// A [`line_chart`] on top of what `background` draws.
+pub fn line_chart_over(
+    background: impl FnOnce(&mut Plot),
+    title: &str,
+    x: Axis,
+    y: Axis,
+    series: &[Series],
+) -> String {
     let points = || series.iter().flat_map(|series| &series.points);
     let spreads = points()
         .filter_map(|point| point.spread)
         .flat_map(<[f64; 2]>::from);
     let y = y.holding(points().map(|point| point.y).chain(spreads));
     let mut plot = Plot::new(x.holding(points().map(|point| point.x)), y);
+    background(&mut plot);
     for Series { colour, points, .. } in series {
         let values = || points.iter().map(|point| (point.x, point.y));
         plot.line(*colour, values());

@@ -6,6 +6,6 @@ mod heat;
 mod page;
 
 pub use self::axis::Axis;
-pub(super) use self::chart::{Bar, Plot, bar_chart};
+pub(super) use self::chart::{Bar, Plot, bar_chart, line_chart_over};
 pub use self::chart::{Point, Series, line_chart};
 use self::page::escape;

@@ -2,6 +2,7 @@
 
 use super::heat::heat_chart;
 use crate::output::{Block, Document, Note, Table, plain};
+use crate::trace::Warning;
 
 /// Escapes text for use in an element or an attribute.
 pub fn escape(text: &str) -> String {
@@ -47,6 +48,15 @@ impl Page {
         self.0 += &format!("<p class=\"alert\">{}</p>\n", escape(text));
     }
 
+    fn warnings(&mut self, warnings: &[Warning]) {
+        for Warning {
+            message, remedy, ..
+        } in warnings
+        {
+            self.alert(&format!("Warning: {message}; help: {remedy}"));
+        }
+    }
+
     /// Adds the notes as a definition list.
     fn notes(&mut self, notes: &[Note]) {
         let items = notes
@@ -84,7 +94,12 @@ impl Page {
             if !hint.is_empty() {
                 self.paragraph(hint);
             }
-            self.0 += &format!("<div class=\"charts\">\n{}</div>\n", charts.concat());
+            let class = if charts.len() == 1 {
+                "charts wide"
+            } else {
+                "charts"
+            };
+            self.0 += &format!("<div class=\"{class}\">\n{}</div>\n", charts.concat());
         }
     }
 
@@ -92,6 +107,11 @@ impl Page {
         match block {
             Block::Table(table) => self.table(table),
             Block::Notes(notes) => self.notes(notes),
+            Block::Sentences(paragraphs) => {
+                for text in paragraphs {
+                    self.0 += &format!("<p class=\"answer\">{}</p>\n", escape(text));
+                }
+            }
             Block::HeatMaps {
                 heading,
                 hint,
@@ -101,6 +121,7 @@ impl Page {
                 self.charts(heading, hint, &charts);
             }
             Block::Histogram { .. } => {}
+            Block::Warnings(warnings) => self.warnings(warnings),
             Block::Heading(text) => self.heading(text),
             Block::Paragraph(text) => self.paragraph(text),
             Block::Charts {
@@ -127,12 +148,7 @@ impl Document {
             page.alert(alert);
         }
         page.notes(&[&self.setting[..], &self.findings].concat());
-        for warning in &self.warnings {
-            page.alert(&format!(
-                "Warning: {}; help: {}",
-                warning.message, warning.remedy
-            ));
-        }
+        page.warnings(&self.warnings);
         for block in &self.blocks {
             page.block(block);
         }

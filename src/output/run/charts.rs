@@ -1,7 +1,8 @@
 //! The charts of one run. Their size depends on their width in pixels, not on the number of rows.
 
+use super::close_view::mark_incidents;
 use super::tables;
-use crate::output::html::{Axis, Bar, Plot, Point, Series, bar_chart, line_chart};
+use crate::output::html::{Axis, Bar, Plot, Point, Series, bar_chart, line_chart, line_chart_over};
 use crate::stats::{ConnectionFigures, Distribution, Stream, Summary};
 use crate::units::{Unit, format_count, format_moment, format_nanos, format_ns};
 
@@ -10,7 +11,7 @@ const NEUTRAL: usize = 7;
 const DELAYED: usize = 4;
 
 /// A stream's colour, which is the same in every chart.
-fn colour(stream: &Stream) -> usize {
+pub(super) fn colour(stream: &Stream) -> usize {
     [[2, 1], [3, 0]][stream.side as usize][stream.direction as usize]
 }
 
@@ -68,6 +69,7 @@ pub(super) fn latency_over_time(summary: &Summary, stream: &Stream) -> Option<St
         ),
         Axis::log("latency", Unit::Nanoseconds).holding(extremes),
     );
+    mark_incidents(&mut plot, summary);
     for &(start, slice, (slowest, ..)) in &slices {
         let within = |edge: i64| edge.max(headline.min).min(slowest) as f64;
         plot.column(
@@ -242,7 +244,8 @@ pub(super) fn throughput_over_time(summary: &Summary) -> Option<String> {
         "Throughput over time"
     };
     (!series.is_empty()).then(|| {
-        line_chart(
+        line_chart_over(
+            |plot| mark_incidents(plot, summary),
             title,
             x,
             Axis::linear("rate", Unit::MessagesPerSecond),

@@ -1,10 +1,16 @@
-//! The document of one run: a short one for the terminal, and a full one for the page.
+//! The documents of one run: one screen, the terminal's full text, and the page.
 
+mod answer;
 mod charts;
+mod close_view;
 mod notes;
+mod screen;
 mod tables;
 
+use self::answer::IncidentDetail;
+use self::screen::{Screen, merged};
 pub use self::tables::{is_under_load, title};
+use super::terminal::warning_text;
 use super::{Block, Document};
 use crate::stats::Summary;
 
@@ -13,29 +19,73 @@ const SLOWEST_ON_PAGE: usize = 10;
 
 const OVER_TIME_HINT: &str = "Every message lies in a shaded cell, so a lone mark is an outlier. \
     Red dots add the waits to be posted and polled, where those are long. \
+    Tinted bands are incidents, numbered from the worst. \
     Point at any chart for its values.";
 
-/// The summary on one screen, as styled text for `output::print`.
-pub fn summary_text(summary: &Summary) -> String {
-    document(summary, terminal_blocks(summary)).to_text()
+#[derive(Clone, Copy)]
+pub enum Verbosity {
+    /// One screen.
+    Brief,
+    Full,
+}
+
+/// Styled text for `output::print`.
+pub fn summary_text(summary: &Summary, verbosity: Verbosity) -> String {
+    if let Verbosity::Brief = verbosity {
+        return Screen::of(summary).answer;
+    }
+    let everything = IncidentDetail {
+        incidents: usize::MAX,
+        sentences: (usize::MAX, usize::MAX),
+        rest: "",
+    };
+    let mut blocks = terminal_blocks(summary);
+    blocks.push(answer::incidents(summary, everything));
+    let findings = [
+        notes::caveats(summary),
+        answer::advice(summary),
+        notes::findings(summary),
+    ];
+    let document = Document {
+        title: title(summary),
+        alert: tables::alert(summary),
+        setting: notes::setting(summary),
+        findings: findings.concat(),
+        blocks,
+        method: notes::method(summary),
+        ..Document::default()
+    };
+    document.to_text()
+}
+
+/// What follows the summary on standard error.
+pub fn warnings_text(summary: &Summary, verbosity: Verbosity) -> String {
+    match verbosity {
+        Verbosity::Brief => Screen::of(summary).warnings,
+        Verbosity::Full => (summary.warnings().map(|it| warning_text(it, None))).collect(),
+    }
 }
 
 /// The page that `--html` saves.
 pub fn run_page(summary: &Summary) -> String {
-    document(summary, page_blocks(summary)).to_html()
-}
-
-fn document(summary: &Summary, blocks: Vec<Block>) -> Document {
-    Document {
+    let worst_few = IncidentDetail {
+        incidents: 3,
+        sentences: (3, 1),
+        rest: ": see below",
+    };
+    let mut blocks = answer::figures(summary);
+    blocks.push(answer::incidents(summary, worst_few));
+    blocks.push(Block::Warnings(merged(summary.warnings())));
+    blocks.extend(page_blocks(summary));
+    let document = Document {
         title: title(summary),
         alert: tables::alert(summary),
-        error: None,
-        setting: notes::setting(summary),
-        findings: notes::findings(summary),
-        warnings: summary.warnings().cloned().collect(),
+        setting: answer::setting(summary),
         blocks,
-        method: notes::method(summary),
-    }
+        method: [notes::setting(summary), notes::method(summary)].concat(),
+        ..Document::default()
+    };
+    document.to_html()
 }
 
 fn terminal_blocks(summary: &Summary) -> Vec<Block> {
@@ -71,10 +121,7 @@ fn terminal_blocks(summary: &Summary) -> Vec<Block> {
 }
 
 fn page_blocks(summary: &Summary) -> Vec<Block> {
-    let mut blocks = vec![
-        Block::Table(tables::throughput(summary)),
-        Block::Table(tables::latency(summary, tables::Breakdown::Full)),
-    ];
+    let mut blocks = Vec::new();
     let streams = tables::timed_streams(summary);
     let over_time: Vec<String> = streams
         .iter()
@@ -91,8 +138,17 @@ fn page_blocks(summary: &Summary) -> Vec<Block> {
     let connections = streams
         .iter()
         .filter_map(|stream| charts::connections(summary, stream));
+    blocks.push(Block::charts(
+        "Latency over time",
+        OVER_TIME_HINT,
+        over_time,
+    ));
+    blocks.extend(close_view::blocks(summary));
     blocks.extend([
-        Block::charts("Latency over time", OVER_TIME_HINT, over_time),
+        Block::Heading("Every figure"),
+        Block::Table(tables::throughput(summary)),
+        Block::Table(tables::latency(summary, tables::Breakdown::Full)),
+        Block::Notes(notes::findings(summary)),
         Block::charts("The tail and the throughput", "", tail_and_throughput),
         Block::charts("Where the time went", "", charts::breakdown(summary)),
         Block::Table(tables::slowest(summary, &streams, SLOWEST_ON_PAGE)),

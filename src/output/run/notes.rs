@@ -1,6 +1,5 @@
 //! What a summary says in words: what ran where, and what to know before trusting the figures.
 
-use super::tables::is_under_load;
 use crate::output::Note;
 use crate::plan::{Direction, Pattern, Plan, Side, Timestamps, Wait};
 use crate::stats::{Coverage, Stall, StandoutFigure, Stream, Summary};
@@ -9,7 +8,10 @@ use crate::units::{
     Unit, format_count, format_moment, format_nanos, format_ns, format_plural, format_size,
 };
 
-fn joined(parts: impl IntoIterator<Item = Option<String>>, separator: &str) -> Option<String> {
+pub(super) fn joined(
+    parts: impl IntoIterator<Item = Option<String>>,
+    separator: &str,
+) -> Option<String> {
     Some(
         parts
             .into_iter()
@@ -122,7 +124,9 @@ fn settings(info: &RunInfo) -> Option<String> {
     )
 }
 
-fn labelled(notes: impl IntoIterator<Item = (&'static str, Option<String>)>) -> Vec<Note> {
+pub(super) fn labelled(
+    notes: impl IntoIterator<Item = (&'static str, Option<String>)>,
+) -> Vec<Note> {
     notes
         .into_iter()
         .filter_map(|(label, text)| Some((label, text?)))
@@ -245,7 +249,7 @@ fn worst_interval(summary: &Summary) -> Option<String> {
     ))
 }
 
-fn standout(summary: &Summary) -> Option<String> {
+pub(super) fn standout(summary: &Summary) -> Option<String> {
     let mut streams = summary
         .headline_streams()
         .into_iter()
@@ -316,9 +320,8 @@ fn thresholds(summary: &Summary) -> Option<String> {
     joined(each, "; ")
 }
 
-/// What happened in the run that the tables do not show.
-pub(super) fn findings(summary: &Summary) -> Vec<Note> {
-    let info = summary.info.as_ref();
+/// What the figures cover, and whether they meet the thresholds.
+pub(super) fn caveats(summary: &Summary) -> Vec<Note> {
     let coverage = match summary.coverage {
         Coverage::Partial if summary.plan().is_some_and(|plan| plan.sample > 1) => Some(
             "the trace was sampled and has lost rows since, so counts and throughput are unknown"
@@ -339,16 +342,22 @@ pub(super) fn findings(summary: &Summary) -> Vec<Note> {
     labelled([
         ("Selection", selection),
         ("Coverage", coverage),
+        ("Required", thresholds(summary)),
+    ])
+}
+
+/// What happened in the run that the tables do not show.
+pub(super) fn findings(summary: &Summary) -> Vec<Note> {
+    let info = summary.info.as_ref();
+    labelled([
         ("Pace", pace(summary)),
         ("Stall", stall(summary)),
         ("Worst", worst_interval(summary)),
-        ("Stands out", standout(summary)),
         (
             "Counters",
             info.and_then(|info| at_each_end(info, counters)),
         ),
         ("Shared", info.and_then(sharing)),
-        ("Required", thresholds(summary)),
     ])
 }
 
@@ -451,21 +460,10 @@ fn polling(polling: &PollingCost, plan: &Plan) -> Option<String> {
 pub(super) fn method(summary: &Summary) -> Vec<Note> {
     let info = summary.info.as_ref();
     let cost = |side| info.and_then(|info| polling(info.end(side)?.polling.as_ref()?, &info.plan));
-    let is_loaded =
-        summary.plan().is_some_and(is_under_load) && !summary.headline_streams().is_empty();
-    // One-sided operations cannot ping-pong.
-    let idle_flags = match summary.plan() {
-        Some(plan) if plan.op.is_one_sided() => "--pattern stream --depth 1",
-        _ => "--pattern pingpong",
-    };
-    let load = format!(
-        "latency includes the wait behind earlier messages; {idle_flags} gives the idle figure"
-    );
     labelled([
         ("Clocks", clocks(summary)),
         ("Set-up", info.and_then(set_up)),
         ("Client", cost(Side::Client)),
         ("Server", cost(Side::Server)),
-        ("Load", is_loaded.then_some(load)),
     ])
 }

@@ -5,6 +5,7 @@ use std::io::Write;
 use anstyle::{AnsiColor, Style};
 
 use super::progress::without_bar;
+use super::render::wrapped;
 use crate::error::{Error, Result};
 use crate::output::files::write_error;
 use crate::trace::Warning;
@@ -60,21 +61,40 @@ pub fn log(line: &str) {
     print_to_stderr(&(plain(line) + "\n"));
 }
 
-fn print_problem(style: Style, label: &str, message: &str, remedy: Option<&str>) {
-    let help = remedy
-        .filter(|remedy| !remedy.is_empty())
-        .map(|remedy| format!("  {CYAN}help:{CYAN:#} {}\n", plain(remedy)));
-    print_to_stderr(&format!(
+/// Without a `width`, the message and the remedy take one line each, as a log needs.
+fn problem_text(
+    (style, label): (Style, &str),
+    message: &str,
+    remedy: Option<&str>,
+    width: Option<usize>,
+) -> String {
+    let fitted = |text: &str, indent| match width {
+        Some(width) => wrapped(text, indent, width),
+        None => plain(text),
+    };
+    let help = remedy.filter(|remedy| !remedy.is_empty()).map(|remedy| {
+        format!(
+            "  {CYAN}help:{CYAN:#} {}\n",
+            fitted(remedy, "  help: ".len())
+        )
+    });
+    format!(
         "{style}{label}:{style:#} {}\n{}",
-        plain(message),
+        fitted(message, label.len() + ": ".len()),
         help.unwrap_or_default()
-    ));
+    )
 }
 
 pub fn print_error(error: &Error) {
-    print_problem(RED, "error", error.message(), error.remedy());
+    let label = (RED, "error");
+    print_to_stderr(&problem_text(label, error.message(), error.remedy(), None));
+}
+
+pub fn warning_text(warning: &Warning, width: Option<usize>) -> String {
+    let label = (YELLOW, "warning");
+    problem_text(label, &warning.message, Some(&warning.remedy), width)
 }
 
 pub fn print_warning(warning: &Warning) {
-    print_problem(YELLOW, "warning", &warning.message, Some(&warning.remedy));
+    print_to_stderr(&warning_text(warning, None));
 }

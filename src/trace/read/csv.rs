@@ -7,7 +7,7 @@ use csv_core::{ReadRecordResult, ReaderBuilder};
 
 use super::input::read_error;
 use super::layout::column_named;
-use super::record::{Numbering, Record, Records};
+use super::record::{Record, RecordNumbering, Records};
 use crate::error::{Error, Result};
 
 const MAX_HEADER_OFFSET: u64 = 1 << 16;
@@ -79,7 +79,7 @@ impl<'a> CsvRecords<'a> {
                 ends: vec![0; MAX_CELLS],
                 cell_count: 0,
                 delimiter,
-                numbering: Numbering::Lines,
+                numbering: RecordNumbering::Lines,
                 number: 0,
                 is_terminated: true,
             },

@@ -19,7 +19,7 @@ pub use self::input::InputFile;
 use self::layout::Layout;
 pub use self::parquet::PARQUET_SUMMARY_KEY;
 use self::parquet::ParquetFile;
-use self::record::{Numbering, Record, Records};
+use self::record::{Record, RecordNumbering, Records};
 use self::sort::{Key, Sorted, Sorter};
 use super::{Column, Row, Rows, Status, Warning, WarningCode};
 use crate::error::{Error, Result};
@@ -68,10 +68,10 @@ impl TraceFile {
         }
     }
 
-    fn numbering(&self) -> Numbering {
+    fn numbering(&self) -> RecordNumbering {
         match self {
-            Self::Csv(_) => Numbering::Lines,
-            Self::Parquet(_) => Numbering::Rows,
+            Self::Csv(_) => RecordNumbering::Lines,
+            Self::Parquet(_) => RecordNumbering::Rows,
         }
     }
 

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use parquet::basic::{CompressionCodec, ConvertedType, LogicalType, Type as PhysicalType};
 use parquet::column::reader::{ColumnReaderImpl, get_typed_column_reader};
@@ -13,7 +14,7 @@ use parquet::file::reader::{FileReader, RowGroupReader, SerializedFileReader};
 use parquet::schema::types::ColumnDescriptor;
 
 use super::layout::column_named;
-use super::record::{Numbering, Record, Records};
+use super::record::{Record, RecordNumbering, Records};
 use crate::error::{Error, Result};
 
 /// The key of the summary's JSON in a Parquet file's metadata.
@@ -26,9 +27,17 @@ fn damaged(cause: impl std::fmt::Display) -> Error {
     Error::failed(format!("its Parquet data is cut off or damaged ({cause})")).help("copy it again")
 }
 
+/// The parquet crate panics on some damaged files, where it could have returned an error.
+fn decoding<T>(decode: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
+    match catch_unwind(AssertUnwindSafe(decode)) {
+        Ok(result) => result.map_err(damaged),
+        Err(_) => Err(damaged("it could not be decoded")),
+    }
+}
+
 /// How a column's values are stored.
 #[derive(Clone, Copy)]
-enum Storage {
+enum ColumnStorage {
     Boolean,
     Int32,
     Uint32,
@@ -38,7 +47,7 @@ enum Storage {
     Text,
 }
 
-impl Storage {
+impl ColumnStorage {
     fn of(column: &ColumnDescriptor) -> Result<Self> {
         use ConvertedType::{DECIMAL, ENUM, INT_8, INT_16, INT_32, INT_64, NONE, UTF8};
         use ConvertedType::{UINT_8, UINT_16, UINT_32, UINT_64};
@@ -139,10 +148,9 @@ fn cells<T: DataType>(
 impl<T: DataType> ColumnCells for TypedCells<T> {
     fn decode(&mut self, rows: usize) -> Result<()> {
         let (mut levels, mut values) = (Vec::with_capacity(rows), Vec::with_capacity(rows));
-        let (decoded, ..) = self
-            .reader
-            .read_records(rows, Some(&mut levels), None, &mut values)
-            .map_err(damaged)?;
+        let reader = &mut self.reader;
+        let (decoded, ..) =
+            decoding(|| reader.read_records(rows, Some(&mut levels), None, &mut values))?;
         if decoded != rows {
             return Err(damaged("a column ends early"));
         }
@@ -162,19 +170,19 @@ impl<T: DataType> ColumnCells for TypedCells<T> {
 pub(super) struct ParquetFile {
     reader: SerializedFileReader<File>,
     /// The columns that cqtrace knows, each with its index in the file. Others are never decoded.
-    columns: Vec<(usize, Storage)>,
+    columns: Vec<(usize, ColumnStorage)>,
 }
 
 impl ParquetFile {
     pub fn open(file: File) -> Result<Self> {
-        let reader = SerializedFileReader::new(file).map_err(damaged)?;
+        let reader = decoding(|| SerializedFileReader::new(file))?;
         let metadata = reader.metadata();
         let schema = metadata.file_metadata().schema_descr();
         let mut columns = Vec::new();
         for (index, column) in schema.columns().iter().enumerate() {
             let is_flat = column.path().parts().len() == 1 && column.max_rep_level() == 0;
             if is_flat && column_named(column.name().as_bytes()).is_some() {
-                columns.push((index, Storage::of(column)?));
+                columns.push((index, ColumnStorage::of(column)?));
             }
         }
         let chunks = metadata
@@ -206,7 +214,7 @@ impl ParquetFile {
             ends: Vec::new(),
             cell_count: self.columns.len(),
             delimiter: b';',
-            numbering: Numbering::Rows,
+            numbering: RecordNumbering::Rows,
             number: 0,
             is_terminated: true,
         };
@@ -239,7 +247,7 @@ pub(super) struct ParquetRecords<'a> {
 impl ParquetRecords<'_> {
     fn open_group(&mut self, index: usize) -> Result<(), ParquetError> {
         let group = self.file.reader.get_row_group(index)?;
-        let open = |&(index, storage): &(usize, Storage)| storage.open(&*group, index);
+        let open = |&(index, storage): &(usize, ColumnStorage)| storage.open(&*group, index);
         let columns = self.file.columns.iter().map(open);
         self.columns = columns.collect::<Result<_, _>>()?;
         self.undecoded_rows = group.metadata().num_rows().try_into()?;
@@ -252,7 +260,7 @@ impl ParquetRecords<'_> {
             let Some(index) = self.groups.next() else {
                 return Ok(false);
             };
-            self.open_group(index).map_err(damaged)?;
+            decoding(|| self.open_group(index))?;
         }
         self.decoded_rows = self.undecoded_rows.min(BATCH_ROWS);
         self.undecoded_rows -= self.decoded_rows;

@@ -7,12 +7,12 @@ use crate::error::{Error, Result};
 
 /// What a format's records are counted in, for messages.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Numbering {
+pub(super) enum RecordNumbering {
     Lines,
     Rows,
 }
 
-impl fmt::Display for Numbering {
+impl fmt::Display for RecordNumbering {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Lines => "line",
@@ -28,7 +28,7 @@ pub(super) struct Record {
     pub cell_count: usize,
     /// The file's delimiter, which tells whether a comma can be a decimal mark.
     pub delimiter: u8,
-    pub numbering: Numbering,
+    pub numbering: RecordNumbering,
     /// The line on which the record starts, or its row, counted from 1. A header without a line
     /// has 0.
     pub number: u64,

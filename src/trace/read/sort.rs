@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use super::input::scratch_error;
-use super::record::Numbering;
+use super::record::RecordNumbering;
 use crate::error::{Error, Result};
 use crate::trace::{Row, Status};
 
@@ -30,7 +30,7 @@ impl Key {
     }
 
     /// Refuses a message that has two rows, which would count twice.
-    pub fn check_after(&self, previous: &Self, numbering: Numbering) -> Result<()> {
+    pub fn check_after(&self, previous: &Self, numbering: RecordNumbering) -> Result<()> {
         match (previous.0, self.0) {
             ([place, seq, 0, first], [same_place, same_seq, 0, line])
                 if (place, seq) == (same_place, same_seq) =>

@@ -38,7 +38,7 @@ fn a_release_that_sets_no_tos_on_xrc_is_warned_of() {
     let world = World::emulated();
     let server = Server::start(world.command(&format!("{released} serve -p 0")));
     world
-        .client(&server, "-C 5 --transport xrc --tos 104")
+        .client(&server, "-C 5 --transport xrc --tos 104 --verbose")
         .run()
         .succeeds()
         .prints(&["ToS 104 (not applied on the server)"]);
@@ -55,7 +55,9 @@ fn a_tos_that_cannot_reach_the_subnet_manager_is_a_warning_and_no_refusal() {
     ] {
         let port = server.port;
         world
-            .cqtrace(&format!("run {host} -p {port} -C 5 --tos 104 --csv t.csv"))
+            .cqtrace(&format!(
+                "run {host} -p {port} -C 5 --tos 104 --csv t.csv --verbose"
+            ))
             .nic("IBACM", ibacm)
             .run()
             .succeeds()
@@ -86,7 +88,7 @@ fn ucmatose_reports_a_tos_that_was_not_applied() {
 fn an_ack_timeout_that_the_driver_ignores_is_a_warning_and_no_refusal() {
     let world = World::emulated();
     world
-        .cqtrace("run --loopback -C 5 --ack-timeout 16 --csv t.csv")
+        .cqtrace("run --loopback -C 5 --ack-timeout 16 --csv t.csv --verbose")
         .profile("irdma")
         .run()
         .succeeds()

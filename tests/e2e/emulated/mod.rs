@@ -13,6 +13,7 @@ mod memory;
 mod mesh;
 mod pacing;
 mod phases;
+mod planted;
 mod readme;
 mod release;
 mod saved_by_release;

@@ -23,7 +23,7 @@ fn what_fell_due_during_a_stall_is_still_sent_and_shows_it() {
     let world = World::emulated();
     run_paused_for(&world, Duration::from_millis(150))
         .exits(3)
-        .prints(&["stalled"]);
+        .prints(&["from scheduled time", "took up to"]);
     assert!(
         world
             .trace()

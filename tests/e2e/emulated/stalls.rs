@@ -74,6 +74,10 @@ fn a_timed_runs_window_covers_a_stall_at_its_end() {
             trace.json["streams"],
             "{flags}"
         );
+        assert_eq!(
+            world.json_file("again.json")["incidents"],
+            trace.json["incidents"]
+        );
 
         let sent = trace.summary("client", "tx");
         let too_much = 1.1 * sent["messages"].as_f64().unwrap()
@@ -107,7 +111,7 @@ fn what_a_paced_run_never_sent_is_counted_and_meets_no_threshold_that_it_could_c
                 world.client(server, &flags)
             })
             .exits(3)
-            .prints(&["unsent", "stalled"]);
+            .prints(&["NEVER SENT", "never sent. The server did not run"]);
             let trace = world.trace();
             let due = 500 * stretched(Duration::from_secs(1)).as_secs() as usize;
             let sent = trace.summary("client", "tx");
@@ -147,6 +151,15 @@ fn a_sweep_sees_the_same_stall() {
         |server: &Server| world.cqtrace(&format!("sweep 127.0.0.1 -p {} {flags}", server.port));
     with_the_server_frozen_to_the_end(&mut world.serve(""), sweep).exits(3);
     let row = &world.sheet("s/summary.csv")[0];
+    assert_eq!(
+        [&row["worst_cause"], &row["worst_side"]],
+        ["host-stall", "server"]
+    );
+    world
+        .cqtrace("report s")
+        .run()
+        .succeeds()
+        .prints(&["worst cause", "host-stall on the server"]);
     let seconds = stretched(Duration::from_secs(1)).as_secs_f64();
     assert_eq!(
         number(row, "client_tx_messages") + number(row, "client_tx_unsent"),
@@ -161,7 +174,7 @@ fn a_sender_that_is_already_behind_stalls_when_it_stalls_and_not_when_it_was_due
     let server = world.serve("");
     let client = world.client(
         &server,
-        "--pattern stream -S 777 --rate 1M -C 2000 --depth 4 --wait event",
+        "--pattern stream -S 777 --rate 1M -C 2000 --depth 4 --wait event --verbose",
     );
     let client = client
         .nic("DELAY_NS", "500000")

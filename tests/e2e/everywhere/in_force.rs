@@ -42,7 +42,7 @@ fn the_tos_and_the_ack_timeout_are_read_back_from_the_connection() {
     }
 
     let finished = world
-        .client(&server, "-C 5 --tos 104 --ack-timeout 16")
+        .client(&server, "-C 5 --tos 104 --ack-timeout 16 --verbose")
         .run()
         .succeeds()
         .prints(&["ToS 104, ACK timeout 16"]);

@@ -207,9 +207,14 @@ fn four_connections_give_16000_rows_from_which_the_json_follows() {
         .run();
     let summary = finished
         .succeeds()
-        .prints(&["4 connections", "emulated", "p99", "Set-up", "CPU"])
+        .prints(&[
+            "4 connections",
+            "emulated",
+            "p99",
+            "8,000 messages sent, none lost",
+        ])
         .stdout;
-    assert!(summary.lines().count() <= 50, "{summary}");
+    assert!(summary.lines().count() <= 24, "{summary}");
     server.wait_for("4 x 1000 x 256 B: complete, 8000 messages");
 
     let trace = world.trace();

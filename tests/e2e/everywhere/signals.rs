@@ -176,7 +176,10 @@ fn a_pause_of_the_sender_shows_in_the_scheduled_latency_and_is_named() {
     let world = World::new();
     let mut server = world.serve("");
     let mut client = world
-        .client(&server, "--pattern stream --rate 500 -C 1500 --wait event")
+        .client(
+            &server,
+            "--pattern stream --rate 500 -C 1500 --wait event --verbose",
+        )
         .spawn();
     client.wait_until_polling();
     server.process.wait_until_polling();

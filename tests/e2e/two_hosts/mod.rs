@@ -3,6 +3,7 @@
 
 mod nfs;
 mod packet_sizes;
+mod planted;
 mod several_nics;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -237,7 +238,7 @@ fn loss_is_reported_as_lost_datagrams_or_as_counters() {
     server
         .client(
             &world,
-            &format!("{flags} --ack-timeout 14 -C 800 --depth 8"),
+            &format!("{flags} --ack-timeout 14 -C 800 --depth 8 --verbose"),
         )
         .run()
         .succeeds()

@@ -10,12 +10,12 @@ use crate::clock::fit::WANDER;
 const DRIFT_SPAN_NS: f64 = 2e9;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Point {
+pub struct Vertex {
     pub time: f64,
     pub offset: f64,
 }
 
-impl Point {
+impl Vertex {
     fn slope_to(self, later: Self) -> f64 {
         (later.offset - self.offset) / (later.time - self.time)
     }
@@ -26,16 +26,16 @@ impl Point {
 }
 
 /// The straight line from `from` to `to` at `time`, and how far a wandering drift can leave it there.
-fn between(from: Point, to: Point, time: f64) -> (f64, f64) {
+fn between(from: Vertex, to: Vertex, time: f64) -> (f64, f64) {
     let distance = (time - from.time).min(to.time - time);
     (from.extended(from.slope_to(to), time), distance * WANDER)
 }
 
 /// Drops each of the upper `limits` that its neighbours imply. The rest are returned in order.
-pub fn essential(mut limits: Vec<Point>) -> Vec<Point> {
+pub fn essential(mut limits: Vec<Vertex>) -> Vec<Vertex> {
     limits.sort_by(|a, b| (a.time.total_cmp(&b.time)).then(a.offset.total_cmp(&b.offset)));
     limits.dedup_by_key(|limit| limit.time);
-    let mut kept: Vec<Point> = Vec::new();
+    let mut kept: Vec<Vertex> = Vec::new();
     for limit in limits {
         while let [.., from, middle] = kept[..] {
             let (line, wander) = between(from, limit, middle.time);
@@ -49,8 +49,8 @@ pub fn essential(mut limits: Vec<Point>) -> Vec<Point> {
     kept
 }
 
-fn reversed(points: &[Point]) -> Vec<Point> {
-    let mirror = |point: &Point| Point {
+fn reversed(points: &[Vertex]) -> Vec<Vertex> {
+    let mirror = |point: &Vertex| Vertex {
         time: -point.time,
         ..*point
     };
@@ -59,7 +59,7 @@ fn reversed(points: &[Point]) -> Vec<Point> {
 
 /// Drops the last points for as long as they lie above the slope that `slope_after` gives for the
 /// point before. Returns the slope after the last that is kept.
-fn trim_end(points: &mut Vec<Point>, slope_after: impl Fn(Point) -> f64) -> f64 {
+fn trim_end(points: &mut Vec<Vertex>, slope_after: impl Fn(Vertex) -> f64) -> f64 {
     while let [.., from, last] = points[..]
         && from.slope_to(last) > slope_after(from)
     {
@@ -70,7 +70,7 @@ fn trim_end(points: &mut Vec<Point>, slope_after: impl Fn(Point) -> f64) -> f64 
 
 /// The most that the offset can rise per nanosecond from the upper limit `from` until `end`. It is
 /// the rise since an earlier lower limit, of which `negated_lower` has the negatives.
-fn steepest_rise(from: Point, end: f64, negated_lower: &[Point], max_drift: f64) -> f64 {
+fn steepest_rise(from: Vertex, end: f64, negated_lower: &[Vertex], max_drift: f64) -> f64 {
     let since = from.time - DRIFT_SPAN_NS.max(end - from.time);
     let before = |time: f64| negated_lower.partition_point(|limit| limit.time < time);
     negated_lower[before(since).saturating_sub(1)..before(from.time)]
@@ -82,15 +82,15 @@ fn steepest_rise(from: Point, end: f64, negated_lower: &[Point], max_drift: f64)
 /// Straight lines through some points, continued beyond the first and the last.
 pub struct Envelope {
     /// In order, and never empty.
-    points: Vec<Point>,
+    points: Vec<Vertex>,
     slope_before: f64,
     slope_after: f64,
 }
 
 impl Envelope {
     /// Both arguments are from [`essential`], and `upper` is not empty.
-    pub fn of_limits(upper: &[Point], negated_lower: &[Point], max_drift: f64) -> Self {
-        let trim = |points: &mut Vec<Point>, negated_lower: &[Point]| {
+    pub fn of_limits(upper: &[Vertex], negated_lower: &[Vertex], max_drift: f64) -> Self {
+        let trim = |points: &mut Vec<Vertex>, negated_lower: &[Vertex]| {
             let end = points[points.len() - 1].time;
             trim_end(points, |from| {
                 steepest_rise(from, end, negated_lower, max_drift)
@@ -132,7 +132,7 @@ impl Envelope {
     }
 
     pub fn has_point_at(&self, time: f64) -> bool {
-        let compare = |point: &Point| point.time.total_cmp(&time);
+        let compare = |point: &Vertex| point.time.total_cmp(&time);
         self.points.binary_search_by(compare).is_ok()
     }
 

@@ -7,7 +7,7 @@ mod envelope;
 #[cfg(test)]
 mod tests;
 
-use self::envelope::{Envelope, Point, essential};
+use self::envelope::{Envelope, Vertex, essential};
 use super::{ClockLimit, Edge, Fit, Knot, offset_between};
 use crate::clock::{Clock, Nanos};
 
@@ -44,7 +44,7 @@ impl<From: Clock, To: Clock> Fit<From, To> {
         let origin = i128::from(self.knots[0].at.get());
         let time_of = |at: Nanos<From>| (i128::from(at.get()) - origin) as f64;
         let points = |edge: Edge, sign: f64| {
-            let point = |limit: &ClockLimit<From, To>| Point {
+            let point = |limit: &ClockLimit<From, To>| Vertex {
                 time: time_of(limit.other),
                 offset: sign
                     * offset_between(limit.other, limit.ours).wrapping_sub(self.base) as f64,

@@ -186,7 +186,7 @@ fn a_stalled_receiver_shows_in_the_poll_delay_and_not_in_the_latency() {
     let mut client = world
         .client(
             &server,
-            "--pattern stream --rate 5000 -C 7500 --rx-depth 7500 --wait event",
+            "--pattern stream --rate 5000 -C 7500 --rx-depth 7500 --wait event --verbose",
         )
         .spawn();
     client.wait_until_polling();
@@ -226,7 +226,7 @@ fn every_profile_gives_right_numbers_or_says_why_not() {
         ("null-extended", "host", false, "no completion timestamps"),
     ] {
         let world = World::emulated();
-        run_on(&world, "-C 300 --rate 20k", |command| {
+        run_on(&world, "-C 300 --rate 20k --verbose", |command| {
             command.profile(profile)
         })
         .succeeds()
