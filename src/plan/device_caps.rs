@@ -37,6 +37,8 @@ pub struct DeviceCaps {
     /// 0 if the device has no shared receive queues.
     pub max_srq_wr: u32,
     pub max_inline: u32,
+    /// Whether the device accepts a larger inline size and uses less, as hns and MANA do, instead of refusing it.
+    pub clamps_inline: bool,
     /// The most inline data to use unasked, where that is less than the device grants.
     pub preferred_inline: Option<u32>,
     pub max_outstanding_reads: u8,

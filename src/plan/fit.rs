@@ -83,13 +83,12 @@ impl Request {
             plan.rx_depth =
                 limited_by(wanted, &|device| plan.max_rx_depth(device)).max(plan.min_rx_depth());
         }
-        if self.inline.is_none() {
-            plan.inline = limited_by(plan.inline, &|device| {
-                device
-                    .max_inline
-                    .min(device.preferred_inline.unwrap_or(u32::MAX))
-            });
-        }
+        plan.inline = limited_by(plan.inline, &|device| match self.inline {
+            None => (device.preferred_inline.unwrap_or(u32::MAX)).min(device.max_inline),
+            // Such a device runs with any --inline, so a script that gives one must not be refused.
+            Some(_) if device.clamps_inline => device.max_inline,
+            Some(asked) => asked,
+        });
         plan.outstanding_reads = if plan.op.fetches() {
             devices
                 .iter()

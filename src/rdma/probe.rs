@@ -149,6 +149,9 @@ impl Pd {
             DeviceCaps::MAX_INLINE if rc.grants_inline(IMPOSSIBLE_INLINE) => 0,
             granted => granted,
         };
+        let clamps_inline = self
+            .try_qp(&rc.cq, QpType::Rc, 1, DeviceCaps::MAX_INLINE)
+            .is_ok();
         let unsigned = |limit: i32| limit.max(0) as u32;
         Ok(DeviceCaps {
             name: device.name(),
@@ -164,6 +167,7 @@ impl Pd {
                 0
             },
             max_inline,
+            clamps_inline,
             preferred_inline: device.preferred_inline(),
             max_outstanding_reads: device.max_outstanding_reads(),
             max_tags: self.max_tags(),

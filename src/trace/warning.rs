@@ -38,6 +38,7 @@ choice! {
         DatagramsExceedPathMtu = "datagrams-exceed-path-mtu",
         TosNotApplied = "tos-not-applied",
         AckTimeoutNotApplied = "ack-timeout-not-applied",
+        InlineReduced = "inline-reduced",
         DeviceEvents = "device-events",
         FewCores = "few-cores",
         SlowerPort = "slower-port",
@@ -142,6 +143,10 @@ pub enum WarningKind {
         asked: u8,
         device: String,
         in_force: Option<u8>,
+    },
+    InlineReduced {
+        asked: u32,
+        in_force: u32,
     },
 }
 
@@ -316,6 +321,13 @@ impl WarningKind {
                     in_force.map_or_else(|| "none".to_owned(), |exponent| exponent.to_string())
                 ),
                 "leave it out: this device's driver or firmware decides when to send again",
+            ),
+            Self::InlineReduced { asked, in_force } => (
+                WarningCode::InlineReduced,
+                format!(
+                    "--inline {asked} was reduced to {in_force}, the most that both devices send inline"
+                ),
+                "leave it out, or give that size",
             ),
         };
         Warning::new(code, message, remedy)

@@ -81,6 +81,11 @@ impl<O: Observer> ClientRun<'_, O> {
             }
         }
         plan.check_device(&ours)?;
+        if let Some(asked) = self.request.inline.filter(|asked| *asked > plan.inline) {
+            let in_force = plan.inline;
+            self.trace
+                .warn(&WarningKind::InlineReduced { asked, in_force });
+        }
         control.send(&Message::Plan(Box::new(plan.clone())))?;
         Ok(plan)
     }

@@ -60,9 +60,18 @@ fn hns_sends_32_bytes_inline_by_default_and_more_if_asked() {
     assert_eq!(exchange_on("hns", "").json["plan"]["inline"], 32);
     exchange_on("hns", "--inline 512 -S 512 --verify");
     assert_eq!(device("hns")["limits"]["max_inline"], 512);
-    run_on(&World::emulated(), "hns", "--inline 513")
+}
+
+#[test]
+fn an_inline_size_that_the_device_cuts_down_runs_and_is_reported_as_it_took_effect() {
+    for (profile, in_force) in [("hns", 512), ("mana", 0)] {
+        let trace = exchange_on(profile, "--inline 600 -S 600 --verify");
+        assert_eq!(trace.json["plan"]["inline"], in_force);
+        assert!(trace.has_warning("inline-reduced"));
+    }
+    run_on(&World::emulated(), "irdma", "--inline 600")
         .exits(1)
-        .says(&["use --inline 512 or less"]);
+        .says(&["use --inline 101 or less"]);
 }
 
 #[test]
