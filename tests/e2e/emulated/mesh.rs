@@ -1,6 +1,7 @@
 //! `cqtrace mesh`: under a real launcher, and with ranks that fail.
 
 use std::fs;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
@@ -414,4 +415,33 @@ fn pairs_that_rails_left_out_are_not_failures_in_report_or_compare() {
             .run()
             .succeeds();
     }
+}
+
+#[test]
+fn a_frozen_rank_is_named_as_a_host_and_not_as_its_links() {
+    let world = World::emulated();
+    let flags = "--pattern pingpong --rate 500 --duration 1s --wait event --timeout 60s --out m";
+    let [first, mut second] = start(&world, flags);
+    second.wait_until_polling();
+    std::thread::sleep(Duration::from_millis(100));
+    second.pause(Duration::from_secs(2));
+    second.finish().succeeds();
+    first
+        .finish()
+        .succeeds()
+        .prints(&["Causes host-stall on rank 1 ("]);
+
+    let rows = world.sheet("m/summary.csv");
+    let frozen = rows
+        .iter()
+        .find(|row| !row["worst_incident_ns"].is_empty() && number(row, "worst_incident_ns") > 1e9)
+        .unwrap();
+    let side = match frozen["from"].as_str() {
+        "1" => "client",
+        _ => "server",
+    };
+    assert_eq!(
+        [&frozen["worst_cause"], &frozen["worst_side"]],
+        ["host-stall", side]
+    );
 }

@@ -108,6 +108,15 @@ fn its_overstated_throughput_is_corrected_and_its_unsent_messages_are_heeded() {
             .exits(1)
             .says(&["never sent"]);
     }
+
+    // Its trace has no evidence, so the server's stall is named only if the rows alone show it.
+    world.cqtrace("report t.csv --json new.json").run().succeeds();
+    let worst = &world.json_file("new.json")["incidents"][0];
+    assert!(worst["worst_ns"].as_i64() > Some(2_000_000_000), "{worst}");
+    assert!(
+        worst["cause"] == "unknown" || worst["cause"] == "host-stall" && worst["side"] == "server",
+        "{worst}"
+    );
 }
 
 /// The folder's CSV as this release reports it has every column that the saved one has, in its place and with its values.
