@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::{ThreadClock, spawn};
 
 /// The interval is stretched to keep the thread's CPU time below one part in this many.
-const MIN_IDLE_FACTOR: u32 = 20;
+const MIN_IDLE_FACTOR: u32 = 10;
 
 pub trait PeriodicTask: 'static {
     type Subscriber: Send + Sync;

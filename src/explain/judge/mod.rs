@@ -7,13 +7,14 @@ use super::counters::{CounterKind, CounterRise};
 use super::groups::Group;
 use super::hosts::{Hosts, Suspect};
 use super::late::{Lateness, count_messages};
-use super::usual::UsualTimes;
+use super::usual::{LONG_STALL_NS, UsualTimes};
 use super::{Cause, Incident};
 use crate::plan::Side;
 use crate::units::{format_count, format_ns, format_plural};
 
 /// A software device works in kernel threads, whose stalls are not recorded. So there, a delay
-/// that neither a stall nor a counter explains is jitter unless it reaches this length.
+/// that neither a stall nor a counter explains is jitter unless it reaches this length. If nothing
+/// can be said of its cause, it must reach [`LONG_STALL_NS`].
 const SOFTWARE_JITTER_NS: i64 = 20_000_000;
 /// A smaller delay is no jitter if it holds for every message for this long.
 const MIN_SUSTAINED_NS: i64 = 200_000_000;
@@ -99,13 +100,16 @@ pub(super) fn judge(group: Group, hosts: &Hosts, usual: &UsualTimes) -> Option<I
 
 impl Case<'_> {
     fn is_jitter(&self, cause: Cause) -> bool {
-        matches!(
-            cause,
-            Cause::ReceiverBehind | Cause::NetworkDelay | Cause::Unknown
-        ) && self.hosts.has_software_device()
-            && self.group.unsent == 0
-            && self.group.excess_ns() < SOFTWARE_JITTER_NS
-            && self.group.sustained_ns < MIN_SUSTAINED_NS
+        let limit_ns = match cause {
+            Cause::ReceiverBehind | Cause::NetworkDelay => SOFTWARE_JITTER_NS,
+            Cause::Unknown => LONG_STALL_NS,
+            _ => return false,
+        };
+        self.group.unsent == 0 && self.group.excess_ns() < limit_ns && self.is_brief_on_software()
+    }
+
+    fn is_brief_on_software(&self) -> bool {
+        self.hosts.has_software_device() && self.group.sustained_ns < MIN_SUSTAINED_NS
     }
 
     /// The connection whose threads the evidence is taken from.

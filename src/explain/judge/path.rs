@@ -1,6 +1,6 @@
 //! The findings for messages that no stall and no backlog explains.
 
-use super::{Case, Finding};
+use super::{Case, Finding, SOFTWARE_JITTER_NS};
 use crate::explain::Cause;
 use crate::explain::counters::CounterKind;
 use crate::explain::usual::LONG_STALL_NS;
@@ -28,7 +28,12 @@ impl Case<'_> {
             return finding;
         }
         let path = &self.group.path;
-        if path.total_wait_ns < self.group.excess_ns() / 5 * 2 || path.longest_wait_ns == 0 {
+        let may_be_jitter =
+            self.is_brief_on_software() && path.longest_wait_ns < SOFTWARE_JITTER_NS;
+        if path.total_wait_ns < self.group.excess_ns() / 5 * 2
+            || path.longest_wait_ns == 0
+            || may_be_jitter
+        {
             return self.queued().and(self.counters());
         }
         let wait = format_ns(path.longest_wait_ns);

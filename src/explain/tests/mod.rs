@@ -334,6 +334,19 @@ fn a_software_devices_brief_delay_is_jitter_and_a_lasting_one_is_not() {
 }
 
 #[test]
+fn a_software_devices_jitter_is_not_put_on_the_network_when_it_adds_up() {
+    let causes = |is_software| {
+        let mut timeline = Timeline::new();
+        timeline.info.client.as_mut().unwrap().software = is_software;
+        timeline.delay(Client, 200 * MS..201 * MS, 15 * MS);
+        timeline.delay(Client, 201 * MS..202 * MS, 29 * MS);
+        Vec::from_iter(timeline.incidents().iter().map(|incident| incident.cause))
+    };
+    assert_eq!(causes(false), [Cause::NetworkDelay]);
+    assert_eq!(causes(true), []);
+}
+
+#[test]
 fn lost_and_unsent_messages_rank_above_slow_ones() {
     let mut timeline = Timeline::new();
     timeline.info.plan.transport = Transport::Ud;

@@ -110,7 +110,10 @@ fn its_overstated_throughput_is_corrected_and_its_unsent_messages_are_heeded() {
     }
 
     // Its trace has no evidence, so the server's stall is named only if the rows alone show it.
-    world.cqtrace("report t.csv --json new.json").run().succeeds();
+    world
+        .cqtrace("report t.csv --json new.json")
+        .run()
+        .succeeds();
     let worst = &world.json_file("new.json")["incidents"][0];
     assert!(worst["worst_ns"].as_i64() > Some(2_000_000_000), "{worst}");
     assert!(

@@ -199,7 +199,7 @@ fn a_pause_of_the_sender_shows_in_the_scheduled_latency_and_is_named() {
         "{sends}"
     );
     world
-        .cqtrace("report t.csv")
+        .cqtrace("report t.csv --verbose")
         .run()
         .succeeds()
         .prints(&["stall"]);

@@ -89,8 +89,12 @@ impl Case {
         let timestamps = pick(&["auto", "auto", "host"]);
 
         let connections: u32 = random.u32(1..=if is_emulated { 4 } else { 2 });
-        // All connections together, in messages a second. QEMU carries a few thousand.
-        let rate: u32 = random.u32(if is_emulated { 4000..20_000 } else { 100..300 });
+        // All connections together, in messages a second. A round trip in QEMU takes up to 4 ms.
+        let rate: u32 = random.u32(match pattern {
+            _ if is_emulated => 4000..20_000,
+            "pingpong" => 50..150,
+            _ => 100..300,
+        });
         let pace = match random.u8(..3) {
             0 if plant != Plant::SlowReceiver || is_emulated => String::new(),
             _ => format!("--rate {}", rate / connections),
