@@ -8,7 +8,7 @@ mod screen;
 mod tables;
 
 use self::answer::IncidentDetail;
-use self::screen::{Screen, merged};
+use self::screen::{Screen, warnings_beside_the_answer};
 pub use self::tables::{is_under_load, title};
 use super::terminal::warning_text;
 use super::{Block, Document};
@@ -75,7 +75,7 @@ pub fn run_page(summary: &Summary) -> String {
     };
     let mut blocks = answer::figures(summary);
     blocks.push(answer::incidents(summary, worst_few));
-    blocks.push(Block::Warnings(merged(summary.warnings())));
+    blocks.push(Block::Warnings(warnings_beside_the_answer(summary)));
     blocks.extend(page_blocks(summary));
     let document = Document {
         title: title(summary),

@@ -18,8 +18,17 @@ const MAX_MERGED_MESSAGES: usize = 3;
 /// The choices of how many incidents to show and how many sentences of the worst, from long to short.
 const DETAILS: [(usize, usize); 5] = [(3, 3), (2, 3), (1, 3), (1, 2), (1, 1)];
 
+/// The warnings that add to what the answer says.
+pub(super) fn warnings_beside_the_answer(summary: &Summary) -> Vec<Warning> {
+    // A stall's incident says when it was and why. This warning would blame it on preemption.
+    let worst = summary.listed_incidents().first();
+    let shows_a_stall = worst.is_some_and(|worst| worst.cause == Cause::HostStall);
+    let is_needed = |warning: &&Warning| !(shows_a_stall && warning.is(WarningCode::Preempted));
+    merged(summary.warnings().filter(is_needed))
+}
+
 /// Makes one warning of all that have the same code.
-pub(super) fn merged<'a>(warnings: impl Iterator<Item = &'a Warning>) -> Vec<Warning> {
+fn merged<'a>(warnings: impl Iterator<Item = &'a Warning>) -> Vec<Warning> {
     let mut kinds: Vec<Vec<&Warning>> = Vec::new();
     for warning in warnings {
         match kinds.iter_mut().find(|kind| kind[0].code == warning.code) {
@@ -52,11 +61,7 @@ pub(super) struct Screen {
 impl Screen {
     pub fn of(summary: &Summary) -> Self {
         let width = width_up_to(MAX_COLUMNS);
-        // A stall's incident says when it was and what it did, which this warning cannot.
-        let worst = summary.listed_incidents().first();
-        let shows_a_stall = worst.is_some_and(|worst| worst.cause == Cause::HostStall);
-        let is_needed = |warning: &&Warning| !(shows_a_stall && warning.is(WarningCode::Preempted));
-        let mut warnings = merged(summary.warnings().filter(is_needed));
+        let mut warnings = warnings_beside_the_answer(summary);
         let text_of = |warnings: &[Warning], width| -> String {
             (warnings.iter().map(|warning| warning_text(warning, width))).collect()
         };
