@@ -11,48 +11,51 @@ fn read(page: impl AsRef<Path>) -> String {
 }
 
 /// The indented lines, without their comments.
-fn examples(page: &str) -> impl Iterator<Item = &str> {
+fn commands(page: &str) -> impl Iterator<Item = &str> {
     page.lines()
         .filter_map(|line| line.strip_prefix("    ")?.split(" # ").next())
         .map(str::trim)
 }
 
 #[test]
-fn the_readmes_commands_run_and_print_what_it_shows() {
+fn the_manuals_example_is_what_the_saved_run_prints() {
+    let world = World::emulated();
+    std::fs::copy(
+        Path::new(ROOT).join("docs/example.parquet"),
+        world.path("example.parquet"),
+    )
+    .unwrap();
+    let report = world.cqtrace("report example.parquet --html t.html --json t.json");
+    let report = report.run().succeeds();
+    for page in ["README.md", "docs/incidents.md"] {
+        let text = read(page);
+        let (_, rest) = text.split_once("```text\n").unwrap();
+        let (shown, _) = rest.split_once("```").unwrap();
+        assert!(shown.contains("The server did not"), "{page}: {shown}");
+        assert!(report.stdout.contains(shown), "{page}:\n{}", report.stdout);
+    }
+
+    // The server was stopped, so neither the screen nor the page may advise an idle core for that.
+    assert!(read(world.path("t.json")).contains("was preempted"));
+    for text in [report.stderr, read(world.path("t.html"))] {
+        assert!(!text.contains("was preempted"), "{text}");
+    }
+}
+
+#[test]
+fn the_readmes_commands_run() {
     let world = World::emulated();
     let readme = read("README.md");
-    let (commands, others): (Vec<&str>, Vec<&str>) =
-        examples(&readme).partition(|line| line.starts_with("cqtrace "));
-    let (scripts, shown): (Vec<&str>, Vec<&str>) = others
-        .into_iter()
-        .partition(|line| line.starts_with("scripts/"));
+    let (commands, scripts): (Vec<&str>, Vec<&str>) =
+        commands(&readme).partition(|line| line.starts_with("cqtrace "));
 
     let _server = Server::start(world.command(commands[0]));
-    let run = |command: &&str| {
-        world
-            .command(&command.replace("node1", world.bed.ipv4()))
-            .run()
-            .succeeds()
-            .stdout
-    };
-    let printed: String = commands[1..].iter().map(run).collect();
+    for command in &commands[1..] {
+        let command = command.replace("node1", world.bed.ipv4());
+        world.command(&command).run().succeeds();
+    }
     assert_eq!(world.trace().rows.len(), 160_000);
     assert!(read(world.path("t.html")).contains("<svg"));
-
-    // Compare only the labels, since the figures differ from run to run.
-    let labels: Vec<&str> = shown
-        .iter()
-        .flat_map(|line| line.split("  "))
-        .map(str::trim)
-        .collect();
-    let labels: Vec<&str> = labels
-        .into_iter()
-        .filter(|cell| cell.starts_with(char::is_alphabetic))
-        .collect();
-    assert!(labels.len() > 10, "{labels:?}");
-    for label in labels {
-        assert!(printed.contains(label), "`{label}` is not in:\n{printed}");
-    }
 
     // The scripts need the lab, so only check that CI runs them.
     let ci = read(".ci/run");
