@@ -8,7 +8,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // If the server's records were refused, only the client's are left. Here those are a copy of
     // the input, but in a real run they are trusted, and each gap in them becomes a row.
     if trace.error.is_none() {
-        let _ = cqtrace::internals::summarise(&trace.info, &trace)
-            .map(|summary| cqtrace::internals::summary_text(&summary, cqtrace::internals::Verbosity::Full));
+        let _ = cqtrace::internals::summarise(&trace.info, &trace).map(|summary| {
+            cqtrace::internals::summary_text(&summary, cqtrace::internals::Verbosity::Full)
+        });
     }
 });
