@@ -13,8 +13,8 @@ use crate::plan::Side;
 use crate::units::{format_count, format_ns, format_plural};
 
 /// A software device works in kernel threads, whose stalls are not recorded. So there, a delay
-/// that neither a stall nor a counter explains is jitter unless it reaches this length. If nothing
-/// can be said of its cause, it must reach [`LONG_STALL_NS`].
+/// that neither a stall nor a counter explains is jitter unless it reaches this length. If the
+/// evidence says nothing of its cause, it must reach [`LONG_STALL_NS`].
 const SOFTWARE_JITTER_NS: i64 = 20_000_000;
 /// A smaller delay is no jitter if it holds for every message for this long.
 const MIN_SUSTAINED_NS: i64 = 200_000_000;
@@ -100,9 +100,10 @@ pub(super) fn judge(group: Group, hosts: &Hosts, usual: &UsualTimes) -> Option<I
 
 impl Case<'_> {
     fn is_jitter(&self, cause: Cause) -> bool {
+        let has_evidence = self.hosts.thread(Side::Client, self.connection()).is_some();
         let limit_ns = match cause {
-            Cause::ReceiverBehind | Cause::NetworkDelay => SOFTWARE_JITTER_NS,
-            Cause::Unknown => LONG_STALL_NS,
+            Cause::Unknown if has_evidence => LONG_STALL_NS,
+            Cause::ReceiverBehind | Cause::NetworkDelay | Cause::Unknown => SOFTWARE_JITTER_NS,
             _ => return false,
         };
         self.group.unsent == 0 && self.group.excess_ns() < limit_ns && self.is_brief_on_software()
