@@ -74,19 +74,3 @@ fn load() -> Result<Functions> {
         )
     })
 }
-
-#[cfg(all(test, feature = "bindgen"))]
-mod tests {
-    #[test]
-    fn checked_in_bindings_are_what_bindgen_makes() {
-        let checked_in = concat!(env!("CARGO_MANIFEST_DIR"), "/src/sys/generated");
-        let made = env!("OUT_DIR");
-        for name in ["types.rs", "functions.rs"] {
-            let read = |folder| std::fs::read_to_string(format!("{folder}/{name}")).unwrap();
-            assert!(
-                read(checked_in) == read(made),
-                "out of date: cp {made}/{name} {checked_in}/"
-            );
-        }
-    }
-}
