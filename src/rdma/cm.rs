@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
-use super::address::{no_rdma_address, scoped_like, to_c, to_std};
+use super::address::{is_tentative, no_rdma_address, scoped_like, to_c, to_std};
 use super::failure::{errno_result, rdma_failure};
 use super::quirks::{limit_blocking_connect, limit_wait_for_ibacm};
 use super::{CmEvent, CmEventKind, Device, EventChannel, Qp, QpType};
@@ -328,14 +328,22 @@ impl CmId {
                 address.ip()
             ))
         };
+        let mut any_port = address;
+        any_port.set_port(0);
         let explain = |error: io::Error| {
             // A clash with a wildcard listener can also be reported as an address that is not available.
             let is_bindable = || {
-                let any_port = SocketAddr::new(address.ip(), 0);
                 Self::new(&self.channel(), PortSpace::Tcp)
                     .is_ok_and(|other| other.bind(any_port).is_ok())
             };
             match error.raw_os_error() {
+                Some(libc::EADDRNOTAVAIL) if is_tentative(any_port) => Error::failed(format!(
+                    "{} has not passed IPv6's duplicate address detection",
+                    address.ip()
+                ))
+                .help(
+                    "try again in a few seconds; `ip address` shows it as tentative or dadfailed",
+                ),
                 Some(libc::EADDRNOTAVAIL | libc::ENODEV | libc::ENOENT) if !is_bindable() => {
                     not_rdma()
                 }

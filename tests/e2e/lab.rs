@@ -57,6 +57,11 @@ fn names_and_link_local_addresses_need_no_flag() {
         .run()
         .exits(2)
         .says(&["needs an interface"]);
+    world
+        .cqtrace(&format!("serve -b {link_local}%eth0 -p {}", server.port))
+        .run()
+        .exits(1)
+        .says(&["is in use"]);
 }
 
 #[test]

@@ -3,7 +3,8 @@
 mod slower_port;
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::str::FromStr;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -23,16 +24,18 @@ pub(super) fn to_std(address: &SockaddrStorage) -> Option<SocketAddr> {
     Some(SocketAddr::V6(v6.into()))
 }
 
+fn host_addresses() -> impl Iterator<Item = SocketAddr> {
+    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    interfaces.filter_map(|found| to_std(&found.address?))
+}
+
 /// Gives a link-local address the scope of the interface that has `local`. Requests arrive without one.
 pub(super) fn scoped_like(mut address: SocketAddr, local: SocketAddr) -> SocketAddr {
     if let SocketAddr::V6(unscoped) = &mut address
         && unscoped.ip().is_unicast_link_local()
         && unscoped.scope_id() == 0
     {
-        let mut ours = nix::ifaddrs::getifaddrs()
-            .into_iter()
-            .flatten()
-            .filter_map(|found| to_std(&found.address?));
+        let mut ours = host_addresses();
         if let Some(SocketAddr::V6(scoped)) = ours.find(|ours| ours.ip() == local.ip()) {
             unscoped.set_scope_id(scoped.scope_id());
         }
@@ -123,6 +126,13 @@ impl fmt::Display for DeviceName {
     }
 }
 
+/// Whether IPv6's duplicate address detection, which takes a second or two after a link comes up, has yet to pass the address.
+pub(super) fn is_tentative(address: SocketAddr) -> bool {
+    address.is_ipv6()
+        && host_addresses().any(|ours| ours.ip() == address.ip())
+        && UdpSocket::bind(address).is_err_and(|error| error.kind() == ErrorKind::AddrNotAvailable)
+}
+
 fn prefix_length(netmask: Option<&SockaddrStorage>) -> u8 {
     let netmask = netmask.and_then(to_std).map(|netmask| netmask.ip());
     netmask
@@ -162,6 +172,10 @@ impl LocalAddress {
             let device = Device::of(&id)?;
             let port = id.port();
             let info = device.port(port)?;
+            // iWARP listens with a TCP socket, so unlike the others it cannot use such an address.
+            if info.link == LinkLayer::Iwarp && is_tentative(address) {
+                continue;
+            }
             found.push(Self {
                 address,
                 prefix_length: prefix_length(interface.netmask.as_ref()),

@@ -15,7 +15,7 @@ fn the_tos_and_the_ack_timeout_are_read_back_from_the_connection() {
     let server = world.serve("");
     if world.bed == TestBed::Siw {
         world
-            .client(&server, "-C 5 --tos 104")
+            .client(&server, "-C 5 --tos 104 --verbose")
             .run()
             .succeeds()
             .says(&["--tos 104 was not applied: this iWARP driver ignores it"])

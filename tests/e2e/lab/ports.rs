@@ -59,12 +59,42 @@ fn a_port_that_flaps_is_named_at_both_ends() {
     if !client.has_ended() {
         client.signal(Signal::SIGINT);
     }
-    client.finish().says(&["on the client, the port went down"]);
+    let finished = client.finish().says(&["on the client, the port went down"]);
     let trace = world.trace();
     assert!(trace.has_warning("device-events"));
     let events = trace.json["client"]["device_events"].as_array().unwrap();
     assert!(events.iter().any(|event| event["kind"] == "port-down"));
-    server.process.wait_for("on the server, the port went down");
+    // If the control connection broke, only the server's own log can name its event.
+    let on_the_server = "on the server, the port went down";
+    if trace.has_warning("no-peer-records") {
+        server.process.wait_for(on_the_server);
+    } else {
+        finished.says(&[on_the_server]);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_tentative_ipv6_address_does_not_stop_a_server() {
+    let world = lab();
+    let _nics = TwoNics::add(&world);
+    shell(
+        &world,
+        "echo 1000 > /proc/sys/net/ipv6/conf/nic1/dad_transmits
+         ip address add 2001:db8:1::1/64 dev nic1",
+    );
+    let server = world.serve("--device nic1");
+    world
+        .cqtrace(&format!("run 198.51.100.1 -p {} -C 5", server.port))
+        .run()
+        .succeeds();
+    if world.bed == TestBed::Siw {
+        world
+            .cqtrace("serve -b 2001:db8:1::1")
+            .run()
+            .exits(1)
+            .says(&["has not passed IPv6's duplicate address detection"]);
+    }
 }
 
 #[test]
