@@ -23,7 +23,7 @@ mod generate {
 
     /// The exported functions that cqtrace calls. The rest of verbs.h is inline: see `sys::inline`.
     const FUNCTIONS: &str = "ibv_(get_device_list|free_device_list|open_device|close_device\
-        |query_device|query_port|query_gid|query_qp|(de)?alloc_pd|(de)?reg_mr\
+        |query_device|query_port|query_gid|query_pkey|(query|modify)_qp|(de)?alloc_pd|(de)?reg_mr\
         |(create|destroy)_(comp_channel|cq|qp|srq|ah)|create_ah_from_wc|get_cq_event|ack_cq_events\
         |(get|ack)_async_event)\
         |rdma_((create|destroy)_(event_channel|id|qp)|create_qp_ex|create_ep|migrate_id|set_option\

@@ -63,7 +63,11 @@ impl HostArgs {
         if self.spool_dir.is_some() {
             spool.create(0)?;
         }
-        Ok(HostSettings { cpus, spool })
+        Ok(HostSettings {
+            cpus,
+            spool,
+            gpus: Vec::new(),
+        })
     }
 }
 

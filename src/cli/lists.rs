@@ -8,7 +8,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::workload::WorkloadArgs;
 use crate::error::{Error, Result};
-use crate::plan::Request;
+use crate::plan::{Memory, Request};
 use crate::sweep::{Grid, Parameter, Scale, expand};
 
 fn workload() -> Command {
@@ -34,6 +34,7 @@ fn scale_of(flag: &Arg) -> Scale {
         _ if is_switch(flag) || is_list(flag) || !flag.get_possible_values().is_empty() => {
             Scale::Words
         }
+        _ if kind == std::any::TypeId::of::<Memory>() => Scale::Words,
         _ if kind == std::any::TypeId::of::<Duration>() => Scale::Nanoseconds,
         _ if kind == std::any::TypeId::of::<f64>() => Scale::Rate,
         Some(name) if name == "BYTES" => Scale::Bytes,
@@ -57,6 +58,7 @@ fn number(flag: &Arg, text: &str) -> Result<u64, String> {
         })?;
     let whole = get::<u64>(&matches)
         .or(get::<u32>(&matches).map(u64::from))
+        .or(get::<u16>(&matches).map(u64::from))
         .or(get::<u8>(&matches).map(u64::from));
     let whole = whole.or(get::<Duration>(&matches).map(|time| time.as_nanos() as u64));
     match whole {
@@ -76,6 +78,8 @@ fn words(flag: &Arg, text: &str) -> Result<Vec<String>, String> {
             "on" | "true" if is_switch(flag) => "true",
             "off" | "false" if is_switch(flag) => "false",
             _ if is_switch(flag) => return Err("expected on, off or both".to_owned()),
+            // Only the two kinds of memory have no list of choices.
+            _ if choices.is_empty() => word.parse::<Memory>().map(|_| word)?,
             _ if choices.contains(&word) => word,
             _ => return Err(format!("expected some of {}", choices.join(", "))),
         };
@@ -220,7 +224,7 @@ mod tests {
             let text = match scale_of(flag) {
                 _ if is_switch(flag) => "off,on".to_owned(),
                 _ if is_list(flag) => "opcode,tag".to_owned(),
-                Scale::Words => last_choice.unwrap(),
+                Scale::Words => last_choice.unwrap_or("hugepages,cuda:1".to_owned()),
                 _ => "2..4".to_owned(),
             };
             let mut parameters = vec![parameter(flag, &text).unwrap()];

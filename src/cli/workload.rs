@@ -5,12 +5,13 @@ use std::time::Duration;
 use clap::Args;
 
 use crate::plan::{
-    ATOMIC_BYTES, Arrivals, CqSharing, Op, Pattern, Plan, RelaxedOrdering, Request, Timestamps,
-    Transport, Wait, WcField,
+    ATOMIC_BYTES, Arrivals, Connect, CqSharing, MAX_FLOW_LABEL, Memory, Op, Pattern, Plan,
+    RelaxedOrdering, Request, Timestamps, Transport, Wait, WcField,
 };
 use crate::units::{parse_count, parse_duration, parse_rate, parse_size};
 
 const DEFAULT_COUNT: u64 = 1000;
+pub const PATH_HEADING: &str = "The path, with --connect tcp";
 
 fn narrow<T: TryFrom<u64>>(number: u64) -> Result<T, String> {
     number
@@ -29,12 +30,21 @@ fn amount(text: &str) -> Result<u32, String> {
         .and_then(narrow)
 }
 
-/// A number from 0 to 255, in decimal or in hex after `0x`, as ucmatose takes it.
-pub fn byte(text: &str) -> Result<u8, String> {
+/// A number from 0 to `max`, in decimal or in hex after `0x`, as ucmatose and perftest take it.
+fn decimal_or_hex(text: &str, max: u32) -> Result<u32, String> {
     let parsed = text
         .strip_prefix("0x")
-        .map_or_else(|| text.parse(), |hex| u8::from_str_radix(hex, 16));
-    parsed.map_err(|_| "expected a number from 0 to 255".to_owned())
+        .map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16));
+    (parsed.ok().filter(|&number| number <= max))
+        .ok_or_else(|| format!("expected a number from 0 to {max}"))
+}
+
+pub fn byte(text: &str) -> Result<u8, String> {
+    decimal_or_hex(text, u8::MAX.into()).map(|number| number as u8)
+}
+
+fn flow_label(text: &str) -> Result<u32, String> {
+    decimal_or_hex(text, MAX_FLOW_LABEL)
 }
 
 /// One field, or all of them.
@@ -200,6 +210,44 @@ pub struct WorkloadArgs {
     #[arg(long, default_value = "on", help_heading = "Queues and polling")]
     relaxed_ordering: RelaxedOrdering,
 
+    /// Where this end's buffers are: host, hugepages, cuda:N or rocm:N
+    #[arg(
+        long,
+        default_value = "host",
+        value_name = "KIND",
+        help_heading = "Memory"
+    )]
+    memory: Memory,
+
+    /// Where the server's buffers are: host, hugepages, cuda:N or rocm:N
+    #[arg(
+        long,
+        default_value = "host",
+        value_name = "KIND",
+        help_heading = "Memory"
+    )]
+    peer_memory: Memory,
+
+    /// How to reach the server
+    #[arg(long, default_value = "cm", help_heading = "Connection")]
+    connect: Connect,
+
+    /// The service level [default: 0]
+    #[arg(long, value_name = "N", value_parser = byte, help_heading = PATH_HEADING)]
+    sl: Option<u8>,
+
+    /// The path's MTU [default: the smaller of the two ports']
+    #[arg(long, value_name = "BYTES", value_parser = size, help_heading = PATH_HEADING)]
+    mtu: Option<u32>,
+
+    /// The partition, by its place in this port's table [default: 0]
+    #[arg(long, value_name = "N", help_heading = PATH_HEADING)]
+    pkey_index: Option<u16>,
+
+    /// The flow label, which on RoCE v2 decides the UDP source port [default: from the QPs' numbers]
+    #[arg(long, value_name = "N", value_parser = flow_label, help_heading = PATH_HEADING)]
+    flow_label: Option<u32>,
+
     /// The type of service
     #[arg(short = 't', long, value_name = "N", value_parser = byte, help_heading = "Connection")]
     tos: Option<u8>,
@@ -260,6 +308,13 @@ impl WorkloadArgs {
             sample: self.sample,
             wc_fields,
             relaxed_ordering: Some(self.relaxed_ordering),
+            connect: self.connect,
+            sl: self.sl,
+            mtu: self.mtu,
+            pkey_index: self.pkey_index,
+            flow_label: self.flow_label,
+            memory: self.memory,
+            peer_memory: self.peer_memory,
             ..defaults
         };
         Request {

@@ -31,7 +31,8 @@ impl RunContext {
         if plan.sends(side) {
             check_send_queue(pd, &plan)?;
         }
-        if plan.relaxed_ordering == Some(RelaxedOrdering::Off) {
+        // With relaxed ordering, a write's last byte could arrive before the others.
+        if plan.relaxed_ordering == Some(RelaxedOrdering::Off) || plan.polls_memory() {
             pd.disable_relaxed_ordering();
         }
         let xrcd = (plan.transport.properties().uses_xrc_domain)

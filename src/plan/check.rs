@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::op::OpProperties;
-use super::{ATOMIC_BYTES, CqSharing, DeviceCaps, Pattern, Plan, Timestamps, Verb, WcField};
+use super::{
+    ATOMIC_BYTES, Connect, CqSharing, DeviceCaps, Pattern, Plan, Timestamps, Verb, WcField,
+};
 use crate::error::{Error, Result};
 
 use crate::units::{format_duration, format_size};
@@ -24,6 +26,9 @@ const MAX_THREADS: u32 = 256;
 /// The ACK timeout is a 5-bit exponent.
 const MAX_ACK_TIMEOUT: u8 = 31;
 const MAX_SAMPLE: u64 = 1_000_000_000;
+const MAX_SL: u8 = 15;
+pub const MAX_FLOW_LABEL: u32 = 0xf_ffff;
+const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
 
 fn require(holds: bool, problem: impl FnOnce() -> Error) -> Result<()> {
     if holds { Ok(()) } else { Err(problem()) }
@@ -50,12 +55,48 @@ fn gcd(a: u32, b: u32) -> u32 {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
+impl Connect {
+    /// Refuses, under rdma_cm, the first given flag of these, which choose a path by hand.
+    pub fn check_flags(self, flags: &[(&str, bool)]) -> Result<()> {
+        match flags.iter().find(|(_, is_given)| *is_given) {
+            Some((flag, _)) if self == Self::Cm => Err(Error::usage(format!(
+                "{flag} goes with --connect tcp, since rdma_cm chooses the path itself"
+            ))
+            .help("add --connect tcp, and --tcp on the server; or leave it out")),
+            _ => Ok(()),
+        }
+    }
+}
+
 impl Plan {
     /// Checks the rules that do not depend on a device. A server runs this on every plan before it
     /// allocates anything.
     pub fn check(&self) -> Result<()> {
         self.check_ranges()?;
+        self.check_path()?;
         self.check_combinations()
+    }
+
+    fn check_path(&self) -> Result<()> {
+        in_range("--sl", self.sl.unwrap_or(0), 0, MAX_SL)?;
+        let flow_label = self.flow_label.unwrap_or(0);
+        in_range("--flow-label", flow_label, 0, MAX_FLOW_LABEL)?;
+        if let Some(mtu) = self.mtu {
+            require(MTUS.contains(&mtu), || {
+                Error::usage(format!("--mtu {mtu} is not an RDMA MTU"))
+                    .help("choose 256, 512, 1024, 2048 or 4096")
+            })?;
+            require(!self.transport.is_datagram() || self.size <= mtu, || {
+                Error::usage(format!("a datagram must fit --mtu {mtu}"))
+                    .help(format!("use --size {mtu} or less"))
+            })?;
+        }
+        self.connect.check_flags(&[
+            ("--sl", self.sl.is_some()),
+            ("--mtu", self.mtu.is_some()),
+            ("--pkey-index", self.pkey_index.is_some()),
+            ("--flow-label", self.flow_label.is_some()),
+        ])
     }
 
     pub(super) fn check_ranges(&self) -> Result<()> {
@@ -94,6 +135,7 @@ impl Plan {
             MAX_ACK_TIMEOUT,
         )?;
         in_range("--sample", self.sample, 1, MAX_SAMPLE)?;
+        in_range("--burst", self.burst, 1, MAX_DEPTH)?;
         in_range("--tags", self.tags.unwrap_or(0), 0, MAX_DEPTH)?;
         in_range(
             "the number of --wc-fields",
@@ -206,6 +248,17 @@ impl Plan {
     /// Checks the plan against a device's features and limits.
     pub fn check_device(&self, device: &DeviceCaps) -> Result<()> {
         let name = &device.name;
+        if let Some(mtu) = self.mtu {
+            require(mtu <= device.mtu, || {
+                let active = device.mtu;
+                Error::unsupported(format!(
+                    "--mtu {mtu} exceeds {name}'s active MTU of {active}"
+                ))
+                .help(format!(
+                    "use --mtu {active} or less, or raise the port's MTU"
+                ))
+            })?;
+        }
         let needs = |wanted: bool, offered: bool, feature: &str, remedy: &str| {
             require(!wanted || offered, || {
                 Error::unsupported(format!("{name} has no {feature}")).help(remedy)

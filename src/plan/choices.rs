@@ -77,6 +77,15 @@ choice! {
 }
 
 choice! {
+    Connect {
+        /// rdma_cm finds the path and connects the QPs
+        Cm = "cm",
+        /// Through `serve --tcp`, at any of its addresses; the QPs are connected by hand
+        Tcp = "tcp",
+    }
+}
+
+choice! {
     Arrivals {
         Fixed = "fixed",
         Poisson = "poisson",

@@ -93,6 +93,7 @@ impl Request {
             devices
                 .iter()
                 .map(|device| device.max_outstanding_reads)
+                .chain(plan.outstanding_reads)
                 .min()
         } else {
             None

@@ -5,6 +5,7 @@ mod check;
 mod choices;
 mod device_caps;
 mod fit;
+mod memory;
 mod op;
 mod support;
 mod transport;
@@ -13,13 +14,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::check::MAX_POST_LIST;
+pub use self::check::{MAX_FLOW_LABEL, MAX_POST_LIST};
 
 pub use self::choices::{
-    Arrivals, CqSharing, Direction, Pattern, RelaxedOrdering, Side, Timestamps, Wait, WcField,
+    Arrivals, Connect, CqSharing, Direction, Pattern, RelaxedOrdering, Side, Timestamps, Wait,
+    WcField,
 };
 pub use self::device_caps::{DeviceCaps, LinkLayer, PortState};
 pub use self::fit::Request;
+pub use self::memory::Memory;
 pub use self::op::{ATOMIC_BYTES, Op, TAG_HEADER_BYTES, TAG_SPARE_RECEIVES, Verb};
 pub use self::support::PlanSupport;
 pub use self::transport::{GRH_BYTES, Transport};
@@ -65,10 +68,26 @@ pub struct Plan {
     pub wc_fields: Vec<WcField>,
     /// Tags kept posted on each connection, for tagged messages.
     pub tags: Option<u32>,
-    /// Reads or atomics that each connection may have outstanding: the most that both devices allow.
+    /// Reads or atomics that each connection may have outstanding: at most what both devices allow.
     pub outstanding_reads: Option<u8>,
     /// What was asked for, unless the client has no such flag. Each end records what it did.
     pub relaxed_ordering: Option<RelaxedOrdering>,
+    pub connect: Connect,
+    /// This and the next three are for QPs that are connected by hand.
+    pub sl: Option<u8>,
+    /// In bytes.
+    pub mtu: Option<u32>,
+    /// In the client's table. The server uses its own entry for the same partition.
+    pub pkey_index: Option<u16>,
+    pub flow_label: Option<u32>,
+    /// The client's buffers.
+    pub memory: Memory,
+    /// The server's buffers.
+    pub peer_memory: Memory,
+    /// With a rate, this many messages fall due at once.
+    pub burst: u32,
+    /// Whether each connection has keys of its own, instead of sharing its thread's.
+    pub mr_per_connection: bool,
 }
 
 impl Default for Plan {
@@ -107,6 +126,15 @@ impl Default for Plan {
             tags: None,
             outstanding_reads: None,
             relaxed_ordering: None,
+            connect: Connect::Cm,
+            sl: None,
+            mtu: None,
+            pkey_index: None,
+            flow_label: None,
+            memory: Memory::Host,
+            peer_memory: Memory::Host,
+            burst: 1,
+            mr_per_connection: false,
         }
     }
 }
@@ -132,6 +160,18 @@ impl Plan {
 
     pub fn sends(&self, side: Side) -> bool {
         side == Side::Client || self.pattern != Pattern::Stream
+    }
+
+    pub fn memory_of(&self, side: Side) -> Memory {
+        match side {
+            Side::Client => self.memory,
+            Side::Server => self.peer_memory,
+        }
+    }
+
+    /// Whether each end learns of a message by reading its last byte, since a plain write gives the target no CQE.
+    pub fn polls_memory(&self) -> bool {
+        self.pattern == Pattern::Pingpong && self.op == Op::Write
     }
 
     /// Whether the trace has rows for this side and direction.

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    Arrivals, CqSharing, Op, Pattern, Plan, RelaxedOrdering, Timestamps, Transport, Wait, WcField,
+    Arrivals, Connect, CqSharing, Memory, Op, Pattern, Plan, RelaxedOrdering, Timestamps,
+    Transport, Wait, WcField,
 };
 use crate::error::{Error, Result};
 
@@ -48,10 +49,12 @@ fn named_values<T: ToString>(key: &str, values: &[T]) -> Vec<String> {
 }
 
 /// The names in a key's value: one for a choice, any number for a list, and none for a number.
+/// A number after a colon, as in `cuda:1`, is not part of the name.
 fn names_in(value: &Value) -> Vec<&str> {
     match value {
         Value::Array(items) => items.iter().filter_map(Value::as_str).collect(),
-        _ => value.as_str().into_iter().collect(),
+        Value::String(text) => text.split(':').take(1).collect(),
+        _ => Vec::new(),
     }
 }
 
@@ -67,6 +70,9 @@ impl PlanSupport {
             named_values("arrivals", Arrivals::ALL),
             named_values("wc_fields", WcField::ALL),
             named_values("relaxed_ordering", RelaxedOrdering::ALL),
+            named_values("connect", Connect::ALL),
+            named_values("memory", &Memory::KINDS),
+            named_values("peer_memory", &Memory::KINDS),
         ];
         Self(
             keys_of(&Plan::default())

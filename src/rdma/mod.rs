@@ -5,6 +5,7 @@
 mod address;
 
 mod address_handle;
+mod by_hand;
 mod cm;
 mod cm_channel;
 mod cm_event;
@@ -35,6 +36,7 @@ pub use self::quirks::{abandon_requests, pause_before_first_send};
 
 pub use self::address::{DeviceName, LocalAddress, lookup_host, no_rdma_address};
 pub use self::address_handle::AddressHandle;
+pub use self::by_hand::{HandPath, QpPort};
 pub use self::cm::{CmId, ConnectParams, IdKey, PortSpace};
 pub use self::cm_channel::EventChannel;
 pub use self::cm_event::{CmEvent, CmEventKind, DatagramPeer};
@@ -44,7 +46,7 @@ pub use self::cq::{Arming, CompChannel, Cq, CqFlag, CqFormat, CqSettings};
 pub use self::device::Device;
 pub use self::failure::{device_removed, locked_memory_limit, rdma_failure};
 pub use self::interface::interface_with;
-pub use self::memory::{Access, MemoryRegion, RemoteMr};
+pub use self::memory::*;
 pub use self::pd::Pd;
 pub use self::qp::{Qp, QpOwner, QpSettings, QpType};
 pub use self::receive::{NewTag, RecvWrChain};

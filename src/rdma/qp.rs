@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::cq::CqHandle;
 use super::failure::{rdma_failure, returned};
-use super::{CmId, Cq, Pd, Srq};
+use super::{CmId, Cq, Pd, QpPort, Srq};
 use crate::error::{Error, Result};
 use crate::plan::Transport;
 use crate::sys;
@@ -37,6 +37,8 @@ pub enum QpOwner {
     Cm(Arc<CmId>),
     /// The caller does, with plain verbs. The QP starts in the RESET state.
     Verbs(QpType),
+    /// The same, but the QP starts in the INIT state on this port, so that receives can be posted before it is connected.
+    ByHand(QpType, QpPort),
 }
 
 #[derive(Clone, Copy)]
@@ -114,13 +116,17 @@ impl Qp {
             ))
             .help("choose one device with --device or --bind"));
         }
-        Self::create(owner, pd, settings).map_err(|error| {
+        let qp = Self::create(owner, pd, settings).map_err(|error| {
             let QpSettings {
                 sends, receives, ..
             } = settings;
             let action = format!("create a QP for {sends} sends and {receives} receives");
             rdma_failure(action, &error)
-        })
+        })?;
+        if let QpOwner::ByHand(_, port) = qp.owner {
+            qp.initialise(port)?;
+        }
+        Ok(qp)
     }
 
     /// Keeps the error number, which tells a trial whether it was the settings that the device refused.
@@ -131,7 +137,7 @@ impl Qp {
     ) -> io::Result<Arc<Self>> {
         let qp_type = match &owner {
             QpOwner::Cm(id) => id.qp_type(),
-            QpOwner::Verbs(qp_type) => *qp_type,
+            QpOwner::Verbs(qp_type) | QpOwner::ByHand(qp_type, _) => *qp_type,
         };
         pd.device().assert_same(settings.send_cq.handle().device());
         pd.device()
@@ -145,19 +151,17 @@ impl Qp {
         let raw = unsafe {
             match &owner {
                 QpOwner::Cm(id) => id.create_qp(&mut attributes)?,
-                QpOwner::Verbs(QpType::Xrc) => {
+                _ if qp_type == QpType::Xrc => {
                     let context = pd.device().context();
                     let create = extended_op!(context, create_qp_ex)
                         .ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP))?;
                     created(create(context, &mut attributes))?
                 }
                 // `ibv_qp_init_attr_ex` starts with an `ibv_qp_init_attr`.
-                QpOwner::Verbs(QpType::Rc | QpType::Ud) => {
-                    created((pd.device().verbs.ibv_create_qp)(
-                        pd.raw(),
-                        (&raw mut attributes).cast(),
-                    ))?
-                }
+                _ => created((pd.device().verbs.ibv_create_qp)(
+                    pd.raw(),
+                    (&raw mut attributes).cast(),
+                ))?,
             }
         };
         let qp = Arc::new(Self {
@@ -198,7 +202,7 @@ impl Qp {
     pub(super) fn cm_id(&self) -> Option<&Arc<CmId>> {
         match &self.owner {
             QpOwner::Cm(id) => Some(id),
-            QpOwner::Verbs(_) => None,
+            QpOwner::Verbs(_) | QpOwner::ByHand(..) => None,
         }
     }
 
@@ -244,7 +248,7 @@ impl Drop for Qp {
         unsafe {
             match &self.owner {
                 QpOwner::Cm(id) => id.destroy_qp(),
-                QpOwner::Verbs(_) => {
+                QpOwner::Verbs(_) | QpOwner::ByHand(..) => {
                     (self.pd.device().verbs.ibv_destroy_qp)(self.raw());
                 }
             }

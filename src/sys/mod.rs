@@ -3,7 +3,7 @@
 
 pub mod inline;
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::{CStr, c_uint, c_void};
 use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -47,12 +47,28 @@ pub type RegMrIova2 =
 /// kernel that has none, which `ibv_reg_mr` did not at first.
 pub fn reg_mr_iova2() -> Option<RegMrIova2> {
     static FUNCTION: OnceLock<Option<RegMrIova2>> = OnceLock::new();
-    *FUNCTION.get_or_init(|| {
-        functions().ok()?;
-        // SAFETY: the signature is that of verbs.h, and the libraries are never unloaded.
-        let symbol = unsafe { Library::this().get::<RegMrIova2>(b"ibv_reg_mr_iova2\0") };
-        symbol.ok().map(|function| *function)
-    })
+    // SAFETY: the signature is that of verbs.h.
+    *FUNCTION.get_or_init(|| unsafe { optional_function(c"ibv_reg_mr_iova2") })
+}
+
+pub type QueryGidTable =
+    unsafe extern "C" fn(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+
+/// What `ibv_query_gid_table` calls, since v32.
+pub fn query_gid_table() -> Option<QueryGidTable> {
+    // SAFETY: the signature is that of verbs.h.
+    unsafe { optional_function(c"_ibv_query_gid_table") }
+}
+
+/// A function that older releases of rdma-core lack.
+///
+/// # Safety
+/// `F` is a pointer to a function of that name's signature.
+unsafe fn optional_function<F: Copy>(name: &CStr) -> Option<F> {
+    functions().ok()?;
+    // SAFETY: the caller vouches for the signature, and the libraries are never unloaded.
+    let symbol = unsafe { Library::this().get::<F>(name.to_bytes_with_nul()) };
+    symbol.ok().map(|function| *function)
 }
 
 fn load() -> Result<Functions> {

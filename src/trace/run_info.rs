@@ -114,6 +114,19 @@ pub struct HostInfo {
     /// Missing without `--ack-timeout`, or if this end's data QPs only receive.
     pub ack_timeout_applied: Option<bool>,
     pub gid: String,
+    /// This and the next four are known only for QPs that were connected by hand.
+    pub gid_index: Option<u32>,
+    /// `IB`, `RoCE v1` or `RoCE v2`.
+    pub gid_type: Option<String>,
+    /// On InfiniBand.
+    pub lid: Option<u16>,
+    pub pkey: Option<u16>,
+    /// Missing if this end's packets have no GRH. With 0, RoCE v2 takes each UDP source port from the QPs' numbers.
+    pub flow_label: Option<u32>,
+    /// How the buffers were registered, if they are a GPU's: `dma-buf` or `peermem`.
+    pub gpu_registration: Option<String>,
+    /// The model and PCI address of the GPU that has the buffers.
+    pub gpu: Option<String>,
     /// No hardware is behind the device, so its times are emulated.
     pub software: bool,
     pub numa_node: Option<u32>,

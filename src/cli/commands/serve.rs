@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::os::{Interrupt, STOP_TIMEOUT};
 use crate::output::Logger;
 use crate::peer::{Limits, Served, Server, ServerSettings};
-use crate::plan::{DEFAULT_PORT, Plan};
+use crate::plan::{DEFAULT_PORT, Memory, Plan};
 use crate::rdma::LocalAddress;
 use crate::units::{
     format_duration, format_nanos, format_size, parse_count, parse_duration, parse_size,
@@ -50,6 +50,10 @@ pub struct ServeArgs {
     #[arg(long, value_name = "RANGE", value_parser = range, value_delimiter = ',', help_heading = "Limits")]
     allow: Vec<IpNet>,
 
+    /// Let clients have buffers in these GPUs, such as cuda:0,cuda:1 [default: none]
+    #[arg(long, value_name = "LIST", value_parser = Memory::parse_gpu, value_delimiter = ',', help_heading = "Limits")]
+    gpus: Vec<Memory>,
+
     /// Clients at once [default: 64]
     #[arg(long, value_name = "N", value_parser = parse_count, help_heading = "Limits")]
     max_clients: Option<u64>,
@@ -81,7 +85,7 @@ impl ServeArgs {
             spool: self.max_spool.unwrap_or(defaults.spool),
             time: self.max_time.unwrap_or(defaults.time),
         };
-        let host = self.host.settings()?;
+        let host = self.host.settings()?.offering(self.gpus)?;
         let stop = Interrupt::from_signals()?;
         let chosen = self.host.local().addresses(Plan::default().timeout())?;
         let mut addresses = chosen.clone();

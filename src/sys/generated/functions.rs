@@ -32,6 +32,12 @@ pub struct Functions {
         index: ::std::os::raw::c_int,
         gid: *mut ibv_gid,
     ) -> ::std::os::raw::c_int,
+    pub ibv_query_pkey: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        port_num: u8,
+        index: ::std::os::raw::c_int,
+        pkey: *mut __be16,
+    ) -> ::std::os::raw::c_int,
     pub ibv_alloc_pd: unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_pd,
     pub ibv_dealloc_pd: unsafe extern "C" fn(pd: *mut ibv_pd) -> ::std::os::raw::c_int,
     pub ibv_reg_mr: unsafe extern "C" fn(
@@ -75,6 +81,11 @@ pub struct Functions {
         pd: *mut ibv_pd,
         qp_init_attr: *mut ibv_qp_init_attr,
     ) -> *mut ibv_qp,
+    pub ibv_modify_qp: unsafe extern "C" fn(
+        qp: *mut ibv_qp,
+        attr: *mut ibv_qp_attr,
+        attr_mask: ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
     pub ibv_query_qp: unsafe extern "C" fn(
         qp: *mut ibv_qp,
         attr: *mut ibv_qp_attr,
@@ -213,6 +224,8 @@ impl Functions {
             .map(|sym| *sym)?;
         let ibv_query_gid = unsafe { __library.get(b"ibv_query_gid\0") }
             .map(|sym| *sym)?;
+        let ibv_query_pkey = unsafe { __library.get(b"ibv_query_pkey\0") }
+            .map(|sym| *sym)?;
         let ibv_alloc_pd = unsafe { __library.get(b"ibv_alloc_pd\0") }.map(|sym| *sym)?;
         let ibv_dealloc_pd = unsafe { __library.get(b"ibv_dealloc_pd\0") }
             .map(|sym| *sym)?;
@@ -239,6 +252,8 @@ impl Functions {
         let ibv_destroy_srq = unsafe { __library.get(b"ibv_destroy_srq\0") }
             .map(|sym| *sym)?;
         let ibv_create_qp = unsafe { __library.get(b"ibv_create_qp\0") }
+            .map(|sym| *sym)?;
+        let ibv_modify_qp = unsafe { __library.get(b"ibv_modify_qp\0") }
             .map(|sym| *sym)?;
         let ibv_query_qp = unsafe { __library.get(b"ibv_query_qp\0") }.map(|sym| *sym)?;
         let ibv_destroy_qp = unsafe { __library.get(b"ibv_destroy_qp\0") }
@@ -304,6 +319,7 @@ impl Functions {
             ibv_query_device,
             ibv_query_port,
             ibv_query_gid,
+            ibv_query_pkey,
             ibv_alloc_pd,
             ibv_dealloc_pd,
             ibv_reg_mr,
@@ -317,6 +333,7 @@ impl Functions {
             ibv_create_srq,
             ibv_destroy_srq,
             ibv_create_qp,
+            ibv_modify_qp,
             ibv_query_qp,
             ibv_destroy_qp,
             ibv_create_ah,
@@ -398,6 +415,15 @@ impl Functions {
     ) -> ::std::os::raw::c_int {
         unsafe { (self.ibv_query_gid)(context, port_num, index, gid) }
     }
+    pub unsafe fn ibv_query_pkey(
+        &self,
+        context: *mut ibv_context,
+        port_num: u8,
+        index: ::std::os::raw::c_int,
+        pkey: *mut __be16,
+    ) -> ::std::os::raw::c_int {
+        unsafe { (self.ibv_query_pkey)(context, port_num, index, pkey) }
+    }
     pub unsafe fn ibv_alloc_pd(&self, context: *mut ibv_context) -> *mut ibv_pd {
         unsafe { (self.ibv_alloc_pd)(context) }
     }
@@ -472,6 +498,14 @@ impl Functions {
         qp_init_attr: *mut ibv_qp_init_attr,
     ) -> *mut ibv_qp {
         unsafe { (self.ibv_create_qp)(pd, qp_init_attr) }
+    }
+    pub unsafe fn ibv_modify_qp(
+        &self,
+        qp: *mut ibv_qp,
+        attr: *mut ibv_qp_attr,
+        attr_mask: ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int {
+        unsafe { (self.ibv_modify_qp)(qp, attr, attr_mask) }
     }
     pub unsafe fn ibv_query_qp(
         &self,
