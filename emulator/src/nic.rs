@@ -8,12 +8,17 @@ use std::time::Duration;
 use crate::clock::{CLOCK, NEVER};
 use crate::cm::ConnectionManager;
 use crate::errno::{Result, require};
+use crate::fabric::address::AddressVector;
+use crate::fabric::port::{GidEntry, Port};
 use crate::fabric::{Fabric, service};
 use crate::fault::{self, FaultKind};
 use crate::report::{ObjectCounts, TruthFile};
 use crate::settings::SETTINGS;
 use crate::shared::directory::{HostMemory, NumberAllocator};
+use crate::sys::*;
+use crate::verbs::async_events::{self, AsyncEvents};
 use crate::verbs::cq::Cq;
+use crate::verbs::memory::Pd;
 use crate::verbs::qp::Qp;
 use crate::verbs::srq::Srq;
 use crate::wire;
@@ -24,7 +29,10 @@ static STARTED_BY: AtomicU32 = AtomicU32::new(0);
 pub struct Nic {
     pub host: HostMemory,
     pub fabric: Fabric,
+    pub port: Port,
+    pub gid_table: Vec<Option<GidEntry>>,
     pub cm: ConnectionManager,
+    pub async_events: AsyncEvents,
     /// CQs by their offset in the memory file, which is how peers identify them.
     pub cqs: BTreeMap<u64, Cq>,
     pub qps: BTreeMap<u32, Qp>,
@@ -36,6 +44,8 @@ pub struct Nic {
     pub queue_numbers: NumberAllocator,
     pub keys: NumberAllocator,
     last_domain: u32,
+    /// The open XRCDs that belong to a file, by its device and inode.
+    pub xrcds_by_inode: BTreeMap<(u64, u64), Pd>,
     pub locked_bytes: u64,
     pub removed: bool,
     pub live_objects: ObjectCounts,
@@ -97,7 +107,8 @@ impl Nic {
         LazyLock::force(&CLOCK);
         let host = HostMemory::create()?;
         let mut fabric = Fabric::join()?;
-        host.describe(fabric.node);
+        let port = Port::own(fabric.node);
+        host.describe(port);
         fabric.thread = Some(service::spawn(&fabric)?);
         STARTED_BY.store(std::process::id(), Relaxed);
         // SAFETY: the handler is a plain function in a library that is never unloaded.
@@ -105,15 +116,19 @@ impl Nic {
         Ok(Self {
             host,
             fabric,
+            port,
+            gid_table: port.own_gid_table(),
             cm: ConnectionManager::default(),
+            async_events: AsyncEvents::default(),
             cqs: BTreeMap::new(),
             qps: BTreeMap::new(),
             srqs: BTreeMap::new(),
             qps_to_retry: BTreeSet::new(),
             cqs_awaiting_timer: BTreeSet::new(),
-            queue_numbers: NumberAllocator::default(),
-            keys: NumberAllocator::default(),
+            queue_numbers: NumberAllocator::new(port.node),
+            keys: NumberAllocator::new(port.node),
             last_domain: 0,
+            xrcds_by_inode: BTreeMap::new(),
             locked_bytes: 0,
             removed: false,
             live_objects: ObjectCounts::default(),
@@ -127,9 +142,18 @@ impl Nic {
         self.last_domain
     }
 
+    /// Checks an address, and connects to its process so that the first message need not wait.
+    pub fn resolve(&mut self, attr: &ibv_ah_attr) -> Result<AddressVector> {
+        let av = AddressVector::resolve(&self.gid_table, self.port, attr)?;
+        // If no process has the address, messages to it are lost.
+        let _ = self.fabric.peer(&self.host, av.node);
+        Ok(av)
+    }
+
     pub fn remove_device(&mut self) {
         if !self.removed {
             self.removed = true;
+            async_events::raise(self, IBV_EVENT_DEVICE_FATAL);
             crate::cm::connect::device_removed(self);
             for qp in self.qps.values().copied().collect::<Vec<_>>() {
                 wire::queue::fail(self, qp);

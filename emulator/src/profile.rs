@@ -53,6 +53,10 @@ pub struct Profile {
     pub quirks: &'static [Quirk],
     pub thread_domains: bool,
     pub network: Network,
+    /// Whether a RoCE port has version 1 GIDs as well as version 2.
+    pub roce_v1: bool,
+    /// The port's active MTU, if it is not the network's usual one.
+    pub active_mtu: Option<ibv_mtu>,
     /// The completion fields that an extended CQ offers; `None` if there is no extended CQ.
     pub wc_flags: Option<u32>,
     /// Fields that cannot be requested with a timestamp, because they share its bytes in the CQE.
@@ -91,6 +95,8 @@ const MLX5: Profile = Profile {
     quirks: &[],
     thread_domains: true,
     network: Network::InfiniBand,
+    roce_v1: true,
+    active_mtu: None,
     wc_flags: Some(IBV_CREATE_CQ_SUP_WC_FLAGS),
     excluded_by_timestamp: 0,
     cq_flags: IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
@@ -126,6 +132,7 @@ const IRDMA: Profile = Profile {
     name: "irdma",
     thread_domains: false,
     network: Network::Roce,
+    roce_v1: false,
     wc_flags: Some(IBV_WC_STANDARD_FLAGS | TIMESTAMP | WALLCLOCK),
     timestamp_kind: TimestampKind::RoundTrip,
     clock_bits: 17,
@@ -241,6 +248,7 @@ const PROFILES: &[Profile] = &[
         name: "bnxt-re",
         vendor_id: 0x14e4,
         quirks: &[Quirk::UnmaskedDatagramLength],
+        roce_v1: true,
         max_inline: 96,
         ..PLAIN_ROCE
     },
@@ -285,11 +293,10 @@ impl Profile {
     }
 
     pub fn mtu(&self) -> ibv_mtu {
-        if self.network == Network::InfiniBand {
-            IBV_MTU_4096
-        } else {
-            IBV_MTU_1024
-        }
+        self.active_mtu.unwrap_or(match self.network {
+            Network::InfiniBand => IBV_MTU_4096,
+            _ => IBV_MTU_1024,
+        })
     }
 
     pub fn mtu_bytes(&self) -> usize {

@@ -4,10 +4,13 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
+use crate::fabric::port::IpKind;
 use crate::fault::Fault;
-use crate::profile::Profile;
+use crate::profile::{Network, Profile};
 use crate::report;
 use crate::shared::directory::MAX_SLOW_ADDRESSES;
+
+const MAX_LIST: usize = 16;
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(Settings::from_environment);
 
@@ -33,6 +36,15 @@ pub struct Settings {
     pub enforce_address_lengths: bool,
     pub event_pipe: Option<PathBuf>,
     pub sysfs_folder: Option<String>,
+    pub has_cm: bool,
+    pub grh_required: bool,
+    pub subnet: u8,
+    /// The addresses behind a RoCE port's GIDs, in the table's order. `None` leaves a hole.
+    pub gid_addresses: Vec<Option<IpKind>>,
+    /// The whole P_Key table.
+    pub pkeys: Vec<u16>,
+    /// The address by which peers' `DELAY_TO` knows this process when rdma_cm has not given one.
+    pub address: Option<IpAddr>,
 }
 
 impl Settings {
@@ -43,6 +55,7 @@ impl Settings {
         profile.clock_bits = read("_CLOCK_BITS", clock_bits).unwrap_or(profile.clock_bits);
         profile.clock_drift_ppm =
             read("_CLOCK_DRIFT_PPM", decimal).unwrap_or(profile.clock_drift_ppm);
+        profile.active_mtu = read("_MTU", mtu_code).map(Into::into);
         let path = |text: &str| Ok(PathBuf::from(text));
         let switch = |name| read(name, number::<u8>).is_some_and(|value| value != 0);
         Self {
@@ -67,8 +80,58 @@ impl Settings {
             enforce_address_lengths: switch("_ADDRESS_LENGTHS"),
             event_pipe: read("_EVENTS", path),
             sysfs_folder: read("_SYSFS", |text| Ok(text.to_owned())),
+            has_cm: !switch("_NO_CM"),
+            grh_required: switch("_GRH_REQUIRED"),
+            subnet: read("_SUBNET", number).unwrap_or(0),
+            gid_addresses: read("_GIDS", gid_addresses).unwrap_or_else(|| {
+                vec![
+                    Some(IpKind::LinkLocal),
+                    Some(IpKind::Ipv4),
+                    None,
+                    Some(IpKind::Ipv6),
+                ]
+            }),
+            pkeys: pkey_table(profile.network),
+            address: read("_ADDRESS", ip_address),
         }
     }
+}
+
+fn gid_addresses(text: &str) -> Result<Vec<Option<IpKind>>, String> {
+    let kind = |name| match name {
+        "link-local" => Ok(Some(IpKind::LinkLocal)),
+        "ipv4" => Ok(Some(IpKind::Ipv4)),
+        "ipv6" => Ok(Some(IpKind::Ipv6)),
+        "none" => Ok(None),
+        _ => Err("each item is link-local, ipv4, ipv6 or none".to_owned()),
+    };
+    short_list(text, kind)
+}
+
+/// Only InfiniBand has partitions.
+fn pkey_table(network: Network) -> Vec<u16> {
+    if network != Network::InfiniBand {
+        return vec![0xffff];
+    }
+    let mut pkeys = read("_PKEYS", |text| short_list(text, number))
+        .unwrap_or_else(|| vec![0xffff, 0x8001, 0x0002]);
+    pkeys.resize(MAX_LIST, 0);
+    pkeys
+}
+
+fn short_list<'a, T>(
+    text: &'a str,
+    item: impl Fn(&'a str) -> Result<T, String>,
+) -> Result<Vec<T>, String> {
+    if text.split(',').count() > MAX_LIST {
+        return Err(format!("it has at most {MAX_LIST} items"));
+    }
+    text.split(',').map(item).collect()
+}
+
+fn ip_address(text: &str) -> Result<IpAddr, String> {
+    text.parse()
+        .map_err(|_| format!("`{text}` is not an IP address"))
 }
 
 fn mtu_code(text: &str) -> Result<u8, String> {
@@ -121,12 +184,7 @@ fn slow_addresses(text: &str) -> Result<Vec<(IpAddr, u64)>, String> {
         let (address, delay) = item
             .split_once('=')
             .ok_or("each item is ADDRESS=NANOSECONDS")?;
-        Ok((
-            address
-                .parse()
-                .map_err(|_| format!("`{address}` is not an IP address"))?,
-            number(delay)?,
-        ))
+        Ok((ip_address(address)?, number(delay)?))
     };
     text.split(',').map(pair).collect()
 }

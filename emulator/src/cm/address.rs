@@ -8,7 +8,7 @@ use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 use super::event::{self, CmEvent};
 use super::id::{Id, IdState};
 use crate::errno::{Result, or_minus_one, require};
-use crate::fabric::address::Gid;
+use crate::fabric::address::CmGid;
 use crate::fabric::socket::Socket;
 use crate::nic::{self, Nic};
 use crate::sys::*;
@@ -105,7 +105,7 @@ impl Id {
             self.raw.set_port_num(1);
             self.raw.set_pd(super::domains(nic).0.as_c());
             self.raw
-                .set_sgid(Gid::new(nic.fabric.node, local.ip()).to_c());
+                .set_sgid(CmGid::new(nic.fabric.node, local.ip()).to_c());
             self.raw.set_pkey(0xffff);
         }
     }

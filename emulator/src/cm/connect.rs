@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use super::address::{port_name, wildcard};
 use super::event::{self, CmEvent};
 use super::id::{self, Id, IdState};
-use super::{async_events, path};
+use super::path;
 use crate::errno::{Result, or_minus_one, require};
 use crate::fabric::PeerLinkId;
-use crate::fabric::address::Gid;
+use crate::fabric::address::{AddressVector, CmGid};
 use crate::fabric::message::*;
 use crate::fault::{self, FaultKind};
 use crate::nic::{self, Nic};
@@ -122,8 +122,8 @@ fn event_for(id: Id, kind: rdma_cm_event_type, status: c_int, message: &Message)
 }
 
 /// Sets the id's destination GID from the peer's node and address, and returns it.
-fn resolve_peer_gid(nic: &Nic, id: Id) -> Option<Gid> {
-    let gid = Gid::new(
+fn resolve_peer_gid(nic: &Nic, id: Id) -> Option<CmGid> {
+    let gid = CmGid::new(
         nic.fabric
             .links
             .get(&id.remote_id.get()?.0)?
@@ -138,8 +138,9 @@ fn resolve_peer_gid(nic: &Nic, id: Id) -> Option<Gid> {
 
 /// Moves the id's QP to RTS. `peer_message` is the peer's request or reply.
 fn start_qp(
+    nic: &Nic,
     id: Id,
-    gid: Option<Gid>,
+    gid: Option<CmGid>,
     peer_message: &Message,
     max_rd_atomic: u8,
     max_dest_rd_atomic: u8,
@@ -153,8 +154,14 @@ fn start_qp(
     } else {
         0
     };
+    let mut ah_attr = gid.to_ah_attr();
+    if let Some(path) = id.resolved_path() {
+        (ah_attr.sl, ah_attr.grh.traffic_class) = (path.sl, path.traffic_class);
+    }
+    let av = AddressVector::resolve(&nic.gid_table, nic.port, &ah_attr);
+    qp.av.set(av.unwrap_or_default());
     let attr = ibv_qp_attr {
-        ah_attr: gid.to_ah_attr(),
+        ah_attr,
         dest_qp_num: peer_message.qp_num,
         qp_access_flags: IBV_ACCESS_REMOTE_WRITE | remote_reads,
         path_mtu: id
@@ -235,6 +242,7 @@ extern "C" fn rdma_accept(id: Id, param: Option<&rdma_conn_param>) -> c_int {
         )?;
         if !datagram {
             start_qp(
+                nic,
                 id,
                 resolve_peer_gid(nic, id),
                 &request,
@@ -351,7 +359,6 @@ pub fn abandon(nic: &mut Nic, id: Id) {
 }
 
 pub fn device_removed(nic: &mut Nic) {
-    async_events::raise(nic, IBV_EVENT_DEVICE_FATAL);
     for id in nic
         .cm
         .ids
@@ -516,6 +523,7 @@ fn handle_reply(nic: &mut Nic, id: Id, link: PeerLinkId, reply: &Message) {
     } else {
         id.state.set(IdState::Connected);
         start_qp(
+            nic,
             id,
             gid,
             reply,

@@ -5,10 +5,11 @@ use std::ffi::c_int;
 
 use super::id::{self, Id};
 use crate::c_struct::CStruct;
-use crate::errno::{Result, or_minus_one, or_null};
+use crate::errno::{Result, or_minus_one, or_null, require};
 use crate::events::{self, Events};
 use crate::handle::Handle;
 use crate::nic::{self, Nic};
+use crate::settings::SETTINGS;
 use crate::sys::*;
 
 pub type CmChannel = Handle<EventChannel>;
@@ -34,6 +35,7 @@ pub struct CmEvent {
 
 impl CmChannel {
     pub fn create(nic: &mut Nic) -> Result<Self> {
+        require(SETTINGS.has_cm, libc::ENOENT)?;
         let events = Events::new()?;
         let channel = Self::new(EventChannel {
             raw: rdma_event_channel { fd: events.fd() },

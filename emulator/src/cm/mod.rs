@@ -1,7 +1,6 @@
 //! librdmacm.
 
 mod address;
-mod async_events;
 pub mod connect;
 mod endpoint;
 mod event;
@@ -12,6 +11,7 @@ mod queues;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
 
+use self::event::CmEvent;
 use self::id::Id;
 use crate::errno::or_null;
 use crate::nic::{self, Nic};
@@ -29,7 +29,6 @@ pub struct ConnectionManager {
     /// The library's own context, PD and XRCD, which last as long as the process.
     pub context: Option<Context>,
     domains: Option<(Pd, Pd)>,
-    async_events: Option<async_events::AsyncEvents>,
 }
 
 impl ConnectionManager {
@@ -38,18 +37,21 @@ impl ConnectionManager {
             id.qp.set(None);
         }
     }
+
+    /// Tells each id on the device that a bond has moved its address to another port.
+    pub fn report_failover(&self) {
+        for &id in self.ids.values().filter(|id| !id.raw.verbs().is_null()) {
+            CmEvent::new(id, RDMA_CM_EVENT_ADDR_CHANGE, 0).raise();
+        }
+    }
 }
 
 fn context(nic: &mut Nic) -> *mut ibv_context {
     if let Some(context) = nic.cm.context {
         return context.tail();
     }
-    let context = nic.cm.context.insert(device::new_context()).tail();
-    // A process that has no descriptor left gets no events.
-    let async_fd = async_events::open(nic).unwrap_or(-1);
-    // SAFETY: the context is new, and the program has not been given it.
-    unsafe { (*context).async_fd = async_fd };
-    context
+    let context = device::new_context(nic);
+    nic.cm.context.insert(context).tail()
 }
 
 /// The default PD and XRCD.

@@ -2,10 +2,11 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::id::Id;
 use crate::errno::{self, Result, or_minus_one, require};
-use crate::fabric::address::Gid;
+use crate::fabric::address::CmGid;
 use crate::handle::Handle;
 use crate::nic;
 use crate::settings::SETTINGS;
@@ -101,11 +102,9 @@ fn create_qp(id: Id, attr: &mut ibv_qp_init_attr_ex) -> Result {
         require(context == id.raw.verbs(), libc::EINVAL)?;
         let qp = qp::create(nic, attr)?;
         qp.cm_id.set(id.serial);
-        qp.ip_bits.set(
-            id.local
-                .get()
-                .map_or(0, |local| Gid::ip_bits_of(local.ip())),
-        );
+        qp.mapped.has_cm_id.store(1, Relaxed);
+        qp.ip_bits
+            .set(id.local.get().map(|local| CmGid::ip_bits_of(local.ip())));
         qp.attr.borrow_mut().port_num = 1;
         qp.attr.borrow_mut().path_mtu = SETTINGS.profile.mtu();
         if attr.qp_type == IBV_QPT_UD {

@@ -3,6 +3,7 @@
 pub mod address;
 pub mod message;
 pub mod peer;
+pub mod port;
 pub mod service;
 pub mod socket;
 

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use super::PeerLinkId;
+use super::port::Port;
 use crate::errno::Result;
 use crate::shared::cq::RemoteCq;
 use crate::shared::directory::HostMemory;
@@ -18,6 +19,7 @@ use crate::sys::ibv_sge;
 
 pub struct Peer {
     pub node: u16,
+    pub port: Port,
     pub link: PeerLinkId,
     pub host: HostMemory,
     pub dead: Cell<bool>,
@@ -38,11 +40,12 @@ pub enum AccessError {
 impl Peer {
     pub fn new(link: PeerLinkId, file: File, memory: File) -> Result<Self> {
         let host = HostMemory::open(file)?;
-        let node = host.directory.node.load(Relaxed) as u16;
+        let port = host.directory.port();
         let queues = Mappings(RefCell::default());
         let cqs = Mappings(RefCell::default());
         Ok(Self {
-            node,
+            node: port.node,
+            port,
             link,
             host,
             dead: Cell::new(false),

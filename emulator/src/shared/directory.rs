@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 use super::segment::{AllAtomic, GRANULE, Segment};
 use crate::errno::{Result, checked, from_io, require};
-use crate::fabric::address::Gid;
+use crate::fabric::address::CmGid;
+use crate::fabric::port::Port;
 use crate::fault::FaultKind;
 use crate::settings::SETTINGS;
 use crate::sys::{ibv_sge, ibv_wc_status};
@@ -25,7 +26,10 @@ const FILE_BYTES: u64 = 1 << 50;
 #[repr(C)]
 pub struct Directory {
     next_offset: AtomicU64,
-    pub node: AtomicU32,
+    /// The bits of a [`Port`].
+    port: AtomicU64,
+    /// The low 32 bits of `EMULATED_NIC_ADDRESS`.
+    ip_bits: AtomicU32,
     pub link: AtomicU32,
     delay_ns: AtomicU64,
     link_delay_ns: AtomicU64,
@@ -116,9 +120,12 @@ impl HostMemory {
     }
 
     /// Publishes this process's settings.
-    pub fn describe(&self, node: u16) {
+    pub fn describe(&self, port: Port) {
         let directory = &*self.directory;
-        directory.node.store(node.into(), Relaxed);
+        directory.port.store(port.to_bits(), Relaxed);
+        directory
+            .ip_bits
+            .store(SETTINGS.address.map_or(0, CmGid::ip_bits_of), Relaxed);
         directory.delay_ns.store(SETTINGS.delay_ns, Relaxed);
         directory
             .link_delay_ns
@@ -126,7 +133,7 @@ impl HostMemory {
         for ([ip_bits, delay], (address, delay_ns)) in
             directory.delay_to.iter().zip(&SETTINGS.delay_to)
         {
-            ip_bits.store(Gid::ip_bits_of(*address).into(), Relaxed);
+            ip_bits.store(CmGid::ip_bits_of(*address).into(), Relaxed);
             delay.store(*delay_ns, Relaxed);
         }
         if let Some(fault) = SETTINGS
@@ -156,12 +163,17 @@ impl HostMemory {
 }
 
 impl Directory {
+    pub fn port(&self) -> Port {
+        Port::from_bits(self.port.load(Relaxed))
+    }
+
     pub fn queue(&self, number: u32) -> &AtomicU64 {
         &self.queues[slot(number)]
     }
 
-    /// The one-way delay from this host to `other`, at the address that ends in `ip_bits`.
-    pub fn delay_towards(&self, other: &Self, ip_bits: u32) -> u64 {
+    /// The one-way delay from this host to `other`, at the address that ends in `ip_bits` if rdma_cm gave one.
+    pub fn delay_towards(&self, other: &Self, ip_bits: Option<u32>) -> u64 {
+        let ip_bits = ip_bits.unwrap_or_else(|| other.ip_bits.load(Relaxed));
         let slow = self
             .delay_to
             .iter()
@@ -213,20 +225,29 @@ pub fn slot(number: u32) -> usize {
 }
 
 /// Allocates 24-bit queue numbers and keys: a 16-bit slot, and above it a generation that changes with each reuse.
-#[derive(Default)]
 pub struct NumberAllocator {
+    first_generation: u32,
     slots_used: u32,
     released: Vec<u32>,
 }
 
 impl NumberAllocator {
+    /// The numbers depend on the node, so that a program which uses its own number for its peer's fails.
+    pub fn new(node: u16) -> Self {
+        Self {
+            first_generation: u32::from(node) % 254 + 1,
+            slots_used: 0,
+            released: Vec::new(),
+        }
+    }
+
     pub fn take(&mut self) -> Result<u32> {
         if let Some(old) = self.released.pop() {
             return Ok((((old >> 16) % 254 + 1) << 16) | slot(old) as u32);
         }
         require((self.slots_used as usize) < SLOTS, libc::ENOMEM)?;
         self.slots_used += 1;
-        Ok((1 << 16) | (self.slots_used - 1))
+        Ok((self.first_generation << 16) | (self.slots_used - 1))
     }
 
     pub fn release(&mut self, number: u32) {

@@ -4,6 +4,7 @@
 //! stopped or killed at any instant blocks no other.
 
 pub mod bytes;
+pub mod connection;
 pub mod cq;
 pub mod cq_ring;
 pub mod cqe;

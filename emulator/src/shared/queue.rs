@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use super::connection::Connection;
 use super::directory::HostMemory;
 use super::segment::{AllAtomic, CacheAligned, Segment};
 use super::tags::{TAG_WORDS, Tags};
@@ -21,6 +22,9 @@ pub struct QueueHeader {
     pub xrc_domain: AtomicU32,
     pub qkey: AtomicU32,
     pub access: AtomicU32,
+    /// Set if rdma_cm connects the QP, in which case its attributes agree with its peer's.
+    pub has_cm_id: AtomicU32,
+    pub connection: Connection,
     /// The SRQ that holds this QP's receives, or 0.
     pub srq: AtomicU32,
     /// The offset of the CQ on which receives complete, or 0.

@@ -4,10 +4,9 @@ use std::ffi::{c_char, c_int};
 use std::mem::offset_of;
 use std::sync::LazyLock;
 
-use super::{cq, memory, poll, post, qp, srq, tag_list};
+use super::{async_events, cq, memory, poll, post, qp, srq, tag_list};
 use crate::clock::{self, CLOCK};
-use crate::errno::{Result, or_code, or_minus_one, or_null, require};
-use crate::fabric::address::Gid;
+use crate::errno::{or_code, or_null};
 use crate::handle::{Handle, entry};
 use crate::nic::{self, Nic};
 use crate::profile::*;
@@ -40,14 +39,6 @@ fn text<const N: usize>(text: &str) -> [c_char; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).map_or(0, |byte| *byte as c_char))
 }
 
-pub fn lid(node: u16) -> u16 {
-    if SETTINGS.profile.network == Network::InfiniBand {
-        node
-    } else {
-        0
-    }
-}
-
 pub type Context = Handle<verbs_context>;
 
 impl Context {
@@ -58,7 +49,7 @@ impl Context {
     }
 }
 
-pub fn new_context() -> Context {
+pub fn new_context(nic: &mut Nic) -> Context {
     let profile = &SETTINGS.profile;
     let mut extended = verbs_context {
         sz: size_of::<verbs_context>(),
@@ -90,7 +81,8 @@ pub fn new_context() -> Context {
     let context = &mut extended.context;
     context.device = std::ptr::from_ref(&*DEVICE).cast_mut();
     context.cmd_fd = -1;
-    context.async_fd = -1;
+    // A process that has no descriptor left gets no events.
+    context.async_fd = async_events::open(nic).unwrap_or(-1);
     context.num_comp_vectors = COMP_VECTORS as c_int;
     // This marks a context as the tail of a `verbs_context`.
     context.abi_compat = std::ptr::without_provenance_mut(usize::MAX);
@@ -146,14 +138,14 @@ extern "C" fn ibv_get_device_guid(_: &ibv_device) -> u64 {
 }
 
 fn guid(nic: &Nic) -> u64 {
-    ((0x02 << 56) | u64::from(nic.fabric.node)).to_be()
+    nic.port.guid().to_be()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_open_device(_: &ibv_device) -> *mut ibv_context {
     let opened = nic::set_up("ibv_open_device", |nic| {
         nic.live_objects.add("context");
-        Ok(new_context().tail())
+        Ok(new_context(nic).tail())
     });
     or_null(opened).unwrap_or_default()
 }
@@ -166,6 +158,8 @@ unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
         if nic.cm.context.is_some_and(|own| own.tail() == context) {
             crate::report::abort("ibv_close_device on rdma_cm's own context");
         }
+        // SAFETY: the program passes a context that is open.
+        async_events::close(nic, unsafe { (*context).async_fd });
         nic.live_objects.remove("context");
     });
     // SAFETY: it is the tail of what `ibv_open_device` made, and the caller does not use it again.
@@ -212,7 +206,7 @@ fn attributes(nic: &Nic) -> ibv_device_attr_ex {
         max_srq: srq(many),
         max_srq_wr: srq(MAX_WR as c_int),
         max_srq_sge: srq(sge),
-        max_pkeys: 1,
+        max_pkeys: SETTINGS.pkeys.len() as u16,
         phys_port_cnt: 1,
         ..Default::default()
     };
@@ -259,111 +253,6 @@ extern "C" fn query_device_ex(
             attr.copy_from_nonoverlapping((&raw const all).cast(), len.min(size_of_val(&all)));
         }),
     )
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ibv_query_port(_: *mut ibv_context, port: u8, attr: *mut u8) -> c_int {
-    let profile = &SETTINGS.profile;
-    let port = nic::set_up("ibv_query_port", |nic| {
-        require(port == 1, libc::EINVAL)?;
-        let infiniband = profile.network == Network::InfiniBand;
-        let (state, phys_state) = if nic.link_is_down() {
-            (IBV_PORT_DOWN, 3)
-        } else {
-            (IBV_PORT_ACTIVE, 5)
-        };
-        Ok(ibv_port_attr {
-            state,
-            phys_state,
-            max_mtu: IBV_MTU_4096,
-            active_mtu: profile.mtu(),
-            gid_tbl_len: 1,
-            port_cap_flags: IBV_PORT_CM_SUP,
-            max_msg_sz: if profile.has(Quirk::NoMaxMessage) {
-                0
-            } else {
-                MAX_MESSAGE
-            },
-            pkey_tbl_len: 1,
-            lid: lid(nic.fabric.node),
-            max_vl_num: 1,
-            // Four lanes of 25 Gb/s.
-            active_width: 2,
-            active_speed: 32,
-            link_layer: if infiniband {
-                IBV_LINK_LAYER_INFINIBAND
-            } else {
-                IBV_LINK_LAYER_ETHERNET
-            } as u8,
-            ..Default::default()
-        })
-    });
-    // SAFETY: callers of this symbol have at least the older struct, which ends before `port_cap_flags2`.
-    or_code(port.map(|port| unsafe {
-        attr.copy_from_nonoverlapping(
-            (&raw const port).cast(),
-            offset_of!(ibv_port_attr, port_cap_flags2),
-        );
-    }))
-}
-
-fn gid(port: u32, index: u32) -> Result<ibv_gid> {
-    require((port, index) == (1, 0), libc::EINVAL)?;
-    Ok(Gid {
-        node: nic::with(|nic| nic.fabric.node),
-        ip_bits: 0,
-    }
-    .to_c())
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ibv_query_gid(
-    _: *mut ibv_context,
-    port: u8,
-    index: u32,
-    into: &mut ibv_gid,
-) -> c_int {
-    or_minus_one(gid(port.into(), index).map(|gid| *into = gid))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn _ibv_query_gid_ex(
-    _: *mut ibv_context,
-    port_num: u32,
-    index: u32,
-    into: &mut ibv_gid_entry,
-) -> c_int {
-    let gid_type = if SETTINGS.profile.network == Network::Roce {
-        IBV_GID_TYPE_ROCE_V2
-    } else {
-        IBV_GID_TYPE_IB
-    };
-    let entry = |gid| ibv_gid_entry {
-        gid,
-        gid_index: index,
-        port_num,
-        gid_type,
-        ndev_ifindex: 0,
-    };
-    or_code(gid(port_num, index).map(|gid| *into = entry(gid)))
-}
-
-/// Private to rdma-core, and called by `ibv_devinfo`. 1 is RoCE v2.
-#[unsafe(no_mangle)]
-extern "C" fn ibv_query_gid_type(
-    _: *mut ibv_context,
-    port: u8,
-    index: u32,
-    kind: &mut u32,
-) -> c_int {
-    or_minus_one(
-        gid(port.into(), index).map(|_| *kind = (SETTINGS.profile.network == Network::Roce).into()),
-    )
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ibv_query_pkey(_: *mut ibv_context, port: u8, index: u32, pkey: &mut u16) -> c_int {
-    or_minus_one(require((port, index) == (1, 0), libc::EINVAL).map(|()| *pkey = 0xffff))
 }
 
 extern "C" fn query_rt_values(_: *mut ibv_context, values: &mut ibv_values_ex) -> c_int {

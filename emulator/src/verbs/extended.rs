@@ -74,8 +74,10 @@ pub fn install(raw: &mut ibv_cq_ex, wc_flags: u32, is_express: bool) {
         .qp_num);
     reader!(read_src_qp, IBV_WC_EX_WITH_SRC_QP, u32, |current| current
         .src_qp);
-    reader!(read_slid, IBV_WC_EX_WITH_SLID, u32, |current| current.slid);
-    reader!(read_sl, IBV_WC_EX_WITH_SL, u8, |_| 0);
+    reader!(read_slid, IBV_WC_EX_WITH_SLID, u32, |current| current
+        .slid
+        .into());
+    reader!(read_sl, IBV_WC_EX_WITH_SL, u8, |current| current.sl as u8);
     reader!(
         read_dlid_path_bits,
         IBV_WC_EX_WITH_DLID_PATH_BITS,

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 
-use crate::errno::{Result, or_code, or_null, require};
+use crate::errno::{Result, checked, or_code, or_null, require};
 use crate::handle::Handle;
 use crate::nic::{self, Nic};
 use crate::profile::Quirk;
@@ -47,6 +47,7 @@ impl Pd {
         or_code(nic::with(|nic| {
             require(self.users.get() == 0, libc::EBUSY)?;
             nic.live_objects.remove(kind);
+            nic.xrcds_by_inode.retain(|_, xrcd| *xrcd != self);
             if let Some((pd, td)) = self.parent_of {
                 pd.users.update(|n| n - 1);
                 td.users.update(|n| n - 1);
@@ -104,12 +105,44 @@ pub extern "C" fn alloc_parent_domain(
     }))
 }
 
+/// Opening a file's XRCD again gives the same domain, but only within one process.
 pub extern "C" fn open_xrcd(context: *mut ibv_context, attr: &ibv_xrcd_init_attr) -> Option<Pd> {
-    let needed = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
-    let private = attr.comp_mask == needed && attr.fd == -1 && attr.oflags & libc::O_CREAT != 0;
-    or_null(
-        require(private, libc::EINVAL).and_then(|()| Pd::open("ibv_open_xrcd", "XRCD", context)),
-    )
+    or_null(nic::set_up("ibv_open_xrcd", |nic| {
+        let needed = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+        require(attr.comp_mask == needed, libc::EINVAL)?;
+        let status = (attr.fd != -1).then(|| file_status(attr.fd)).transpose()?;
+        let inode = status.map(|status| (status.st_dev, status.st_ino));
+        let existing = inode.and_then(|inode| nic.xrcds_by_inode.get(&inode).copied());
+        let has = |flag| attr.oflags & flag != 0;
+        let xrcd = match existing {
+            Some(_) if has(libc::O_EXCL) => return Err(libc::EINVAL),
+            Some(first) => Pd::new(Domain {
+                raw: ibv_pd {
+                    context,
+                    ..first.raw
+                },
+                users: Cell::new(0),
+                parent_of: None,
+            }),
+            None if has(libc::O_CREAT) => Pd::create(nic, context),
+            None if inode.is_some() => return Err(libc::EAGAIN),
+            None => return Err(libc::EINVAL),
+        };
+        if let Some(inode) = inode {
+            nic.xrcds_by_inode.entry(inode).or_insert(xrcd);
+        }
+        nic.live_objects.add("XRCD");
+        Ok(xrcd)
+    }))
+}
+
+pub fn file_status(fd: c_int) -> Result<libc::stat> {
+    // SAFETY: zeros are a valid `stat`, and it outlives the call.
+    unsafe {
+        let mut status = std::mem::zeroed();
+        checked(libc::fstat(fd, &mut status))?;
+        Ok(status)
+    }
 }
 
 /// # Safety

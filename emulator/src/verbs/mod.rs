@@ -1,14 +1,17 @@
 //! libibverbs.
 
 pub mod address;
+pub mod async_events;
 pub mod channel;
 pub mod cq;
 pub mod device;
 pub mod extended;
 pub mod memory;
 pub mod poll;
+mod port;
 pub mod post;
 pub mod qp;
 pub mod qp_state;
 pub mod srq;
 pub mod tag_list;
+mod transitions;

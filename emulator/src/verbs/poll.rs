@@ -88,8 +88,8 @@ fn to_c(completion: &Cqe) -> ibv_wc {
         src_qp: completion.src_qp,
         wc_flags: completion.flags,
         pkey_index: 0,
-        slid: completion.slid as u16,
-        sl: 0,
+        slid: completion.slid,
+        sl: completion.sl as u8,
         dlid_path_bits: 0,
     }
 }

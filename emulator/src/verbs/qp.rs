@@ -12,7 +12,7 @@ use super::memory::Pd;
 use super::srq::Srq;
 use crate::c_struct::CStruct;
 use crate::errno::{Result, or_null, require};
-use crate::fabric::address::Gid;
+use crate::fabric::address::AddressVector;
 use crate::handle::{Handle, as_c_or_null};
 use crate::nic::{self, Nic};
 use crate::profile::{MAX_SGE, MAX_WR, Quirk, TimestampKind};
@@ -51,12 +51,14 @@ pub struct QueuePair {
     /// The PD, or for an XRC target the XRCD.
     domain: Pd,
     pub attr: RefCell<ibv_qp_attr>,
+    /// `attr.ah_attr`, resolved.
+    pub av: Cell<AddressVector>,
     pub signal_all: bool,
     /// Set by rdma_cm: the serial number of the QP's id, whether that id accepted the connection, and the low 32 bits
     /// of its source address.
     pub cm_id: Cell<u64>,
     pub passive: Cell<bool>,
-    pub ip_bits: Cell<u32>,
+    pub ip_bits: Cell<Option<u32>>,
     /// Send WRs that have not been transmitted yet.
     pub pending_sends: RefCell<VecDeque<SendWr>>,
     pub unpolled_sends: Cell<u32>,
@@ -94,7 +96,7 @@ impl Qp {
 
     pub fn destination(self) -> Destination {
         Destination {
-            gid: Gid::from_ah_attr(&self.attr.borrow().ah_attr),
+            av: self.av.get(),
             qp_num: self.attr.borrow().dest_qp_num,
             srq_num: 0,
             qkey: 0,
@@ -107,7 +109,23 @@ impl Qp {
         self.mapped
             .access
             .store(self.attr.borrow().qp_access_flags, Relaxed);
+        self.mapped
+            .connection
+            .publish(&self.attr.borrow(), &self.av.get());
         self.mapped.state.store(state, SeqCst);
+    }
+
+    /// Removes the QP's CQEs, as providers do when it is reset or destroyed.
+    pub fn purge_cqes(self, nic: &mut Nic) {
+        for cq in self.cqs() {
+            cq.purge(nic, self.raw.qp_num());
+        }
+    }
+
+    pub fn cqs(self) -> impl Iterator<Item = Cq> {
+        [self.send_cq, self.recv_cq, self.srq.and_then(|srq| srq.cq)]
+            .into_iter()
+            .flatten()
     }
 
     fn count_as_user(self, change: i32) {
@@ -287,10 +305,11 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
         srq,
         domain,
         attr: RefCell::new(ibv_qp_attr::default()),
+        av: Cell::default(),
         signal_all,
         cm_id: Cell::new(0),
         passive: Cell::new(false),
-        ip_bits: Cell::new(0),
+        ip_bits: Cell::new(None),
         pending_sends: RefCell::new(VecDeque::new()),
         unpolled_sends: Cell::new(0),
         unsignalled_sends: Cell::new(0),
@@ -366,12 +385,7 @@ extern "C" fn ibv_qp_to_qp_ex(_: Qp) -> *mut ibv_qp_ex {
 pub unsafe extern "C" fn ibv_destroy_qp(qp: Qp) -> c_int {
     nic::with(|nic| {
         let number = qp.raw.qp_num();
-        for cq in [qp.send_cq, qp.recv_cq, qp.srq.and_then(|srq| srq.cq)]
-            .into_iter()
-            .flatten()
-        {
-            cq.purge(nic, number);
-        }
+        qp.purge_cqes(nic);
         qp.count_as_user(-1);
         express::register(number, None);
         nic.host.directory.queue(number).store(0, SeqCst);

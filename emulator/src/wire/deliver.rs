@@ -17,8 +17,6 @@ use crate::shared::queue::RecvWr;
 use crate::shared::tags::{TagMatch, Tags};
 use crate::sys::*;
 
-pub const GRH_BYTES: usize = size_of::<ibv_grh>();
-
 /// A message to be delivered into a receive WR.
 pub struct Arrival<'a> {
     /// The receiver's CQE, with the fields that the sender knows.

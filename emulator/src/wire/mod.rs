@@ -3,6 +3,7 @@
 
 pub mod deliver;
 pub mod express;
+pub mod grh;
 pub mod queue;
 pub mod route;
 pub mod send_wr;

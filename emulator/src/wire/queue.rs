@@ -17,8 +17,6 @@ use crate::verbs::qp::Qp;
 
 /// How often waiting WRs are retried when no thread polls.
 const RETRY_NS: u64 = 1_000_000;
-/// The RNR timer that rdma_cm sets.
-const RNR_TIMER_NS: u64 = 655_360_000;
 const UNLIMITED_RNR_RETRIES: u8 = 7;
 
 pub fn submit(nic: &mut Nic, qp: Qp, mut wr: SendWr) {
@@ -109,9 +107,12 @@ fn retry_exceeded_status(
     let silent = peers
         .chain([&nic.host])
         .any(|host| host.directory.link.load(SeqCst) == LINK_SILENT);
+    let rnr_timer = routes
+        .get(&wr.destination)
+        .map_or(0, |route| route.qp.connection.min_rnr_timer.load(Relaxed));
     let (timeout_ns, status) = match error {
         TransmitError::Rnr if rnr_retry != UNLIMITED_RNR_RETRIES => (
-            u64::from(rnr_retry) * RNR_TIMER_NS,
+            u64::from(rnr_retry) * rnr_timer_ns(rnr_timer),
             IBV_WC_RNR_RETRY_EXC_ERR,
         ),
         TransmitError::NoAck if timeout != 0 && !silent => (
@@ -127,6 +128,14 @@ fn retry_exceeded_status(
     };
     wr.waiting = Some((error, since));
     (now - since >= timeout_ns).then_some(status)
+}
+
+/// Decodes `min_rnr_timer`. From 2 on, the time doubles every second code, and 0 (rdma_cm's) stands for 32.
+fn rnr_timer_ns(code: u8) -> u64 {
+    match if code == 0 { 32 } else { code } {
+        1 => 10_000,
+        code => (20_000 + 10_000 * u64::from(code % 2)) << (code / 2 - 1),
+    }
 }
 
 fn complete(
@@ -251,5 +260,14 @@ fn retry(nic: &mut Nic, wanted: impl Fn(Qp) -> bool) {
         if wanted(qp) {
             advance(nic, qp);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rnr_timers_are_those_of_the_specification() {
+        let microseconds = [0, 1, 2, 5, 12, 31].map(|code| super::rnr_timer_ns(code) / 1000);
+        assert_eq!(microseconds, [655_360, 10, 20, 60, 640, 491_520]);
     }
 }

@@ -4,9 +4,10 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::{TransmitError, TransmitResult, failed};
-use crate::fabric::address::Gid;
+use crate::fabric::address::AddressVector;
 use crate::fabric::message::{Message, QP_ERROR};
 use crate::fabric::peer::Peer;
+use crate::fabric::port::pkeys_match;
 use crate::nic::Nic;
 use crate::shared::cq::RemoteCq;
 use crate::shared::directory::LINK_UP;
@@ -16,7 +17,7 @@ use crate::verbs::qp::Qp;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Destination {
-    pub gid: Gid,
+    pub av: AddressVector,
     pub qp_num: u32,
     pub srq_num: u32,
     pub qkey: u32,
@@ -56,11 +57,48 @@ impl Route {
             return Err(TransmitError::NoAck);
         }
         match route.qp.state.load(SeqCst) {
-            IBV_QPS_RTR | IBV_QPS_RTS => Ok(route),
+            IBV_QPS_RTR | IBV_QPS_RTS if route.is_accepted(nic, qp, &destination.av) => Ok(route),
             // The passive side may send before the active side's service thread has handled the reply and left INIT.
-            IBV_QPS_INIT if qp.raw.qp_type() != IBV_QPT_UD => Err(TransmitError::Busy),
+            IBV_QPS_INIT if route.is_from_cm() && qp.raw.qp_type() != IBV_QPT_UD => {
+                Err(TransmitError::Busy)
+            }
             _ => Err(TransmitError::NoAck),
         }
+    }
+
+    pub fn is_from_cm(&self) -> bool {
+        self.qp.has_cm_id.load(Relaxed) != 0
+    }
+
+    /// Whether packets arrive and the remote QP takes them, and for a connection whether its ACKs come back.
+    fn is_accepted(&self, nic: &Nic, qp: Qp, av: &AddressVector) -> bool {
+        if self.is_from_cm() && av.cm_gid().is_some() {
+            return true;
+        }
+        let remote = &self.qp.connection;
+        let arrives = nic.port.reaches(self.peer.port, av)
+            && pkeys_match(
+                qp.mapped.connection.pkey.load(Relaxed),
+                remote.pkey.load(Relaxed),
+            );
+        if qp.raw.qp_type() == IBV_QPT_UD {
+            return arrives;
+        }
+        let back = remote.return_path();
+        // A connected QP takes packets only between the two GIDs of its own path, in its own version of RoCE.
+        let is_same_path = av.grh.zip(back.grh).is_none_or(|(out, back)| {
+            (out.sgid, out.dgid, out.gid_type) == (back.dgid, back.sgid, back.gid_type)
+        });
+        arrives
+            && is_same_path
+            && self.peer.port.reaches(nic.port, &back)
+            && remote.dest_qp_num.load(Relaxed) == qp.raw.qp_num()
+            && remote.rq_psn.load(Relaxed) == qp.attr.borrow().sq_psn
+    }
+
+    /// The largest packet that both ports pass.
+    pub fn mtu_bytes(&self, nic: &Nic) -> u32 {
+        nic.port.mtu_bytes().min(self.peer.port.mtu_bytes())
     }
 
     fn open(nic: &mut Nic, qp: Qp, destination: Destination) -> TransmitResult<Self> {
@@ -73,7 +111,7 @@ impl Route {
         };
         let peer = nic
             .fabric
-            .peer(&nic.host, destination.gid.node)
+            .peer(&nic.host, destination.av.node)
             .map_err(unreachable)?
             .ok_or(TransmitError::Busy)?;
         let map_queue = |number| {
@@ -126,7 +164,7 @@ impl Route {
         let remote = &peer.host.directory;
         Ok(Self {
             remote_cq: cq_offset.map(remote_cq).transpose().map_err(unreachable)?,
-            delay_out: local.delay_towards(remote, destination.gid.ip_bits),
+            delay_out: local.delay_towards(remote, destination.av.cm_gid().map(|gid| gid.ip_bits)),
             delay_back: remote.delay_towards(local, qp.ip_bits.get()),
             qp_num: destination.qp_num,
             qp: target,

@@ -195,7 +195,7 @@ fn destination(qp: Qp, wr: &ibv_send_wr) -> Result<Destination> {
     unsafe {
         Ok(match qp.raw.qp_type() {
             IBV_QPT_UD => Destination {
-                gid: Ah::from_c(wr.wr.ud.ah).ok_or(libc::EINVAL)?.gid,
+                av: Ah::from_c(wr.wr.ud.ah).ok_or(libc::EINVAL)?.av,
                 qp_num: wr.wr.ud.remote_qpn,
                 // A Q_Key with its top bit set means the QP's own Q_Key.
                 qkey: if wr.wr.ud.remote_qkey >> 31 == 0 {

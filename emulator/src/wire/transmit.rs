@@ -2,12 +2,13 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::deliver::{Arrival, GRH_BYTES, check_room, deliver};
+use super::deliver::{Arrival, check_room, deliver};
+use super::grh::{self, GRH_BYTES};
 use super::route::{Destination, Route};
 use super::send_wr::{Operation, Payload, SendWr};
 use super::{TransmitError, TransmitResult, express, failed};
 use crate::clock;
-use crate::fabric::address::Gid;
+use crate::fabric::address::CmGid;
 use crate::fabric::peer::AccessError;
 use crate::fault::Fault;
 use crate::nic::Nic;
@@ -41,6 +42,9 @@ pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr) -> TransmitResult<Timing> {
         });
     }
     let route = Route::find(nic, qp, wr.destination)?;
+    if !route.is_from_cm() {
+        check_connection(nic, qp, &route, wr)?;
+    }
     let (_, due) = route.times(nic, posted);
     if route.express
         && let Some(sent) = express::transmit(qp, &route, wr)
@@ -50,7 +54,10 @@ pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr) -> TransmitResult<Timing> {
 
     // Set this before delivering, because the peer may answer the message at once.
     route.qp.has_received.store(1, Relaxed);
-    let completion = completion(nic, qp, &route, wr.imm, posted, wr.len as usize);
+    let completion = Cqe {
+        sl: wr.destination.av.sl.into(),
+        ..completion(nic, qp, &route, wr.imm, posted, wr.len as usize)
+    };
     let arrival = |opcode, bytes, forced_error| Arrival {
         completion: Cqe {
             opcode,
@@ -107,6 +114,31 @@ pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr) -> TransmitResult<Timing> {
     result.map(|()| Timing { posted, due })
 }
 
+/// The mistakes in a hand-made connection that only some WRs show.
+fn check_connection(nic: &mut Nic, qp: Qp, route: &Route, wr: &SendWr) -> TransmitResult {
+    let remote = &route.qp.connection;
+    let own_mtu = 128 << qp.attr.borrow().path_mtu;
+    let remote_mtu = 128 << remote.path_mtu.load(Relaxed);
+    let has_response = !matches!(wr.operation, Operation::Send | Operation::Write);
+    if has_response && remote.max_dest_rd_atomic.load(Relaxed) == 0 {
+        route.fail_remote_qp(nic);
+        return failed(IBV_WC_REM_INV_REQ_ERR);
+    }
+    let packet = wr.len.min(if has_response { remote_mtu } else { own_mtu });
+    if packet > route.mtu_bytes(nic) {
+        return Err(TransmitError::NoAck);
+    }
+    // Each packet but the last must be exactly as long as its receiver's path MTU, and none may be longer.
+    if own_mtu == remote_mtu || wr.len <= own_mtu.min(remote_mtu) {
+        Ok(())
+    } else if has_response {
+        failed(IBV_WC_BAD_RESP_ERR)
+    } else {
+        route.fail_remote_qp(nic);
+        failed(IBV_WC_REM_INV_REQ_ERR)
+    }
+}
+
 fn check_local_keys(nic: &Nic, qp: Qp, wr: &SendWr) -> TransmitResult {
     let access = match wr.operation {
         Operation::Send | Operation::Write => 0,
@@ -136,7 +168,7 @@ fn completion(nic: &Nic, qp: Qp, route: &Route, imm: Option<u32>, posted: u64, l
         imm: imm.unwrap_or(0),
         byte_len: len as u32,
         src_qp: qp.raw.qp_num(),
-        slid: crate::verbs::device::lid(nic.fabric.node).into(),
+        slid: nic.port.lid(),
         round_trip_ns: (acknowledged - posted) as u32,
         ..Cqe::default()
     }
@@ -265,20 +297,19 @@ fn send_datagram(nic: &mut Nic, qp: Qp, wr: &SendWr, posted: u64) -> TransmitRes
     if wr.len as usize > SETTINGS.profile.mtu_bytes() {
         return failed(IBV_WC_LOC_LEN_ERR);
     }
-    let source = Gid {
-        node: nic.fabric.node,
-        ip_bits: qp.ip_bits.get(),
-    };
     let destination = wr.destination;
-    let [length_high, length_low] = (wr.len as u16).to_be_bytes();
-    let grh_start = [0x60, 0, 0, 0, length_high, length_low, 0x1b, 64];
-    let bytes = [
-        &grh_start[..],
-        &source.to_bytes(),
-        &destination.gid.to_bytes(),
-        &wr.bytes(),
-    ]
-    .concat();
+    let header = destination.av.grh.map_or([0; GRH_BYTES], |mut grh| {
+        if destination.av.cm_gid().is_some() {
+            let ip_bits = qp.ip_bits.get().unwrap_or(0);
+            grh.sgid = CmGid {
+                node: nic.port.node,
+                ip_bits,
+            }
+            .to_gid();
+        }
+        grh::encode(&grh, wr.len as usize)
+    });
+    let bytes = [&header[..], &wr.bytes()].concat();
     let datagram = Datagram {
         destination,
         imm: wr.imm,
@@ -304,13 +335,18 @@ fn send_datagram(nic: &mut Nic, qp: Qp, wr: &SendWr, posted: u64) -> TransmitRes
 
 fn deliver_datagram(nic: &mut Nic, qp: Qp, datagram: &Datagram, posted: u64) -> TransmitResult {
     let route = Route::find(nic, qp, datagram.destination)?;
-    if route.qp.qkey.load(Relaxed) != datagram.destination.qkey {
+    let Destination { av, qkey, .. } = datagram.destination;
+    let posted_len = datagram.bytes.len() - GRH_BYTES;
+    let fits = route.is_from_cm() || posted_len <= route.mtu_bytes(nic) as usize;
+    if route.qp.qkey.load(Relaxed) != qkey || !fits {
         return Err(TransmitError::NoAck);
     }
     let mut completion = completion(nic, qp, &route, datagram.imm, posted, datagram.bytes.len());
-    completion.flags |= IBV_WC_GRH;
+    completion.sl = av.sl.into();
+    if av.grh.is_some() {
+        completion.flags |= IBV_WC_GRH;
+    }
     let bytes = &datagram.bytes;
-    let posted_len = datagram.bytes.len() - GRH_BYTES;
     deliver(
         nic,
         &route,

@@ -1,6 +1,8 @@
 //! The emulator, tested through its C interface from processes that preload it.
 
 mod aborts;
+mod addresses;
+mod by_hand;
 mod connections;
 mod faults;
 mod null;

@@ -157,6 +157,52 @@ fn ibv_rc_pingpong_with_timestamps() {
     );
 }
 
+fn run_both_ends(settings: &str, server: &str, expected: &str) {
+    let server = format!("{server} -p TCP_PORT");
+    run_server_and_client(settings, &server, &format!("{server} 127.0.0.1"), expected);
+}
+
+#[test]
+fn the_pingpong_examples_connect_by_hand() {
+    for (settings, gid) in [
+        ("mlx5", ""),
+        ("mlx4 GRH_REQUIRED=1", "-g 0"),
+        ("mlx5-roce", "-g 3"),
+    ] {
+        for program in [
+            "ibv_rc_pingpong -c",
+            "ibv_ud_pingpong -s 512",
+            "ibv_srq_pingpong -e",
+        ] {
+            let settings = format!("{settings} NO_CM=1");
+            run_both_ends(&settings, &format!("{program} -n 50 {gid}"), "50 iters in");
+        }
+        run_both_ends(
+            settings,
+            &format!("ibv_xsrq_pingpong -n 50 {gid}"),
+            "success",
+        );
+    }
+}
+
+#[test]
+fn perftest_connects_by_hand() {
+    for profile in ["mlx5", "mlx5-roce"] {
+        for program in [
+            "ib_send_bw -c UD -s 512",
+            "ib_write_bw -c XRC",
+            "ib_read_bw -q 2",
+            "ib_atomic_bw",
+        ] {
+            run_both_ends(
+                &format!("{profile} NO_CM=1"),
+                &format!("{program} -F -n 200"),
+                "MsgRate",
+            );
+        }
+    }
+}
+
 /// perftest's server tells its client to connect before it listens, so the client must wait for the listener.
 const FOR_PERFTEST: &str = "LISTENER_WAIT_MS=30000";
 

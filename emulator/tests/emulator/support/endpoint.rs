@@ -7,7 +7,9 @@ use super::*;
 /// One end of a connection, with a registered buffer.
 #[derive(Clone, Copy)]
 pub struct Endpoint {
+    /// Null if the QP is connected by hand.
     pub id: Id,
+    pub qp: *mut ibv_qp,
     pub pd: *mut ibv_pd,
     pub send_cq: Cq,
     pub recv_cq: Cq,
@@ -19,7 +21,13 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn without_qp(id: Id, config: Config) -> Self {
-        let context = id.raw().verbs;
+        Self {
+            id,
+            ..Self::on_context(id.raw().verbs, config)
+        }
+    }
+
+    pub fn on_context(context: *mut ibv_context, config: Config) -> Self {
         let pd = c!(ibv_alloc_pd(context));
         let [send_cq, recv_cq] = [(); 2].map(|()| Cq::new(context, config).unwrap());
         let attr = ibv_srq_attr {
@@ -66,7 +74,8 @@ impl Endpoint {
         let buffer = vec![0u64; BUFFER_BYTES / 8].leak().as_mut_ptr().cast();
         let mr = c!(ibv_reg_mr(pd, buffer, BUFFER_BYTES, access as i32));
         Self {
-            id,
+            id: Id(null_mut()),
+            qp: null_mut(),
             pd,
             send_cq,
             recv_cq,
@@ -76,10 +85,8 @@ impl Endpoint {
         }
     }
 
-    /// Shares this endpoint's PD, CQs, SRQ and MR with a new QP on `id`.
-    pub fn with_qp(self, id: Id, config: Config) -> Result<Self, i32> {
+    pub fn qp_attributes(self, qp_type: ibv_qp_type, config: Config) -> ibv_qp_init_attr {
         let depth = config.depth;
-        let qp_type = id.raw().qp_type;
         let cap = ibv_qp_cap {
             max_send_wr: depth,
             max_recv_wr: depth,
@@ -90,16 +97,25 @@ impl Endpoint {
         let send_cq = self.send_cq.0;
         let recv_cq = self.recv_cq.0;
         let srq = self.srq;
-        let mut attr = ibv_qp_init_attr {
+        ibv_qp_init_attr {
             send_cq,
             recv_cq,
             srq,
             cap,
             qp_type,
             ..Default::default()
-        };
+        }
+    }
+
+    /// Shares this endpoint's PD, CQs, SRQ and MR with a new QP on `id`.
+    pub fn with_qp(self, id: Id, config: Config) -> Result<Self, i32> {
+        let mut attr = self.qp_attributes(id.raw().qp_type, config);
         if c!(rdma_create_qp(id.0, self.pd, &mut attr)) == 0 {
-            Ok(Self { id, ..self })
+            Ok(Self {
+                id,
+                qp: id.raw().qp,
+                ..self
+            })
         } else {
             Err(errno())
         }
@@ -158,9 +174,9 @@ impl Endpoint {
             sg_list,
             num_sge,
         };
-        let ops = unsafe { (*self.id.raw().verbs).ops };
+        let ops = unsafe { (*(*self.pd).context).ops };
         match self.srq.is_null() {
-            true => unsafe { ops.post_recv.unwrap()(self.id.raw().qp, &mut wr, &mut null_mut()) },
+            true => unsafe { ops.post_recv.unwrap()(self.qp, &mut wr, &mut null_mut()) },
             false => unsafe { ops.post_srq_recv.unwrap()(self.srq, &mut wr, &mut null_mut()) },
         }
     }
@@ -195,13 +211,7 @@ impl Endpoint {
             wr.wr.ud.remote_qkey = RDMA_UDP_QKEY;
         }
         adjust(&mut wr);
-        unsafe {
-            (*self.id.raw().verbs).ops.post_send.unwrap()(
-                self.id.raw().qp,
-                &mut wr,
-                &mut null_mut(),
-            )
-        }
+        unsafe { (*(*self.pd).context).ops.post_send.unwrap()(self.qp, &mut wr, &mut null_mut()) }
     }
 
     /// Sends `bytes` from a part of the buffer chosen by `wr_id`, so that a later send cannot overwrite a waiting one.

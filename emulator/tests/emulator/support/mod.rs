@@ -3,6 +3,7 @@
 // Every unsafe block calls C with objects that this module created and has not destroyed.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+pub mod by_hand;
 mod cq;
 mod endpoint;
 mod id;
@@ -29,6 +30,24 @@ macro_rules! c {
     }};
 }
 pub(crate) use c;
+
+/// Calls an exported function that cqtrace's bindings may lack. The arguments' types are taken as its signature.
+macro_rules! exported {
+    ($function:ident($($argument:expr),*) -> $returned:ty) => {
+        crate::support::c!({
+            let library = libloading::os::unix::Library::this();
+            let name = stringify!($function).as_bytes();
+            let function = library.get::<unsafe extern "C" fn($(crate::support::inferred!($argument)),*) -> $returned>(name);
+            function.unwrap()($($argument),*)
+        })
+    };
+}
+macro_rules! inferred {
+    ($argument:expr) => {
+        _
+    };
+}
+pub(crate) use {exported, inferred};
 
 pub const PORT: u16 = 7000;
 pub const BUFFER_BYTES: usize = 1 << 16;

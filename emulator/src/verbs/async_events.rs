@@ -1,11 +1,11 @@
-//! The asynchronous events of rdma_cm's context, and the pipe through which a test causes them.
+//! The asynchronous events of each context, and the pipe through which a test causes them.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::event::CmEvent;
 use crate::clock;
 use crate::errno::{Result, or_minus_one};
 use crate::events::{self, Events};
@@ -16,21 +16,24 @@ use crate::shared::directory::{LINK_DOWN, LINK_SILENT, LINK_UP};
 use crate::sys::*;
 use crate::wire::queue;
 
+#[derive(Default)]
 pub struct AsyncEvents {
-    queue: Events<ibv_event_type>,
+    /// Each context's queue, by its `async_fd`.
+    queues: BTreeMap<c_int, Events<ibv_event_type>>,
     /// The port's state as the last event gave it.
     is_port_down: bool,
+    is_reading_pipe: bool,
 }
 
-/// Makes the queue, and returns its descriptor.
+/// Makes a context's queue, and returns its descriptor.
 pub fn open(nic: &mut Nic) -> Result<c_int> {
     let queue = Events::new()?;
     let fd = queue.fd();
-    nic.cm.async_events = Some(AsyncEvents {
-        queue,
-        is_port_down: false,
-    });
-    if let Some(pipe) = &SETTINGS.event_pipe {
+    report_port_state(nic);
+    nic.async_events.queues.insert(fd, queue);
+    if let Some(pipe) = &SETTINGS.event_pipe
+        && !std::mem::replace(&mut nic.async_events.is_reading_pipe, true)
+    {
         std::thread::spawn(move || {
             let lines = File::open(pipe).map(|pipe| BufReader::new(pipe).lines());
             let lines = lines.unwrap_or_else(|error| {
@@ -45,23 +48,28 @@ pub fn open(nic: &mut Nic) -> Result<c_int> {
     Ok(fd)
 }
 
+pub fn close(nic: &mut Nic, fd: c_int) {
+    nic.async_events.queues.remove(&fd);
+}
+
 pub fn raise(nic: &Nic, kind: ibv_event_type) {
-    if let Some(events) = &nic.cm.async_events {
-        events.queue.push(kind);
+    for queue in nic.async_events.queues.values() {
+        queue.push(kind);
     }
 }
 
 /// Raises an event if the port's state is not the one last reported.
 fn report_port_state(nic: &mut Nic) {
     let is_down = nic.link_is_down();
-    if let Some(events) = &mut nic.cm.async_events
-        && std::mem::replace(&mut events.is_port_down, is_down) != is_down
-    {
-        events.queue.push(if is_down {
-            IBV_EVENT_PORT_ERR
-        } else {
-            IBV_EVENT_PORT_ACTIVE
-        });
+    if std::mem::replace(&mut nic.async_events.is_port_down, is_down) != is_down {
+        raise(
+            nic,
+            if is_down {
+                IBV_EVENT_PORT_ERR
+            } else {
+                IBV_EVENT_PORT_ACTIVE
+            },
+        );
     }
 }
 
@@ -87,19 +95,13 @@ fn cause(nic: &mut Nic, line: &str) {
         // As mlx5 does, the queues are flushed, and peers hear nothing more.
         "fatal" => {
             nic.host.directory.link.store(LINK_SILENT, SeqCst);
-            if let Some(events) = &mut nic.cm.async_events {
-                events.is_port_down = true;
-            }
+            nic.async_events.is_port_down = true;
             raise(nic, IBV_EVENT_DEVICE_FATAL);
             for qp in nic.qps.values().copied().collect::<Vec<_>>() {
                 queue::fail(nic, qp);
             }
         }
-        "failover" => {
-            for &id in nic.cm.ids.values().filter(|id| !id.raw.verbs().is_null()) {
-                CmEvent::new(id, RDMA_CM_EVENT_ADDR_CHANGE, 0).raise();
-            }
-        }
+        "failover" => nic.cm.report_failover(),
         "slow" => {
             let disturbance = &nic.host.directory.disturbance;
             disturbance.slow_ns.store(nanos(), SeqCst);
@@ -124,7 +126,7 @@ extern "C" fn ibv_get_async_event(
     nic::with(report_port_state);
     // SAFETY: the program passes a context that is open.
     let fd = unsafe { (*context).async_fd };
-    let kind = events::wait(fd, |nic| nic.cm.async_events.as_ref()?.queue.pop());
+    let kind = events::wait(fd, |nic| nic.async_events.queues.get(&fd)?.pop());
     or_minus_one(kind.map(|event_type| {
         *into = ibv_async_event {
             element: ibv_async_event__bindgen_ty_1 { port_num: 1 },
