@@ -36,8 +36,9 @@ pub struct Slots {
 impl Slots {
     fn new(plan: &Plan, connections: usize, size: u32, in_flight: u32) -> Self {
         let stride = u64::from(size).next_multiple_of(CACHE_LINE);
-        let is_distinct = plan.has_buffer_per_message();
-        let max_groups = if is_distinct || plan.op.is_atomic() {
+        // An end that polls memory watches one address for each connection.
+        let is_distinct = plan.has_buffer_per_message() && !plan.polls_memory();
+        let max_groups = if is_distinct || plan.op.is_atomic() || plan.polls_memory() {
             u64::MAX
         } else {
             MAX_UNSHARED_BYTES / stride.max(1)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::op::OpProperties;
 use super::{
-    ATOMIC_BYTES, Connect, CqSharing, DeviceCaps, Pattern, Plan, Timestamps, Verb, WcField,
+    ATOMIC_BYTES, Connect, CqSharing, DeviceCaps, Pattern, Plan, Timestamps, Verb, Wait, WcField,
 };
 use crate::error::{Error, Result};
 
@@ -30,7 +30,7 @@ const MAX_SL: u8 = 15;
 pub const MAX_FLOW_LABEL: u32 = 0xf_ffff;
 const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
 
-fn require(holds: bool, problem: impl FnOnce() -> Error) -> Result<()> {
+pub(super) fn require(holds: bool, problem: impl FnOnce() -> Error) -> Result<()> {
     if holds { Ok(()) } else { Err(problem()) }
 }
 
@@ -74,7 +74,8 @@ impl Plan {
     pub fn check(&self) -> Result<()> {
         self.check_ranges()?;
         self.check_path()?;
-        self.check_combinations()
+        self.check_combinations()?;
+        self.check_memory()
     }
 
     fn check_path(&self) -> Result<()> {
@@ -178,11 +179,22 @@ impl Plan {
             "use --transport rc",
         )?;
         refuse_if(
-            pingpong && op.is_one_sided(),
+            pingpong && op.is_one_sided() && !self.polls_memory(),
             format!(
                 "--op {op} gives the other end no completion to answer, so it cannot ping-pong"
             ),
             "use --pattern stream --depth 1 for its idle latency, or --op write-imm",
+        )?;
+        refuse_if(
+            self.polls_memory() && self.wait == Wait::Event,
+            "write ping-pong polls memory, so it has no completion to sleep on with --wait event"
+                .to_owned(),
+            "leave out --wait, or use --op write-imm",
+        )?;
+        refuse_if(
+            self.polls_memory() && self.size == 0,
+            "write ping-pong polls a message's last byte, and --size 0 has none".to_owned(),
+            "use --size 1 or more, or --op write-imm",
         )?;
         refuse_if(
             op.is_atomic() && self.size != ATOMIC_BYTES,

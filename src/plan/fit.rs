@@ -20,6 +20,7 @@ const MAX_VERIFY_BYTES: u64 = 256 << 20;
 /// perftest's sizes. With its headers, each fills the 256 bytes that mlx5 can write along with the doorbell (BlueFlame).
 fn default_inline(plan: &Plan) -> u32 {
     match plan.op.verb() {
+        _ if plan.gpu_sender().is_some() => 0,
         _ if plan.transport.is_datagram() => 188,
         Verb::Write => 220,
         _ => 236,
@@ -107,7 +108,7 @@ impl Request {
 mod tests {
     use super::*;
     use crate::error::ErrorKind;
-    use crate::plan::{Op, Pattern, Transport};
+    use crate::plan::{Memory, Op, Pattern, Transport, Wait};
 
     /// Soft-RoCE's limits.
     fn device() -> DeviceCaps {
@@ -189,6 +190,41 @@ mod tests {
         assert_eq!(inline(Transport::Rc, Op::WriteImm, 221), (220, 0));
         assert_eq!(inline(Transport::Ud, Op::Send, 64), (188, 64));
         assert_eq!(inline(Transport::Rc, Op::Read, 64).1, 0);
+    }
+
+    #[test]
+    fn inline_is_off_only_when_a_payload_comes_from_a_gpu() {
+        let inline = |pattern, op, memory, peer_memory| {
+            let asked = request(|r| {
+                (r.plan.pattern, r.plan.op) = (pattern, op);
+                (r.plan.memory, r.plan.peer_memory) = (memory, peer_memory);
+            });
+            asked.fit(&[&device()]).unwrap().inline_bytes()
+        };
+        let (host, gpu) = (Memory::Host, Memory::Cuda(0));
+        assert_eq!(inline(Pattern::Stream, Op::Send, gpu, host), 0);
+        assert_eq!(inline(Pattern::Stream, Op::Write, host, gpu), 100);
+        assert_eq!(inline(Pattern::Pingpong, Op::Send, host, gpu), 0);
+    }
+
+    #[test]
+    fn write_ping_pong_has_rows_for_arrivals_and_needs_a_byte_that_the_cpu_can_poll() {
+        let fit = |change: fn(&mut Plan)| {
+            request(|r| {
+                (r.plan.pattern, r.plan.op) = (Pattern::Pingpong, Op::Write);
+                change(&mut r.plan);
+            })
+            .fit(&[])
+        };
+        let plan = fit(|plan| plan.verify = true).unwrap();
+        assert_eq!(plan.streams().count(), 4);
+        assert!(!plan.consumes_receives());
+        let refusal = |change| fit(change).unwrap_err().message().to_owned();
+        assert!(refusal(|plan| plan.size = 0).contains("--size 0"));
+        assert!(refusal(|plan| plan.wait = Wait::Event).contains("--wait event"));
+        assert!(
+            refusal(|plan| plan.peer_memory = Memory::Rocm(1)).contains("--peer-memory rocm:1")
+        );
     }
 
     #[test]

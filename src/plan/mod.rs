@@ -178,7 +178,9 @@ impl Plan {
     pub fn has_stream(&self, side: Side, direction: Direction) -> bool {
         match direction {
             Direction::Tx => self.sends(side),
-            Direction::Rx => self.sends(side.other()) && !self.op.is_one_sided(),
+            Direction::Rx => {
+                self.sends(side.other()) && (!self.op.is_one_sided() || self.polls_memory())
+            }
         }
     }
 
@@ -210,7 +212,10 @@ impl Plan {
 
     /// Whether each write is followed by an empty send, which tells the target to verify it.
     pub fn announces_writes(&self) -> bool {
-        self.op.verb() == Verb::Write && self.op.is_one_sided() && self.verify
+        self.op.verb() == Verb::Write
+            && self.op.is_one_sided()
+            && self.verify
+            && !self.polls_memory()
     }
 
     /// Whether each message uses up one of the other end's receives.
