@@ -18,7 +18,7 @@ use crate::shared::directory::{HostMemory, NumberAllocator};
 use crate::sys::*;
 use crate::verbs::async_events::{self, AsyncEvents};
 use crate::verbs::cq::Cq;
-use crate::verbs::memory::Pd;
+use crate::verbs::domain::Pd;
 use crate::verbs::qp::Qp;
 use crate::verbs::srq::Srq;
 use crate::wire;

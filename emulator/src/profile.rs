@@ -72,6 +72,8 @@ pub struct Profile {
     pub xrc: bool,
     pub tag_matching: bool,
     pub atomics: bool,
+    pub dmabuf: bool,
+    pub scatter_to_cqe: bool,
     /// Whether small sends take the path of `wire::express`, and time is not modelled.
     pub express: bool,
 }
@@ -110,6 +112,8 @@ const MLX5: Profile = Profile {
     xrc: true,
     tag_matching: true,
     atomics: true,
+    dmabuf: true,
+    scatter_to_cqe: true,
     express: false,
 };
 
@@ -124,6 +128,8 @@ const MLX4: Profile = Profile {
     clock_khz: 427_000,
     clock_drift_ppm: 800.0,
     max_inline: 912,
+    dmabuf: false,
+    scatter_to_cqe: false,
     tag_matching: false,
     ..MLX5
 };
@@ -139,6 +145,7 @@ const IRDMA: Profile = Profile {
     clock_khz: 0,
     clock_query: false,
     max_inline: 101,
+    scatter_to_cqe: false,
     srq: false,
     xrc: false,
     tag_matching: false,
@@ -152,6 +159,8 @@ const NULL_EXTENDED: Profile = Profile {
     clock_bits: 0,
     clock_khz: 0,
     clock_query: false,
+    dmabuf: false,
+    scatter_to_cqe: false,
     express: true,
     ..MLX5
 };
@@ -162,6 +171,7 @@ const IWARP: Profile = Profile {
     wc_flags: None,
     clock_bits: 0,
     max_inline: 80,
+    dmabuf: false,
     srq: true,
     ..IRDMA
 };
@@ -224,6 +234,7 @@ const PROFILES: &[Profile] = &[
     Profile {
         name: "irdma-iwarp",
         vendor_id: 0x8086,
+        dmabuf: true,
         quirks: &[Quirk::WriteImmediate],
         ..IWARP
     },

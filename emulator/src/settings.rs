@@ -37,6 +37,7 @@ pub struct Settings {
     pub event_pipe: Option<PathBuf>,
     pub sysfs_folder: Option<String>,
     pub has_cm: bool,
+    pub has_peermem: bool,
     pub grh_required: bool,
     pub subnet: u8,
     /// The addresses behind a RoCE port's GIDs, in the table's order. `None` leaves a hole.
@@ -56,6 +57,7 @@ impl Settings {
         profile.clock_drift_ppm =
             read("_CLOCK_DRIFT_PPM", decimal).unwrap_or(profile.clock_drift_ppm);
         profile.active_mtu = read("_MTU", mtu_code).map(Into::into);
+        profile.dmabuf &= read("_DMABUF", number::<u8>) != Some(0);
         let path = |text: &str| Ok(PathBuf::from(text));
         let switch = |name| read(name, number::<u8>).is_some_and(|value| value != 0);
         Self {
@@ -81,6 +83,7 @@ impl Settings {
             event_pipe: read("_EVENTS", path),
             sysfs_folder: read("_SYSFS", |text| Ok(text.to_owned())),
             has_cm: !switch("_NO_CM"),
+            has_peermem: switch("_PEERMEM"),
             grh_required: switch("_GRH_REQUIRED"),
             subnet: read("_SUBNET", number).unwrap_or(0),
             gid_addresses: read("_GIDS", gid_addresses).unwrap_or_else(|| {

@@ -17,7 +17,7 @@ use crate::errno::or_null;
 use crate::nic::{self, Nic};
 use crate::sys::*;
 use crate::verbs::device::{self, Context, List};
-use crate::verbs::memory::Pd;
+use crate::verbs::domain::Pd;
 use crate::verbs::qp::Qp;
 
 #[derive(Default)]

@@ -66,7 +66,7 @@ impl Peer {
             return Err(AccessError::Protection);
         }
         self.memory
-            .read_exact_at(into, sge.addr)
+            .read_exact_at(into, self.host.directory.address_of(sge))
             .map_err(|error| match error.raw_os_error() {
                 Some(_) => AccessError::Protection,
                 None => AccessError::PeerExited,
@@ -85,6 +85,9 @@ impl Peer {
         access: u32,
         bytes: &[u8],
     ) -> std::result::Result<(), AccessError> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
         let active_copy = &own.directory.active_copy;
         active_copy.base.store(bytes.as_ptr() as usize, Relaxed);
         let result = loop {
@@ -92,14 +95,15 @@ impl Peer {
             active_copy
                 .target
                 .store(copy_target(self.node, sge.lkey), SeqCst);
+            // Read the address first: if the key still works afterwards, the address was that MR's.
+            let address = self.host.directory.address_of(sge);
             if !self.host.directory.allows(sge, domain, access) {
                 break Err(AccessError::Protection);
             }
             let iovec = std::ptr::from_ref(active_copy).cast();
             // SAFETY: `ActiveCopy` starts with an iovec that covers `bytes` or nothing.
-            let written = unsafe {
-                libc::pwritev(self.memory.as_raw_fd(), iovec, 1, sge.addr as libc::off_t)
-            };
+            let written =
+                unsafe { libc::pwritev(self.memory.as_raw_fd(), iovec, 1, address as libc::off_t) };
             match usize::try_from(written) {
                 Ok(written) if written == bytes.len() => break Ok(()),
                 Ok(0) if active_copy.len.load(SeqCst) == 0 => {}

@@ -16,6 +16,8 @@ pub struct Cqe {
     pub posted: u64,
     pub wr_id: u64,
     pub tag: u64,
+    /// The buffer that the CPU touches when it polls this CQE, or 0.
+    pub scatter_to: u64,
     pub status: u32,
     pub vendor_err: u32,
     pub opcode: u32,

@@ -86,8 +86,16 @@ struct MrEntry {
     key: AtomicU32,
     domain: AtomicU32,
     access: AtomicU32,
-    start: AtomicU64,
+    iova: AtomicU64,
+    address: AtomicU64,
     len: AtomicU64,
+}
+
+/// An MR's bytes. WRs know them by `iova`, and the MR's process has them mapped at `address`.
+pub struct Region {
+    pub iova: u64,
+    pub address: u64,
+    pub len: u64,
 }
 
 /// A process's memory file, as it or a peer sees it.
@@ -194,17 +202,25 @@ impl Directory {
         }
     }
 
-    pub fn register(&self, key: u32, domain: u32, access: u32, start: u64, len: u64) {
+    pub fn register(&self, key: u32, domain: u32, access: u32, region: Region) {
         let mr = &self.mrs[slot(key)];
         mr.domain.store(domain, Relaxed);
         mr.access.store(access, Relaxed);
-        mr.start.store(start, Relaxed);
-        mr.len.store(len, Relaxed);
+        mr.iova.store(region.iova, Relaxed);
+        mr.address.store(region.address, Relaxed);
+        mr.len.store(region.len, Relaxed);
         mr.key.store(key, SeqCst);
     }
 
     pub fn deregister(&self, key: u32) {
         self.mrs[slot(key)].key.store(0, SeqCst);
+    }
+
+    /// Where the bytes of an SGE that [`Self::allows`] has passed are mapped.
+    pub fn address_of(&self, sge: &ibv_sge) -> u64 {
+        let mr = &self.mrs[slot(sge.lkey)];
+        let offset = sge.addr.wrapping_sub(mr.iova.load(Relaxed));
+        mr.address.load(Relaxed).wrapping_add(offset)
     }
 
     /// Whether a queue in `domain` may use `sge` in the ways given by `access`.
@@ -214,7 +230,7 @@ impl Directory {
             || mr.key.load(SeqCst) == sge.lkey
                 && mr.domain.load(Relaxed) == domain
                 && mr.access.load(Relaxed) & access == access
-                && (sge.addr.checked_sub(mr.start.load(Relaxed))).is_some_and(|offset| {
+                && (sge.addr.checked_sub(mr.iova.load(Relaxed))).is_some_and(|offset| {
                     offset.saturating_add(sge.length.into()) <= mr.len.load(Relaxed)
                 })
     }

@@ -25,6 +25,7 @@ pub struct QueueHeader {
     /// Set if rdma_cm connects the QP, in which case its attributes agree with its peer's.
     pub has_cm_id: AtomicU32,
     pub connection: Connection,
+    pub scatters_to_cqe: AtomicU32,
     /// The SRQ that holds this QP's receives, or 0.
     pub srq: AtomicU32,
     /// The offset of the CQ on which receives complete, or 0.

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::memory::Pd;
+use super::domain::Pd;
 use crate::errno::{Result, or_minus_one, or_null, require};
 use crate::fabric::address::{AddressVector, CmGid, gid_to_c};
 use crate::fabric::port::GidEntry;

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::mem::offset_of;
 use std::sync::LazyLock;
 
-use super::{async_events, cq, memory, poll, post, qp, srq, tag_list};
+use super::{async_events, cq, domain, poll, post, qp, srq, tag_list};
 use crate::clock::{self, CLOCK};
 use crate::errno::{or_code, or_null};
 use crate::handle::{Handle, entry};
@@ -64,15 +64,15 @@ pub fn new_context(nic: &mut Nic) -> Context {
         extended.query_rt_values = entry!(query_rt_values);
     }
     if profile.xrc {
-        extended.open_xrcd = entry!(memory::open_xrcd);
-        extended.close_xrcd = entry!(memory::close_xrcd);
+        extended.open_xrcd = entry!(domain::open_xrcd);
+        extended.close_xrcd = entry!(domain::close_xrcd);
         extended.create_srq_ex = entry!(srq::create_srq_ex);
         extended.get_srq_num = entry!(srq::get_srq_num);
     }
     if profile.thread_domains {
-        extended.alloc_td = entry!(memory::alloc_td);
-        extended.dealloc_td = entry!(memory::dealloc_td);
-        extended.alloc_parent_domain = entry!(memory::alloc_parent_domain);
+        extended.alloc_td = entry!(domain::alloc_td);
+        extended.dealloc_td = entry!(domain::dealloc_td);
+        extended.alloc_parent_domain = entry!(domain::alloc_parent_domain);
     }
     if profile.tag_matching {
         extended.post_srq_ops = entry!(tag_list::post_srq_ops);

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::cq::Cq;
-use super::extended;
+use super::{extended, scatter_to_cqe};
 use crate::clock::{self, CLOCK, NEVER};
 use crate::nic::{self, Nic};
 use crate::shared::cqe::*;
@@ -167,6 +167,7 @@ impl Cq {
                 ..Cqe::default()
             });
         }
+        scatter_to_cqe::touch(completion.scatter_to);
         if let Some(truth) = &mut nic.truth {
             truth.record(&completion, self.stamp(&completion));
         }

@@ -8,7 +8,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::cq::Cq;
-use super::memory::Pd;
+use super::domain::Pd;
+use super::scatter_to_cqe;
 use super::srq::Srq;
 use crate::c_struct::CStruct;
 use crate::errno::{Result, or_null, require};
@@ -276,6 +277,9 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     mapped
         .recv_cq
         .store(recv_cq.map_or(0, |cq| cq.mapped.header.offset), Relaxed);
+    mapped
+        .scatters_to_cqe
+        .store(scatter_to_cqe::is_enabled(attr.qp_type).into(), Relaxed);
     mapped.takes_express.store(eligible.into(), Relaxed);
 
     let raw = ibv_qp {

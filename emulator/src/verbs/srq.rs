@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::cq::Cq;
-use super::memory::Pd;
+use super::domain::Pd;
 use super::tag_list::TagList;
 use crate::errno::{Result, or_code, or_null, require};
 use crate::handle::Handle;

@@ -16,6 +16,7 @@ use crate::shared::cqe::*;
 use crate::shared::queue::RecvWr;
 use crate::shared::tags::{TagMatch, Tags};
 use crate::sys::*;
+use crate::verbs::scatter_to_cqe;
 
 /// A message to be delivered into a receive WR.
 pub struct Arrival<'a> {
@@ -71,6 +72,13 @@ pub fn deliver(nic: &mut Nic, route: &Route, mut arrival: Arrival) -> TransmitRe
         completion.status = status;
     } else {
         completion.status = fill(nic, route, &receive, arrival.bytes)?;
+        if route.qp.scatters_to_cqe.load(Relaxed) != 0 {
+            completion.scatter_to = scatter_to_cqe::address(
+                &route.peer.host.directory,
+                &receive.sges[0],
+                arrival.bytes.len(),
+            );
+        }
     }
     if SETTINGS.profile.has(Quirk::UnmaskedDatagramLength) && completion.flags & IBV_WC_GRH != 0 {
         completion.byte_len |= 0x5a5a << 16;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::send_wr::SendWr;
+use super::send_wr::{Payload, SendWr};
 use super::transmit::{Timing, transmit};
 use super::{TransmitError, express};
 use crate::clock::{self, NEVER};
@@ -14,6 +14,7 @@ use crate::shared::directory::{LINK_DOWN, LINK_SILENT};
 use crate::sys::*;
 use crate::verbs::cq::Cq;
 use crate::verbs::qp::Qp;
+use crate::verbs::scatter_to_cqe;
 
 /// How often waiting WRs are retried when no thread polls.
 const RETRY_NS: u64 = 1_000_000;
@@ -161,6 +162,7 @@ fn complete(
         status,
         vendor_err,
         opcode: wr.opcode(),
+        scatter_to: scatter_address(nic, qp, wr),
         byte_len: wr.len,
         qp_num: qp.raw.qp_num(),
         round_trip_ns: (timing.due - timing.posted) as u32,
@@ -175,6 +177,18 @@ fn complete(
             .add(completion.wr_id, completion.qp_num, completion.opcode);
     } else {
         cq.add(nic, completion);
+    }
+}
+
+/// Where polling would copy the response to a read or an atomic, or 0.
+fn scatter_address(nic: &Nic, qp: Qp, wr: &SendWr) -> u64 {
+    match &wr.payload {
+        Payload::Registered(sges)
+            if wr.has_response() && qp.mapped.scatters_to_cqe.load(Relaxed) != 0 =>
+        {
+            scatter_to_cqe::address(&nic.host.directory, &sges[0], wr.len as usize)
+        }
+        _ => 0,
     }
 }
 

@@ -9,6 +9,7 @@ use crate::fault::{self, Fault, FaultKind};
 use crate::profile::{MAX_MESSAGE, MAX_SGE, Quirk};
 use crate::report;
 use crate::settings::SETTINGS;
+use crate::shared::directory::Directory;
 use crate::shared::queue::SgList;
 use crate::sys::*;
 use crate::verbs::address::Ah;
@@ -85,7 +86,8 @@ impl SendWr {
                 !profile.has(Quirk::InlineInSges) || len <= (16 * qp.cap.max_send_sge).max(32),
                 libc::EINVAL,
             )?;
-            Payload::Inline(gather(list).into_owned())
+            // The CPU copies inline data, so it needs no key and cannot be device memory.
+            Payload::Inline(gather(list, |sge| sge.addr).into_owned())
         } else {
             Payload::Registered(std::array::from_fn(|index| {
                 list.get(index).copied().unwrap_or_default()
@@ -132,10 +134,14 @@ impl SendWr {
         };
     }
 
+    pub fn has_response(&self) -> bool {
+        !matches!(self.operation, Operation::Send | Operation::Write)
+    }
+
     /// The payload to transmit. The caller must have checked the lkeys.
-    pub fn bytes(&self) -> Cow<'_, [u8]> {
+    pub fn bytes(&self, own: &Directory) -> Cow<'_, [u8]> {
         let mut bytes = match &self.payload {
-            Payload::Registered(list) => gather(list),
+            Payload::Registered(list) => gather(list, |sge| own.address_of(sge)),
             Payload::Inline(bytes) => Cow::Borrowed(&bytes[..]),
         };
         if let Some(fault) = self.faults.corrupt
@@ -214,10 +220,10 @@ fn destination(qp: Qp, wr: &ibv_send_wr) -> Result<Destination> {
     }
 }
 
-fn gather(list: &[ibv_sge]) -> Cow<'_, [u8]> {
+fn gather(list: &[ibv_sge], address: impl Fn(&ibv_sge) -> u64) -> Cow<'_, [u8]> {
     // SAFETY: the program says that these are its buffers.
     let bytes = |sge: &ibv_sge| unsafe {
-        std::slice::from_raw_parts(sge.addr as *const u8, sge.length as usize)
+        std::slice::from_raw_parts(address(sge) as *const u8, sge.length as usize)
     };
     let mut parts = list.iter().filter(|sge| sge.length > 0).map(bytes);
     let mut whole = Cow::Borrowed(parts.next().unwrap_or_default());

@@ -47,7 +47,7 @@ pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr) -> TransmitResult<Timing> {
     }
     let (_, due) = route.times(nic, posted);
     if route.express
-        && let Some(sent) = express::transmit(qp, &route, wr)
+        && let Some(sent) = express::transmit(&nic.host.directory, qp, &route, wr)
     {
         return sent.map(|()| Timing { posted, due });
     }
@@ -79,7 +79,7 @@ pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr) -> TransmitResult<Timing> {
     let bytes;
     let result = match wr.operation {
         Operation::Send => {
-            bytes = wr.bytes();
+            bytes = wr.bytes(&nic.host.directory);
             deliver(nic, &route, arrival(IBV_WC_RECV, &bytes, None))
         }
         Operation::Write if wr.imm.is_some() => write_with_imm(
@@ -88,10 +88,15 @@ pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr) -> TransmitResult<Timing> {
             wr,
             arrival(IBV_WC_RECV_RDMA_WITH_IMM, &[], None),
         ),
-        Operation::Write => write(nic, &route, wr, IBV_ACCESS_REMOTE_WRITE, &wr.bytes()),
-        Operation::Read => {
-            read(nic, &route, wr, IBV_ACCESS_REMOTE_READ).map(|bytes| scatter_response(wr, &bytes))
-        }
+        Operation::Write => write(
+            nic,
+            &route,
+            wr,
+            IBV_ACCESS_REMOTE_WRITE,
+            &wr.bytes(&nic.host.directory),
+        ),
+        Operation::Read => read(nic, &route, wr, IBV_ACCESS_REMOTE_READ)
+            .map(|bytes| scatter_response(nic, wr, &bytes)),
         Operation::FetchAdd(add) => atomic(nic, &route, wr, |old| old.wrapping_add(add)),
         Operation::CompareSwap(compare, swap) => {
             atomic(
@@ -119,7 +124,7 @@ fn check_connection(nic: &mut Nic, qp: Qp, route: &Route, wr: &SendWr) -> Transm
     let remote = &route.qp.connection;
     let own_mtu = 128 << qp.attr.borrow().path_mtu;
     let remote_mtu = 128 << remote.path_mtu.load(Relaxed);
-    let has_response = !matches!(wr.operation, Operation::Send | Operation::Write);
+    let has_response = wr.has_response();
     if has_response && remote.max_dest_rd_atomic.load(Relaxed) == 0 {
         route.fail_remote_qp(nic);
         return failed(IBV_WC_REM_INV_REQ_ERR);
@@ -234,7 +239,13 @@ fn write_with_imm(nic: &mut Nic, route: &Route, wr: &SendWr, arrival: Arrival) -
     if !route.recv_queue.has_receive() {
         return Err(TransmitError::Rnr);
     }
-    write(nic, route, wr, IBV_ACCESS_REMOTE_WRITE, &wr.bytes())?;
+    write(
+        nic,
+        route,
+        wr,
+        IBV_ACCESS_REMOTE_WRITE,
+        &wr.bytes(&nic.host.directory),
+    )?;
     deliver(nic, route, arrival)
 }
 
@@ -263,15 +274,19 @@ fn atomic(
         old[..].try_into().expect("an atomic is 8 bytes long"),
     ));
     write(nic, route, wr, IBV_ACCESS_REMOTE_ATOMIC, &new.to_ne_bytes())?;
-    scatter_response(wr, &old);
+    scatter_response(nic, wr, &old);
     Ok(())
 }
 
 /// Copies the response to a read or an atomic into the WR's SGEs.
-fn scatter_response(wr: &SendWr, bytes: &[u8]) {
+fn scatter_response(nic: &Nic, wr: &SendWr, bytes: &[u8]) {
     let Payload::Registered(sges) = wr.payload else {
         return;
     };
+    let sges = sges.map(|sge| ibv_sge {
+        addr: nic.host.directory.address_of(&sge),
+        ..sge
+    });
     for (sge, part) in (RecvWr { wr_id: 0, sges })
         .scatter(bytes)
         .into_iter()
@@ -309,7 +324,7 @@ fn send_datagram(nic: &mut Nic, qp: Qp, wr: &SendWr, posted: u64) -> TransmitRes
         }
         grh::encode(&grh, wr.len as usize)
     });
-    let bytes = [&header[..], &wr.bytes()].concat();
+    let bytes = [&header[..], &wr.bytes(&nic.host.directory)].concat();
     let datagram = Datagram {
         destination,
         imm: wr.imm,

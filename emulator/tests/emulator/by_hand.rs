@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use crate::scenario::passes;
+use crate::scenario::{eventually, passes};
 use crate::support::by_hand::*;
 use crate::support::*;
 use crate::sys::*;
@@ -220,8 +220,7 @@ fn a_failed_qp_works_again_after_a_reset() {
         let (client, server) = pair_by_hand(RC, None, |_, _| ());
         client.post_receives(3, 64);
         client.send(1, b"lost");
-        let attr = client.query();
-        assert_eq!(attr.qp_state, IBV_QPS_ERR);
+        let attr = eventually(|| Some(client.query()).filter(|attr| attr.qp_state == IBV_QPS_ERR));
         assert_eq!(client.modify(IBV_QPS_RESET, attr, IBV_QP_STATE), 0);
         assert!(client.send_cq.poll().or(client.recv_cq.poll()).is_none());
         client.bring_up(attr).unwrap();

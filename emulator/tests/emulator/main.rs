@@ -4,6 +4,7 @@ mod aborts;
 mod addresses;
 mod by_hand;
 mod connections;
+mod device_memory;
 mod faults;
 mod null;
 mod processes;

@@ -90,6 +90,17 @@ pub fn reports(settings: &str, text: &str, body: impl FnOnce()) {
 
 #[track_caller]
 pub fn aborts(settings: &str, text: &str, body: impl FnOnce()) {
+    if let Some(errors) = dies(settings, libc::SIGABRT, body) {
+        assert!(
+            errors.contains("emulated-nic: ") && errors.contains(text),
+            "no `{text}` in:\n{errors}"
+        );
+    }
+}
+
+/// Returns what the process wrote to standard error before `signal` killed it.
+#[track_caller]
+pub fn dies(settings: &str, signal: i32, body: impl FnOnce()) -> Option<String> {
     let without_core_dump = || {
         // SAFETY: the limit outlives the call.
         unsafe {
@@ -103,13 +114,9 @@ pub fn aborts(settings: &str, text: &str, body: impl FnOnce()) {
         };
         body();
     };
-    if let Some((output, errors)) = run(settings, without_core_dump) {
-        assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{errors}");
-        assert!(
-            errors.contains("emulated-nic: ") && errors.contains(text),
-            "no `{text}` in:\n{errors}"
-        );
-    }
+    let (output, errors) = run(settings, without_core_dump)?;
+    assert_eq!(output.status.signal(), Some(signal), "{errors}");
+    Some(errors)
 }
 
 pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {

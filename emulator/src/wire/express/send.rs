@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::spin;
 use crate::shared::cq_ring::{CACHED_LENGTHS, CqRing, MAX_RECORD_PAYLOAD, Record, record_len};
+use crate::shared::directory::Directory;
 use crate::sys::*;
 use crate::verbs::post;
 use crate::verbs::qp::Qp;
@@ -219,7 +220,7 @@ fn wait_for_room(qp: Qp, len: u32) -> TransmitResult {
 }
 
 /// Sends a queued WR through the ring if it is a small send. For any other, publishes `taken` and returns `None`.
-pub fn transmit(qp: Qp, route: &Rc<Route>, wr: &SendWr) -> Option<TransmitResult> {
+pub fn transmit(own: &Directory, qp: Qp, route: &Rc<Route>, wr: &SendWr) -> Option<TransmitResult> {
     qp.express.route.get_or_init(|| {
         qp.express.remote_qp.set(route.qp_num);
         route.clone()
@@ -232,7 +233,7 @@ pub fn transmit(qp: Qp, route: &Rc<Route>, wr: &SendWr) -> Option<TransmitResult
     Some(wait_for_room(qp, wr.len).map(|()| {
         let record = Record::new(route.qp_num, wr.len, wr.imm);
         // SAFETY: it fits, and the payload has that length.
-        unsafe { ring.write(record, wr.bytes().as_ptr()) };
+        unsafe { ring.write(record, wr.bytes(own).as_ptr()) };
         ring.publish();
         qp.express.taken.update(|n| n.wrapping_add(1));
     }))
