@@ -2,6 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
+use std::ops::Deref;
 
 use libc::{sockaddr, sockaddr_storage};
 
@@ -86,6 +87,23 @@ accessors!(ibv_qp {
         set_state(state): ibv_qp_state,
     }
 });
+
+accessors!(ibv_qp_ex {
+    get {
+        wr_id: u64,
+        wr_flags: u32,
+    }
+    set {}
+});
+
+impl Deref for CStruct<ibv_qp_ex> {
+    type Target = CStruct<ibv_qp>;
+
+    fn deref(&self) -> &CStruct<ibv_qp> {
+        // SAFETY: an `ibv_qp_ex` starts with an `ibv_qp`, and `CStruct` is transparent.
+        unsafe { &*self.as_ptr().cast() }
+    }
+}
 
 accessors!(rdma_cm_id {
     get {

@@ -74,6 +74,10 @@ pub struct Profile {
     pub atomics: bool,
     pub dmabuf: bool,
     pub scatter_to_cqe: bool,
+    /// Whether `ibv_query_qp_data_in_order` promises that a message's last byte is written last.
+    pub data_in_order: bool,
+    /// Whether QPs can have the `ibv_wr_*` functions.
+    pub wr_builders: bool,
     /// Whether small sends take the path of `wire::express`, and time is not modelled.
     pub express: bool,
 }
@@ -114,6 +118,8 @@ const MLX5: Profile = Profile {
     atomics: true,
     dmabuf: true,
     scatter_to_cqe: true,
+    data_in_order: true,
+    wr_builders: true,
     express: false,
 };
 
@@ -130,6 +136,8 @@ const MLX4: Profile = Profile {
     max_inline: 912,
     dmabuf: false,
     scatter_to_cqe: false,
+    data_in_order: false,
+    wr_builders: false,
     tag_matching: false,
     ..MLX5
 };
@@ -146,6 +154,8 @@ const IRDMA: Profile = Profile {
     clock_query: false,
     max_inline: 101,
     scatter_to_cqe: false,
+    data_in_order: false,
+    wr_builders: false,
     srq: false,
     xrc: false,
     tag_matching: false,
@@ -161,6 +171,8 @@ const NULL_EXTENDED: Profile = Profile {
     clock_query: false,
     dmabuf: false,
     scatter_to_cqe: false,
+    data_in_order: false,
+    wr_builders: false,
     express: true,
     ..MLX5
 };
@@ -243,6 +255,7 @@ const PROFILES: &[Profile] = &[
         vendor_id: 0x19e5,
         quirks: &[Quirk::InlineInSges],
         max_inline: 512,
+        wr_builders: true,
         ..PLAIN_ROCE
     },
     Profile {
@@ -261,6 +274,7 @@ const PROFILES: &[Profile] = &[
         quirks: &[Quirk::UnmaskedDatagramLength],
         roce_v1: true,
         max_inline: 96,
+        wr_builders: true,
         ..PLAIN_ROCE
     },
     Profile {

@@ -73,7 +73,7 @@ impl Peer {
             })
     }
 
-    /// Copies `bytes` to `sge`.
+    /// Copies `bytes` to `sge`. With `last_byte_last` that byte is a copy of its own, since a copy has no order within.
     ///
     /// This process may be stopped between checking the key and copying, and resume after the peer has deregistered and
     /// reused the memory. So the kernel reads the length from shared memory, where [`Self::revoke`] can clear it.
@@ -84,14 +84,18 @@ impl Peer {
         domain: u32,
         access: u32,
         bytes: &[u8],
+        last_byte_last: bool,
     ) -> std::result::Result<(), AccessError> {
         if bytes.is_empty() {
             return Ok(());
         }
         let active_copy = &own.directory.active_copy;
-        active_copy.base.store(bytes.as_ptr() as usize, Relaxed);
+        let (head, tail) = bytes.split_at(bytes.len() - usize::from(last_byte_last));
         let result = loop {
-            active_copy.len.store(bytes.len(), Relaxed);
+            for (iovec, part) in active_copy.parts.iter().zip([head, tail]) {
+                iovec.base.store(part.as_ptr() as usize, Relaxed);
+                iovec.len.store(part.len(), Relaxed);
+            }
             active_copy
                 .target
                 .store(copy_target(self.node, sge.lkey), SeqCst);
@@ -100,13 +104,18 @@ impl Peer {
             if !self.host.directory.allows(sge, domain, access) {
                 break Err(AccessError::Protection);
             }
-            let iovec = std::ptr::from_ref(active_copy).cast();
-            // SAFETY: `ActiveCopy` starts with an iovec that covers `bytes` or nothing.
-            let written =
-                unsafe { libc::pwritev(self.memory.as_raw_fd(), iovec, 1, address as libc::off_t) };
+            let iovecs = active_copy.parts.as_ptr().cast();
+            // SAFETY: each iovec covers its part of `bytes` or nothing.
+            let written = unsafe {
+                libc::pwritev(self.memory.as_raw_fd(), iovecs, 2, address as libc::off_t)
+            };
+            let was_cancelled = || {
+                let lens = active_copy.parts.iter().map(|iovec| iovec.len.load(SeqCst));
+                lens.sum::<usize>() < bytes.len()
+            };
             match usize::try_from(written) {
                 Ok(written) if written == bytes.len() => break Ok(()),
-                Ok(0) if active_copy.len.load(SeqCst) == 0 => {}
+                Ok(_) if was_cancelled() => {}
                 Ok(0) => break Err(AccessError::PeerExited),
                 _ => break Err(AccessError::Protection),
             }
@@ -118,12 +127,15 @@ impl Peer {
     /// Stops this peer from writing with a key that `node` has just deregistered.
     pub fn revoke(&self, node: u16, key: u32) {
         let active_copy = &self.host.directory.active_copy;
-        // Clearing the length cancels a copy that has not begun. One that has begun finishes, so wait for it.
+        // Clearing the lengths cancels a copy that has not begun. One that has begun finishes, so wait for it.
         for _ in 0..200 {
             if active_copy.target.load(SeqCst) != copy_target(node, key) {
                 return;
             }
-            active_copy.len.store(0, SeqCst);
+            // The tail goes first, or it could be written in the place of a cancelled head.
+            for iovec in active_copy.parts.iter().rev() {
+                iovec.len.store(0, SeqCst);
+            }
             std::thread::sleep(Duration::from_millis(1));
         }
     }

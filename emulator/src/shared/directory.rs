@@ -72,13 +72,19 @@ struct ReceiveFault {
     vendor: AtomicU32,
 }
 
-/// The copy that this process is making into another's memory. `base` and `len` are the `iovec` that the kernel reads.
+/// The copy that this process is making into another's memory.
 #[repr(C)]
 pub struct ActiveCopy {
-    pub base: AtomicUsize,
-    pub len: AtomicUsize,
+    pub parts: [IoVec; 2],
     /// The target's node in the upper half and its key in the lower; 0 between copies.
     pub target: AtomicU64,
+}
+
+/// An `iovec`, which the kernel reads from here.
+#[repr(C)]
+pub struct IoVec {
+    pub base: AtomicUsize,
+    pub len: AtomicUsize,
 }
 
 #[repr(C)]

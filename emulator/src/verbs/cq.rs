@@ -205,6 +205,10 @@ fn place_for(completions: &VecDeque<Cqe>, ready: usize, due: u64) -> usize {
 }
 
 impl Cq {
+    pub fn has_channel(self) -> bool {
+        self.channel.is_some()
+    }
+
     /// Adds a CQE that this process generated.
     pub fn add(self, nic: &mut Nic, completion: Cqe) {
         self.insert(completion);

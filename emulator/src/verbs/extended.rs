@@ -17,7 +17,7 @@ thread_local! {
     static OPEN_BATCHES: Cell<u32> = const { Cell::new(0) };
 }
 
-fn this_thread() -> usize {
+pub fn this_thread() -> usize {
     OPEN_BATCHES.with(|cell| std::ptr::from_ref(cell) as usize)
 }
 

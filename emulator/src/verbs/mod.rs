@@ -13,6 +13,7 @@ pub mod poll;
 mod port;
 pub mod post;
 pub mod qp;
+mod qp_ex;
 pub mod qp_state;
 pub mod scatter_to_cqe;
 pub mod srq;

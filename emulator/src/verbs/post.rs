@@ -14,15 +14,19 @@ use crate::sys::*;
 use crate::wire::queue;
 use crate::wire::send_wr::SendWr;
 
+pub fn forbid_in_poll_batch() {
+    if extended::thread_is_in_batch() && !SETTINGS.allow_post_in_batch {
+        abort("a post inside a poll batch, which can deadlock on mlx5");
+    }
+}
+
 /// Posts each WR of a list until one is refused, and stores that one in `bad`. `post` returns the next WR.
 pub fn post_list<W>(
     mut wr: *const W,
     bad: *mut *const W,
     mut post: impl FnMut(&mut Nic, *const W) -> Result<*const W>,
 ) -> c_int {
-    if extended::thread_is_in_batch() && !SETTINGS.allow_post_in_batch {
-        abort("a post inside a poll batch, which can deadlock on mlx5");
-    }
+    forbid_in_poll_batch();
     nic::with(|nic| {
         while !wr.is_null() {
             match require(!nic.removed, libc::EIO).and_then(|()| post(nic, wr)) {
@@ -50,37 +54,43 @@ pub fn sg_list<'a>(list: *const ibv_sge, count: c_int, max_sge: u32) -> Result<&
 
 #[inline(never)]
 pub extern "C" fn post_send(qp: Qp, first: &ibv_send_wr, bad: *mut *const ibv_send_wr) -> c_int {
+    if qp.batch.is_open_on_this_thread() {
+        abort("ibv_post_send between wr_start and wr_complete, which deadlocks");
+    }
     post_list(first, bad, |nic, wr| {
         // SAFETY: the program passes a valid list of WRs.
         let wr = unsafe { &*wr };
-        require(
-            qp.send_cq.is_some() && [IBV_QPS_RTS, IBV_QPS_ERR].contains(&qp.raw.state()),
-            libc::EINVAL,
-        )?;
-        if SETTINGS.profile.is_iwarp()
-            && qp.passive.get()
-            && !qp.has_failed()
-            && qp.mapped.has_received.load(Relaxed) == 0
-        {
-            abort("the passive side sent first, which iWARP forbids");
-        }
-        // Express sends are not counted in `unpolled_sends`, so only those still waiting take up slots.
-        let outstanding = if qp.express.eligible {
-            qp.pending_sends.borrow().len() as u32
-        } else {
-            qp.unpolled_sends.get()
-        };
-        if outstanding >= qp.cap.max_send_wr {
-            if qp.send_cq.is_some_and(extended::is_in_batch) {
-                abort("a post to a full queue inside a poll batch, which deadlocks on mlx5");
-            }
-            return Err(libc::ENOMEM);
-        }
-        let send = SendWr::new(qp, wr)?;
-        qp.unpolled_sends.set(outstanding + 1);
-        queue::submit(nic, qp, send);
+        queue::submit(nic, qp, prepare_send(qp, wr, 0)?);
         Ok(wr.next)
     })
+}
+
+/// Checks a WR that will be submitted after `earlier` others. The caller holds the NIC's lock.
+pub fn prepare_send(qp: Qp, wr: &ibv_send_wr, earlier: u32) -> Result<SendWr> {
+    require(
+        qp.send_cq.is_some() && [IBV_QPS_RTS, IBV_QPS_ERR].contains(&qp.raw.state()),
+        libc::EINVAL,
+    )?;
+    if SETTINGS.profile.is_iwarp()
+        && qp.passive.get()
+        && !qp.has_failed()
+        && qp.mapped.has_received.load(Relaxed) == 0
+    {
+        abort("the passive side sent first, which iWARP forbids");
+    }
+    // Express sends are not counted in `unpolled_sends`, so only those still waiting take up slots.
+    let outstanding = if qp.express.eligible {
+        qp.pending_sends.borrow().len() as u32
+    } else {
+        qp.unpolled_sends.get()
+    };
+    if outstanding + earlier >= qp.cap.max_send_wr {
+        if qp.send_cq.is_some_and(extended::is_in_batch) {
+            abort("a post to a full queue inside a poll batch, which deadlocks on mlx5");
+        }
+        return Err(libc::ENOMEM);
+    }
+    SendWr::new(qp, wr)
 }
 
 #[inline(never)]

@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::cq::Cq;
 use super::domain::Pd;
-use super::scatter_to_cqe;
 use super::srq::Srq;
+use super::{qp_ex, scatter_to_cqe};
 use crate::c_struct::CStruct;
 use crate::errno::{Result, or_null, require};
 use crate::fabric::address::AddressVector;
@@ -34,7 +34,7 @@ pub type Qp = Handle<QueuePair>;
 /// A QP. The fields that the express path uses come first, so that they share cache lines.
 #[repr(C, align(64))]
 pub struct QueuePair {
-    pub raw: CStruct<ibv_qp>,
+    pub raw: CStruct<ibv_qp_ex>,
     pub send_cq: Option<Cq>,
     pub failed: AtomicBool,
     /// Whether the receive queue has been flushed. A CQE that a sender writes after that is dropped.
@@ -55,6 +55,8 @@ pub struct QueuePair {
     /// `attr.ah_attr`, resolved.
     pub av: Cell<AddressVector>,
     pub signal_all: bool,
+    pub has_wr_builders: bool,
+    pub batch: qp_ex::Batch,
     /// Set by rdma_cm: the serial number of the QP's id, whether that id accepted the connection, and the low 32 bits
     /// of its source address.
     pub cm_id: Cell<u64>,
@@ -147,10 +149,8 @@ fn check_type(attr: &ibv_qp_init_attr_ex) -> Result {
         IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => SETTINGS.profile.xrc,
         _ => false,
     };
-    require(
-        supported && attr.comp_mask & !(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD) == 0,
-        libc::EOPNOTSUPP,
-    )
+    let known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    require(supported && attr.comp_mask & !known == 0, libc::EOPNOTSUPP)
 }
 
 /// Grants exactly the capacities requested, so that a program which relies on more fails.
@@ -208,6 +208,10 @@ fn mlx5_wqe_blocks(qp_type: ibv_qp_type, cap: &ibv_qp_cap) -> u32 {
 
 pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     check_type(attr)?;
+    let has_wr_builders = attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
+    if has_wr_builders {
+        qp_ex::check_operations(attr.qp_type, attr.send_ops_flags)?;
+    }
     let is_xrc_recv = attr.qp_type == IBV_QPT_XRC_RECV;
     let is_xrc_send = attr.qp_type == IBV_QPT_XRC_SEND;
     // SAFETY: the program made these objects, and the QP's type and the mask say which are given.
@@ -282,7 +286,7 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
         .store(scatter_to_cqe::is_enabled(attr.qp_type).into(), Relaxed);
     mapped.takes_express.store(eligible.into(), Relaxed);
 
-    let raw = ibv_qp {
+    let qp_base = ibv_qp {
         context,
         qp_context: attr.qp_context,
         pd: as_c_or_null((!is_xrc_recv).then_some(domain)),
@@ -293,6 +297,13 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
         qp_type: attr.qp_type,
         ..Default::default()
     };
+    let mut raw = ibv_qp_ex {
+        qp_base,
+        ..Default::default()
+    };
+    if has_wr_builders {
+        qp_ex::install(&mut raw);
+    }
     let signal_all = attr.sq_sig_all != 0;
     let qp = Qp::new(QueuePair {
         raw: CStruct::new(raw),
@@ -311,6 +322,8 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
         attr: RefCell::new(ibv_qp_attr::default()),
         av: Cell::default(),
         signal_all,
+        has_wr_builders,
+        batch: qp_ex::Batch::default(),
         cm_id: Cell::new(0),
         passive: Cell::new(false),
         ip_bits: Cell::new(None),
@@ -330,7 +343,7 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     report::note_call(|| {
         let thread_domain = domain.parent_of.map_or(0, |(_, td)| td.raw.handle);
         format!(
-            "create_qp qp={qp_num} sends={} td={thread_domain} cpus={}",
+            "create_qp qp={qp_num} sends={} td={thread_domain} wr_builders={has_wr_builders} cpus={}",
             cap.max_send_wr,
             report::allowed_cpus()
         )
@@ -375,12 +388,6 @@ extern "C" fn ibv_create_qp(pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Opt
 
 pub extern "C" fn create_qp_ex(_: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> Option<Qp> {
     or_null(nic::set_up("ibv_create_qp_ex", |nic| create(nic, attr)))
-}
-
-/// Returns null, because the `ibv_wr_*` interface is not emulated.
-#[unsafe(no_mangle)]
-extern "C" fn ibv_qp_to_qp_ex(_: Qp) -> *mut ibv_qp_ex {
-    std::ptr::null_mut()
 }
 
 /// # Safety

@@ -135,6 +135,20 @@ fn reset(nic: &mut Nic, qp: Qp) {
     qp.set_state(IBV_QPS_RESET);
 }
 
+/// With flag 1 the answer is a mask, whose two bits mean whole messages and aligned 128 bytes.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_qp_data_in_order(qp: Qp, _: ibv_wr_opcode, flags: u32) -> c_int {
+    // libibverbs promises nothing on other processors, which may reorder the CPU's reads.
+    let is_ordered = cfg!(any(target_arch = "x86", target_arch = "x86_64"))
+        && SETTINGS.profile.data_in_order
+        && qp.mapped.state.load(SeqCst) == IBV_QPS_RTS;
+    match flags {
+        0 if is_ordered => 1,
+        1 if is_ordered => 0b11,
+        _ => 0,
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_qp(
     qp: Qp,

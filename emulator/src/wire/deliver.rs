@@ -133,7 +133,7 @@ fn fill(nic: &Nic, route: &Route, receive: &RecvWr, bytes: &[u8]) -> TransmitRes
     for (sge, part) in parts {
         match route
             .peer
-            .write(&nic.host, &sge, domain, IBV_ACCESS_LOCAL_WRITE, part)
+            .write(&nic.host, &sge, domain, IBV_ACCESS_LOCAL_WRITE, part, false)
         {
             Ok(()) => {}
             Err(AccessError::Protection) => return Ok(IBV_WC_LOC_PROT_ERR),

@@ -16,6 +16,8 @@ use crate::sys::ibv_wc_status;
 pub enum TransmitError {
     /// The emulator itself is not ready. The WR is retried without limit, and the program sees no error.
     Busy,
+    /// A plain write is on the wire, and its data may not appear before this time.
+    InFlight(u64),
     /// The peer has no receive WR posted (receiver not ready).
     Rnr,
     /// The peer does not respond, so the WR is subject to the ACK timeout.

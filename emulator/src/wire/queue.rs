@@ -1,6 +1,7 @@
 //! A QP's send queue: transmitting WRs in order, retrying, timing out and flushing.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
 use super::send_wr::{Payload, SendWr};
 use super::transmit::{Timing, transmit};
@@ -23,23 +24,61 @@ const UNLIMITED_RNR_RETRIES: u8 = 7;
 pub fn submit(nic: &mut Nic, qp: Qp, mut wr: SendWr) {
     let len = Some(wr.len);
     wr.assign_faults(qp.raw.qp_type() == IBV_QPT_UD);
+    qp.unpolled_sends.update(|n| n.wrapping_add(1));
+    let follows_flight = qp
+        .pending_sends
+        .borrow()
+        .back()
+        .is_some_and(|last| last.transmitted.is_some());
+    wr.transmitted = follows_flight.then(clock::now);
     qp.pending_sends.borrow_mut().push_back(wr);
-    if qp.pending_sends.borrow().len() == 1 {
+    if follows_flight || qp.pending_sends.borrow().len() == 1 {
         advance(nic, qp);
     }
+    let triggered = |nic: &mut Nic, kind| {
+        fault::triggered(kind, "after a message", len).inspect(|_| land_writes(nic, qp))
+    };
     for (kind, state) in [
         (FaultKind::LinkDown, LINK_DOWN),
         (FaultKind::LinkSilent, LINK_SILENT),
     ] {
-        if fault::triggered(kind, "after a message", len).is_some() {
+        if triggered(nic, kind).is_some() {
             nic.host.directory.link.store(state, SeqCst);
         }
     }
-    if let Some(fault) = fault::triggered(FaultKind::Signal, "after a message", len) {
+    if let Some(fault) = triggered(nic, FaultKind::Signal) {
         fault.send_signal();
     }
-    if fault::triggered(FaultKind::Remove, "after a message", len).is_some() {
+    if triggered(nic, FaultKind::Remove).is_some() {
         nic.remove_device();
+    }
+}
+
+/// When the QP's oldest WR arrives, if it is a write in flight.
+fn next_arrival(qp: Qp) -> Option<u64> {
+    match qp.pending_sends.borrow().front()?.waiting? {
+        (TransmitError::InFlight(arrives), _) => Some(arrives),
+        _ => None,
+    }
+}
+
+/// Waits for the writes in flight, so that a fault which follows a message does not overtake it.
+fn land_writes(nic: &mut Nic, qp: Qp) {
+    while let Some(arrives) = next_arrival(qp) {
+        std::thread::sleep(Duration::from_nanos(arrives.saturating_sub(clock::now())));
+        advance(nic, qp);
+    }
+}
+
+/// Puts back a WR that must wait. The WRs behind it leave when it does, and are sent again if it is.
+fn put_back(qp: Qp, wr: SendWr, transmitted: Option<u64>) {
+    let has_changed = wr.transmitted != transmitted;
+    let mut pending = qp.pending_sends.borrow_mut();
+    pending.push_front(wr);
+    if has_changed {
+        pending
+            .iter_mut()
+            .for_each(|wr| wr.transmitted = transmitted);
     }
 }
 
@@ -50,20 +89,29 @@ fn next_pending_send(qp: Qp) -> Option<SendWr> {
 
 /// Transmits a QP's waiting WRs until one must wait, and flushes them if the QP has failed.
 pub fn advance(nic: &mut Nic, qp: Qp) {
+    if !qp.has_failed() && next_arrival(qp).is_some_and(|arrives| arrives > clock::now()) {
+        return schedule_retry(nic, qp);
+    }
     express::suspend(qp);
     while !qp.has_failed()
         && let Some(mut wr) = next_pending_send(qp)
     {
-        let (status, vendor_err) = match transmit(nic, qp, &wr) {
+        let posted = wr.transmitted.unwrap_or_else(clock::now);
+        let (status, vendor_err) = match transmit(nic, qp, &wr, posted) {
             Ok(timing) => {
                 complete(nic, qp, &wr, timing, IBV_WC_SUCCESS, 0);
                 continue;
             }
             Err(TransmitError::Failed(status, vendor_err)) => (status, vendor_err),
+            Err(error @ TransmitError::InFlight(_)) => {
+                wr.waiting = Some((error, posted));
+                put_back(qp, wr, Some(posted));
+                return schedule_retry(nic, qp);
+            }
             Err(error) => match retry_exceeded_status(nic, qp, &mut wr, error) {
                 Some(status) => (status, 0),
                 None => {
-                    qp.pending_sends.borrow_mut().push_front(wr);
+                    put_back(qp, wr, None);
                     return schedule_retry(nic, qp);
                 }
             },
@@ -253,7 +301,11 @@ fn schedule_retry(nic: &mut Nic, qp: Qp) {
         cq.needs_retry.store(true, Relaxed);
     }
     if !qp.has_express_cq() {
-        nic.fabric.wake_at(clock::now() + RETRY_NS);
+        // A polling thread lands its own writes, and waking the service thread for each would slow it down.
+        let may_sleep = qp.cqs().any(Cq::has_channel);
+        let arrives = next_arrival(qp).filter(|_| may_sleep);
+        nic.fabric
+            .wake_at(arrives.unwrap_or_else(|| clock::now() + RETRY_NS));
     }
 }
 

@@ -41,6 +41,8 @@ pub struct SendWr {
     /// The remote address, length and rkey (in `lkey`) of a write, read or atomic.
     pub remote: ibv_sge,
     pub faults: WrFaults,
+    /// When the WR left, if it is in flight: a plain write that has not arrived, or any WR that follows one.
+    pub transmitted: Option<u64>,
     /// Why the WR is waiting, and since when.
     pub waiting: Option<(TransmitError, u64)>,
 }
@@ -119,6 +121,7 @@ impl SendWr {
             destination,
             remote,
             faults,
+            transmitted: None,
             waiting: None,
         })
     }
@@ -132,6 +135,11 @@ impl SendWr {
             duplicate: datagram && triggered(FaultKind::Duplicate).is_some(),
             swap: datagram && triggered(FaultKind::Swap).is_some(),
         };
+    }
+
+    /// Whether only the target's memory shows that the WR has arrived.
+    pub fn is_plain_write(&self) -> bool {
+        matches!(self.operation, Operation::Write) && self.imm.is_none()
     }
 
     pub fn has_response(&self) -> bool {

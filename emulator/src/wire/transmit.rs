@@ -32,8 +32,8 @@ pub struct Datagram {
     bytes: Vec<u8>,
 }
 
-pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr) -> TransmitResult<Timing> {
-    let posted = clock::now();
+/// `posted` is when the WR leaves, or when it left if it is in flight.
+pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr, posted: u64) -> TransmitResult<Timing> {
     check_local_keys(nic, qp, wr)?;
     if qp.raw.qp_type() == IBV_QPT_UD {
         return send_datagram(nic, qp, wr, posted).map(|()| Timing {
@@ -45,7 +45,10 @@ pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr) -> TransmitResult<Timing> {
     if !route.is_from_cm() {
         check_connection(nic, qp, &route, wr)?;
     }
-    let (_, due) = route.times(nic, posted);
+    let (arrives, due) = route.times(nic, posted);
+    if wr.is_plain_write() && !qp.has_express_cq() && arrives > clock::now() {
+        return Err(TransmitError::InFlight(arrives));
+    }
     if route.express
         && let Some(sent) = express::transmit(&nic.host.directory, qp, &route, wr)
     {
@@ -227,9 +230,14 @@ fn access_remote(
 
 fn write(nic: &mut Nic, route: &Route, wr: &SendWr, access: u32, bytes: &[u8]) -> TransmitResult {
     access_remote(nic, route, access, |nic| {
-        route
-            .peer
-            .write(&nic.host, &wr.remote, route.domain(), access, bytes)
+        route.peer.write(
+            &nic.host,
+            &wr.remote,
+            route.domain(),
+            access,
+            bytes,
+            wr.is_plain_write(),
+        )
     })
 }
 

@@ -13,6 +13,8 @@ mod support;
 mod time;
 mod tools;
 mod transports;
+mod wr_builders;
+mod writes;
 
 #[allow(
     dead_code,

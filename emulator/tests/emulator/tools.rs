@@ -171,6 +171,7 @@ fn the_pingpong_examples_connect_by_hand() {
     ] {
         for program in [
             "ibv_rc_pingpong -c",
+            "ibv_rc_pingpong -e",
             "ibv_ud_pingpong -s 512",
             "ibv_srq_pingpong -e",
         ] {
@@ -183,6 +184,16 @@ fn the_pingpong_examples_connect_by_hand() {
             "success",
         );
     }
+}
+
+#[test]
+fn ibv_rc_pingpong_with_wr_builders() {
+    run_both_ends("", "ibv_rc_pingpong -N -c -n 50", "50 iters in");
+}
+
+#[test]
+fn ib_write_lat() {
+    run_both_ends("DELAY_NS=200000", "ib_write_lat -F -n 50", "t_typical");
 }
 
 #[test]
