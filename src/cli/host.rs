@@ -5,13 +5,14 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
 
+use super::workload::PATH_HEADING;
 use crate::connect::LocalChoice;
 use crate::engine::Core;
 use crate::error::Result;
 use crate::os::Interrupt;
 use crate::output::print_warning;
 use crate::peer::{Client, Destination, HostSettings};
-use crate::plan::DEFAULT_PORT;
+use crate::plan::{Connect, DEFAULT_PORT};
 use crate::rdma::{DeviceName, LocalAddress, parse_cpu_list};
 use crate::trace::{SpoolDir, Warning};
 
@@ -21,19 +22,17 @@ struct CpuList(Vec<usize>);
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None)]
 pub struct HostArgs {
-    /// Use this device's addresses
+    /// Use this device
     #[arg(short, long, value_name = "NAME[:PORT]", help_heading = "This host")]
     device: Option<DeviceName>,
 
     /// Use this local address
-    #[arg(
-        short,
-        long,
-        value_name = "ADDRESS",
-        conflicts_with = "device",
-        help_heading = "This host"
-    )]
+    #[arg(short, long, value_name = "ADDRESS", help_heading = "This host")]
     bind: Option<String>,
+
+    /// With TCP, use this entry of the port's GID table [default: one that suits the other end's]
+    #[arg(long, value_name = "N", help_heading = "This host")]
+    gid_index: Option<u8>,
 
     /// Cores for the polling threads, such as 2 or 4-7 [default: free ones near the NIC]
     #[arg(long, value_name = "LIST", value_parser = |text: &str| parse_cpu_list(text).map(CpuList), help_heading = "This host")]
@@ -49,11 +48,13 @@ impl HostArgs {
         LocalChoice {
             bind: self.bind.clone(),
             device: self.device.clone(),
+            gid_index: self.gid_index,
+            only_ipv6_gids: false,
         }
     }
 
-    fn chooses_no_address(&self) -> bool {
-        self.bind.is_none() && self.device.is_none()
+    fn chooses_no_port(&self, connect: Connect) -> bool {
+        self.device.is_none() && (self.bind.is_none() || connect == Connect::Tcp)
     }
 
     pub fn settings(&self) -> Result<HostSettings> {
@@ -75,7 +76,8 @@ impl HostArgs {
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None)]
 pub struct ClientArgs {
-    /// Where `cqtrace serve` runs: a name, or an IPv4 or IPv6 address on an RDMA interface
+    /// Where `cqtrace serve` runs: a name, or an IPv4 or IPv6 address on an RDMA interface, or with
+    /// --connect tcp on any interface
     #[arg(value_name = "HOST", required_unless_present = "loopback", value_hint = ValueHint::Hostname)]
     server: Option<String>,
 
@@ -87,19 +89,24 @@ pub struct ClientArgs {
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..), help_heading = "Connection")]
     port: Option<u16>,
 
+    /// The server's device [default: one that suits this end's]
+    #[arg(long, value_name = "NAME[:PORT]", help_heading = PATH_HEADING)]
+    peer_device: Option<DeviceName>,
+
     #[command(flatten)]
     host: HostArgs,
 }
 
 impl ClientArgs {
     /// A client for many runs. It warns at once if `--loopback` will not use the best port.
-    pub fn client(&self, interrupt: Interrupt) -> Result<Client> {
-        let client = self.client_for_one_run(interrupt)?;
+    pub fn client(&self, connect: Connect, interrupt: Interrupt) -> Result<Client> {
+        let client = self.client_for_one_run(connect, interrupt)?;
         // If there is no usable address, the first run says so.
         if self.loopback
-            && self.host.chooses_no_address()
+            && connect == Connect::Cm
+            && self.host.chooses_no_port(connect)
             && let Ok([first, ..]) = LocalAddress::usable(None).as_deref()
-            && let Some(warning) = self.slower_port_warning(&first.device, first.port)
+            && let Some(warning) = self.slower_port_warning(&first.device, first.port, connect)
         {
             print_warning(&warning);
         }
@@ -107,21 +114,25 @@ impl ClientArgs {
     }
 
     /// The warning for having used this port, unless the user chose it with a flag or by giving the server's address. A
-    /// host's name is no such choice, since it usually stands for the management network's address.
-    pub fn slower_port_warning(&self, device: &str, port: u8) -> Option<Warning> {
+    /// host's name is no such choice, since it usually stands for the management network's address. Over TCP, so does an address.
+    pub fn slower_port_warning(&self, device: &str, port: u8, connect: Connect) -> Option<Warning> {
         let is_address = |host: &str| host.contains(':') || host.parse::<Ipv4Addr>().is_ok();
-        if !self.host.chooses_no_address() || self.server.as_deref().is_some_and(is_address) {
+        let dialled = self.server.as_deref().filter(|_| connect == Connect::Cm);
+        if !self.host.chooses_no_port(connect)
+            || self.peer_device.is_some()
+            || dialled.is_some_and(is_address)
+        {
             return None;
         }
-        let mut warning = LocalAddress::slower_port_warning(device, port)?;
-        if self.server.is_some() {
+        let mut warning = LocalAddress::slower_port_warning(device, port, connect)?;
+        if dialled.is_some() && !warning.remedy.contains("--connect tcp") {
             warning.remedy += ", with the server's address on that port's network";
         }
         Some(warning)
     }
 
     /// The caller adds [`Self::slower_port_warning`] to the run's own warnings.
-    pub fn client_for_one_run(&self, interrupt: Interrupt) -> Result<Client> {
+    pub fn client_for_one_run(&self, connect: Connect, interrupt: Interrupt) -> Result<Client> {
         let destination = match &self.server {
             Some(name) => Destination::Host {
                 name: name.clone(),
@@ -129,11 +140,14 @@ impl ClientArgs {
             },
             None => Destination::Loopback { port: self.port },
         };
-        Ok(Client {
+        let client = Client {
             destination,
             local: self.host.local(),
+            peer_device: self.peer_device.clone(),
             host: self.host.settings()?,
             interrupt,
-        })
+        };
+        client.check(connect)?;
+        Ok(client)
     }
 }

@@ -8,7 +8,18 @@ use crate::trace::{HostInfo, Versions};
 
 /// Describes this end. `id` must already be bound to `device`.
 pub fn describe(device: &Device, id: &CmId) -> Result<HostInfo> {
-    let port = device.port(id.port())?;
+    Ok(HostInfo {
+        address: id
+            .local_address()
+            .map_or_else(String::new, |address| address.ip().to_string()),
+        gid: id.gid().to_string(),
+        ..describe_port(device, id.port())?
+    })
+}
+
+/// All but the addresses.
+pub(super) fn describe_port(device: &Device, number: u8) -> Result<HostInfo> {
+    let port = device.port(number)?;
     Ok(HostInfo {
         host: host_name(),
         versions: Versions {
@@ -19,16 +30,12 @@ pub fn describe(device: &Device, id: &CmId) -> Result<HostInfo> {
             libibverbs: libibverbs_version(),
             firmware: device.firmware(),
         },
-        address: id
-            .local_address()
-            .map_or_else(String::new, |address| address.ip().to_string()),
         device: device.name(),
-        port: id.port(),
+        port: number,
         link: port.link.to_string(),
         link_bits_per_second: port.bits_per_second,
         mtu: port.mtu,
         port_mtu: Some(port.mtu),
-        gid: id.gid().to_string(),
         software: device.is_software(),
         numa_node: device.numa_node(),
         host_clock: HostClock::get().name().to_owned(),

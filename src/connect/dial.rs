@@ -1,7 +1,7 @@
 //! Takes outgoing connections through rdma_cm's phases, many at once, and times each phase.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -28,30 +28,25 @@ pub struct Route {
 }
 
 impl Route {
-    /// Whether it goes from one of this host's interfaces to another, over IPv4.
-    fn is_between_own_nics(&self) -> bool {
-        let interface_of = |address: SocketAddr| {
-            let found = interface_with(address.ip());
-            found.filter(|_| address.is_ipv4())
-        };
-        matches!(
-            (self.from.and_then(interface_of), interface_of(self.to)),
-            (Some(from), Some(to)) if from != to
-        )
-    }
-
-    /// The remedy for a request that was lost or that a kernel refused: `usual`, unless both addresses are this host's.
-    /// rdma_cm then sends ARP out of one NIC to the other, and Linux by default drops what comes from its own address.
+    /// See [`help_between`].
     pub fn help_or(&self, usual: &str) -> String {
-        if !self.is_between_own_nics() {
-            return usual.to_owned();
-        }
-        format!(
-            "both addresses are this host's, and traffic between two of its NICs needs \
-             `sysctl net.ipv4.conf.all.accept_local=1 net.ipv4.conf.all.arp_ignore=1`, \
-             even though `ping` works. If those are set, {usual}"
-        )
+        let to = self.to.ip();
+        help_between(self.from.map_or(to, |from| from.ip()), to, usual)
     }
+}
+
+/// The remedy for a packet that was lost or that a kernel refused: `usual`, unless the addresses are IPv4 and on two of
+/// this host's NICs. ARP then goes out of one NIC to the other, and Linux by default drops what comes from its own address.
+pub(super) fn help_between(from: IpAddr, to: IpAddr, usual: &str) -> String {
+    let interface_of = |address: IpAddr| interface_with(address).filter(|_| address.is_ipv4());
+    if !matches!((interface_of(from), interface_of(to)), (Some(from), Some(to)) if from != to) {
+        return usual.to_owned();
+    }
+    format!(
+        "both addresses are this host's, and traffic between two of its NICs needs \
+         `sysctl net.ipv4.conf.all.accept_local=1 net.ipv4.conf.all.arp_ignore=1`, \
+         even though `ping` works. If those are set, {usual}"
+    )
 }
 
 /// What the caller provides once a connection's route is resolved, and so its device is known.

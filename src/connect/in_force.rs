@@ -50,23 +50,7 @@ impl MadeConnection<'_> {
                 TosOutcome::Unknown => {}
             }
         }
-        // The QPs of UD and iWARP have no ACK timeout, nor do those that only receive.
-        let only_receives = !self.is_dialled && plan.has_unidirectional_qps();
-        if !(only_receives || plan.transport.is_datagram() || device.is_iwarp())
-            && let Some(reported) = self.qp.ack_timeout()
-        {
-            // 0 means no timeout, but it is also what irdma reports, which neither sets nor reads one.
-            end.ack_timeout =
-                Some(reported).filter(|_| reported > 0 || plan.ack_timeout == Some(0));
-            end.ack_timeout_applied = plan.ack_timeout.map(|asked| asked == reported);
-            if let Some(asked) = plan.ack_timeout.filter(|&asked| asked != reported) {
-                warnings.push(WarningKind::AckTimeoutNotApplied {
-                    asked,
-                    device: end.device.clone(),
-                    in_force: end.ack_timeout,
-                });
-            }
-        }
+        warnings.extend(describe_ack_timeout(end, self.qp, self.is_dialled, plan));
         warnings
     }
 
@@ -105,4 +89,27 @@ impl MadeConnection<'_> {
             Some(LinkLayer::Iwarp) | None => TosOutcome::Unknown,
         }
     }
+}
+
+/// Fills in the ACK timeout that a data QP reports, and warns if it is not the plan's.
+pub(super) fn describe_ack_timeout(
+    end: &mut HostInfo,
+    qp: &Qp,
+    is_dialled: bool,
+    plan: &Plan,
+) -> Option<WarningKind> {
+    // The QPs of UD and iWARP have no ACK timeout, nor do those that only receive.
+    let only_receives = !is_dialled && plan.has_unidirectional_qps();
+    if only_receives || plan.transport.is_datagram() || end.link_layer() == Some(LinkLayer::Iwarp) {
+        return None;
+    }
+    let reported = qp.ack_timeout()?;
+    // 0 means no timeout, but it is also what irdma reports, which neither sets nor reads one.
+    end.ack_timeout = Some(reported).filter(|_| reported > 0 || plan.ack_timeout == Some(0));
+    end.ack_timeout_applied = plan.ack_timeout.map(|asked| asked == reported);
+    Some(WarningKind::AckTimeoutNotApplied {
+        asked: plan.ack_timeout.filter(|&asked| asked != reported)?,
+        device: end.device.clone(),
+        in_force: end.ack_timeout,
+    })
 }

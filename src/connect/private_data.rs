@@ -39,6 +39,7 @@ pub struct PrivateData {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ForeignPeer {
     OtherProgram,
+    Perftest,
     OtherVersion(u16),
 }
 
@@ -47,9 +48,13 @@ impl ForeignPeer {
     pub fn error(self, who: impl std::fmt::Display, remedy: &str) -> Error {
         match self {
             Self::OtherProgram => Error::failed(format!(
-                "{who} is not cqtrace: it may be ucmatose, rping or another program"
+                "{who} is not cqtrace: it may be ucmatose, rping, perftest or another program"
             ))
             .help(remedy),
+            Self::Perftest => Error::failed(format!(
+                "{who} is perftest, whose protocol cqtrace does not speak"
+            ))
+            .help("run cqtrace at both ends: `cqtrace ib_write_bw` and its like take perftest's flags"),
             Self::OtherVersion(theirs) => Error::failed(format!(
                 "{who} speaks version {theirs} of cqtrace's protocol, \
                  and this end version {VERSION}"
@@ -78,6 +83,22 @@ fn after_header(data: &[u8]) -> Result<&[u8], ForeignPeer> {
 }
 
 impl PrivateData {
+    pub const BYTES: usize = 20;
+
+    /// Decodes the start of a TCP stream. Another program's is known as soon as a byte differs, since it may wait for an
+    /// answer after fewer than [`Self::BYTES`]. `None` means that more bytes are needed.
+    pub fn decode_stream(start: &[u8]) -> Result<Option<Self>, ForeignPeer> {
+        match start {
+            // perftest first sends its version, such as `6.06`.
+            [b'0'..=b'9', b'.', b'0'..=b'9', ..] => Err(ForeignPeer::Perftest),
+            _ if !MAGIC.starts_with(&start[..start.len().min(MAGIC.len())]) => {
+                Err(ForeignPeer::OtherProgram)
+            }
+            _ if start.len() < Self::BYTES => Ok(None),
+            _ => Self::decode(start).map(Some),
+        }
+    }
+
     pub fn encode(self) -> Vec<u8> {
         with_header(&[
             &[self.purpose as u8, 0],

@@ -7,31 +7,10 @@ use std::time::{Duration, Instant};
 use super::Route;
 use crate::error::{Error, Result};
 use crate::os::{Interrupt, wait_for_input};
-use crate::rdma::{DeviceName, LocalAddress, PortSpace, QpType, lookup_host};
+use crate::rdma::{PortSpace, QpType};
 use crate::units::format_duration;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-
-/// `--bind` and `--device`.
-#[derive(Clone, Debug, Default)]
-pub struct LocalChoice {
-    pub bind: Option<String>,
-    pub device: Option<DeviceName>,
-}
-
-impl LocalChoice {
-    /// The chosen addresses, with port 0. The list is empty if the choice is left to rdma_cm.
-    pub fn addresses(&self, timeout: Duration) -> Result<Vec<SocketAddr>> {
-        match (&self.bind, &self.device) {
-            (Some(host), _) => lookup_host(host, 0, timeout),
-            (None, Some(device)) => Ok(LocalAddress::usable(Some(device))?
-                .iter()
-                .map(|local| local.address)
-                .collect()),
-            (None, None) => Ok(Vec::new()),
-        }
-    }
-}
 
 fn is_link_local(address: &SocketAddr) -> bool {
     matches!(address, SocketAddr::V6(v6) if v6.ip().is_unicast_link_local())

@@ -1,6 +1,7 @@
 //! Many hosts, started by a launcher, which meet in a shared folder. See `docs/clusters.md`.
 
 mod causes;
+mod interface;
 mod launcher;
 mod liveness;
 mod rails;
@@ -15,7 +16,8 @@ mod standouts;
 mod summary;
 mod warnings;
 
+pub use self::interface::InterfaceChoice;
 pub use self::launcher::Launch;
-pub use self::rank::{InterfaceChoice, Rank};
+pub use self::rank::Rank;
 pub use self::results::MeshResults;
 pub use self::schedule::{Schedule, Topology};

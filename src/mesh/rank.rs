@@ -4,51 +4,23 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ipnet::IpNet;
-
+use super::interface::{InterfaceChoice, RankInterface};
 use super::liveness::{Liveness, WaitOutcome};
 use super::rails::Rail;
 use super::rank_run::{Conclusion, REPORTED, RankRun};
 use super::resources::{check_open_files, few_cores_warning};
 use super::shared_dir::{Creation, Departure, Member, MeshManifest, SharedDir, StateFile};
 use super::{Launch, MeshResults, Schedule, Topology};
-use crate::connect::LocalChoice;
+use crate::connect;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::{Interrupt, allowed_cores, boot_id, open_file_limit, spawn_scoped};
 use crate::output::export::ExportPaths;
 use crate::output::print_error;
 use crate::peer::{HostSettings, Limits, Server, ServerSettings, host_name};
 use crate::plan::Request;
-use crate::rdma::{LocalAddress, no_rdma_address};
+use crate::rdma::LocalAddress;
 use crate::stats::Threshold;
 use crate::trace::Warning;
-
-/// `--device`, `--bind` and `--subnet`.
-pub struct InterfaceChoice {
-    pub local: LocalChoice,
-    pub subnet: Option<IpNet>,
-}
-
-impl InterfaceChoice {
-    fn is_default(&self) -> bool {
-        self.local.device.is_none() && self.local.bind.is_none() && self.subnet.is_none()
-    }
-
-    fn choose(&self, timeout: Duration) -> Result<LocalAddress> {
-        let usable = LocalAddress::usable(self.local.device.as_ref())?;
-        let named = self.local.addresses(timeout)?;
-        let chosen = usable.into_iter().find(|local| {
-            let address = local.address.ip();
-            self.subnet.is_none_or(|subnet| subnet.contains(&address))
-                && (named.is_empty() || named.iter().any(|named| named.ip() == address))
-        });
-        chosen.ok_or_else(|| {
-            no_rdma_address(
-                "no active RDMA address here matches --device, --bind and --subnet".into(),
-            )
-        })
-    }
-}
 
 pub struct Rank {
     pub launch: Launch,
@@ -71,7 +43,7 @@ enum Agreement {
 
 struct Listening {
     server: Server,
-    local: LocalAddress,
+    local: RankInterface,
     host: HostSettings,
     member: Member,
 }
@@ -115,7 +87,11 @@ impl Rank {
     fn warnings(&self, local: &LocalAddress, host: &HostSettings) -> Vec<Warning> {
         let mut warnings = Vec::new();
         if self.interface.is_default() {
-            warnings.extend(LocalAddress::slower_port_warning(&local.device, local.port));
+            warnings.extend(LocalAddress::slower_port_warning(
+                &local.device,
+                local.port,
+                self.request.plan.connect,
+            ));
         }
         if let Some(allowed) = allowed_cores() {
             // --cpus can name cores outside the affinity, if the cpuset has them.
@@ -130,31 +106,39 @@ impl Rank {
     }
 
     fn listen(&self) -> Result<Listening> {
+        let plan = &self.request.plan;
         let host = self.host.clone()?;
         if let Some(senders) = self.incast_senders() {
-            check_open_files(&self.request.plan, senders, open_file_limit())?;
+            check_open_files(plan, senders, open_file_limit())?;
         }
-        let local = self.interface.choose(self.request.plan.timeout())?;
+        let local = self.interface.choose(plan)?;
+        let gpus = Vec::from_iter(Some(plan.peer_memory).filter(|memory| memory.is_gpu()));
         let limits = Limits {
             clients: 2 * self.schedule.ranks as u64,
             ..Limits::default()
         };
         let settings = ServerSettings {
-            addresses: vec![local.address],
-            host: host.clone(),
+            listening: connect::Listening::at(
+                plan.connect,
+                vec![local.address],
+                local.choice.clone(),
+                0,
+            ),
+            host: host.clone().offering(gpus)?,
             limits,
             allow: Vec::new(),
             once: false,
+            notes: None,
         };
         let server = Server::bind(settings)?;
         let member = Member {
             host: host_name(),
-            device: local.device.clone(),
+            device: local.port.device.clone(),
             address: local.address.ip(),
             port: server.port(),
-            link: Some(local.link),
-            rail: Rail::new(&local, &LocalAddress::all()?, boot_id()),
-            warnings: self.warnings(&local, &host),
+            link: Some(local.port.link),
+            rail: Rail::new(&local.port, &local.all_ports, boot_id()),
+            warnings: self.warnings(&local.port, &host),
         };
         Ok(Listening {
             server,

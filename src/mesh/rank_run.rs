@@ -1,18 +1,16 @@
 //! One rank's schedule: it sends when it is its turn, and reports if no lower rank can.
 
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use super::interface::{RankInterface, dialled_from};
 use super::liveness::{Liveness, MAX_POLL_INTERVAL, RankStatus, WaitOutcome};
 use super::rails::are_paired;
 use super::shared_dir::{Member, RunEntry, SharedDir};
 use super::{Rank, Topology};
 use crate::clock::unix_now_ns;
-use crate::connect::LocalChoice;
 use crate::error::{Error, Result};
 use crate::output::{ProgressDisplay, print_error};
 use crate::peer::{Client, Destination, HostSettings, Observer};
-use crate::rdma::LocalAddress;
 use crate::report::Source;
 use crate::stats::Outcome;
 use crate::trace::{RunInfo, Trace};
@@ -29,7 +27,7 @@ pub struct RankRun<'a> {
     pub rank: &'a Rank,
     pub shared_dir: &'a SharedDir,
     pub liveness: &'a Liveness<'a>,
-    pub local: LocalAddress,
+    pub local: RankInterface,
     pub member: &'a Member,
     pub host: HostSettings,
 }
@@ -109,21 +107,13 @@ impl RankRun<'_> {
         let Some(member) = self.shared_dir.member(to)?.filter(|_| is_there) else {
             return Ok(());
         };
-        let name = match member.address {
-            IpAddr::V6(address) if address.is_unicast_link_local() => {
-                format!("{address}%{}", self.local.interface)
-            }
-            address => address.to_string(),
-        };
         let client = Client {
             destination: Destination::Host {
-                name,
+                name: dialled_from(member.address, self.local.address),
                 port: member.port,
             },
-            local: LocalChoice {
-                bind: Some(self.local.host()),
-                device: None,
-            },
+            local: self.local.choice.clone(),
+            peer_device: None,
             host: self.host.clone(),
             interrupt: self.rank.interrupt.clone(),
         };

@@ -16,11 +16,15 @@ pub fn wait_for_input<const N: usize>(
     descriptors: [BorrowedFd; N],
     timeout: Duration,
 ) -> Result<()> {
-    match ppoll(
+    wait_for(
         &mut descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)),
-        Some(timeout.into()),
-        None,
-    ) {
+        timeout,
+    )
+}
+
+/// As [`wait_for_input`], for any number of descriptors and any events.
+pub fn wait_for(descriptors: &mut [PollFd], timeout: Duration) -> Result<()> {
+    match ppoll(descriptors, Some(timeout.into()), None) {
         Ok(_) | Err(Errno::EINTR) => Ok(()),
         Err(errno) => Err(os_failure("wait for an event", &errno.into())),
     }

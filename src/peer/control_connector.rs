@@ -5,7 +5,8 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::control::RdmaControl;
+use super::control::{Control, Endpoint, FrameQp, RdmaControl, control_over_tcp};
+use crate::connect::tcp::{self, LocalPort};
 use crate::connect::{
     DialOutcome, DialRequest, Dialer, PrivateData, Purpose, Route, RouteOutcome,
     connect_with_retries, decode_rejection,
@@ -13,7 +14,7 @@ use crate::connect::{
 use crate::error::{Error, Result};
 use crate::os::{Interrupt, wait_for_input};
 use crate::plan::Side;
-use crate::rdma::{CmEvent, CmId, EventChannel};
+use crate::rdma::{CmEvent, CmId, DeviceName, EventChannel};
 use crate::units::format_duration;
 
 const NOT_A_SERVER: &str =
@@ -30,15 +31,60 @@ pub struct ControlConnector<'a> {
 
 impl ControlConnector<'_> {
     /// `waiting` is called whenever nobody is listening yet.
-    pub fn connect(&self, routes: Vec<Route>, mut waiting: impl FnMut()) -> Result<RdmaControl> {
+    pub fn over_cm(
+        &self,
+        routes: Vec<Route>,
+        waiting: impl FnMut(),
+    ) -> Result<(Control, Endpoint)> {
         let remedy = "start `cqtrace serve` there, with the same --port";
+        self.retrying(routes, remedy, waiting, |route, deadline| {
+            self.attempt(route, deadline)
+        })
+    }
+
+    /// `ports` are those that this end offers.
+    pub fn over_tcp(
+        &self,
+        routes: Vec<Route>,
+        ports: &[LocalPort],
+        peer_device: Option<&DeviceName>,
+        waiting: impl FnMut(),
+    ) -> Result<(Control, Endpoint)> {
+        let remedy = "start `cqtrace serve --tcp` there, with the same --port";
+        let (stream, path) = self.retrying(routes, remedy, waiting, |route, deadline| {
+            tcp::dial(
+                route,
+                self.run,
+                ports,
+                peer_device,
+                deadline,
+                self.interrupt,
+            )
+        })?;
+        let probes = FrameQp::for_probes(Side::Client, &path)?;
+        Ok(control_over_tcp(
+            Side::Client,
+            stream,
+            path,
+            probes,
+            self.timeout,
+        ))
+    }
+
+    fn retrying<T>(
+        &self,
+        routes: Vec<Route>,
+        remedy: &str,
+        mut waiting: impl FnMut(),
+        attempt: impl Fn(Route, Instant) -> Result<RouteOutcome<T>>,
+    ) -> Result<T> {
         connect_with_retries(
             routes,
             self.timeout,
             self.interrupt,
             remedy,
             |route, deadline| {
-                let attempt = self.attempt(route, deadline)?;
+                let attempt = attempt(route, deadline)?;
                 if matches!(attempt, RouteOutcome::NobodyListening) {
                     waiting();
                 }
@@ -47,15 +93,24 @@ impl ControlConnector<'_> {
         )
     }
 
-    fn attempt(&self, route: Route, deadline: Instant) -> Result<RouteOutcome<RdmaControl>> {
+    fn attempt(
+        &self,
+        route: Route,
+        deadline: Instant,
+    ) -> Result<RouteOutcome<(Control, Endpoint)>> {
         let channel = EventChannel::new()?;
         let mut dialer = Dialer::new(&channel, self.timeout.min(Duration::from_secs(4)));
         let is_resolved = Cell::new(false);
         let mut prepared = None;
         let mut prepare = |(), id: &Arc<CmId>| {
             is_resolved.set(true);
-            let connection =
-                prepared.insert(RdmaControl::new(Side::Client, id, &channel, self.timeout)?);
+            let (_, endpoint) = prepared.insert(RdmaControl::open(
+                Side::Client,
+                id,
+                &channel,
+                None,
+                self.timeout,
+            )?);
             let private_data = PrivateData {
                 purpose: Purpose::Control,
                 run: self.run,
@@ -63,7 +118,7 @@ impl ControlConnector<'_> {
             }
             .encode();
             Ok(DialRequest {
-                qp: connection.endpoint.qp.clone(),
+                qp: endpoint.qp.clone(),
                 private_data,
                 outstanding_reads: 0,
             })
@@ -74,10 +129,12 @@ impl ControlConnector<'_> {
                 Ok(Some(outcome)) => break outcome,
                 Ok(None) => {}
                 Err(error) if is_resolved.get() => return Err(error),
-                Err(error) => return Ok(RouteOutcome::Unreachable(error)),
+                Err(error) => return Ok(RouteOutcome::Unreachable(suggesting_tcp(error))),
             }
             let Some(event) = self.next_event(&channel, deadline)? else {
-                return Ok(RouteOutcome::Unreachable(self.unanswered(&route)));
+                return Ok(RouteOutcome::Unreachable(suggesting_tcp(
+                    self.unanswered(&route),
+                )));
             };
             progress = dialer.advance(event, &mut prepare);
         };
@@ -85,10 +142,10 @@ impl ControlConnector<'_> {
             DialOutcome::Established { event, .. } => {
                 PrivateData::decode(&event.private_data)
                     .map_err(|foreign| foreign.error(listener(&route), NOT_A_SERVER))?;
-                let mut connection = prepared.expect("it had a QP to connect");
-                connection.control.note_peer_alive();
-                connection.control.note_progress();
-                Ok(RouteOutcome::Connected(connection))
+                let (mut control, endpoint) = prepared.expect("it had a QP to connect");
+                control.note_peer_alive();
+                control.note_progress();
+                Ok(RouteOutcome::Connected((control, endpoint)))
             }
             DialOutcome::Refused { event, .. } if event.means_no_listener() => {
                 Ok(RouteOutcome::NobodyListening)
@@ -125,6 +182,19 @@ impl ControlConnector<'_> {
             "check that it has an RDMA device at that address, that its server is not frozen, \
              and that the link is up",
         ))
+    }
+}
+
+/// For an address that rdma_cm cannot reach.
+fn suggesting_tcp(error: Error) -> Error {
+    match error.remedy() {
+        Some(remedy) if !remedy.contains("--connect tcp") => {
+            let remedy = format!(
+                "{remedy}. To dial any of the server's addresses, use `serve --tcp` and `--connect tcp`"
+            );
+            error.help(remedy)
+        }
+        _ => error,
     }
 }
 

@@ -19,8 +19,9 @@ mod survey;
 mod transfer;
 
 pub use self::client::{Client, Destination, Observer};
+pub use self::data_connector::{ConnectedQp, QpAddress};
 pub use self::host_settings::HostSettings;
 pub use self::limits::Limits;
-pub use self::server::{Served, Server, ServerSettings};
+pub use self::server::{NoteHandler, Served, Server, ServerSettings};
 pub use self::survey::survey_host;
 pub use crate::os::host_name;

@@ -17,6 +17,7 @@ const FRAME_OVERHEAD: usize = 8;
 const MIN_MTU: usize = 256;
 /// The largest body of a frame, which follows its kind.
 pub const MAX_BODY_BYTES: usize = 16 * 1024 - FRAME_OVERHEAD;
+pub const MAX_FRAME_BYTES: usize = 1 + MAX_BODY_BYTES;
 /// The largest messages. A client's are small, while a server's report grows with the connections.
 pub const MAX_FROM_CLIENT: usize = 1 << 20;
 pub const MAX_FROM_SERVER: usize = 64 << 20;
@@ -57,6 +58,9 @@ pub enum Message {
     Bye(Option<Error>),
     /// From either, at any time.
     Failed(Fault),
+    /// From the client in place of `Hello`, and then from the server: what two programs that make several runs tell each
+    /// other between those. Only `Bye` follows.
+    Note(serde_json::Value),
 }
 
 impl Message {
@@ -75,6 +79,7 @@ impl Message {
             Self::Report(_) => "report",
             Self::Bye(_) => "bye",
             Self::Failed(_) => "failed",
+            Self::Note(_) => "note",
         };
         malformed(format_args!("`{name}` came out of turn"))
     }
@@ -101,6 +106,9 @@ pub struct Prepared {
     pub record_bytes: Option<u64>,
     /// From a server that expects a connection for checking the path: the buffer to write and read.
     pub path_check: Option<RemoteMr>,
+    /// Over TCP: the number of each of this end's QPs, and of its SRQ on an XRC target.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub qps: Vec<(u32, u32)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -243,6 +251,8 @@ pub fn decode_untrusted(bytes: &[u8]) -> usize {
     let _ = (
         crate::connect::PrivateData::decode(bytes),
         crate::connect::decode_rejection(bytes),
+        crate::connect::PrivateData::decode_stream(bytes),
+        crate::connect::tcp::answer_untrusted(bytes),
     );
     let mut decoder = Decoder::new(MAX_FROM_CLIENT);
     let is_accepted = |frame: &&[u8]| match decoder.decode(frame) {

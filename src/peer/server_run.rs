@@ -1,36 +1,57 @@
 //! The server's side of one run, on a thread of its own so that a stuck client holds up no other.
 
-use std::sync::{Arc, mpsc};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::control::{Control, RdmaControl, RdmaEndpoint};
-use super::data_connector::{DataConnector, ForwardedRequests};
+use serde_json::Value;
+
+use super::control::{
+    Control, Endpoint, ForwardedRequests, FrameQp, RdmaControl, Way, control_over_tcp,
+};
+use super::data_connector::{prepare_connections, take_targets};
 use super::limits::Reservation;
 use super::mtu::MtuMismatch;
 use super::path_check::PathCheck;
-use super::protocol::{ClientFeatures, Message, Report};
+use super::protocol::{ClientFeatures, Message, Report, malformed};
 use super::session::{Measured, Session, describe_progress};
-use super::{HostSettings, Served, transfer};
+use super::{HostSettings, NoteHandler, Served, transfer};
 use crate::clock::{Anchor, HostClock};
-use crate::connect::{PrivateData, Purpose, describe, encode_rejection};
+use crate::connect::tcp::TcpRequest;
+use crate::connect::{LocalChoice, PrivateData, Purpose, encode_rejection};
 use crate::engine::{Fault, Phase};
 use crate::error::{Error, Result};
 use crate::os::{Interrupt, boot_id};
-use crate::plan::{LinkLayer, Plan, PlanSupport, Side};
-use crate::rdma::{CmEvent, CmId, ConnectParams, EventChannel, RemoteMr};
+use crate::plan::{Connect, Plan, PlanSupport, Side};
+use crate::rdma::{CmId, ConnectParams, EventChannel, RemoteMr};
 use crate::trace::{HostInfo, WarningKind};
 
 /// Below this size the client's own estimate of the server's spool is good enough, and a slow run needs no more traffic.
 const MIN_REPORTED_SPOOL_BYTES: u64 = 16 << 20;
 
+/// A client that has been admitted, and not yet answered.
+pub enum Incoming {
+    Cm {
+        id: Arc<CmId>,
+        events: Arc<EventChannel>,
+        forwarded: ForwardedRequests,
+    },
+    Tcp {
+        request: TcpRequest,
+        local: LocalChoice,
+    },
+}
+
 pub struct ServerRun {
-    pub id: Arc<CmId>,
-    pub events: Arc<EventChannel>,
     pub run: u64,
+    pub address: Option<IpAddr>,
     pub reservation: Reservation,
-    pub forwarded: ForwardedRequests,
     pub host: HostSettings,
     pub stop: Interrupt,
+    pub notes: Option<NoteHandler>,
+    /// Set once the connection has turned out to bring a note, and no run.
+    pub is_note: Arc<AtomicBool>,
 }
 
 /// The server's end, once it is connected and has been told to start.
@@ -42,35 +63,23 @@ struct ReadyEnd {
 }
 
 impl ServerRun {
-    pub fn serve(self) -> Served {
+    pub fn serve(self, incoming: Incoming) -> Served {
         let started = Instant::now();
         let anchor = HostClock::get().anchor();
-        let mut served = Served::new(&self.id);
-        match self.accept() {
-            Ok(RdmaControl {
-                mut control,
-                endpoint,
-                other_events,
-            }) => {
+        let mut served = Served::new(self.address);
+        match self.accept(incoming) {
+            Ok((mut control, endpoint)) => {
+                control.stop_on(&self.stop);
+                control.set_deadline(self.reservation.ledger.limits.deadline());
                 let mut phase = Phase::AgreeingOnPlan;
-                let outcome = self.run(
-                    &mut control,
-                    &endpoint,
-                    other_events,
-                    anchor,
-                    &mut served,
-                    &mut phase,
-                );
+                let outcome = self.run(&mut control, &endpoint, anchor, &mut served, &mut phase);
                 served.error = outcome
                     .err()
                     .map(|error| phase.prefix(noting_events(error, &endpoint)));
                 // The reservation is given up first, since the client takes the disconnection to mean that there is room for its next run.
                 drop(self);
             }
-            Err(error) => {
-                self.id.reject(&encode_rejection(&error));
-                served.error = Some(error);
-            }
+            Err(error) => served.error = Some(error),
         }
         Served {
             elapsed: started.elapsed(),
@@ -78,35 +87,59 @@ impl ServerRun {
         }
     }
 
-    fn accept(&self) -> Result<RdmaControl> {
-        let mut connection = RdmaControl::new(
-            Side::Server,
-            &self.id,
-            &self.events,
-            Plan::default().timeout(),
-        )?;
-        connection.control.stop_on(&self.stop);
-        connection
-            .control
-            .set_deadline(self.reservation.ledger.limits.deadline());
-        let private_data = PrivateData {
-            purpose: Purpose::Control,
-            run: self.run,
-            index: 0,
+    /// On failure, the client has been told the reason.
+    fn accept(&self, incoming: Incoming) -> Result<(Control, Endpoint)> {
+        let timeout = Plan::default().timeout();
+        match incoming {
+            Incoming::Cm {
+                id,
+                events,
+                forwarded,
+            } => {
+                let private_data = PrivateData {
+                    purpose: Purpose::Control,
+                    run: self.run,
+                    index: 0,
+                }
+                .encode();
+                let params = ConnectParams {
+                    private_data: &private_data,
+                    ..ConnectParams::default()
+                };
+                RdmaControl::open(Side::Server, &id, &events, Some(forwarded), timeout)
+                    .and_then(|connection| id.accept(params).map(|()| connection))
+                    .inspect_err(|error| id.reject(&encode_rejection(error)))
+            }
+            Incoming::Tcp { request, local } => {
+                let (stream, path, probes) =
+                    request.accept(&local, |path| FrameQp::for_probes(Side::Server, path))?;
+                Ok(control_over_tcp(
+                    Side::Server,
+                    stream,
+                    path,
+                    probes,
+                    timeout,
+                ))
+            }
         }
-        .encode();
-        self.id.accept(ConnectParams {
-            private_data: &private_data,
-            ..ConnectParams::default()
-        })?;
-        Ok(connection)
+    }
+
+    fn answer_note(&self, control: &mut Control, note: Value) -> Result<(), Fault> {
+        self.is_note.store(true, Relaxed);
+        // The note may be what stops the server, and must still get its answer.
+        control.start_handing_over();
+        let answer = self
+            .notes
+            .as_ref()
+            .map_or(Value::Null, |handle| handle(note));
+        control.send(&Message::Note(answer))?;
+        control.expect(&Message::Bye(None))
     }
 
     fn run(
         &self,
         control: &mut Control,
-        endpoint: &RdmaEndpoint,
-        events: mpsc::Receiver<CmEvent>,
+        endpoint: &Endpoint,
         anchor: Anchor,
         served: &mut Served,
         phase: &mut Phase,
@@ -116,13 +149,17 @@ impl ServerRun {
             let fault = endpoint.root_cause(Side::Server, fault);
             control.abort_setup(fault.map(|error| noting_events(error, endpoint)))
         };
+        let first = control.receive().map_err(|fault| abort(control, fault))?;
+        if let Message::Note(note) = first {
+            return self.answer_note(control, note).map_err(|fault| fault.error);
+        }
         let ReadyEnd {
             session,
             mut end,
             features,
             warnings,
         } = self
-            .set_up(control, endpoint, events, served, phase)
+            .set_up(control, endpoint, first, served, phase)
             .map_err(|fault| abort(control, fault))?;
         *phase = Phase::MovingMessages;
         let mut measured = self
@@ -168,13 +205,13 @@ impl ServerRun {
     fn set_up(
         &self,
         control: &mut Control,
-        endpoint: &RdmaEndpoint,
-        events: mpsc::Receiver<CmEvent>,
+        endpoint: &Endpoint,
+        first: Message,
         served: &mut Served,
         phase: &mut Phase,
     ) -> Result<ReadyEnd, Fault> {
         let pd = &endpoint.pd;
-        let features = match control.receive()? {
+        let features = match first {
             Message::Hello {
                 host,
                 timeout_ns,
@@ -192,15 +229,9 @@ impl ServerRun {
             }
             other => return Err(other.unexpected().into()),
         };
-        let mut end = describe(pd.device(), &self.id)?;
+        let mut end = endpoint.describe()?;
         let caps = pd.caps(end.port)?;
-        // The client dialled the control connection, so that has the client's MTU.
-        let is_roce = end.link_layer() == Some(LinkLayer::Roce);
-        let mtus = if is_roce {
-            MtuMismatch::between(endpoint.qp.path_mtu()?, end.mtu)
-        } else {
-            None
-        };
+        let mtus = (endpoint.imposed_mtu()?).and_then(|mtu| MtuMismatch::between(mtu, end.mtu));
         if let Some(limit) = mtus.and_then(MtuMismatch::control_limit) {
             control.limit_packets_to(limit);
         }
@@ -215,6 +246,9 @@ impl ServerRun {
             other => return Err(other.unexpected().into()),
         };
         plan.check()?;
+        if (plan.connect == Connect::Tcp) != matches!(endpoint.way, Way::ByHand(_)) {
+            return Err(malformed("its plan is for the other way of connecting").into());
+        }
         served.plan = Some(plan.clone());
         control.set_timeout(plan.timeout());
         if let Some(mtus) = mtus {
@@ -235,25 +269,19 @@ impl ServerRun {
         if features.path_check && PathCheck::is_possible(pd, end.port)? {
             session.path_check = Some(PathCheck::new(pd, RemoteMr::default())?);
         }
-        let mut data_connector = DataConnector::new(endpoint, events, &session, self.run)?;
-        control.send(&Message::Prepared(data_connector.announcement(&session)))?;
+        let mut connector = prepare_connections(control, endpoint, &mut session, self.run)?;
         let prepared = match control.receive()? {
             Message::Prepared(prepared) => prepared,
             other => return Err(other.unexpected().into()),
         };
 
         *phase = Phase::MakingConnections;
-        data_connector.connect(
-            control,
-            &mut session,
-            &prepared,
-            Some(&self.forwarded),
-            |_, _| (),
-        )?;
-        let warnings = data_connector.describe_in(&mut end, &session);
+        take_targets(&mut session, &prepared)?;
+        connector.connect(control, &mut session, &prepared, &mut |_, _| ())?;
+        let warnings = connector.describe_in(&mut end, &session);
         control.send(&Message::Connected)?;
         session.exchange_first_messages(control)?;
-        data_connector.answer_repeats_until(&Message::Start, control, &mut session)?;
+        connector.wait_for(&Message::Start, control, &mut session)?;
         Ok(ReadyEnd {
             session,
             end,
@@ -263,14 +291,14 @@ impl ServerRun {
     }
 }
 
-fn noting_events(error: Error, endpoint: &RdmaEndpoint) -> Error {
+fn noting_events(error: Error, endpoint: &Endpoint) -> Error {
     endpoint.pd.device().events().note_in(error, Side::Server)
 }
 
 /// Hands over the records. The run's outcome is the client's to say, since it has heard both ends.
 fn conclude(
     control: &mut Control,
-    endpoint: &RdmaEndpoint,
+    endpoint: &Endpoint,
     measured: Measured,
     end: HostInfo,
     phase: &mut Phase,

@@ -149,3 +149,26 @@ impl Qp {
         self.modify(sys::IBV_QPS_RTS, &attributes, to_send | sys::IBV_QP_SQ_PSN)
     }
 }
+
+/// What identifies a connected QP's packets, in both directions.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct QpNumbers {
+    pub qp_num: u32,
+    pub psn: u32,
+    pub peer_qp_num: u32,
+    pub peer_psn: u32,
+}
+
+impl Qp {
+    /// As the driver reports them. It leaves at 0 those that it does not keep, such as a UD QP's peer.
+    pub fn numbers(&self) -> QpNumbers {
+        let mask = sys::IBV_QP_SQ_PSN | sys::IBV_QP_RQ_PSN | sys::IBV_QP_DEST_QPN;
+        let attributes = self.query(mask).unwrap_or_default();
+        QpNumbers {
+            qp_num: self.number(),
+            psn: attributes.sq_psn,
+            peer_qp_num: attributes.dest_qp_num,
+            peer_psn: attributes.rq_psn,
+        }
+    }
+}

@@ -48,9 +48,10 @@ impl EventChannel {
                 _ if std::path::Path::new("/dev/infiniband/rdma_cm").exists() => {
                     failure.help("check this user's access to /dev/infiniband/*")
                 }
-                Some(libc::ENOENT | libc::ENODEV) => {
-                    failure.help("load its module: `sudo modprobe rdma_ucm`")
-                }
+                Some(libc::ENOENT | libc::ENODEV) => failure.help(
+                    "load its module with `sudo modprobe rdma_ucm`, or do without it: \
+                         `serve --tcp` and `--connect tcp`",
+                ),
                 _ => failure,
             });
         };

@@ -2,6 +2,7 @@
 
 mod bond;
 mod events;
+mod gid;
 mod speed;
 
 use std::ffi::{CStr, c_char};
@@ -10,11 +11,12 @@ use std::ptr::{self, NonNull};
 use std::sync::{Arc, OnceLock};
 
 use self::events::EventLog;
+pub use self::gid::{Gid, GidType};
 use super::CmId;
 use super::failure::{created, no_device, returned};
 use super::removal::ContextUse;
 use crate::clock::NicTicks;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::plan::{LinkLayer, PortState};
 use crate::sys::inline::extended_op;
 use crate::sys::{self, Functions};
@@ -25,6 +27,8 @@ const CHELSIO_VENDOR: u32 = 0x1425;
 const INTEL_VENDOR: u32 = 0x8086;
 const QLOGIC_VENDOR: u32 = 0x1077;
 const ALIBABA_VENDOR: u32 = 0x1ded;
+/// `IBV_QPF_GRH_REQUIRED`, which is a macro for one of the kernel's constants.
+const QPF_GRH_REQUIRED: u8 = 1;
 
 /// Who closes the context.
 enum ContextOwner {
@@ -56,6 +60,11 @@ pub struct PortInfo {
     pub bits_per_second: Option<u64>,
     pub mtu: u32,
     pub max_message: u32,
+    pub lid: u16,
+    /// Whether InfiniBand packets need a GRH even inside the subnet, as a virtual function's do.
+    pub needs_grh: bool,
+    pub gid_table_length: u32,
+    pub pkey_table_length: u16,
 }
 
 impl PortInfo {
@@ -122,10 +131,38 @@ impl Device {
     /// Tries to open every device, and returns each one's name and result. Fails if there are no
     /// devices.
     pub fn open_all() -> Result<Vec<(String, Result<Arc<Self>>)>> {
+        let devices = Self::open_where(|_| true)?;
+        if devices.is_empty() {
+            Err(no_device())
+        } else {
+            Ok(devices)
+        }
+    }
+
+    /// Opens the device of this name, or fails with the names that there are.
+    pub fn open(wanted: &str) -> Result<Arc<Self>> {
+        let mut names = Vec::new();
+        let found = Self::open_where(|name| {
+            names.push(name.to_owned());
+            name == wanted
+        })?;
+        match found.into_iter().next() {
+            Some((_, device)) => device,
+            None if names.is_empty() => Err(no_device()),
+            None => Err(
+                Error::failed(format!("there is no RDMA device called {wanted}"))
+                    .help(format!("this host has {}", names.join(", "))),
+            ),
+        }
+    }
+
+    fn open_where(
+        mut is_wanted: impl FnMut(&str) -> bool,
+    ) -> Result<Vec<(String, Result<Arc<Self>>)>> {
         let verbs = sys::functions()?;
         let mut count = 0;
         // SAFETY: the list has `count` valid entries until it is freed, and opened devices outlive it.
-        let devices: Vec<_> = unsafe {
+        unsafe {
             let list =
                 NonNull::new((verbs.ibv_get_device_list)(&mut count)).ok_or_else(no_device)?;
             let open = |&device: &*mut sys::ibv_device| {
@@ -138,14 +175,10 @@ impl Device {
             };
             let devices = std::slice::from_raw_parts(list.as_ptr(), count as usize)
                 .iter()
+                .filter(|&&device| is_wanted(&text(&(*device).name)))
                 .map(open)
                 .collect();
             (verbs.ibv_free_device_list)(list.as_ptr());
-            devices
-        };
-        if devices.is_empty() {
-            Err(no_device())
-        } else {
             Ok(devices)
         }
     }
@@ -225,9 +258,14 @@ impl Device {
 
     pub fn port(&self, port: u8) -> Result<PortInfo> {
         let mut attributes = sys::ibv_port_attr::default();
-        // SAFETY: the exported function fills the older, shorter struct that starts this zeroed one.
+        let context = self.context();
+        // SAFETY: the context is open. The extended call is told the struct's size. The exported function fills only
+        // the older, shorter struct that starts this zeroed one, and so leaves out the flags.
         let status = unsafe {
-            (self.verbs.ibv_query_port)(self.context(), port, (&raw mut attributes).cast())
+            match extended_op!(context, query_port) {
+                Some(query) => query(context, port, &mut attributes, size_of_val(&attributes)),
+                None => (self.verbs.ibv_query_port)(context, port, (&raw mut attributes).cast()),
+            }
         };
         returned(status, "query the port")?;
         let rate_file = self.sysfs_folder().join(format!("ports/{port}/rate"));
@@ -250,6 +288,10 @@ impl Device {
             ),
             mtu: 128 << attributes.active_mtu.min(sys::IBV_MTU_4096),
             max_message: attributes.max_msg_sz,
+            lid: attributes.lid,
+            needs_grh: attributes.flags & QPF_GRH_REQUIRED != 0,
+            gid_table_length: attributes.gid_tbl_len.max(0) as u32,
+            pkey_table_length: attributes.pkey_tbl_len,
         })
     }
 

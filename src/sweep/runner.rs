@@ -55,10 +55,13 @@ impl Observer for SweepProgress {
 impl Sweep {
     fn setting(&self) -> SweepSetting {
         let local = &self.client.local;
-        let device = local.device.as_ref().map(|device| match device.port {
-            Some(port) => format!("{}:{port}", device.name),
-            None => device.name.clone(),
-        });
+        let choices = [
+            local.bind.clone(),
+            local.device.as_ref().map(ToString::to_string),
+            local.gid_index.map(|index| format!("GID {index}")),
+            (self.client.peer_device.as_ref()).map(|device| format!("to {device}")),
+        ];
+        let choices: Vec<String> = choices.into_iter().flatten().collect();
         SweepSetting {
             cqtrace: env!("CARGO_PKG_VERSION").to_owned(),
             client: host_name(),
@@ -66,7 +69,7 @@ impl Sweep {
                 Destination::Host { name, port } => format!("{name} port {port}"),
                 Destination::Loopback { .. } => "loopback".to_owned(),
             },
-            interface: local.bind.clone().or(device),
+            interface: (!choices.is_empty()).then(|| choices.join(", ")),
             cpus: self.client.host.cpus.clone(),
             traces: self.traces,
         }

@@ -46,7 +46,7 @@ pub struct MeshArgs {
     #[arg(long, help_heading = "Mesh")]
     rails: bool,
 
-    /// Use each host's RDMA address in this range, such as 192.0.2.0/24
+    /// Use each host's address in this range, such as 192.0.2.0/24
     #[arg(long, value_name = "RANGE", help_heading = "Mesh")]
     subnet: Option<IpNet>,
 
@@ -77,6 +77,7 @@ impl MeshArgs {
         let request = self.workload.request();
         let thresholds = parse_each(&self.require)?;
         request.fit(&[])?;
+        self.host.local().check(request.plan.connect)?;
         if self.target.is_some() && self.topology != Topology::Incast {
             return Err(Error::usage("--target goes with --topology incast")
                 .help("add that, or leave it out"));

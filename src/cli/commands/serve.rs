@@ -1,17 +1,18 @@
 //! `cqtrace serve`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime};
 
 use clap::Args;
 use ipnet::IpNet;
 
 use crate::cli::host::HostArgs;
+use crate::connect::Listening;
 use crate::error::{Error, Result};
 use crate::os::{Interrupt, STOP_TIMEOUT};
 use crate::output::Logger;
 use crate::peer::{Limits, Served, Server, ServerSettings};
-use crate::plan::{DEFAULT_PORT, Memory, Plan};
+use crate::plan::{Connect, DEFAULT_PORT, Memory, Plan};
 use crate::rdma::LocalAddress;
 use crate::units::{
     format_duration, format_nanos, format_size, parse_count, parse_duration, parse_size,
@@ -23,6 +24,7 @@ There is no authentication: whoever can reach the port can use the link, the cor
 Examples:
   cqtrace serve                               On every RDMA address
   cqtrace serve -d mlx5_0 --cpus 4-7          On one device, with chosen cores
+  cqtrace serve --tcp                         Also without rdma_cm, on every address
   cqtrace serve --allow 192.0.2.0/24 --once   One run, for that subnet alone";
 
 fn range(text: &str) -> Result<IpNet, String> {
@@ -38,6 +40,10 @@ pub struct ServeArgs {
     /// The port to listen on; 0 takes a free one, and the first line of the log says which
     #[arg(short, long, value_name = "N", default_value_t = DEFAULT_PORT)]
     port: u16,
+
+    /// Also listen on that TCP port, for `--connect tcp`. That exposes the server beyond the RDMA fabric
+    #[arg(long)]
+    tcp: bool,
 
     /// Exit after one run, with status 1 if it failed
     #[arg(long)]
@@ -87,41 +93,35 @@ impl ServeArgs {
         };
         let host = self.host.settings()?.offering(self.gpus)?;
         let stop = Interrupt::from_signals()?;
-        let chosen = self.host.local().addresses(Plan::default().timeout())?;
-        let mut addresses = chosen.clone();
-        for address in &mut addresses {
-            address.set_port(self.port);
-        }
-        if addresses.is_empty() {
-            addresses = ServerSettings::everywhere(self.port);
-        }
+        let local = self.host.local();
+        let listening = if self.tcp {
+            Listening::in_both_ways(&local, self.port)?
+        } else if local.gid_index.is_some() {
+            return Err(Error::usage(
+                "--gid-index goes with --tcp, since rdma_cm chooses the GID itself",
+            )
+            .help("add --tcp, or leave it out"));
+        } else {
+            Listening::with(Connect::Cm, &local, self.port)?
+        };
         let mut server = Server::bind(ServerSettings {
-            addresses,
+            listening: listening.clone(),
             host,
             limits,
             allow: self.allow,
             once: self.once,
+            notes: None,
         })?;
-
-        let is_served = |local: &&LocalAddress| {
-            chosen.iter().all(|chosen| chosen.ip().is_unspecified())
-                || chosen.contains(&local.address)
+        let all = if listening.cm.is_empty() {
+            Vec::new()
+        } else {
+            LocalAddress::all()?
         };
-        let all = LocalAddress::all()?;
         // Listing the addresses opened their devices, so the server must watch those devices.
         for local in &all {
             server.watch_device_at(local.address);
         }
-        let known: Vec<String> = all
-            .iter()
-            .filter(is_served)
-            .map(ToString::to_string)
-            .collect();
-        let places = if known.is_empty() {
-            "no RDMA interface has an address yet".to_owned()
-        } else {
-            known.join(", ")
-        };
+        let places = places(&listening, &all);
         let logger = Logger::start()?;
         logger.add(format!("listening on port {}: {places}", server.port()));
         let outcome = server.serve(&stop, &|served| logger.add(line(served)));
@@ -131,6 +131,28 @@ impl ServeArgs {
         } else {
             outcome.map_err(Error::already_shown)
         }
+    }
+}
+
+/// Where the server listens, in words. `all` are this host's RDMA addresses.
+fn places(listening: &Listening, all: &[LocalAddress]) -> String {
+    let is_anywhere = |chosen: &[SocketAddr]| chosen.iter().all(|it| it.ip().is_unspecified());
+    let is_served =
+        |local: &&LocalAddress| is_anywhere(&listening.cm) || listening.cm.contains(&local.address);
+    let known: Vec<String> = all
+        .iter()
+        .filter(is_served)
+        .map(ToString::to_string)
+        .collect();
+    let over_cm = match &known[..] {
+        _ if listening.cm.is_empty() => "without rdma_cm".to_owned(),
+        [] => "no RDMA interface has an address yet".to_owned(),
+        _ => known.join(", "),
+    };
+    match listening.tcp.first() {
+        None => over_cm,
+        Some(_) if is_anywhere(&listening.tcp) => format!("{over_cm}; over TCP, every address"),
+        Some(address) => format!("{over_cm}; over TCP, {}", address.ip()),
     }
 }
 

@@ -10,6 +10,7 @@ use crate::cli::lists::{WorkloadLists, requests};
 use crate::error::Result;
 use crate::os::Interrupt;
 use crate::output::print;
+use crate::plan::Connect;
 use crate::sweep::{Grid, Sweep, dry_run_text};
 
 const EXAMPLES: &str = "\
@@ -71,7 +72,11 @@ impl SweepArgs {
         let Some(folder) = self.out.filter(|_| !self.dry_run) else {
             return print(&dry_run_text(&grid, &requests));
         };
-        let client = self.client.client(Interrupt::from_signals()?)?;
+        // If any point uses rdma_cm, the flags must suit that.
+        let connect = requests.iter().map(|request| request.plan.connect).min();
+        let client = self
+            .client
+            .client(connect.unwrap_or(Connect::Cm), Interrupt::from_signals()?)?;
         Sweep {
             grid,
             requests,

@@ -116,6 +116,8 @@ pub(super) fn setting(summary: &Summary) -> Vec<Note> {
     let mut setting = labelled([
         ("Hosts", hosts(summary)),
         ("Link", joined([link(summary), timestamps(summary)], "; ")),
+        ("Path", summary.info.as_ref().and_then(notes::path)),
+        ("Memory", summary.info.as_ref().and_then(notes::memory)),
         ("Result", result(summary)),
     ]);
     setting.extend(notes::caveats(summary));

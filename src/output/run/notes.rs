@@ -1,7 +1,9 @@
 //! What a summary says in words: what ran where, and what to know before trusting the figures.
 
+use std::net::Ipv6Addr;
+
 use crate::output::Note;
-use crate::plan::{Direction, Pattern, Plan, Side, Timestamps, Wait};
+use crate::plan::{Direction, Memory, Pattern, Plan, Side, Timestamps, Wait};
 use crate::stats::{Coverage, Stall, StandoutFigure, Stream, Summary};
 use crate::trace::{ClockMethod, HostInfo, PollingCost, RunInfo};
 use crate::units::{
@@ -83,6 +85,53 @@ fn nic_bound(info: &RunInfo) -> Option<String> {
     Some(format!("NIC to host clock ±{}", format_ns(bounds.max()?)))
 }
 
+/// What took effect for QPs that were connected by hand.
+pub(super) fn path(info: &RunInfo) -> Option<String> {
+    let client = info.client.as_ref().filter(|end| end.gid_index.is_some())?;
+    let address = |end: &HostInfo| {
+        let index = end.gid_index?;
+        Some(match (end.lid, end.flow_label) {
+            (Some(lid), None) => format!("LID {lid}"),
+            (Some(lid), Some(_)) => format!("LID {lid} GID {index}"),
+            (None, _) => {
+                let address = end.gid.parse::<Ipv6Addr>().ok()?.to_canonical();
+                format!("GID {index} ({address})")
+            }
+        })
+    };
+    let addresses = [Some(client), info.server.as_ref()].map(|end| end.and_then(address));
+    joined(
+        [
+            joined(addresses, " to "),
+            client.gid_type.clone().filter(|_| client.lid.is_none()),
+            client.sl.map(|sl| format!("SL {sl}")),
+            client.pkey.map(|pkey| format!("P_Key {pkey:#06x}")),
+            (client.flow_label.filter(|&label| label > 0))
+                .map(|label| format!("flow label {label}")),
+        ],
+        ", ",
+    )
+}
+
+/// Where the buffers were, unless both ends' were ordinary pages.
+pub(super) fn memory(info: &RunInfo) -> Option<String> {
+    let [client, server] = [Side::Client, Side::Server].map(|side| {
+        let end = info.end(side);
+        let details = [
+            end.and_then(|end| end.gpu.clone()),
+            end.and_then(|end| end.gpu_registration.clone()),
+        ];
+        let details = joined(details, ", ").map(|details| format!(" ({details})"));
+        format!(
+            "{}{}",
+            info.plan.memory_of(side),
+            details.unwrap_or_default()
+        )
+    });
+    let is_usual = [info.plan.memory, info.plan.peer_memory] == [Memory::Host; 2];
+    (!is_usual).then(|| format!("client {client}, server {server}"))
+}
+
 /// What to add to a setting that did not take effect at both ends.
 fn unless_applied(info: &RunInfo, is_applied: fn(&HostInfo) -> Option<bool>) -> &'static str {
     match [Side::Client, Side::Server].map(|side| info.end(side).and_then(is_applied)) {
@@ -101,6 +150,9 @@ fn settings(info: &RunInfo) -> Option<String> {
         [
             (plan.threads > 1).then(|| format!("{} threads", plan.threads)),
             (plan.wait == Wait::Event).then(|| "waits for events".to_owned()),
+            plan.mr_per_connection
+                .then(|| "an MR for each connection".to_owned()),
+            (plan.burst > 1).then(|| format!("bursts of {}", plan.burst)),
             plan.srq.then(|| "SRQ".to_owned()),
             (plan.cq != usual.cq).then(|| format!("{} CQs", plan.cq)),
             (plan.post_list > 1).then(|| format!("posts {} at a time", plan.post_list)),
@@ -153,6 +205,8 @@ pub(super) fn setting(summary: &Summary) -> Vec<Note> {
             "Timestamps",
             joined([at_each_end(info, timestamps), nic_bound(info)], "; "),
         ),
+        ("Path", path(info)),
+        ("Memory", memory(info)),
         ("Settings", settings(info)),
     ])
 }

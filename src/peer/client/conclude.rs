@@ -5,7 +5,7 @@ use super::{ClientRun, Destination, Observer};
 use crate::engine::{Certainty, Fault, Phase};
 use crate::error::{Error, Result};
 use crate::os::boot_id;
-use crate::peer::control::{Control, ProbeBurst, RdmaEndpoint};
+use crate::peer::control::{Control, Endpoint, ProbeBurst};
 use crate::peer::fetch_space::FetchSpace;
 use crate::peer::mtu::MtuMismatch;
 use crate::peer::path_check::{LargePacketLoss, PathCheck};
@@ -20,7 +20,7 @@ impl<O: Observer> ClientRun<'_, O> {
     pub(super) fn conclude(
         &mut self,
         control: &mut Control,
-        endpoint: &RdmaEndpoint,
+        endpoint: &Endpoint,
         measured: Measured,
         space: &FetchSpace,
     ) -> Option<Error> {

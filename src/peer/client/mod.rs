@@ -4,10 +4,12 @@ mod conclude;
 mod diagnose;
 mod set_up;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use super::control::{Control, ProbeBurst, RdmaControl, RdmaEndpoint};
+use serde_json::Value;
+
+use super::control::{Control, Endpoint, ProbeBurst};
 use super::control_connector::ControlConnector;
 use super::fetch_space::FetchSpace;
 use super::limits::Limits;
@@ -15,14 +17,15 @@ use super::mtu::MtuMismatch;
 use super::path_check::LargePacketLoss;
 use super::protocol::Message;
 use super::session::{Measured, Session};
-use super::{HostSettings, Server, ServerSettings};
+use super::{ConnectedQp, HostSettings, Server, ServerSettings};
 use crate::clock::{Anchor, HostClock, PeerTicks, Readings, unix_now_ns};
-use crate::connect::{LocalChoice, routes};
+use crate::connect::tcp::LocalPort;
+use crate::connect::{Listening, LocalChoice, routes};
 use crate::engine::{Fault, Phase, Progress};
 use crate::error::{ErrorKind, Result};
 use crate::os::{Interrupt, spawn_scoped};
-use crate::plan::{Direction, Plan, Request, Side};
-use crate::rdma::{LocalAddress, lookup_host};
+use crate::plan::{Connect, Direction, Plan, Request, Side};
+use crate::rdma::{DeviceName, LocalAddress};
 use crate::trace::{RunInfo, Trace};
 
 /// How often a long run's clocks are probed.
@@ -44,6 +47,9 @@ pub trait Observer {
     /// `phase` completes "while ...".
     fn progress(&mut self, _phase: &str, _done: u64, _total: Option<u64>) {}
 
+    /// Called once everything is connected, before the first message, with the data QPs that this end dialled.
+    fn connected(&mut self, _info: &RunInfo, _qps: &mut dyn Iterator<Item = ConnectedQp>) {}
+
     /// Called repeatedly once everything is connected, until it returns true. It must keep its own deadline.
     fn may_start(&mut self) -> bool {
         true
@@ -56,6 +62,8 @@ impl Observer for () {}
 pub struct Client {
     pub destination: Destination,
     pub local: LocalChoice,
+    /// The server's device, over TCP.
+    pub peer_device: Option<DeviceName>,
     pub host: HostSettings,
     pub interrupt: Interrupt,
 }
@@ -64,6 +72,7 @@ impl Client {
     /// Fails only for flags that cannot work. Any other failure is in the trace, beside what was measured.
     pub fn run(&self, request: &Request, observer: &mut impl Observer) -> Result<Trace> {
         let trace = Trace::new(RunInfo::new(request.fit(&[])?, unix_now_ns()));
+        self.check(request.plan.connect)?;
         let run = fastrand::u64(..);
         let anchor = HostClock::get().anchor();
         let mut run_state = ClientRun {
@@ -80,13 +89,7 @@ impl Client {
             mtus: None,
             large_packet_loss: None,
         };
-        let outcome = match &self.destination {
-            Destination::Host { name, port } => lookup_host(name, *port, request.plan.timeout())
-                .and_then(|to| run_state.run_against(&to)),
-            Destination::Loopback { port } => {
-                self.with_own_server(port.unwrap_or(0), |to| run_state.run_against(&[to]))
-            }
-        };
+        let outcome = self.with_server(&request.plan, |to| run_state.run_against(to));
         match outcome.and_then(|()| self.interrupt.check()) {
             Err(error) if error.kind() == ErrorKind::Usage => return Err(error),
             Err(error) => run_state.trace.fail(error),
@@ -96,18 +99,105 @@ impl Client {
         Ok(run_state.trace)
     }
 
-    fn with_own_server(&self, port: u16, run: impl FnOnce(SocketAddr) -> Result<()>) -> Result<()> {
-        let mut address = match self.local.addresses(Duration::from_secs(10))?.first() {
-            Some(&chosen) => chosen,
-            None => LocalAddress::usable(None)?[0].address,
+    /// Refuses the flags that do not go with this way of connecting.
+    pub fn check(&self, connect: Connect) -> Result<()> {
+        self.local.check(connect)?;
+        connect.check_flags(&[("--peer-device", self.peer_device.is_some())])
+    }
+
+    /// Gives the server a note on a connection of its own, made as the plan's would be, and returns the answer.
+    pub fn exchange_note(&self, plan: &Plan, note: &Value) -> Result<Value> {
+        self.check(plan.connect)?;
+        self.with_server(plan, |to| {
+            let (mut control, _endpoint) = self.connect(plan, to, fastrand::u64(..), || ())?;
+            let mut exchange = || -> Result<Value, Fault> {
+                control.send(&Message::Note(note.clone()))?;
+                let answer = match control.receive()? {
+                    Message::Note(answer) => answer,
+                    other => return Err(other.unexpected().into()),
+                };
+                control.send(&Message::Bye(None))?;
+                // Once the server has disconnected, it has room for the next connection.
+                control.wait_for_peer_to_finish();
+                Ok(answer)
+            };
+            exchange().map_err(|fault| fault.error)
+        })
+    }
+
+    /// Makes the control connection. `waiting` is called whenever nobody is listening yet.
+    fn connect(
+        &self,
+        plan: &Plan,
+        server: &[SocketAddr],
+        run: u64,
+        waiting: impl FnMut(),
+    ) -> Result<(Control, Endpoint)> {
+        let timeout = plan.timeout();
+        let routes = routes(server, &self.local.addresses(plan.connect, timeout)?)?;
+        let connector = ControlConnector {
+            run,
+            timeout,
+            interrupt: &self.interrupt,
         };
-        address.set_port(port);
+        let (mut control, endpoint) = match plan.connect {
+            Connect::Cm => connector.over_cm(routes, waiting)?,
+            Connect::Tcp => {
+                let pkey_index = plan.pkey_index.unwrap_or(0);
+                let ports = LocalPort::all(&self.local, pkey_index, "--connect tcp")?;
+                connector.over_tcp(routes, &ports, self.peer_device.as_ref(), waiting)?
+            }
+        };
+        control.stop_on(&self.interrupt);
+        Ok((control, endpoint))
+    }
+
+    /// Calls `work` with the server's addresses.
+    fn with_server<T>(
+        &self,
+        plan: &Plan,
+        work: impl FnOnce(&[SocketAddr]) -> Result<T>,
+    ) -> Result<T> {
+        match &self.destination {
+            Destination::Host { name, port } => work(&self.local.lookup(
+                name,
+                *port,
+                plan.connect,
+                plan.timeout(),
+            )?),
+            Destination::Loopback { port } => {
+                self.with_own_server(plan, port.unwrap_or(0), |to| work(&[to]))
+            }
+        }
+    }
+
+    fn with_own_server<T>(
+        &self,
+        plan: &Plan,
+        port: u16,
+        run: impl FnOnce(SocketAddr) -> Result<T>,
+    ) -> Result<T> {
+        let chosen = self
+            .local
+            .addresses(plan.connect, Duration::from_secs(10))?;
+        let mut address = match (chosen.first(), plan.connect) {
+            (Some(&chosen), _) => chosen,
+            (None, Connect::Cm) => LocalAddress::usable(None)?[0].address,
+            (None, Connect::Tcp) => (Ipv4Addr::LOCALHOST, 0).into(),
+        };
+        let mut local = self.local.clone();
+        if self.peer_device.is_some() && self.peer_device != local.device {
+            // The client's choices are of another device, whose GID table has another order.
+            local = LocalChoice::default();
+        }
+        let gpus = Vec::from_iter(Some(plan.peer_memory).filter(|memory| memory.is_gpu()));
         let settings = ServerSettings {
-            addresses: vec![address],
-            host: self.host.clone(),
+            listening: Listening::at(plan.connect, vec![address], local, port),
+            host: self.host.clone().offering(gpus)?,
             limits: Limits::none(),
             allow: Vec::new(),
             once: true,
+            notes: None,
         };
         let server = Server::bind(settings)?;
         let stop = Interrupt::manual()?;
@@ -144,27 +234,14 @@ impl<O: Observer> ClientRun<'_, O> {
     }
 
     fn run_against(&mut self, server: &[SocketAddr]) -> Result<()> {
-        let timeout = self.request.plan.timeout();
-        let interrupt = &self.client.interrupt;
-        let routes = routes(server, &self.client.local.addresses(timeout)?)?;
         let waiting = || {
             self.observer
                 .progress(Phase::WaitingForServer.name(), 0, None)
         };
-        let RdmaControl {
-            mut control,
-            endpoint,
-            other_events,
-        } = ControlConnector {
-            run: self.run,
-            timeout,
-            interrupt,
-        }
-        .connect(routes, waiting)?;
-        control.stop_on(interrupt);
-
+        let (mut control, endpoint) =
+            (self.client).connect(&self.request.plan, server, self.run, waiting)?;
         let measured = self
-            .set_up(&mut control, &endpoint, other_events)
+            .set_up(&mut control, &endpoint)
             .and_then(|(session, space)| Ok((self.measure(&mut control, session, &space)?, space)));
         let (measured, space) = measured.map_err(|fault| {
             let error = control.abort_setup(endpoint.root_cause(Side::Client, fault));
@@ -177,7 +254,7 @@ impl<O: Observer> ClientRun<'_, O> {
         }
     }
 
-    fn record_device_events(&mut self, endpoint: &RdmaEndpoint) {
+    fn record_device_events(&mut self, endpoint: &Endpoint) {
         if let Some(end) = &mut self.trace.info.client {
             end.device_events = endpoint.pd.device().events();
         }

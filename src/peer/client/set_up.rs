@@ -1,15 +1,13 @@
 //! The client's steps before the first message: agreeing on a plan, allocating, and connecting.
 
-use std::sync::mpsc;
 use std::time::Duration;
 
 use super::{ClientRun, Destination, Observer};
-use crate::connect::describe;
 use crate::engine::{Fault, Phase};
 use crate::error::Result;
 use crate::os::host_name;
-use crate::peer::control::{Control, ProbeBurst, RdmaEndpoint};
-use crate::peer::data_connector::DataConnector;
+use crate::peer::control::{Control, Endpoint, ProbeBurst, Way};
+use crate::peer::data_connector::{prepare_connections, take_targets};
 use crate::peer::fetch_space::FetchSpace;
 use crate::peer::limits::{Ledger, Limits};
 use crate::peer::mtu::MtuMismatch;
@@ -17,16 +15,11 @@ use crate::peer::path_check::PathCheck;
 use crate::peer::protocol::{ClientFeatures, Message};
 use crate::peer::session::Session;
 use crate::plan::{LinkLayer, Plan, PlanSupport, Side, Transport};
-use crate::rdma::CmEvent;
 use crate::trace::WarningKind;
 
 impl<O: Observer> ClientRun<'_, O> {
     /// Learns what the server and its device can do, and sends it a plan that both ends can run.
-    fn agree_on_plan(
-        &mut self,
-        control: &mut Control,
-        endpoint: &RdmaEndpoint,
-    ) -> Result<Plan, Fault> {
+    fn agree_on_plan(&mut self, control: &mut Control, endpoint: &Endpoint) -> Result<Plan, Fault> {
         let pd = &endpoint.pd;
         self.enter(Phase::AgreeingOnPlan);
         let is_remote = matches!(self.client.destination, Destination::Host { .. });
@@ -40,12 +33,7 @@ impl<O: Observer> ClientRun<'_, O> {
             timeout_ns: self.request.plan.timeout_ns,
             features,
         })?;
-        let port = self
-            .trace
-            .info
-            .client
-            .insert(describe(pd.device(), &endpoint.id)?)
-            .port;
+        let port = self.trace.info.client.insert(endpoint.describe()?).port;
         let ours = pd.caps(port)?;
         let (server, theirs, supports) = match control.receive()? {
             Message::Welcome {
@@ -58,10 +46,10 @@ impl<O: Observer> ClientRun<'_, O> {
         control.set_peer_host(&server.host);
         self.server_is_first_release = supports.is_none();
         let server = self.trace.info.server.insert(*server);
-        if pd.device().port(port)?.link == LinkLayer::Roce
+        if let Some(mtu) = endpoint.imposed_mtu()?
             && server.link_layer() == Some(LinkLayer::Roce)
         {
-            self.mtus = MtuMismatch::between(endpoint.qp.path_mtu()?, server.mtu);
+            self.mtus = MtuMismatch::between(mtu, server.mtu);
         }
 
         let plan = self.request.fit(&[&ours, &theirs])?;
@@ -109,8 +97,7 @@ impl<O: Observer> ClientRun<'_, O> {
     pub(super) fn set_up(
         &mut self,
         control: &mut Control,
-        endpoint: &RdmaEndpoint,
-        events: mpsc::Receiver<CmEvent>,
+        endpoint: &Endpoint,
     ) -> Result<(Session, FetchSpace), Fault> {
         let pd = &endpoint.pd;
         let plan = self.agree_on_plan(control, endpoint)?;
@@ -138,18 +125,30 @@ impl<O: Observer> ClientRun<'_, O> {
             .transpose()?;
 
         self.enter(Phase::MakingConnections);
-        let mut data_connector = DataConnector::new(endpoint, events, &session, self.run)?;
-        control.send(&Message::Prepared(data_connector.announcement(&session)))?;
-        let made = |made, total| self.observer.progress(self.phase.name(), made, Some(total));
-        self.trace.info.setup =
-            data_connector.connect(control, &mut session, &prepared, None, made)?;
+        take_targets(&mut session, &prepared)?;
+        let mut connector = prepare_connections(control, endpoint, &mut session, self.run)?;
+        let mut made = |made, total| self.observer.progress(self.phase.name(), made, Some(total));
+        self.trace.info.setup = connector.connect(control, &mut session, &prepared, &mut made)?;
         let end = self.trace.info.client.as_mut().expect("described");
-        for warning in data_connector.describe_in(end, &session) {
+        for warning in connector.describe_in(end, &session) {
             self.trace.warn(&warning);
         }
         self.check_first_releases_tos();
-        data_connector.answer_repeats_until(&Message::Connected, control, &mut session)?;
+        connector.wait_for(&Message::Connected, control, &mut session)?;
+        if let Way::ByHand(path) = &endpoint.way {
+            // Nothing has crossed this path yet, so a wrong choice of port or GID first shows here.
+            let explain = |fault: Fault| match fault.is_undelivered {
+                true => path.silence().into(),
+                false => fault,
+            };
+            control
+                .probe_clock(&ProbeBurst::UNDER_LOAD)
+                .map_err(explain)?;
+        }
         session.exchange_first_messages(control)?;
+        let mut qps = connector.dialled().addresses(&session, &prepared);
+        self.observer.connected(&self.trace.info, &mut qps);
+        drop(qps);
 
         self.enter(Phase::ProbingClocks);
         self.probe(control, &ProbeBurst::IDLE)?;

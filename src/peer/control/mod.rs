@@ -2,7 +2,10 @@
 //!
 //! [`Control`] joins the rules in `state.rs` to a [`ControlTransport`] and to the real time.
 
+mod endpoint;
+mod frame_qp;
 mod over_rdma;
+mod over_tcp;
 mod probe;
 mod state;
 #[cfg(test)]
@@ -13,11 +16,14 @@ mod watchdog;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-pub use self::over_rdma::{RdmaControl, RdmaEndpoint};
+pub use self::endpoint::{CmEndpoint, Endpoint, ForwardedRequests, Way};
+pub use self::frame_qp::FrameQp;
+pub use self::over_rdma::RdmaControl;
+pub use self::over_tcp::control_over_tcp;
 pub use self::probe::ProbeBurst;
 pub use self::state::Deadline;
 use self::state::{ClockFrame, ControlState};
-use self::transport::ControlTransport;
+use self::transport::{ControlTransport, PollScope};
 use super::protocol::{self, Frame, FrameSizes, Message, kind};
 use crate::clock::{HostClock, PeerTicks, Ticks};
 use crate::engine::{Certainty, Fault};
@@ -132,10 +138,10 @@ impl Control {
     }
 
     /// Takes in the frames that have arrived, and answers a probe among them.
-    fn poll_frames(&mut self) {
+    fn poll_frames(&mut self, scope: PollScope) {
         let clock = HostClock::get();
         let mut probe = None;
-        let polled = self.transport.poll_frames(&mut |bytes| {
+        let polled = self.transport.poll_frames(scope, &mut |bytes| {
             let arrived = clock.read_ordered();
             match self.state.receive(bytes, Instant::now())? {
                 Some(ClockFrame::Probe { more }) => probe = Some((arrived, more)),
@@ -167,7 +173,7 @@ impl Control {
         if let Err(failure) = self.transport.poll_connection() {
             self.state.note_failure(failure);
             // The other end may have sent its reason just before it disconnected.
-            self.poll_frames();
+            self.poll_frames(PollScope::All);
         }
     }
 
@@ -177,7 +183,7 @@ impl Control {
         }
         // The time is read first, so that a pause after the poll cannot pass for the other end's silence.
         let now = Instant::now();
-        self.poll_frames();
+        self.poll_frames(PollScope::All);
         if !self.is_broken() {
             self.poll_connection();
         }
@@ -201,7 +207,11 @@ impl Control {
             .interrupt
             .as_ref()
             .and_then(|interrupt| interrupt.check().err());
-        self.state.check(interrupted, now)
+        self.state.check(interrupted, now)?;
+        match self.transport.device_fault() {
+            Some(fault) if self.state.is_running() => Err(fault),
+            _ => Ok(()),
+        }
     }
 
     /// Sleeps until there may be something for [`Control::poll`], `also` is readable, or `timeout` has passed.
@@ -212,7 +222,7 @@ impl Control {
         let started = Instant::now();
         let unread = self.state.unread_frames();
         while Instant::now() < self.busy_poll_until && started.elapsed() < MAX_SLEEP {
-            self.poll_frames();
+            self.poll_frames(PollScope::Probes);
             if self.is_broken() || self.echo.is_some() || self.state.unread_frames() > unread {
                 return Ok(());
             }

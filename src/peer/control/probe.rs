@@ -53,6 +53,7 @@ impl Control {
 
     fn probe_once(&mut self, more: bool) -> Result<Reading<PeerTicks>, Fault> {
         self.wait_for_room()?;
+        self.transport.probe_fault().map_or(Ok(()), Err)?;
         self.echo = None;
         let body = u64::from(more).to_le_bytes();
         let (before, sending, _) =
@@ -61,7 +62,9 @@ impl Control {
         // This goes straight to busy-polling, since any work before that would widen the reading.
         self.busy_poll_until = Instant::now() + PROBE_POLLING;
         self.wait(None, Duration::ZERO)?;
-        let echo = self.wait_until(|control| control.echo)?;
+        let echo = self.wait_until(|control| {
+            (control.echo.map(Ok)).or_else(|| control.transport.probe_fault().map(Err))
+        })??;
         Ok(Reading {
             before,
             value: echo.peer_clock,

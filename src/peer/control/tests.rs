@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Control;
 use super::state::{ControlState, Deadline};
-use super::transport::{ControlTransport, TransportFailure};
+use super::transport::{ControlTransport, PollScope, TransportFailure};
 use crate::engine::Fault;
 use crate::error::{Error, ErrorKind, Result};
 use crate::peer::protocol::{self, Frame, FrameSizes, Message, kind};
@@ -266,6 +266,7 @@ impl ControlTransport for MemoryTransport {
 
     fn poll_frames(
         &mut self,
+        _: PollScope,
         receive: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<(), TransportFailure> {
         loop {

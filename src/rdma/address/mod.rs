@@ -25,8 +25,7 @@ pub(super) fn to_std(address: &SockaddrStorage) -> Option<SocketAddr> {
 }
 
 fn host_addresses() -> impl Iterator<Item = SocketAddr> {
-    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
-    interfaces.filter_map(|found| to_std(&found.address?))
+    super::host_addresses().into_iter().map(|ours| ours.address)
 }
 
 /// Gives a link-local address the scope of the interface that has `local`. Requests arrive without one.
@@ -73,7 +72,7 @@ pub fn lookup_host(host: &str, port: u16, timeout: Duration) -> Result<Vec<Socke
         if matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()) {
             return Err(
                 Error::usage(format!("{host} is link-local, so it needs an interface"))
-                    .help(format!("name it after the address, as in {name}%eth0")),
+                    .help(format!("name it after the address, as in {name}%eth0, or give its device with --device")),
             );
         }
         return Ok(vec![SocketAddr::new(address, port)]);
@@ -97,6 +96,12 @@ pub fn lookup_host(host: &str, port: u16, timeout: Duration) -> Result<Vec<Socke
 pub struct DeviceName {
     pub name: String,
     pub port: Option<u8>,
+}
+
+impl DeviceName {
+    pub fn matches(&self, device: &str, port: u8) -> bool {
+        self.name == device && self.port.is_none_or(|wanted| wanted == port)
+    }
 }
 
 impl FromStr for DeviceName {
@@ -133,13 +138,6 @@ pub(super) fn is_tentative(address: SocketAddr) -> bool {
         && UdpSocket::bind(address).is_err_and(|error| error.kind() == ErrorKind::AddrNotAvailable)
 }
 
-fn prefix_length(netmask: Option<&SockaddrStorage>) -> u8 {
-    let netmask = netmask.and_then(to_std).map(|netmask| netmask.ip());
-    netmask
-        .and_then(|netmask| ipnet::ip_mask_to_prefix(netmask).ok())
-        .unwrap_or(0)
-}
-
 /// One of this host's addresses that rdma_cm accepts.
 #[derive(Clone, Debug)]
 pub struct LocalAddress {
@@ -157,13 +155,11 @@ impl LocalAddress {
     /// Lists every such address, the most useful first: active ports, then IPv4, then global IPv6.
     pub fn all() -> Result<Vec<Self>> {
         let channel = EventChannel::new()?;
-        let interfaces = nix::ifaddrs::getifaddrs()
+        let interfaces = super::interface::try_host_addresses()
             .map_err(|errno| super::rdma_failure("list this host's addresses", &errno.into()))?;
         let mut found = Vec::new();
         for interface in interfaces {
-            let Some(address) = interface.address.as_ref().and_then(to_std) else {
-                continue;
-            };
+            let address = interface.address;
             // Binding is the one test that agrees with rdma_cm on bonds, VLANs and IPoIB.
             let id = Arc::new(CmId::new(&channel, PortSpace::Tcp)?);
             if id.bind(address).is_err() || id.context().is_null() {
@@ -178,8 +174,8 @@ impl LocalAddress {
             }
             found.push(Self {
                 address,
-                prefix_length: prefix_length(interface.netmask.as_ref()),
-                interface: interface.interface_name,
+                prefix_length: interface.prefix_length,
+                interface: interface.interface,
                 device: device.name(),
                 port,
                 link: info.link,
@@ -199,11 +195,8 @@ impl LocalAddress {
     /// Lists the addresses on the active ports of one device, or of all devices. Fails if there are
     /// none.
     pub fn usable(wanted: Option<&DeviceName>) -> Result<Vec<Self>> {
-        let matches = |local: &Self| {
-            wanted.is_none_or(|wanted| {
-                wanted.name == local.device && wanted.port.is_none_or(|port| port == local.port)
-            })
-        };
+        let matches =
+            |local: &Self| wanted.is_none_or(|wanted| wanted.matches(&local.device, local.port));
         let found: Vec<Self> = Self::all()?
             .into_iter()
             .filter(|local| local.active && matches(local))
@@ -211,18 +204,14 @@ impl LocalAddress {
         if !found.is_empty() {
             return Ok(found);
         }
+        if let Some(wanted) = wanted {
+            Device::open(&wanted.name)?;
+        }
         let names: Vec<String> = Device::open_all()?
             .into_iter()
             .map(|(name, _)| name)
             .collect();
         let subject = match wanted {
-            Some(wanted) if !names.contains(&wanted.name) => {
-                return Err(Error::failed(format!(
-                    "there is no RDMA device called {}",
-                    wanted.name
-                ))
-                .help(format!("this host has {}", names.join(", "))));
-            }
             Some(DeviceName {
                 name,
                 port: Some(port),
@@ -234,7 +223,8 @@ impl LocalAddress {
             ),
         };
         Err(Error::failed(format!("{subject} an IP address")).help(
-            "bring its interface up and give it an address; `cqtrace devices` shows each port",
+            "bring its interface up and give it an address, or on InfiniBand do without one: \
+             `serve --tcp` and `--connect tcp`. `cqtrace devices` shows each port",
         ))
     }
 

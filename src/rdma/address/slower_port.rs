@@ -1,7 +1,7 @@
 //! Warns when a port that nobody chose is not this host's best. The first interface is often the management network's.
 
 use super::{DeviceName, LocalAddress};
-use crate::plan::LinkLayer;
+use crate::plan::{Connect, LinkLayer};
 use crate::rdma::Device;
 use crate::trace::{Warning, WarningCode};
 use crate::units::Unit;
@@ -11,13 +11,17 @@ struct ActivePort {
     name: DeviceName,
     link: LinkLayer,
     bits_per_second: Option<u64>,
-    has_address: bool,
+    /// Whether a run could use it as it is: rdma_cm needs an IP address on it, and iWARP needs rdma_cm.
+    is_usable: bool,
 }
 
 impl ActivePort {
     /// Leaves out the devices that cannot be opened or queried, since no run could use them.
-    fn all() -> Option<Vec<Self>> {
-        let addresses = LocalAddress::all().ok()?;
+    fn all(connect: Connect) -> Option<Vec<Self>> {
+        let addresses = match connect {
+            Connect::Cm => LocalAddress::all().ok()?,
+            Connect::Tcp => Vec::new(),
+        };
         let mut found = Vec::new();
         for (name, device) in Device::open_all().ok()? {
             let Ok(device) = device else { continue };
@@ -32,9 +36,14 @@ impl ActivePort {
                     },
                     link: port.link,
                     bits_per_second: port.bits_per_second,
-                    has_address: addresses
-                        .iter()
-                        .any(|local| local.device == name && local.port == number),
+                    is_usable: match connect {
+                        Connect::Cm => (addresses.iter())
+                            .any(|local| local.device == name && local.port == number),
+                        Connect::Tcp => {
+                            port.link != LinkLayer::Iwarp
+                                && device.gids(number).is_ok_and(|gids| !gids.is_empty())
+                        }
+                    },
                 });
             }
         }
@@ -62,10 +71,10 @@ fn fastest<'a>(ports: impl Iterator<Item = &'a ActivePort>) -> Option<&'a Active
 fn warning(used: &ActivePort, ports: &[ActivePort]) -> Option<Warning> {
     let faster = ports
         .iter()
-        .filter(|port| port.has_address && port.is_faster_than(used));
+        .filter(|port| port.is_usable && port.is_faster_than(used));
     // IPoIB is often not set up, because MPI does not need it.
     let skipped = ports.iter().filter(|port| {
-        !port.has_address
+        !port.is_usable
             && port.link == LinkLayer::InfiniBand
             && (used.link != LinkLayer::InfiniBand || port.is_faster_than(used))
     });
@@ -81,7 +90,7 @@ fn warning(used: &ActivePort, ports: &[ActivePort]) -> Option<Warning> {
             port.describe()
         ));
         remedies.push(format!(
-            "give {0} an address with IPoIB and use `--device {0}`",
+            "use `--connect tcp --device {0}`, which needs no IPoIB",
             port.name
         ));
     }
@@ -101,11 +110,11 @@ fn warning(used: &ActivePort, ports: &[ActivePort]) -> Option<Warning> {
 impl LocalAddress {
     /// The warning for a port that was used by default, if this host has a faster one or an InfiniBand port that rdma_cm
     /// cannot use.
-    pub fn slower_port_warning(device: &str, port: u8) -> Option<Warning> {
-        let ports = ActivePort::all()?;
-        let used = ports.iter().find(|found| {
-            found.name.name == device && found.name.port.is_none_or(|number| number == port)
-        })?;
+    pub fn slower_port_warning(device: &str, port: u8, connect: Connect) -> Option<Warning> {
+        let ports = ActivePort::all(connect)?;
+        let used = ports
+            .iter()
+            .find(|found| found.name.matches(device, port))?;
         warning(used, &ports)
     }
 }
@@ -119,11 +128,11 @@ mod tests {
     fn warned(ports: &[(&str, LinkLayer, Option<u64>, bool)]) -> Option<[String; 2]> {
         let ports: Vec<_> = ports
             .iter()
-            .map(|&(name, link, gigabits, has_address)| ActivePort {
+            .map(|&(name, link, gigabits, is_usable)| ActivePort {
                 name: name.parse().unwrap(),
                 link,
                 bits_per_second: gigabits.map(|gigabits| gigabits * 1_000_000_000),
-                has_address,
+                is_usable,
             })
             .collect();
         warning(&ports[0], &ports).map(|warning| [warning.message, warning.remedy])
@@ -157,7 +166,7 @@ mod tests {
             [
                 "mlx5_0 (RoCE, 200 Gb/s) was used by default, and mlx5_1 (InfiniBand, 100 Gb/s) was skipped \
                  because it has no IP address",
-                "give mlx5_1 an address with IPoIB and use `--device mlx5_1`"
+                "use `--connect tcp --device mlx5_1`, which needs no IPoIB"
             ]
         );
     }

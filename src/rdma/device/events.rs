@@ -3,6 +3,7 @@
 //! librdmacm opens a device once for the whole process, so all of a server's runs share one queue of events. Whichever
 //! run reads an event gives it to every run that it concerns.
 
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -13,8 +14,8 @@ use nix::time::{ClockId, clock_gettime};
 use super::Device;
 use super::bond::Bond;
 use crate::clock::unix_now_ns;
+use crate::rdma::Pd;
 use crate::rdma::cm_channel::set_nonblocking;
-use crate::rdma::{CmId, Pd};
 use crate::sys;
 use crate::trace::{DeviceEventKind, DeviceEvents};
 
@@ -94,10 +95,11 @@ unsafe fn classify(event: &sys::ibv_async_event) -> Option<(DeviceEventKind, Eve
 }
 
 impl Pd {
-    /// From now on, the device keeps the events of the id's port and of this PD's queues. Only the first call counts.
-    pub fn watch_device_events(&self, id: &CmId) {
+    /// From now on, the device keeps the events of this port and of this PD's queues. `address` is the port's, and tells
+    /// whether it is a bond. Only the first call counts.
+    pub fn watch_device_events(&self, port: u8, address: Option<IpAddr>) {
         let device = self.device();
-        let bond = id.local_address().and_then(|local| Bond::under(local.ip()));
+        let bond = address.and_then(Bond::under);
         let is_open = device
             .async_fd()
             .is_some_and(|fd| set_nonblocking(fd).is_ok());
@@ -109,7 +111,7 @@ impl Pd {
             let log = Arc::new(EventLog {
                 context: device.context().addr(),
                 pd: self.raw().addr(),
-                port: id.port(),
+                port,
                 events: Mutex::default(),
                 bond: Mutex::new(bond),
                 is_closed: AtomicBool::new(!is_open),
