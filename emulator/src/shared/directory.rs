@@ -11,7 +11,7 @@ use crate::fabric::address::CmGid;
 use crate::fabric::port::Port;
 use crate::fault::FaultKind;
 use crate::settings::SETTINGS;
-use crate::sys::{ibv_sge, ibv_wc_status};
+use crate::sys::{IBV_ACCESS_RELAXED_ORDERING, ibv_sge, ibv_wc_status};
 
 pub const SLOTS: usize = 1 << 16;
 pub const MAX_SLOW_ADDRESSES: usize = 16;
@@ -220,6 +220,10 @@ impl Directory {
 
     pub fn deregister(&self, key: u32) {
         self.mrs[slot(key)].key.store(0, SeqCst);
+    }
+
+    pub fn has_relaxed_ordering(&self, key: u32) -> bool {
+        self.mrs[slot(key)].access.load(Relaxed) & IBV_ACCESS_RELAXED_ORDERING != 0
     }
 
     /// Where the bytes of an SGE that [`Self::allows`] has passed are mapped.

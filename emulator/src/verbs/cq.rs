@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use super::channel::CompChannel;
+use super::domain::Pd;
 use super::extended;
 use crate::c_struct::CStruct;
 use crate::clock::{self, NEVER};
@@ -45,9 +46,23 @@ pub struct CompletionQueue {
     pub wc_flags: Option<u32>,
     pub flags: u32,
     channel: Option<CompChannel>,
+    parent_domain: Option<Pd>,
     armed: Cell<bool>,
     pub unacknowledged: Cell<u32>,
     pub users: Cell<u32>,
+}
+
+fn parent_domain(attr: &ibv_cq_init_attr_ex) -> Result<Option<Pd>> {
+    if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD == 0 {
+        return Ok(None);
+    }
+    // SAFETY: the mask says that the field is set, and the program made the domain.
+    let domain = unsafe { Pd::from_c(attr.parent_domain) };
+    require(
+        domain.is_some_and(|domain| domain.parent_of.is_some()),
+        libc::EINVAL,
+    )?;
+    Ok(domain)
 }
 
 fn create(
@@ -62,6 +77,7 @@ fn create(
     )?;
     // SAFETY: the channel is null or came from `ibv_create_comp_channel`.
     let channel = unsafe { CompChannel::from_c(attr.channel) };
+    let parent_domain = parent_domain(attr)?;
     let is_express = SETTINGS.profile.express && channel.is_none();
     let mut raw = ibv_cq_ex {
         context,
@@ -91,6 +107,7 @@ fn create(
             attr.flags
         },
         channel,
+        parent_domain,
         armed: Cell::new(false),
         unacknowledged: Cell::new(0),
         users: Cell::new(0),
@@ -98,6 +115,9 @@ fn create(
 
     if let Some(channel) = channel {
         channel.raw.set_refcnt(channel.raw.refcnt() + 1);
+    }
+    if let Some(domain) = parent_domain {
+        domain.users.update(|n| n + 1);
     }
     nic.cqs.insert(cq.mapped.header.offset, cq);
     nic.live_objects.add("CQ");
@@ -141,11 +161,12 @@ pub extern "C" fn create_cq_ex(
             libc::EOPNOTSUPP,
         )?;
         require(
-            attr.comp_mask & !IBV_CQ_INIT_ATTR_MASK_FLAGS == 0,
+            attr.comp_mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) == 0,
             libc::EINVAL,
         )?;
         require(
-            attr.comp_mask == 0 || attr.flags & !profile.cq_flags == 0,
+            attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0
+                || attr.flags & !profile.cq_flags == 0,
             libc::EOPNOTSUPP,
         )?;
         create(nic, context, attr, Some(wc_flags))
@@ -172,6 +193,9 @@ pub unsafe extern "C" fn ibv_destroy_cq(cq: Cq) -> c_int {
         }
         // A ring's memory is freed by the CQ that has mapped it, so map any new rings first.
         cq.mapped.update_rings(&nic.host);
+        if let Some(domain) = cq.parent_domain {
+            domain.users.update(|n| n - 1);
+        }
         nic.cqs.remove(&cq.mapped.header.offset);
         nic.live_objects.remove("CQ");
         if let Some(truth) = &mut nic.truth {

@@ -210,11 +210,15 @@ fn attributes(nic: &Nic) -> ibv_device_attr_ex {
         phys_port_cnt: 1,
         ..Default::default()
     };
-    // `IBV_TM_CAP_RC` is not set, because it advertises rendezvous, which is not emulated.
+    // `IBV_TM_CAP_RC` advertises rendezvous, which is not emulated, so it is set only on request.
     let tm_caps = ibv_tm_caps {
         max_rndv_hdr_size: 0,
         max_num_tags: MAX_TAGS,
-        flags: 0,
+        flags: if SETTINGS.advertise_tm_cap_rc {
+            IBV_TM_CAP_RC
+        } else {
+            0
+        },
         max_ops: MAX_WR,
         max_sge: 1,
     };

@@ -15,8 +15,8 @@ pub type Pd = Handle<Domain>;
 pub struct Domain {
     pub raw: ibv_pd,
     pub users: Cell<u32>,
-    /// Of a parent domain: the PD whose handle it shares, and its thread domain.
-    pub parent_of: Option<(Pd, Pd)>,
+    /// Of a parent domain: the PD whose handle it shares, and its thread domain if it has one.
+    pub parent_of: Option<(Pd, Option<Pd>)>,
 }
 
 impl Pd {
@@ -46,8 +46,9 @@ impl Pd {
             nic.live_objects.remove(kind);
             nic.xrcds_by_inode.retain(|_, xrcd| *xrcd != self);
             if let Some((pd, td)) = self.parent_of {
-                pd.users.update(|n| n - 1);
-                td.users.update(|n| n - 1);
+                for domain in td.into_iter().chain([pd]) {
+                    domain.users.update(|n| n - 1);
+                }
             }
             // SAFETY: nothing uses it, and the caller does not use it again.
             unsafe { self.free() };
@@ -89,10 +90,14 @@ pub extern "C" fn alloc_parent_domain(
 ) -> Option<Pd> {
     or_null(nic::set_up("ibv_alloc_parent_domain", |nic| {
         // SAFETY: the program made both domains, or passes null.
-        let given = unsafe { Pd::from_c(attr.pd).zip(Pd::from_c(attr.td)) };
-        let (pd, td) = given.filter(|_| attr.comp_mask == 0).ok_or(libc::EINVAL)?;
-        pd.users.update(|n| n + 1);
-        td.users.update(|n| n + 1);
+        let (pd, td) = unsafe { (Pd::from_c(attr.pd), Pd::from_c(attr.td)) };
+        let pd = pd.ok_or(libc::EINVAL)?;
+        // The allocators are never called, because the queues must be in the memory file.
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        require(attr.comp_mask & !known == 0, libc::EINVAL)?;
+        for domain in td.into_iter().chain([pd]) {
+            domain.users.update(|n| n + 1);
+        }
         nic.live_objects.add("PD");
         Ok(Pd::new(Domain {
             raw: pd.raw,

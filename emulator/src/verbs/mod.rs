@@ -19,3 +19,4 @@ pub mod scatter_to_cqe;
 pub mod srq;
 pub mod tag_list;
 mod transitions;
+mod unsupported;

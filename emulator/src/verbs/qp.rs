@@ -149,8 +149,15 @@ fn check_type(attr: &ibv_qp_init_attr_ex) -> Result {
         IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => SETTINGS.profile.xrc,
         _ => false,
     };
-    let known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-    require(supported && attr.comp_mask & !known == 0, libc::EOPNOTSUPP)
+    let has_flags = attr.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 && attr.create_flags != 0;
+    let known = IBV_QP_INIT_ATTR_PD
+        | IBV_QP_INIT_ATTR_CREATE_FLAGS
+        | IBV_QP_INIT_ATTR_XRCD
+        | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    require(
+        supported && !has_flags && attr.comp_mask & !known == 0,
+        libc::EOPNOTSUPP,
+    )
 }
 
 /// Grants exactly the capacities requested, so that a program which relies on more fails.
@@ -341,7 +348,10 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     nic.qps.insert(qp_num, qp);
     nic.live_objects.add("QP");
     report::note_call(|| {
-        let thread_domain = domain.parent_of.map_or(0, |(_, td)| td.raw.handle);
+        let thread_domain = domain
+            .parent_of
+            .and_then(|(_, td)| td)
+            .map_or(0, |td| td.raw.handle);
         format!(
             "create_qp qp={qp_num} sends={} td={thread_domain} wr_builders={has_wr_builders} cpus={}",
             cap.max_send_wr,

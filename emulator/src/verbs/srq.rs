@@ -159,6 +159,16 @@ pub extern "C" fn create_srq_ex(_: *mut ibv_context, attr: &ibv_srq_init_attr_ex
     or_null(nic::set_up("ibv_create_srq_ex", |nic| create(nic, attr)))
 }
 
+/// The limit is 0, which says that no event is armed.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_srq(srq: Srq, attr: &mut ibv_srq_attr) -> c_int {
+    *attr = ibv_srq_attr {
+        srq_limit: 0,
+        ..srq.attr
+    };
+    0
+}
+
 pub extern "C" fn get_srq_num(srq: Srq, number: &mut u32) -> c_int {
     or_code(require(srq.xrcd.is_some(), libc::EOPNOTSUPP).map(|()| *number = srq.raw.handle))
 }

@@ -165,11 +165,12 @@ fn match_tag(route: &Route, tags: &Tags, arrival: &mut Arrival) -> TransmitResul
     }
     let fields = u128::from_be_bytes(*header);
     completion.opcode = IBV_WC_TM_RECV;
-    completion.tag = fields as u64;
-    completion.app_ctx = (fields >> 64) as u32;
-    match tags.find(completion.tag, route.recv_queue.has_receive()) {
+    match tags.find(fields as u64, route.recv_queue.has_receive()) {
         TagMatch::Expected { slot, receive } => {
             completion.flags |= IBV_WC_TM_MATCH | IBV_WC_TM_DATA_VALID;
+            // An unexpected message's tag is only in its buffer.
+            completion.tag = fields as u64;
+            completion.app_ctx = (fields >> 64) as u32;
             completion.frees = FREES_TAG;
             completion.amount = slot;
             completion.byte_len = payload.len() as u32;

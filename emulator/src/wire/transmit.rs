@@ -236,7 +236,12 @@ fn write(nic: &mut Nic, route: &Route, wr: &SendWr, access: u32, bytes: &[u8]) -
             route.domain(),
             access,
             bytes,
-            wr.is_plain_write(),
+            wr.is_plain_write()
+                && !route
+                    .peer
+                    .host
+                    .directory
+                    .has_relaxed_ordering(wr.remote.lkey),
         )
     })
 }

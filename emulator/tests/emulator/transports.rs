@@ -445,10 +445,7 @@ fn a_tag_matches_once_and_a_long_match_completes_twice() {
         );
         server.post_receives(1, 64);
         send_tagged(client, 0x207, b"again");
-        assert_eq!(
-            next_tagged(server.recv_cq),
-            (0, IBV_WC_TM_RECV, 0, 21, 0x207)
-        );
+        assert_eq!(next_tagged(server.recv_cq), (0, IBV_WC_TM_RECV, 0, 21, 0));
     });
 }
 
