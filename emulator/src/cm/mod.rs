@@ -5,6 +5,7 @@ pub mod connect;
 mod endpoint;
 mod event;
 mod id;
+mod parameters;
 mod path;
 mod queues;
 
