@@ -7,7 +7,7 @@ use super::message::{MessageId, Numbering};
 use super::payload::Payload;
 use crate::error::Result;
 use crate::plan::{Pattern, Plan, Side, Verb};
-use crate::rdma::{Access, MemoryRegion, Pd, RemoteMr, SlotRange};
+use crate::rdma::{Access, MemoryRegion, Pd, Placement, RegionShape, RemoteMr, SlotRange};
 
 const CACHE_LINE: u64 = 64;
 /// When payloads are not read, connections get separate buffers only up to this total and then
@@ -18,6 +18,8 @@ const MAX_UNSHARED_BYTES: u64 = 1 << 20;
 const SPREAD_BYTES: u64 = 4096;
 /// The most that spreading makes of an MR. With more connections than fill it, each gets fewer slots.
 const MAX_SPREAD_BYTES: u64 = 256 << 10;
+/// An MR for one connection starts on a page of its own, as a separate allocation would.
+const MR_ALIGNMENT: u64 = 4096;
 
 /// The layout of an MR, as equal slots that each hold one message.
 #[derive(Clone, Copy)]
@@ -29,6 +31,9 @@ pub struct Slots {
     /// The number of groups of `per_connection` slots. Connections share groups if there are fewer
     /// groups than connections.
     groups: u64,
+    group_stride: u64,
+    /// Whether each group is an MR of its own.
+    has_mr_per_group: bool,
     /// Whether a connection has several slots only to spread its messages, so that any slot suits any message.
     is_spread: bool,
 }
@@ -38,7 +43,9 @@ impl Slots {
         let stride = u64::from(size).next_multiple_of(CACHE_LINE);
         // An end that polls memory watches one address for each connection.
         let is_distinct = plan.has_buffer_per_message() && !plan.polls_memory();
-        let max_groups = if is_distinct || plan.op.is_atomic() || plan.polls_memory() {
+        let is_unshared =
+            is_distinct || plan.op.is_atomic() || plan.polls_memory() || plan.mr_per_connection;
+        let max_groups = if is_unshared {
             u64::MAX
         } else {
             MAX_UNSHARED_BYTES / stride.max(1)
@@ -52,11 +59,17 @@ impl Slots {
         } else {
             (SPREAD_BYTES.min(MAX_SPREAD_BYTES / groups) / stride).max(1)
         };
+        let group_stride = match per_connection * stride {
+            bytes if plan.mr_per_connection => bytes.max(1).next_multiple_of(MR_ALIGNMENT),
+            bytes => bytes,
+        };
         Self {
             size,
             stride,
             per_connection,
             groups,
+            group_stride,
+            has_mr_per_group: plan.mr_per_connection,
             is_spread: !is_distinct && per_connection > 1,
         }
     }
@@ -80,9 +93,18 @@ impl Slots {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.groups
-            .saturating_mul(self.per_connection)
-            .saturating_mul(self.stride)
+        self.groups.saturating_mul(self.group_stride)
+    }
+
+    fn shape(&self, remote: Access) -> RegionShape {
+        if !self.has_mr_per_group {
+            return RegionShape::whole(self.bytes(), remote);
+        }
+        RegionShape {
+            parts: self.groups as usize,
+            part_bytes: self.group_stride as usize,
+            remote,
+        }
     }
 
     pub fn are_distinct(&self) -> bool {
@@ -104,11 +126,12 @@ impl Slots {
 
     /// This layout as the other end's `target` has it. Release 0.1.0 spreads nothing.
     pub fn within(self, target: RemoteMr) -> Self {
-        if !self.is_spread || target.bytes >= self.bytes() {
+        if !self.is_spread || self.has_mr_per_group || target.bytes >= self.bytes() {
             return self;
         }
         Self {
             per_connection: 1,
+            group_stride: self.stride,
             is_spread: false,
             ..self
         }
@@ -123,8 +146,7 @@ impl Slots {
     #[inline]
     pub fn offset(&self, id: MessageId) -> usize {
         let group = id.index as u64 % self.groups;
-        let slot = group * self.per_connection + id.number % self.per_connection;
-        (slot * self.stride) as usize
+        (group * self.group_stride + id.number % self.per_connection * self.stride) as usize
     }
 
     pub fn first_offset(&self, index: usize) -> usize {
@@ -141,24 +163,36 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    /// The sizes in bytes of the source MR and the sink MR.
-    pub fn sizes(plan: &Plan, side: Side, connections: usize) -> (u64, u64) {
-        let if_sends = |side, slots: Slots| if plan.sends(side) { slots.bytes() } else { 0 };
-        (
-            if_sends(side, Slots::source(plan, connections)),
-            if_sends(side.other(), Slots::sink(plan, connections)),
-        )
+    /// The memory that all of an end's threads take for their source and sink MRs.
+    pub fn total_bytes(plan: &Plan, side: Side) -> u64 {
+        let unit = Placement::unit_bytes(plan.memory_of(side));
+        let if_sends = |side, slots: Slots| {
+            let bytes = slots.bytes().max(1).checked_next_multiple_of(unit);
+            if plan.sends(side) {
+                bytes.unwrap_or(u64::MAX)
+            } else {
+                0
+            }
+        };
+        let of_thread = |thread| {
+            let connections = plan.connections_of(thread).count();
+            if_sends(side, Slots::source(plan, connections))
+                .saturating_add(if_sends(side.other(), Slots::sink(plan, connections)))
+        };
+        (0..plan.threads)
+            .map(of_thread)
+            .fold(0, u64::saturating_add)
     }
 
     pub fn new(
         pd: &Arc<Pd>,
+        placement: &Placement,
         plan: &Plan,
         side: Side,
         numbering: Numbering,
         connections: usize,
         tick: &mut impl FnMut() -> Result<()>,
     ) -> Result<Self> {
-        let (source_bytes, sink_bytes) = Self::sizes(plan, side, connections);
         // On iWARP a read response is placed like an RDMA write, so the local MR needs remote write
         // access.
         let source_access = if plan.op.fetches() && pd.device().is_iwarp() {
@@ -173,19 +207,28 @@ impl Buffers {
             Verb::Read => Access::Read,
             Verb::FetchAdd | Verb::CmpSwap => Access::Atomic,
         };
-        let source = MemoryRegion::with_progress(pd, source_bytes, source_access, tick)?;
-        let sink = MemoryRegion::with_progress(pd, sink_bytes, sink_access, tick)?;
+        let source_slots = Slots::source(plan, connections);
         let sink_slots = Slots::sink(plan, connections);
+        let mut region = |sender, slots: Slots, access| {
+            if plan.sends(sender) {
+                MemoryRegion::placed(pd, placement, slots.shape(access), tick)
+            } else {
+                // Only the empty first message uses it.
+                MemoryRegion::new(pd, 0, access)
+            }
+        };
+        let source = region(side, source_slots, source_access)?;
+        let sink = region(side.other(), sink_slots, sink_access)?;
         if plan.verify && sink_access == Access::Read {
             for index in 0..connections {
                 Payload::new(side, numbering.connection(index), 0, plan.size)
-                    .write(&sink, sink_slots.first_offset(index));
+                    .write(&sink, sink_slots.first_offset(index))?;
                 tick()?;
             }
         }
         Ok(Self {
             source,
-            source_slots: Slots::source(plan, connections),
+            source_slots,
             sink,
             sink_slots,
         })

@@ -2,12 +2,16 @@
 
 use super::buffers::Buffers;
 use super::{Capture, MessageChannel, credits};
-use crate::plan::{Direction, Plan, Side};
+use crate::plan::{Direction, Memory, Plan, Side};
 
 /// The memory that a plan will use at one end, in bytes, computed before any of it is allocated.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
     pub buffers: u64,
+    /// The part of `buffers` that is in a GPU, and so is not locked memory.
+    pub in_gpu: u64,
+    /// The part of `buffers` that is in a GPU or in huge pages, which a cgroup's memory limit leaves out.
+    pub outside_cgroup: u64,
     /// The work queues and CQs. It is an estimate, since each driver has its own entry sizes.
     pub queues: u64,
     /// An upper bound on the journals. It is unknown for a timed run that is not paced.
@@ -37,12 +41,10 @@ impl Footprint {
     }
 
     pub fn of(plan: &Plan, side: Side, capture: &Capture) -> Self {
-        let thread_buffer_bytes = |thread| {
-            let (source, sink) = Buffers::sizes(plan, side, plan.connections_of(thread).count());
-            source
-                .saturating_add(sink)
-                .saturating_add(MessageChannel::locked_bytes(credits::MESSAGE_BYTES))
-        };
+        let message_bytes = Buffers::total_bytes(plan, side);
+        let credit_bytes =
+            u64::from(plan.threads) * MessageChannel::locked_bytes(credits::MESSAGE_BYTES);
+        let memory = plan.memory_of(side);
         let connections = u64::from(plan.connections);
         let send_queue_bytes = if plan.sends(side) {
             u64::from(plan.send_queue_size()) * u64::from(256 + plan.inline_bytes())
@@ -71,9 +73,13 @@ impl Footprint {
                 .saturating_mul(8 * connections)
         };
         Self {
-            buffers: (0..plan.threads)
-                .map(thread_buffer_bytes)
-                .fold(0, u64::saturating_add),
+            buffers: message_bytes.saturating_add(credit_bytes),
+            in_gpu: if memory.is_gpu() { message_bytes } else { 0 },
+            outside_cgroup: if memory == Memory::Host {
+                0
+            } else {
+                message_bytes
+            },
             queues: connections * (send_queue_bytes + recv_queue_bytes),
             records: plan.max_count().map(record_bytes),
             records_per_second: plan.rate.map(|rate| record_bytes(rate.ceil() as u64)),

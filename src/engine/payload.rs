@@ -1,12 +1,18 @@
 //! The payloads for `--verify`. Their bytes depend on the sender, the connection, the message and
 //! the offset.
 
+use std::time::{Duration, Instant};
+
 use crate::error::{Error, Result};
 use crate::plan::Side;
-use crate::rdma::MemoryRegion;
+use crate::rdma::{GpuBuffer, MemoryRegion};
 use crate::splitmix::mix;
 
 const BLOCK_BYTES: usize = 512;
+/// A copy to or from a GPU costs microseconds however small it is, so those are large.
+const GPU_BLOCK_BYTES: usize = 1 << 20;
+/// Far longer than any write stays in a PCIe fabric.
+const GPU_ARRIVAL_TIMEOUT: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
 pub struct Payload {
@@ -34,10 +40,15 @@ impl Payload {
         }
     }
 
-    fn for_each_block(self, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
-        let mut block = [0; BLOCK_BYTES];
-        for start in (0..self.bytes).step_by(BLOCK_BYTES) {
-            let length = BLOCK_BYTES.min(self.bytes - start);
+    /// Makes the payload in `block`, a piece at a time. The block's length is a multiple of 8.
+    #[inline(always)]
+    fn for_each_block(
+        self,
+        block: &mut [u8],
+        mut visit: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        for start in (0..self.bytes).step_by(block.len()) {
+            let length = block.len().min(self.bytes - start);
             let words = block[..length.next_multiple_of(8)].chunks_exact_mut(8);
             for (word, position) in words.zip(start as u64 / 8..) {
                 let value = mix(self.seed.wrapping_add(position)) ^ self.flip;
@@ -48,34 +59,111 @@ impl Payload {
         Ok(())
     }
 
-    pub fn write(self, mr: &MemoryRegion, offset: usize) {
-        let copy = |start, block: &[u8]| {
+    fn gpu_block(self) -> Vec<u8> {
+        vec![0; self.bytes.next_multiple_of(8).clamp(8, GPU_BLOCK_BYTES)]
+    }
+
+    /// Only a GPU's driver can make this fail.
+    pub fn write(self, mr: &MemoryRegion, offset: usize) -> Result<()> {
+        if let Some(buffer) = mr.gpu_buffer() {
+            return self.write_to_gpu(buffer, offset);
+        }
+        self.for_each_block(&mut [0; BLOCK_BYTES], |start, block| {
             mr.write(offset + start, block);
             Ok(())
-        };
-        self.for_each_block(copy).expect("copying cannot fail");
+        })
+    }
+
+    #[inline(never)]
+    fn write_to_gpu(self, buffer: &GpuBuffer, offset: usize) -> Result<()> {
+        self.for_each_block(&mut self.gpu_block(), |start, block| {
+            buffer.write(offset + start, block)
+        })
     }
 
     pub fn check(self, mr: &MemoryRegion, offset: usize) -> Result<()> {
+        if let Some(buffer) = mr.gpu_buffer() {
+            return self.check_in_gpu(buffer, offset);
+        }
         let mut found = [0; BLOCK_BYTES];
-        self.for_each_block(|start, expected| {
+        self.for_each_block(&mut [0; BLOCK_BYTES], |start, expected| {
             let found = &mut found[..expected.len()];
             mr.read(offset + start, found);
-            if found == expected {
-                return Ok(());
-            }
-            let at = found
-                .iter()
-                .zip(expected)
-                .position(|(found, expected)| found != expected)
-                .expect("they differ");
-            Err(corrupted(format!(
-                "the payload differs at offset {}: expected {:#04x}, found {:#04x}",
-                start + at,
-                expected[at],
-                found[at]
-            )))
+            compare(start, expected, found)
         })
+    }
+
+    #[inline(never)]
+    fn check_in_gpu(self, buffer: &GpuBuffer, offset: usize) -> Result<()> {
+        let mut found = self.gpu_block();
+        self.for_each_block(&mut self.gpu_block(), |start, expected| {
+            let found = &mut found[..expected.len()];
+            read_when_arrived(buffer, offset + start, expected, found)?;
+            compare(start, expected, found)
+        })
+    }
+}
+
+/// Copies from a GPU until the bytes are the expected ones, or have had time to be.
+///
+/// PCIe orders only the writes that go to one device, so a CQE can reach the host's memory before its data reaches the
+/// GPU's. No WR can reuse the slot meanwhile, so only the missing data can change it.
+fn read_when_arrived(
+    buffer: &GpuBuffer,
+    offset: usize,
+    expected: &[u8],
+    found: &mut [u8],
+) -> Result<()> {
+    let deadline = Instant::now() + GPU_ARRIVAL_TIMEOUT;
+    loop {
+        // The time is read first, so that the last copy starts after the deadline.
+        let is_last = Instant::now() > deadline;
+        buffer.read(offset, found)?;
+        if found == expected || is_last {
+            return Ok(());
+        }
+    }
+}
+
+#[inline]
+fn compare(start: usize, expected: &[u8], found: &[u8]) -> Result<()> {
+    if found == expected {
+        return Ok(());
+    }
+    let at = found
+        .iter()
+        .zip(expected)
+        .position(|(found, expected)| found != expected)
+        .expect("they differ");
+    Err(corrupted(format!(
+        "the payload differs at offset {}: expected {:#04x}, found {:#04x}",
+        start + at,
+        expected[at],
+        found[at]
+    )))
+}
+
+/// Fills the buffer that an atomic returns its result in.
+pub fn write_word(mr: &MemoryRegion, offset: usize, word: u64) -> Result<()> {
+    match mr.gpu_buffer() {
+        Some(buffer) => buffer.write(offset, &word.to_ne_bytes())?,
+        None => mr.write(offset, &word.to_ne_bytes()),
+    }
+    Ok(())
+}
+
+/// Checks an atomic's result.
+pub fn check_word(mr: &MemoryRegion, offset: usize, expected: u64) -> Result<()> {
+    let mut found = [0; 8];
+    match mr.gpu_buffer() {
+        Some(buffer) => read_when_arrived(buffer, offset, &expected.to_ne_bytes(), &mut found)?,
+        None => mr.read(offset, &mut found),
+    }
+    match u64::from_ne_bytes(found) {
+        found if found == expected => Ok(()),
+        found => Err(corrupted(format!(
+            "the atomic returned {found} at offset 0 instead of {expected}"
+        ))),
     }
 }
 

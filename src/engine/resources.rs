@@ -67,7 +67,7 @@ pub struct WorkerResources {
     pub(super) credit_channel: MessageChannel,
     pub(super) queues: Queues,
     pub(super) buffers: Buffers,
-    pub(super) target: RemoteMr,
+    pub(super) targets: Vec<RemoteMr>,
 }
 
 impl WorkerResources {
@@ -194,7 +194,7 @@ impl WorkerResources {
             .map(|(_, journal)| RecvConnection::new(plan, journal.take()))
             .collect();
 
-        let wr_builder = WrBuilder::new(plan, *side, self.numbering, &self.buffers, self.target);
+        let wr_builder = WrBuilder::new(plan, *side, self.numbering, &self.buffers, &self.targets);
         let sender = Sender::new(plan, *side, self.numbering, wr_builder, sending, &clock);
         let receiver = Receiver::new(plan, self.numbering, receiving, recv_mode, &clock);
         let mut worker = Worker::new(

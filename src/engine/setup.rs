@@ -1,6 +1,6 @@
 //! One polling thread's CQs, MRs and QPs, while its connections are being made.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::buffers::Buffers;
 use super::message::Numbering;
@@ -11,8 +11,8 @@ use super::{Capture, ChannelSettings, Core, Fault, Journal, MessageChannel, cred
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Plan, RelaxedOrdering, Side, Wait};
 use crate::rdma::{
-    AddressHandle, Addressing, Completions, DatagramPeer, Pd, Qp, QpOwner, QpSettings, QpType,
-    RemoteMr, SendKind, SendWrChain, Srq, SrqKind, Xrcd,
+    AddressHandle, Addressing, Completions, DatagramPeer, Gpu, Pd, Placement, Qp, QpOwner,
+    QpSettings, QpType, RemoteMr, ScatterToCqe, SendKind, SendWrChain, Srq, SrqKind, Xrcd,
 };
 use crate::trace::{RecordStore, Sampler};
 
@@ -23,6 +23,8 @@ pub struct RunContext {
     pub pd: Arc<Pd>,
     pub capture: Capture,
     pub xrcd: Option<Arc<Xrcd>>,
+    /// Opened with the first buffers, so that no GPU is used for a plan that exceeds a limit.
+    placement: OnceLock<Placement>,
 }
 
 impl RunContext {
@@ -44,7 +46,25 @@ impl RunContext {
             pd: pd.clone(),
             capture,
             xrcd,
+            placement: OnceLock::new(),
         }))
+    }
+
+    fn open_placement(&self, tick: &mut impl FnMut() -> Result<()>) -> Result<&Placement> {
+        if let Some(placement) = self.placement.get() {
+            return Ok(placement);
+        }
+        let bytes = Buffers::total_bytes(&self.plan, self.side);
+        let placement = Placement::open(self.plan.memory_of(self.side), bytes, tick)?;
+        Ok(self.placement.get_or_init(|| placement))
+    }
+
+    /// The GPU that has this end's buffers, once there are any.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        match self.placement.get()? {
+            Placement::Gpu(gpu) => Some(gpu),
+            Placement::Host | Placement::HugePages { .. } => None,
+        }
     }
 }
 
@@ -85,8 +105,9 @@ pub struct WorkerSetup {
     shared_srq: Option<Arc<Srq>>,
     queues: Queues,
     buffers: Buffers,
-    /// The other end's MR for this thread's writes, reads and atomics.
-    pub target: RemoteMr,
+    scatter: ScatterToCqe,
+    /// The other end's MR for this thread's writes, reads and atomics, or with `mr_per_connection` each connection's.
+    pub targets: Vec<RemoteMr>,
     /// First messages whose CQEs are still to be polled. See [`Self::send_first_messages`].
     first_messages_left: usize,
 }
@@ -108,6 +129,7 @@ impl WorkerSetup {
             capture,
             ..
         } = &**context;
+        let placement = context.open_placement(tick)?;
         // Memory is placed on the NUMA node of the core that first touches it.
         let _affinity = core.pin_temporarily()?;
         let numbering = Numbering {
@@ -121,7 +143,7 @@ impl WorkerSetup {
         let is_passive = !plan.sends(*side) && !plan.consumes_receives();
         let sleeps = plan.wait == Wait::Event || is_passive;
         let queues = Queues::new(pd.device(), plan, *side, capture, count, sleeps)?;
-        let buffers = Buffers::new(pd, plan, *side, numbering, count, tick)?;
+        let buffers = Buffers::new(pd, placement, plan, *side, numbering, count, tick)?;
         let shared_srq = if plan.srq {
             Some(Srq::new(pd, count as u32 * plan.rx_depth, SrqKind::Basic)?)
         } else {
@@ -168,15 +190,17 @@ impl WorkerSetup {
             shared_srq,
             queues,
             buffers,
-            target: RemoteMr::default(),
+            scatter: placement.scatter_to_cqe(),
+            targets: vec![RemoteMr::default()],
             first_messages_left: 0,
         })
     }
 
-    /// The MR that the other end's writes, reads and atomics address.
-    pub fn sink(&self) -> RemoteMr {
+    /// The MR that the other end's writes, reads and atomics address on this thread's connection at `index`.
+    pub fn sink(&self, index: usize) -> RemoteMr {
         if self.context.plan.op.is_addressed() {
-            self.buffers.sink.remote()
+            let offset = self.buffers.sink_slots.first_offset(index);
+            self.buffers.sink.remote_at(offset)
         } else {
             RemoteMr::default()
         }
@@ -234,7 +258,7 @@ impl WorkerSetup {
             inline: if sends { plan.inline_bytes() } else { 0 },
             srq: srq.as_ref(),
         };
-        let qp = Qp::new(owner, &self.qp_pd, &settings)?;
+        let qp = Qp::with_scatter(owner, &self.qp_pd, &settings, self.scatter)?;
         let srq_number = match &srq {
             Some(srq) if xrcd.is_some() => srq.number()?,
             _ => 0,
@@ -357,7 +381,7 @@ impl WorkerSetup {
             recv_queues,
             queues: self.queues,
             buffers: self.buffers,
-            target: self.target,
+            targets: self.targets,
         })
     }
 }

@@ -3,7 +3,7 @@
 
 use super::buffers::{Buffers, Slots};
 use super::message::{MessageId, Numbering};
-use super::payload::{Payload, corrupted};
+use super::payload::{Payload, check_word, write_word};
 use crate::error::Result;
 use crate::plan::{Plan, Side, TAG_HEADER_BYTES, Verb};
 use crate::rdma::{RemoteMr, SendKind, SendWrChain, tag_header};
@@ -29,7 +29,8 @@ pub struct WrBuilder {
     side: Side,
     numbering: Numbering,
     buffers: Buffers,
-    target: RemoteMr,
+    /// The other end's MR for this thread, or with `mr_per_connection` one for each connection.
+    targets: Vec<RemoteMr>,
     target_slots: Slots,
 }
 
@@ -39,15 +40,15 @@ impl WrBuilder {
         side: Side,
         numbering: Numbering,
         buffers: &Buffers,
-        target: RemoteMr,
+        targets: &[RemoteMr],
     ) -> Self {
         Self {
             plan: plan.clone(),
             side,
             numbering,
             buffers: buffers.clone(),
-            target,
-            target_slots: buffers.sink_slots.within(target),
+            targets: targets.to_vec(),
+            target_slots: buffers.sink_slots.within(targets[0]),
         }
     }
 
@@ -85,16 +86,34 @@ impl WrBuilder {
     fn address(&self, wr_chain: &mut SendWrChain, wr: usize, id: MessageId) {
         let local = self.buffers.source_slots.offset(id);
         wr_chain.set_payload(wr, local, self.plan.wire_size());
-        let remote = || self.target_slots.offset(id);
         match self.plan.op.verb() {
             Verb::Send => {}
-            Verb::Write | Verb::Read => wr_chain.set_target(wr, self.target, remote()),
-            Verb::FetchAdd => wr_chain.set_atomic(wr, self.target, remote(), 1, 0),
+            Verb::Write | Verb::Read => {
+                let (target, offset) = self.target(id);
+                wr_chain.set_target(wr, target, offset);
+            }
+            Verb::FetchAdd => {
+                let (target, offset) = self.target(id);
+                wr_chain.set_atomic(wr, target, offset, 1, 0);
+            }
             Verb::CmpSwap => {
                 // Each remote word counts the atomics on it, so every compare-and-swap succeeds.
                 let count = self.target_slots.earlier_uses(id);
-                wr_chain.set_atomic(wr, self.target, remote(), count, count + 1);
+                let (target, offset) = self.target(id);
+                wr_chain.set_atomic(wr, target, offset, count, count + 1);
             }
+        }
+    }
+
+    /// The other end's MR for a message, and the offset of its slot in that.
+    #[inline]
+    fn target(&self, id: MessageId) -> (RemoteMr, usize) {
+        match self.targets[..] {
+            [shared] => (shared, self.target_slots.offset(id)),
+            _ => (
+                self.targets[id.index],
+                self.target_slots.offset(MessageId { index: 0, ..id }),
+            ),
         }
     }
 
@@ -114,8 +133,10 @@ impl WrBuilder {
             if plan.has_immediate() {
                 wr_chain.set_immediate(wr, number as u32);
             }
-            if plan.has_buffer_per_message() {
-                self.fill(id, self.buffers.source_slots.offset(id));
+            if plan.has_buffer_per_message()
+                && let Err(error) = self.fill(id, self.buffers.source_slots.offset(id))
+            {
+                return wr_chain.fail_next_post(error);
             }
             if self.addresses_each() {
                 self.address(wr_chain, wr, id);
@@ -125,7 +146,7 @@ impl WrBuilder {
 
     /// Writes a message's tag header, and with `--verify` its payload. The buffer of a read or an
     /// atomic gets the inverse of the expected result, so that stale data cannot pass.
-    fn fill(&self, id: MessageId, mut offset: usize) {
+    fn fill(&self, id: MessageId, mut offset: usize) -> Result<()> {
         let plan = &self.plan;
         let source = &self.buffers.source;
         let connection = self.numbering.connection(id.index);
@@ -134,11 +155,11 @@ impl WrBuilder {
             offset += TAG_HEADER_BYTES as usize;
         }
         if !plan.verify {
-            return;
+            return Ok(());
         }
         match plan.op.verb() {
             Verb::Read => self.remote_payload(id).opposite().write(source, offset),
-            Verb::FetchAdd | Verb::CmpSwap => source.write(offset, &(!id.number).to_ne_bytes()),
+            Verb::FetchAdd | Verb::CmpSwap => write_word(source, offset, !id.number),
             Verb::Send | Verb::Write => {
                 Payload::new(self.side, connection, id.number, plan.size).write(source, offset)
             }
@@ -165,13 +186,7 @@ impl WrBuilder {
         let offset = self.buffers.source_slots.offset(id);
         let checked = match self.plan.op.verb() {
             Verb::Read => self.remote_payload(id).check(source, offset),
-            _ => match u64::from_ne_bytes(source.read_array(offset)) {
-                found if found == id.number => Ok(()),
-                found => Err(corrupted(format!(
-                    "the atomic returned {found} at offset 0 instead of {}",
-                    id.number
-                ))),
-            },
+            _ => check_word(source, offset, id.number),
         };
         checked.map_err(|error| error.within(self.numbering.message(id)))
     }

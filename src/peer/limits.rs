@@ -20,7 +20,7 @@ const TIME_TO_DRAIN: Duration = Duration::from_secs(2);
 pub struct Limits {
     pub clients: u64,
     pub connections: u64,
-    /// Buffers, queues and records.
+    /// Buffers, queues and records. Buffers count wherever they are.
     pub memory: u64,
     pub spool: u64,
     pub time: Duration,
@@ -75,7 +75,15 @@ impl Limits {
 pub struct ResourceNeeds {
     pub connections: u64,
     pub memory: u64,
+    /// The part of `memory` that is in a GPU or in huge pages, which a cgroup's memory limit leaves out.
+    pub outside_cgroup: u64,
     pub spool: u64,
+}
+
+impl ResourceNeeds {
+    fn in_cgroup(&self) -> u64 {
+        self.memory - self.outside_cgroup
+    }
 }
 
 /// The memory that a run could still reserve, and who else is using any.
@@ -159,7 +167,7 @@ impl Reservation {
         let pending = accounts
             .iter()
             .filter(|&(&run, account)| run != self.run && !account.has_allocated);
-        let pending_bytes = pending.map(|(_, account)| account.needs.memory).sum();
+        let pending_bytes = pending.map(|(_, account)| account.needs.in_cgroup()).sum();
         let mut cgroup = MemoryCgroup::tightest()?;
         cgroup.available = cgroup.available.saturating_sub(pending_bytes);
         Some(cgroup)
@@ -232,7 +240,7 @@ impl Reservation {
             smaller,
         )?;
         if let Some(cgroup) = self.cgroup(&accounts) {
-            cgroup.check(needs.memory)?;
+            cgroup.check(needs.in_cgroup())?;
         }
         let sampled = "keep fewer records with --sample, or raise --max-spool on `cqtrace serve`";
         check(

@@ -19,7 +19,7 @@ const MIN_MTU: usize = 256;
 pub const MAX_BODY_BYTES: usize = 16 * 1024 - FRAME_OVERHEAD;
 pub const MAX_FRAME_BYTES: usize = 1 + MAX_BODY_BYTES;
 /// The largest messages. A client's are small, while a server's report grows with the connections.
-pub const MAX_FROM_CLIENT: usize = 1 << 20;
+pub const MAX_FROM_CLIENT: usize = 2 << 20;
 pub const MAX_FROM_SERVER: usize = 64 << 20;
 
 /// In the order in which a run uses them.
@@ -98,7 +98,7 @@ pub struct ClientFeatures {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Prepared {
-    /// Each thread's buffer for writes, reads and atomics.
+    /// Each thread's buffer for writes, reads and atomics, or with `mr_per_connection` each connection's.
     pub sinks: Vec<RemoteMr>,
     /// Where this end listens for one-way connections.
     pub port: Option<u16>,

@@ -19,7 +19,7 @@ use crate::engine::{
 use crate::error::{Error, Result};
 use crate::os::LOCKED_MEMORY_REMEDY;
 use crate::plan::{Direction, Plan, Side};
-use crate::rdma::{CqeFields, Pd, locked_memory_limit};
+use crate::rdma::{CqeFields, Pd, RemoteMr, locked_memory_limit};
 use crate::trace::{HostInfo, RecordStore, Recording, WarningKind};
 use crate::units::format_size;
 
@@ -92,6 +92,7 @@ fn reserve(
             ResourceNeeds {
                 connections: plan.connections.into(),
                 memory,
+                outside_cgroup: footprint.outside_cgroup,
                 spool,
             },
         ) else {
@@ -117,6 +118,9 @@ impl Session {
         reservation: &Reservation,
         end: &mut HostInfo,
     ) -> Result<Self, Fault> {
+        if side == Side::Server {
+            host.check_offered(plan.peer_memory)?;
+        }
         let capture = Capture::choose(pd, &plan, CqeFields::empty())?;
         capture.describe_in(end);
         let context = RunContext::new(plan, side, pd, capture)?;
@@ -130,7 +134,7 @@ impl Session {
         } else {
             0
         };
-        check_locked_memory(footprint.buffers, locked_queues)?;
+        check_locked_memory(footprint.buffers - footprint.in_gpu, locked_queues)?;
 
         let mut fault = None;
         let mut tick = || {
@@ -165,6 +169,10 @@ impl Session {
         let (workers, store) =
             allocate().map_err(|error: Error| fault.unwrap_or_else(|| error.into()))?;
         end.relaxed_ordering = Some(pd.has_relaxed_ordering());
+        if let Some(gpu) = context.gpu() {
+            end.gpu = Some(gpu.description());
+            end.gpu_registration = gpu.registration().map(|way| way.to_string());
+        }
         Ok(Self {
             context,
             workers,
@@ -174,6 +182,12 @@ impl Session {
             store,
             warnings,
         })
+    }
+
+    /// The MR that the other end's writes, reads and atomics address on a connection.
+    pub fn sink(&self, connection: u32) -> RemoteMr {
+        let threads = self.context.plan.threads;
+        self.workers[(connection % threads) as usize].sink((connection / threads) as usize)
     }
 
     pub fn own_records(&self) -> OwnRecords {

@@ -73,6 +73,8 @@ mod tests {
     fn storage(plan: &Plan, share: MemoryShare) -> Storage {
         let footprint = Footprint {
             buffers: MIB,
+            in_gpu: 0,
+            outside_cgroup: 0,
             queues: 0,
             records: plan.max_count().map(|count| 64 * count),
             records_per_second: plan.rate.map(|rate| 64 * rate as u64),

@@ -186,6 +186,14 @@ impl Plan {
             "use --pattern stream --depth 1 for its idle latency, or --op write-imm",
         )?;
         refuse_if(
+            self.reversed && self.pattern != Pattern::Stream,
+            format!(
+                "only a stream can be reversed, since both ends send in {}",
+                self.pattern
+            ),
+            "leave out --reversed",
+        )?;
+        refuse_if(
             self.polls_memory() && self.wait == Wait::Event,
             "write ping-pong polls memory, so it has no completion to sleep on with --wait event"
                 .to_owned(),

@@ -88,6 +88,8 @@ pub struct Plan {
     pub burst: u32,
     /// Whether each connection has keys of its own, instead of sharing its thread's.
     pub mr_per_connection: bool,
+    /// In a stream, the server sends instead of the client.
+    pub reversed: bool,
 }
 
 impl Default for Plan {
@@ -135,6 +137,7 @@ impl Default for Plan {
             peer_memory: Memory::Host,
             burst: 1,
             mr_per_connection: false,
+            reversed: false,
         }
     }
 }
@@ -158,8 +161,17 @@ impl Plan {
         Duration::from_nanos(self.timeout_ns)
     }
 
+    /// The side that sends in every pattern.
+    pub fn leader(&self) -> Side {
+        if self.reversed {
+            Side::Server
+        } else {
+            Side::Client
+        }
+    }
+
     pub fn sends(&self, side: Side) -> bool {
-        side == Side::Client || self.pattern != Pattern::Stream
+        side == self.leader() || self.pattern != Pattern::Stream
     }
 
     pub fn memory_of(&self, side: Side) -> Memory {
@@ -198,7 +210,7 @@ impl Plan {
     pub fn is_paced(&self, side: Side) -> bool {
         self.rate.is_some()
             && self.sends(side)
-            && (side == Side::Client || self.pattern == Pattern::Exchange)
+            && (side == self.leader() || self.pattern == Pattern::Exchange)
     }
 
     /// The side whose schedule and duration a stream follows: its sender, or in ping-pong the client.

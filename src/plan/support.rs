@@ -27,6 +27,9 @@ const FIRST_RELEASE: &str = "\
 /// The keys that a server may ignore, because each end records for itself whether it applied them.
 const OPTIONAL_KEYS: [&str; 1] = ["relaxed_ordering"];
 
+/// The entry for a combination of two values that release 0.1.0 has, but refuses together.
+const WRITE_PINGPONG: &str = "write-pingpong";
+
 /// A plan's keys, and `key=value` for each named value.
 ///
 /// A key at its default needs no support, so a new key's default must mean what happened before the key existed.
@@ -73,6 +76,7 @@ impl PlanSupport {
             named_values("connect", Connect::ALL),
             named_values("memory", &Memory::KINDS),
             named_values("peer_memory", &Memory::KINDS),
+            vec![WRITE_PINGPONG.to_owned()],
         ];
         Self(
             keys_of(&Plan::default())
@@ -108,6 +112,9 @@ impl PlanSupport {
                 .into_iter()
                 .filter(|name| !self.0.contains(&format!("{key}={name}")));
             missing.extend(unknown.map(|name| format!("{flag} {name}")));
+        }
+        if plan.polls_memory() && !self.0.contains(WRITE_PINGPONG) {
+            missing.push("--pattern pingpong with --op write".to_owned());
         }
         if missing.is_empty() {
             return Ok(());
@@ -152,6 +159,23 @@ mod tests {
             error.message(),
             "the server runs cqtrace 0.0.9, which does not support --duration or --op tagged or --rx-depth or --wc-fields sl"
         );
+    }
+
+    #[test]
+    fn write_ping_pong_is_refused_by_name_against_the_first_release() {
+        let plan = Plan {
+            pattern: Pattern::Pingpong,
+            op: Op::Write,
+            ..Plan::default()
+        };
+        let refusal = PlanSupport::of_first_release().check(&plan, "0.1.0");
+        assert!(
+            refusal
+                .unwrap_err()
+                .message()
+                .ends_with("--pattern pingpong with --op write")
+        );
+        assert_eq!(PlanSupport::of_this_release().check(&plan, "0.2.0"), Ok(()));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::cq::CqHandle;
 use super::failure::{rdma_failure, returned};
-use super::{CmId, Cq, Pd, QpPort, Srq};
+use super::{CmId, Cq, Pd, QpPort, ScatterToCqe, Srq};
 use crate::error::{Error, Result};
 use crate::plan::Transport;
 use crate::sys;
@@ -109,6 +109,15 @@ unsafe impl Sync for Qp {}
 
 impl Qp {
     pub fn new(owner: QpOwner, pd: &Arc<Pd>, settings: &QpSettings) -> Result<Arc<Self>> {
+        Self::with_scatter(owner, pd, settings, ScatterToCqe::Allowed)
+    }
+
+    pub fn with_scatter(
+        owner: QpOwner,
+        pd: &Arc<Pd>,
+        settings: &QpSettings,
+        scatter: ScatterToCqe,
+    ) -> Result<Arc<Self>> {
         if matches!(&owner, QpOwner::Cm(id) if !id.is_on(pd.device())) {
             return Err(Error::failed(format!(
                 "a connection took a device other than {}",
@@ -116,7 +125,8 @@ impl Qp {
             ))
             .help("choose one device with --device or --bind"));
         }
-        let qp = Self::create(owner, pd, settings).map_err(|error| {
+        let created = scatter.during(|| Self::create(owner, pd, settings));
+        let qp = created.map_err(|error| {
             let QpSettings {
                 sends, receives, ..
             } = settings;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::failure::{lacks, returned};
 use super::slot_ring::SlotRing;
 use super::{AddressHandle, MemoryRegion, Qp, QpType, RemoteMr, SlotRange};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::plan::Verb;
 use crate::sys;
 
@@ -60,6 +60,15 @@ type PostSend = unsafe extern "C" fn(
     *mut *mut sys::ibv_send_wr,
 ) -> c_int;
 
+/// Stands in for the provider's function once a chain must post no more.
+extern "C" fn refuse_to_post(
+    _: *mut sys::ibv_qp,
+    _: *mut sys::ibv_send_wr,
+    _: *mut *mut sys::ibv_send_wr,
+) -> c_int {
+    libc::ECANCELED
+}
+
 /// How the WR at index 0 moves from one slot to the next.
 struct Rotation {
     local: SlotRing,
@@ -81,6 +90,8 @@ pub struct SendWrChain {
     buffer: Arc<MemoryRegion>,
     /// Keeps the address handle alive.
     _addressing: Addressing,
+    /// See [`Self::fail_next_post`].
+    failure: Option<Error>,
 }
 
 // SAFETY: the pointers point into the chain's own vectors and to objects that it holds.
@@ -135,6 +146,7 @@ impl SendWrChain {
             qp: qp.clone(),
             buffer: buffer.clone(),
             _addressing: addressing.clone(),
+            failure: None,
         };
         for index in chain.wr_indices(length) {
             chain.wrs[index].next = if index == 0 {
@@ -249,6 +261,14 @@ impl SendWrChain {
         );
     }
 
+    /// Makes the next post send nothing and return `error`. A caller that could not fill a buffer reports it this way, so
+    /// that the polling loop has no further result to test for each message.
+    #[cold]
+    pub fn fail_next_post(&mut self, error: Error) {
+        self.post_send = refuse_to_post;
+        self.failure.get_or_insert(error);
+    }
+
     /// Gives `count` WRs consecutive `wr_id`s from `first_id`, calls `before_post`, and posts them.
     #[inline(always)]
     pub fn post<T>(
@@ -270,6 +290,9 @@ impl SendWrChain {
         let value = before_post();
         // SAFETY: the chain ends in null. It holds the MR that its SGEs lie in, and on UD the address handle that `new` set.
         let status = unsafe { (self.post_send)(self.raw_qp, first, bad_wr.as_mut_ptr()) };
-        returned(status, "post a send").map(|()| value)
+        match returned(status, "post a send") {
+            Ok(()) => Ok(value),
+            Err(error) => Err(self.failure.take().unwrap_or(error)),
+        }
     }
 }

@@ -1,9 +1,10 @@
 //! rdma-core's C interface: bindgen's output, the inline verbs, and loading the libraries.
 #![allow(unsafe_code)]
 
+pub mod gpu;
 pub mod inline;
 
-use std::ffi::{CStr, c_uint, c_void};
+use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -49,6 +50,16 @@ pub fn reg_mr_iova2() -> Option<RegMrIova2> {
     static FUNCTION: OnceLock<Option<RegMrIova2>> = OnceLock::new();
     // SAFETY: the signature is that of verbs.h.
     *FUNCTION.get_or_init(|| unsafe { optional_function(c"ibv_reg_mr_iova2") })
+}
+
+pub type RegDmabufMr =
+    unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+
+/// `ibv_reg_dmabuf_mr`, which libibverbs has had since v34.
+pub fn reg_dmabuf_mr() -> Option<RegDmabufMr> {
+    static FUNCTION: OnceLock<Option<RegDmabufMr>> = OnceLock::new();
+    // SAFETY: the signature is that of verbs.h.
+    *FUNCTION.get_or_init(|| unsafe { optional_function(c"ibv_reg_dmabuf_mr") })
 }
 
 pub type QueryGidTable =

@@ -97,6 +97,14 @@ pub struct ClockSurvey {
 }
 
 choice! {
+    /// How a NIC is given a GPU's memory, in the order in which they are tried.
+    GpuRegistration {
+        DmaBuf = "dma-buf",
+        Peermem = "peermem",
+    }
+}
+
+choice! {
     ObstacleCode {
         NoDevice = "no-device",
         RdmaCm = "rdma-cm",

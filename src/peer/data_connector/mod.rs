@@ -63,7 +63,9 @@ pub fn prepare_connections<'a>(
     };
     let is_server = session.context.side == Side::Server;
     let mut prepared = Prepared {
-        sinks: session.workers.iter().map(WorkerSetup::sink).collect(),
+        sinks: (0..sink_count(session))
+            .map(|connection| session.sink(connection))
+            .collect(),
         record_bytes: session.max_record_bytes,
         path_check: (session.path_check.as_ref())
             .filter(|_| is_server)
@@ -75,13 +77,24 @@ pub fn prepare_connections<'a>(
     Ok(connector)
 }
 
+/// The length of [`Prepared::sinks`].
+fn sink_count(session: &Session) -> u32 {
+    let plan = &session.context.plan;
+    if plan.mr_per_connection {
+        plan.connections
+    } else {
+        plan.threads
+    }
+}
+
 /// Tells each thread where its writes, reads and atomics go.
 pub fn take_targets(session: &mut Session, theirs: &Prepared) -> Result<()> {
-    if theirs.sinks.len() != session.workers.len() {
-        return Err(malformed("it has another number of threads"));
+    if theirs.sinks.len() != sink_count(session) as usize {
+        return Err(malformed("it has another number of threads or MRs"));
     }
-    for (worker, sink) in session.workers.iter_mut().zip(&theirs.sinks) {
-        worker.target = *sink;
+    let threads = session.workers.len();
+    for (thread, worker) in session.workers.iter_mut().enumerate() {
+        worker.targets = (theirs.sinks[thread..].iter().step_by(threads).copied()).collect();
     }
     Ok(())
 }
@@ -155,8 +168,8 @@ impl DialledQps {
         theirs: &'a Prepared,
     ) -> impl Iterator<Item = ConnectedQp> + 'a {
         self.0.iter().map(|(connection, dialled)| {
-            let thread = (connection % session.context.plan.threads) as usize;
-            let (ours, theirs) = (session.workers[thread].sink(), &theirs.sinks[thread]);
+            let ours = session.sink(*connection);
+            let theirs = &theirs.sinks[*connection as usize % theirs.sinks.len()];
             let QpNumbers {
                 qp_num,
                 psn,
