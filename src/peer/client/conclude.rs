@@ -12,7 +12,7 @@ use crate::peer::path_check::{LargePacketLoss, PathCheck};
 use crate::peer::protocol::{Message, Report};
 use crate::peer::session::{Measured, describe_progress};
 use crate::peer::transfer;
-use crate::plan::Side;
+use crate::plan::{Connect, Side};
 use crate::trace::{PeerClockSource, Recording, WarningCode, WarningKind};
 
 impl<O: Observer> ClientRun<'_, O> {
@@ -136,8 +136,13 @@ impl<O: Observer> ClientRun<'_, O> {
         space: &FetchSpace,
         fault: &mut Option<Fault>,
     ) -> Result<(Recording, bool), Fault> {
+        // Over TCP the records can still come when the RDMA link has failed.
+        let is_over_tcp = self.request.plan.connect == Connect::Tcp;
         if fault.is_none() {
-            self.probe(control, &ProbeBurst::IDLE)?;
+            match self.probe(control, &ProbeBurst::IDLE) {
+                Err(lost) if is_over_tcp => *fault = Some(lost),
+                probed => probed?,
+            }
         }
         control.send(&Message::Fetch)?;
         let Report {
@@ -175,7 +180,7 @@ impl<O: Observer> ClientRun<'_, O> {
                 .progress(Phase::FetchingRecords.name(), so_far, Some(bytes))
         };
         let recording = transfer::receive_records(control, manifest, sink, received)?;
-        if fault.is_some() {
+        if (fault.as_ref()).is_some_and(|fault| !(is_over_tcp && fault.is_undelivered)) {
             // By now the server is idle too. Its records are safe, whatever becomes of this.
             let _ = self.probe(control, &ProbeBurst::IDLE);
         }

@@ -1,5 +1,7 @@
 //! Settings that take effect, or do not, on links and drivers that only the emulator has.
 
+mod by_hand;
+
 use serde_json::json;
 
 use crate::everywhere::in_force::at_both_ends;

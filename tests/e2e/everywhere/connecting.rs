@@ -1,5 +1,7 @@
 //! Connecting to the server, and the errors when the other end is absent or is another program.
 
+mod over_tcp;
+
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;

@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 
 use super::{lab, shell};
 use crate::everywhere::serving::LONG_RUN;
-use crate::support::{TestBed, Trace, World, eventually};
+use crate::support::{Server, TestBed, Trace, World, eventually};
 
 /// Two more NICs, joined by a cable: `nic1` at 198.51.100.1 and `nic2` at 198.51.100.2. They are removed on drop.
 struct TwoNics<'a>(&'a World);
@@ -209,5 +209,88 @@ fn xrc_ids_are_made_and_take_a_tos_before_their_route_is_resolved() {
         id.resolve_route(timeout).unwrap();
         assert!(matches!(next_event(), CmEventKind::RouteResolved));
         assert_eq!(id.path().unwrap().traffic_class, 104);
+    }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn two_nics_of_this_host_connect_by_hand_without_rdma_cms_device_file() {
+    let world = lab();
+    if world.bed == TestBed::Siw {
+        return;
+    }
+    let _nics = TwoNics::add(&world);
+    let without_cm = |line: &str| {
+        let script = format!(
+            "cd $(mktemp -d); mount -t tmpfs none $PWD; cd $PWD; cp -a /dev/infiniband/uverbs* .
+             mount --bind . /dev/infiniband; cd {}; exec $CQTRACE {line}",
+            world.path("").display()
+        );
+        world.command("unshare --mount sh -ec").arg(script)
+    };
+    let mut server = Server::start(without_cm("serve --tcp -p 0"));
+    server.process.wait_for("without rdma_cm");
+    let port = server.port;
+    let run = |flags: &str| {
+        without_cm(&format!(
+            "run localhost -p {port} -C 5 --wait event --csv t.csv {flags}"
+        ))
+        .run()
+    };
+    run("")
+        .exits(1)
+        .says(&["cannot open rdma_cm", "--connect tcp"]);
+
+    let between = "--connect tcp -d nic1 --peer-device nic2 -S 4k --verify";
+    let failed = run(between)
+        .exits(1)
+        .says(&["both addresses are this host's"]);
+    let advised = failed.stderr.split('`').nth(1).unwrap();
+    let advised = advised.replace("sysctl", "sysctl -w");
+    shell(
+        &world,
+        &format!("busybox {advised}; ip neighbour flush all"),
+    );
+    run(between)
+        .succeeds()
+        .prints(&["(198.51.100.1) to GID", "(198.51.100.2)"]);
+    let trace = world.trace();
+    trace.assert_complete(Trace::BOTH_WAYS, 1, 5);
+    assert_eq!(
+        [
+            &trace.json["client"]["device"],
+            &trace.json["server"]["device"]
+        ],
+        ["nic1", "nic2"]
+    );
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_link_local_address_takes_its_interface_from_the_device() {
+    let world = lab();
+    let address = shell(
+        &world,
+        "ip -6 -o addr show dev eth0 scope link | awk '{ sub(\"/.*\", \"\", $4); printf \"%s\", $4 }'",
+    );
+    let (device, listen, ways) = match world.bed {
+        TestBed::Siw => ("siw0", "", &["cm"][..]),
+        _ => ("rxe0", "--tcp", &["cm", "tcp"][..]),
+    };
+    let server = world.serve(listen);
+    for connect in ways {
+        let line = format!(
+            "run {address} -p {} --connect {connect} -C 5 --wait event",
+            server.port
+        );
+        world
+            .cqtrace(&line)
+            .run()
+            .exits(2)
+            .says(&["link-local", "--device"]);
+        world
+            .cqtrace(&format!("{line} -d {device}"))
+            .run()
+            .succeeds();
     }
 }

@@ -209,6 +209,11 @@ impl World {
         Server::start(self.server(arguments))
     }
 
+    /// As [`Self::server`], listening on TCP too. Outside the lab that is on loopback alone.
+    pub fn tcp_server(&self, arguments: &str) -> Command {
+        self.server(&format!("--tcp -b {} {arguments}", self.bed.ipv4()))
+    }
+
     /// `cqtrace run` against the server, saving `t.csv` and `t.csv.json`.
     pub fn client(&self, server: &Server, arguments: &str) -> Command {
         self.cqtrace(&format!(

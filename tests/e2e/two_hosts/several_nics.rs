@@ -1,6 +1,8 @@
 //! Hosts with more than one NIC: rails, and the port that is used when none is chosen. Neither depends on the
 //! driver, so they are tested only with Soft-RoCE.
 
+mod by_hand;
+
 use super::{RemoteServer, run_on_first_host, start_on_first_host};
 use crate::support::{CQTRACE, Finished, TestBed, World, number};
 
