@@ -129,6 +129,9 @@ impl Capture {
             }
         }
         let layout = |direction| {
+            if direction == Direction::Rx && plan.polls_memory() {
+                return JournalLayout::default();
+            }
             let is_offered = |&field: &WcField| {
                 is_valid(field, direction, plan) && format.fields.contains(fields_for(field))
             };

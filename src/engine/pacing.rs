@@ -14,8 +14,11 @@ pub const CATCH_UP: Duration = Duration::from_secs(1);
 /// One connection's schedule.
 pub struct Pacer {
     start: Ticks,
-    /// The mean time between messages, in ticks.
+    /// The mean time between bursts, in ticks. A burst is usually one message.
     gap: f64,
+    burst: u32,
+    /// The messages of the current burst that have been taken.
+    taken: u32,
     /// When the next message is due, in gaps since the start.
     position: f64,
     /// The run's duration, in gaps.
@@ -29,11 +32,13 @@ impl Pacer {
         if !plan.is_paced(side) {
             return None;
         }
-        let rate = plan.rate?;
+        let rate = plan.rate? / f64::from(plan.burst);
         let stream = u64::from(connection) << 1 | side as u64;
         let mut pacer = Self {
             start: Ticks::default(),
             gap: ticks_per_second / rate,
+            burst: plan.burst,
+            taken: 0,
             // Connections are staggered across one gap, so that they are not all due at once.
             position: f64::from(connection) / f64::from(plan.connections),
             length: plan
@@ -44,7 +49,7 @@ impl Pacer {
         };
         if pacer.random_state.is_some() {
             pacer.position = 0.0;
-            pacer.advance();
+            pacer.next_burst();
         }
         Some(pacer)
     }
@@ -67,11 +72,21 @@ impl Pacer {
     /// The messages that are still to fall due within the duration; with Poisson arrivals, their
     /// expected number.
     pub fn left(&self) -> u64 {
-        (self.length - self.position).ceil() as u64
+        let bursts = (self.length - self.position).ceil() as u64;
+        (bursts.saturating_mul(self.burst.into())).saturating_sub(self.taken.into())
     }
 
     #[inline]
     pub fn advance(&mut self) {
+        self.taken += 1;
+        if self.taken == self.burst {
+            self.taken = 0;
+            self.next_burst();
+        }
+    }
+
+    #[inline]
+    fn next_burst(&mut self) {
         let Some(state) = &mut self.random_state else {
             self.position += 1.0;
             return;
@@ -106,6 +121,20 @@ mod tests {
         };
         assert_eq!(schedule(&plan, 0, 3_000_001)[3_000_000], 1_000_000_000);
         assert_eq!(schedule(&plan, 1, 3), [166, 500, 833]);
+    }
+
+    #[test]
+    fn a_burst_falls_due_at_once_and_the_mean_rate_stays() {
+        let plan = Plan {
+            rate: Some(1e6),
+            burst: 3,
+            duration_ns: Some(7000),
+            ..Plan::default()
+        };
+        assert_eq!(schedule(&plan, 0, 7), [0, 0, 0, 3000, 3000, 3000, 6000]);
+        let mut pacer = Pacer::new(&plan, Side::Client, 0, 1e9).unwrap();
+        pacer.advance();
+        assert_eq!(pacer.left(), 8);
     }
 
     #[test]

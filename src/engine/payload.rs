@@ -11,8 +11,11 @@ use crate::splitmix::mix;
 const BLOCK_BYTES: usize = 512;
 /// A copy to or from a GPU costs microseconds however small it is, so those are large.
 const GPU_BLOCK_BYTES: usize = 1 << 20;
-/// Far longer than any write stays in a PCIe fabric.
+/// PCIe orders only the writes that go to one device, so a CQE can reach the host's memory before its data reaches the
+/// GPU's. This is far longer than any write stays in a PCIe fabric.
 const GPU_ARRIVAL_TIMEOUT: Duration = Duration::from_millis(20);
+/// A device may place a write's last byte before the others, and a software device can be preempted in between.
+const WRITE_ARRIVAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub struct Payload {
@@ -93,34 +96,34 @@ impl Payload {
         })
     }
 
+    /// As [`Self::check`], for a write of which only the last byte is known to have come.
+    pub fn check_while_arriving(self, mr: &MemoryRegion, offset: usize) -> Result<()> {
+        when_arrived(WRITE_ARRIVAL_TIMEOUT, || self.check(mr, offset))
+    }
+
     #[inline(never)]
     fn check_in_gpu(self, buffer: &GpuBuffer, offset: usize) -> Result<()> {
         let mut found = self.gpu_block();
         self.for_each_block(&mut self.gpu_block(), |start, expected| {
             let found = &mut found[..expected.len()];
-            read_when_arrived(buffer, offset + start, expected, found)?;
-            compare(start, expected, found)
+            when_arrived(GPU_ARRIVAL_TIMEOUT, || {
+                buffer.read(offset + start, found)?;
+                compare(start, expected, found)
+            })
         })
     }
 }
 
-/// Copies from a GPU until the bytes are the expected ones, or have had time to be.
-///
-/// PCIe orders only the writes that go to one device, so a CQE can reach the host's memory before its data reaches the
-/// GPU's. No WR can reuse the slot meanwhile, so only the missing data can change it.
-fn read_when_arrived(
-    buffer: &GpuBuffer,
-    offset: usize,
-    expected: &[u8],
-    found: &mut [u8],
-) -> Result<()> {
-    let deadline = Instant::now() + GPU_ARRIVAL_TIMEOUT;
+/// Repeats a check until it passes, or its data has had time to arrive. No WR can reuse the slot meanwhile, so only the
+/// missing data can change it.
+fn when_arrived(timeout: Duration, mut check: impl FnMut() -> Result<()>) -> Result<()> {
+    let deadline = Instant::now() + timeout;
     loop {
-        // The time is read first, so that the last copy starts after the deadline.
+        // The time is read first, so that the last check starts after the deadline.
         let is_last = Instant::now() > deadline;
-        buffer.read(offset, found)?;
-        if found == expected || is_last {
-            return Ok(());
+        let checked = check();
+        if checked.is_ok() || is_last {
+            return checked;
         }
     }
 }
@@ -155,15 +158,18 @@ pub fn write_word(mr: &MemoryRegion, offset: usize, word: u64) -> Result<()> {
 /// Checks an atomic's result.
 pub fn check_word(mr: &MemoryRegion, offset: usize, expected: u64) -> Result<()> {
     let mut found = [0; 8];
-    match mr.gpu_buffer() {
-        Some(buffer) => read_when_arrived(buffer, offset, &expected.to_ne_bytes(), &mut found)?,
-        None => mr.read(offset, &mut found),
-    }
-    match u64::from_ne_bytes(found) {
+    let compare = |found| match u64::from_ne_bytes(found) {
         found if found == expected => Ok(()),
         found => Err(corrupted(format!(
             "the atomic returned {found} at offset 0 instead of {expected}"
         ))),
+    };
+    match mr.gpu_buffer() {
+        Some(buffer) => when_arrived(GPU_ARRIVAL_TIMEOUT, || {
+            buffer.read(offset, &mut found)?;
+            compare(found)
+        }),
+        None => compare(mr.read_array(offset)),
     }
 }
 

@@ -125,7 +125,7 @@ impl<I: RecvMode> Receiver<I> {
             } else {
                 0
             },
-            gets_completions: count > 0 && plan.consumes_receives(),
+            gets_completions: count > 0 && (plan.consumes_receives() || plan.polls_memory()),
             can_lose: plan.transport.can_lose(),
             unfinished: count,
             still_sending: count,

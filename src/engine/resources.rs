@@ -12,7 +12,7 @@ use super::pool::{WorkerResult, WorkerSignals};
 use super::queues::Queues;
 use super::receiver::{Receiver, RecvConnection};
 use super::recv_mode::{
-    Datagrams, NumberedQueue, Ordered, Pooled, RecvMode, RecvValidator, Tagged,
+    Datagrams, NumberedQueue, Ordered, Pooled, RecvMode, RecvValidator, Tagged, Written,
 };
 use super::sender::{SendConnection, Sender};
 use super::worker::Worker;
@@ -75,6 +75,10 @@ impl WorkerResources {
     pub(super) fn run(self, scale: HostScale, signals: &WorkerSignals) -> Result<WorkerResult> {
         let RunContext { plan, side, .. } = &*self.context.clone();
         let validator = RecvValidator::new(plan, *side, self.numbering, &self.buffers);
+        if plan.polls_memory() {
+            let mode = Written::new(plan, *side, self.recv_queues.len(), validator);
+            return self.run_with(mode, scale, signals);
+        }
         // A write's payload goes to the address in the sender's WR, so its receive WR needs no
         // buffer.
         let slots = if plan.op.is_addressed() {

@@ -240,7 +240,7 @@ impl<M: RecvMode> Worker<M> {
     fn poll_receives(&mut self, mut tries: usize) -> Result<usize> {
         let cq = &mut self.queues.pairs[self.pair].receive;
         let count = loop {
-            let count = cq.poll(&mut self.cqes)?;
+            let count = self.receiver.recv_mode.poll(cq, &mut self.cqes)?;
             if count > 0 {
                 break count;
             }

@@ -4,6 +4,7 @@
 use super::buffers::{Buffers, Slots};
 use super::message::{MessageId, Numbering};
 use super::payload::{Payload, check_word, write_word};
+use super::recv_mode::last_byte;
 use crate::error::Result;
 use crate::plan::{Plan, Side, TAG_HEADER_BYTES, Verb};
 use crate::rdma::{RemoteMr, SendKind, SendWrChain, tag_header};
@@ -56,7 +57,10 @@ impl WrBuilder {
     /// once can be posted repeatedly.
     pub fn messages_differ(&self) -> bool {
         let plan = &self.plan;
-        plan.signal_every > 1 || plan.has_immediate() || self.addresses_each()
+        plan.signal_every > 1
+            || plan.has_immediate()
+            || plan.polls_memory()
+            || self.addresses_each()
     }
 
     /// Whether a WR's buffers or operands depend on its message's number.
@@ -137,6 +141,10 @@ impl WrBuilder {
                 && let Err(error) = self.fill(id, self.buffers.source_slots.offset(id))
             {
                 return wr_chain.fail_next_post(error);
+            }
+            if plan.polls_memory() {
+                let last = self.buffers.source_slots.offset(id) + plan.size as usize - 1;
+                self.buffers.source.write(last, &[last_byte(number)]);
             }
             if self.addresses_each() {
                 self.address(wr_chain, wr, id);

@@ -153,6 +153,20 @@ impl Completions {
         self.len
     }
 
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        self.len = 0;
+        self.is_consecutive = false;
+    }
+
+    /// Adds a CQE that has only a `wr_id`, for an arrival that was found without a CQ.
+    #[inline(always)]
+    pub fn push_success(&mut self, id: u64) {
+        let wc = &mut self.entries[self.len].0;
+        (wc.wr_id, wc.status) = (id, sys::IBV_WC_SUCCESS);
+        self.len += 1;
+    }
+
     /// Checks whether all CQEs succeeded, have consecutive `wr_id`s and, if `length` is given, have
     /// that length, and remembers the answer. Most polls pass, and their CQEs then need no
     /// individual handling.

@@ -314,8 +314,7 @@ impl Cq {
     /// Replaces `found` with what has completed, and returns how many CQEs that is.
     #[inline(always)]
     pub fn poll(&mut self, found: &mut Completions) -> Result<usize> {
-        found.len = 0;
-        found.is_consecutive = false;
+        found.clear();
         let status = match self.polling {
             PollMethod::Plain(poll_cq) => {
                 let capacity = found.entries.len() as c_int;

@@ -51,51 +51,59 @@ impl Summary {
         streams
     }
 
-    /// The streams that time the client's messages: sending them, their arrival, and their replies.
-    fn client_message_streams(&self) -> Vec<&Stream> {
+    /// The side whose messages the headline figures describe: the client, unless the stream was reversed.
+    pub fn leader(&self) -> Side {
+        self.plan().map_or(Side::Client, |plan| plan.leader())
+    }
+
+    /// The streams that time the leader's messages: sending them, their arrival, and their replies.
+    fn leader_message_streams(&self) -> Vec<&Stream> {
         let replies = self
             .stream(Side::Client, Direction::Rx)
             .filter(|stream| stream.figures.rtt_ns.is_some());
         let streams = [
-            self.stream(Side::Client, Direction::Tx),
-            self.stream(Side::Server, Direction::Rx),
+            self.stream(self.leader(), Direction::Tx),
+            self.stream(self.leader().other(), Direction::Rx),
             replies,
         ];
         streams.into_iter().flatten().collect()
     }
 }
 
-/// The one latency by which runs are set side by side. It is always of the client's messages.
+/// The one latency by which runs are set side by side. It is always of the leader's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HeadlineLatency {
     kind: LatencyKind,
     /// In a paced run it counts from the scheduled time, not from the post.
     from_schedule: bool,
+    leader: Side,
 }
 
 impl HeadlineLatency {
     pub const ONE_WAY: Self = Self {
         kind: LatencyKind::OneWay,
         from_schedule: false,
+        leader: Side::Client,
     };
 
     /// Runs that are shown together must be given the same `trust_one_way`.
     pub fn of(summary: &Summary, trust_one_way: bool) -> Option<Self> {
-        let kind = LatencyKind::choose(&summary.client_message_streams(), trust_one_way)?;
+        let kind = LatencyKind::choose(&summary.leader_message_streams(), trust_one_way)?;
         let scheduled = Self {
             kind,
             from_schedule: true,
+            leader: summary.leader(),
         };
         let from_schedule = scheduled.value(summary, Aggregate::P50).is_some();
         Some(Self {
-            kind,
             from_schedule,
+            ..scheduled
         })
     }
 
     /// Whether the headline would be a one-way latency that is within the run's clock bound.
     pub fn doubts_one_way(summary: &Summary) -> bool {
-        let streams = summary.client_message_streams();
+        let streams = summary.leader_message_streams();
         LatencyKind::choose(&streams, true) == Some(LatencyKind::OneWay)
             && !one_way_is_trusted(&streams)
     }
@@ -103,8 +111,8 @@ impl HeadlineLatency {
     pub fn statistic(self, aggregate: Aggregate) -> Statistic {
         let (side, direction, measure) = match self.kind {
             LatencyKind::RoundTrip => (Side::Client, Direction::Rx, Measure::Rtt),
-            LatencyKind::OneWay => (Side::Server, Direction::Rx, Measure::Latency),
-            LatencyKind::PostToCompletion => (Side::Client, Direction::Tx, Measure::Latency),
+            LatencyKind::OneWay => (self.leader.other(), Direction::Rx, Measure::Latency),
+            LatencyKind::PostToCompletion => (self.leader, Direction::Tx, Measure::Latency),
         };
         let measure = if self.from_schedule {
             Measure::ScheduledLatency

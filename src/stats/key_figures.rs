@@ -27,9 +27,9 @@ pub fn sources_name(sources: TimestampSources) -> String {
 pub fn delivered(summary: &Summary, total: Total) -> Statistic {
     let can_lose = summary.plan().is_some_and(|plan| plan.transport.can_lose());
     let (side, direction) = if can_lose {
-        (Side::Server, Direction::Rx)
+        (summary.leader().other(), Direction::Rx)
     } else {
-        (Side::Client, Direction::Tx)
+        (summary.leader(), Direction::Tx)
     };
     Statistic {
         side: Some(side),
@@ -112,7 +112,7 @@ impl KeyFigures {
             bits_per_second: total(Total::BitsPerSecond),
             lost: total(Total::Lost),
             window_ns: summary
-                .stream(Side::Client, Direction::Tx)
+                .stream(summary.leader(), Direction::Tx)
                 .and_then(|stream| stream.figures.window_ns),
         }
     }

@@ -81,7 +81,7 @@ impl Summary {
 
     /// The send queues were mostly full, and yet their messages hardly waited for each other.
     fn shallow_queue(&self, plan: &Plan) -> Option<ThroughputLimit> {
-        let sends = self.stream(Side::Client, Direction::Tx)?;
+        let sends = self.stream(self.leader(), Direction::Tx)?;
         let latency = sends.figures.latency_ns?;
         let queues = sends.connections.len().max(1) as f64;
         let is_full = sends.mean_in_flight()? >= 0.5 * queues * f64::from(plan.depth);
@@ -94,7 +94,7 @@ impl Summary {
         let is_flat_out = |plan: &&Plan| plan.rate.is_none() && plan.pattern != Pattern::Pingpong;
         let (Some(plan), Some(stream)) = (
             self.plan().filter(is_flat_out),
-            self.delivered_by(Side::Client),
+            self.delivered_by(self.leader()),
         ) else {
             return Vec::new();
         };

@@ -48,6 +48,11 @@ impl JournalLayout {
             + self.fields.len() as u64
     }
 
+    /// False on any device for the arrivals of write ping-pong, which have no CQE.
+    pub fn has_stamps(&self) -> bool {
+        self.ticks || self.wallclock
+    }
+
     /// The largest layout that any device could need under this plan.
     pub fn largest(plan: &Plan) -> Self {
         Self {

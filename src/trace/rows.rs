@@ -79,7 +79,11 @@ impl<'a> StreamRows<'a> {
             end,
             other,
             counts: &stream.counts,
-            stamps: end.stamps.clone(),
+            stamps: if end.recording.layout(stream.direction).has_stamps() {
+                end.stamps.clone()
+            } else {
+                Stamps::Unused
+            },
             threads,
             thread_index: u64::from(stream.connection) % threads,
             is_timed,

@@ -5,19 +5,21 @@ mod ordered;
 mod pooled;
 mod tagged;
 mod validate;
+mod written;
 
 pub use self::datagrams::Datagrams;
 pub use self::ordered::Ordered;
 pub use self::pooled::Pooled;
 pub use self::tagged::Tagged;
 pub use self::validate::RecvValidator;
+pub use self::written::{Written, last_byte};
 use super::Fault;
 use super::buffers::Slots;
 use super::message::MessageId;
 use super::receiver::RecvConnection;
 use super::worklist::Worklist;
 use crate::error::{Error, Result};
-use crate::rdma::{Completion, Completions, CqeExtras, RecvWrChain};
+use crate::rdma::{Completion, Completions, Cq, CqeExtras, RecvWrChain};
 
 /// The state that handling a CQE may change.
 pub struct RecvState<'a> {
@@ -47,6 +49,12 @@ impl RecvState<'_> {
 }
 
 pub trait RecvMode {
+    /// Replaces `found` with what has arrived, and returns how many CQEs that is.
+    #[inline(always)]
+    fn poll(&mut self, cq: &mut Cq, found: &mut Completions) -> Result<usize> {
+        cq.poll(found)
+    }
+
     /// A quick check that lets the caller skip [`RecvMode::identify`]: every CQE succeeded, and its `wr_id` is its message's id.
     fn are_all_plain_messages(&self, _found: &mut Completions, _connections: usize) -> bool {
         false

@@ -61,7 +61,13 @@ fn timestamps(summary: &Summary) -> Option<String> {
         Timestamps::Off => "no",
         other => other.name(),
     };
-    match sources_of(summary).map(|source| source.map(name)) {
+    let sources = sources_of(summary);
+    let has_stamps = |source| matches!(source, Some(Timestamps::Nic | Timestamps::Wallclock));
+    if summary.plan().is_some_and(|plan| plan.polls_memory()) && sources.into_iter().any(has_stamps)
+    {
+        return Some("host timestamps for arrivals, which have no CQE".to_owned());
+    }
+    match sources.map(|source| source.map(name)) {
         [Some(client), Some(server)] if client != server => Some(format!(
             "{client} timestamps on the client, {server} on the server"
         )),
@@ -191,7 +197,7 @@ fn limit(limit: ThroughputLimit) -> String {
 fn queueing(summary: &Summary) -> Option<String> {
     let plan = summary.plan().filter(|plan| tables::is_under_load(plan))?;
     summary.headline_streams().first()?;
-    // One-sided operations cannot ping-pong.
+    // Reads and atomics cannot ping-pong, and a write's ping-pong is not timed to its completion.
     let idle = if plan.op.is_one_sided() {
         "--pattern stream --depth 1"
     } else {

@@ -153,6 +153,7 @@ fn settings(info: &RunInfo) -> Option<String> {
             plan.mr_per_connection
                 .then(|| "an MR for each connection".to_owned()),
             (plan.burst > 1).then(|| format!("bursts of {}", plan.burst)),
+            plan.reversed.then(|| "the server sends".to_owned()),
             plan.srq.then(|| "SRQ".to_owned()),
             (plan.cq != usual.cq).then(|| format!("{} CQs", plan.cq)),
             (plan.post_list > 1).then(|| format!("posts {} at a time", plan.post_list)),

@@ -309,7 +309,9 @@ fn fraction_done(plan: &Plan, progress: Progress, elapsed: Duration) -> (u64, u6
         );
     };
     let each_way = (plan.warmup + count).saturating_mul(plan.connections.into());
-    if plan.has_stream(Side::Client, Direction::Rx) {
+    if plan.reversed {
+        (progress.received, each_way)
+    } else if plan.has_stream(Side::Client, Direction::Rx) {
         (progress.sent.midpoint(progress.received), each_way)
     } else {
         (progress.sent, each_way)

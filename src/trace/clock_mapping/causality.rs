@@ -228,7 +228,8 @@ pub(in crate::trace) fn for_each_stamp(
         }
     };
     let started_ns = scale.ns(recording.manifest.started);
-    for (stream, mut replay) in recording.streams() {
+    let streams = recording.streams();
+    for (stream, mut replay) in streams.filter(|(it, _)| recording.layout(it.direction).ticks) {
         let sends = peer.and_then(|peer| {
             let (_, sends) = peer.recording.stream(stream.connection, Direction::Tx)?;
             Some((peer, sends))

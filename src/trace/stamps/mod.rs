@@ -113,6 +113,7 @@ fn samples(recording: &Recording) -> Result<Vec<StampSample>> {
     let mut found = Vec::new();
     for (_, mut replay) in recording
         .streams()
+        .filter(|(stream, _)| recording.layout(stream.direction).has_stamps())
         .step_by((manifest.streams.len() / 16) | 1)
     {
         let mut outstanding = Outstanding::default();

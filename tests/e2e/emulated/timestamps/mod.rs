@@ -2,6 +2,7 @@
 
 mod one_way;
 mod unreadable;
+mod write_pingpong;
 
 use std::collections::HashMap;
 use std::time::Duration;
