@@ -234,3 +234,30 @@ impl Buffers {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn with_an_mr_for_each_connection_every_slot_lies_in_its_connections_mr() {
+        for (size, verify) in [(0, false), (100, false), (100, true), (3 << 20, false)] {
+            let plan = Plan {
+                size,
+                verify,
+                mr_per_connection: true,
+                ..Plan::default()
+            };
+            let slots = Slots::sink(&plan, 5);
+            let shape = slots.shape(Access::Write);
+            assert_eq!(shape.parts, 5);
+            for (index, number) in
+                (0..5).flat_map(|index| (0..600).map(move |number| (index, number)))
+            {
+                let first = slots.offset(MessageId { index, number });
+                let last = first + size.max(1) as usize - 1;
+                assert_eq!([first, last].map(|at| at / shape.part_bytes), [index; 2]);
+            }
+        }
+    }
+}

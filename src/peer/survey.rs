@@ -1,11 +1,14 @@
 //! What this host's devices can do, found by trying each thing, and what would get in a run's way.
 
+mod gpus;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::unistd::{AccessFlags, access};
 
+use self::gpus::survey_gpus;
 use crate::clock::{HostClock, NicCounter, NicFit, Reading};
 use crate::engine::Capture;
 use crate::error::Result;
@@ -49,6 +52,7 @@ const CQ_FLAGS: [(&str, CqFlag); 2] = [
 /// It cannot fail: each failure is listed as an obstacle.
 pub fn survey_host() -> Survey {
     let mut devices = Vec::new();
+    let mut nics = Vec::new();
     let mut obstacles = Vec::new();
     match Device::open_all() {
         Err(error) => obstacles.push(Obstacle::of(ObstacleCode::NoDevice, &error)),
@@ -59,7 +63,8 @@ pub fn survey_host() -> Survey {
             for (_, device) in opened {
                 match device {
                     Ok(device) => {
-                        devices.push(survey_device(&device, addresses.as_deref(), &mut obstacles))
+                        devices.push(survey_device(&device, addresses.as_deref(), &mut obstacles));
+                        nics.push(device);
                     }
                     Err(error) => obstacles.push(Obstacle::of(ObstacleCode::CannotOpen, &error)),
                 }
@@ -92,6 +97,7 @@ pub fn survey_host() -> Survey {
             remedy: LOCKED_MEMORY_REMEDY.to_owned(),
         });
     }
+    let gpus = survey_gpus(&nics, &mut obstacles);
     let libibverbs = libibverbs_version();
     Survey {
         schema: 1,
@@ -99,6 +105,7 @@ pub fn survey_host() -> Survey {
         libibverbs,
         locked_memory_limit: limit,
         devices,
+        gpus,
         obstacles,
     }
 }

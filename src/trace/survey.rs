@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::choice::choice;
 use crate::error::Error;
-use crate::plan::{LinkLayer, PortState, Transport};
+use crate::plan::{LinkLayer, Memory, PortState, Transport};
 
 #[derive(Debug, Serialize)]
 pub struct Survey {
@@ -16,6 +16,8 @@ pub struct Survey {
     /// Missing if there is no limit for this user.
     pub locked_memory_limit: Option<u64>,
     pub devices: Vec<DeviceSurvey>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<GpuSurvey>,
     pub obstacles: Vec<Obstacle>,
 }
 
@@ -96,6 +98,41 @@ pub struct ClockSurvey {
     pub bits: u32,
 }
 
+#[derive(Debug, Serialize)]
+pub struct GpuSurvey {
+    /// As `--memory` takes it.
+    pub name: Memory,
+    pub model: String,
+    pub pci_address: String,
+    pub numa_node: Option<u32>,
+    pub nics: Vec<GpuPath>,
+}
+
+/// How one NIC reaches one GPU.
+#[derive(Debug, Serialize)]
+pub struct GpuPath {
+    pub device: String,
+    pub distance: Option<PcieDistance>,
+    /// Whether the NIC registered a buffer in the GPU. Missing if the GPU could not be opened.
+    pub usable: Option<bool>,
+    pub registration: Option<GpuRegistration>,
+    /// The switch ports between them on which ACS redirects. Missing if they share no switch, or if that cannot be read.
+    pub acs_ports: Option<Vec<String>>,
+    /// Whether an IOMMU translates the NIC's DMA.
+    pub iommu: bool,
+}
+
+choice! {
+    /// The nearest thing that two PCIe devices share, from near to far.
+    PcieDistance {
+        Switch = "switch",
+        HostBridge = "host-bridge",
+        NumaNode = "numa-node",
+        Socket = "socket",
+        AcrossSockets = "across-sockets",
+    }
+}
+
 choice! {
     /// How a NIC is given a GPU's memory, in the order in which they are tried.
     GpuRegistration {
@@ -114,6 +151,11 @@ choice! {
         CannotUse = "cannot-use",
         NoAddress = "no-address",
         PortDown = "port-down",
+        GpuDriver = "gpu-driver",
+        GpuRegistration = "gpu-registration",
+        GpuFar = "gpu-far",
+        Acs = "acs",
+        Iommu = "iommu",
     }
 }
 

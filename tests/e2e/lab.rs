@@ -1,5 +1,6 @@
 //! What needs a real kernel, root, or addresses that must not be tried on a real network.
 
+mod memory;
 mod ports;
 
 use std::time::Duration;

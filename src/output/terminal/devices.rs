@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::console::{BOLD, CYAN, YELLOW, plain};
 use crate::output::Table;
 use crate::trace::survey::{
-    ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, SendQueueLimits, Survey,
+    ClockSurvey, DeviceFeatures, DeviceLimits, DeviceSurvey, GpuPath, GpuSurvey, PcieDistance,
+    SendQueueLimits, Survey,
 };
 use crate::units::{Unit, format_count, format_size};
 
@@ -193,11 +194,47 @@ fn device(device: &DeviceSurvey) -> Option<Table> {
     Some(table)
 }
 
+fn gpu_path(path: &GpuPath) -> String {
+    let distance = match path.distance {
+        Some(PcieDistance::Switch) if path.acs_ports.is_none() => {
+            "same PCIe switch (only root can see whether ACS is on)"
+        }
+        Some(PcieDistance::Switch) => "same PCIe switch",
+        Some(PcieDistance::HostBridge) => "same host bridge",
+        Some(PcieDistance::NumaNode) => "same NUMA node",
+        Some(PcieDistance::Socket) => "same socket, another NUMA node",
+        Some(PcieDistance::AcrossSockets) => "across sockets",
+        None => "distance unknown",
+    };
+    let registration = match (path.usable, path.registration) {
+        (_, Some(way)) => way.name(),
+        (Some(true), None) => "pinned host memory",
+        (Some(false), None) => "cannot register its memory",
+        (None, None) => "not tried",
+    };
+    format!("{distance}; {registration}")
+}
+
+fn gpu(gpu: &GpuSurvey) -> Table {
+    let mut place = format!("{} at {}", gpu.model, gpu.pci_address);
+    place.extend(gpu.numa_node.map(|node| format!(", NUMA node {node}")));
+    let mut table = Table::new([gpu.name.to_string(), place]);
+    table.word_columns = 2;
+    for path in &gpu.nics {
+        table.push([format!("  {}", path.device), gpu_path(path)]);
+    }
+    if gpu.nics.is_empty() {
+        table.push(["  NICs".to_owned(), "none".to_owned()]);
+    }
+    table
+}
+
 /// Styled text, for `output::print`.
 pub fn survey_text(survey: &Survey) -> String {
     let tables = [ports(survey)]
         .into_iter()
-        .chain(survey.devices.iter().filter_map(device));
+        .chain(survey.devices.iter().filter_map(device))
+        .chain(survey.gpus.iter().map(gpu));
     let mut text: String = tables
         .filter(|table| !table.rows.is_empty())
         .map(|table| table.to_text() + "\n")

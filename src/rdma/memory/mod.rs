@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicU64;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::gpu::{Gpu, GpuBuffer, GpuIdentity, cuda_gpu_at, find_gpus};
+pub use self::gpu::{Gpu, GpuBuffer, GpuIdentity, PciFunction, cuda_gpu_at, find_gpus};
 use self::pages::Pages;
 pub use self::placement::Placement;
 use self::registration::{Registration, register_host_memory};

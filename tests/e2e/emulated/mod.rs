@@ -4,6 +4,8 @@ mod device_events;
 mod devices;
 mod faults;
 mod full_polls;
+mod gpu_devices;
+pub mod gpus;
 mod hangup;
 mod in_force;
 mod input_and_output;

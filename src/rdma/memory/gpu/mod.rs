@@ -3,6 +3,7 @@
 mod buffer;
 mod cuda;
 mod driver;
+mod pci;
 mod register;
 mod rocm;
 mod slow_call;
@@ -13,6 +14,7 @@ pub use self::buffer::GpuBuffer;
 use self::cuda::Cuda;
 use self::driver::GpuDriver;
 pub use self::driver::GpuIdentity;
+pub use self::pci::PciFunction;
 use self::register::Unregistered;
 use self::rocm::Hip;
 use self::slow_call::{TimedDrop, call_driver};

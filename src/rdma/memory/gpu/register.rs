@@ -8,7 +8,7 @@ use super::GpuBuffer;
 use super::driver::GpuDriver;
 use crate::error::{Error, Result};
 use crate::rdma::Pd;
-use crate::rdma::failure::{locked_memory_limit, rdma_failure};
+use crate::rdma::failure::locked_memory_limit;
 use crate::rdma::memory::RegionShape;
 use crate::rdma::memory::registration::{Registration, register_host_memory};
 use crate::trace::survey::GpuRegistration;
@@ -91,12 +91,13 @@ impl Unregistered<'_> {
         self.each_part(|_, address| unsafe {
             Registration::by_address(self.pd, address, self.shape)
         })
-        .map_err(|error| match error.raw_os_error() {
-            // The kernel checks the locked-memory limit before it asks a peer-memory client.
-            Some(libc::ENOMEM | libc::EPERM) if locked_memory_limit().is_some() => {
-                rdma_failure("register it", &error)
+        .map_err(|error| {
+            let mut remedy = self.driver.peermem_remedy().to_owned();
+            // The kernel may apply this limit before it asks a peer-memory client, and a full BAR gives the same number.
+            if error.raw_os_error() == Some(libc::ENOMEM) && locked_memory_limit().is_some() {
+                remedy += ", or try `ulimit -l unlimited`";
             }
-            _ => call_failure("ibv_reg_mr", &error).help(self.driver.peermem_remedy()),
+            call_failure("ibv_reg_mr", &error).help(remedy)
         })
     }
 
