@@ -5,7 +5,7 @@ use clap::error::{ContextKind, ErrorKind};
 
 use crate::error::Error;
 
-const FROM_PERFTEST: [(&[&str], &str); 14] = [
+const FROM_PERFTEST: [(&[&str], &str); 16] = [
     (&["-s"], "use -S"),
     (&["-n", "--iters"], "use -C"),
     (&["-D"], "use --duration"),
@@ -19,16 +19,10 @@ const FROM_PERFTEST: [(&[&str], &str); 14] = [
     (&["-i", "--ib-port", "--ib-dev"], "use -d NAME:PORT"),
     (&["--disable_pcie_relaxed"], "use --relaxed-ordering off"),
     (&["--connection"], "use --transport"),
+    (&["-x"], "use --gid-index, with --connect tcp"),
+    (&["-m"], "use --mtu, with --connect tcp"),
     (
-        &[
-            "-F",
-            "-R",
-            "-x",
-            "-m",
-            "--rdma_cm",
-            "--report_gbits",
-            "--ipv6",
-        ],
+        &["-F", "-R", "--rdma_cm", "--report_gbits", "--ipv6"],
         "leave it out, since it is not needed",
     ),
 ];
@@ -43,7 +37,9 @@ pub fn clearer_error(refusal: &clap::Error, command: &str) -> Option<Error> {
             .iter()
             .find(|(theirs, _)| theirs.contains(&flag.as_str()))?;
         return Some(
-            Error::usage(format!("{flag} is a flag of perftest's, not of cqtrace's")).help(*advice),
+            Error::usage(format!("{flag} is a flag of perftest's, not of cqtrace's")).help(
+                format!("{advice}; `cqtrace ib_write_bw` and its like take perftest's flags"),
+            ),
         );
     }
     let value = context(ContextKind::InvalidValue)?.to_lowercase();

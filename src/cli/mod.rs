@@ -16,8 +16,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::commands::{
-    compare, completions, devices, mesh, report, run, serve, sweep, ucmatose, udaddy,
+    compare, completions, devices, mesh, perftest, report, run, serve, sweep, ucmatose, udaddy,
 };
+use crate::compat::perftest::Program;
 use crate::error::Result;
 use crate::os::{os_failure, raise_soft_limits};
 use crate::output::print_error;
@@ -65,6 +66,11 @@ enum Command {
     ManPages(completions::ManPagesArgs),
 }
 
+/// [`Cli`] and perftest's programs, which parse their own options.
+fn all_commands() -> clap::Command {
+    Cli::command().subcommands(Program::all().map(perftest::command))
+}
+
 /// The whole program. This is the only place that turns an error into an exit status.
 pub fn main() -> ExitCode {
     let Err(error) = run() else {
@@ -82,7 +88,11 @@ fn run() -> Result<()> {
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default())
         .map_err(|error| os_failure("handle signals", &error))?;
     raise_soft_limits();
-    match arguments::parse::<Cli>()?.command {
+    let words = arguments::words();
+    if let Some(program) = words.get(1).and_then(|word| Program::named(word.to_str()?)) {
+        return perftest::run(program, &words[2..]);
+    }
+    match arguments::parse::<Cli>(all_commands(), &words)?.command {
         Command::Serve(args) => args.run(),
         Command::Run(args) => args.run(),
         Command::Sweep(args) => args.run(),
@@ -92,7 +102,7 @@ fn run() -> Result<()> {
         Command::Devices(args) => args.run(),
         Command::Ucmatose(args) => args.run(),
         Command::Udaddy(args) => args.run(),
-        Command::Completions(args) => args.run(Cli::command()),
-        Command::ManPages(args) => args.run(Cli::command()),
+        Command::Completions(args) => args.run(all_commands()),
+        Command::ManPages(args) => args.run(all_commands()),
     }
 }

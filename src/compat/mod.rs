@@ -1,11 +1,13 @@
-//! One end of rdma-core's `ucmatose` or `udaddy`, with every message traced.
+//! Stand-ins for other tools, with every message traced. `perftest` has its own folder, and the rest
+//! is one end of rdma-core's `ucmatose` or `udaddy`.
 //!
-//! Their protocols have no plan, credits or headers: each end is told the numbers by its own flags,
+//! The protocols of those two have no plan, credits or headers: each end is told the numbers by its own flags,
 //! posts all of its receives before connecting, and sends all of its messages at once.
 
 mod cm_connections;
 mod connection;
 mod context;
+pub mod perftest;
 mod run;
 mod vendor;
 

@@ -40,6 +40,11 @@ impl Footprint {
         bytes * u64::from(plan.connections)
     }
 
+    /// The bytes of this end's message buffers, which are in the memory that the plan names.
+    pub fn message_buffers(plan: &Plan, side: Side) -> u64 {
+        Buffers::total_bytes(plan, side)
+    }
+
     pub fn of(plan: &Plan, side: Side, capture: &Capture) -> Self {
         let message_bytes = Buffers::total_bytes(plan, side);
         let credit_bytes =

@@ -4,6 +4,7 @@ pub mod compare;
 pub mod completions;
 pub mod devices;
 pub mod mesh;
+pub mod perftest;
 pub mod report;
 pub mod run;
 pub mod serve;

@@ -4,6 +4,7 @@ pub mod in_force;
 pub mod main_job;
 mod mesh;
 mod mixed_releases;
+pub mod perftest;
 pub mod serving;
 pub mod signals;
 mod sweep;

@@ -3,6 +3,7 @@
 
 mod nfs;
 mod packet_sizes;
+mod perftest;
 mod planted;
 mod several_nics;
 
