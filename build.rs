@@ -15,6 +15,7 @@ mod generate {
 
     const HEADERS: &str = "#include <infiniband/verbs.h>\n\
                            #include <infiniband/tm_types.h>\n\
+                           #include <infiniband/mlx5dv.h>\n\
                            #include <rdma/rdma_cma.h>\n";
 
     /// Types whose layout differs between architectures come from the libc crate.
@@ -29,6 +30,10 @@ mod generate {
         |rdma_((create|destroy)_(event_channel|id|qp)|create_qp_ex|create_ep|migrate_id|set_option\
         |bind_addr|resolve_addr|resolve_route|listen|connect|accept|reject|disconnect\
         |get_cm_event|ack_cm_event|getaddrinfo|freeaddrinfo)";
+
+    /// Each of these brings the rest of its enum.
+    const MLX5_CONSTANTS: &str = "MLX5_(OPCODE_SEND|INLINE_SCATTER_32|CQE_SYNDROME_WR_FLUSH_ERR\
+        |CQE_REQ|INVALID_LKEY|WQE_CTRL_CQ_UPDATE|INLINE_SEG|SND_DBR|SEND_WQE_BB)";
 
     /// Without this, a union that holds a libc type is not generated as a Rust union.
     #[derive(Debug)]
@@ -49,8 +54,11 @@ mod generate {
 
     pub fn all() {
         let types = builder()
-            .allowlist_type("(_compat_)?ibv_.*|rdma_.*|verbs_context")
+            .allowlist_type(
+                "(_compat_)?ibv_.*|rdma_.*|verbs_context|mlx5dv_obj(_type)?|mlx5_(err_cqe|cqe64)",
+            )
             .allowlist_var("IBV_.*|RDMA_.*|RAI_.*")
+            .allowlist_var(MLX5_CONSTANTS)
             .blocklist_type(FROM_LIBC)
             .parse_callbacks(Box::new(LibcTypesAreCopy))
             .ignore_functions();

@@ -5,8 +5,8 @@ use std::time::Duration;
 use clap::Args;
 
 use crate::plan::{
-    ATOMIC_BYTES, Arrivals, Connect, CqSharing, MAX_FLOW_LABEL, Memory, Op, Pattern, Plan,
-    RelaxedOrdering, Request, Timestamps, Transport, Wait, WcField,
+    ATOMIC_BYTES, Arrivals, Connect, CqSharing, Datapath, MAX_FLOW_LABEL, Memory, Op, Pattern,
+    Plan, RelaxedOrdering, Request, Timestamps, Transport, Wait, WcField,
 };
 use crate::units::{parse_count, parse_duration, parse_rate, parse_size};
 
@@ -206,6 +206,10 @@ pub struct WorkloadArgs {
     #[arg(long, value_name = "N", help_heading = "Queues and polling")]
     comp_vector: Option<u32>,
 
+    /// How to post and poll
+    #[arg(long, default_value = "verbs", help_heading = "Queues and polling")]
+    datapath: Datapath,
+
     /// Register the buffers with PCIe relaxed ordering, as perftest does
     #[arg(long, default_value = "on", help_heading = "Queues and polling")]
     relaxed_ordering: RelaxedOrdering,
@@ -308,6 +312,7 @@ impl WorkloadArgs {
             sample: self.sample,
             wc_fields,
             relaxed_ordering: Some(self.relaxed_ordering),
+            datapath: self.datapath,
             connect: self.connect,
             sl: self.sl,
             mtu: self.mtu,

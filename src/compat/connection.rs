@@ -249,7 +249,8 @@ impl CompatConnection {
             .as_mut()
             .ok_or_else(|| Error::failed("rdma_cm gave no address for datagrams"))?;
         for seq in 0..count {
-            let at = sends.post(seq, 1, || clock.read())?;
+            let at = clock.read();
+            sends.post(seq, 1)?;
             self.tx.journal.posted(seq, 1, seq, at, None);
             self.tx.counts.first_posted.get_or_insert(at);
             self.posted += 1;

@@ -169,7 +169,7 @@ impl MessageChannel {
         }
         self.sends.set_payload(0, start, length as u32);
         self.sends
-            .post(SEND_WR_ID, 1, || ())
+            .post(SEND_WR_ID, 1)
             .map_err(|error| error.within(self.name))?;
         self.sent = self.sent.wrapping_add(1);
         self.consumed_reported = self.consumed;

@@ -82,6 +82,11 @@ impl Queues {
         &self.pairs[index % self.pairs.len()]
     }
 
+    pub fn pair_of_mut(&mut self, index: usize) -> &mut CqPair {
+        let count = self.pairs.len();
+        &mut self.pairs[index % count]
+    }
+
     /// Arms every CQ. Returns `JustArmed` if any was not armed already. All must then be polled
     /// again before sleeping, since a CQE that came before the arming raises no event.
     pub fn arm(&mut self, credit_cq: &mut Cq) -> Result<Arming> {

@@ -154,7 +154,7 @@ impl WorkerResources {
         let mut announcements = None;
         if plan.announces_writes() {
             let empty_sends = announcements.insert(chain(SendKind::SEND, 0, 0)?);
-            for wr in empty_sends.wr_indices(plan.post_list) {
+            for wr in 0..plan.post_list as usize {
                 empty_sends.set_signalled(wr, false);
             }
         }

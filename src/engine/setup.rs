@@ -7,12 +7,14 @@ use super::message::Numbering;
 use super::queues::Queues;
 use super::resources::{RecvQueue, SendQueue, WorkerResources};
 use super::send_limits::check_send_queue;
+use super::wr_builder::send_kind;
 use super::{Capture, ChannelSettings, Core, Fault, Journal, MessageChannel, credits};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Plan, RelaxedOrdering, Side, Wait};
 use crate::rdma::{
-    AddressHandle, Addressing, Completions, DatagramPeer, Gpu, Pd, Placement, Qp, QpOwner,
+    AddressHandle, Addressing, Completions, DatagramPeer, Gpu, Pd, Placement, Posting, Qp, QpOwner,
     QpSettings, QpType, RemoteMr, ScatterToCqe, SendKind, SendWrChain, Srq, SrqKind, Xrcd,
+    no_thread_domain,
 };
 use crate::trace::{RecordStore, Sampler};
 
@@ -30,6 +32,9 @@ pub struct RunContext {
 impl RunContext {
     /// Fails if the device cannot hold the plan's send queues.
     pub fn new(plan: Plan, side: Side, pd: &Arc<Pd>, capture: Capture) -> Result<Arc<Self>> {
+        if plan.is_direct(side) {
+            pd.device().check_direct()?;
+        }
         if plan.sends(side) {
             check_send_queue(pd, &plan)?;
         }
@@ -96,8 +101,9 @@ struct ConnectionSetup {
 pub struct WorkerSetup {
     context: Arc<RunContext>,
     core: Core,
-    /// The PD of this thread's QPs.
+    /// The PDs of this thread's data QPs, and of its credit QP.
     qp_pd: Arc<Pd>,
+    credit_pd: Arc<Pd>,
     numbering: Numbering,
     connections: Vec<ConnectionSetup>,
     credit_channel: Option<MessageChannel>,
@@ -138,10 +144,7 @@ impl WorkerSetup {
             warmup: plan.warmup,
         };
         let count = plan.connections_of(thread).count();
-        // The target of one-sided operations gets no CQEs and only waits for the run to end, so it
-        // sleeps.
-        let is_passive = !plan.sends(*side) && !plan.consumes_receives();
-        let sleeps = plan.wait == Wait::Event || is_passive;
+        let sleeps = plan.wait == Wait::Event || plan.is_passive(*side);
         let queues = Queues::new(pd.device(), plan, *side, capture, count, sleeps)?;
         let buffers = Buffers::new(pd, placement, plan, *side, numbering, count, tick)?;
         let shared_srq = if plan.srq {
@@ -150,11 +153,15 @@ impl WorkerSetup {
             None
         };
 
-        // Without thread domains, mlx5 spreads all QPs over 16 doorbells, and threads contend for the locks of those.
-        let qp_pd = (plan.threads > 1)
-            .then(|| pd.for_one_thread())
-            .flatten()
-            .unwrap_or_else(|| pd.clone());
+        // In a thread domain, mlx5 locks neither a QP nor its doorbell, and no other thread contends for that.
+        let thread_domain = pd.for_one_thread();
+        let (qp_pd, credit_pd) = match thread_domain {
+            // libmlx5 posts the credits, and must not share a doorbell register with the direct path.
+            Some(domain) if plan.is_direct(*side) => (domain, pd.clone()),
+            None if plan.is_direct(*side) => return Err(no_thread_domain(pd.device())),
+            Some(domain) => (domain.clone(), domain),
+            None => (pd.clone(), pd.clone()),
+        };
 
         let mut journal = |connection, direction| -> Result<Option<Journal>> {
             if !plan.has_stream(*side, direction) {
@@ -184,6 +191,7 @@ impl WorkerSetup {
             context: context.clone(),
             core,
             qp_pd,
+            credit_pd,
             numbering,
             connections,
             credit_channel: None,
@@ -206,6 +214,16 @@ impl WorkerSetup {
         }
     }
 
+    /// How this thread posts its messages, if it has any, once its QPs exist.
+    pub fn posting_name(&self) -> Option<&'static str> {
+        let RunContext { plan, side, .. } = &*self.context;
+        let qp = self.connections.first()?.send_qp.as_ref();
+        Some(
+            qp.filter(|_| plan.sends(*side))?
+                .posting_name(plan.wire_size()),
+        )
+    }
+
     pub fn create_credit_qp(&mut self, owner: QpOwner) -> Result<Arc<Qp>> {
         let _affinity = self.core.pin_temporarily()?;
         let settings = ChannelSettings {
@@ -215,7 +233,7 @@ impl WorkerSetup {
             channel: self.queues.channel.as_ref(),
             label: Queues::CREDIT_CQ_LABEL,
         };
-        let channel = MessageChannel::new(owner, &self.qp_pd, &settings)?;
+        let channel = MessageChannel::new(owner, &self.credit_pd, &settings)?;
         Ok(self.credit_channel.insert(channel).qp().clone())
     }
 
@@ -258,14 +276,24 @@ impl WorkerSetup {
             inline: if sends { plan.inline_bytes() } else { 0 },
             srq: srq.as_ref(),
         };
-        let qp = Qp::with_scatter(owner, &self.qp_pd, &settings, self.scatter)?;
+        let posting = match sends {
+            _ if plan.is_direct(*side) => Posting::Direct,
+            true => Posting::Builders(send_kind(plan)),
+            false => Posting::List,
+        };
+        let qp = Qp::for_data(owner, &self.qp_pd, &settings, posting, self.scatter)?;
+        if posting == Posting::Direct {
+            let cqs = self.queues.pair_of_mut(index);
+            cqs.send.read_directly(&qp, Direction::Tx)?;
+            cqs.receive.read_directly(&qp, Direction::Rx)?;
+        }
         let srq_number = match &srq {
             Some(srq) if xrcd.is_some() => srq.number()?,
             _ => 0,
         };
 
         let connection = &mut self.connections[index];
-        if sends {
+        if sends || role == QpRole::Both {
             connection.send_qp = Some(qp.clone());
         }
         if role != QpRole::Sends {
@@ -323,7 +351,7 @@ impl WorkerSetup {
                 0,
                 0,
             )?;
-            empty.post(0, 1, || ())?;
+            empty.post(0, 1)?;
             self.first_messages_left += 1;
         }
         Ok(())

@@ -9,6 +9,7 @@
 //!   allocates if there are more records than were planned for.
 //! - In UD ping-pong, the queue of replies to skip grows if lost requests leave more than four gaps
 //!   at once.
+//! - `--verify` in a GPU's memory allocates, and calls the driver to copy.
 //! - A failure allocates and formats its error.
 //! - The provider may lock, or enter the kernel, inside `ibv_post_*` and `ibv_poll_cq`, and the
 //!   kernel may be entered to read a clock that the vDSO cannot serve.
@@ -28,7 +29,7 @@ use super::sender::Sender;
 use super::{Activity, Fault, MessageChannel};
 use crate::clock::Ticks;
 use crate::error::Result;
-use crate::plan::Plan;
+use crate::plan::{Datapath, Plan};
 use crate::rdma::{Arming, Completions};
 
 /// How often the loop checks its deadlines and the stop flag, and publishes its progress.
@@ -71,6 +72,9 @@ pub struct Worker<M> {
     peer_has_begun: bool,
     /// Whether the thread busy-polls a single receive CQ.
     may_spin: bool,
+    /// Whether the CQs are read directly. Looking at an empty ring costs so little that the time goes to the credit
+    /// connection instead, which brings notices sooner.
+    is_direct: bool,
     /// The index of the CQ pair that this iteration polls.
     pair: usize,
     /// Iterations since the loop last found any work.
@@ -112,6 +116,7 @@ impl<M: RecvMode> Worker<M> {
             fault: None,
             connections,
             peer_has_begun: false,
+            is_direct: plan.datapath == Datapath::Mlx5,
             pair: 0,
             idle_iterations: 0,
             quiet_iterations: 0,
@@ -185,7 +190,8 @@ impl<M: RecvMode> Worker<M> {
             }
             let mut busy = sent? == Activity::Busy;
             self.receiver.refill(&mut self.outbox)?;
-            busy |= self.sender.has_outstanding() && self.poll_sends()? > 0;
+            let reaped = self.sender.has_outstanding() && self.poll_sends()? > 0;
+            busy |= reaped;
             if self.fault.is_some() {
                 return Ok(LoopExit::Stopped);
             }
@@ -204,6 +210,7 @@ impl<M: RecvMode> Worker<M> {
             if housekeeping_is_due
                 || self.receiver.has_notices()
                 || sleeps
+                || (self.is_direct && !received && !reaped)
                 || !self.peer_has_begun
                 || self.sender.wants_credit()
                 || !self.outbox.is_empty()

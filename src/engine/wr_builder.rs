@@ -75,7 +75,7 @@ impl WrBuilder {
         if self.addresses_each() {
             return;
         }
-        for (wr, number) in wr_chain.wr_indices(plan.post_list).zip(0..) {
+        for (wr, number) in (0..plan.post_list as usize).zip(0..) {
             self.address(wr_chain, wr, MessageId { index, number });
         }
         if plan.post_list == 1
@@ -126,7 +126,7 @@ impl WrBuilder {
     #[inline(never)]
     pub fn compose(&self, wr_chain: &mut SendWrChain, first: MessageId, count: u32, end: u64) {
         let plan = &self.plan;
-        for (wr, number) in wr_chain.wr_indices(count).zip(first.number..) {
+        for (wr, number) in (0..count as usize).zip(first.number..) {
             let id = MessageId { number, ..first };
             if plan.signal_every > 1 {
                 let position = number.checked_sub(plan.warmup).unwrap_or(number) + 1;

@@ -160,7 +160,7 @@ impl PathCheck {
                 size,
             )?;
             chain.set_target(0, self.target, 0);
-            if chain.post(0, 1, || ()).is_err() {
+            if chain.post(0, 1).is_err() {
                 return Ok(None);
             }
         }

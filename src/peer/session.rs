@@ -248,6 +248,7 @@ impl Session {
         let plan = &context.plan;
         let side = context.side;
         let device = context.pd.device();
+        host.posting = workers[0].posting_name().map(str::to_owned);
         let workers = workers
             .into_iter()
             .map(WorkerSetup::finish)

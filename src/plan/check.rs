@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::op::OpProperties;
 use super::{
-    ATOMIC_BYTES, Connect, CqSharing, DeviceCaps, Pattern, Plan, Timestamps, Verb, Wait, WcField,
+    ATOMIC_BYTES, Connect, CqSharing, Datapath, DeviceCaps, Pattern, Plan, Timestamps, Transport,
+    Verb, Wait, WcField,
 };
 use crate::error::{Error, Result};
 
@@ -74,8 +75,36 @@ impl Plan {
     pub fn check(&self) -> Result<()> {
         self.check_ranges()?;
         self.check_path()?;
+        self.check_datapath()?;
         self.check_combinations()?;
         self.check_memory()
+    }
+
+    fn check_datapath(&self) -> Result<()> {
+        let beyond_mlx5 = [
+            (
+                self.transport != Transport::Rc,
+                format!("--transport {}", self.transport),
+            ),
+            (
+                self.op.is_atomic() || self.op.is_tagged(),
+                format!("--op {}", self.op),
+            ),
+            (self.srq, "--srq".to_owned()),
+            // libmlx5 arms a CQ with its own count of the CQEs, and converts to wall-clock time itself.
+            (self.wait == Wait::Event, "--wait event".to_owned()),
+            (
+                self.timestamps == Timestamps::Wallclock,
+                "--timestamps wallclock".to_owned(),
+            ),
+        ];
+        match beyond_mlx5.into_iter().find(|(is_given, _)| *is_given) {
+            Some((_, flag)) if self.datapath == Datapath::Mlx5 => Err(Error::usage(format!(
+                "--datapath mlx5 cannot do {flag}: it has only RC's sends, writes and reads, polled"
+            ))
+            .help("use --datapath verbs")),
+            _ => Ok(()),
+        }
     }
 
     fn check_path(&self) -> Result<()> {

@@ -86,6 +86,15 @@ choice! {
 }
 
 choice! {
+    Datapath {
+        /// Through libibverbs
+        Verbs = "verbs",
+        /// Write WQEs and read CQEs directly, on ConnectX; no NIC has run it yet
+        Mlx5 = "mlx5",
+    }
+}
+
+choice! {
     Arrivals {
         Fixed = "fixed",
         Poisson = "poisson",

@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 pub use self::check::{MAX_FLOW_LABEL, MAX_POST_LIST};
 
 pub use self::choices::{
-    Arrivals, Connect, CqSharing, Direction, Pattern, RelaxedOrdering, Side, Timestamps, Wait,
-    WcField,
+    Arrivals, Connect, CqSharing, Datapath, Direction, Pattern, RelaxedOrdering, Side, Timestamps,
+    Wait, WcField,
 };
 pub use self::device_caps::{DeviceCaps, LinkLayer, PortState};
 pub use self::fit::Request;
@@ -90,6 +90,7 @@ pub struct Plan {
     pub mr_per_connection: bool,
     /// In a stream, the server sends instead of the client.
     pub reversed: bool,
+    pub datapath: Datapath,
 }
 
 impl Default for Plan {
@@ -138,6 +139,7 @@ impl Default for Plan {
             burst: 1,
             mr_per_connection: false,
             reversed: false,
+            datapath: Datapath::Verbs,
         }
     }
 }
@@ -152,7 +154,7 @@ impl Plan {
         self.count.or_else(|| {
             let mean = self.rate? * self.duration()?.as_secs_f64();
             // Poisson arrivals exceed their mean by six deviations once in a billion runs.
-            Some((mean + 6.0 * mean.sqrt()) as u64 + 16)
+            Some((mean + 6.0 * mean.sqrt()) as u64 + 16 * u64::from(self.burst))
         })
     }
 
@@ -184,6 +186,16 @@ impl Plan {
     /// Whether each end learns of a message by reading its last byte, since a plain write gives the target no CQE.
     pub fn polls_memory(&self) -> bool {
         self.pattern == Pattern::Pingpong && self.op == Op::Write
+    }
+
+    /// Whether this end is only the target of one-sided operations, and so gets no CQEs and sleeps until the run ends.
+    pub fn is_passive(&self, side: Side) -> bool {
+        !self.sends(side) && !self.consumes_receives()
+    }
+
+    /// Whether this end writes its WQEs and reads its CQEs itself.
+    pub fn is_direct(&self, side: Side) -> bool {
+        self.datapath == Datapath::Mlx5 && !self.is_passive(side)
     }
 
     /// Whether the trace has rows for this side and direction.

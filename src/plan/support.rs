@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    Arrivals, Connect, CqSharing, Memory, Op, Pattern, Plan, RelaxedOrdering, Timestamps,
+    Arrivals, Connect, CqSharing, Datapath, Memory, Op, Pattern, Plan, RelaxedOrdering, Timestamps,
     Transport, Wait, WcField,
 };
 use crate::error::{Error, Result};
@@ -73,6 +73,7 @@ impl PlanSupport {
             named_values("arrivals", Arrivals::ALL),
             named_values("wc_fields", WcField::ALL),
             named_values("relaxed_ordering", RelaxedOrdering::ALL),
+            named_values("datapath", Datapath::ALL),
             named_values("connect", Connect::ALL),
             named_values("memory", &Memory::KINDS),
             named_values("peer_memory", &Memory::KINDS),

@@ -9,14 +9,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::cm_channel::set_nonblocking;
 use super::failure::{created, errno_result, lacks, rdma_failure, returned};
+use super::mlx5::CompletionRing;
 use super::readers::{has_readers, read_batch, read_current, start_poll};
-use super::{Completions, CqeFields, Device};
+use super::{Completions, CqeFields, Device, Qp};
 use crate::error::Result;
+use crate::plan::Direction;
 use crate::sys;
 use crate::sys::inline::extended_op;
 
 /// The number of completion events that are acknowledged in one call.
 const EVENTS_PER_ACK: u32 = 64;
+const STAMPED_RECEIVE: CqeFields = CqeFields::BYTE_LEN.union(CqeFields::TIMESTAMP);
 
 /// A non-blocking completion channel. To wait for an event, poll its descriptor with a timeout.
 pub struct CompChannel {
@@ -190,12 +193,12 @@ impl Drop for CqHandle {
 
 type PollCq = unsafe extern "C" fn(*mut sys::ibv_cq, c_int, *mut sys::ibv_wc) -> c_int;
 
-#[derive(Clone, Copy)]
 enum PollMethod {
     Plain(PollCq),
     Batches,
     /// In Soft-RoCE's provider before v59, a batch that `next_poll` ends corrupts the queue or its lock.
     OneByOne,
+    Direct(Box<CompletionRing>),
 }
 
 /// A CQ. Only the owner of this value can poll it.
@@ -299,6 +302,22 @@ impl Cq {
         })
     }
 
+    /// Reads the CQEs of `qp`, which posts directly, from the ring itself. The CQ must have only such QPs, only for this
+    /// direction, and must not have been polled otherwise.
+    pub fn read_directly(&mut self, qp: &Arc<Qp>, direction: Direction) -> Result<()> {
+        if !matches!(self.polling, PollMethod::Direct(_)) {
+            self.handle.device.check_direct()?;
+            // SAFETY: the device was just checked, and this value holds both the CQ and the ring.
+            let ring =
+                unsafe { CompletionRing::new(self.raw.as_ptr(), direction == Direction::Tx)? };
+            self.polling = PollMethod::Direct(Box::new(ring));
+        }
+        if let PollMethod::Direct(ring) = &mut self.polling {
+            ring.add(qp);
+        }
+        Ok(())
+    }
+
     pub(super) fn handle(&self) -> &Arc<CqHandle> {
         &self.handle
     }
@@ -315,8 +334,8 @@ impl Cq {
     #[inline(always)]
     pub fn poll(&mut self, found: &mut Completions) -> Result<usize> {
         found.clear();
-        let status = match self.polling {
-            PollMethod::Plain(poll_cq) => {
+        let status = match &mut self.polling {
+            &mut PollMethod::Plain(poll_cq) => {
                 let capacity = found.entries.len() as c_int;
                 let first = found.entries.as_mut_ptr();
                 // SAFETY: `Completion` is an `ibv_wc`, and there is room for as many as are asked for.
@@ -326,6 +345,7 @@ impl Cq {
             }
             PollMethod::Batches => self.poll_batch(found),
             PollMethod::OneByOne => self.poll_one_by_one(found),
+            PollMethod::Direct(ring) => ring.poll(self.read, found),
         };
         match status {
             0 | libc::ENOENT => {}
@@ -347,6 +367,7 @@ impl Cq {
                 (0, CqeFields::NONE) => read_batch(cq, || CqeFields::NONE, found),
                 (0, CqeFields::BYTE_LEN) => read_batch(cq, || CqeFields::BYTE_LEN, found),
                 (0, CqeFields::TIMESTAMP) => read_batch(cq, || CqeFields::TIMESTAMP, found),
+                (0, STAMPED_RECEIVE) => read_batch(cq, || STAMPED_RECEIVE, found),
                 (0, read) => read_batch(cq, move || read, found),
                 (status, _) => status,
             }

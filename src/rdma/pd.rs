@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use super::Device;
 use super::failure::created;
@@ -27,6 +27,8 @@ enum PdKind {
     Parent {
         _thread: ThreadDomain,
         plain: Arc<Pd>,
+        /// For QPs that post directly: which half of the thread domain's doorbell register is next.
+        blueflame_half: Arc<AtomicU32>,
     },
 }
 
@@ -71,9 +73,18 @@ impl Pd {
             kind: PdKind::Parent {
                 _thread: thread,
                 plain: self.plain().clone(),
+                blueflame_half: Arc::default(),
             },
             device: self.device.clone(),
         }))
+    }
+
+    /// `None` without a thread domain.
+    pub(super) fn blueflame_half(&self) -> Option<Arc<AtomicU32>> {
+        match &self.kind {
+            PdKind::Plain { .. } => None,
+            PdKind::Parent { blueflame_half, .. } => Some(blueflame_half.clone()),
+        }
     }
 
     /// This PD without any thread domain.

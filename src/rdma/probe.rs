@@ -107,7 +107,7 @@ impl Pd {
             inline,
             srq: None,
         };
-        Qp::create(QpOwner::Verbs(qp_type), self, &settings).map(|qp| qp.inline())
+        Qp::create(QpOwner::Verbs(qp_type), self, &settings, None).map(|qp| qp.inline())
     }
 
     pub fn probe_send_queues(self: &Arc<Self>, qp_type: QpType) -> Result<SendQueueProbe<'_>> {

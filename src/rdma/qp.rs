@@ -6,7 +6,10 @@ use std::sync::Arc;
 
 use super::cq::CqHandle;
 use super::failure::{rdma_failure, returned};
-use super::{CmId, Cq, Pd, QpPort, ScatterToCqe, Srq};
+use super::mlx5::Rings;
+use super::probe::is_refusal;
+use super::send::ExtendedQp;
+use super::{CmId, Cq, Pd, QpPort, ScatterToCqe, SendKind, Srq};
 use crate::error::{Error, Result};
 use crate::plan::Transport;
 use crate::sys;
@@ -39,6 +42,17 @@ pub enum QpOwner {
     Verbs(QpType),
     /// The same, but the QP starts in the INIT state on this port, so that receives can be posted before it is connected.
     ByHand(QpType, QpPort),
+}
+
+/// How a QP's WRs are posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Posting {
+    /// With `ibv_post_send`.
+    List,
+    /// This kind of WR with `ibv_wr_*`, if the provider has that for it.
+    Builders(SendKind),
+    /// By writing mlx5's rings. The QP is RC without an SRQ, and its PD is a thread domain that has only such QPs.
+    Direct,
 }
 
 #[derive(Clone, Copy)]
@@ -95,6 +109,8 @@ pub struct Qp {
     raw: NonNull<sys::ibv_qp>,
     qp_type: QpType,
     inline: u32,
+    extended: Option<(SendKind, ExtendedQp)>,
+    rings: Option<Box<Rings>>,
     send_cq: Arc<CqHandle>,
     receive_cq: Arc<CqHandle>,
     srq: Option<Arc<Srq>>,
@@ -109,13 +125,14 @@ unsafe impl Sync for Qp {}
 
 impl Qp {
     pub fn new(owner: QpOwner, pd: &Arc<Pd>, settings: &QpSettings) -> Result<Arc<Self>> {
-        Self::with_scatter(owner, pd, settings, ScatterToCqe::Allowed)
+        Self::for_data(owner, pd, settings, Posting::List, ScatterToCqe::Allowed)
     }
 
-    pub fn with_scatter(
+    pub fn for_data(
         owner: QpOwner,
         pd: &Arc<Pd>,
         settings: &QpSettings,
+        posting: Posting,
         scatter: ScatterToCqe,
     ) -> Result<Arc<Self>> {
         if matches!(&owner, QpOwner::Cm(id) if !id.is_on(pd.device())) {
@@ -125,8 +142,20 @@ impl Qp {
             ))
             .help("choose one device with --device or --bind"));
         }
-        let created = scatter.during(|| Self::create(owner, pd, settings));
-        let qp = created.map_err(|error| {
+        let builders = match posting {
+            Posting::Builders(kind) if sys::qp_to_qp_ex().is_some() => Some(kind),
+            _ => None,
+        };
+        let created =
+            scatter.during(
+                || match Self::create(owner.clone(), pd, settings, builders) {
+                    Err(error) if builders.is_some() && is_refusal(&error) => {
+                        Self::create(owner, pd, settings, None)
+                    }
+                    created => created,
+                },
+            );
+        let mut qp = created.map_err(|error| {
             let QpSettings {
                 sends, receives, ..
             } = settings;
@@ -136,6 +165,16 @@ impl Qp {
         if let QpOwner::ByHand(_, port) = qp.owner {
             qp.initialise(port)?;
         }
+        if posting == Posting::Direct {
+            assert!(qp.qp_type == QpType::Rc && qp.srq.is_none());
+            pd.device().check_direct()?;
+            let half = pd.blueflame_half().expect("the PD is a thread domain");
+            // SAFETY: the QP is new and as `Posting::Direct` says, and it owns its rings.
+            qp.rings = Some(Box::new(unsafe { Rings::of(qp.raw(), half)? }));
+        }
+        let qp = Arc::new(qp);
+        settings.send_cq.keep_alive_while_polling(qp.clone());
+        settings.receive_cq.keep_alive_while_polling(qp.clone());
         Ok(qp)
     }
 
@@ -144,7 +183,8 @@ impl Qp {
         owner: QpOwner,
         pd: &Arc<Pd>,
         settings: &QpSettings,
-    ) -> io::Result<Arc<Self>> {
+        builders: Option<SendKind>,
+    ) -> io::Result<Self> {
         let qp_type = match &owner {
             QpOwner::Cm(id) => id.qp_type(),
             QpOwner::Verbs(qp_type) | QpOwner::ByHand(qp_type, _) => *qp_type,
@@ -156,12 +196,16 @@ impl Qp {
             pd.device().assert_same(srq.pd.device());
         }
         let mut attributes = settings.init_attributes(qp_type, pd);
+        if let Some(kind) = builders {
+            attributes.comp_mask |= sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+            attributes.send_ops_flags = kind.send_ops_flag();
+        }
         let created = |qp| NonNull::new(qp).ok_or_else(io::Error::last_os_error);
         // SAFETY: the new QP holds everything that the attributes point to.
         let raw = unsafe {
             match &owner {
                 QpOwner::Cm(id) => id.create_qp(&mut attributes)?,
-                _ if qp_type == QpType::Xrc => {
+                _ if qp_type == QpType::Xrc || builders.is_some() => {
                     let context = pd.device().context();
                     let create = extended_op!(context, create_qp_ex)
                         .ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP))?;
@@ -174,19 +218,44 @@ impl Qp {
                 ))?,
             }
         };
-        let qp = Arc::new(Self {
+        // SAFETY: the QP was created for that kind, and it owns the result.
+        let extend = |kind| {
+            Some((kind, unsafe {
+                ExtendedQp::of(raw.as_ptr(), qp_type, kind)?
+            }))
+        };
+        Ok(Self {
             raw,
             qp_type,
+            extended: builders.and_then(extend),
+            rings: None,
             inline: attributes.cap.max_inline_data.min(settings.inline),
             send_cq: settings.send_cq.handle().clone(),
             receive_cq: settings.receive_cq.handle().clone(),
             srq: settings.srq.cloned(),
             pd: pd.clone(),
             owner,
-        });
-        settings.send_cq.keep_alive_while_polling(qp.clone());
-        settings.receive_cq.keep_alive_while_polling(qp.clone());
-        Ok(qp)
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn rings(&self) -> Option<&Rings> {
+        self.rings.as_deref()
+    }
+
+    pub(super) fn extended_for(&self, wanted: SendKind) -> Option<ExtendedQp> {
+        self.extended
+            .filter(|(kind, _)| *kind == wanted)
+            .map(|(_, qp)| qp)
+    }
+
+    /// How messages of this size are posted, as the summary names it.
+    pub fn posting_name(&self, bytes: u32) -> &'static str {
+        match (&self.rings, self.extended) {
+            (Some(_), _) => "mlx5dv",
+            (_, Some(_)) if bytes > 0 => "ibv_wr",
+            _ => "ibv_post_send",
+        }
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_qp {

@@ -39,6 +39,21 @@ pub struct NewTag {
     pub mask: u64,
 }
 
+/// Points an SGE at `offset`, or without one at the next slot.
+#[inline(always)]
+fn place(
+    sge: &mut sys::ibv_sge,
+    offset: Option<usize>,
+    rotation: &mut Option<SlotRing>,
+    buffer: &MemoryRegion,
+) {
+    if let Some(offset) = offset {
+        *sge = buffer.sge(offset, sge.length);
+    } else if let Some(rotation) = rotation {
+        sge.addr = rotation.advance();
+    }
+}
+
 impl RecvWrChain {
     /// Builds WRs that each receive `bytes` at `offset`, unless `post` is given another offset.
     pub fn for_qp(qp: &Arc<Qp>, buffer: &Arc<MemoryRegion>, offset: usize, bytes: u32) -> Self {
@@ -90,17 +105,27 @@ impl RecvWrChain {
         count: u32,
         mut next: impl FnMut() -> (u64, Option<usize>),
     ) -> Result<()> {
+        if let Queue::Qp(qp) = &self.queue
+            && let Some(rings) = qp.rings()
+        {
+            let (mut sge, mut rotation) = (self.sges[0], self.rotation);
+            let next = || {
+                let (id, offset) = next();
+                place(&mut sge, offset, &mut rotation, &self.buffer);
+                (id, sge)
+            };
+            // SAFETY: the SGEs are not empty, and lie in the MR that the chain holds. Their CQ is polled by the chain's owner.
+            unsafe { rings.receive.post(count, next) };
+            self.rotation = rotation;
+            return Ok(());
+        }
         let mut remaining = count as usize;
         while remaining > 0 {
             let first = MAX_CHAIN_WRS - remaining.min(MAX_CHAIN_WRS);
             for (wr, sge) in self.wrs[first..].iter_mut().zip(&mut self.sges[first..]) {
                 let (id, offset) = next();
                 wr.wr_id = id;
-                if let Some(offset) = offset {
-                    *sge = self.buffer.sge(offset, sge.length);
-                } else if let Some(rotation) = &mut self.rotation {
-                    sge.addr = rotation.advance();
-                }
+                place(sge, offset, &mut self.rotation, &self.buffer);
             }
             let chain = &raw mut self.wrs[first];
             let mut bad_wr = ptr::null_mut();

@@ -38,6 +38,16 @@ impl SlotRing {
         }
     }
 
+    /// A ring that never moves.
+    pub fn at(address: u64) -> Self {
+        Self {
+            current: address,
+            first: address,
+            last: address,
+            stride: 0,
+        }
+    }
+
     pub fn current(&self) -> u64 {
         self.current
     }

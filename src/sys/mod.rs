@@ -5,6 +5,7 @@ pub mod gpu;
 pub mod inline;
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -69,6 +70,35 @@ pub type QueryGidTable =
 pub fn query_gid_table() -> Option<QueryGidTable> {
     // SAFETY: the signature is that of verbs.h.
     unsafe { optional_function(c"_ibv_query_gid_table") }
+}
+
+pub type QpToQpEx = unsafe extern "C" fn(*mut ibv_qp) -> *mut ibv_qp_ex;
+
+/// `ibv_qp_to_qp_ex`, which came with `ibv_wr_*` in v24.
+pub fn qp_to_qp_ex() -> Option<QpToQpEx> {
+    static FUNCTION: OnceLock<Option<QpToQpEx>> = OnceLock::new();
+    // SAFETY: the signature is that of verbs.h.
+    *FUNCTION.get_or_init(|| unsafe { optional_function(c"ibv_qp_to_qp_ex") })
+}
+
+/// The two functions of mlx5dv.h that the direct data path needs.
+pub struct Mlx5dv {
+    pub is_supported: unsafe extern "C" fn(*mut ibv_device) -> bool,
+    pub init_obj: unsafe extern "C" fn(*mut mlx5dv_obj, u64) -> c_int,
+}
+
+/// `None` if libmlx5 is not installed.
+pub fn mlx5dv() -> Option<&'static Mlx5dv> {
+    static FUNCTIONS: OnceLock<Option<Mlx5dv>> = OnceLock::new();
+    // SAFETY: the library's initialiser has no preconditions, it is never unloaded, and the signatures are its header's.
+    let load = || unsafe {
+        let library = ManuallyDrop::new(Library::open(Some("libmlx5.so.1"), RTLD_NOW).ok()?);
+        Some(Mlx5dv {
+            is_supported: *library.get(b"mlx5dv_is_supported\0").ok()?,
+            init_obj: *library.get(b"mlx5dv_init_obj\0").ok()?,
+        })
+    };
+    FUNCTIONS.get_or_init(load).as_ref()
 }
 
 /// A function that older releases of rdma-core lack.

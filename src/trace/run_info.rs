@@ -131,6 +131,8 @@ pub struct HostInfo {
     pub software: bool,
     pub numa_node: Option<u32>,
     pub extended_cq: bool,
+    /// `ibv_post_send`, `ibv_wr` or `mlx5dv`. Missing if this end sends no messages.
+    pub posting: Option<String>,
     /// Whether this end's MRs asked for PCIe relaxed ordering. Missing if that is not known.
     pub relaxed_ordering: Option<bool>,
     /// Never `auto`. Missing if the run failed before it was chosen.

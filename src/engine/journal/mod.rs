@@ -16,21 +16,13 @@ pub struct Poll<'a> {
     pub found: &'a Completions,
 }
 
-/// A journal word that is reserved for the time of one post.
-pub struct PostSlot<'a>(&'a mut u64);
-
-impl PostSlot<'_> {
-    #[inline(always)]
-    pub fn set(self, at: Ticks) {
-        *self.0 = at.0 << KIND_BITS | POSTED;
-    }
-}
-
 pub struct Journal {
     words: Writer,
     next_completion: u64,
     sampler: Option<Sampler>,
     has_details: bool,
+    /// Whether the only detail is the NIC's timestamp, as it is by default.
+    has_only_ticks: bool,
     layout: JournalLayout,
 }
 
@@ -41,6 +33,7 @@ impl Journal {
             next_completion: 0,
             sampler,
             has_details: layout.words() > 0,
+            has_only_ticks: layout.ticks && layout.words() == 1,
             layout,
         }
     }
@@ -66,15 +59,20 @@ impl Journal {
         }
     }
 
-    /// Reserves words for the times of the next single posts, in a run that is neither paced nor
-    /// sampled. It gives `wanted` slots, or fewer at the end of a chunk, but at least one.
+    /// Reserves a word for each of the next single posts, in a run that is neither paced nor sampled. It gives `wanted`
+    /// words, or fewer at the end of a chunk, but at least one. Each takes a [`Journal::post_word`], and
     /// [`Journal::keep_posts`] must be called afterwards.
     #[inline(always)]
-    pub fn post_slots(&mut self, wanted: usize) -> impl Iterator<Item = PostSlot<'_>> {
-        self.words.room(wanted).iter_mut().map(PostSlot)
+    pub fn room_for_posts(&mut self, wanted: usize) -> &mut [u64] {
+        self.words.room(wanted)
     }
 
-    /// Commits the first `count` slots from [`Journal::post_slots`].
+    #[inline(always)]
+    pub fn post_word(at: Ticks) -> u64 {
+        at.0 << KIND_BITS | POSTED
+    }
+
+    /// Commits the first `count` words from [`Journal::room_for_posts`].
     #[inline(always)]
     pub fn keep_posts(&mut self, count: usize) {
         self.words.keep(count);
@@ -150,8 +148,23 @@ impl Journal {
         let size = poll.found.count();
         self.words
             .push(poll.number << 24 | ((size - 1) << 16 | index << 8 | (count - 1)) as u64);
-        if self.has_details {
+        if self.has_only_ticks {
+            self.write_ticks(&poll.found.extras()[index..index + count]);
+        } else if self.has_details {
             self.write_details(poll.found, index..index + count);
+        }
+    }
+
+    #[inline(always)]
+    fn write_ticks(&mut self, mut extras: &[CqeExtras]) {
+        while !extras.is_empty() {
+            let room = self.words.room(extras.len());
+            let count = room.len();
+            for (word, extras) in room.iter_mut().zip(extras) {
+                *word = extras.ticks;
+            }
+            self.words.keep(count);
+            extras = &extras[count..];
         }
     }
 

@@ -7,7 +7,6 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 pub use self::connection::SendConnection;
-use super::Activity;
 use super::credits::{CreditOutbox, NoticeKind};
 use super::evidence::PeriodLog;
 use super::loop_clock::LoopClock;
@@ -15,6 +14,7 @@ use super::message::{MessageId, Numbering};
 use super::pacing::CATCH_UP;
 use super::worklist::Worklist;
 use super::wr_builder::WrBuilder;
+use super::{Activity, Journal};
 use crate::clock::{TickSpan, Ticks};
 use crate::error::Result;
 use crate::plan::{Pattern, Plan, Side, Timestamps};
@@ -326,14 +326,11 @@ impl Sender {
             if self.composes_each {
                 connection.compose(&self.wr_builder, id, count);
             }
-            let posting = connection.wr_chain.post(id.pack(), count, || {
-                if self.stamps_posts {
-                    clock.read()
-                } else {
-                    last_post
-                }
-            });
-            last_post = posting.map_err(|error| error.within(self.numbering.message(id)))?;
+            if self.stamps_posts {
+                last_post = clock.read();
+            }
+            let posting = connection.wr_chain.post(id.pack(), count);
+            posting.map_err(|error| error.within(self.numbering.message(id)))?;
             connection.wr_chain.next_slot();
             connection.posted += u64::from(count);
             if number >= warmup {
@@ -350,7 +347,7 @@ impl Sender {
                     index,
                     number: FIRST_ANNOUNCEMENT,
                 };
-                announcements.post(first.pack(), count, || ())?;
+                announcements.post(first.pack(), count)?;
             }
         }
         loop_clock.observe(last_post);
@@ -369,33 +366,21 @@ impl Sender {
             ..
         } = &mut self.connections[index];
         let clock = loop_clock.clock;
-        let mut last_post = loop_clock.now;
-        let mut id = MessageId {
+        let first = MessageId {
             index,
             number: *posted,
-        }
-        .pack();
-        let mut posting = Ok(());
-        for slot in journal.post_slots((end - *posted) as usize) {
-            match wr_chain.post(id, 1, || clock.read()) {
-                Ok(at) => last_post = at,
-                Err(error) => {
-                    posting = Err(error);
-                    break;
-                }
-            }
-            // The time is stored after the post, because the doorbell waits for earlier stores and
-            // this one may miss the cache.
-            slot.set(last_post);
-            wr_chain.next_slot();
-            id += 1;
-        }
-        let next = MessageId::unpack(id);
-        let count = next.number - *posted;
-        *posted = next.number;
-        journal.keep_posts(count as usize);
+        };
+        let words = journal.room_for_posts((end - *posted) as usize);
+        let mut last_post = loop_clock.now;
+        let (count, posting) = wr_chain.post_singly(first.pack(), words, || {
+            last_post = clock.read();
+            Journal::post_word(last_post)
+        });
         loop_clock.observe(last_post);
-        posting.map_err(|error| error.within(self.numbering.message(next)))
+        journal.keep_posts(count);
+        *posted += count as u64;
+        let number = *posted;
+        posting.map_err(|error| error.within(self.numbering.message(MessageId { index, number })))
     }
 
     fn wake_those_due(&mut self, loop_clock: &mut LoopClock) {

@@ -154,6 +154,9 @@ fn settings(info: &RunInfo) -> Option<String> {
                 .then(|| "an MR for each connection".to_owned()),
             (plan.burst > 1).then(|| format!("bursts of {}", plan.burst)),
             plan.reversed.then(|| "the server sends".to_owned()),
+            at_each_end(info, |end| {
+                Some(format!("posts with {}", end.posting.as_ref()?))
+            }),
             plan.srq.then(|| "SRQ".to_owned()),
             (plan.cq != usual.cq).then(|| format!("{} CQs", plan.cq)),
             (plan.post_list > 1).then(|| format!("posts {} at a time", plan.post_list)),

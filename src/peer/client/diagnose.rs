@@ -117,12 +117,10 @@ pub(super) fn joint_warnings(info: &RunInfo, same_host: bool) -> Vec<WarningKind
 
 /// The lowest core that two polling threads ran on.
 fn shared_core(info: &RunInfo, same_host: bool) -> Option<usize> {
-    // An end that is only the target of reads or writes sleeps, and so does not compete for its core.
-    let polls = |side| info.plan.sends(side) || info.plan.consumes_receives();
     let mut cores = Vec::new();
     for &side in Side::ALL {
         if let Some(polling) = info.end(side).and_then(|end| end.polling.as_ref())
-            && polls(side)
+            && !info.plan.is_passive(side)
         {
             let host = if same_host { Side::Client } else { side };
             cores.extend(polling.cpus.iter().map(|&cpu| (cpu, host)));

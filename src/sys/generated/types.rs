@@ -21,6 +21,7 @@ pub const RAI_PASSIVE: u32 = 1;
 pub const RAI_NUMERICHOST: u32 = 2;
 pub const RAI_NOROUTE: u32 = 4;
 pub const RAI_FAMILY: u32 = 8;
+pub type __off_t = ::std::os::raw::c_long;
 pub type __time_t = ::std::os::raw::c_long;
 pub type __syscall_slong_t = ::std::os::raw::c_long;
 pub type __socklen_t = ::std::os::raw::c_uint;
@@ -30,6 +31,7 @@ pub type __u64 = ::std::os::raw::c_ulonglong;
 pub type __be16 = __u16;
 pub type __be32 = __u32;
 pub type __be64 = __u64;
+pub type off_t = __off_t;
 pub const IB_UVERBS_FLOW_ACTION_ESP_KEYMAT_AES_GCM: ib_uverbs_flow_action_esp_keymat = 0;
 pub type ib_uverbs_flow_action_esp_keymat = ::std::os::raw::c_uint;
 pub const IB_UVERBS_FLOW_ACTION_ESP_REPLAY_NONE: ib_uverbs_flow_action_esp_replay = 0;
@@ -2902,6 +2904,492 @@ pub struct ibv_rvh {
     pub rkey: __be32,
     pub len: __be32,
 }
+pub const MLX5_RCV_DBR: _bindgen_ty_18 = 0;
+pub const MLX5_SND_DBR: _bindgen_ty_18 = 1;
+pub type _bindgen_ty_18 = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_qp {
+    pub dbrec: *mut __be32,
+    pub sq: mlx5dv_qp__bindgen_ty_1,
+    pub rq: mlx5dv_qp__bindgen_ty_2,
+    pub bf: mlx5dv_qp__bindgen_ty_3,
+    pub comp_mask: u64,
+    pub uar_mmap_offset: off_t,
+    pub tirn: u32,
+    pub tisn: u32,
+    pub rqn: u32,
+    pub sqn: u32,
+    pub tir_icm_addr: u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_qp__bindgen_ty_1 {
+    pub buf: *mut ::std::os::raw::c_void,
+    pub wqe_cnt: u32,
+    pub stride: u32,
+}
+impl Default for mlx5dv_qp__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_qp__bindgen_ty_2 {
+    pub buf: *mut ::std::os::raw::c_void,
+    pub wqe_cnt: u32,
+    pub stride: u32,
+}
+impl Default for mlx5dv_qp__bindgen_ty_2 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_qp__bindgen_ty_3 {
+    pub reg: *mut ::std::os::raw::c_void,
+    pub size: u32,
+}
+impl Default for mlx5dv_qp__bindgen_ty_3 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for mlx5dv_qp {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_cq {
+    pub buf: *mut ::std::os::raw::c_void,
+    pub dbrec: *mut __be32,
+    pub cqe_cnt: u32,
+    pub cqe_size: u32,
+    pub cq_uar: *mut ::std::os::raw::c_void,
+    pub cqn: u32,
+    pub comp_mask: u64,
+}
+impl Default for mlx5dv_cq {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_srq {
+    pub buf: *mut ::std::os::raw::c_void,
+    pub dbrec: *mut __be32,
+    pub stride: u32,
+    pub head: u32,
+    pub tail: u32,
+    pub comp_mask: u64,
+    pub srqn: u32,
+}
+impl Default for mlx5dv_srq {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_rwq {
+    pub buf: *mut ::std::os::raw::c_void,
+    pub dbrec: *mut __be32,
+    pub wqe_cnt: u32,
+    pub stride: u32,
+    pub comp_mask: u64,
+}
+impl Default for mlx5dv_rwq {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_dm {
+    pub buf: *mut ::std::os::raw::c_void,
+    pub length: u64,
+    pub comp_mask: u64,
+    pub remote_va: u64,
+}
+impl Default for mlx5dv_dm {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_ah {
+    pub av: *mut mlx5_wqe_av,
+    pub comp_mask: u64,
+}
+impl Default for mlx5dv_ah {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5dv_pd {
+    pub pdn: u32,
+    pub comp_mask: u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_obj {
+    pub qp: mlx5dv_obj__bindgen_ty_1,
+    pub cq: mlx5dv_obj__bindgen_ty_2,
+    pub srq: mlx5dv_obj__bindgen_ty_3,
+    pub rwq: mlx5dv_obj__bindgen_ty_4,
+    pub dm: mlx5dv_obj__bindgen_ty_5,
+    pub ah: mlx5dv_obj__bindgen_ty_6,
+    pub pd: mlx5dv_obj__bindgen_ty_7,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_obj__bindgen_ty_1 {
+    pub in_: *mut ibv_qp,
+    pub out: *mut mlx5dv_qp,
+}
+impl Default for mlx5dv_obj__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_obj__bindgen_ty_2 {
+    pub in_: *mut ibv_cq,
+    pub out: *mut mlx5dv_cq,
+}
+impl Default for mlx5dv_obj__bindgen_ty_2 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_obj__bindgen_ty_3 {
+    pub in_: *mut ibv_srq,
+    pub out: *mut mlx5dv_srq,
+}
+impl Default for mlx5dv_obj__bindgen_ty_3 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_obj__bindgen_ty_4 {
+    pub in_: *mut ibv_wq,
+    pub out: *mut mlx5dv_rwq,
+}
+impl Default for mlx5dv_obj__bindgen_ty_4 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_obj__bindgen_ty_5 {
+    pub in_: *mut ibv_dm,
+    pub out: *mut mlx5dv_dm,
+}
+impl Default for mlx5dv_obj__bindgen_ty_5 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_obj__bindgen_ty_6 {
+    pub in_: *mut ibv_ah,
+    pub out: *mut mlx5dv_ah,
+}
+impl Default for mlx5dv_obj__bindgen_ty_6 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5dv_obj__bindgen_ty_7 {
+    pub in_: *mut ibv_pd,
+    pub out: *mut mlx5dv_pd,
+}
+impl Default for mlx5dv_obj__bindgen_ty_7 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for mlx5dv_obj {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const MLX5DV_OBJ_QP: mlx5dv_obj_type = 1;
+pub const MLX5DV_OBJ_CQ: mlx5dv_obj_type = 2;
+pub const MLX5DV_OBJ_SRQ: mlx5dv_obj_type = 4;
+pub const MLX5DV_OBJ_RWQ: mlx5dv_obj_type = 8;
+pub const MLX5DV_OBJ_DM: mlx5dv_obj_type = 16;
+pub const MLX5DV_OBJ_AH: mlx5dv_obj_type = 32;
+pub const MLX5DV_OBJ_PD: mlx5dv_obj_type = 64;
+pub type mlx5dv_obj_type = ::std::os::raw::c_uint;
+pub const MLX5_OPCODE_NOP: _bindgen_ty_19 = 0;
+pub const MLX5_OPCODE_SEND_INVAL: _bindgen_ty_19 = 1;
+pub const MLX5_OPCODE_RDMA_WRITE: _bindgen_ty_19 = 8;
+pub const MLX5_OPCODE_RDMA_WRITE_IMM: _bindgen_ty_19 = 9;
+pub const MLX5_OPCODE_SEND: _bindgen_ty_19 = 10;
+pub const MLX5_OPCODE_SEND_IMM: _bindgen_ty_19 = 11;
+pub const MLX5_OPCODE_TSO: _bindgen_ty_19 = 14;
+pub const MLX5_OPCODE_RDMA_READ: _bindgen_ty_19 = 16;
+pub const MLX5_OPCODE_ATOMIC_CS: _bindgen_ty_19 = 17;
+pub const MLX5_OPCODE_ATOMIC_FA: _bindgen_ty_19 = 18;
+pub const MLX5_OPCODE_ATOMIC_MASKED_CS: _bindgen_ty_19 = 20;
+pub const MLX5_OPCODE_ATOMIC_MASKED_FA: _bindgen_ty_19 = 21;
+pub const MLX5_OPCODE_FMR: _bindgen_ty_19 = 25;
+pub const MLX5_OPCODE_LOCAL_INVAL: _bindgen_ty_19 = 27;
+pub const MLX5_OPCODE_CONFIG_CMD: _bindgen_ty_19 = 31;
+pub const MLX5_OPCODE_SET_PSV: _bindgen_ty_19 = 32;
+pub const MLX5_OPCODE_UMR: _bindgen_ty_19 = 37;
+pub const MLX5_OPCODE_TAG_MATCHING: _bindgen_ty_19 = 40;
+pub const MLX5_OPCODE_FLOW_TBL_ACCESS: _bindgen_ty_19 = 44;
+pub const MLX5_OPCODE_MMO: _bindgen_ty_19 = 47;
+pub type _bindgen_ty_19 = ::std::os::raw::c_uint;
+pub const MLX5_INLINE_SCATTER_32: _bindgen_ty_20 = 4;
+pub const MLX5_INLINE_SCATTER_64: _bindgen_ty_20 = 8;
+pub type _bindgen_ty_20 = ::std::os::raw::c_uint;
+pub const MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR: _bindgen_ty_21 = 1;
+pub const MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR: _bindgen_ty_21 = 2;
+pub const MLX5_CQE_SYNDROME_LOCAL_PROT_ERR: _bindgen_ty_21 = 4;
+pub const MLX5_CQE_SYNDROME_WR_FLUSH_ERR: _bindgen_ty_21 = 5;
+pub const MLX5_CQE_SYNDROME_MW_BIND_ERR: _bindgen_ty_21 = 6;
+pub const MLX5_CQE_SYNDROME_BAD_RESP_ERR: _bindgen_ty_21 = 16;
+pub const MLX5_CQE_SYNDROME_LOCAL_ACCESS_ERR: _bindgen_ty_21 = 17;
+pub const MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR: _bindgen_ty_21 = 18;
+pub const MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR: _bindgen_ty_21 = 19;
+pub const MLX5_CQE_SYNDROME_REMOTE_OP_ERR: _bindgen_ty_21 = 20;
+pub const MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR: _bindgen_ty_21 = 21;
+pub const MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR: _bindgen_ty_21 = 22;
+pub const MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR: _bindgen_ty_21 = 34;
+pub type _bindgen_ty_21 = ::std::os::raw::c_uint;
+pub const MLX5_CQE_OWNER_MASK: _bindgen_ty_25 = 1;
+pub const MLX5_CQE_REQ: _bindgen_ty_25 = 0;
+pub const MLX5_CQE_RESP_WR_IMM: _bindgen_ty_25 = 1;
+pub const MLX5_CQE_RESP_SEND: _bindgen_ty_25 = 2;
+pub const MLX5_CQE_RESP_SEND_IMM: _bindgen_ty_25 = 3;
+pub const MLX5_CQE_RESP_SEND_INV: _bindgen_ty_25 = 4;
+pub const MLX5_CQE_RESIZE_CQ: _bindgen_ty_25 = 5;
+pub const MLX5_CQE_NO_PACKET: _bindgen_ty_25 = 6;
+pub const MLX5_CQE_SIG_ERR: _bindgen_ty_25 = 12;
+pub const MLX5_CQE_REQ_ERR: _bindgen_ty_25 = 13;
+pub const MLX5_CQE_RESP_ERR: _bindgen_ty_25 = 14;
+pub const MLX5_CQE_INVALID: _bindgen_ty_25 = 15;
+pub type _bindgen_ty_25 = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5_err_cqe {
+    pub rsvd0: [u8; 32usize],
+    pub srqn: u32,
+    pub rsvd1: [u8; 18usize],
+    pub vendor_err_synd: u8,
+    pub syndrome: u8,
+    pub s_wqe_opcode_qpn: u32,
+    pub wqe_counter: u16,
+    pub signature: u8,
+    pub op_own: u8,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5_tm_cqe {
+    pub success: __be32,
+    pub hw_phase_cnt: __be16,
+    pub rsvd0: [u8; 12usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5_cqe64 {
+    pub __bindgen_anon_1: mlx5_cqe64__bindgen_ty_1,
+    pub srqn_uidx: __be32,
+    pub imm_inval_pkey: __be32,
+    pub app: u8,
+    pub app_op: u8,
+    pub app_info: __be16,
+    pub byte_cnt: __be32,
+    pub timestamp: __be64,
+    pub sop_drop_qpn: __be32,
+    pub wqe_counter: __be16,
+    pub signature: u8,
+    pub op_own: u8,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union mlx5_cqe64__bindgen_ty_1 {
+    pub __bindgen_anon_1: mlx5_cqe64__bindgen_ty_1__bindgen_ty_1,
+    pub tm_cqe: mlx5_tm_cqe,
+    pub tmh: ibv_tmh,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5_cqe64__bindgen_ty_1__bindgen_ty_1 {
+    pub rsvd0: [u8; 2usize],
+    pub wqe_id: __be16,
+    pub rsvd4: [u8; 13usize],
+    pub ml_path: u8,
+    pub rsvd20: [u8; 4usize],
+    pub slid: __be16,
+    pub flags_rqpn: __be32,
+    pub hds_ip_ext: u8,
+    pub l4_hdr_type_etc: u8,
+    pub vlan_info: __be16,
+}
+impl Default for mlx5_cqe64__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for mlx5_cqe64 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const MLX5_INVALID_LKEY: _bindgen_ty_29 = 256;
+pub type _bindgen_ty_29 = ::std::os::raw::c_uint;
+pub const MLX5_WQE_CTRL_CQ_UPDATE: _bindgen_ty_31 = 8;
+pub const MLX5_WQE_CTRL_SOLICITED: _bindgen_ty_31 = 2;
+pub const MLX5_WQE_CTRL_FENCE: _bindgen_ty_31 = 128;
+pub const MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE: _bindgen_ty_31 = 32;
+pub type _bindgen_ty_31 = ::std::os::raw::c_uint;
+pub const MLX5_SEND_WQE_BB: _bindgen_ty_32 = 64;
+pub const MLX5_SEND_WQE_SHIFT: _bindgen_ty_32 = 6;
+pub type _bindgen_ty_32 = ::std::os::raw::c_uint;
+pub const MLX5_INLINE_SEG: _bindgen_ty_33 = 2147483648;
+pub type _bindgen_ty_33 = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mlx5_wqe_av {
+    pub key: mlx5_wqe_av__bindgen_ty_1,
+    pub dqp_dct: __be32,
+    pub stat_rate_sl: u8,
+    pub fl_mlid: u8,
+    pub rlid: __be16,
+    pub reserved0: [u8; 4usize],
+    pub rmac: [u8; 6usize],
+    pub tclass: u8,
+    pub hop_limit: u8,
+    pub grh_gid_fl: __be32,
+    pub rgid: [u8; 16usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union mlx5_wqe_av__bindgen_ty_1 {
+    pub qkey: mlx5_wqe_av__bindgen_ty_1__bindgen_ty_1,
+    pub dc_key: __be64,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct mlx5_wqe_av__bindgen_ty_1__bindgen_ty_1 {
+    pub qkey: __be32,
+    pub reserved: __be32,
+}
+impl Default for mlx5_wqe_av__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for mlx5_wqe_av {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub type sa_family_t = ::std::os::raw::c_ushort;
 pub type in_port_t = u16;
 #[repr(C)]
@@ -3185,9 +3673,9 @@ impl Default for rdma_cm_id {
         }
     }
 }
-pub const RDMA_MAX_RESP_RES: _bindgen_ty_24 = 255;
-pub const RDMA_MAX_INIT_DEPTH: _bindgen_ty_24 = 255;
-pub type _bindgen_ty_24 = ::std::os::raw::c_uint;
+pub const RDMA_MAX_RESP_RES: _bindgen_ty_46 = 255;
+pub const RDMA_MAX_INIT_DEPTH: _bindgen_ty_46 = 255;
+pub type _bindgen_ty_46 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct rdma_conn_param {
@@ -3313,16 +3801,16 @@ impl Default for rdma_cm_join_mc_attr_ex {
         }
     }
 }
-pub const RDMA_OPTION_ID: _bindgen_ty_25 = 0;
-pub const RDMA_OPTION_IB: _bindgen_ty_25 = 1;
-pub type _bindgen_ty_25 = ::std::os::raw::c_uint;
-pub const RDMA_OPTION_ID_TOS: _bindgen_ty_26 = 0;
-pub const RDMA_OPTION_ID_REUSEADDR: _bindgen_ty_26 = 1;
-pub const RDMA_OPTION_ID_AFONLY: _bindgen_ty_26 = 2;
-pub const RDMA_OPTION_ID_ACK_TIMEOUT: _bindgen_ty_26 = 3;
-pub type _bindgen_ty_26 = ::std::os::raw::c_uint;
-pub const RDMA_OPTION_IB_PATH: _bindgen_ty_27 = 1;
-pub type _bindgen_ty_27 = ::std::os::raw::c_uint;
+pub const RDMA_OPTION_ID: _bindgen_ty_47 = 0;
+pub const RDMA_OPTION_IB: _bindgen_ty_47 = 1;
+pub type _bindgen_ty_47 = ::std::os::raw::c_uint;
+pub const RDMA_OPTION_ID_TOS: _bindgen_ty_48 = 0;
+pub const RDMA_OPTION_ID_REUSEADDR: _bindgen_ty_48 = 1;
+pub const RDMA_OPTION_ID_AFONLY: _bindgen_ty_48 = 2;
+pub const RDMA_OPTION_ID_ACK_TIMEOUT: _bindgen_ty_48 = 3;
+pub type _bindgen_ty_48 = ::std::os::raw::c_uint;
+pub const RDMA_OPTION_IB_PATH: _bindgen_ty_49 = 1;
+pub type _bindgen_ty_49 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct verbs_ex_private {

@@ -207,5 +207,28 @@ fn each_threads_qps_are_made_on_its_core_and_in_its_own_thread_domain() {
     );
 
     let counts = qps_of_threads(&Observed::run(&format!("-C 1 -c 5 --cpus {cpu}")));
-    assert_eq!(counts, BTreeMap::from([(("0".to_owned(), cpu), 6)]));
+    let [((td, cpus), 6)] = &Vec::from_iter(counts)[..] else {
+        panic!("one thread's QPs differ")
+    };
+    assert!(td != "0" && *cpus == cpu);
+}
+
+#[test]
+fn messages_are_posted_with_ibv_wr_where_the_provider_has_it() {
+    for (profile, flags, posting) in [
+        ("mlx5", "", "ibv_wr"),
+        ("mlx5", "--connect tcp --transport ud", "ibv_wr"),
+        ("mlx5", "-S 0", "ibv_post_send"),
+        ("mlx4", "", "ibv_post_send"),
+        ("iwarp", "", "ibv_post_send"),
+    ] {
+        let world = World::emulated();
+        let line = format!("run --loopback --pattern stream -C 5 --wait event --csv t.csv {flags}");
+        world.cqtrace(&line).profile(profile).run().succeeds();
+        let json = world.trace().json;
+        assert_eq!(
+            json!([json["client"]["posting"], json["server"]["posting"]]),
+            json!([posting, null])
+        );
+    }
 }
