@@ -6,10 +6,12 @@ pub use crate::engine::{
 };
 pub use crate::os::wait_for_input;
 pub use crate::peer::protocol::decode_untrusted;
-pub use crate::plan::{CqSharing, DeviceCaps, RelaxedOrdering, Request, Transport, Wait};
+pub use crate::plan::{CqSharing, DeviceCaps, RelaxedOrdering, Request, Transport, Verb, Wait};
 pub use crate::rdma::{
-    CmEvent, CmEventKind, CmId, CqeFields, Device, DeviceName, EventChannel, Pd, PortSpace,
-    QpOwner, QpType, parse_cpu_list,
+    Access, Addressing, CmEvent, CmEventKind, CmId, Completions, Cq, CqFormat, CqSettings,
+    CqeFields, Device, DeviceName, EventChannel, HandPath, MemoryRegion, Pd, PortSpace, Posting,
+    Qp, QpOwner, QpPort, QpSettings, QpType, RecvWrChain, ScatterToCqe, SendKind, SendWrChain,
+    SlotRange, parse_cpu_list,
 };
 pub use crate::trace::{RecordStore, WcStatus, join_untrusted};
 

@@ -11,7 +11,7 @@ use super::rank_run::{Conclusion, REPORTED, RankRun};
 use super::resources::{check_open_files, few_cores_warning};
 use super::shared_dir::{Creation, Departure, Member, MeshManifest, SharedDir, StateFile};
 use super::{Launch, MeshResults, Schedule, Topology};
-use crate::connect;
+use crate::connect::Listening;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::{Interrupt, allowed_cores, boot_id, open_file_limit, spawn_scoped};
 use crate::output::export::ExportPaths;
@@ -41,7 +41,7 @@ enum Agreement {
     Differs,
 }
 
-struct Listening {
+struct ListeningRank {
     server: Server,
     local: RankInterface,
     host: HostSettings,
@@ -105,7 +105,7 @@ impl Rank {
         warnings
     }
 
-    fn listen(&self) -> Result<Listening> {
+    fn listen(&self) -> Result<ListeningRank> {
         let plan = &self.request.plan;
         let host = self.host.clone()?;
         if let Some(senders) = self.incast_senders() {
@@ -118,12 +118,7 @@ impl Rank {
             ..Limits::default()
         };
         let settings = ServerSettings {
-            listening: connect::Listening::at(
-                plan.connect,
-                vec![local.address],
-                local.choice.clone(),
-                0,
-            ),
+            listening: Listening::at(plan.connect, vec![local.address], local.choice.clone(), 0),
             host: host.clone().offering(gpus)?,
             limits,
             allow: Vec::new(),
@@ -140,7 +135,7 @@ impl Rank {
             rail: Rail::new(&local.port, &local.all_ports, boot_id()),
             warnings: self.warnings(&local.port, &host),
         };
-        Ok(Listening {
+        Ok(ListeningRank {
             server,
             local,
             host,
@@ -204,7 +199,7 @@ impl Rank {
             // Even a rank that cannot measure writes heartbeats, because later ranks may join only
             // after seeing one.
             spawn_scoped(scope, "heartbeat", || liveness.beat_until(&stop))?;
-            let Listening {
+            let ListeningRank {
                 server,
                 local,
                 host,

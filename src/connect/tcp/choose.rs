@@ -16,10 +16,10 @@ pub struct Candidates<'a> {
 }
 
 /// The place of a port in an offer, and of a GID among that port's.
-pub type Place = (usize, usize);
+pub type GidPlace = (usize, usize);
 
 impl Candidates<'_> {
-    fn gids(&self) -> impl Iterator<Item = (Place, &PortOffer, &Gid)> {
+    fn gids(&self) -> impl Iterator<Item = (GidPlace, &PortOffer, &Gid)> {
         let ports = self.ports.iter().take(MAX_PORTS).enumerate();
         ports.flat_map(|(port_place, port)| {
             let gids = port.gids.iter().take(MAX_GIDS).enumerate();
@@ -49,7 +49,7 @@ struct Merit {
 }
 
 /// The client's place and the server's. Among equals it takes the first that each offered.
-pub fn choose(client: Candidates, server: Candidates) -> Result<(Place, Place)> {
+pub fn choose(client: Candidates, server: Candidates) -> Result<(GidPlace, GidPlace)> {
     let pairs = client
         .gids()
         .flat_map(|ours| server.gids().map(move |theirs| (ours, theirs)));
@@ -138,7 +138,7 @@ mod tests {
     }
 
     /// The TCP connection goes from 192.0.2.1 to 192.0.2.2.
-    fn chosen(client: &[&str], server: &[&str]) -> Result<(Place, Place)> {
+    fn chosen(client: &[&str], server: &[&str]) -> Result<(GidPlace, GidPlace)> {
         let [client, server] =
             [client, server].map(|it| it.iter().map(|it| port(it)).collect::<Vec<_>>());
         let end = |ports, last| Candidates {

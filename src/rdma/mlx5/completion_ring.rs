@@ -19,7 +19,7 @@ const LOW_24: u32 = 0xff_ffff;
 
 /// One work queue whose CQEs come here.
 #[derive(Clone, Copy)]
-struct Source {
+struct WorkQueue {
     qp_num: u32,
     /// Its [`Rings`] has these, and the ring's `qps` keeps that alive.
     wr_ids: *const AtomicU64,
@@ -27,7 +27,7 @@ struct Source {
     rings: *const Rings,
 }
 
-impl Source {
+impl WorkQueue {
     const NONE: Self = Self {
         qp_num: u32::MAX,
         wr_ids: std::ptr::null(),
@@ -56,9 +56,9 @@ pub struct CompletionRing {
     consumed: u32,
     has_sends: bool,
     /// That of the last CQE, since the next is usually the same QP's.
-    recent: Source,
+    recent: WorkQueue,
     /// In the order of their numbers.
-    sources: Vec<Source>,
+    queues: Vec<WorkQueue>,
     qps: Vec<Arc<Qp>>,
 }
 
@@ -79,8 +79,8 @@ impl CompletionRing {
             doorbell_record: ring.dbrec,
             consumed: 0,
             has_sends,
-            recent: Source::NONE,
-            sources: Vec::new(),
+            recent: WorkQueue::NONE,
+            queues: Vec::new(),
             qps: Vec::new(),
         })
     }
@@ -93,16 +93,16 @@ impl CompletionRing {
         } else {
             &rings.receive.wr_ids
         };
-        let source = Source {
+        let queue = WorkQueue {
             qp_num: qp.number(),
             wr_ids: wr_ids.as_ptr(),
             mask: wr_ids.len() - 1,
             rings,
         };
         let place = self
-            .sources
-            .partition_point(|other| other.qp_num < source.qp_num);
-        self.sources.insert(place, source);
+            .queues
+            .partition_point(|other| other.qp_num < queue.qp_num);
+        self.queues.insert(place, queue);
         self.qps.push(qp.clone());
     }
 
@@ -145,7 +145,7 @@ impl CompletionRing {
         };
         let start = self.consumed;
         let mut number = start;
-        let mut source = self.recent;
+        let mut queue = self.recent;
         let mut status = 0;
         for (entry, extras) in found.entries.iter_mut().zip(&mut found.extras) {
             let Some((cqe, op_own)) = self.peek(number) else {
@@ -155,21 +155,21 @@ impl CompletionRing {
             // SAFETY: the CQE is the CPU's until the doorbell record passes it.
             let cqe = unsafe { &*cqe };
             let qp_num = u32::from_be(cqe.sop_drop_qpn) & LOW_24;
-            if qp_num != source.qp_num {
-                let Some(other) = self.source_of(qp_num) else {
+            if qp_num != queue.qp_num {
+                let Some(other) = self.queue_of(qp_num) else {
                     status = libc::EIO;
                     break;
                 };
-                source = other;
+                queue = other;
             }
             let wc = &mut entry.0;
-            // SAFETY: a source with a 24-bit number is a real one.
-            wc.wr_id = unsafe { source.wr_id(cqe) };
+            // SAFETY: a queue with a 24-bit number is a real one.
+            wc.wr_id = unsafe { queue.wr_id(cqe) };
             wc.status = sys::IBV_WC_SUCCESS;
             wc.byte_len = u32::from_be(cqe.byte_cnt);
             extras.ticks = u64::from_be(cqe.timestamp);
             if op_own & !OWNER != usual {
-                self.decode(cqe, source.rings, wc, extras);
+                self.decode(cqe, queue.rings, wc, extras);
             }
             number = number.wrapping_add(1);
         }
@@ -180,15 +180,15 @@ impl CompletionRing {
             self.doorbell_record
                 .write_volatile((number & LOW_24).to_be())
         };
-        (self.consumed, self.recent) = (number, source);
+        (self.consumed, self.recent) = (number, queue);
         found.len = number.wrapping_sub(start) as usize;
         status
     }
 
     #[inline(never)]
-    fn source_of(&self, qp_num: u32) -> Option<Source> {
-        let place = self.sources.binary_search_by_key(&qp_num, |it| it.qp_num);
-        Some(self.sources[place.ok()?])
+    fn queue_of(&self, qp_num: u32) -> Option<WorkQueue> {
+        let place = self.queues.binary_search_by_key(&qp_num, |it| it.qp_num);
+        Some(self.queues[place.ok()?])
     }
 
     /// Fills in all else that a CQE has: its failure, or its other fields and any payload that came inside it.
@@ -237,7 +237,8 @@ impl CompletionRing {
         wc.dlid_path_bits = packet.ml_path & 0x7f;
         extras.cvlan = u16::from_be(packet.vlan_info);
         extras.flow_tag = request_and_qp & LOW_24;
-        if cqe.op_own & SCATTERED != 0 && (!self.has_sends || wc.opcode == sys::IBV_WC_RDMA_READ) {
+        // A read's response comes in its CQE only on a QP with `sq_sig_all` or one of mlx5dv's flags, and these have neither.
+        if cqe.op_own & SCATTERED != 0 && !self.has_sends {
             // SAFETY: `qps` keeps the rings alive.
             (wc.status, wc.vendor_err) = (self.scatter(cqe, unsafe { &*rings }), 0);
         }
@@ -245,26 +246,19 @@ impl CompletionRing {
 
     /// Copies a small payload, which the NIC put in the CQE to save a DMA, to its WQE's buffer. Returns the status.
     fn scatter(&self, cqe: &sys::mlx5_cqe64, rings: &Rings) -> u32 {
-        let counter = u16::from_be(cqe.wqe_counter);
-        let buffer = if self.has_sends {
-            rings.send.buffer_of_read(counter)
-        } else {
-            rings.receive.buffer(counter)
-        };
+        let (buffer, buffer_bytes) = rings.receive.buffer(u16::from_be(cqe.wqe_counter));
         // Up to 32 bytes replace the first fields. Up to 64 are in the first half of a 128-byte CQE.
         let (before_fields, room) = match u32::from(cqe.op_own) & sys::MLX5_INLINE_SCATTER_32 {
             0 => (self.stride - FIELDS_BYTES, self.stride - FIELDS_BYTES),
             _ => (0, 32),
         };
         let bytes = u32::from_be(cqe.byte_cnt);
-        if bytes > buffer.bytes || bytes as usize > room {
+        if bytes > buffer_bytes || bytes as usize > room {
             return sys::IBV_WC_LOC_LEN_ERR;
         }
         let fields = self.first.with_addr(std::ptr::from_ref(cqe).addr());
         // SAFETY: the payload lies inside the CQE, and the WQE's SGE in an MR that its chain holds.
-        unsafe {
-            (buffer.start).copy_from_nonoverlapping(fields.sub(before_fields), bytes as usize)
-        };
+        unsafe { buffer.copy_from_nonoverlapping(fields.sub(before_fields), bytes as usize) };
         sys::IBV_WC_SUCCESS
     }
 }

@@ -8,26 +8,6 @@ use crate::sys;
 
 const SEGMENT_BYTES: usize = 16;
 
-/// What the SGE of a posted WQE points to.
-pub(super) struct Buffer {
-    pub start: *mut u8,
-    pub bytes: u32,
-}
-
-impl Buffer {
-    /// # Safety
-    /// `segment` is a data segment in a ring.
-    pub unsafe fn of_segment(segment: *const u64) -> Self {
-        // SAFETY: the caller's promise.
-        let [length_and_key, address] =
-            unsafe { segment.cast::<[u64; 2]>().read() }.map(u64::from_be);
-        Self {
-            start: std::ptr::with_exposed_provenance_mut(address as usize),
-            bytes: (length_and_key >> 32) as u32,
-        }
-    }
-}
-
 pub struct ReceiveRing {
     entries: *mut u8,
     stride: usize,
@@ -81,9 +61,20 @@ impl ReceiveRing {
         self.head.store(head, Relaxed);
     }
 
-    pub(super) fn buffer(&self, counter: u16) -> Buffer {
+    /// The address and the length in the WQE with this counter.
+    pub(super) fn buffer(&self, counter: u16) -> (*mut u8, u32) {
         let index = usize::from(counter) & (self.wr_ids.len() - 1);
         // SAFETY: the index is inside the ring.
-        unsafe { Buffer::of_segment(self.entries.add(index * self.stride).cast()) }
+        let wqe = unsafe {
+            self.entries
+                .add(index * self.stride)
+                .cast::<[u64; 2]>()
+                .read()
+        };
+        let [length_and_key, address] = wqe.map(u64::from_be);
+        (
+            std::ptr::with_exposed_provenance_mut(address as usize),
+            (length_and_key >> 32) as u32,
+        )
     }
 }

@@ -8,9 +8,8 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use super::receive_ring::Buffer;
 use super::{barriers, library_switch, wr_ids};
-use crate::rdma::send::{Batch, Wr};
+use crate::rdma::send::{PostBatch, Wr};
 use crate::sys;
 
 const BLOCK_BYTES: usize = sys::MLX5_SEND_WQE_BB as usize;
@@ -19,7 +18,7 @@ const INLINE_HEADER_BYTES: usize = 4;
 
 /// What never changes about a ring.
 #[derive(Clone, Copy)]
-struct Layout {
+struct SendLayout {
     blocks: *mut u8,
     /// The number of blocks, less 1.
     mask: u32,
@@ -34,7 +33,7 @@ struct Layout {
 }
 
 pub struct SendRing {
-    layout: Layout,
+    layout: SendLayout,
     /// Counts the blocks that have been posted.
     head: AtomicU32,
     /// The offset of the register's half that the next doorbell uses.
@@ -55,7 +54,7 @@ impl SendRing {
             _ => when_inline,
         };
         Self {
-            layout: Layout {
+            layout: SendLayout {
                 blocks: queues.sq.buf.cast(),
                 mask: queues.sq.wqe_cnt - 1,
                 doorbell_record: queues.dbrec.wrapping_add(sys::MLX5_SND_DBR as usize),
@@ -89,7 +88,7 @@ impl SendRing {
 /// A copy of all that posting needs, which the compiler can keep in registers across the barriers.
 pub struct WqeWriter<'a> {
     ring: &'a SendRing,
-    layout: Layout,
+    layout: SendLayout,
     wr_ids: *const AtomicU64,
     head: u32,
     half: u32,
@@ -115,7 +114,7 @@ pub(super) fn fields(first: u32, second: u32) -> u64 {
     (u64::from(first) << 32 | u64::from(second)).to_be()
 }
 
-impl Layout {
+impl SendLayout {
     #[inline(always)]
     fn block(&self, counter: u32) -> *mut u64 {
         let offset = (counter & self.mask) as usize * BLOCK_BYTES;
@@ -147,7 +146,7 @@ impl Layout {
     }
 }
 
-impl Batch for WqeWriter<'_> {
+impl PostBatch for WqeWriter<'_> {
     #[inline(always)]
     unsafe fn start(&mut self) {
         self.last = ptr::null();
@@ -238,13 +237,5 @@ impl Drop for WqeWriter<'_> {
     fn drop(&mut self) {
         self.ring.head.store(self.head, Relaxed);
         self.ring.half.store(self.half, Relaxed);
-    }
-}
-
-impl SendRing {
-    /// The buffer of the read whose WQE starts at this block.
-    pub(super) fn buffer_of_read(&self, counter: u16) -> Buffer {
-        // SAFETY: a read's SGE is its third segment, inside the block.
-        unsafe { Buffer::of_segment(self.layout.block(counter.into()).add(4)) }
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 
-use super::{Addressing, Batch, SendKind, Wr};
+use super::{Addressing, PostBatch, SendKind, Wr};
 use crate::rdma::QpType;
 use crate::sys;
 
@@ -79,7 +79,7 @@ macro_rules! call {
     };
 }
 
-impl Batch for WrBatch<'_> {
+impl PostBatch for WrBatch<'_> {
     #[inline(always)]
     unsafe fn start(&mut self) {
         let qp = self.qp;

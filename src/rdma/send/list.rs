@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use super::{Addressing, Batch, Wr};
+use super::{Addressing, PostBatch, Wr};
 use crate::error::Result;
 use crate::rdma::Qp;
 use crate::rdma::failure::lacks;
@@ -56,7 +56,7 @@ impl WrList {
     }
 }
 
-impl Batch for WrList {
+impl PostBatch for WrList {
     #[inline(always)]
     unsafe fn start(&mut self) {
         self.count = 0;

@@ -99,7 +99,7 @@ impl Wr {
 }
 
 /// One way of posting WRs. The calls come in this order, with at least one `add`.
-pub(super) trait Batch {
+pub(super) trait PostBatch {
     /// # Safety
     /// The QP is alive, and no other thread posts to it.
     unsafe fn start(&mut self);
@@ -124,7 +124,7 @@ enum Method {
     Failed(Error),
 }
 
-/// Evaluates `$body`, once compiled for each way of posting, with `$batch` as that way's [`Batch`].
+/// Evaluates `$body`, once compiled for each way of posting, with `$batch` as that way's [`PostBatch`].
 macro_rules! with_batch {
     ($chain:ident, $batch:ident => $body:expr, $error:ident => $failed:expr) => {
         match &mut $chain.method {
@@ -313,10 +313,10 @@ impl SendWrChain {
 }
 
 /// # Safety
-/// As for [`Batch`]'s functions, for the WR in each slot of the rotation.
+/// As for [`PostBatch`]'s functions, for the WR in each slot of the rotation.
 #[inline(always)]
 unsafe fn post_each(
-    batch: &mut impl Batch,
+    batch: &mut impl PostBatch,
     wr: &mut Wr,
     rotation: &mut SlotRing,
     first_id: u64,

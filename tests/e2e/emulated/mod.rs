@@ -2,6 +2,7 @@ mod compare;
 mod datagrams;
 mod device_events;
 mod devices;
+mod direct_path;
 mod faults;
 mod full_polls;
 mod gpu_devices;

@@ -69,11 +69,15 @@ fn the_checklist_passes_a_nic_that_has_everything() {
         check_nic("mlx5")
             .succeeds()
             .prints(&["nic-timestamps ok", "xrc ok", "unexpected-tags ok"]);
-    assert!(
-        !finished.stdout.contains("not offered"),
-        "{}",
-        finished.stdout
-    );
+    // The emulator stands in for libmlx5 too, so it has no rings to use directly.
+    let missing = finished
+        .stdout
+        .lines()
+        .filter(|line| line.contains("not offered"));
+    let missing: Vec<_> = missing
+        .map(|line| line.split(' ').next().unwrap())
+        .collect();
+    assert_eq!(missing, ["direct-sends"], "{}", finished.stdout);
 }
 
 #[test]

@@ -129,11 +129,14 @@ fn small_messages_step_through_a_page_unless_they_go_one_at_a_time() {
         ("--op read -S 130 --depth 1 -C 50", 130, vec![0]),
         ("--op fetch-add", 8, slots(64, 64)),
     ] {
-        let run = Observed::run(flags);
+        let run = Observed::run(&format!("{flags} --inline 0"));
         for key in ["local", "remote"] {
             assert_eq!(run.offsets("post_send", bytes, key), expected, "{flags}");
         }
     }
+    // An inline WR has no local address.
+    let run = Observed::run("--op write -S 130");
+    assert_eq!(run.offsets("post_send", 130, "remote"), slots(21, 192));
 }
 
 #[test]
