@@ -131,6 +131,9 @@ impl State {
             .remove(self.allocations.iter().position(is_it)?);
         // SAFETY: this is the whole mapping.
         unsafe { libc::munmap(address as *mut _, freed.bytes) };
+        // By now the run's QPs have been created, so this is what a later run's would be created with.
+        let scatter = std::env::var("MLX5_SCATTER_TO_CQE").unwrap_or_default();
+        log(format!("free MLX5_SCATTER_TO_CQE={scatter}"));
         self.report();
         Some(())
     }

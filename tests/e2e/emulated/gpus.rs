@@ -412,3 +412,48 @@ fn a_gpus_buffers_are_not_locked_memory() {
     run("host").exits(1).says(&["RLIMIT_MEMLOCK"]);
     run("cuda:0").succeeds();
 }
+
+#[test]
+fn a_gpu_run_leaves_scatter_to_cqe_as_it_was_for_the_servers_other_runs() {
+    for (settings, afterwards) in [("", 1), ("MLX5_SCATTER_TO_CQE=0", 0)] {
+        let gpus = GpuWorld::new();
+        let server = gpus.serve("--once --gpus cuda:0", settings);
+        let flags = "--peer-memory cuda:0 --pattern stream -S 8";
+        gpus.client(&server, flags, "").run().succeeds();
+        server.process.finish().succeeds();
+        let expected = format!("free MLX5_SCATTER_TO_CQE={afterwards}");
+        assert_eq!(gpus.lines("server", "free"), [expected]);
+    }
+}
+
+#[test]
+fn perftests_flags_choose_a_gpu_by_its_address_and_an_mr_for_each_qp() {
+    for program in ["ib_write_bw -s 8", "ib_send_bw -s 8", "ib_atomic_bw"] {
+        let gpus = GpuWorld::new();
+        // With -R, the port is one of this world's own fabric.
+        let end = |side: &str, flags| {
+            let line = format!("{program} -R -q 3 -n 200 --mr_per_qp {flags}");
+            let command = gpus.0.cqtrace(&line).nic("LOG", gpus.0.path(side));
+            gpus.equip(command, side, "EMULATED_NIC_CALLS=1")
+        };
+        let server = end("server", "--use_rocm 0").spawn();
+        end("client", "--use_cuda_bus_id 0000:8a:00.0 127.0.0.1")
+            .run()
+            .succeeds();
+        server.finish().succeeds();
+        for (side, gpu) in [("client", "cuda:1"), ("server", "rocm:0")] {
+            assert_eq!(gpus.lines(side, &format!("allocate gpu={gpu} ")).len(), 1);
+            let mut mrs = gpus.lines(side, "emulated-nic: reg_mr ");
+            mrs.retain(|mr| mr.contains("kind=dmabuf"));
+            assert_eq!(mrs.len(), 3, "{program}");
+        }
+    }
+    let gpus = GpuWorld::new();
+    let missing = gpus
+        .0
+        .cqtrace("ib_write_bw -R --use_cuda_bus_id 0000:99:00.0 127.0.0.1");
+    gpus.equip(missing, "client", "")
+        .run()
+        .exits(1)
+        .says(&["no GPU at the PCI address 0000:99:00.0"]);
+}
