@@ -10,7 +10,7 @@ use super::send_limits::check_send_queue;
 use super::wr_builder::send_kind;
 use super::{Capture, ChannelSettings, Core, Fault, Journal, MessageChannel, credits};
 use crate::error::{Error, Result};
-use crate::plan::{Direction, Plan, RelaxedOrdering, Side, Wait};
+use crate::plan::{Datapath, Direction, Plan, RelaxedOrdering, Side, Wait};
 use crate::rdma::{
     AddressHandle, Addressing, Completions, DatagramPeer, Gpu, Pd, Placement, Posting, Qp, QpOwner,
     QpSettings, QpType, RemoteMr, ScatterToCqe, SendKind, SendWrChain, Srq, SrqKind, Xrcd,
@@ -278,8 +278,8 @@ impl WorkerSetup {
         };
         let posting = match sends {
             _ if plan.is_direct(*side) => Posting::Direct,
-            true => Posting::Builders(send_kind(plan)),
-            false => Posting::List,
+            true if plan.datapath == Datapath::Verbs => Posting::Builders(send_kind(plan)),
+            _ => Posting::List,
         };
         let qp = Qp::for_data(owner, &self.qp_pd, &settings, posting, self.scatter)?;
         if posting == Posting::Direct {

@@ -87,8 +87,10 @@ choice! {
 
 choice! {
     Datapath {
-        /// Through libibverbs
+        /// Through libibverbs, with ibv_wr_* where the device has that
         Verbs = "verbs",
+        /// Through libibverbs, always with ibv_post_send
+        PostSend = "post-send",
         /// Write WQEs and read CQEs directly, on ConnectX; no NIC has run it yet
         Mlx5 = "mlx5",
     }

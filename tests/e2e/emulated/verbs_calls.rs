@@ -222,6 +222,7 @@ fn messages_are_posted_with_ibv_wr_where_the_provider_has_it() {
         ("mlx5", "", "ibv_wr"),
         ("mlx5", "--connect tcp --transport ud", "ibv_wr"),
         ("mlx5", "-S 0", "ibv_post_send"),
+        ("mlx5", "--datapath post-send", "ibv_post_send"),
         ("mlx4", "", "ibv_post_send"),
         ("iwarp", "", "ibv_post_send"),
     ] {
