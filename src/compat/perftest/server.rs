@@ -100,7 +100,9 @@ impl ServedTest {
         };
         match (error, self.client, served.plan.is_some()) {
             (Some(error), _, true) => self.end(Err(error)),
-            (Some(error), None, false) if is_wrong_program => self.end(Err(error)),
+            (Some(error), None, false) if is_wrong_program => self.end(Err(
+                error.help("run the same release of cqtrace at both ends")
+            )),
             (Some(error), None, false) => remark(&format!("a connection failed: {error}")),
             // `cqtrace run` sends no notes, and makes one run.
             (None, None, true) => self.end(Ok(())),
