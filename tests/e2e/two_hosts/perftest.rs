@@ -4,14 +4,15 @@ use super::start_on_first_host;
 use crate::everywhere::perftest::{sizes_and_iterations, table_rows};
 use crate::support::{CQTRACE, Finished, TestBed, World, eventually, has_tool};
 
-/// The tests of Soft-RoCE. Its GID 1 is that of the IPv4 address.
+/// The tests of Soft-RoCE. Its GID 1 is that of the IPv4 address. Debian's perftest hangs in
+/// `--perform_warm_up` unless every send is signalled.
 const ROCE_LINES: &[&str] = &[
     "ib_write_bw -d rxe0 -x 1 -F --report_gbits -s 4K -n 100 -q 2",
     "ib_write_bw -x1 -bFs512 --iters=60 -l 4 -t 16 --report-both",
-    "ib_read_bw -R -F -s 2048 -n 50 -o 4",
+    "ib_read_bw -R -F -s 2048 -n 50 -o 4 -Q 1 --perform_warm_up",
     "ib_send_bw -x 1 -F -c UD -a -n 20 -m 256",
     "ib_send_bw -x 1 -F -s 64 -n 200 --use-srq -q 2 --reversed",
-    "ib_atomic_bw -x 1 -F -A CMP_AND_SWAP -n 100 --perform_warm_up",
+    "ib_atomic_bw -x 1 -F -A CMP_AND_SWAP -n 100",
     "ib_write_lat -x 1 -F -n 50",
     "ib_send_lat -x 1 -F -s 256 -n 20 -H",
     "ib_read_lat -x 1 -F -m 512 -n 50",
@@ -126,27 +127,19 @@ fn a_line_gives_the_same_columns_sizes_and_iterations_as_in_debians_perftest() {
     } else {
         ROCE_LINES
     };
-    let mut ports = 18_600..;
-    let mut shapes = |line: &str, seconds| -> Result<[Shape; 2], String> {
-        let (line, port) = (format!("timeout {seconds} {line}"), ports.next().unwrap());
-        let server = RemoteEnd::start(&line, port);
-        let client = run_client(&world, &line, port);
-        let (output, log) = server.finish();
-        if client.status != Some(0) || !log.ends_with("status 0.\n") {
-            return Err(format!("{line}\n{}{log}", client.stderr));
-        }
-        Ok([client.stdout, output].map(|output| Shape::of(&output, line.contains("-D"))))
-    };
-    for line in lines {
-        // With -R, perftest connects twice, and now and then hangs in between.
-        let theirs = shapes(line, 20)
-            .or_else(|_| shapes(line, 20))
-            .or_else(|_| shapes(line, 60))
-            .unwrap();
+    for (line, port) in lines.iter().zip((18_600..).step_by(2)) {
+        let shapes = |line: &str, port| {
+            let server = RemoteEnd::start(line, port);
+            let client = run_client(&world, line, port).succeeds();
+            let (output, log) = server.finish();
+            assert!(log.ends_with("status 0.\n"), "{line}: {log}");
+            [client.stdout, output].map(|output| Shape::of(&output, line.contains("-D")))
+        };
+        let theirs = shapes(line, port);
         assert!(!theirs[0].sizes_and_iterations.is_empty(), "{line}");
         assert_eq!(
-            shapes(&format!("{CQTRACE} {line}"), 60),
-            Ok(theirs),
+            shapes(&format!("{CQTRACE} {line}"), port + 1),
+            theirs,
             "{line}"
         );
     }
