@@ -71,7 +71,7 @@ int run_command(const struct ib_uverbs_cmd_hdr *header, bool extended, const cha
 #define DRIVER_PART(command) (request + (extended ? header->in_words * 8u : sizeof(struct ib_uverbs_##command)))
     // A plain command that creates a CQ or a QP is the extended one's fields, after the address of the reply.
     const void *extended_fields = request + (extended ? 0 : sizeof(uint64_t));
-    static uint32_t domains;
+    static uint32_t stateless_handles;
     switch (header->command & IB_USER_VERBS_CMD_COMMAND_MASK) {
     case IB_USER_VERBS_CMD_GET_CONTEXT:
         describe_context(reply);
@@ -123,10 +123,12 @@ int run_command(const struct ib_uverbs_cmd_hdr *header, bool extended, const cha
         return create_channel(reply);
     case IB_USER_VERBS_CMD_ALLOC_PD:
     case IB_USER_VERBS_CMD_OPEN_XRCD:
-        *(uint32_t *)reply = ++domains;
+    case IB_USER_VERBS_CMD_CREATE_AH:
+        *(uint32_t *)reply = ++stateless_handles;
         return 0;
     case IB_USER_VERBS_CMD_DEALLOC_PD:
     case IB_USER_VERBS_CMD_CLOSE_XRCD:
+    case IB_USER_VERBS_CMD_DESTROY_AH:
         return 0;
     default:
         fprintf(stderr, "fake-mlx5: command %#x is not faked\n", header->command);

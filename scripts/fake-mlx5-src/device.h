@@ -30,7 +30,7 @@ struct settings {
     // Whether any setting needs to see each WQE, so that plain writes and reads cannot take the short way.
     bool inspects_wqes;
     struct fault send_fault, receive_fault;
-    const char *log;
+    const char *log, *turnaround;
 };
 extern struct settings settings;
 
@@ -136,6 +136,7 @@ uint8_t change_remote(const struct peer *peer, const struct mlx5_wqe_raddr_seg *
                       const struct buffers *old_value);
 
 // nic.c
+extern _Atomic uint32_t runs_in_polls;
 void lock_nic(void);
 void unlock_nic(void);
 void run_nic(const struct cq *polled);
@@ -168,6 +169,11 @@ int create_channel(uint32_t *fd);
 void arm_cq(struct cq *cq, bool wants_solicited);
 void raise_event_if_due(struct cq *cq);
 uint32_t withdraw_events(struct cq *cq);
+
+// turnaround.c
+void time_doorbells_on(char *page);
+void forget_uar(const char *page);
+void start_turnaround(void);
 
 // log.c
 void watch_uar(char *page);

@@ -6,9 +6,12 @@
 #include <signal.h>
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 
 // A peer's message wakes the thread. A doorbell cannot, so the thread also looks this often.
 enum { TICK_NS = 1000000 };
+// While another thread polls this often in a tick, the NIC is left to it, and a benchmark has no second core's help.
+enum { BUSY_POLLS = 200, BUSY_TICK_NS = 20000000 };
 enum { ARM_RECORD = 1, CONSUMER_INDEX_MASK = 0xffffff };
 
 // A channel is a pipe that is open for both reading and writing, so that closing its one descriptor frees it.
@@ -25,15 +28,16 @@ int create_channel(uint32_t *fd) {
     return error;
 }
 
+// Programs do not use pwritev2 for this, so a trace of system calls can tell the stand-in's from theirs.
 static void write_event(int channel, uint64_t user_handle) {
     struct ib_uverbs_comp_event_desc event = {user_handle};
-    if (syscall(SYS_write, channel, &event, sizeof event) != sizeof event)
+    if (pwritev2(channel, &(struct iovec){&event, sizeof event}, 1, -1, 0) != sizeof event)
         die("cannot write to a completion channel: %m");
 }
 
 static void disarm(struct cq *cq) {
     own_port->armed_cqs -= cq->is_armed;
-    cq->is_armed = false;
+    own_port->is_armed[cq - cqs] = cq->is_armed = false;
 }
 
 void raise_event_if_due(struct cq *cq) {
@@ -45,10 +49,13 @@ void raise_event_if_due(struct cq *cq) {
 }
 
 static void *run_while_armed(void *unused) {
-    for (;;) {
-        uint32_t armed = own_port->armed_cqs;
-        struct timespec tick = {.tv_nsec = TICK_NS};
-        syscall(SYS_futex, &own_port->armed_cqs, FUTEX_WAIT, armed, armed ? &tick : NULL, NULL, 0);
+    for (bool is_polled = false;;) {
+        uint32_t armed = own_port->armed_cqs, runs = runs_in_polls;
+        struct timespec tick = {.tv_nsec = is_polled ? BUSY_TICK_NS : TICK_NS};
+        long outcome = syscall(SYS_futex, &own_port->armed_cqs, FUTEX_WAIT, armed, armed ? &tick : NULL, NULL, 0);
+        is_polled = outcome && errno == ETIMEDOUT && runs_in_polls - runs >= BUSY_POLLS;
+        if (is_polled)
+            continue;
         lock_nic();
         run_whole_nic();
         unlock_nic();
@@ -61,6 +68,7 @@ static void start_event_thread(void) {
     sigset_t all, before;
     pthread_t thread;
     sigfillset(&all);
+    sigdelset(&all, SIGSEGV);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     if ((errno = pthread_create(&thread, NULL, run_while_armed, NULL)))
         die("cannot start the event thread: %m");
@@ -77,7 +85,7 @@ void arm_cq(struct cq *cq, bool wants_solicited) {
     lock_nic();
     bool was_idle = !own_port->armed_cqs;
     own_port->armed_cqs += !cq->is_armed;
-    cq->is_armed = true;
+    own_port->is_armed[cq - cqs] = cq->is_armed = true;
     cq->wants_solicited = wants_solicited;
     cq->has_solicited = false;
     cq->produced_at_arming = be32toh(cq->doorbell[ARM_RECORD]);

@@ -1,20 +1,20 @@
 // Gives this process a LID, finds the others by theirs, and carries messages to them.
 //
 // A process owns a LID while it holds a lock on that LID's entry in one file, so a killed process leaves nothing
-// behind. The entry has the descriptor of the owner's segment, which a peer opens through /proc.
+// behind. The entry has the ID of the owner's System V segment, which Linux removes when its last user has gone.
 #include "fabric.h"
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <pthread.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/shm.h>
 #include <sys/syscall.h>
 
 enum { MAX_LID = 0xbfff, PAGE_BYTES = 4096, LIVENESS_PERIOD_NS = 100000000 };
 
 struct port *own_port;
 uint16_t own_lid;
-static int lid_file, own_segment;
+static int lid_file;
 static struct peer *peers[MAX_LID + 1];
 
 static struct flock entry_of(uint16_t lid) {
@@ -29,20 +29,20 @@ static pid_t owner_of(uint16_t lid) {
     return fcntl(lid_file, F_GETLK, &entry) || entry.l_type == F_UNLCK ? 0 : entry.l_pid;
 }
 
+// NULL if the segment has gone.
 static struct port *map_port(int segment) {
-    struct port *port = mmap(NULL, sizeof *port, PROT_READ | PROT_WRITE, MAP_SHARED, segment, 0);
-    if (port == MAP_FAILED)
-        die("cannot map a port's memory: %m");
-    return port;
+    void *port = shmat(segment, NULL, 0);
+    return port == (void *)-1 ? NULL : port;
 }
 
 static void claim_lid(void) {
     const char *path = getenv("FAKE_MLX5_LID_FILE");
     if (!path || (lid_file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600)) < 0)
         die("cannot open the file of LIDs that scripts/fake-mlx5 names: %m");
-    if ((own_segment = memfd_create("fake-mlx5", MFD_CLOEXEC)) < 0 || ftruncate(own_segment, sizeof *own_port))
-        die("cannot create a port's memory: %m");
+    int own_segment = shmget(IPC_PRIVATE, sizeof *own_port, SHM_NORESERVE | 0600);
     own_port = map_port(own_segment);
+    if (shmctl(own_segment, IPC_RMID, NULL) || !own_port)
+        die("cannot create a port's shared memory: %m");
     // Starting from the process ID keeps a LID from being used again soon.
     for (int tried = 0; !own_lid; tried++) {
         uint16_t lid = 1 + (getpid() + tried) % MAX_LID;
@@ -64,11 +64,11 @@ void join_fabric(void) {
     pthread_once(&once, claim_lid);
 }
 
-// Maps an inbox's pages now, so that the stand-in causes no page faults in a program's loop.
-static void touch(struct inbox *inbox) {
-    for (size_t at = 0; at < sizeof *inbox; at += PAGE_BYTES)
-        __atomic_fetch_or((char *)inbox + at, 0, __ATOMIC_RELAXED);
-    __atomic_fetch_or((char *)(inbox + 1) - 1, 0, __ATOMIC_RELAXED);
+// Maps these pages now, so that the stand-in causes no page faults in a program's loop.
+static void touch(void *start, size_t length) {
+    for (size_t at = 0; at < length; at += PAGE_BYTES)
+        __atomic_fetch_or((char *)start + at, 0, __ATOMIC_RELAXED);
+    __atomic_fetch_or((char *)start + length - 1, 0, __ATOMIC_RELAXED);
 }
 
 // Takes the inbox that this process had before, or the first whose writer has exited.
@@ -90,25 +90,21 @@ static struct inbox *claim_inbox(struct port *port) {
 }
 
 static struct peer *open_peer(uint16_t lid, pid_t pid) {
-    int remote_fd, segment;
-    char path[64];
-    if (pread(lid_file, &remote_fd, sizeof(int), entry_of(lid).l_start) != sizeof(int))
-        return NULL;
-    snprintf(path, sizeof path, "/proc/%d/fd/%d", pid, remote_fd);
-    if ((segment = open(path, O_RDWR | O_CLOEXEC)) < 0)
+    int segment;
+    struct port *port;
+    if (pread(lid_file, &segment, sizeof(int), entry_of(lid).l_start) != sizeof(int) || !(port = map_port(segment)))
         return NULL;
     struct peer *peer = malloc(sizeof *peer);
     if (!peer)
         die("out of memory");
-    struct port *port = map_port(segment);
-    close(segment);
     struct inbox *inbox = claim_inbox(port);
     *peer = (struct peer){
         .port = port, .inbox = inbox, .written = inbox->written, .read = inbox->read, .pid = pid, .lid = lid};
-    touch(inbox);
+    touch(inbox, sizeof *inbox);
+    touch(port, offsetof(struct port, inboxes));
     // The peer has taken one of these for its answers, or will take the next.
     for (uint32_t index = 0; index <= own_port->inboxes_used && index < MAX_INBOXES; index++)
-        touch(&own_port->inboxes[index]);
+        touch(&own_port->inboxes[index], sizeof *inbox);
     return peer;
 }
 
@@ -134,7 +130,7 @@ void release_peer(struct peer *peer) {
         return;
     if (peers[peer->lid] == peer)
         peers[peer->lid] = NULL;
-    munmap(peer->port, sizeof *peer->port);
+    shmdt(peer->port);
     free(peer);
 }
 
@@ -168,8 +164,9 @@ struct message *reserve_message(struct peer *peer, uint32_t payload) {
 void wake_event_thread(struct port *port) { syscall(SYS_futex, &port->armed_cqs, FUTEX_WAKE, 1, NULL, NULL, 0); }
 
 // There is no fence between the store and the load: the event thread's timeout makes up for a missed wake-up.
-void publish_messages(struct peer *peer) {
+void publish_messages(struct peer *peer, uint32_t qp_number) {
     atomic_store_explicit(&peer->inbox->written, peer->written, memory_order_release);
-    if (unlikely(atomic_load_explicit(&peer->port->armed_cqs, memory_order_relaxed)))
+    uint16_t cq = peer->port->receive_cq_of[qp_number % MAX_HANDLES];
+    if (unlikely(atomic_load_explicit(&peer->port->is_armed[cq], memory_order_relaxed)))
         wake_event_thread(peer->port);
 }

@@ -25,6 +25,9 @@ struct inbox {
 struct port {
     _Atomic uint32_t inboxes_used;
     _Atomic uint32_t armed_cqs; // Also the futex on which the port's event thread sleeps.
+    // By their handles: each QP's receive CQ, and whether each CQ is armed.
+    uint16_t receive_cq_of[MAX_HANDLES];
+    _Atomic bool is_armed[MAX_HANDLES];
     _Atomic uint64_t writers[MAX_INBOXES];
     struct inbox inboxes[MAX_INBOXES];
     struct mr mrs[MAX_HANDLES];
@@ -54,5 +57,5 @@ struct peer *datagram_peer(uint16_t lid);
 void release_peer(struct peer *peer);
 bool has_exited(struct peer *peer);
 struct message *reserve_message(struct peer *peer, uint32_t payload);
-void publish_messages(struct peer *peer);
+void publish_messages(struct peer *peer, uint32_t qp_number);
 void wake_event_thread(struct port *port);

@@ -105,8 +105,12 @@ static void *map_clock(size_t length) {
 }
 
 static void *map_uar(size_t length) {
-    if (!settings.log)
-        return mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (!settings.log) {
+        void *page = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+        if (settings.turnaround && page != MAP_FAILED)
+            time_doorbells_on(page);
+        return page;
+    }
     int file = -1;
     void *own = NULL, *page = map_twice(&file, length, &own);
     close(file);
@@ -122,6 +126,11 @@ EXPORTED void *mmap(void *at, size_t length, int protection, int flags, int fd, 
     if (command == CLOCK_INFO_COMMAND)
         return map_clock_info(length);
     return command == CLOCK_PAGE_COMMAND ? map_clock(length) : map_uar(length);
+}
+
+EXPORTED int munmap(void *at, size_t length) {
+    forget_uar(at);
+    return syscall(SYS_munmap, at, length);
 }
 
 EXPORTED int open64(const char *, int, ...) __attribute__((alias("open")));

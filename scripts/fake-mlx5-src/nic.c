@@ -7,6 +7,7 @@
 
 enum { FEW_QPS = 8, MISSES_AHEAD = 4 };
 
+_Atomic uint32_t runs_in_polls;
 static atomic_flag is_running;
 // The QPs that have a send queue, in the order of their creation.
 static struct qp *senders[MAX_HANDLES];
@@ -108,6 +109,8 @@ void run_whole_nic(void) { run(look_at_all()); }
 void run_nic(const struct cq *polled) {
     if (atomic_flag_test_and_set_explicit(&is_running, memory_order_acquire))
         return;
+    uint32_t runs = atomic_load_explicit(&runs_in_polls, memory_order_relaxed);
+    atomic_store_explicit(&runs_in_polls, runs + 1, memory_order_relaxed);
     run(sender_count <= FEW_QPS || settings.log ? look_at_all() : look_at_some(polled));
     unlock_nic();
 }

@@ -65,6 +65,7 @@ static void lay_out_queues(struct qp *qp, const struct ib_uverbs_ex_create_qp *a
     volatile __be32 *doorbells = (void *)layout->db_addr;
     qp->user_index = htobe32(layout->uidx);
     rest->receive_cq = &cqs[asked->recv_cq_handle % MAX_HANDLES];
+    own_port->receive_cq_of[qp - qps] = rest->receive_cq - cqs;
     if (asked->is_srq)
         rest->receives = &srqs[asked->srq_handle];
     else if (layout->rq_wqe_count)

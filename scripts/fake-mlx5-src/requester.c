@@ -68,7 +68,7 @@ static int execute_send(struct qp *qp, const struct mlx5_wqe_ctrl_seg *wqe, __be
         return 0;
     header.qp_number = be32toh(address->dqp_dct) & QP_NUMBER_MASK;
     int outcome = transmit(qp, peer, &header, &payload);
-    publish_messages(peer);
+    publish_messages(peer, header.qp_number);
     return outcome == INBOX_FULL ? INBOX_FULL : 0;
 }
 
@@ -193,7 +193,7 @@ __attribute__((noinline)) static void execute_the_long_way(struct qp *qp, __be64
     while (qp->index != qp->end && execute_next(qp, stamp)) {
     }
     if (qp->peer && qp->peer->written != written)
-        publish_messages(qp->peer);
+        publish_messages(qp->peer, qp->rest->attributes.dest_qp_num);
 }
 
 // Executes the WQEs up to `qp->end`. Writes and reads that move no data only need their CQEs, and this loop is all that

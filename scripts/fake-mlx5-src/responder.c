@@ -104,7 +104,10 @@ __attribute__((noinline)) static void empty_inbox(struct inbox *inbox, uint32_t 
             break;
         read += message_bytes(message->length);
     }
+    bool has_received = read != atomic_load_explicit(&inbox->read, memory_order_relaxed);
     atomic_store_explicit(&inbox->read, read, memory_order_release);
+    if (unlikely(settings.turnaround) && has_received)
+        start_turnaround();
 }
 
 void receive_messages(void) {

@@ -37,7 +37,8 @@ __attribute__((constructor)) static void read_settings(void) {
                                  .check_overrun = getenv("FAKE_MLX5_CHECK_OVERRUN") != NULL,
                                  .send_fault = read_fault("FAKE_MLX5_SEND_ERROR"),
                                  .receive_fault = read_fault("FAKE_MLX5_RECV_ERROR"),
-                                 .log = getenv("FAKE_MLX5_LOG")};
+                                 .log = getenv("FAKE_MLX5_LOG"),
+                                 .turnaround = getenv("FAKE_MLX5_TURNAROUND")};
     settings.inspects_wqes =
         settings.deliver || settings.scatter || settings.check_overrun || settings.send_fault.at || settings.log;
 }

@@ -1,5 +1,7 @@
-//! The real libibverbs and libmlx5 judge a run's set-up, over the stand-in kernel of `scripts/fake-mlx5`. That has no
-//! rdma_cm, so these tests call what a run calls, with QPs that plain verbs own.
+//! The real libibverbs and libmlx5 judge a run's set-up, over the stand-in kernel of `scripts/fake-mlx5`. These tests
+//! call what a run calls, in one process, so that they can try hundreds of plans.
+
+pub mod two_processes;
 
 use std::process::Command;
 use std::sync::Arc;
@@ -9,18 +11,23 @@ use serde_json::{Value, json};
 
 use crate::support::{self, CQTRACE, has_tool, is_available};
 
+pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/fake-mlx5");
+
+pub fn has_stand_in() -> bool {
+    let has_headers = std::fs::exists("/usr/include/infiniband/mlx5dv.h").unwrap();
+    has_tool("gcc") && is_available("libibverbs-dev", has_headers)
+}
+
 /// Runs `body` in a copy of this test's process that has the stand-in preloaded.
 fn on_libmlx5(settings: &[&str], body: impl FnOnce(&Mlx5)) {
     const INSIDE: &str = "CQTRACE_ON_LIBMLX5";
     if std::env::var_os(INSIDE).is_some() {
         return body(&Mlx5::open());
     }
-    let has_headers = std::fs::exists("/usr/include/infiniband/mlx5dv.h").unwrap();
-    if !has_tool("gcc") || !is_available("libibverbs-dev", has_headers) {
+    if !has_stand_in() {
         return;
     }
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/fake-mlx5");
-    let mut command = support::Command::new([script].into_iter(), ".".as_ref())
+    let mut command = support::Command::new([SCRIPT].into_iter(), ".".as_ref())
         .arg(std::env::current_exe().unwrap())
         .arg("--exact")
         .arg(std::thread::current().name().unwrap());
