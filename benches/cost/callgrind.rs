@@ -13,20 +13,22 @@ const ALLOCATORS: [&str; 6] = [
     "memalign",
 ];
 
-/// The command that writes `file`. Given a function, it counts only the instructions inside that. Calls are counted
-/// everywhere, so each thread then gets its own file.
-pub fn wrapper(file: &str, inside: Option<&str>) -> Vec<String> {
-    let fixed =
-        "valgrind --tool=callgrind --fair-sched=yes --compress-strings=no --compress-pos=no";
-    let mut command: Vec<String> = fixed.split(' ').map(str::to_owned).collect();
-    command.push(format!("--callgrind-out-file={file}"));
-    if let Some(function) = inside {
-        command.extend([
-            format!("--toggle-collect=*{function}"),
-            "--separate-threads=yes".to_owned(),
-        ]);
-    }
-    command
+/// The function that holds cqtrace's polling loop.
+pub const LOOP: &str = "poll_until_done";
+const STAND_IN: &str = "fake-mlx5.so";
+
+/// The command that counts all of a program, into `file`.
+pub fn whole(file: &str) -> String {
+    let options = "--fair-sched=yes --compress-strings=no --compress-pos=no";
+    format!("valgrind --tool=callgrind {options} --callgrind-out-file={file}")
+}
+
+/// Counts only the instructions and calls inside [`LOOP`], into a file for each thread.
+pub fn in_loop(file: &str) -> String {
+    format!(
+        "{} --toggle-collect=*{LOOP} --separate-threads=yes",
+        whole(file)
+    )
 }
 
 #[derive(Default)]
@@ -88,15 +90,14 @@ impl Counts {
         self.instructions
             .values_mut()
             .for_each(|count| *count /= messages as f64);
-        self.allocations -= shorter.allocations;
         self
     }
 
-    /// The instructions outside the emulator.
+    /// The instructions outside the stand-in.
     pub fn own_instructions(&self) -> f64 {
         self.instructions
             .iter()
-            .filter(|((object, _), _)| object != "libemulated_nic.so")
+            .filter(|((object, _), _)| object != STAND_IN)
             .map(|(_, count)| count)
             .sum()
     }
@@ -110,7 +111,7 @@ impl Counts {
         functions.sort_by(|one, other| other.1.total_cmp(one.1));
         functions
             .iter()
-            .map(|((object, function), count)| format!("{count:7.1}  {object:18}  {function}\n"))
+            .map(|((object, function), count)| format!("{count:7.1}  {object:22}  {function}\n"))
             .collect()
     }
 }

@@ -1,96 +1,61 @@
-//! Runs cqtrace and perftest with equal settings and one core for each side, and reads their results.
+//! Runs cqtrace and perftest on the libmlx5 stand-in, with equal settings and one core for each end.
 
+use std::fs;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::SystemTime;
 
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
-use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::Result;
-use crate::figure::median;
 use crate::process::Process;
+use crate::run::Run;
 
-/// perftest turns inline sends off on devices that it does not know, so neither tool uses them.
-const CQTRACE: &str = "--size 64 --inline 0 --rx-depth 512 --signal-every 1 --timeout 60s";
-const PERFTEST: &str =
-    "--size 64 --inline_size 0 --rx-depth 512 --rdma_cm --use_old_post_send --CPU-freq";
+const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/fake-mlx5");
+const CQTRACE: &str =
+    "--connect tcp --timestamps nic --size 64 --rx-depth 512 --timeout 60s --spool-dir .";
+/// perftest's own depth and poll batch. With `--noPeak` it times no individual message.
+const CQTRACE_STREAM: &str = "--pattern stream --inline 0 --depth 128 --poll-batch 16";
+const PERFTEST_STREAM: &str = "--inline_size 0 --tx-depth 128 --noPeak";
+pub const DATAPATHS: [&str; 2] = ["verbs", "mlx5"];
 pub const SIDES: [&str; 2] = ["client", "server"];
-const DEPTH: u32 = 128;
-/// cqtrace reposts a poll's receive WRs in one call, so perftest is given a receive post list too.
-const RECEIVE_LIST: u32 = 16;
 
-/// Programs to run each end under, with their arguments.
+/// What each of [`SIDES`] runs under: a program and its arguments, or nothing.
 #[derive(Default)]
-pub struct Wrappers {
-    pub client: Vec<String>,
-    pub server: Vec<String>,
-}
+pub struct Wrappers([String; 2]);
 
 impl Wrappers {
-    /// The same device with extended CQs, which cqtrace uses where it can.
-    pub fn extended_cqs() -> Self {
-        let profile = || {
-            ["env", "EMULATED_NIC=null-extended"]
-                .map(str::to_owned)
-                .into()
-        };
-        Self {
-            client: profile(),
-            server: profile(),
-        }
+    pub fn each(for_side: impl Fn(&str) -> String) -> Self {
+        Self(SIDES.map(for_side))
+    }
+
+    pub fn client(wrapper: &str) -> Self {
+        Self([wrapper.to_owned(), String::new()])
     }
 }
 
-/// A test environment: a device, and the two cores that use it.
 pub struct Environment {
     cqtrace: PathBuf,
-    emulator: Option<PathBuf>,
-    address: &'static str,
+    /// One for each of [`SIDES`].
     cores: [usize; 2],
     scratch: TempDir,
 }
 
 impl Environment {
-    pub fn emulated(programs: &Path) -> Result<Self> {
-        // The spool and the CSV go to the scratch folder, and /tmp is often in memory.
-        let scratch =
-            tempfile::tempdir_in(std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into()))?;
-        Self::new(
-            programs,
-            Some(programs.join("libemulated_nic.so")),
-            "127.0.0.1",
-            scratch,
-        )
-    }
-
-    pub fn in_lab(programs: &Path) -> Result<Self> {
-        std::env::var_os("LAB_HOST")
-            .ok_or("this is not the lab, and its address means nothing here")?;
-        Self::new(programs, None, "192.0.2.1", tempfile::tempdir()?)
-    }
-
-    fn new(
-        programs: &Path,
-        emulator: Option<PathBuf>,
-        address: &'static str,
-        scratch: TempDir,
-    ) -> Result<Self> {
+    pub fn new(cqtrace: &Path) -> Result<Self> {
         let allowed = sched_getaffinity(Pid::this())?;
         let mut usable = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
-        let cores = usable
-            .next()
-            .zip(usable.next())
-            .ok_or("the benchmark needs two cores")?
-            .into();
+        let cores = usable.next().zip(usable.next());
+        let (server, client) = cores.ok_or("the benchmark needs two cores")?;
+        // The spool and the CSV go to the scratch folder, and /tmp is often in memory.
+        let parent = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
         Ok(Self {
-            cqtrace: programs.join("cqtrace"),
-            emulator,
-            address,
-            cores,
-            scratch,
+            cqtrace: cqtrace.canonicalize()?,
+            cores: [client, server],
+            scratch: tempfile::tempdir_in(parent)?,
         })
     }
 
@@ -98,227 +63,143 @@ impl Environment {
         self.scratch.path()
     }
 
+    /// Reads and deletes a file in the scratch folder, so that a later run cannot be credited with it.
+    pub fn take(&self, name: &str) -> Result<String> {
+        let path = self.scratch().join(name);
+        let text = fs::read_to_string(&path).map_err(|error| format!("no {name}: {error}"))?;
+        fs::remove_file(path)?;
+        Ok(text)
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        Ok(fs::remove_file(self.scratch().join(name))?)
+    }
+
+    /// Deletes the logs whose names start with `prefix`, one for each thread, and returns the one that contains `mark`.
+    pub fn take_thread_log(&self, prefix: &str, mark: &str) -> Result<String> {
+        let mut marked = Vec::new();
+        for entry in fs::read_dir(self.scratch())? {
+            let name = entry?.file_name().to_string_lossy().into_owned();
+            if name.starts_with(prefix) {
+                marked.extend(Some(self.take(&name)?).filter(|log| log.contains(mark)));
+            }
+        }
+        let only = <[String; 1]>::try_from(marked);
+        let [log] = only.map_err(|_| format!("not exactly one thread's log has {mark}"))?;
+        Ok(log)
+    }
+
+    fn taskset(&self, cores: &[usize]) -> Command {
+        let list = Vec::from_iter(cores.iter().map(usize::to_string)).join(",");
+        let mut command = Command::new("taskset");
+        command.args(["--cpu-list", &list]);
+        command.current_dir(self.scratch());
+        command
+    }
+
+    /// Runs a program on both cores and without the stand-in, and returns its output.
+    pub fn on_both_cores(&self, wrapper: &str, program: &Path, args: &[&str]) -> Result<String> {
+        let mut command = self.taskset(&self.cores);
+        command.args(wrapper.split_whitespace());
+        command.arg(program).args(args);
+        Process::start(&mut command, &self.scratch().join("printed"))?.finish()
+    }
+
+    pub fn cqtrace_path(&self) -> &Path {
+        &self.cqtrace
+    }
+
     fn start(
         &self,
         side: usize,
-        wrapper: &[String],
+        cores: &[usize],
+        wrappers: &Wrappers,
         program: &Path,
         args: &str,
     ) -> Result<Process> {
-        let mut command = Command::new("taskset");
-        command
-            .arg("--cpu-list")
-            .arg(self.cores[side].to_string())
-            .args(wrapper);
-        command
-            .arg(program)
-            .args(args.split_whitespace())
-            .current_dir(self.scratch());
-        if let Some(emulator) = &self.emulator {
-            let fabric = format!("bench-{}", std::process::id());
-            command
-                .env("LD_PRELOAD", emulator)
-                .env("EMULATED_NIC", "null")
-                .env("EMULATED_NIC_FABRIC", fabric);
-            command.env("EMULATED_NIC_LISTENER_WAIT_MS", "60000");
-        }
-        Process::start(
-            &mut command,
-            &self.scratch().join(format!("printed-{side}")),
-        )
+        let mut command = self.taskset(cores);
+        command.arg(STAND_IN);
+        command.args(wrappers.0[side].split_whitespace());
+        command.arg(program).args(args.split_whitespace());
+        Process::start(&mut command, &self.scratch().join(SIDES[side]))
     }
 
-    fn cqtrace(&self, flags: &str, wrappers: &Wrappers) -> Result<Run> {
-        self.watched_cqtrace(flags, wrappers, |_| ())
-            .map(|(run, ())| run)
+    /// Starts a server on its core, and returns its port once it listens.
+    fn serve(&self, wrappers: &Wrappers, program: &Path, args: &str) -> Result<(Process, u16)> {
+        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let args = format!("{args} --port {port}");
+        let mut server = self.start(1, &self.cores[1..], wrappers, program, &args)?;
+        // perftest's client does not wait for its server, and that takes any connection for its client's.
+        server.wait_until(|| is_listening(port))?;
+        Ok((server, port))
     }
 
-    /// `watch` is given both ends' process ids while they run.
+    /// `watch` is given the process IDs of [`SIDES`] while they run.
     pub fn watched_cqtrace<T>(
         &self,
         flags: &str,
         wrappers: &Wrappers,
         watch: impl FnOnce([u32; 2]) -> T,
     ) -> Result<(Run, T)> {
-        let server = self.start(
-            0,
-            &wrappers.server,
-            &self.cqtrace,
-            "serve --once --spool-dir .",
-        )?;
-        let args = format!(
-            "run {} {CQTRACE} {flags} --spool-dir . --json summary.json",
-            self.address
-        );
-        let client = self.start(1, &wrappers.client, &self.cqtrace, &args)?;
+        let serve = "serve --tcp --bind 127.0.0.1 --once --spool-dir .";
+        let (server, port) = self.serve(wrappers, &self.cqtrace, serve)?;
+        // Only the client's polling thread is pinned, since the summary uses both cores.
+        let core = self.cores[0];
+        let args =
+            format!("run 127.0.0.1 -p {port} --cpus {core} {CQTRACE} {flags} --json run.json");
+        let client = self.start(0, &self.cores, wrappers, &self.cqtrace, &args)?;
         let seen = watch([client.id(), server.id()]);
         client.finish()?;
         let exited = SystemTime::now();
         server.finish()?;
-        let summary = serde_json::from_slice(&std::fs::read(self.scratch().join("summary.json"))?)?;
-        Ok((Run { summary, exited }, seen))
+        Ok((Run::new(&self.take("run.json")?, exited)?, seen))
     }
 
-    /// Runs a stream of about `count` messages in all, and checks that each has its two rows.
-    pub fn stream(
-        &self,
-        count: u64,
-        connections: u64,
-        flags: &str,
-        wrappers: &Wrappers,
-    ) -> Result<Run> {
-        let each = count / connections;
-        let flags = format!(
-            "--pattern stream --poll-batch 16 --depth {DEPTH} --count {each} --connections {connections} {flags}"
-        );
-        let run = self.cqtrace(&flags, wrappers)?;
-        if run.rows()? == (2 * each * connections) as f64 {
-            Ok(run)
-        } else {
-            Err(format!("{flags} lost rows").into())
-        }
+    pub fn cqtrace(&self, flags: &str, wrappers: &Wrappers) -> Result<Run> {
+        Ok(self.watched_cqtrace(flags, wrappers, |_| ())?.0)
     }
 
-    /// Runs a ping-pong with the depth and the poll batch that `ib_send_lat` uses.
-    pub fn pingpong(&self, count: u64, wrappers: &Wrappers) -> Result<RoundTrips> {
-        let run = self.cqtrace(
-            &format!("--pattern pingpong --poll-batch 1 --depth 1 --count {count}"),
-            wrappers,
-        )?;
-        Ok(RoundTrips {
-            median_ns: run.number("/streams/1/rtt_ns/p50")?,
-            mean_cycle_ns: 1e9 / run.rate()?,
-        })
+    pub fn stream_flags(flags: &str) -> String {
+        format!("{CQTRACE_STREAM} {flags}")
+    }
+
+    pub fn stream(&self, flags: &str, wrappers: &Wrappers) -> Result<Run> {
+        self.cqtrace(&Self::stream_flags(flags), wrappers)
     }
 
     /// Runs a perftest server and client, and returns the client's output.
-    fn perftest(&self, program: &str, flags: &str, client_wrapper: &[String]) -> Result<String> {
+    pub fn perftest(&self, program: &str, flags: &str, wrappers: &Wrappers) -> Result<String> {
         let program = Path::new(program);
-        let args = format!("{PERFTEST} {flags}");
-        let server = self.start(0, &[], program, &args)?;
-        // perftest's client does not wait for its server to listen. The emulator waits for it; in the lab, wait here.
-        let lists_a_listener = || {
-            Ok::<_, std::io::Error>(
-                String::from_utf8_lossy(
-                    &Command::new("rdma")
-                        .args(["resource", "show", "cm_id"])
-                        .output()?
-                        .stdout,
-                )
-                .contains("LISTEN"),
-            )
-        };
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while self.emulator.is_none() && !lists_a_listener()? && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(100));
-        }
-        let printed = self
-            .start(
-                1,
-                client_wrapper,
-                program,
-                &format!("{args} {}", self.address),
-            )?
-            .finish()?;
+        let args = format!("--size 64 --CPU-freq {flags}");
+        let (server, port) = self.serve(wrappers, program, &args)?;
+        let args = format!("{args} --port {port} 127.0.0.1");
+        let client = self.start(0, &self.cores[..1], wrappers, program, &args)?;
+        let printed = client.finish()?;
         server.finish().map(|_| printed)
     }
 
-    /// Returns `ib_send_bw`'s messages a second. With `--noPeak` it times no individual message.
-    pub fn ib_send_bw(&self, count: u64, post_list: u32, client_wrapper: &[String]) -> Result<f64> {
-        let lists = format!("--post_list {post_list} --recv_post_list {RECEIVE_LIST}");
-        let flags = format!("--iters {count} --tx-depth {DEPTH} --cq-mod 1 --noPeak {lists}");
-        let printed = self.perftest("ib_send_bw", &flags, client_wrapper)?;
-        let result = printed
-            .lines()
-            .skip_while(|line| !line.contains("MsgRate[Mpps]"))
-            .nth(1)
-            .unwrap_or_default();
-        let millions = result
-            .split_whitespace()
-            .nth(4)
-            .ok_or_else(|| format!("no message rate in:\n{printed}"))?;
-        Ok(millions.parse::<f64>()? * 1e6)
+    /// The million messages a second of one of perftest's `_bw` programs.
+    pub fn perftest_stream(&self, program: &str, flags: &str, wrappers: &Wrappers) -> Result<f64> {
+        let printed = self.perftest(program, &format!("{PERFTEST_STREAM} {flags}"), wrappers)?;
+        let mut lines = printed.lines();
+        lines.find(|line| line.contains("MsgRate[Mpps]"));
+        let rate = lines.next().and_then(|line| line.split_whitespace().nth(4));
+        Ok(rate
+            .ok_or_else(|| format!("no message rate in:\n{printed}"))?
+            .parse()?)
     }
+}
 
-    /// Uses `ib_send_lat`'s samples, each half a round trip, because it rounds their median ("typical") to 10 ns.
-    pub fn ib_send_lat(&self, count: u64) -> Result<RoundTrips> {
-        let printed = self.perftest(
-            "ib_send_lat",
-            &format!("--iters {count} --report-unsorted"),
-            &[],
-        )?;
-        let sample = |line: &str| {
-            let (number, micros) = line.split_once(", ")?;
-            number
-                .parse::<u64>()
-                .ok()
-                .and(micros.parse::<f64>().ok())
-                .map(|half| 2000.0 * half)
-        };
-        let samples: Vec<f64> = printed.lines().filter_map(sample).collect();
-        if samples.len() as u64 != count - 1 {
-            return Err(format!(
-                "ib_send_lat printed {} samples for {count} round trips",
-                samples.len()
-            )
-            .into());
-        }
-        Ok(RoundTrips {
-            median_ns: median(&samples),
-            mean_cycle_ns: samples.iter().sum::<f64>() / samples.len() as f64,
+fn is_listening(port: u16) -> bool {
+    const LISTEN: &str = "0A";
+    let local_port = format!(":{port:04X}");
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
+    tables
+        .iter()
+        .flatten()
+        .flat_map(|table| table.lines())
+        .any(|socket| {
+            let fields = Vec::from_iter(socket.split_whitespace());
+            matches!(fields[..], [_, local, _, LISTEN, ..] if local.ends_with(&local_port))
         })
-    }
-}
-
-pub struct RoundTrips {
-    pub median_ns: f64,
-    /// The mean time from one request's post to the next request's.
-    pub mean_cycle_ns: f64,
-}
-
-/// A run of cqtrace.
-pub struct Run {
-    summary: Value,
-    exited: SystemTime,
-}
-
-impl Run {
-    pub fn number(&self, pointer: &str) -> Result<f64> {
-        let number = self.summary.pointer(pointer).and_then(Value::as_f64);
-        number.ok_or_else(|| format!("the summary has no {pointer}").into())
-    }
-
-    /// The client's sends a second.
-    pub fn rate(&self) -> Result<f64> {
-        self.number("/streams/0/messages_per_second")
-    }
-
-    /// The rows of a stream run: the client's sends and the server's receives.
-    pub fn rows(&self) -> Result<f64> {
-        Ok(self.number("/streams/0/rows")? + self.number("/streams/1/rows")?)
-    }
-
-    /// Rows a second from the last message to the client's exit, which includes fetching the server's records.
-    pub fn rows_per_second(&self) -> Result<f64> {
-        let ended_ns =
-            self.number("/started_unix_ns")? + self.number("/totals/0/last_polled_ns")?;
-        let exited = self.exited.duration_since(SystemTime::UNIX_EPOCH)?;
-        Ok(self.rows()? / (exited.as_secs_f64() - ended_ns / 1e9))
-    }
-
-    /// A figure of the polling loop, summed over both ends.
-    fn polling(&self, key: &str) -> Result<f64> {
-        Ok(self.number(&format!("/client/polling/{key}"))?
-            + self.number(&format!("/server/polling/{key}"))?)
-    }
-
-    /// Fails unless the run spooled to disk exactly when `expected` says so.
-    pub fn spooled(self, expected: bool) -> Result<Self> {
-        let bytes = self.polling("spooled_bytes")?;
-        if (bytes > 0.0) == expected {
-            Ok(self)
-        } else {
-            Err(format!("a run spooled {bytes} bytes").into())
-        }
-    }
 }

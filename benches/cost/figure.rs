@@ -1,18 +1,15 @@
-//! One row of the results: its samples, what they are compared with, and its target.
+//! One row of the results: its samples, what they are compared with, and whether they decide its target.
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::Result;
 
-pub fn median(samples: &[f64]) -> f64 {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
-}
+/// The chance that a series' interval holds the true median.
+const CONFIDENCE: f64 = 0.95;
 
-/// Runs each of `N` candidates once a round. The order rotates, so that no candidate always runs first.
+/// Runs each candidate once a round. The order rotates, so that no candidate always runs first.
 pub fn alternate<T, const N: usize>(
     rounds: usize,
     candidates: [&dyn Fn() -> Result<T>; N],
@@ -26,92 +23,123 @@ pub fn alternate<T, const N: usize>(
     Ok(outcomes)
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+/// The sign test's interval for the median, which assumes nothing about the distribution. It needs six samples.
+fn median_interval(sorted: &[f64]) -> Option<[f64; 2]> {
+    let count = sorted.len();
+    // The chances that exactly `below`, and at most `below`, samples lie under the true median.
+    let mut exactly = 0.5f64.powi(count as i32);
+    let mut at_most = 0.0;
+    let mut interval = None;
+    for below in 0..count / 2 {
+        at_most += exactly;
+        if 2.0 * at_most > 1.0 - CONFIDENCE {
+            break;
+        }
+        interval = Some([sorted[below], sorted[count - 1 - below]]);
+        exactly *= (count - below) as f64 / (below + 1) as f64;
+    }
+    interval
+}
+
+#[derive(Clone, Serialize)]
 pub struct Series {
     median: f64,
-    #[serde(rename = "least")]
-    min: f64,
-    #[serde(rename = "most")]
-    max: f64,
+    interval: Option<[f64; 2]>,
+    /// In the order of their rounds.
     samples: Vec<f64>,
 }
 
 impl Series {
-    pub fn of<T>(outcomes: &[T], sample: impl Fn(&T) -> Result<f64>) -> Result<Self> {
-        let samples = outcomes.iter().map(sample).collect::<Result<Vec<f64>>>()?;
+    pub fn new(samples: impl IntoIterator<Item = f64>) -> Result<Self> {
+        let samples = Vec::from_iter(samples);
         if samples.is_empty() || !samples.iter().all(|sample| sample.is_finite()) {
             return Err(format!("these are not measurements: {samples:?}").into());
         }
-        let extreme = |pick: fn(f64, f64) -> f64| samples.iter().copied().fold(samples[0], pick);
+        let mut sorted = samples.clone();
+        sorted.sort_by(f64::total_cmp);
         Ok(Self {
-            median: median(&samples),
-            min: extreme(f64::min),
-            max: extreme(f64::max),
+            median: sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2]),
+            interval: median_interval(&sorted),
             samples,
         })
     }
 
-    pub fn single(sample: f64) -> Result<Self> {
-        Self::of(&[sample], |&sample| Ok(sample))
+    pub fn of<T>(outcomes: &[T], sample: impl Fn(&T) -> f64) -> Result<Self> {
+        Self::new(outcomes.iter().map(sample))
+    }
+
+    /// A count that does not vary from run to run.
+    pub fn counted(count: f64) -> Result<Self> {
+        Ok(Self {
+            interval: Some([count; 2]),
+            ..Self::new([count])?
+        })
+    }
+
+    /// Each round's ratio, so that a slow minute on the machine slows both of its terms.
+    fn divided_by(&self, other: &Self) -> Result<Self> {
+        let pairs = self.samples.iter().zip(&other.samples);
+        Self::new(pairs.map(|(own, other)| own / other))
     }
 }
 
 impl fmt::Display for Series {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self {
-            median,
-            min,
-            max,
-            samples,
-        } = self;
-        let places =
-            usize::from(median.abs() < 100.0 && samples.iter().any(|sample| sample.fract() != 0.0));
-        write!(f, "{median:.places$}")?;
-        if samples.len() > 1 {
-            write!(f, " ({min:.places$} to {max:.places$})")
-        } else {
-            Ok(())
+        let is_whole = self.samples.iter().all(|sample| sample.fract() == 0.0);
+        let places = match self.median.abs() {
+            size if is_whole || size >= 100.0 => 0,
+            10.0.. => 1,
+            _ => 2,
+        };
+        write!(f, "{:.places$}", self.median)?;
+        match self.interval {
+            Some([low, high]) if self.samples.len() > 1 => {
+                write!(f, " ({low:.places$} to {high:.places$})")
+            }
+            _ => Ok(()),
         }
     }
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+/// A bound on a figure's ratio if it has one, and otherwise on the figure.
+#[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
     AtLeast(f64),
     AtMost(f64),
-    RatioAtLeast(f64),
-    RatioAtMost(f64),
-    /// Both series stay under this value, and their medians are within a tenth of each other.
-    FlatAndUnder(f64),
-    /// No lower (or no higher) than the other series, counting an overlap of their ranges as equal.
-    NoLower,
-    NoHigher,
 }
 
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::AtLeast(min) => write!(f, "at least {min}"),
-            Self::AtMost(max) => write!(f, "at most {max}"),
-            Self::RatioAtLeast(min) => write!(f, "ratio at least {min:.1}"),
-            Self::RatioAtMost(max) => write!(f, "ratio at most {max:.1}"),
-            Self::FlatAndUnder(max) => write!(f, "ratio 0.9 to 1.1, both under {max}"),
-            Self::NoLower => write!(f, "no lower, within the spread"),
-            Self::NoHigher => write!(f, "no higher, within the spread"),
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Met,
+    Missed,
+    /// The interval has values on both sides of the target, or there are too few rounds for one.
+    Undecided,
+}
+
+impl Target {
+    fn judge(self, series: &Series) -> Verdict {
+        let holds = |value| match self {
+            Self::AtLeast(min) => value >= min,
+            Self::AtMost(max) => value <= max,
+        };
+        match series.interval.map(|ends| ends.map(holds)) {
+            Some([true, true]) => Verdict::Met,
+            Some([false, false]) => Verdict::Missed,
+            _ => Verdict::Undecided,
         }
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 pub struct Figure {
-    measure: String,
+    pub measure: String,
     cqtrace: Series,
     against: Option<(String, Series)>,
-    /// The ratio of the two medians.
-    ratio: Option<f64>,
+    ratio: Option<Series>,
     target: Option<Target>,
-    met: Option<bool>,
+    pub verdict: Option<Verdict>,
 }
 
 impl Figure {
@@ -125,37 +153,25 @@ impl Figure {
             against: None,
             ratio: None,
             target: None,
-            met: None,
+            verdict: None,
         }
     }
 
-    pub fn against(self, name: impl Into<String>, other: Series) -> Self {
-        Self {
-            ratio: Some(self.cqtrace.median / other.median),
+    /// `other` must come from the same rounds.
+    pub fn against(self, name: impl Into<String>, other: Series) -> Result<Self> {
+        Ok(Self {
+            ratio: Some(self.cqtrace.divided_by(&other)?),
             against: Some((name.into(), other)),
             ..self
-        }
+        })
     }
 
-    pub fn target(self, target: Target) -> Self {
-        let own = &self.cqtrace;
-        let compared = "this target needs something to compare with";
-        let ratio = || self.ratio.expect(compared);
-        let other = || &self.against.as_ref().expect(compared).1;
-        let met = match target {
-            Target::AtLeast(min) => own.median >= min,
-            Target::AtMost(max) => own.median <= max,
-            Target::RatioAtLeast(min) => ratio() >= min,
-            Target::RatioAtMost(max) => ratio() <= max,
-            Target::FlatAndUnder(max) => {
-                (0.9..=1.1).contains(&ratio()) && own.max.max(other().max) < max
-            }
-            Target::NoLower => own.max >= other().min,
-            Target::NoHigher => own.min <= other().max,
-        };
+    pub fn target(self, target: impl Into<Option<Target>>) -> Self {
+        let target = target.into();
+        let judged = self.ratio.as_ref().unwrap_or(&self.cqtrace);
         Self {
-            target: Some(target),
-            met: Some(met),
+            verdict: target.map(|target| target.judge(judged)),
+            target,
             ..self
         }
     }
@@ -164,21 +180,25 @@ impl Figure {
 /// Formats the figure as a table row under [`Figure::HEADING`].
 impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let times = if self.ratio.is_some() { " times" } else { "" };
         let cells = [
             self.against
                 .as_ref()
                 .map(|(name, series)| format!("{name}: {series}")),
-            self.ratio.map(|ratio| format!("{ratio:.2}")),
-            self.target.map(|target| target.to_string()),
-            self.met
-                .map(|met| if met { "met" } else { "**missed**" }.to_owned()),
+            self.ratio.as_ref().map(Series::to_string),
+            self.target.map(|target| match target {
+                Target::AtLeast(min) => format!("at least {min}{times}"),
+                Target::AtMost(max) => format!("at most {max}{times}"),
+            }),
+            self.verdict.map(|verdict| {
+                String::from(match verdict {
+                    Verdict::Met => "met",
+                    Verdict::Missed => "**missed**",
+                    Verdict::Undecided => "undecided",
+                })
+            }),
         ];
-        write!(
-            f,
-            "| {} | {} | {} |",
-            self.measure,
-            self.cqtrace,
-            cells.map(Option::unwrap_or_default).join(" | ")
-        )
+        let cells = cells.map(Option::unwrap_or_default).join(" | ");
+        write!(f, "| {} | {} | {cells} |", self.measure, self.cqtrace)
     }
 }

@@ -4,14 +4,14 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::Result;
 
-const DEADLINE: Duration = Duration::from_secs(240);
+pub const DEADLINE: Duration = Duration::from_secs(240);
 
 pub struct Process {
     child: Child,
@@ -39,6 +39,19 @@ impl Process {
 
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// Waits until `is_ready`, and fails if the program ends first.
+    pub fn wait_until(&mut self, is_ready: impl Fn() -> bool) -> Result<()> {
+        let deadline = Instant::now() + DEADLINE;
+        while !is_ready() {
+            if self.child.try_wait()?.is_some() || Instant::now() > deadline {
+                let printed = fs::read_to_string(&self.output)?;
+                return Err(format!("{} did not start:\n{printed}", self.description).into());
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
     }
 
     /// Waits for the program, and returns its output if it succeeded.

@@ -1,8 +1,10 @@
-//! Samples the polling threads with perf, to show how much of their time is spent reading the clock.
+//! Samples the client's polling thread with perf, to show where its time goes and how much is spent reading the clock.
 
+use std::collections::BTreeMap;
 use std::process::Command;
 
-use crate::environment::{Environment, SIDES, Wrappers};
+use crate::environment::{Environment, Wrappers};
+use crate::rates::MANY_CONNECTIONS;
 use crate::report::Report;
 use crate::{Result, Scale};
 
@@ -40,27 +42,37 @@ fn clock_read_samples(annotated: &str) -> f64 {
         .sum()
 }
 
-fn profile(environment: &Environment, side: &str) -> Result<String> {
+fn profile(environment: &Environment) -> Result<String> {
     let listed = perf(
         environment,
-        &format!("report --input {side}.perf --stdio --comms poll --fields sample,symbol"),
+        "report --input client.perf --stdio --comms poll --fields sample,dso,symbol",
     )?;
-    let function = |line: &'_ str| {
-        Some((
-            first_number(line)?,
-            line.split_once("] ")?.1.trim_end().to_owned(),
-        ))
-    };
-    let functions: Vec<(f64, String)> = listed.lines().filter_map(function).collect();
+    // Debian's libmlx5 has no symbols, so a library's samples are added up.
+    let mut by_name = BTreeMap::<String, f64>::new();
+    for line in listed.lines() {
+        let object = line.split_whitespace().nth(1);
+        if let (Some(samples), Some(object), Some((_, function))) =
+            (first_number(line), object, line.split_once("] "))
+        {
+            let name = if object.contains(".so") {
+                object
+            } else {
+                function.trim_end()
+            };
+            *by_name.entry(name.to_owned()).or_default() += samples;
+        }
+    }
+    let mut functions = Vec::from_iter(by_name.into_iter().map(|(name, samples)| (samples, name)));
+    functions.sort_by(|one, other| other.0.total_cmp(&one.0));
     let all: f64 = functions.iter().map(|(samples, _)| samples).sum();
     let mut clock = 0.0;
     for (_, name) in functions
         .iter()
-        .filter(|(_, name)| name.starts_with("cqtrace::engine"))
+        .filter(|(samples, name)| name.starts_with("cqtrace::") && *samples >= all / 100.0)
     {
         clock += clock_read_samples(&perf(
             environment,
-            &format!("annotate --input {side}.perf --stdio --show-nr-samples --symbol {name}"),
+            &format!("annotate --input client.perf --stdio --show-nr-samples --symbol {name}"),
         )?);
     }
     let line = |samples: f64, name: &str| format!("{:7.1}%  {name}\n", 100.0 * samples / all);
@@ -81,34 +93,21 @@ pub fn measure(environment: &Environment, scale: &Scale, report: &mut Report) ->
         );
         return Ok(());
     }
-    let [client, server] = SIDES.map(|side| {
-        ["perf", "record", "--output", &format!("{side}.perf")]
-            .map(str::to_owned)
-            .into()
-    });
-    let wrappers = Wrappers { client, server };
-    let count = scale.in_memory[1];
-    let runs: [(&str, &dyn Fn() -> Result<()>); 3] = [
-        ("post list 1", &|| {
-            environment.stream(count, 1, "", &wrappers).map(drop)
-        }),
-        ("post list 16", &|| {
-            environment
-                .stream(count, 1, "--post-list 16", &wrappers)
-                .map(drop)
-        }),
-        ("ping-pong", &|| {
-            environment
-                .pingpong(4 * scale.round_trips, &wrappers)
-                .map(drop)
-        }),
-    ];
-    for (name, run) in runs {
-        run()?;
-        for side in SIDES {
+    let sampled = Wrappers::client("perf record --output client.perf");
+    let mut cases = Vec::from_iter(scale.profiled_post_lists.iter().map(|list| (1, *list)));
+    cases.extend(
+        scale
+            .profiles_many_connections
+            .then_some((MANY_CONNECTIONS, 1)),
+    );
+    for datapath in scale.profiled_datapaths {
+        for (connections, post_list) in &cases {
+            let case = format!("--datapath {datapath} -c {connections} --post-list {post_list}");
+            let count = scale.writes / connections;
+            environment.stream(&format!("--op write -C {count} {case}"), &sampled)?;
             report.add_profile(
-                &format!("Time by function: {name}, the {side}'s polling thread"),
-                &profile(environment, side)?,
+                &format!("Time by function, writes: {case}"),
+                &profile(environment)?,
             );
         }
     }
