@@ -78,8 +78,6 @@ pub struct Profile {
     pub data_in_order: bool,
     /// Whether QPs can have the `ibv_wr_*` functions.
     pub wr_builders: bool,
-    /// Whether small sends take the path of `wire::express`, and time is not modelled.
-    pub express: bool,
 }
 
 pub const MAX_SGE: usize = 4;
@@ -120,7 +118,6 @@ const MLX5: Profile = Profile {
     scatter_to_cqe: true,
     data_in_order: true,
     wr_builders: true,
-    express: false,
 };
 
 const MLX4: Profile = Profile {
@@ -160,20 +157,6 @@ const IRDMA: Profile = Profile {
     xrc: false,
     tag_matching: false,
     atomics: false,
-    ..MLX5
-};
-
-const NULL_EXTENDED: Profile = Profile {
-    name: "null-extended",
-    wc_flags: Some(IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_TM_INFO),
-    clock_bits: 0,
-    clock_khz: 0,
-    clock_query: false,
-    dmabuf: false,
-    scatter_to_cqe: false,
-    data_in_order: false,
-    wr_builders: false,
-    express: true,
     ..MLX5
 };
 
@@ -242,6 +225,11 @@ const PROFILES: &[Profile] = &[
         clock_khz: 1_000_000,
         ..IRDMA
     },
+    Profile {
+        name: "no-stamps",
+        wc_flags: Some(IBV_WC_STANDARD_FLAGS),
+        ..PLAIN_ROCE
+    },
     IWARP,
     Profile {
         name: "irdma-iwarp",
@@ -266,6 +254,7 @@ const PROFILES: &[Profile] = &[
             Quirk::RefusesRelaxedOrdering,
         ],
         srq: false,
+        dmabuf: true,
         ..PLAIN_ROCE
     },
     Profile {
@@ -274,15 +263,10 @@ const PROFILES: &[Profile] = &[
         quirks: &[Quirk::UnmaskedDatagramLength],
         roce_v1: true,
         max_inline: 96,
+        dmabuf: true,
         wr_builders: true,
         ..PLAIN_ROCE
     },
-    Profile {
-        name: "null",
-        wc_flags: None,
-        ..NULL_EXTENDED
-    },
-    NULL_EXTENDED,
 ];
 
 impl Profile {

@@ -64,7 +64,7 @@ impl Settings {
         Self {
             profile,
             fabric: read("_FABRIC", |text| Ok(text.to_owned())).unwrap_or_default(),
-            delay_ns: read("_DELAY_NS", number).unwrap_or(if profile.express { 0 } else { 1000 }),
+            delay_ns: read("_DELAY_NS", number).unwrap_or(1000),
             link_delay_ns: read("_LINK_DELAY_NS", number).unwrap_or(0),
             delay_to: read("_DELAY_TO", slow_addresses).unwrap_or_default(),
             clock_start: read("_CLOCK_START", number).unwrap_or(1_000_000_000),

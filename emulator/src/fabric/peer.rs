@@ -25,8 +25,8 @@ pub struct Peer {
     pub dead: Cell<bool>,
     memory: File,
     pub queues: Mappings<u32, MappedQueue>,
-    /// The peer's CQs, by their offset and, for express rings, the offset of the sending CQ.
-    pub cqs: Mappings<(u64, Option<u64>), RemoteCq>,
+    /// The peer's CQs, by their offset.
+    pub cqs: Mappings<u64, RemoteCq>,
 }
 
 /// Why a peer's memory could not be reached.

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::cq_ring::{CQE_RECORD_BYTES, CqRing};
+use super::cq_ring::CqRing;
 use super::directory::HostMemory;
 use super::segment::{AllAtomic, GRANULE, Segment};
 use crate::errno::Result;
@@ -80,7 +80,7 @@ impl MappedCq {
                         "cannot map a sender's completions: errno {errno}"
                     )),
                 },
-                Ok(index) if entry_value & CLOSED != 0 && rings[index].refresh() == 0 => {
+                Ok(index) if entry_value & CLOSED != 0 && rings[index].unread() == 0 => {
                     rings.remove(index);
                     entry.store(0, SeqCst);
                 }
@@ -99,17 +99,10 @@ pub struct RemoteCq {
 }
 
 impl RemoteCq {
-    pub fn open(host: &HostMemory, cq_offset: u64, sender: u16, express: bool) -> Result<Self> {
+    pub fn open(host: &HostMemory, cq_offset: u64, sender: u16) -> Result<Self> {
         let header = Segment::<CqHeader>::open(&host.file, cq_offset)?;
-        // The ring is larger than the CQ, so that the CQ's owner is the one to detect an overrun. Express rings are
-        // kept small enough to stay in the CPU's cache.
-        let bytes = (u64::from(header.cqe.load(Relaxed)) + 3) * CQE_RECORD_BYTES;
-        let bytes = if express {
-            bytes.clamp(1 << 15, 1 << 18)
-        } else {
-            bytes
-        };
-        let mut ring = CqRing::create(host, bytes.next_power_of_two())?;
+        // The ring is larger than the CQ, so that the CQ's owner is the one to detect an overrun.
+        let mut ring = CqRing::create(host, u64::from(header.cqe.load(Relaxed)) + 3)?;
         let entry_value = ring.segment.offset | u64::from(sender);
         let claim = |entry: &AtomicU64| {
             entry
@@ -130,7 +123,7 @@ impl RemoteCq {
         })
     }
 
-    /// Publishes the records written so far. Returns whether the CQ's owner must be sent `WAKE`.
+    /// Publishes the CQEs written so far. Returns whether the CQ's owner must be sent `WAKE`.
     pub fn publish(&self) -> bool {
         self.ring.publish();
         self.header.ring_doorbell()

@@ -36,15 +36,3 @@ pub struct Cqe {
     /// How many WRs are freed, or for `FREES_TAG` the tag's slot.
     pub amount: u32,
 }
-
-impl Cqe {
-    pub fn from_payload(payload: &[u8]) -> Self {
-        assert_eq!(
-            payload.len(),
-            size_of::<Self>(),
-            "both processes run the same emulator"
-        );
-        // SAFETY: the length is right, and any bytes are a valid value.
-        unsafe { payload.as_ptr().cast::<Self>().read_unaligned() }
-    }
-}

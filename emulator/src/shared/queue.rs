@@ -30,7 +30,6 @@ pub struct QueueHeader {
     pub srq: AtomicU32,
     /// The offset of the CQ on which receives complete, or 0.
     pub recv_cq: AtomicU64,
-    pub takes_express: AtomicU32,
     /// Set once any message has arrived. iWARP's passive side may not send before that.
     pub has_received: AtomicU32,
     ring_len: AtomicU32,
@@ -214,12 +213,7 @@ impl<'a> RecvRing<'a> {
     #[inline]
     fn entry(self, index: u32) -> &'a [AtomicU64] {
         let start = ((index & self.mask) * self.stride) as usize;
-        // SAFETY: `create` made room for the whole ring, and an entry has at least three words.
-        unsafe {
-            std::hint::assert_unchecked(self.stride >= 3);
-            self.words
-                .get_unchecked(start..start + self.stride as usize)
-        }
+        &self.words[start..start + self.stride as usize]
     }
 
     /// A receive WR's `wr_id` and its first SGE.
@@ -227,16 +221,6 @@ impl<'a> RecvRing<'a> {
     pub fn peek(self, index: u32) -> (u64, ibv_sge) {
         let entry = self.entry(index);
         (entry[0].load(Relaxed), load_sge(&entry[1], &entry[2]))
-    }
-
-    /// The receive WRs from `index` to the ring's end if the queue has one SGE for each WR, and otherwise none.
-    #[inline(always)]
-    pub fn simple_from(self, index: u32) -> &'a [[AtomicU64; 3]] {
-        if self.stride == 3 {
-            &self.words.as_chunks().0[(index & self.mask) as usize..=self.mask as usize]
-        } else {
-            &[]
-        }
     }
 }
 

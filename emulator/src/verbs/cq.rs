@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use super::channel::CompChannel;
 use super::domain::Pd;
@@ -20,7 +20,7 @@ use crate::settings::SETTINGS;
 use crate::shared::cq::MappedCq;
 use crate::shared::cqe::{Cqe, FREES_RECEIVE};
 use crate::sys::*;
-use crate::wire::{express, queue};
+use crate::wire::queue;
 
 pub type Cq = Handle<CompletionQueue>;
 
@@ -29,10 +29,9 @@ pub struct CompletionQueue {
     pub raw: CStruct<ibv_cq_ex>,
     /// The CQE that an extended CQ's `read_*` functions return.
     pub current: RefCell<Cqe>,
-    pub express: express::ExpressCq,
     pub mapped: MappedCq,
-    /// Whether the CQ is polled without the NIC's lock. If so, only the polling thread may read its rings.
-    pub is_express: bool,
+    /// The shared doorbell's value at the last [`Cq::collect`].
+    doorbell_seen: AtomicU32,
     /// Whether one of the CQ's QPs has WRs to retry or flush.
     pub needs_retry: AtomicBool,
     /// When the first of `completions` is due.
@@ -78,7 +77,6 @@ fn create(
     // SAFETY: the channel is null or came from `ibv_create_comp_channel`.
     let channel = unsafe { CompChannel::from_c(attr.channel) };
     let parent_domain = parent_domain(attr)?;
-    let is_express = SETTINGS.profile.express && channel.is_none();
     let mut raw = ibv_cq_ex {
         context,
         channel: attr.channel,
@@ -86,15 +84,14 @@ fn create(
         cqe: attr.cqe as c_int,
         ..Default::default()
     };
-    if let Some(wc_flags) = wc_flags {
-        extended::install(&mut raw, wc_flags, is_express);
+    if wc_flags.is_some() {
+        extended::install(&mut raw);
     }
     let cq = Cq::new(CompletionQueue {
         raw: CStruct::new(raw),
         current: RefCell::new(Cqe::default()),
-        express: express::ExpressCq::with_capacity(if is_express { attr.cqe as usize } else { 0 }),
         mapped: MappedCq::create(&nic.host, attr.cqe)?,
-        is_express,
+        doorbell_seen: AtomicU32::new(0),
         needs_retry: AtomicBool::new(false),
         next_due: AtomicU64::new(NEVER),
         completions: RefCell::new(VecDeque::new()),
@@ -241,10 +238,7 @@ impl Cq {
         }
     }
 
-    fn insert(self, mut completion: Cqe) {
-        if self.is_express {
-            completion.due = 0;
-        }
+    fn insert(self, completion: Cqe) {
         let mut completions = self.completions.borrow_mut();
         let place = place_for(&completions, self.ready.get(), completion.due);
         completions.insert(place, completion);
@@ -265,30 +259,21 @@ impl Cq {
     /// Whether senders have added anything since the last [`Self::collect`].
     #[inline]
     pub fn doorbell_changed(self) -> bool {
-        self.mapped.header.doorbell.load(SeqCst) != self.express.doorbell_seen.load(Relaxed)
+        self.mapped.header.doorbell.load(SeqCst) != self.doorbell_seen.load(Relaxed)
     }
 
-    /// Moves the records in the senders' rings into `completions`.
+    /// Moves the CQEs in the senders' rings into `completions`.
     pub fn collect(self, nic: &mut Nic) {
-        self.express
-            .doorbell_seen
+        self.doorbell_seen
             .store(self.mapped.header.doorbell.load(SeqCst), Relaxed);
         self.mapped.update_rings(&nic.host);
         let mut failed_qps = Vec::new();
         for ring in self.mapped.rings.borrow().iter() {
-            ring.refresh();
-            while let Some((record, payload)) = ring.peek() {
-                let written_cqe = (record.qp_num() == 0).then(|| Cqe::from_payload(payload));
-                let qp = nic
-                    .qps
-                    .get(&written_cqe.map_or(record.qp_num(), |completion| completion.qp_num))
-                    .copied();
-                match (qp, written_cqe) {
+            for mut completion in ring.drain() {
+                match nic.qps.get(&completion.qp_num).copied() {
                     // The receive WR that this CQE consumed has since been flushed.
-                    (Some(qp), _) if qp.flushed.get() => {}
-                    (Some(qp), _) => {
-                        let completion =
-                            written_cqe.unwrap_or_else(|| express::unpack(qp, &record, payload));
+                    Some(qp) if qp.flushed.get() => {}
+                    Some(qp) => {
                         if completion.frees == FREES_RECEIVE {
                             qp.recvs_completed.update(|n| n.wrapping_add(1));
                         }
@@ -299,12 +284,9 @@ impl Cq {
                         }
                         self.insert(completion);
                     }
-                    (None, Some(mut orphan)) => super::poll::free_queue_slots(nic, &mut orphan),
-                    (None, None) => {}
+                    None => super::poll::free_queue_slots(nic, &mut completion),
                 }
-                ring.skip(record.size());
             }
-            ring.refresh();
         }
         for qp in failed_qps {
             queue::fail(nic, qp);
@@ -320,7 +302,7 @@ impl Cq {
         if self.doorbell_changed() {
             self.collect(nic);
         }
-        let now = if self.is_express { 0 } else { clock::now() };
+        let now = clock::now();
         let before = self.ready.get();
         while self
             .completions
@@ -362,7 +344,6 @@ impl Cq {
 
     /// Removes the CQEs of a QP or SRQ that is being destroyed, as providers do.
     pub fn purge(self, nic: &mut Nic, number: u32) {
-        self.express.send_cqes.forget(number);
         let mut index = 0;
         let mut ready = self.ready.get();
         let ready_before = ready;

@@ -13,7 +13,6 @@ use crate::profile::*;
 use crate::settings::SETTINGS;
 use crate::shared::directory::SLOTS;
 use crate::sys::*;
-use crate::wire::express;
 
 static DEVICE: LazyLock<ibv_device> = LazyLock::new(|| {
     let profile = &SETTINGS.profile;
@@ -89,16 +88,8 @@ pub fn new_context(nic: &mut Nic) -> Context {
     context.ops.poll_cq = entry!(poll::poll_cq);
     context.ops.req_notify_cq = entry!(cq::req_notify_cq);
     context.ops.post_srq_recv = entry!(post::post_srq_recv);
-    context.ops.post_send = if profile.express {
-        entry!(express::post_send)
-    } else {
-        entry!(post::post_send)
-    };
-    context.ops.post_recv = if profile.express {
-        entry!(express::post_recv)
-    } else {
-        entry!(post::post_recv)
-    };
+    context.ops.post_send = entry!(post::post_send);
+    context.ops.post_recv = entry!(post::post_recv);
     Handle::new(extended)
 }
 

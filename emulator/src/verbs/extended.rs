@@ -5,13 +5,12 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::cq::Cq;
-use crate::clock::{CLOCK, NEVER};
+use crate::clock::CLOCK;
 use crate::fault::{self, FaultKind};
 use crate::handle::entry;
 use crate::report::abort;
 use crate::shared::cqe::Cqe;
 use crate::sys::*;
-use crate::wire::express::{self, ExpressCqe};
 
 thread_local! {
     static OPEN_BATCHES: Cell<u32> = const { Cell::new(0) };
@@ -38,27 +37,20 @@ pub fn forbid_in_batch(cq: Cq, call: &str) {
 }
 
 fn require_batch(cq: Cq, call: &str) {
-    if !cq.is_express && !is_in_batch(cq) {
+    if !is_in_batch(cq) {
         abort(&format!("{call} without a successful start_poll"));
     }
 }
 
-pub fn install(raw: &mut ibv_cq_ex, wc_flags: u32, is_express: bool) {
+pub fn install(raw: &mut ibv_cq_ex) {
     macro_rules! reader {
         ($name:ident, $flag:expr, $type:ty, $value:expr) => {{
-            extern "C" fn checked(cq: Cq) -> $type {
+            extern "C" fn read(cq: Cq) -> $type {
                 check_read(cq, stringify!($name), $flag);
-                unchecked(cq)
-            }
-            extern "C" fn unchecked(cq: Cq) -> $type {
                 let value: fn(&Cqe) -> $type = $value;
                 value(&cq.current.borrow())
             }
-            raw.$name = if is_express && wc_flags & $flag == $flag {
-                entry!(unchecked)
-            } else {
-                entry!(checked)
-            };
+            raw.$name = entry!(read);
         }};
     }
     const ALWAYS: u32 = 0;
@@ -96,15 +88,9 @@ pub fn install(raw: &mut ibv_cq_ex, wc_flags: u32, is_express: bool) {
         CLOCK.wallclock(stamped(current))
     });
     raw.read_tm_info = entry!(read_tm_info);
-    if is_express {
-        raw.start_poll = entry!(start_express);
-        raw.next_poll = entry!(next_express);
-        raw.end_poll = entry!(end_express);
-    } else {
-        raw.start_poll = entry!(start_poll);
-        raw.next_poll = entry!(next_poll);
-        raw.end_poll = entry!(end_poll);
-    }
+    raw.start_poll = entry!(start_poll);
+    raw.next_poll = entry!(next_poll);
+    raw.end_poll = entry!(end_poll);
 }
 
 const WALLCLOCK: u32 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
@@ -194,56 +180,5 @@ fn present(cq: Cq, completion: Cqe) -> c_int {
     cq.raw.set_wr_id(completion.wr_id);
     cq.raw.set_status(completion.status);
     cq.current.replace(completion);
-    0
-}
-
-extern "C" fn start_express(cq: Cq) -> c_int {
-    cq.catch_up();
-    if cq.express.send_cqes.is_empty()
-        && cq.next_due.load(Relaxed) == NEVER
-        && !express::select_ring(cq)
-    {
-        return libc::ENOENT;
-    }
-    next_express(cq)
-}
-
-extern "C" fn next_express(cq: Cq) -> c_int {
-    match cq.express.send_cqes.take_one() {
-        Some(send) => present_success(cq, send),
-        None => next_express_receive(cq),
-    }
-}
-
-#[inline(never)]
-extern "C" fn next_express_receive(cq: Cq) -> c_int {
-    if cq.next_due.load(Relaxed) != NEVER {
-        return next_poll(cq);
-    }
-    express::next_receive(cq).map_or(libc::ENOENT, |receive| present_success(cq, receive))
-}
-
-extern "C" fn end_express(_: Cq) {}
-
-#[inline(always)]
-fn present_success(
-    cq: Cq,
-    ExpressCqe {
-        wr_id,
-        qp_num,
-        opcode,
-        byte_len,
-        imm,
-        flags,
-    }: ExpressCqe,
-) -> c_int {
-    cq.raw.set_wr_id(wr_id);
-    cq.raw.set_status(IBV_WC_SUCCESS);
-    let mut current = cq.current.borrow_mut();
-    current.opcode = opcode;
-    current.flags = flags;
-    current.byte_len = byte_len;
-    current.imm = imm;
-    current.qp_num = qp_num;
     0
 }

@@ -11,7 +11,6 @@ use crate::clock::{self, CLOCK, NEVER};
 use crate::nic::{self, Nic};
 use crate::shared::cqe::*;
 use crate::sys::*;
-use crate::wire::express;
 use crate::wire::queue;
 
 /// After this many empty polls a thread yields its core, which the peer process may need.
@@ -27,44 +26,11 @@ pub extern "C" fn poll_cq(cq: Cq, max_cqes: c_int, into: *mut MaybeUninit<ibv_wc
     }
     // SAFETY: the program says that it has room for this many.
     let into = unsafe { std::slice::from_raw_parts_mut(into, max_cqes as usize) };
-    (if cq.is_express {
-        poll_express(cq, into)
-    } else {
-        poll_locked(cq, into)
-    }) as c_int
-}
-
-#[inline(always)]
-fn poll_express(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
-    cq.catch_up();
-    if !cq.express.send_cqes.is_empty() {
-        cq.express.send_cqes.take_into(into)
-    } else if cq.next_due.load(Relaxed) != NEVER {
-        poll_locked(cq, into)
-    } else if express::select_ring(cq) {
-        poll_ring(cq, into)
-    } else {
-        0
-    }
-}
-
-#[inline(never)]
-fn poll_ring(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
-    let repeats = express::receive_repeats(cq, into);
-    repeats
-        + fill(&mut into[repeats..], || {
-            express::next_receive(cq).map(|receive| receive.to_c())
-        })
-}
-
-#[inline(never)]
-fn poll_locked(cq: Cq, into: &mut [MaybeUninit<ibv_wc>]) -> usize {
     extended::forbid_in_batch(cq, "ibv_poll_cq");
     cq.when_ready(|nic| fill(into, || cq.pop(nic).map(|completion| to_c(&completion))))
-        .unwrap_or(0)
+        .unwrap_or(0) as c_int
 }
 
-#[inline(always)]
 fn fill(into: &mut [MaybeUninit<ibv_wc>], mut next: impl FnMut() -> Option<ibv_wc>) -> usize {
     for (count, place) in into.iter_mut().enumerate() {
         let Some(wc) = next() else { return count };
@@ -73,7 +39,6 @@ fn fill(into: &mut [MaybeUninit<ibv_wc>], mut next: impl FnMut() -> Option<ibv_w
     into.len()
 }
 
-#[inline(always)]
 fn to_c(completion: &Cqe) -> ibv_wc {
     ibv_wc {
         wr_id: completion.wr_id,
@@ -95,18 +60,6 @@ fn to_c(completion: &Cqe) -> ibv_wc {
 }
 
 impl Cq {
-    /// For an express CQ: takes the lock only if there are WRs to retry or the doorbell has changed.
-    #[inline(always)]
-    pub fn catch_up(self) {
-        #[cold]
-        fn locked(cq: Cq) {
-            nic::with(|nic| cq.refresh(nic));
-        }
-        if self.needs_retry.load(Relaxed) || self.doorbell_changed() {
-            locked(self);
-        }
-    }
-
     fn refresh(self, nic: &mut Nic) {
         if self.needs_retry.load(Relaxed) {
             queue::retry_for_poller(nic, self);
@@ -116,17 +69,12 @@ impl Cq {
 
     /// Runs `take` under the lock if a completion is due. Most empty polls take no lock.
     pub fn when_ready<T>(self, take: impl FnOnce(&mut Nic) -> T) -> Option<T> {
-        let due = |time| time == 0 || time != NEVER && time <= clock::now();
+        let due = |time| time != NEVER && time <= clock::now();
         let has_work = self.needs_retry.load(Relaxed)
             || self.doorbell_changed()
             || due(self.next_due.load(Relaxed));
         let poll = |nic: &mut Nic| {
-            // An express poller has just retried its sends. Retrying again could put these CQEs ahead of earlier ones.
-            if self.is_express {
-                self.update_ready(nic)
-            } else {
-                self.refresh(nic)
-            }
+            self.refresh(nic);
             if self.ready.get() > 0 {
                 Some(take(nic))
             } else {

@@ -78,13 +78,7 @@ pub fn prepare_send(qp: Qp, wr: &ibv_send_wr, earlier: u32) -> Result<SendWr> {
     {
         abort("the passive side sent first, which iWARP forbids");
     }
-    // Express sends are not counted in `unpolled_sends`, so only those still waiting take up slots.
-    let outstanding = if qp.express.eligible {
-        qp.pending_sends.borrow().len() as u32
-    } else {
-        qp.unpolled_sends.get()
-    };
-    if outstanding + earlier >= qp.cap.max_send_wr {
+    if qp.unpolled_sends.get() + earlier >= qp.cap.max_send_wr {
         if qp.send_cq.is_some_and(extended::is_in_batch) {
             abort("a post to a full queue inside a poll batch, which deadlocks on mlx5");
         }

@@ -21,7 +21,6 @@ use crate::report;
 use crate::settings::SETTINGS;
 use crate::shared::queue::MappedQueue;
 use crate::sys::*;
-use crate::wire::express;
 use crate::wire::route::{Destination, Route};
 use crate::wire::send_wr::SendWr;
 use crate::wire::transmit::Datagram;
@@ -31,8 +30,7 @@ const MIN_INLINE: u32 = 28;
 
 pub type Qp = Handle<QueuePair>;
 
-/// A QP. The fields that the express path uses come first, so that they share cache lines.
-#[repr(C, align(64))]
+#[repr(C)]
 pub struct QueuePair {
     pub raw: CStruct<ibv_qp_ex>,
     pub send_cq: Option<Cq>,
@@ -44,7 +42,6 @@ pub struct QueuePair {
     pub recvs_completed: Cell<u32>,
     pub recvs_polled: Cell<u32>,
     pub cap: ibv_qp_cap,
-    pub express: express::ExpressQp,
     pub mapped: MappedQueue,
 
     pub recv_cq: Option<Cq>,
@@ -87,14 +84,6 @@ impl Qp {
             .get()
             .wrapping_sub(self.recvs_polled.get())
             < self.cap.max_recv_wr
-    }
-
-    /// Whether one of the QP's CQs is polled without the lock. If so, only the polling thread may process its WRs.
-    pub fn has_express_cq(self) -> bool {
-        [self.send_cq, self.recv_cq]
-            .into_iter()
-            .flatten()
-            .any(|cq| cq.is_express)
     }
 
     pub fn destination(self) -> Destination {
@@ -273,9 +262,6 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     let qp_num = nic.queue_numbers.take()?;
     let mapped = MappedQueue::create(&nic.host, qp_num, cap.max_recv_wr, cap.max_recv_sge, 0)
         .inspect_err(|_| nic.queue_numbers.release(qp_num))?;
-    let is_express = |cq: Option<Cq>| cq.is_some_and(|cq| cq.is_express);
-    let eligible =
-        attr.qp_type == IBV_QPT_RC && srq.is_none() && is_express(send_cq) && is_express(recv_cq);
     mapped.qp_type.store(attr.qp_type, Relaxed);
     if is_xrc_recv {
         mapped.xrc_domain.store(domain.raw.handle, Relaxed);
@@ -291,7 +277,6 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     mapped
         .scatters_to_cqe
         .store(scatter_to_cqe::is_enabled(attr.qp_type).into(), Relaxed);
-    mapped.takes_express.store(eligible.into(), Relaxed);
 
     let qp_base = ibv_qp {
         context,
@@ -321,7 +306,6 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
         recvs_completed: Cell::new(0),
         recvs_polled: Cell::new(0),
         cap,
-        express: express::ExpressQp::new(qp_num, eligible, signal_all),
         mapped,
         recv_cq,
         srq,
@@ -344,7 +328,6 @@ pub fn create(nic: &mut Nic, attr: &mut ibv_qp_init_attr_ex) -> Result<Qp> {
     });
     attr.cap = cap;
     qp.count_as_user(1);
-    express::register(qp_num, Some(qp));
     nic.qps.insert(qp_num, qp);
     nic.live_objects.add("QP");
     report::note_call(|| {
@@ -408,7 +391,6 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: Qp) -> c_int {
         let number = qp.raw.qp_num();
         qp.purge_cqes(nic);
         qp.count_as_user(-1);
-        express::register(number, None);
         nic.host.directory.queue(number).store(0, SeqCst);
         nic.qps.remove(&number);
         nic.qps_to_retry.remove(&number);

@@ -11,7 +11,6 @@ use crate::profile::{MIN_TAG_RECEIVES, Quirk};
 use crate::report;
 use crate::settings::SETTINGS;
 use crate::shared::cq::RemoteCq;
-use crate::shared::cq_ring::CQE_RECORD_BYTES;
 use crate::shared::cqe::*;
 use crate::shared::queue::RecvWr;
 use crate::shared::tags::{TagMatch, Tags};
@@ -33,7 +32,7 @@ pub struct Arrival<'a> {
 pub fn check_room(route: &Route) -> TransmitResult<&RemoteCq> {
     let remote_cq = route.remote_cq.as_deref().ok_or(TransmitError::Rnr)?;
     // A tagged message may complete twice.
-    if remote_cq.ring.has_room(2 * CQE_RECORD_BYTES) {
+    if remote_cq.ring.has_room(2) {
         Ok(remote_cq)
     } else {
         Err(TransmitError::Busy)

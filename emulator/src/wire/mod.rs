@@ -1,8 +1,7 @@
 //! Executes send WRs: [`queue`] keeps them in order, [`transmit`] sends one over a [`route`], and [`deliver`] puts a
-//! message into one of the peer's receive WRs. [`express`] is the `null` profile's fast path, which bypasses them.
+//! message into one of the peer's receive WRs.
 
 pub mod deliver;
-pub mod express;
 pub mod grh;
 pub mod queue;
 pub mod route;

@@ -3,9 +3,9 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use super::TransmitError;
 use super::send_wr::{Payload, SendWr};
 use super::transmit::{Timing, transmit};
-use super::{TransmitError, express};
 use crate::clock::{self, NEVER};
 use crate::fault::{self, FaultKind};
 use crate::nic::Nic;
@@ -92,7 +92,6 @@ pub fn advance(nic: &mut Nic, qp: Qp) {
     if !qp.has_failed() && next_arrival(qp).is_some_and(|arrives| arrives > clock::now()) {
         return schedule_retry(nic, qp);
     }
-    express::suspend(qp);
     while !qp.has_failed()
         && let Some(mut wr) = next_pending_send(qp)
     {
@@ -132,9 +131,7 @@ pub fn advance(nic: &mut Nic, qp: Qp) {
     }
     nic.qps_to_retry.remove(&qp.raw.qp_num());
     if qp.has_failed() {
-        flush(nic, qp)
-    } else {
-        express::reopen(qp)
+        flush(nic, qp);
     }
 }
 
@@ -219,13 +216,7 @@ fn complete(
         amount: qp.unsignalled_sends.take(),
         ..Cqe::default()
     };
-    if qp.express.eligible && status == IBV_WC_SUCCESS {
-        cq.express
-            .send_cqes
-            .add(completion.wr_id, completion.qp_num, completion.opcode);
-    } else {
-        cq.add(nic, completion);
-    }
+    cq.add(nic, completion);
 }
 
 /// Where polling would copy the response to a read or an atomic, or 0.
@@ -250,11 +241,7 @@ fn enter_error_state(nic: &mut Nic, qp: Qp) {
 /// Puts a QP into the error state, from any thread.
 pub fn fail(nic: &mut Nic, qp: Qp) {
     enter_error_state(nic, qp);
-    if qp.has_express_cq() {
-        schedule_retry(nic, qp)
-    } else {
-        advance(nic, qp)
-    }
+    advance(nic, qp);
 }
 
 fn flush(nic: &mut Nic, qp: Qp) {
@@ -300,13 +287,11 @@ fn schedule_retry(nic: &mut Nic, qp: Qp) {
     for cq in [qp.send_cq, qp.recv_cq].into_iter().flatten() {
         cq.needs_retry.store(true, Relaxed);
     }
-    if !qp.has_express_cq() {
-        // A polling thread lands its own writes, and waking the service thread for each would slow it down.
-        let may_sleep = qp.cqs().any(Cq::has_channel);
-        let arrives = next_arrival(qp).filter(|_| may_sleep);
-        nic.fabric
-            .wake_at(arrives.unwrap_or_else(|| clock::now() + RETRY_NS));
-    }
+    // A polling thread lands its own writes, and waking the service thread for each would slow it down.
+    let may_sleep = qp.cqs().any(Cq::has_channel);
+    let arrives = next_arrival(qp).filter(|_| may_sleep);
+    nic.fabric
+        .wake_at(arrives.unwrap_or_else(|| clock::now() + RETRY_NS));
 }
 
 pub fn retry_for_poller(nic: &mut Nic, cq: Cq) {
@@ -315,7 +300,7 @@ pub fn retry_for_poller(nic: &mut Nic, cq: Cq) {
 }
 
 pub fn retry_in_background(nic: &mut Nic) {
-    retry(nic, |qp| !qp.has_express_cq());
+    retry(nic, |_| true);
 }
 
 fn retry(nic: &mut Nic, wanted: impl Fn(Qp) -> bool) {

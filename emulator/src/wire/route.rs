@@ -31,7 +31,6 @@ pub struct Route {
     pub recv_queue: Rc<MappedQueue>,
     pub recv_queue_num: u32,
     pub remote_cq: Option<Rc<RemoteCq>>,
-    pub express: bool,
     delay_out: u64,
     delay_back: u64,
 }
@@ -146,18 +145,13 @@ impl Route {
             _ => return Err(TransmitError::NoAck),
         };
 
-        let express = qp.express.eligible && target.takes_express.load(Relaxed) != 0;
-        let ring_owner = match qp.send_cq {
-            Some(cq) if express => Some(cq.mapped.header.offset),
-            _ => None,
-        };
         let cq_offset = [&recv_queue, &target]
             .map(|queue| queue.recv_cq.load(Relaxed))
             .into_iter()
             .find(|cq_offset| *cq_offset != 0);
         let remote_cq = |cq_offset| {
-            peer.cqs.get((cq_offset, ring_owner), || {
-                RemoteCq::open(&peer.host, cq_offset, nic.fabric.node, express)
+            peer.cqs.get(cq_offset, || {
+                RemoteCq::open(&peer.host, cq_offset, nic.fabric.node)
             })
         };
         let local = &nic.host.directory;
@@ -170,7 +164,6 @@ impl Route {
             qp: target,
             recv_queue,
             recv_queue_num,
-            express,
             peer,
         })
     }

@@ -6,7 +6,7 @@ use super::deliver::{Arrival, check_room, deliver};
 use super::grh::{self, GRH_BYTES};
 use super::route::{Destination, Route};
 use super::send_wr::{Operation, Payload, SendWr};
-use super::{TransmitError, TransmitResult, express, failed};
+use super::{TransmitError, TransmitResult, failed};
 use crate::clock;
 use crate::fabric::address::CmGid;
 use crate::fabric::peer::AccessError;
@@ -46,13 +46,8 @@ pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr, posted: u64) -> TransmitResu
         check_connection(nic, qp, &route, wr)?;
     }
     let (arrives, due) = route.times(nic, posted);
-    if wr.is_plain_write() && !qp.has_express_cq() && arrives > clock::now() {
+    if wr.is_plain_write() && arrives > clock::now() {
         return Err(TransmitError::InFlight(arrives));
-    }
-    if route.express
-        && let Some(sent) = express::transmit(&nic.host.directory, qp, &route, wr)
-    {
-        return sent.map(|()| Timing { posted, due });
     }
 
     // Set this before delivering, because the peer may answer the message at once.
@@ -112,9 +107,6 @@ pub fn transmit(nic: &mut Nic, qp: Qp, wr: &SendWr, posted: u64) -> TransmitResu
             )
         }
     };
-    if route.express {
-        express::resume(qp, &route);
-    }
     if result == Err(TransmitError::Rnr) && SETTINGS.profile.is_iwarp() {
         route.fail_remote_qp(nic);
         return failed(IBV_WC_REM_INV_REQ_ERR);

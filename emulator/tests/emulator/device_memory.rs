@@ -131,7 +131,12 @@ fn move_bytes(register: impl Fn(&Gpu, Endpoint) -> ibv_sge) {
 
 #[test]
 fn data_goes_through_a_dma_buf() {
-    for profile in ["mlx5 CALLS=1", "irdma CALLS=1"] {
+    for profile in [
+        "mlx5 CALLS=1",
+        "irdma CALLS=1",
+        "bnxt-re CALLS=1",
+        "mana CALLS=1",
+    ] {
         reports(profile, "kind=dmabuf", || move_bytes(Gpu::dmabuf));
     }
 }
@@ -151,6 +156,7 @@ fn nccls_probe_tells_whether_dma_bufs_work() {
     for (settings, errno) in [
         ("mlx5", libc::EBADF),
         ("mlx4", libc::EOPNOTSUPP),
+        ("hns", libc::EOPNOTSUPP),
         ("DMABUF=0", libc::EOPNOTSUPP),
     ] {
         passes(settings, || {

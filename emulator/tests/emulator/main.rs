@@ -6,7 +6,6 @@ mod by_hand;
 mod connections;
 mod device_memory;
 mod faults;
-mod null;
 mod processes;
 mod scenario;
 mod support;

@@ -124,48 +124,45 @@ fn a_sender_stopped_at_any_instant_holds_up_no_other() {
 
 #[test]
 fn a_thousand_connections_need_few_descriptors() {
-    for profile in ["mlx5", "null"] {
-        passes(profile, || {
-            assert_eq!(
-                c!(libc::setrlimit(
-                    libc::RLIMIT_NOFILE,
-                    &libc::rlimit {
-                        rlim_cur: 64,
-                        rlim_max: 64
-                    }
-                )),
-                0
-            );
-            let config = Config { cqe: 2000, ..RC };
-            let (client, server) = pair(config);
-            let listener = Id::listening(config);
-            let ids: Vec<_> = (0..1100)
-                .map(|_| Id::on(client.id.raw().channel, config).resolve(config))
-                .collect();
-            let clients: Vec<_> = ids
-                .into_iter()
-                .map(|id| client.with_qp(id, config).unwrap())
-                .collect();
-            clients
-                .iter()
-                .for_each(|client| assert_eq!(client.id.connect(config, b""), 0));
-            let ids: Vec<_> = (0..1100)
-                .map(|_| Id(listener.expect(RDMA_CM_EVENT_CONNECT_REQUEST).raw.id))
-                .collect();
-            for (wr_id, id) in (0..).zip(ids) {
-                server
-                    .with_qp(id, config)
-                    .unwrap()
-                    .post_receive(wr_id, &[server.sge(0, 64)]);
-                id.accept(config, b"");
-            }
-            let clients: Vec<_> = clients.into_iter().map(Endpoint::established).collect();
-            clients.iter().for_each(|client| client.send(0, b"hello"));
-            (0..1100).for_each(|wr_id| {
-                assert_eq!(server.recv_cq.next_status(), (wr_id, IBV_WC_SUCCESS))
-            });
-        });
-    }
+    passes("", || {
+        assert_eq!(
+            c!(libc::setrlimit(
+                libc::RLIMIT_NOFILE,
+                &libc::rlimit {
+                    rlim_cur: 64,
+                    rlim_max: 64
+                }
+            )),
+            0
+        );
+        let config = Config { cqe: 2000, ..RC };
+        let (client, server) = pair(config);
+        let listener = Id::listening(config);
+        let ids: Vec<_> = (0..1100)
+            .map(|_| Id::on(client.id.raw().channel, config).resolve(config))
+            .collect();
+        let clients: Vec<_> = ids
+            .into_iter()
+            .map(|id| client.with_qp(id, config).unwrap())
+            .collect();
+        clients
+            .iter()
+            .for_each(|client| assert_eq!(client.id.connect(config, b""), 0));
+        let ids: Vec<_> = (0..1100)
+            .map(|_| Id(listener.expect(RDMA_CM_EVENT_CONNECT_REQUEST).raw.id))
+            .collect();
+        for (wr_id, id) in (0..).zip(ids) {
+            server
+                .with_qp(id, config)
+                .unwrap()
+                .post_receive(wr_id, &[server.sge(0, 64)]);
+            id.accept(config, b"");
+        }
+        let clients: Vec<_> = clients.into_iter().map(Endpoint::established).collect();
+        clients.iter().for_each(|client| client.send(0, b"hello"));
+        (0..1100)
+            .for_each(|wr_id| assert_eq!(server.recv_cq.next_status(), (wr_id, IBV_WC_SUCCESS)));
+    });
 }
 
 /// Descriptors, shared mappings, and the blocks that the emulator's memory file holds.

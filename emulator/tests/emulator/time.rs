@@ -161,7 +161,6 @@ fn profiles_advertise_their_clocks() {
         ("irdma-gen3", 32, 1_000_000, false),
         ("irdma-gen3-rtt", 32, 1_000_000, false),
         ("iwarp", 0, 0, false),
-        ("null", 0, 0, false),
     ];
     for (profile, bits, khz, readable) in clocks {
         passes(profile, || {

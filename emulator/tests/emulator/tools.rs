@@ -86,7 +86,7 @@ fn run_server_and_client(settings: &str, server: &str, client: &str, expected: &
 
 #[test]
 fn ucmatose() {
-    for profile in ["mlx5", "irdma", "null"] {
+    for profile in ["mlx5", "irdma"] {
         run_server_and_client(
             &format!("{profile} LEAKS=1"),
             "ucmatose -c 8 -m",
@@ -229,15 +229,13 @@ fn ib_send_lat() {
 
 #[test]
 fn ib_send_bw() {
-    for profile in ["mlx5", "null"] {
-        let server = "ib_send_bw -R -F -s 64 -Q 1 -n 30000";
-        run_server_and_client(
-            &format!("{profile} {FOR_PERFTEST}"),
-            server,
-            &format!("{server} 127.0.0.1"),
-            "MsgRate",
-        );
-    }
+    let server = "ib_send_bw -R -F -s 64 -Q 1 -n 30000";
+    run_server_and_client(
+        FOR_PERFTEST,
+        server,
+        &format!("{server} 127.0.0.1"),
+        "MsgRate",
+    );
 }
 
 #[test]

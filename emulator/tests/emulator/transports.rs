@@ -16,38 +16,36 @@ fn one_sided(opcode: ibv_wr_opcode, target: ibv_sge) -> impl FnOnce(&mut ibv_sen
 
 #[test]
 fn sends_gather_scatter_and_carry_immediates() {
-    for profile in ["mlx5", "null"] {
-        passes(profile, || {
-            let (client, server) = pair(RC);
-            assert_eq!(
-                server.post_receive(5, &[server.sge(0, 2), server.sge(100, 9)]),
-                0
-            );
-            assert_eq!(server.post_receive(6, &[]), 0);
-            client.store(0, b"abc-def");
-            let with_imm = |wr: &mut ibv_send_wr| {
-                wr.opcode = IBV_WR_SEND_WITH_IMM;
-                wr.__bindgen_anon_1.imm_data = 77;
-            };
-            assert_eq!(
-                client.post(1, &[client.sge(0, 3), client.sge(4, 3)], with_imm),
-                0
-            );
-            assert_eq!(client.post(2, &[], |_| ()), 0);
-            let wc = server.recv_cq.next();
-            assert_eq!(
-                (
-                    wc.wr_id,
-                    wc.byte_len,
-                    wc.wc_flags,
-                    c!(wc.__bindgen_anon_1.imm_data)
-                ),
-                (5, 6, IBV_WC_WITH_IMM, 77)
-            );
-            assert_eq!([server.load(0, 2), server.load(100, 4)].concat(), b"abcdef");
-            assert_eq!(server.recv_cq.next_status(), (6, IBV_WC_SUCCESS));
-        });
-    }
+    passes("", || {
+        let (client, server) = pair(RC);
+        assert_eq!(
+            server.post_receive(5, &[server.sge(0, 2), server.sge(100, 9)]),
+            0
+        );
+        assert_eq!(server.post_receive(6, &[]), 0);
+        client.store(0, b"abc-def");
+        let with_imm = |wr: &mut ibv_send_wr| {
+            wr.opcode = IBV_WR_SEND_WITH_IMM;
+            wr.__bindgen_anon_1.imm_data = 77;
+        };
+        assert_eq!(
+            client.post(1, &[client.sge(0, 3), client.sge(4, 3)], with_imm),
+            0
+        );
+        assert_eq!(client.post(2, &[], |_| ()), 0);
+        let wc = server.recv_cq.next();
+        assert_eq!(
+            (
+                wc.wr_id,
+                wc.byte_len,
+                wc.wc_flags,
+                c!(wc.__bindgen_anon_1.imm_data)
+            ),
+            (5, 6, IBV_WC_WITH_IMM, 77)
+        );
+        assert_eq!([server.load(0, 2), server.load(100, 4)].concat(), b"abcdef");
+        assert_eq!(server.recv_cq.next_status(), (6, IBV_WC_SUCCESS));
+    });
 }
 
 #[test]

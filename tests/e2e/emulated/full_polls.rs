@@ -1,16 +1,21 @@
 //! At full speed a poll returns many messages, whose rows are made and summarised together.
 
+use super::libmlx5::{has_stand_in, two_processes};
 use crate::everywhere::main_job::{assert_json_follows_from_csv, assert_rows_agree};
 use crate::support::{Server, Trace, World};
 
 #[test]
 fn rows_made_together_give_the_figures_that_they_give_one_by_one() {
-    for profile in ["null", "null-extended"] {
-        let world = World::emulated();
-        let server = Server::start(world.server("").profile(profile));
-        world
-            .client(&server, "-c 3 -C 3000 -S 64 --post-list 5 --html run.html")
-            .profile(profile)
+    if !has_stand_in() {
+        return;
+    }
+    let world = World::emulated();
+    let server = Server::start(two_processes::server(&world, "", ""));
+    for timestamps in ["nic", "host"] {
+        let flags = format!(
+            "-c 3 -C 3000 -S 64 --post-list 5 --timestamps {timestamps} --csv t.csv --html run.html"
+        );
+        two_processes::client(&world, &server, "", &flags)
             .run()
             .succeeds();
         let trace = world.trace();

@@ -1,5 +1,6 @@
 //! Bad flags, bad files, and what goes to which stream.
 
+use super::libmlx5::{has_stand_in, two_processes};
 use crate::support::{Command, Server, Trace, World, has_tool, is_under_valgrind};
 
 /// A loopback run whose address space is limited to `megabytes`, plus what valgrind needs.
@@ -156,22 +157,17 @@ fn progress_is_drawn_only_on_a_terminal() {
 
 #[test]
 fn a_spooled_run_gives_every_row_and_leaves_no_file() {
+    if !has_stand_in() {
+        return;
+    }
     let world = World::emulated();
     // Too little memory for this run's records, so the server must spool them.
     let spool = tempfile::tempdir_in("/dev/shm").unwrap();
     let server = Server::start(
-        world
-            .server("--max-memory 80M --spool-dir")
-            .arg(spool.path())
-            .profile("null"),
+        two_processes::server(&world, "", "--max-memory 80M --spool-dir").arg(spool.path()),
     );
-    let run = format!(
-        "run 127.0.0.1 -p {} --pattern stream -c 2 -C 3M --poll-batch 1 --json t.json",
-        server.port
-    );
-    world
-        .cqtrace(&run)
-        .profile("null")
+    let flags = "--pattern stream -c 2 -C 3M --poll-batch 1 --timestamps host --json t.json";
+    two_processes::client(&world, &server, "", flags)
         .run()
         .succeeds()
         .says(&[&format!("{}, which is in memory", spool.path().display())]);
@@ -205,15 +201,13 @@ fn a_spooled_run_gives_every_row_and_leaves_no_file() {
 
 #[test]
 fn a_spool_that_fills_fails_the_run_and_keeps_what_was_measured() {
+    if !has_stand_in() {
+        return;
+    }
     let world = World::emulated();
-    let server = Server::start(world.server("--max-spool 2M").profile("null"));
-    let run = format!(
-        "run 127.0.0.1 -p {} --pattern stream --duration 100s --poll-batch 1 --json t.json",
-        server.port
-    );
-    world
-        .cqtrace(&run)
-        .profile("null")
+    let server = Server::start(two_processes::server(&world, "", "--max-spool 2M"));
+    let flags = "--pattern stream --duration 100s --poll-batch 1 --timestamps host --json t.json";
+    two_processes::client(&world, &server, "", flags)
         .run()
         .exits(1)
         .says(&["on the server", "--max-spool"]);

@@ -1,5 +1,6 @@
 //! Memory follows the need, and a full disk costs neither end's records.
 
+use super::libmlx5::{SCRIPT, has_stand_in, two_processes};
 use crate::support::{Server, Trace, World, eventually, is_available, is_under_valgrind};
 
 #[test]
@@ -44,24 +45,28 @@ fn fill_the_clients_disk(size: &str, reason: &str) {
     let on_small_disk = |command: &str| {
         let script =
             format!("mkdir -p small && mount -t tmpfs -o size={size} none small && exec {command}");
-        // The emulator admits only its own user, so the user's id stays as it is.
+        // The stand-in admits only its own user, so the user's id stays as it is.
         world
             .command("unshare --map-current-user --keep-caps --mount sh -c")
             .arg(script)
     };
-    if !is_available(
-        "user namespaces",
-        on_small_disk("true").run().status == Some(0),
-    ) {
+    if !has_stand_in()
+        || !is_available(
+            "user namespaces",
+            on_small_disk("true").run().status == Some(0),
+        )
+    {
         return;
     }
-    let server = Server::start(world.server("").profile("null"));
-    let flags = "--pattern stream --duration 1h --poll-batch 1 --spool-dir small --json t.json";
+    let server = Server::start(two_processes::server(&world, "", ""));
+    // Many small messages fit between two processes, so the run is fast even if they share a core.
+    let flags = "--pattern stream --duration 1h -S 8 --rx-depth 4096 --poll-batch 1 --timestamps host --spool-dir small --json t.json";
     on_small_disk(&format!(
-        "$CQTRACE run 127.0.0.1 -p {} {flags}",
+        "env -u LD_PRELOAD \"$STAND_IN\" $CQTRACE run {} -p {} {flags}",
+        two_processes::CONNECT,
         server.port
     ))
-    .profile("null")
+    .env("STAND_IN", SCRIPT)
     .run()
     .exits(1)
     .says(&[reason]);
@@ -73,7 +78,7 @@ fn fill_the_clients_disk(size: &str, reason: &str) {
     let [sent, received] = [("client", "tx"), ("server", "rx")]
         .map(|(side, to)| trace.summary(side, to)["messages"].as_u64().unwrap());
     assert!(
-        sent > 2_000_000 && sent.abs_diff(received) <= 512,
+        sent > 2_000_000 && sent.abs_diff(received) <= 4096,
         "{sent} {received}"
     );
 }

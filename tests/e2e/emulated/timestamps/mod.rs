@@ -224,7 +224,7 @@ fn every_profile_gives_right_numbers_or_says_why_not() {
         ("irdma", "host", false, "no clock behind"),
         ("mlx5-realtime", "host", false, "refuses free-running"),
         ("iwarp", "host", false, "no extended CQs"),
-        ("null-extended", "host", false, "no completion timestamps"),
+        ("no-stamps", "host", false, "no completion timestamps"),
     ] {
         let world = World::emulated();
         run_on(&world, "-C 300 --rate 20k --verbose", |command| {
