@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::line::{CommandLine, RateLimiter, RateUnit};
 use super::program::ProgramVerb;
 use crate::error::{Error, Result};
-use crate::plan::{Connect, Op, Pattern, Plan, RelaxedOrdering, Request, Side, Wait};
+use crate::plan::{Connect, Datapath, Op, Pattern, Plan, RelaxedOrdering, Request, Side, Wait};
 
 const LARGEST_OF_ALL_SIZES: u32 = 8 << 20;
 const DEFAULT_ACK_TIMEOUT: u8 = 14;
@@ -113,6 +113,10 @@ impl Pairing {
             ("--run_infinitely", own.is_endless && !used.is_endless),
             ("-b", own.is_bidirectional != used.is_bidirectional),
             ("-e", own.uses_events != used.uses_events),
+            (
+                "--use_old_post_send",
+                own.uses_post_send && !self.active().uses_post_send,
+            ),
             (
                 "-A",
                 own.program.verb == ProgramVerb::Atomic && own.op != used.op,
@@ -302,6 +306,11 @@ impl Pairing {
             }),
             memory: self.client.line.memory(),
             peer_memory: self.server.line.memory(),
+            datapath: if line.uses_post_send {
+                Datapath::PostSend
+            } else {
+                Datapath::Verbs
+            },
             mr_per_connection: line.has_mr_per_qp || passive.has_mr_per_qp,
             ..path
         };

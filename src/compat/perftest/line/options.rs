@@ -168,6 +168,8 @@ pub static OPTIONS: &[PerftestOption] = &[
             let asked = value.integer(i64::MIN..=i64::MAX)?;
             set(&mut line.outstanding_reads, (asked > 0).then(|| u8::try_from(asked).unwrap_or(u8::MAX)))
         }).only_for(FETCHES),
+    option((' ', "use_old_post_send", ""), "Post with ibv_post_send, even where the device has ibv_wr_*",
+        |line, _| set(&mut line.uses_post_send, true)),
     option((' ', "use-srq", ""), "Receive through a shared receive queue",
         |line, _| set(&mut line.uses_srq, true)).only_for(SENDS),
     option(('e', "events", ""), "Sleep on a completion channel instead of polling",
@@ -253,7 +255,6 @@ pub static OPTIONS: &[PerftestOption] = &[
         |line, value| set(&mut line.min_message_rate, value.real()?)),
 
     option(('F', "CPU-freq", ""), "Changes nothing: the clock does not depend on the CPU's frequency", NO_EFFECT),
-    option((' ', "use_old_post_send", ""), "Changes nothing: ibv_post_send is always used", NO_EFFECT),
     option((' ', "dont_xchg_versions", ""), "Changes nothing: both ends are cqtrace", NO_EFFECT),
     option((' ', "disable_dynamic_polling", ""), "Changes nothing: the size of a poll is fixed", NO_EFFECT),
     option((' ', "no_enhanced_reorder", ""), "Changes nothing: it is never turned on", NO_EFFECT),

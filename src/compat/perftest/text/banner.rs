@@ -8,7 +8,7 @@ use super::RULE;
 use crate::compat::perftest::line::CommandLine;
 use crate::engine::Footprint;
 use crate::peer::{ConnectedQp, QpAddress};
-use crate::plan::{Connect, LinkLayer, Memory, Op, Plan, Side};
+use crate::plan::{Connect, Datapath, LinkLayer, Memory, Op, Plan, Side};
 use crate::trace::{HostInfo, RunInfo};
 use crate::units::format_count;
 
@@ -102,6 +102,20 @@ impl<'a> Banner<'a> {
 
     fn relaxed_ordering(&self) -> &'static str {
         on_or_off(self.own.relaxed_ordering == Some(true))
+    }
+
+    /// An end that sends nothing shows how the other posts, if that is known, and otherwise what was asked for.
+    fn uses_ibv_wr(&self) -> &'static str {
+        let posting = self
+            .own
+            .posting
+            .as_deref()
+            .or(self.other.posting.as_deref());
+        on_or_off(
+            posting.map_or(self.plan.datapath == Datapath::Verbs, |name| {
+                name == "ibv_wr"
+            }),
+        )
     }
 
     fn shows_gids(&self) -> bool {
@@ -222,8 +236,9 @@ impl<'a> Banner<'a> {
             self.uses_srq()
         );
         text += &format!(
-            " PCIe relax order: {}\n ibv_wr* API     : OFF\n",
-            self.relaxed_ordering()
+            " PCIe relax order: {}\n ibv_wr* API     : {}\n",
+            self.relaxed_ordering(),
+            self.uses_ibv_wr()
         );
         for BannerSetting {
             label, value, unit, ..
@@ -279,7 +294,7 @@ impl<'a> Banner<'a> {
         add("Connection_type", self.connection_type().into());
         add("Using_SRQ", self.uses_srq().into());
         add("PCIe_relax_order", self.relaxed_ordering().into());
-        add("ibv_wr_API", "OFF".into());
+        add("ibv_wr_API", self.uses_ibv_wr().into());
         add("Use_ROCm_memory", "OFF".into());
         for setting in self.settings() {
             add(setting.key, setting.value);

@@ -95,6 +95,12 @@ fn options_reach_the_run_and_the_banner() {
             "Mtu : 512[B]",
         ),
         (
+            "ib_write_bw --use_old_post_send",
+            r#"{"datapath":"post-send"}"#,
+            "ibv_wr* API : OFF",
+        ),
+        ("ib_write_bw", r#"{"datapath":"verbs"}"#, "ibv_wr* API : ON"),
+        (
             "ib_read_bw -o 4 -b",
             r#"{"outstanding_reads":4,"pattern":"exchange"}"#,
             "Outstand reads : 4",
