@@ -90,7 +90,7 @@ const FULL: Scale = Scale {
     sends: 4 << 20,
     round_trips: 20_000,
     gated: 12 << 20,
-    under_callgrind: [1 << 18, 1 << 20],
+    under_callgrind: [1 << 17, 1 << 18],
     profiled_post_lists: &[1, 16],
     profiled_datapaths: &DATAPATHS,
     profiles_many_connections: true,
