@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::LocalChoice;
-use super::tcp::{LocalPort, refuse_iwarp};
+use super::tcp::LocalPort;
 use crate::error::Result;
 use crate::plan::{Connect, LinkLayer, Plan};
 use crate::rdma::{CmId, Device, EventChannel, LocalAddress, PortSpace};
@@ -57,14 +57,10 @@ impl Listening {
             return Ok(listening);
         };
         let is_anywhere = listening.tcp.iter().all(|it| it.ip().is_unspecified());
-        if is_anywhere && local.device.is_none() {
-            // iWARP's listener would take the TCP port on its own addresses.
-            let mut devices = Device::open_all()?.into_iter();
-            if let Some((name, _)) =
-                devices.find(|(_, it)| it.as_ref().is_ok_and(|it| it.is_iwarp()))
-            {
-                return Err(refuse_iwarp("--tcp", &name));
-            }
+        // iWARP's listener would take the TCP port on its own addresses, so a wildcard must not cover one.
+        let has_iwarp = (Device::open_all()?.iter())
+            .any(|(_, device)| device.as_ref().is_ok_and(|it| it.is_iwarp()));
+        if is_anywhere && local.device.is_none() && !has_iwarp {
             listening.cm = listening.tcp.clone();
             return Ok(listening);
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::wr_builder::verbs_posting;
 use crate::error::{Error, Result};
 use crate::plan::Plan;
 use crate::rdma::Pd;
@@ -9,6 +10,7 @@ use crate::rdma::Pd;
 /// No attribute gives these limits, which depend on the transport and on each other, so the queue is tried.
 pub fn check_send_queue(pd: &Arc<Pd>, plan: &Plan) -> Result<()> {
     let probe = pd.probe_send_queues(plan.transport.into())?;
+    let probe = probe.for_posting(verbs_posting(plan));
     let sends = plan.send_queue_size();
     let inline = plan.inline_bytes();
     if probe.allows(sends, inline) {

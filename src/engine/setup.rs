@@ -7,10 +7,10 @@ use super::message::Numbering;
 use super::queues::Queues;
 use super::resources::{RecvQueue, SendQueue, WorkerResources};
 use super::send_limits::check_send_queue;
-use super::wr_builder::send_kind;
+use super::wr_builder::verbs_posting;
 use super::{Capture, ChannelSettings, Core, Fault, Journal, MessageChannel, credits};
 use crate::error::{Error, Result};
-use crate::plan::{Datapath, Direction, Plan, RelaxedOrdering, Side, Wait};
+use crate::plan::{Direction, Plan, RelaxedOrdering, Side, Wait};
 use crate::rdma::{
     AddressHandle, Addressing, Completions, DatagramPeer, Gpu, Pd, Placement, Posting, Qp, QpOwner,
     QpSettings, QpType, RemoteMr, ScatterToCqe, SendKind, SendWrChain, Srq, SrqKind, Xrcd,
@@ -278,8 +278,8 @@ impl WorkerSetup {
         };
         let posting = match sends {
             _ if plan.is_direct(*side) => Posting::Direct,
-            true if plan.datapath == Datapath::Verbs => Posting::Builders(send_kind(plan)),
-            _ => Posting::List,
+            true => verbs_posting(plan),
+            false => Posting::List,
         };
         let qp = Qp::for_data(owner, &self.qp_pd, &settings, posting, self.scatter)?;
         if posting == Posting::Direct {
@@ -339,7 +339,9 @@ impl WorkerSetup {
             return Ok(());
         }
         for connection in &self.connections {
-            let Some(qp) = &connection.send_qp else {
+            // A client that only receives still sends this one.
+            let receiving = connection.recv_queue.as_ref().map(|queue| &queue.qp);
+            let Some(qp) = connection.send_qp.as_ref().or(receiving) else {
                 continue;
             };
             let mut empty = SendWrChain::new(

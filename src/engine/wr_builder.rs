@@ -6,13 +6,21 @@ use super::message::{MessageId, Numbering};
 use super::payload::{Payload, check_word, write_word};
 use super::recv_mode::last_byte;
 use crate::error::Result;
-use crate::plan::{Plan, Side, TAG_HEADER_BYTES, Verb};
-use crate::rdma::{RemoteMr, SendKind, SendWrChain, tag_header};
+use crate::plan::{Datapath, Plan, Side, TAG_HEADER_BYTES, Verb};
+use crate::rdma::{Posting, RemoteMr, SendKind, SendWrChain, tag_header};
 
 pub fn send_kind(plan: &Plan) -> SendKind {
     SendKind {
         verb: plan.op.verb(),
         has_immediate: plan.has_immediate(),
+    }
+}
+
+/// What a QP that sends the plan's messages is created for. The direct path's is like one for `ibv_post_send`.
+pub fn verbs_posting(plan: &Plan) -> Posting {
+    match plan.datapath {
+        Datapath::Verbs => Posting::Builders(send_kind(plan)),
+        Datapath::PostSend | Datapath::Mlx5 => Posting::List,
     }
 }
 

@@ -226,6 +226,11 @@ impl Session {
         }
     }
 
+    /// How this end posts its messages, if it has any, once its QPs exist.
+    pub fn posting_name(&self) -> Option<String> {
+        self.workers[0].posting_name().map(str::to_owned)
+    }
+
     /// Runs the polling threads until they end or anything fails. Only a failure to start them is an error: a later one is
     /// in the result, beside the records.
     ///
@@ -237,6 +242,7 @@ impl Session {
         host: &mut HostInfo,
         mut watch: impl FnMut(&mut Control, Progress, u64) -> Result<(), Fault>,
     ) -> Result<Measured, Fault> {
+        host.posting = self.posting_name();
         let Self {
             context,
             workers,
@@ -248,7 +254,6 @@ impl Session {
         let plan = &context.plan;
         let side = context.side;
         let device = context.pd.device();
-        host.posting = workers[0].posting_name().map(str::to_owned);
         let workers = workers
             .into_iter()
             .map(WorkerSetup::finish)

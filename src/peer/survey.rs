@@ -194,7 +194,7 @@ fn port_obstacle(device: &str, port: &PortSurvey, addresses_are_known: bool) -> 
         (PortState::Active, LinkLayer::InfiniBand) => (
             ObstacleCode::NoAddress,
             "has no IP address".to_owned(),
-            "load IPoIB with `sudo modprobe ib_ipoib`, and give its interface one with `ip address add`",
+            "load IPoIB with `sudo modprobe ib_ipoib`, and give its interface one with `ip address add`; or do without, with --connect tcp",
         ),
         (PortState::Active, _) => (
             ObstacleCode::NoAddress,

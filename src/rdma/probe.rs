@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use super::failure::rdma_failure;
 use super::{
-    Cq, CqFlag, CqFormat, CqSettings, CqeFields, Device, Pd, Qp, QpOwner, QpSettings, QpType, Srq,
-    SrqKind, Xrcd,
+    Cq, CqFlag, CqFormat, CqSettings, CqeFields, Device, Pd, Posting, Qp, QpOwner, QpSettings,
+    QpType, Srq, SrqKind, Xrcd,
 };
 use crate::error::Result;
 use crate::plan::{DeviceCaps, TAG_SPARE_RECEIVES};
@@ -47,17 +47,27 @@ pub struct SendQueueProbe<'a> {
     pd: &'a Arc<Pd>,
     cq: Cq,
     qp_type: QpType,
+    posting: Posting,
 }
 
 impl SendQueueProbe<'_> {
+    /// On mlx5, a QP that is made for one kind of WR has smaller WQEs, and so holds more.
+    pub fn for_posting(self, posting: Posting) -> Self {
+        Self { posting, ..self }
+    }
+
+    fn try_qp(&self, sends: u32, inline: u32) -> io::Result<u32> {
+        let Self { cq, qp_type, .. } = self;
+        (self.pd).try_qp_for(cq, *qp_type, sends, inline, self.posting)
+    }
+
     /// The most inline data that is granted, up to `wanted`. hns grants less than is asked instead of refusing.
     pub fn max_inline(&self, wanted: u32) -> u32 {
         largest_fitting(wanted, |inline| self.grants_inline(inline))
     }
 
     fn grants_inline(&self, inline: u32) -> bool {
-        self.pd
-            .try_qp(&self.cq, self.qp_type, 1, inline)
+        self.try_qp(1, inline)
             .is_ok_and(|granted| granted >= inline)
     }
 
@@ -72,7 +82,7 @@ impl SendQueueProbe<'_> {
         } else {
             sends
         };
-        match self.pd.try_qp(&self.cq, self.qp_type, sends, inline) {
+        match self.try_qp(sends, inline) {
             Ok(granted) => granted >= inline,
             Err(error) => !is_refusal(&error),
         }
@@ -99,6 +109,17 @@ impl Pd {
         sends: u32,
         inline: u32,
     ) -> io::Result<u32> {
+        self.try_qp_for(cq, qp_type, sends, inline, Posting::List)
+    }
+
+    fn try_qp_for(
+        self: &Arc<Self>,
+        cq: &Cq,
+        qp_type: QpType,
+        sends: u32,
+        inline: u32,
+        posting: Posting,
+    ) -> io::Result<u32> {
         let settings = QpSettings {
             send_cq: cq,
             receive_cq: cq,
@@ -107,7 +128,7 @@ impl Pd {
             inline,
             srq: None,
         };
-        Qp::create(QpOwner::Verbs(qp_type), self, &settings, None).map(|qp| qp.inline())
+        Qp::create_for(QpOwner::Verbs(qp_type), self, &settings, posting).map(|qp| qp.inline())
     }
 
     pub fn probe_send_queues(self: &Arc<Self>, qp_type: QpType) -> Result<SendQueueProbe<'_>> {
@@ -115,6 +136,7 @@ impl Pd {
             pd: self,
             cq: Cq::new(self.device(), &CqSettings::small(CqFormat::PLAIN))?,
             qp_type,
+            posting: Posting::List,
         })
     }
 

@@ -142,19 +142,7 @@ impl Qp {
             ))
             .help("choose one device with --device or --bind"));
         }
-        let builders = match posting {
-            Posting::Builders(kind) if sys::qp_to_qp_ex().is_some() => Some(kind),
-            _ => None,
-        };
-        let created =
-            scatter.during(
-                || match Self::create(owner.clone(), pd, settings, builders) {
-                    Err(error) if builders.is_some() && is_refusal(&error) => {
-                        Self::create(owner, pd, settings, None)
-                    }
-                    created => created,
-                },
-            );
+        let created = scatter.during(|| Self::create_for(owner, pd, settings, posting));
         let mut qp = created.map_err(|error| {
             let QpSettings {
                 sends, receives, ..
@@ -179,7 +167,25 @@ impl Qp {
     }
 
     /// Keeps the error number, which tells a trial whether it was the settings that the device refused.
-    pub(super) fn create(
+    pub(super) fn create_for(
+        owner: QpOwner,
+        pd: &Arc<Pd>,
+        settings: &QpSettings,
+        posting: Posting,
+    ) -> io::Result<Self> {
+        if let Posting::Builders(kind) = posting
+            && sys::qp_to_qp_ex().is_some()
+            && pd.device().has_sound_builders()
+        {
+            match Self::create(owner.clone(), pd, settings, Some(kind)) {
+                Err(error) if is_refusal(&error) => {}
+                created => return created,
+            }
+        }
+        Self::create(owner, pd, settings, None)
+    }
+
+    fn create(
         owner: QpOwner,
         pd: &Arc<Pd>,
         settings: &QpSettings,
@@ -218,11 +224,10 @@ impl Qp {
                 ))?,
             }
         };
-        // SAFETY: the QP was created for that kind, and it owns the result.
         let extend = |kind| {
-            Some((kind, unsafe {
-                ExtendedQp::of(raw.as_ptr(), qp_type, kind)?
-            }))
+            // SAFETY: the QP was created for that kind, and it owns the result.
+            let extended = unsafe { ExtendedQp::of(raw.as_ptr(), qp_type, kind)? };
+            Some((kind, extended))
         };
         Ok(Self {
             raw,

@@ -49,6 +49,12 @@ impl Device {
         inline.div_ceil(HNS_SGE_BYTES).min(max_sge)
     }
 
+    /// Whether `ibv_wr_*` can be trusted, if the provider has it. bnxt_re's fills in the header of only a batch's last WQE, and
+    /// hns's gives a WQE the wrong owner bit when the queue wraps, in rdma-core 40 to 51. perftest uses neither.
+    pub(super) fn has_sound_builders(&self) -> bool {
+        !matches!(self.vendor(), DeviceVendor::Broadcom | DeviceVendor::Huawei)
+    }
+
     /// Only posting a WR would test for immediate data. iWARP's base protocol has none, and some vendors add it.
     pub(super) fn has_send_immediate(&self) -> bool {
         !self.is_iwarp() || self.vendor() == DeviceVendor::Alibaba

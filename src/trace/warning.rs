@@ -148,6 +148,10 @@ pub enum WarningKind {
         asked: u32,
         in_force: u32,
     },
+    SlowerPort {
+        chosen: String,
+        faster: String,
+    },
 }
 
 impl WarningKind {
@@ -328,6 +332,13 @@ impl WarningKind {
                     "--inline {asked} was reduced to {in_force}, the most that both devices send inline"
                 ),
                 "leave it out, or give that size",
+            ),
+            Self::SlowerPort { chosen, faster } => (
+                WarningCode::SlowerPort,
+                format!(
+                    "the run used {chosen}, which best matched the server's ports, though {faster} is faster"
+                ),
+                "choose the port to measure with --device",
             ),
         };
         Warning::new(code, message, remedy)

@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage};
 
+use super::path::faster_port;
 use super::{Answer, ChosenPath, FrameStream, LocalPort, MAX_HANDSHAKE_BYTES, Offer, random_psn};
 use crate::connect::{PrivateData, Purpose, Route, RouteOutcome};
 use crate::error::{Error, ErrorKind, Result};
@@ -127,6 +128,7 @@ pub fn dial(
         .filter(|_| answer.server.gids.len() == 1)
         .ok_or_else(|| unreadable(route.to, "it chose no port that was offered"))?;
     let path = ChosenPath {
+        faster: faster_port(&offer.ports, &local.offer),
         local,
         remote: answer.server,
         address,

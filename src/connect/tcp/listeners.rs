@@ -185,12 +185,12 @@ impl TcpListeners {
     }
 }
 
+/// Why a connection gave no offer, and what it seems to be instead of a client.
+type NoOffer = (Error, Option<ForeignPeer>);
+
 impl Pending {
     /// The run's id and the offer, once they have come.
-    fn read_offer(
-        &mut self,
-        now: Instant,
-    ) -> Result<Option<(u64, Offer)>, (Error, Option<ForeignPeer>)> {
+    fn read_offer(&mut self, now: Instant) -> Result<Option<(u64, Offer)>, NoOffer> {
         let stream = &mut self.connection.stream;
         let stray = |what: String| (Error::failed(what).help(NOT_A_CLIENT), None);
         stream.receive();
@@ -331,6 +331,7 @@ impl TcpRequest {
             address,
             psn: answer.psn,
             remote_psn: self.offer.psn,
+            faster: None,
         };
         Ok((answer, path))
     }

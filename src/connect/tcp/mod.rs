@@ -14,7 +14,7 @@ pub use self::dial::dial;
 pub use self::frames::FrameStream;
 pub use self::listeners::{TcpListeners, TcpRefusal, TcpRequest};
 pub use self::path::{ChosenPath, QpTraffic};
-pub use self::ports::{LocalPort, PortOffer, refuse_iwarp};
+pub use self::ports::{LocalPort, PortOffer};
 
 /// The largest offer or answer.
 const MAX_HANDSHAKE_BYTES: usize = 256 << 10;

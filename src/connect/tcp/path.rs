@@ -31,6 +31,15 @@ pub struct ChosenPath {
     pub(super) address: IpAddr,
     pub(super) psn: u32,
     pub(super) remote_psn: u32,
+    /// See [`faster_port`].
+    pub(super) faster: Option<String>,
+}
+
+/// The name of a port that the client offered in vain, though it is faster than the chosen one.
+pub(super) fn faster_port(offered: &[PortOffer], chosen: &PortOffer) -> Option<String> {
+    let speed = chosen.bits_per_second?;
+    let faster = offered.iter().find(|it| it.bits_per_second > Some(speed))?;
+    Some(format!("{}:{}", faster.device, faster.port))
 }
 
 /// The LID that leads to `remote`. Across InfiniBand routers that is its floating LID, which its subnet manager puts in
@@ -128,13 +137,26 @@ impl ChosenPath {
         end.mtu = self.mtu(plan);
         end.sl = Some(plan.sl.unwrap_or(0));
         end.flow_label = has_grh.then(|| plan.flow_label.unwrap_or(0));
-        end.tos = has_grh.then(|| plan.tos.unwrap_or(0));
-        end.tos_applied = plan.tos.map(|_| has_grh);
-        let lost_tos = plan.tos.filter(|_| !has_grh).map(|tos| WarningKind::TosNotApplied {
-            tos,
-            reason: "InfiniBand packets without a GRH have no traffic class: --sl chooses their lane",
+        let asked = plan.tos.unwrap_or(0);
+        // The two lowest bits are ECN's, which the NIC sets.
+        let forced = (qp.traffic_class_to(self.remote_gid().value))
+            .filter(|in_force| has_grh && in_force >> 2 != asked >> 2);
+        end.tos = has_grh.then(|| forced.unwrap_or(asked));
+        let why_lost = match forced {
+            _ if !has_grh => Some(
+                "InfiniBand packets without a GRH have no traffic class: --sl chooses their lane",
+            ),
+            Some(_) => Some("the driver gave the QP another traffic class"),
+            None => None,
+        };
+        end.tos_applied = plan.tos.map(|_| why_lost.is_none());
+        let lost_tos = (plan.tos.zip(why_lost))
+            .map(|(tos, reason)| WarningKind::TosNotApplied { tos, reason });
+        let slower = self.faster.clone().map(|faster| WarningKind::SlowerPort {
+            chosen: format!("{}:{}", self.local.offer.device, self.local.offer.port),
+            faster,
         });
-        (lost_tos.into_iter())
+        (lost_tos.into_iter().chain(slower))
             .chain(describe_ack_timeout(end, qp, is_sender, plan))
             .collect()
     }
@@ -195,6 +217,24 @@ impl ChosenPath {
 mod tests {
     use super::*;
     use crate::rdma::GidType;
+
+    #[test]
+    fn only_a_port_that_is_known_to_be_faster_is_named() {
+        let port = |device: &str, bits_per_second| PortOffer {
+            device: device.to_owned(),
+            port: 1,
+            link: LinkLayer::Roce,
+            bits_per_second,
+            mtu: 1024,
+            lid: 0,
+            wants_grh: false,
+            pkey: None,
+            gids: Vec::new(),
+        };
+        let offered = [port("a", Some(400)), port("b", Some(25)), port("c", None)];
+        let named = offered.each_ref().map(|it| faster_port(&offered, it));
+        assert_eq!(named, [None, Some("a:1".to_owned()), None]);
+    }
 
     #[test]
     fn only_a_port_in_another_subnet_is_reached_by_its_floating_lid() {

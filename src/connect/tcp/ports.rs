@@ -51,7 +51,7 @@ pub struct LocalPort {
     pub pkey_index: u16,
 }
 
-pub fn refuse_iwarp(flag: &str, device: &str) -> Error {
+fn refuse_iwarp(flag: &str, device: &str) -> Error {
     Error::unsupported(format!(
         "{flag} cannot work with {device}: iWARP connects only through rdma_cm, whose listener holds the TCP port"
     ))
@@ -160,6 +160,8 @@ impl LocalPort {
         if choice.only_ipv6_gids && gid_index.is_none() {
             all.retain(|gid| gid.address().is_ipv6());
         }
+        // Where containers share a NIC, its table also has the addresses of the others.
+        all.sort_by_key(|gid| gid.prefix_length.is_none());
         let is_chosen = |gid: &Gid| gid_index.is_none_or(|index| index == gid.index);
         // InfiniBand's other GIDs are aliases.
         let most = if is_infiniband { 1 } else { MAX_GIDS };

@@ -130,6 +130,7 @@ impl<O: Observer> ClientRun<'_, O> {
         let mut made = |made, total| self.observer.progress(self.phase.name(), made, Some(total));
         self.trace.info.setup = connector.connect(control, &mut session, &prepared, &mut made)?;
         let end = self.trace.info.client.as_mut().expect("described");
+        end.posting = session.posting_name();
         for warning in connector.describe_in(end, &session) {
             self.trace.warn(&warning);
         }

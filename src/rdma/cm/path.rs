@@ -71,4 +71,11 @@ impl Qp {
     pub fn ack_timeout(&self) -> Option<u8> {
         Some(self.query(sys::IBV_QP_TIMEOUT).ok()?.timeout)
     }
+
+    /// The traffic class of a connected QP, if its driver reports the address at all, which the right GID shows.
+    pub fn traffic_class_to(&self, remote: std::net::Ipv6Addr) -> Option<u8> {
+        let grh = self.query(sys::IBV_QP_AV).ok()?.ah_attr.grh;
+        // SAFETY: both members of the union are plain bytes.
+        (unsafe { grh.dgid.raw } == remote.octets()).then_some(grh.traffic_class)
+    }
 }

@@ -225,6 +225,9 @@ fn messages_are_posted_with_ibv_wr_where_the_provider_has_it() {
         ("mlx5", "--datapath post-send", "ibv_post_send"),
         ("mlx4", "", "ibv_post_send"),
         ("iwarp", "", "ibv_post_send"),
+        // These two have it, with faults.
+        ("hns", "", "ibv_post_send"),
+        ("bnxt-re", "", "ibv_post_send"),
     ] {
         let world = World::emulated();
         let line = format!("run --loopback --pattern stream -C 5 --wait event --csv t.csv {flags}");

@@ -233,7 +233,7 @@ impl<'a> Path<'a> {
                 sends.set_immediate(wr, 0x1234_0000 + number as u32);
             }
         }
-        if post_list == 1 && first % 2 == 0 {
+        if post_list == 1 && first.is_multiple_of(2) {
             assert_eq!(sends.post_singly(id, &mut [0], || 0), (1, Ok(())));
         } else {
             sends.post(id, post_list).unwrap();
