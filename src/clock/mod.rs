@@ -12,7 +12,7 @@ pub use self::fit::{
     Bracket, ClockLimit, Edge, Estimate, Fit, Located, TightestLimits, TimeWindows,
 };
 pub use self::host::{Anchor, HostClock, HostScale, unix_now_ns};
-pub use self::nic::{ElapsedCounter, NicCounter, NicFit, NicTicks, StampSpan};
+pub use self::nic::{CountAtPoll, ElapsedCounter, NicCounter, NicFit, NicTicks, StampSpan};
 pub use self::readings::{Reading, Readings};
 pub use self::ticks::{PeerTicks, TickSpan, Ticks};
 pub use self::time::{

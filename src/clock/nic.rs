@@ -23,15 +23,15 @@ pub struct NicCounter {
 /// How far the advertised rate can be from the true one.
 const MAX_DRIFT: f64 = 0.01;
 
+/// Nanoseconds at the advertised rate.
+#[inline]
+fn nominal_ns(ticks: i64, ticks_per_ns: f64) -> NicNs {
+    NicNs::new((ticks as f64 / ticks_per_ns) as i64)
+}
+
 impl NicCounter {
     fn ticks_per_ns(&self) -> f64 {
         self.khz as f64 / 1e6
-    }
-
-    /// Nanoseconds at the advertised rate.
-    #[inline]
-    fn nominal_ns(&self, ticks: i64) -> NicNs {
-        NicNs::new((ticks as f64 / self.ticks_per_ns()) as i64)
     }
 
     /// A tick, with the nanoseconds that are lost in rounding both clocks' times.
@@ -68,10 +68,17 @@ pub struct StampSpan {
     pub latest_ns: HostNs,
 }
 
+/// The unwrapped count that a [`NicFit`] expects at a poll. It tells which wrap a stamp is from.
+#[derive(Clone, Copy, Default)]
+pub struct CountAtPoll(i64);
+
 /// Maps a NIC's stamps onto the host's clock.
 #[derive(Clone, Debug)]
 pub struct NicFit {
     counter: NicCounter,
+    /// The counter's advertised rate and period, kept because each costs a division.
+    ticks_per_ns: f64,
+    period_ns: f64,
     /// The counter's first reading. Unwrapped counts are relative to it.
     first: u64,
     brackets: Arc<[Bracket<NicNominal, Monotonic>]>,
@@ -116,13 +123,15 @@ impl NicFit {
             }
             brackets.push(Bracket {
                 before: span.earliest_ns,
-                other: counter.nominal_ns(count),
+                other: nominal_ns(count, counter.ticks_per_ns()),
                 after: span.latest_ns,
             });
         }
         let to_host = Fit::through(&brackets, MAX_DRIFT)?;
         Some(Self {
             counter,
+            ticks_per_ns: counter.ticks_per_ns(),
+            period_ns: counter.period_ns(),
             first: first.stamp.0,
             brackets: brackets.into(),
             to_nic: to_host.inverse(),
@@ -130,22 +139,34 @@ impl NicFit {
         })
     }
 
+    /// [`NicCounter::period_ns`].
+    pub fn period_ns(&self) -> f64 {
+        self.period_ns
+    }
+
     #[inline]
-    fn unwrapped(&self, stamp: NicTicks, polled_ns: HostNs) -> NicNs {
-        let expected =
-            (self.to_nic.locate(polled_ns).ns.get() as f64 * self.counter.ticks_per_ns()) as i64;
-        self.counter.nominal_ns(self.counter.unwrap(
-            stamp.0.wrapping_sub(self.first),
-            expected,
-            self.counter.mask / 16,
-        ))
+    pub fn count_at_poll(&self, polled_ns: HostNs) -> CountAtPoll {
+        CountAtPoll((self.to_nic.locate(polled_ns).ns.get() as f64 * self.ticks_per_ns) as i64)
+    }
+
+    #[inline(always)]
+    fn unwrapped(&self, stamp: NicTicks, poll: CountAtPoll) -> NicNs {
+        let shown = stamp.0.wrapping_sub(self.first);
+        let count = self.counter.unwrap(shown, poll.0, self.counter.mask / 16);
+        nominal_ns(count, self.ticks_per_ns)
     }
 
     /// The host's time of a stamp that was polled at `polled_ns`. The stamp must be less than one
     /// wrap older than the poll.
     #[inline]
     pub fn locate(&self, stamp: NicTicks, polled_ns: HostNs) -> Located<Monotonic> {
-        self.to_host.locate(self.unwrapped(stamp, polled_ns))
+        self.locate_before(stamp, self.count_at_poll(polled_ns))
+    }
+
+    /// [`NicFit::locate`] for one of a poll's many stamps.
+    #[inline(always)]
+    pub fn locate_before(&self, stamp: NicTicks, poll: CountAtPoll) -> Located<Monotonic> {
+        self.to_host.locate(self.unwrapped(stamp, poll))
     }
 
     /// The latest time that a stamp can be from, with the bound and the stamp's own resolution.
@@ -208,7 +229,9 @@ impl StampLimits<'_> {
     pub fn offer(&mut self, span: StampSpan) {
         let bracket = Bracket {
             before: span.earliest_ns,
-            other: self.fit.unwrapped(span.stamp, span.latest_ns),
+            other: self
+                .fit
+                .unwrapped(span.stamp, self.fit.count_at_poll(span.latest_ns)),
             after: span.latest_ns,
         };
         for limit in bracket.limits() {
@@ -264,7 +287,7 @@ impl ElapsedCounter {
             self.counter.mask / 2,
         );
         self.counted_at_ns = polled_ns;
-        self.counter.nominal_ns(self.count)
+        nominal_ns(self.count, self.counter.ticks_per_ns())
     }
 }
 

@@ -123,14 +123,19 @@ impl<'a> Hosts<'a> {
         threads.get((connection as usize).checked_rem(threads.len())?)
     }
 
+    /// The stalls and credit waits of all of this end's polling threads.
+    pub fn waits(&self, side: Side) -> impl Iterator<Item = Range<i64>> {
+        let threads = self.end(side).into_iter().flat_map(|end| &end.threads);
+        threads.flat_map(|thread| {
+            let stalls = thread.stalls.periods().iter().cloned();
+            stalls.chain(thread.evidence.credit_waits.ranges())
+        })
+    }
+
     /// Whether a stall or a credit wait was long enough to have held a message back.
     pub fn has_long_wait(&self) -> bool {
-        let mut threads = self.ends.iter().flatten().flat_map(|end| &end.threads);
-        threads.any(|thread| {
-            let stalls = thread.stalls.periods().iter().cloned();
-            let mut waits = stalls.chain(thread.evidence.credit_waits.ranges());
-            waits.any(|wait| wait.end - wait.start > MIN_EXCESS_NS)
-        })
+        let mut waits = Side::ALL.iter().flat_map(|&side| self.waits(side));
+        waits.any(|wait| wait.end - wait.start > MIN_EXCESS_NS)
     }
 
     /// Whether a driver does a NIC's work on a host's CPU.

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use super::groups::{Group, GroupCollector, Groups, PathTimes};
 use super::hosts::{Hosts, Suspect};
+use super::position::Position;
 use super::usual::{LONG_STALL_NS, MIN_EXCESS_NS, StreamTimes, UsualTimes};
 use crate::plan::{Direction, LinkLayer, Pattern, Side};
-use crate::trace::{MessageTimes, Row, Status, clamp_time};
+use crate::trace::{MessageTimes, PeriodSet, Row, Status, clamp_time};
 
 /// A message that is posted behind this many unacknowledged packets may have to wait for their
 /// ACKs, so its one-way time says nothing about which direction was slow. It is Soft-RoCE's window.
@@ -88,31 +89,15 @@ impl LateMessage {
     }
 }
 
-/// What the earlier rows of one connection and direction showed.
-#[derive(Default)]
-struct EarlierRows {
-    next_seq: u64,
-    scheduled_ns: Option<i64>,
-    posted_ns: Option<i64>,
-    /// The latest completion: its NIC stamp, or else its poll.
-    done_ns: Option<i64>,
-    polled_ns: Option<i64>,
-}
-
 pub(super) struct LateFinder<'a> {
     hosts: &'a Hosts<'a>,
     usual: &'a UsualTimes,
     collector: GroupCollector,
-    /// The side, direction and connection of the last row.
-    open: Option<(Side, Direction, u32)>,
+    position: Position,
+    /// The open connection's stream's.
     times: StreamTimes,
-    /// A row that takes no longer than this is certainly not slow.
     quick_ns: i64,
-    /// Whether the open connection posts as fast as it can, so that no schedule shows a late post.
     posts_at_will: bool,
-    earlier: EarlierRows,
-    /// For each side, the earliest time at which one of its connections had its last posted message due.
-    last_due_ns: [Option<i64>; 2],
 }
 
 impl<'a> LateFinder<'a> {
@@ -121,19 +106,39 @@ impl<'a> LateFinder<'a> {
             hosts,
             usual,
             collector: GroupCollector::default(),
-            open: None,
+            position: Position::default(),
             times: StreamTimes::default(),
             quick_ns: 0,
             posts_at_will: false,
-            earlier: EarlierRows::default(),
-            last_due_ns: [None; 2],
         }
     }
 
+    /// A row of this stream that takes no longer than this is certainly not slow.
+    pub fn quick_ns(&self, side: Side, direction: Direction) -> i64 {
+        let times = self.usual.of(side, direction).copied().unwrap_or_default();
+        times.limit_ns().min(LONG_STALL_NS)
+    }
+
+    /// Whether this side posts as fast as it can, so that no schedule shows a late post.
+    fn posts_at_will(&self, side: Side) -> bool {
+        let plan = self.hosts.plan();
+        plan.is_some_and(|plan| plan.rate.is_none() && plan.initiator(side, Direction::Tx) == side)
+    }
+
+    /// Every stall and credit wait of this side for which a message can count as held.
+    pub fn long_waits(&self, side: Side) -> PeriodSet {
+        let min_ns = self.usual.widest_limit_ns().min(LONG_STALL_NS);
+        let waits = self.hosts.waits(side).filter(|_| self.posts_at_will(side));
+        waits
+            .filter(|wait| wait.end - wait.start > min_ns)
+            .collect()
+    }
+
+    /// [`super::Outline`] must know of every kind of row that this can add a group for.
     #[inline(always)]
     pub fn add(&mut self, row: &Row) {
-        if self.open != Some((row.side, row.direction, row.connection)) {
-            self.open_connection(row);
+        if self.position.enter(row) {
+            self.open_connection();
         }
         let mut is_slow = false;
         if row.status == Status::Ok
@@ -145,40 +150,30 @@ impl<'a> LateFinder<'a> {
             self.add_lost(row);
         }
         if self.posts_at_will
-            && let (Some(before), Some(posted)) = (self.earlier.posted_ns, row.posted_ns)
-            && posted.wrapping_sub(before) > MIN_EXCESS_NS
+            && let Some(between) = self.position.long_pause_before(row)
         {
-            self.add_if_held(row, clamp_time(before)..clamp_time(posted), is_slow);
+            self.add_if_held(row, between, is_slow);
         }
-
-        let earlier = &mut self.earlier;
-        earlier.next_seq = row.seq.wrapping_add(1);
-        earlier.scheduled_ns = row.scheduled_ns;
-        earlier.posted_ns = row.posted_ns;
-        earlier.done_ns = earlier.done_ns.max(row.completed_ns.or(row.polled_ns));
-        earlier.polled_ns = earlier.polled_ns.max(row.polled_ns);
+        self.position.pass(row);
     }
 
-    fn close_connection(&mut self) {
-        self.collector.end_connection();
-        let earlier = std::mem::take(&mut self.earlier);
-        if let (Some((side, Direction::Tx, _)), Some(due)) = (self.open, earlier.scheduled_ns) {
-            let earliest = self.last_due_ns[side as usize].get_or_insert(due);
-            *earliest = due.min(*earliest);
+    /// Passes over rows of which none is late.
+    pub fn skip_to(&mut self, position: &Position) {
+        let has_left_connection = position.connections != self.position.connections;
+        self.position = position.clone();
+        if has_left_connection {
+            self.open_connection();
         }
     }
 
     #[cold]
-    fn open_connection(&mut self, row: &Row) {
-        self.close_connection();
-        self.open = Some((row.side, row.direction, row.connection));
-        let times = self.usual.of(row.side, row.direction);
-        self.times = times.copied().unwrap_or_default();
-        self.quick_ns = self.times.limit_ns().min(LONG_STALL_NS);
-        self.posts_at_will = row.direction == Direction::Tx
-            && self.hosts.plan().is_some_and(|plan| {
-                plan.rate.is_none() && plan.initiator(row.side, row.direction) == row.side
-            });
+    fn open_connection(&mut self) {
+        self.collector.end_connection();
+        if let Some((side, direction, _)) = self.position.open {
+            self.times = self.usual.of(side, direction).copied().unwrap_or_default();
+            self.quick_ns = self.quick_ns(side, direction);
+            self.posts_at_will = direction == Direction::Tx && self.posts_at_will(side);
+        }
     }
 
     /// Returns whether the message was slow.
@@ -219,7 +214,7 @@ impl<'a> LateFinder<'a> {
             post_delay_ns,
             transit_excess_ns: transit.end - transit.start - self.times.transit_ns,
             poll_delay_ns: times.poll_delay_ns.map(clamp_time),
-            is_first_in_cq: self.earlier.polled_ns <= row.completed_ns,
+            is_first_in_cq: self.position.earlier.polled_ns <= row.completed_ns,
         };
         let suspect = self.hosts.suspect(&message);
         let path = match suspect {
@@ -236,8 +231,8 @@ impl<'a> LateFinder<'a> {
         let mut path = PathTimes::default();
         // The time behind the connection's earlier messages is the run's own queue, not the path's
         // delay. If the previous message has no row, its end is not known.
-        if row.seq == self.earlier.next_seq || row.in_flight == Some(0) {
-            let front = self.earlier.done_ns.map_or(i64::MIN, clamp_time);
+        if row.seq == self.position.earlier.next_seq || row.in_flight == Some(0) {
+            let front = self.position.earlier.done_ns.map_or(i64::MIN, clamp_time);
             let at_front = transit.start.max(front)..transit.end;
             self.note_wait(&mut path, row.connection, &at_front, self.times.limit_ns());
         }
@@ -267,7 +262,7 @@ impl<'a> LateFinder<'a> {
 
     /// The longest credit wait between the connection's previous post and this row's.
     fn credit_wait_before(&self, row: &Row, posted_ns: i64) -> Option<Range<i64>> {
-        let between = clamp_time(self.earlier.posted_ns?)..posted_ns;
+        let between = clamp_time(self.position.earlier.posted_ns?)..posted_ns;
         let is_long = between.end - between.start > MIN_EXCESS_NS;
         let thread = self.hosts.thread(row.side, row.connection);
         let wait = (thread.filter(|_| is_long)?).credit_wait_within(&between)?;
@@ -342,7 +337,7 @@ impl<'a> LateFinder<'a> {
     #[inline(never)]
     fn add_lost(&mut self, row: &Row) {
         // Without the sender's records, the last arrival is the best guess of when it was sent.
-        let at = clamp_time(row.posted_ns.or(self.earlier.done_ns).unwrap_or(0));
+        let at = clamp_time(row.posted_ns.or(self.position.earlier.done_ns).unwrap_or(0));
         let suspect = Suspect::Loss(row.side.other());
         let mut group = Group::new(suspect, at..at, vec![row.connection]);
         group.lost = 1;
@@ -356,7 +351,7 @@ impl<'a> LateFinder<'a> {
         let is_own = |side_of, direction| (side_of, direction) == (side, Direction::Tx);
         let mut totals = info.totals.iter();
         let totals = totals.find(|totals| is_own(totals.side, totals.direction))?;
-        let start = clamp_time(self.last_due_ns[side as usize].or(totals.timed_from_ns)?);
+        let start = clamp_time(self.position.last_due_ns[side as usize].or(totals.timed_from_ns)?);
         let end = clamp_time(totals.timed_until_ns?).max(start + MIN_EXCESS_NS);
 
         let message = LateMessage::unposted(side, 0, Lateness::NeverSent, start..end);
@@ -370,7 +365,8 @@ impl<'a> LateFinder<'a> {
     }
 
     pub fn finish(mut self) -> Groups {
-        self.close_connection();
+        self.collector.end_connection();
+        self.position.close_connection();
         for &side in Side::ALL {
             self.add_unsent(side);
         }

@@ -1,7 +1,8 @@
 //! Groups slow, lost and unsent messages into incidents, and gives each a cause. It reads only
 //! rows and a [`RunInfo`], so a run and a later `report` agree. `docs/incidents.md` has the rules.
 //!
-//! 1. `late` finds the messages that were slow, by the rule in `usual`.
+//! 1. `late` finds the messages that were slow, by the rule in `usual`, where `outline` shows that
+//!    there can be any.
 //! 2. `hosts` names a suspect for each: a stall, a backlog, or else the path between the hosts.
 //! 3. `groups` gathers those with one suspect that overlap in time, and adds their consequences.
 //! 4. `judge` gives each group its cause, its side and its sentences.
@@ -12,6 +13,8 @@ mod hosts;
 mod incident;
 mod judge;
 mod late;
+mod outline;
+mod position;
 #[cfg(test)]
 mod tests;
 mod usual;
@@ -20,6 +23,7 @@ use self::groups::Groups;
 use self::hosts::Hosts;
 pub use self::incident::{Cause, Incident};
 use self::late::LateFinder;
+pub use self::outline::Outline;
 pub use self::usual::{StreamTimes, UsualTimes};
 use crate::error::Result;
 use crate::trace::{Rows, RunInfo};
@@ -35,11 +39,12 @@ pub struct Incidents {
     pub omitted: u64,
 }
 
-/// Finds a run's incidents in one pass over its rows, or in none if there can be no incident.
+/// Finds a run's incidents in one pass over the parts of its rows in which there can be any.
 ///
 /// `usual` must describe the whole run, even if `rows` are a part of it: inside an incident, slow is usual.
 pub fn find_incidents(
     rows: &(impl Rows + ?Sized),
+    outline: &Outline,
     info: Option<&RunInfo>,
     usual: &UsualTimes,
 ) -> Result<Incidents> {
@@ -48,10 +53,7 @@ pub fn find_incidents(
         return Ok(Incidents::default());
     }
     let mut finder = LateFinder::new(&hosts, usual);
-    rows.for_each_row(|row| {
-        finder.add(row);
-        Ok(())
-    })?;
+    outline.search(rows, &mut finder)?;
     let Groups { kept, dropped } = finder.finish();
 
     let mut listed: Vec<Incident> = kept

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Source;
 use crate::error::{Error, Result};
 use crate::stats::{Coverage, Scope, Selection, format_connections};
-use crate::trace::{Row, Rows, Status};
+use crate::trace::{AddRow, Part, Row, Rows, Status, gather_parts};
 use crate::units::format_moment;
 
 /// More than a send queue holds, so only a trace that cqtrace did not write reaches it.
@@ -59,10 +59,10 @@ impl RowTimes {
 
 fn for_each_timed_row(
     rows: &(impl Rows + ?Sized),
-    mut visit: impl FnMut(&Row, Option<i64>) -> Result<()>,
+    mut visit: impl FnMut(&Row, Option<i64>) -> Result<()> + Send,
 ) -> Result<()> {
     let mut times = RowTimes::default();
-    rows.for_each_row(|row| times.add(row, &mut visit))?;
+    rows.for_each_part(|rows| rows.iter().try_for_each(|row| times.add(row, &mut visit)))?;
     times.release(None, &mut visit)
 }
 
@@ -77,14 +77,35 @@ pub(super) struct SelectedRows<'a, R: ?Sized> {
     pub selection: &'a Selection,
 }
 
+fn if_selected(
+    selection: &Selection,
+    mut visit: impl FnMut(&Row) -> Result<()>,
+) -> impl FnMut(&Row, Option<i64>) -> Result<()> {
+    move |row, time_ns| {
+        if selects(selection, row, time_ns) {
+            visit(row)?;
+        }
+        Ok(())
+    }
+}
+
 impl<R: Rows + ?Sized> Rows for SelectedRows<'_, R> {
-    fn for_each_row(&self, mut visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
-        for_each_timed_row(self.all, |row, time_ns| {
-            if selects(self.selection, row, time_ns) {
-                visit(row)?;
-            }
-            Ok(())
-        })
+    fn for_each_row(&self, visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
+        let mut visit = if_selected(self.selection, visit);
+        let mut times = RowTimes::default();
+        self.all.for_each_row(|row| times.add(row, &mut visit))?;
+        times.release(None, &mut visit)
+    }
+
+    fn for_each_prepared_part<T: Default + Send>(
+        &self,
+        is_wanted: impl Fn(u64) -> bool + Sync,
+        prepare: impl Fn(&[Row], &mut T) + Sync,
+        visit: impl FnMut(Part<'_>, &T) -> Result<()> + Send,
+    ) -> Result<()> {
+        let rows =
+            |add: &mut AddRow<'_>| for_each_timed_row(self.all, if_selected(self.selection, add));
+        gather_parts(rows, is_wanted, prepare, visit)
     }
 }
 
@@ -178,7 +199,7 @@ pub(super) fn scope_of(
     let mut extent = Extent::default();
     let mut has_selected_rows = false;
     for_each_timed_row(source.rows, |row, time_ns| {
-        analysis.add(row);
+        analysis.add(std::slice::from_ref(row));
         extent.add(row, time_ns);
         has_selected_rows |= selects(asked, row, time_ns);
         Ok(())

@@ -3,13 +3,13 @@
 use super::{Finalised, Source};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::check_signals;
-use crate::output::export::{ExportPaths, Exports, Needs, PendingExports};
+use crate::output::export::{ExportPaths, Exports, Lines, Needs, PendingExports};
 use crate::output::run::{Verbosity, summary_text, warnings_text};
 use crate::output::{ProgressDisplay, print, print_error, print_to_stderr};
 use crate::stats::{Summary, Threshold};
 use crate::trace::{Row, Rows, RunStatus, Trace};
 
-const ROWS_PER_PROGRESS_UPDATE: u64 = 1 << 20;
+const MIN_ROWS_FOR_PROGRESS: u64 = 1 << 20;
 
 /// Everything that is to be made of a run.
 pub struct Outputs {
@@ -109,17 +109,19 @@ impl Uncommitted {
 
         // A bar would get in the way of rows on the terminal.
         let mut progress = (destination == SummaryDestination::Stdout).then(ProgressDisplay::new);
-        let mut rows = 0u64;
-        let write_row = |row: &Row| {
-            exports.write_row(row);
-            rows += 1;
-            if rows.is_multiple_of(ROWS_PER_PROGRESS_UPDATE)
-                && let Some(progress) = &mut progress
+        let mut written = 0;
+        let formats = exports.line_formats();
+        let encode = |rows: &[Row], lines: &mut Lines| formats.encode(rows, lines);
+        let write = |rows: &[Row], lines: &Lines| {
+            exports.write_rows(rows, lines);
+            written += rows.len() as u64;
+            if let Some(progress) = &mut progress
+                && written >= MIN_ROWS_FOR_PROGRESS
             {
-                progress.update("Summarising rows", rows, None);
+                progress.update("Summarising rows", written, None);
             }
         };
-        let Finalised { summary, result } = source.analyse(analysis, write_row, needs_excerpt);
+        let Finalised { summary, result } = source.analyse(analysis, encode, write, needs_excerpt);
         drop(progress);
 
         let mut thresholds = outputs.thresholds;

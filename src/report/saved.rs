@@ -114,7 +114,7 @@ impl Saved {
     pub fn summarise(self) -> Result<Summary> {
         match self {
             Self::Summary(summary) => Ok(*summary),
-            Self::Trace(saved) => saved.source().summarise().into_result(),
+            Self::Trace(saved) => saved.source().summarise_on_all_cores().into_result(),
         }
     }
 
@@ -177,16 +177,13 @@ impl TraceWithSummary {
     pub fn finalise_selection(&self, asked: &Selection, outputs: Outputs) -> Result<()> {
         let whole = self.source();
         let scope = scope_of(&whole, asked)?;
+        let rows = &SelectedRows {
+            all: whole.rows,
+            selection: &scope.selection,
+        };
         let selected = Source {
-            rows: &SelectedRows {
-                all: whole.rows,
-                selection: &scope.selection,
-            },
-            info: whole.info,
-            coverage: whole.coverage,
             scope: Some(scope.clone()),
-            columns: whole.columns,
-            notices: whole.notices,
+            ..whole.with_rows(rows)
         };
         finalise(selected, outputs).result
     }

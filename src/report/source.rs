@@ -1,8 +1,9 @@
 //! The pipeline's input, and its passes over the rows.
 
 use crate::error::{Error, Result};
+use crate::explain::Outline;
 use crate::stats::{Analysis, Coverage, Scope, Summary};
-use crate::trace::{Column, Row, Rows, RunInfo, Warning};
+use crate::trace::{Column, OnOneThread, Part, Row, Rows, RunInfo, Warning};
 
 /// Rows, and what else is known about them.
 pub struct Source<'a, R: ?Sized> {
@@ -43,31 +44,52 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
         }
     }
 
-    /// Only the summary: nothing is judged, written or printed.
+    /// Only the summary: nothing is judged, written or printed. It takes one core, since polling
+    /// threads on this host may still be measuring on the others.
     pub fn summarise(self) -> Finalised {
+        let rows = &OnOneThread(self.rows);
+        self.with_rows(rows).summarise_on_all_cores()
+    }
+
+    pub(super) fn summarise_on_all_cores(self) -> Finalised {
         let analysis = self.analysis().for_charts(false);
-        self.analyse(analysis, |_| (), |_| false)
+        self.analyse(analysis, |_, ()| {}, |_, ()| {}, |_| false)
+    }
+
+    pub(super) fn with_rows<S>(self, rows: &'a S) -> Source<'a, S> {
+        Source {
+            rows,
+            info: self.info,
+            coverage: self.coverage,
+            scope: self.scope,
+            columns: self.columns,
+            notices: self.notices,
+        }
     }
 
     pub(super) fn analysis(&self) -> Analysis<'a> {
         Analysis::new(self.info, self.coverage).within(self.scope.clone())
     }
 
-    /// Gives each row to the analysis and to `visit`. If the rows cannot be read to their end, the
-    /// summary is marked as failed.
-    pub(super) fn analyse(
+    /// Gives each part of the rows to `prepare` on any thread, and then in order to the analysis and
+    /// to `visit`. If the rows cannot be read to their end, the summary is marked as failed.
+    pub(super) fn analyse<T: Default + Send>(
         self,
         mut analysis: Analysis<'a>,
-        mut visit: impl FnMut(&Row),
+        prepare: impl Fn(&[Row], &mut T) + Sync,
+        mut visit: impl FnMut(&[Row], &T) + Send,
         needs_excerpt: impl FnOnce(&Summary) -> bool,
     ) -> Finalised {
-        let result = self.rows.for_each_row(|row| {
-            analysis.add(row);
-            visit(row);
+        let mut outline = Outline::default();
+        let add = |part: Part<'_>, prepared: &T| {
+            analysis.add(part.rows);
+            outline.add(part.rows);
+            visit(part.rows, prepared);
             Ok(())
-        });
+        };
+        let result = self.rows.for_each_prepared_part(|_| true, prepare, add);
         let mut summary = analysis.finish();
-        let mut result = result.and_then(|()| summary.add_incidents(self.rows));
+        let mut result = result.and_then(|()| summary.add_incidents(self.rows, &outline));
         if result.is_ok() && needs_excerpt(&summary) {
             result = summary.add_excerpt(self.rows);
         }

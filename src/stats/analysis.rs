@@ -9,6 +9,7 @@ use super::{
     Stream, Summary, TimeSlices,
 };
 use crate::error::Result;
+use crate::explain::Outline;
 use crate::plan::{Direction, Plan, Side, Timestamps};
 use crate::trace::{Row, Rows, RunInfo, Status, StreamTotals, WarningCode};
 
@@ -98,18 +99,26 @@ impl<'a> Analysis<'a> {
     }
 
     pub fn of_rows(mut self, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
-        rows.for_each_row(|row| {
-            self.add(row);
+        let mut outline = Outline::default();
+        rows.for_each_part(|rows| {
+            self.add(rows);
+            outline.add(rows);
             Ok(())
         })?;
         let mut summary = self.finish();
-        summary.add_incidents(rows)?;
+        summary.add_incidents(rows, &outline)?;
         summary.add_excerpt(rows)?;
         Ok(summary)
     }
 
+    pub fn add(&mut self, rows: &[Row]) {
+        for row in rows {
+            self.add_row(row);
+        }
+    }
+
     #[inline(always)]
-    pub fn add(&mut self, row: &Row) {
+    fn add_row(&mut self, row: &Row) {
         let index = stream_index(row.side, row.direction);
         if self.open == Some((index, row.connection)) {
             self.tally.counts.has_gaps |= row.seq.wrapping_sub(self.last_seq) > 1;

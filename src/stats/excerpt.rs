@@ -170,13 +170,9 @@ impl Summary {
             .collect();
         let mut windows = self.windows();
         let mut kept = Vec::new();
-        rows.for_each_row(|row| {
-            let Some(row) = ExcerptRow::of(row) else {
-                return Ok(());
-            };
+        let mut offer = |row: ExcerptRow| {
             if !is_partial {
-                kept.push(row);
-                return Ok(());
+                return kept.push(row);
             }
             let near = (windows.iter_mut()).filter(|window| window.around.contains(&row.began_ns));
             if let Some(window) = near.min_by_key(|window| !window.covers(row.began_ns)) {
@@ -184,6 +180,9 @@ impl Summary {
                     row.status == Status::Lost || slowest.contains(&(row.connection, row.seq));
                 window.offer(row, is_notable);
             }
+        };
+        rows.for_each_part(|rows| {
+            rows.iter().filter_map(ExcerptRow::of).for_each(&mut offer);
             Ok(())
         })?;
         let ranked = (windows.into_iter()).flat_map(|window| [window.during, window.beside]);

@@ -2,7 +2,7 @@
 
 use super::{Distribution, Summary};
 use crate::error::Result;
-use crate::explain::{Incident, StreamTimes, UsualTimes, find_incidents};
+use crate::explain::{Incident, Outline, StreamTimes, UsualTimes, find_incidents};
 use crate::trace::Rows;
 
 impl Summary {
@@ -38,12 +38,12 @@ impl Summary {
         self.incidents.as_deref().unwrap_or_default()
     }
 
-    /// Fills in the incidents, from a second pass over the rows that this summary was made from.
+    /// Fills in the incidents, from a second pass over the rows that this summary and `outline` were made from.
     /// They stay unknown if the run recorded no times.
-    pub fn add_incidents(&mut self, rows: &(impl Rows + ?Sized)) -> Result<()> {
+    pub fn add_incidents(&mut self, rows: &(impl Rows + ?Sized), outline: &Outline) -> Result<()> {
         let is_timed = |stream: &super::Stream| stream.figures.headline().is_some();
         if self.streams.iter().any(is_timed) {
-            let found = find_incidents(rows, self.info.as_ref(), &self.usual_times())?;
+            let found = find_incidents(rows, outline, self.info.as_ref(), &self.usual_times())?;
             self.incidents = Some(found.listed);
             self.incidents_omitted = found.omitted;
         }

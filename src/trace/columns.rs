@@ -129,7 +129,7 @@ macro_rules! columns {
             }
 
             /// Stores a cell of a saved trace in `row`.
-            #[inline]
+            #[inline(always)]
             pub(super) fn read(self, row: &mut Row, cell: CellText<'_>) -> Result<(), Flaw> {
                 match self {
                     $(Self::$variant => { let $target = row; let $cell = cell; $read })+

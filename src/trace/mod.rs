@@ -7,11 +7,13 @@ mod evidence;
 mod join;
 pub mod journal;
 mod message_times;
+mod messages;
+mod parallel;
+mod parts;
 mod period_set;
 pub mod read;
 mod recording;
 mod replay;
-
 mod row;
 mod rows;
 mod run_info;
@@ -32,9 +34,10 @@ pub use self::evidence::{
 pub use self::join::Trace;
 pub use self::journal::{JournalLayout, Sampler};
 pub use self::message_times::MessageTimes;
+pub use self::parts::{AddRow, OnOneThread, Part, Rows, gather_parts};
 pub use self::period_set::{PeriodSet, clamp_time, overlap_ns};
 pub use self::recording::{Recording, RecordingManifest, StreamCounts, StreamEntry};
-pub use self::row::{Batch, Row, Rows, Status, WcValues};
+pub use self::row::{Batch, Row, Status, WcValues};
 pub use self::run_info::{
     ClockMethod, HostInfo, NicClockInfo, PeerClock, PollingCost, RunInfo, RunStatus, Setup,
     StreamTotals, Versions,

@@ -98,7 +98,7 @@ impl<'a> Replay<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn word(&mut self) -> Result<u64> {
         self.words.next_word()?.ok_or_else(damaged)
     }
@@ -205,6 +205,7 @@ impl<'a> Replay<'a> {
         Ok(NextEntry::EndOfJournal)
     }
 
+    #[inline(always)]
     fn read_details(&mut self) -> Result<()> {
         if self.layout.ticks {
             self.completed.ticks = self.word()?;

@@ -1,6 +1,5 @@
 //! One message as one end saw it: a line of the CSV.
 
-use crate::error::Result;
 use crate::plan::{Direction, Side, WcField};
 use crate::trace::WcStatus;
 
@@ -139,16 +138,5 @@ impl Row {
             expected: None,
             wc: WcValues::default(),
         }
-    }
-}
-
-/// Something that can stream its rows, as often as asked.
-pub trait Rows {
-    fn for_each_row(&self, visit: impl FnMut(&Row) -> Result<()>) -> Result<()>;
-}
-
-impl Rows for [Row] {
-    fn for_each_row(&self, visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
-        self.iter().try_for_each(visit)
     }
 }

@@ -8,8 +8,9 @@
 mod limits;
 mod narrowing;
 
-use std::cell::Cell;
 use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 pub use self::limits::{ClockLimit, Edge, TightestLimits, TimeWindows};
 pub use self::narrowing::Estimate;
@@ -53,11 +54,23 @@ struct Knot<From> {
     bound: f64,
 }
 
+/// The segment of the last lookup. Times come mostly in order, so the next one usually hits it too.
+/// No result depends on it, but threads that shared one would keep undoing each other's.
+#[derive(Debug, Default)]
+struct LastSegment(AtomicUsize);
+
+impl Clone for LastSegment {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+/// A clone shares the knots, so each thread can have its own.
 #[derive(Clone, Debug)]
 pub struct Fit<From, To> {
     /// The knots' offsets are relative to this one, so that an `f64` resolves single nanoseconds.
     base: i64,
-    knots: Vec<Knot<From>>,
+    knots: Arc<[Knot<From>]>,
     /// The offset's change per nanosecond, used to extrapolate beyond the first and last knots.
     slope: f64,
     /// The bound on the error of `slope`.
@@ -65,9 +78,7 @@ pub struct Fit<From, To> {
     contradicted: bool,
     /// Added to every bound if a clock has jumped.
     jump_bound: f64,
-    /// The segment of the last lookup. Times come mostly in order, so the next one usually hits it
-    /// too.
-    last_segment: Cell<usize>,
+    last_segment: LastSegment,
     to: PhantomData<To>,
 }
 
@@ -125,9 +136,9 @@ impl<From: Clock, To: Clock> Fit<From, To> {
             }
         }
         if !corrections.is_empty() {
-            fit.knots.extend(corrections);
-            fit.knots.sort_by_key(|knot| knot.at);
-            fit = Self::from_knots(base, fit.knots, max_drift);
+            let mut knots = [&fit.knots[..], &corrections].concat();
+            knots.sort_by_key(|knot| knot.at);
+            fit = Self::from_knots(base, knots, max_drift);
         }
         Some(Self {
             contradicted,
@@ -204,39 +215,48 @@ impl<From: Clock, To: Clock> Fit<From, To> {
         let slope_bound = (max_slope - min_slope) / 2.0;
         Self {
             base,
-            knots,
+            knots: knots.into(),
             slope,
             slope_bound,
             contradicted: false,
             jump_bound: 0.0,
             to: PhantomData,
-            last_segment: Cell::new(0),
+            last_segment: LastSegment::default(),
         }
     }
 
-    #[inline]
+    /// The knots at both ends of segment `index`, if `at` lies in it.
+    #[inline(always)]
+    fn segment(&self, index: usize, at: Nanos<From>) -> Option<&[Knot<From>; 2]> {
+        let ends = self.knots.get(index..)?.first_chunk::<2>()?;
+        (ends[0].at <= at && at < ends[1].at).then_some(ends)
+    }
+
+    #[inline(always)]
     fn offset_at(&self, at: Nanos<From>) -> (f64, f64) {
-        let segment = |index: usize| {
-            self.knots
-                .get(index..index + 2)
-                .filter(|ends| ends[0].at <= at && at < ends[1].at)
-        };
-        let ends = segment(self.last_segment.get()).or_else(|| {
-            self.last_segment.set(
-                self.knots
-                    .partition_point(|knot| knot.at <= at)
-                    .saturating_sub(1),
-            );
-            segment(self.last_segment.get())
-        });
-        let Some(&[from, to]) = ends else {
-            let nearest = self.knots[self.last_segment.get()];
-            let distance = (at - nearest.at) as f64;
-            return (
-                nearest.offset + distance * self.slope,
-                nearest.bound + distance.abs() * (self.slope_bound + WANDER),
-            );
-        };
+        match self.segment(self.last_segment.0.load(Ordering::Relaxed), at) {
+            Some(ends) => Self::interpolate(ends, at),
+            None => self.search_offset_at(at),
+        }
+    }
+
+    #[inline(never)]
+    fn search_offset_at(&self, at: Nanos<From>) -> (f64, f64) {
+        let index = (self.knots.partition_point(|knot| knot.at <= at)).saturating_sub(1);
+        self.last_segment.0.store(index, Ordering::Relaxed);
+        if let Some(ends) = self.segment(index, at) {
+            return Self::interpolate(ends, at);
+        }
+        let nearest = self.knots[index];
+        let distance = (at - nearest.at) as f64;
+        (
+            nearest.offset + distance * self.slope,
+            nearest.bound + distance.abs() * (self.slope_bound + WANDER),
+        )
+    }
+
+    #[inline(always)]
+    fn interpolate([from, to]: &[Knot<From>; 2], at: Nanos<From>) -> (f64, f64) {
         let behind = (at - from.at) as f64;
         let ahead = (to.at - at) as f64;
         let fraction = behind / (behind + ahead);
@@ -245,7 +265,7 @@ impl<From: Clock, To: Clock> Fit<From, To> {
     }
 
     /// Our time when the other clock read `other`.
-    #[inline]
+    #[inline(always)]
     pub fn locate(&self, other: Nanos<From>) -> Located<To> {
         let (offset, bound) = self.offset_at(other);
         // The extra nanosecond in the bound covers rounding to whole nanoseconds.
@@ -268,12 +288,12 @@ impl<From: Clock, To: Clock> Fit<From, To> {
         let slope = -self.slope / (1.0 + self.slope);
         Fit {
             base: self.base.wrapping_neg(),
-            knots,
+            knots: knots.into(),
             slope,
             slope_bound: self.slope_bound,
             contradicted: self.contradicted,
             jump_bound: self.jump_bound,
-            last_segment: Cell::new(0),
+            last_segment: LastSegment::default(),
             to: PhantomData,
         }
     }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::clock::RunNs;
-use crate::explain::{Incident, Incidents, StreamTimes, UsualTimes, find_incidents};
+use crate::error::Result;
+use crate::explain::{Incident, Incidents, Outline, StreamTimes, UsualTimes, find_incidents};
 use crate::plan::{Direction, Pattern, Plan, Side};
 use crate::trace::{
-    CounterSample, Evidence, HostInfo, HostStall, MessageTimes, Period, PollingCost, Row, RunInfo,
-    StallKind, Status, ThreadEvidence,
+    CounterSample, Evidence, HostInfo, HostStall, MessageTimes, Part, Period, PollingCost, Row,
+    Rows, RunInfo, StallKind, Status, ThreadEvidence,
 };
 
 pub const US: i64 = 1000;
@@ -182,10 +183,44 @@ impl Timeline {
             };
             usual.set(side, direction, times);
         }
-        find_incidents(rows, Some(&self.info), &usual).unwrap()
+        let find = |outline| find_incidents(&SmallParts(rows), outline, Some(&self.info), &usual);
+        let (mut outline, none) = (Outline::default(), Outline::default());
+        rows.chunks(SMALL_PART_ROWS)
+            .for_each(|rows| outline.add(rows));
+        let (skipping, reading_all) = (find(&outline).unwrap(), find(&none).unwrap());
+        assert_eq!(skipping.listed, reading_all.listed);
+        assert_eq!(skipping.omitted, reading_all.omitted);
+        skipping
     }
 
     pub fn incidents(&self) -> Vec<Incident> {
         self.find(&self.rows()).listed
+    }
+}
+
+const SMALL_PART_ROWS: usize = 3;
+
+/// With parts this small, the outline lets the search skip up to the very rows that are late.
+struct SmallParts<'a>(&'a [Row]);
+
+impl Rows for SmallParts<'_> {
+    fn for_each_row(&self, visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
+        self.0.for_each_row(visit)
+    }
+
+    fn for_each_prepared_part<T: Default + Send>(
+        &self,
+        is_wanted: impl Fn(u64) -> bool + Sync,
+        prepare: impl Fn(&[Row], &mut T) + Sync,
+        mut visit: impl FnMut(Part<'_>, &T) -> Result<()> + Send,
+    ) -> Result<()> {
+        let mut prepared = T::default();
+        for (rows, number) in self.0.chunks(SMALL_PART_ROWS).zip(0..) {
+            if is_wanted(number) {
+                prepare(rows, &mut prepared);
+                visit(Part { number, rows }, &prepared)?;
+            }
+        }
+        Ok(())
     }
 }

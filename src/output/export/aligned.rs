@@ -1,6 +1,8 @@
 //! `--print`: the rows as aligned lines, with times in microseconds.
 
-use super::{Content, Format, RowSink};
+use std::sync::Arc;
+
+use super::{Content, Format, LineFormat, RowEncoder};
 use crate::plan::Plan;
 use crate::trace::{CellValue, Column, Row};
 
@@ -9,7 +11,7 @@ pub const FORMAT: Format = Format {
     help: "Print a line for each message at each end; the summary then goes to standard error",
     takes_file: false,
     content: Content::Rows {
-        sink: aligned_sink,
+        encoder: aligned_lines,
         has_companion: false,
     },
 };
@@ -21,9 +23,9 @@ struct AlignedColumn {
 }
 
 /// Holds the columns between `side`, which starts each line, and `status`, which ends it.
-struct AlignedSink(Vec<AlignedColumn>);
+struct AlignedLines(Vec<AlignedColumn>);
 
-fn aligned_sink(columns: &[Column], plan: Option<&Plan>) -> Box<dyn RowSink> {
+fn aligned_lines(columns: &[Column], plan: Option<&Plan>) -> RowEncoder {
     let aligned = columns.iter().filter_map(|&column| {
         let (heading, width) = column.printed(plan)?;
         Some(AlignedColumn {
@@ -32,11 +34,11 @@ fn aligned_sink(columns: &[Column], plan: Option<&Plan>) -> Box<dyn RowSink> {
             width,
         })
     });
-    Box::new(AlignedSink(aligned.collect()))
+    RowEncoder::Lines(Arc::new(AlignedLines(aligned.collect())))
 }
 
-impl RowSink for AlignedSink {
-    fn header(&mut self, out: &mut Vec<u8>) {
+impl LineFormat for AlignedLines {
+    fn header(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(b"side  ");
         for aligned in &self.0 {
             right_aligned(out, aligned.width, &aligned.heading);
@@ -44,7 +46,7 @@ impl RowSink for AlignedSink {
         out.extend_from_slice(b"  status\n");
     }
 
-    fn row(&mut self, row: &Row, out: &mut Vec<u8>) {
+    fn line(&self, row: &Row, out: &mut Vec<u8>) {
         out.extend_from_slice(row.side.name().as_bytes());
         for &AlignedColumn { column, width, .. } in &self.0 {
             match column.value(row) {

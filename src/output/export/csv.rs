@@ -1,6 +1,8 @@
 //! `--csv`: the trace. No cell comes from a user or the peer, so none needs quoting.
 
-use super::{Content, Format, RowSink};
+use std::sync::Arc;
+
+use super::{Content, Format, LineFormat, RowEncoder};
 use crate::trace::{CellValue, Column, Row};
 
 pub const FORMAT: Format = Format {
@@ -9,21 +11,21 @@ pub const FORMAT: Format = Format {
         - is standard output, and .gz compresses",
     takes_file: true,
     content: Content::Rows {
-        sink: |columns, _| Box::new(CsvSink(columns.to_vec())),
+        encoder: |columns, _| RowEncoder::Lines(Arc::new(CsvLines(columns.to_vec()))),
         has_companion: true,
     },
 };
 
-struct CsvSink(Vec<Column>);
+struct CsvLines(Vec<Column>);
 
-impl RowSink for CsvSink {
-    fn header(&mut self, out: &mut Vec<u8>) {
+impl LineFormat for CsvLines {
+    fn header(&self, out: &mut Vec<u8>) {
         let names: Vec<String> = self.0.iter().map(Column::to_string).collect();
         out.extend_from_slice(names.join(",").as_bytes());
         out.push(b'\n');
     }
 
-    fn row(&mut self, row: &Row, out: &mut Vec<u8>) {
+    fn line(&self, row: &Row, out: &mut Vec<u8>) {
         let mut digits = itoa::Buffer::new();
         for column in &self.0 {
             match column.value(row) {
@@ -49,7 +51,7 @@ mod tests {
 
     #[test]
     fn numbers_are_written_as_the_standard_library_writes_them() {
-        let mut sink = CsvSink(vec![Column::Seq, Column::Rtt, Column::Latency]);
+        let format = CsvLines(vec![Column::Seq, Column::Rtt, Column::Latency]);
         let mut row = Row::new(Side::Client, 0, Direction::Tx);
         let edges = (0..20).flat_map(|power| [10u64.pow(power) - 1, 10u64.pow(power)]);
         for number in edges.chain([u64::MAX, 1 << 63]) {
@@ -57,7 +59,7 @@ mod tests {
             row.seq = number;
             row.latency_ns = Some(nanos);
             let mut line = Vec::new();
-            sink.row(&row, &mut line);
+            format.line(&row, &mut line);
             assert_eq!(line, format!("{number},,{nanos}\n").as_bytes());
         }
     }

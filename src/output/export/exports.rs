@@ -1,7 +1,9 @@
 //! A run's export files, from their creation before the run to their commit after it.
 
+use std::sync::Weak;
+
 use super::row_writer::{RowWriter, WrittenRows};
-use super::{Content, ExportPaths, Format, Needs, SummarySink};
+use super::{Content, ExportPaths, Format, LineFormat, Needs, SummarySink};
 use crate::error::{Error, Result};
 use crate::output::OutputFile;
 use crate::plan::Plan;
@@ -27,6 +29,25 @@ pub struct PendingExports {
     writing: Vec<(RowWriter, Option<OutputFile>)>,
     written: Vec<(WrittenRows, Option<OutputFile>)>,
     summaries: Vec<(SummarySink, OutputFile)>,
+}
+
+/// The formats of the exports that take rows. One that has no lines, or has stopped, makes none.
+pub struct LineFormats(Vec<Option<Weak<dyn LineFormat>>>);
+
+/// Some rows' lines, in each of the [`LineFormats`].
+pub type Lines = Vec<Vec<u8>>;
+
+impl LineFormats {
+    /// Overwrites `lines`.
+    pub fn encode(&self, rows: &[Row], lines: &mut Lines) {
+        lines.resize(self.0.len(), Vec::new());
+        for (format, out) in self.0.iter().zip(lines) {
+            out.clear();
+            if let Some(format) = format.as_ref().and_then(Weak::upgrade) {
+                format.lines(rows, out);
+            }
+        }
+    }
 }
 
 impl Exports {
@@ -67,8 +88,8 @@ impl Exports {
         let mut pending = PendingExports::default();
         for export in self.files {
             match export.format.content {
-                Content::Rows { sink, .. } => {
-                    let writer = RowWriter::new(export.file, sink(columns, plan));
+                Content::Rows { encoder, .. } => {
+                    let writer = RowWriter::new(export.file, encoder(columns, plan));
                     pending.writing.push((writer, export.companion));
                 }
                 Content::Summary { sink, .. } => pending.summaries.push((sink, export.file)),
@@ -79,10 +100,15 @@ impl Exports {
 }
 
 impl PendingExports {
-    #[inline]
-    pub fn write_row(&mut self, row: &Row) {
-        for (writer, _) in &mut self.writing {
-            writer.write(row);
+    pub fn line_formats(&self) -> LineFormats {
+        let writers = self.writing.iter();
+        LineFormats(writers.map(|(writer, _)| writer.line_format()).collect())
+    }
+
+    /// `lines` is what [`PendingExports::line_formats`] made of the rows.
+    pub fn write_rows(&mut self, rows: &[Row], lines: &Lines) {
+        for ((writer, _), lines) in self.writing.iter_mut().zip(lines) {
+            writer.write(rows, lines);
         }
     }
 

@@ -10,7 +10,9 @@ mod paths;
 pub mod perfetto;
 mod row_writer;
 
-pub use self::exports::{Exports, PendingExports};
+use std::sync::Arc;
+
+pub use self::exports::{Exports, Lines, PendingExports};
 pub use self::paths::{ExportPaths, companion_of};
 use super::OutputFile;
 use crate::error::Result;
@@ -46,8 +48,8 @@ impl PartialEq for Format {
 /// What a format is made from.
 pub enum Content {
     Rows {
-        /// Makes the sink for these columns. The plan is unknown for a trace without its JSON.
-        sink: fn(&[Column], Option<&Plan>) -> Box<dyn RowSink>,
+        /// Makes the encoder for these columns. The plan is unknown for a trace without its JSON.
+        encoder: fn(&[Column], Option<&Plan>) -> RowEncoder,
         /// Whether the summary is saved beside the file, as `FILE.json`.
         has_companion: bool,
     },
@@ -68,15 +70,28 @@ pub enum Needs {
 }
 
 /// Encodes rows by appending to `out`. The caller compresses, writes and commits the bytes.
-pub trait RowSink {
-    fn header(&mut self, out: &mut Vec<u8>);
+pub enum RowEncoder {
+    Lines(Arc<dyn LineFormat>),
+    Sink(Box<dyn RowSink>),
+}
 
+/// A format in which each row's bytes depend on that row alone, so that any thread can make them.
+pub trait LineFormat: Send + Sync {
+    fn header(&self, out: &mut Vec<u8>);
+
+    fn line(&self, row: &Row, out: &mut Vec<u8>);
+
+    fn lines(&self, rows: &[Row], out: &mut Vec<u8>) {
+        rows.iter().for_each(|row| self.line(row, out));
+    }
+}
+
+/// A format that must be given every row in order.
+pub trait RowSink: Send {
     fn row(&mut self, row: &Row, out: &mut Vec<u8>);
 
     /// Ends the file, once the summary is final.
-    fn footer(self: Box<Self>, _summary: &Summary, _out: &mut Vec<u8>) -> Result<()> {
-        Ok(())
-    }
+    fn footer(self: Box<Self>, summary: &Summary, out: &mut Vec<u8>) -> Result<()>;
 }
 
 /// Writes a summary to a file, which the caller then commits.

@@ -10,7 +10,7 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter};
 use parquet::schema::types::Type;
 
-use super::{Content, Format, RowSink};
+use super::{Content, Format, RowEncoder, RowSink};
 use crate::error::{Error, Result};
 use crate::stats::Summary;
 use crate::trace::read::PARQUET_SUMMARY_KEY;
@@ -21,7 +21,7 @@ pub const FORMAT: Format = Format {
     help: "Save the CSV's rows as Parquet, with the summary in its metadata; - is standard output",
     takes_file: true,
     content: Content::Rows {
-        sink: |columns, _| Box::new(ParquetSink::new(columns)),
+        encoder: |columns, _| RowEncoder::Sink(Box::new(ParquetSink::new(columns))),
         has_companion: false,
     },
 };
@@ -185,8 +185,6 @@ impl ParquetSink {
 }
 
 impl RowSink for ParquetSink {
-    fn header(&mut self, _out: &mut Vec<u8>) {}
-
     fn row(&mut self, row: &Row, out: &mut Vec<u8>) {
         if self.writer.is_err() {
             return;

@@ -1,9 +1,10 @@
-//! Encodes rows on the calling thread, while another thread compresses and writes them.
+//! Collects an export's encoded rows, while another thread compresses and writes them.
 
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
-use super::RowSink;
+use super::{LineFormat, RowEncoder, RowSink};
 use crate::error::Result;
 use crate::os::spawn;
 use crate::output::OutputFile;
@@ -15,7 +16,9 @@ const QUEUED_CHUNKS: usize = 8;
 
 /// A failure is reported only by `finish`, so that the other exports still get every row.
 pub(super) struct RowWriter {
-    sink: Box<dyn RowSink>,
+    /// `None` once the thread has stopped, so that no more lines are made.
+    format: Option<Arc<dyn LineFormat>>,
+    sink: Option<Box<dyn RowSink>>,
     chunk: Vec<u8>,
     /// `None` once the thread has stopped, because it failed or the reader closed the pipe.
     queue: Option<SyncSender<Vec<u8>>>,
@@ -23,7 +26,7 @@ pub(super) struct RowWriter {
 }
 
 impl RowWriter {
-    pub fn new(mut file: OutputFile, mut sink: Box<dyn RowSink>) -> Self {
+    pub fn new(mut file: OutputFile, encoder: RowEncoder) -> Self {
         let (queue, chunks) = sync_channel::<Vec<u8>>(QUEUED_CHUNKS);
         let thread = spawn("export", move || {
             while !file.reader_has_closed()
@@ -34,8 +37,15 @@ impl RowWriter {
             Ok(file)
         });
         let mut chunk = Vec::new();
-        sink.header(&mut chunk);
+        let (format, sink) = match encoder {
+            RowEncoder::Lines(format) => {
+                format.header(&mut chunk);
+                (Some(format), None)
+            }
+            RowEncoder::Sink(sink) => (None, Some(sink)),
+        };
         Self {
+            format,
             sink,
             chunk,
             queue: Some(queue),
@@ -43,11 +53,19 @@ impl RowWriter {
         }
     }
 
-    pub fn write(&mut self, row: &Row) {
+    pub fn line_format(&self) -> Option<Weak<dyn LineFormat>> {
+        self.format.as_ref().map(Arc::downgrade)
+    }
+
+    /// `lines` is what [`RowWriter::line_format`] made of the rows.
+    pub fn write(&mut self, rows: &[Row], lines: &[u8]) {
         if self.queue.is_none() {
             return;
         }
-        self.sink.row(row, &mut self.chunk);
+        match &mut self.sink {
+            Some(sink) => rows.iter().for_each(|row| sink.row(row, &mut self.chunk)),
+            None => self.chunk.extend_from_slice(lines),
+        }
         if self.chunk.len() >= CHUNK_BYTES {
             self.send_chunk();
         }
@@ -59,6 +77,7 @@ impl RowWriter {
             && queue.send(chunk).is_err()
         {
             self.queue = None;
+            self.format = None;
         }
     }
 
@@ -79,7 +98,7 @@ impl RowWriter {
 /// A file that has its rows, and waits for its footer.
 pub(super) struct WrittenRows {
     file: OutputFile,
-    sink: Box<dyn RowSink>,
+    sink: Option<Box<dyn RowSink>>,
 }
 
 impl WrittenRows {
@@ -90,7 +109,9 @@ impl WrittenRows {
     /// Returns the file, whole but not yet committed.
     pub fn end(mut self, summary: &Summary) -> Result<OutputFile> {
         let mut footer = Vec::new();
-        self.sink.footer(summary, &mut footer)?;
+        if let Some(sink) = self.sink {
+            sink.footer(summary, &mut footer)?;
+        }
         self.file.append(&footer)?;
         Ok(self.file)
     }

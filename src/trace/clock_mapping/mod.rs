@@ -128,7 +128,7 @@ impl ClockMapping {
         self.scale.ns(ticks)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn place(&self, time: HostNs) -> Placed {
         match &self.kind {
             MappingKind::Same { zero } => Placed {

@@ -30,17 +30,19 @@ pub struct CellText<'a> {
 
 impl CellText<'_> {
     /// `None` for an empty cell.
-    #[inline]
+    #[inline(always)]
     pub fn number<T: TryFrom<i128>>(self) -> Result<Option<T>, Flaw> {
         whole_number(self.bytes, self.delimiter)?
             .map(|number| T::try_from(number).map_err(|_| Flaw::OutOfRange))
             .transpose()
     }
 
+    #[inline(always)]
     pub fn required_number<T: TryFrom<i128>>(self) -> Result<T, Flaw> {
         self.number()?.ok_or(Flaw::NotWhole)
     }
 
+    #[inline(always)]
     pub fn connection(self) -> Result<u32, Flaw> {
         match self.required_number()? {
             connection @ ..MAX_CONNECTIONS => Ok(connection),
@@ -48,7 +50,7 @@ impl CellText<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn time(self) -> Result<Option<i64>, Flaw> {
         match self.number::<i64>()? {
             Some(time) if time.unsigned_abs() > MAX_TIME_NS => Err(Flaw::OutOfRange),
@@ -68,6 +70,7 @@ impl CellText<'_> {
     }
 
     /// The one of `choices` that the cell names, in any case.
+    #[inline(always)]
     pub fn word<T: Copy>(
         self,
         choices: &[T],
@@ -82,6 +85,7 @@ impl CellText<'_> {
             .ok_or(Flaw::Neither(neither))
     }
 
+    #[inline(always)]
     pub fn status(self) -> Result<Status, Flaw> {
         if self.bytes == b"ok" {
             return Ok(Status::Ok);

@@ -1,18 +1,22 @@
 //! Splits text into records and cells. `csv_core` is used directly so that an unclosed quote cannot
-//! fill memory, and so that line numbers are right whatever ends the lines.
+//! fill memory, and so that line numbers are right whatever ends the lines. Lines without a quote
+//! need no parser, and are passed on whole for other threads to split.
 
 use std::io::{BufRead, BufReader, Cursor, Read};
 
 use csv_core::{ReadRecordResult, ReaderBuilder};
 
+use super::batch::RecordBatch;
 use super::input::read_error;
 use super::layout::column_named;
-use super::record::{Record, RecordNumbering, Records};
+use super::record::{Dialect, Record, RecordNumbering, Records};
 use crate::error::{Error, Result};
 
 const MAX_HEADER_OFFSET: u64 = 1 << 16;
 const MAX_RECORD_BYTES: usize = 1 << 16;
 const MAX_CELLS: usize = 1 << 14;
+/// A line that is shorter than two of these cannot reach the limits above.
+const PLAIN_WINDOW_BYTES: usize = MAX_CELLS / 4;
 const DELIMITERS: [u8; 4] = *b",;\t|";
 
 pub(super) struct CsvRecords<'a> {
@@ -20,11 +24,26 @@ pub(super) struct CsvRecords<'a> {
     parser: csv_core::Reader,
     newline: u8,
     newlines_read: u64,
-    record: Record,
+    dialect: Dialect,
+    /// The last [`Record`] that the parser read. Only the first `cell_count` ends belong to it.
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+    cell_count: usize,
+    number: u64,
+    is_terminated: bool,
 }
 
 fn count(bytes: &[u8], wanted: u8) -> u64 {
-    bytes.iter().filter(|&&byte| byte == wanted).count() as u64
+    memchr::memchr_iter(wanted, bytes).count() as u64
+}
+
+/// The whole lines at the start of `text`, up to the first that has a quote or may be too long.
+fn plain_lines(text: &[u8]) -> &[u8] {
+    let unquoted = &text[..memchr::memchr(b'"', text).unwrap_or(text.len())];
+    let has_line_end = |window: &&[u8]| memchr::memchr2(b'\n', b'\r', window).is_some();
+    let windows = unquoted.chunks(PLAIN_WINDOW_BYTES).take_while(has_line_end);
+    let short = &text[..windows.map(<[u8]>::len).sum()];
+    &text[..memchr::memrchr2(b'\n', b'\r', short).map_or(0, |last| last + 1)]
 }
 
 /// The offset and delimiter of the first line that names three of a trace's columns.
@@ -74,56 +93,54 @@ impl<'a> CsvRecords<'a> {
             ),
             parser: ReaderBuilder::new().delimiter(delimiter).build(),
             newline,
-            record: Record {
-                bytes: vec![0; MAX_RECORD_BYTES],
-                ends: vec![0; MAX_CELLS],
-                cell_count: 0,
+            dialect: Dialect {
                 delimiter,
                 numbering: RecordNumbering::Lines,
-                number: 0,
-                is_terminated: true,
             },
+            bytes: vec![0; MAX_RECORD_BYTES],
+            ends: vec![0; MAX_CELLS],
+            cell_count: 0,
+            number: 0,
+            is_terminated: true,
         };
-        records.advance()?;
+        while records.read_record()? && records.record().is_blank() {}
         Ok(records)
     }
 
     fn read_record(&mut self) -> Result<bool> {
         let mut length = 0;
         let mut has_begun = false;
-        self.record.cell_count = 0;
+        self.cell_count = 0;
         loop {
             let input = self.text.fill_buf().map_err(read_error)?;
             let (result, read, written, ended) = self.parser.read_record(
                 input,
-                &mut self.record.bytes[length..],
-                &mut self.record.ends[self.record.cell_count..],
+                &mut self.bytes[length..],
+                &mut self.ends[self.cell_count..],
             );
             let start = input[..read]
                 .iter()
                 .position(|byte| !matches!(byte, b'\r' | b'\n'));
             if let Some(start) = start.filter(|_| !has_begun) {
-                self.record.number = 1 + self.newlines_read + count(&input[..start], self.newline);
+                self.number = 1 + self.newlines_read + count(&input[..start], self.newline);
                 has_begun = true;
             }
             self.newlines_read += count(&input[..read], self.newline);
-            self.record.is_terminated = !input.is_empty();
+            self.is_terminated = !input.is_empty();
             self.text.consume(read);
             length += written;
-            self.record.cell_count += ended;
+            self.cell_count += ended;
             let is_endless = match result {
                 ReadRecordResult::InputEmpty => continue,
                 ReadRecordResult::End => return Ok(false),
                 // A quote that never closes takes the rest of the file for one cell.
                 ReadRecordResult::Record => {
-                    !self.record.is_terminated
-                        && self.newlines_read >= self.record.number
-                        && self.ends_in_quote()
+                    !self.is_terminated && self.newlines_read >= self.number && self.ends_in_quote()
                 }
                 ReadRecordResult::OutputFull | ReadRecordResult::OutputEndsFull => true,
             };
             if is_endless {
-                return Err(self.record.locate(
+                return Err(self.record().locate(
                     Error::failed("the row does not end")
                         .help("look for a quote that is not closed"),
                 ));
@@ -133,7 +150,7 @@ impl<'a> CsvRecords<'a> {
     }
 
     fn ends_in_quote(&self) -> bool {
-        self.record
+        self.record()
             .cells()
             .last()
             .is_some_and(|cell| cell.contains(&self.newline))
@@ -141,21 +158,88 @@ impl<'a> CsvRecords<'a> {
 }
 
 impl Records for CsvRecords<'_> {
-    fn record(&self) -> &Record {
-        &self.record
+    fn record(&self) -> Record<'_> {
+        Record {
+            bytes: &self.bytes,
+            ends: &self.ends[..self.cell_count],
+            has_delimiters: false,
+            dialect: self.dialect,
+            number: self.number,
+            is_terminated: self.is_terminated,
+        }
     }
 
-    /// Skips blank records.
-    fn advance(&mut self) -> Result<bool> {
-        while self.read_record()? {
-            if self
-                .record
-                .cells()
-                .any(|cell| !cell.trim_ascii().is_empty())
-            {
-                return Ok(true);
-            }
+    fn read_into(&mut self, batch: &mut RecordBatch) -> Result<bool> {
+        let lines = plain_lines(self.text.fill_buf().map_err(read_error)?);
+        if !lines.is_empty() {
+            batch.push_plain_lines(lines, 1 + self.newlines_read, self.newline);
+            self.newlines_read += count(lines, self.newline);
+            let length = lines.len();
+            self.text.consume(length);
+        } else if !self.read_record()? {
+            return Ok(false);
+        } else if !self.record().is_blank() {
+            batch.push(self.record());
         }
-        Ok(false)
+        Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::trace::read::record::read_batches;
+
+    type Split = (Vec<(u64, bool, Vec<Vec<u8>>)>, Option<Error>);
+
+    /// Each record's line and cells, and the error that ended them.
+    fn split(text: &[u8], uses_only_the_parser: bool) -> Split {
+        let mut records = CsvRecords::at_header(Box::new(text)).unwrap();
+        let dialect = records.dialect;
+        let mut found = Vec::new();
+        let mut keep = |record: Record<'_>| {
+            let cells = record.cells().map(<[u8]>::to_vec).collect();
+            found.push((record.number, record.is_terminated, cells));
+            Ok(())
+        };
+        let mut read = || {
+            if !uses_only_the_parser {
+                return read_batches(&mut records, &mut |batch| {
+                    batch.for_each(dialect, &mut keep)
+                })
+                .map(drop);
+            }
+            while records.read_record()? {
+                if !records.record().is_blank() {
+                    keep(records.record())?;
+                }
+            }
+            Ok(())
+        };
+        let error = read().err();
+        (found, error)
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(400))]
+
+        #[test]
+        fn plain_lines_are_split_as_the_parser_splits_them(
+            pieces in prop::collection::vec((0..12usize, 0..200u32), 0..150),
+            header_end in prop::sample::select(&["\n", "\r", "\r\n"][..]),
+        ) {
+            let mut text = format!("title{header_end}side,seq,status{header_end}").into_bytes();
+            for (piece, rarity) in pieces {
+                let piece: &[u8] = [
+                    &b","[..], b",", b"\n", b"\r", b"\r\n", b" ", b"7", b"1234567,", b"\xac-",
+                    b"a,b\n", b"\"x,\n\"", if rarity < 30 { b"\"" } else { b";" },
+                ][piece];
+                // Long runs cross the reader's blocks, and reach the limits on a record.
+                text.extend(piece.repeat(if rarity < 2 { 9000 << rarity } else { 1 }));
+            }
+            prop_assert!(split(&text, false) == split(&text, true));
+        }
     }
 }

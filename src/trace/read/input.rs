@@ -29,6 +29,25 @@ impl Seekable for File {
     }
 }
 
+/// Fills the buffer even where a file system returns less, so that every pass over a file reads the
+/// same blocks and so has the same parts.
+struct WholeReads<R>(R);
+
+impl<R: Read> Read for WholeReads<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut filled = 0;
+        while filled < buffer.len() {
+            match self.0.read(&mut buffer[filled..]) {
+                Ok(0) => break,
+                Ok(read) => filled += read,
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(filled)
+    }
+}
+
 pub struct InputFile(Box<dyn Seekable>);
 
 pub(super) fn read_error(cause: io::Error) -> Error {
@@ -89,9 +108,9 @@ impl InputFile {
     /// The text from the start, decompressed, and decoded according to its byte order mark.
     pub(super) fn text(&mut self) -> Result<Box<dyn Read + '_>> {
         let bytes: Box<dyn Read> = if self.is_gzip()? {
-            Box::new(MultiGzDecoder::new(&mut self.0))
+            Box::new(MultiGzDecoder::new(WholeReads(&mut self.0)))
         } else {
-            Box::new(&mut self.0)
+            Box::new(WholeReads(&mut self.0))
         };
         Ok(Box::new(
             DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes),

@@ -1,6 +1,6 @@
 //! Maps a file's header to columns, and turns a record's cells into a row.
 
-use super::record::Record;
+use super::record::{Dialect, Record};
 use super::{CellText, Flaw};
 use crate::error::{Error, Result};
 use crate::trace::columns::Presence;
@@ -29,7 +29,7 @@ pub(super) fn column_named(name: &[u8]) -> Option<Column> {
 pub(super) struct Layout {
     /// The column of each cell, or `None` for one that cqtrace does not know.
     columns: Vec<Option<Column>>,
-    delimiter: u8,
+    dialect: Dialect,
     /// Whether the file has every column that `latency_ns` is made from.
     has_latency_terms: bool,
     has_latency: bool,
@@ -64,8 +64,27 @@ fn bad_cell(column: Column, cell: &[u8], flaw: Flaw) -> Error {
     Error::failed(format!("{column} '{shown}' {problem}")).help(help)
 }
 
+/// Floating point rounds a device's 64-bit values first, and no statistic needs them. Any other flaw
+/// is an error.
+#[cold]
+#[inline(never)]
+fn leave_out_if_rounded(
+    column: Column,
+    row: &mut Row,
+    cell: CellText<'_>,
+    flaw: Flaw,
+) -> Result<()> {
+    let outcome = match (flaw, column) {
+        (Flaw::Rounded, Column::Wc(_) | Column::NicTicks) => {
+            column.read(row, CellText { bytes: &[], ..cell })
+        }
+        _ => Err(flaw),
+    };
+    outcome.map_err(|flaw| bad_cell(column, cell.bytes, flaw))
+}
+
 impl Layout {
-    pub fn of(header: &Record) -> Result<Self> {
+    pub fn of(header: Record<'_>) -> Result<Self> {
         let columns: Vec<_> = header.cells().map(column_named).collect();
         let has = |column| columns.contains(&Some(column));
         let known: Vec<Column> = columns.iter().flatten().copied().collect();
@@ -93,9 +112,13 @@ impl Layout {
             has_batch: [Column::Batch, Column::BatchIndex, Column::BatchSize]
                 .into_iter()
                 .all(has),
-            delimiter: header.delimiter,
+            dialect: header.dialect,
             columns,
         })
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        self.dialect
     }
 
     pub fn has(&self, column: Column) -> bool {
@@ -143,7 +166,8 @@ impl Layout {
 
     /// Checks the number of cells. A row may lack its last cells, since spreadsheets drop empty
     /// ones, unless the file ends in that row without a line end.
-    pub fn check_length(&self, record: &Record, notices: &mut Vec<Warning>) -> Result<()> {
+    #[inline(always)]
+    fn check_length(&self, record: Record<'_>, notices: &mut Vec<Warning>) -> Result<()> {
         let cells = record.cells().len();
         let width = self.columns.len();
         if cells > width
@@ -183,7 +207,7 @@ impl Layout {
     }
 
     /// The record's cells, with those of added columns emptied.
-    pub fn known_cells<'a>(&self, record: &'a Record) -> impl Iterator<Item = &'a [u8]> {
+    pub fn known_cells<'a>(&self, record: Record<'a>) -> impl Iterator<Item = &'a [u8]> {
         record.cells().zip(&self.columns).map(|(cell, column)| {
             if column.is_some() {
                 cell.trim_ascii()
@@ -193,31 +217,55 @@ impl Layout {
         })
     }
 
-    /// Fills `row`. Returns a column that was left empty because it has lost precision, if any.
-    pub fn read<'a>(
+    /// Fills `row`, which is blank or from this layout. Adds to `notices` what is odd about the record.
+    pub fn read(
         &self,
-        cells: impl Iterator<Item = &'a [u8]>,
+        record: Record<'_>,
+        row: &mut Row,
+        notices: &mut Vec<Warning>,
+    ) -> Result<()> {
+        let rounded = (self.check_length(record, notices))
+            .and_then(|()| self.read_cells(record.cells(), row))
+            .map_err(|error| record.locate(error))?;
+        if let Some(column) = rounded
+            && !notices
+                .iter()
+                .any(|notice| notice.is(WarningCode::RoundedColumn))
+        {
+            notices.push(Warning::new(
+                WarningCode::RoundedColumn,
+                format!(
+                    "{}: {column} has lost precision, so such values are left out",
+                    record.place()
+                ),
+                "no statistic uses them; pandas keeps them with dtype_backend='numpy_nullable'",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Returns a column that was left empty because it has lost precision, if any.
+    #[inline(always)]
+    fn read_cells<'a>(
+        &self,
+        mut cells: impl Iterator<Item = &'a [u8]>,
         row: &mut Row,
     ) -> Result<Option<Column>> {
         let text = |bytes| CellText {
             bytes,
-            delimiter: self.delimiter,
+            delimiter: self.dialect.delimiter,
         };
         let mut rounded = None;
         row.batch = self.has_batch.then(Batch::default);
         row.wc.clear();
-        for (cell, &column) in cells.chain(std::iter::repeat(&[][..])).zip(&self.columns) {
-            let Some(column) = column else { continue };
-            let cell = cell.trim_ascii();
-            let outcome = match column.read(row, text(cell)) {
-                // Floating point rounds these 64-bit values first, and no statistic needs them.
-                Err(Flaw::Rounded) if matches!(column, Column::Wc(_) | Column::NicTicks) => {
-                    rounded = Some(column);
-                    column.read(row, text(&[]))
-                }
-                outcome => outcome,
-            };
-            outcome.map_err(|flaw| bad_cell(column, cell, flaw))?;
+        for &column in &self.columns {
+            let cell = cells.next().unwrap_or_default().trim_ascii();
+            if let Some(column) = column
+                && let Err(flaw) = column.read(row, text(cell))
+            {
+                leave_out_if_rounded(column, row, text(cell), flaw)?;
+                rounded = Some(column);
+            }
         }
         if !self.has_completed {
             restore_completion(row);

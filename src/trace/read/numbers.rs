@@ -11,21 +11,55 @@ const GROUP_MARKS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\'', '’', '_'];
 /// `None` for an empty cell. `delimiter` tells whether a comma could be a decimal mark.
 #[inline(always)]
 pub(super) fn whole_number(cell: &[u8], delimiter: u8) -> Result<Option<i128>, Flaw> {
-    match cell.len() {
-        0 => Ok(None),
-        ..=19 if cell.iter().all(u8::is_ascii_digit) => Ok(Some(
-            cell.iter()
-                .fold(0u64, |number, digit| 10 * number + u64::from(digit - b'0'))
-                .into(),
-        )),
-        _ => rewritten_number(
-            str::from_utf8(cell).map_err(|_| Flaw::NotWhole)?.trim(),
-            delimiter,
-        ),
+    if cell.is_empty() {
+        return Ok(None);
+    }
+    match plain_number(cell) {
+        Some(number) => Ok(Some(number.into())),
+        None => rewritten_number(cell, delimiter),
     }
 }
 
-fn rewritten_number(text: &str, delimiter: u8) -> Result<Option<i128>, Flaw> {
+const ZEROS: u64 = u64::from_ne_bytes([b'0'; 8]);
+
+/// The number that eight bytes spell, if they are all digits. The first is the word's lowest byte.
+#[inline(always)]
+fn eight_digits(word: u64) -> Option<u64> {
+    let digits = word ^ ZEROS;
+    // A byte above 9 has its top bit set already, or gets it from the sum.
+    let too_large = digits | digits.wrapping_add(u64::from_ne_bytes([0x80 - 10; 8]));
+    if too_large & u64::from_ne_bytes([0x80; 8]) != 0 {
+        return None;
+    }
+    let pairs = (digits.wrapping_mul((10 << 8) + 1) >> 8) & 0x00ff_00ff_00ff_00ff;
+    let fours = (pairs.wrapping_mul((100 << 16) + 1) >> 16) & 0x0000_ffff_0000_ffff;
+    Some(fours.wrapping_mul((10_000 << 32) + 1) >> 32)
+}
+
+/// A cell of up to 19 digits and nothing else, which cannot overflow.
+#[inline(always)]
+fn plain_number(cell: &[u8]) -> Option<u64> {
+    if cell.len() > 19 {
+        return None;
+    }
+    let (first, words) = cell.as_rchunks();
+    let mut number = 0;
+    for byte in first {
+        let digit = u64::from(*byte).wrapping_sub(b'0'.into());
+        if digit > 9 {
+            return None;
+        }
+        number = 10 * number + digit;
+    }
+    for &word in words {
+        number = 100_000_000 * number + eight_digits(u64::from_le_bytes(word))?;
+    }
+    Some(number)
+}
+
+#[inline(never)]
+fn rewritten_number(cell: &[u8], delimiter: u8) -> Result<Option<i128>, Flaw> {
+    let text = str::from_utf8(cell).map_err(|_| Flaw::NotWhole)?.trim();
     if BLANKS.iter().any(|blank| text.eq_ignore_ascii_case(blank)) {
         return Ok(None);
     }
@@ -146,6 +180,19 @@ mod tests {
         assert_eq!(read("18446744073709551615"), Ok(Some(u64::MAX.into())));
         assert_eq!(whole_number(b"5,000", b','), Ok(Some(5000)));
         assert_eq!(read("NaN"), Ok(None));
+    }
+
+    #[test]
+    fn a_plain_number_has_a_digit_in_every_place() {
+        for length in 1..=19 {
+            for (place, byte) in (0..length).flat_map(|at| (0..=255).map(move |byte| (at, byte))) {
+                let mut cell = b"9876543210987654329"[..length].to_vec();
+                cell[place] = byte;
+                let expected = (u8::is_ascii_digit(&byte))
+                    .then(|| str::from_utf8(&cell).unwrap().parse().unwrap());
+                assert_eq!(plain_number(&cell), expected, "{cell:?}");
+            }
+        }
     }
 
     #[test]

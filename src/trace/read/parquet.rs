@@ -13,8 +13,9 @@ use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, RowGroupReader, SerializedFileReader};
 use parquet::schema::types::ColumnDescriptor;
 
+use super::batch::RecordBatch;
 use super::layout::column_named;
-use super::record::{Record, RecordNumbering, Records};
+use super::record::{Dialect, Record, RecordNumbering, Records};
 use crate::error::{Error, Result};
 
 /// The key of the summary's JSON in a Parquet file's metadata.
@@ -209,18 +210,10 @@ impl ParquetFile {
 
     pub fn records(&self) -> ParquetRecords<'_> {
         let schema = self.reader.metadata().file_metadata().schema_descr();
-        let mut header = Record {
-            bytes: Vec::new(),
-            ends: Vec::new(),
-            cell_count: self.columns.len(),
-            delimiter: b';',
-            numbering: RecordNumbering::Rows,
-            number: 0,
-            is_terminated: true,
-        };
+        let (mut bytes, mut ends) = (Vec::new(), Vec::new());
         for &(index, _) in &self.columns {
-            header.bytes.extend(schema.column(index).name().as_bytes());
-            header.ends.push(header.bytes.len());
+            bytes.extend(schema.column(index).name().as_bytes());
+            ends.push(bytes.len());
         }
         ParquetRecords {
             file: self,
@@ -228,7 +221,9 @@ impl ParquetFile {
             columns: Vec::new(),
             undecoded_rows: 0,
             decoded_rows: 0,
-            record: header,
+            bytes,
+            ends,
+            number: 0,
         }
     }
 }
@@ -241,7 +236,10 @@ pub(super) struct ParquetRecords<'a> {
     /// What is left of the open row group.
     undecoded_rows: usize,
     decoded_rows: usize,
-    record: Record,
+    /// The last [`Record`].
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+    number: u64,
 }
 
 impl ParquetRecords<'_> {
@@ -272,22 +270,32 @@ impl ParquetRecords<'_> {
 }
 
 impl Records for ParquetRecords<'_> {
-    fn record(&self) -> &Record {
-        &self.record
+    fn record(&self) -> Record<'_> {
+        Record {
+            bytes: &self.bytes,
+            ends: &self.ends,
+            has_delimiters: false,
+            dialect: Dialect {
+                delimiter: b';',
+                numbering: RecordNumbering::Rows,
+            },
+            number: self.number,
+            is_terminated: true,
+        }
     }
 
-    fn advance(&mut self) -> Result<bool> {
+    fn read_into(&mut self, batch: &mut RecordBatch) -> Result<bool> {
         if self.decoded_rows == 0 && !self.decode_batch()? {
             return Ok(false);
         }
         self.decoded_rows -= 1;
-        let record = &mut self.record;
-        record.number += 1;
-        record.bytes.clear();
-        for (column, end) in self.columns.iter_mut().zip(&mut record.ends) {
-            column.append_next(&mut record.bytes);
-            *end = record.bytes.len();
+        self.number += 1;
+        self.bytes.clear();
+        for (column, end) in self.columns.iter_mut().zip(&mut self.ends) {
+            column.append_next(&mut self.bytes);
+            *end = self.bytes.len();
         }
+        batch.push(self.record());
         Ok(true)
     }
 }

@@ -3,7 +3,9 @@
 
 use std::fmt;
 
+use super::batch::RecordBatch;
 use crate::error::{Error, Result};
+use crate::trace::parallel::Feed;
 
 /// What a format's records are counted in, for messages.
 #[derive(Clone, Copy, Debug)]
@@ -21,14 +23,22 @@ impl fmt::Display for RecordNumbering {
     }
 }
 
-pub(super) struct Record {
-    pub bytes: Vec<u8>,
-    /// Where each cell ends in `bytes`. Only the first `cell_count` belong to this record.
-    pub ends: Vec<usize>,
-    pub cell_count: usize,
+/// What all of a file's records have in common.
+#[derive(Clone, Copy)]
+pub(super) struct Dialect {
     /// The file's delimiter, which tells whether a comma can be a decimal mark.
     pub delimiter: u8,
     pub numbering: RecordNumbering,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Record<'a> {
+    pub bytes: &'a [u8],
+    /// Where each cell ends in `bytes`.
+    pub ends: &'a [usize],
+    /// Whether `bytes` still has a delimiter between each two cells.
+    pub has_delimiters: bool,
+    pub dialect: Dialect,
     /// The line on which the record starts, or its row, counted from 1. A header without a line
     /// has 0.
     pub number: u64,
@@ -36,17 +46,23 @@ pub(super) struct Record {
     pub is_terminated: bool,
 }
 
-impl Record {
-    pub fn cells(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+impl<'a> Record<'a> {
+    #[inline(always)]
+    pub fn cells(self) -> impl ExactSizeIterator<Item = &'a [u8]> {
+        let gap = usize::from(self.has_delimiters);
         let mut start = 0;
-        self.ends[..self.cell_count]
-            .iter()
-            .map(move |&end| &self.bytes[std::mem::replace(&mut start, end)..end])
+        (self.ends.iter())
+            .map(move |&end| &self.bytes[std::mem::replace(&mut start, end + gap)..end])
+    }
+
+    #[inline]
+    pub fn is_blank(self) -> bool {
+        self.cells().all(|cell| cell.trim_ascii().is_empty())
     }
 
     /// `line 7`.
     pub fn place(&self) -> String {
-        format!("{} {}", self.numbering, self.number)
+        format!("{} {}", self.dialect.numbering, self.number)
     }
 
     pub fn locate(&self, error: Error) -> Error {
@@ -57,10 +73,39 @@ impl Record {
     }
 }
 
-/// Reads a file's records in turn. It starts at the header.
+/// Reads a file's records in turn.
 pub(super) trait Records {
-    fn record(&self) -> &Record;
+    /// The last record that was split, which at first is the header.
+    fn record(&self) -> Record<'_>;
 
-    /// Moves to the next record. Returns false at the end of the file.
-    fn advance(&mut self) -> Result<bool>;
+    /// Adds the next records, or none if they are blank. Returns false at the end of the file.
+    fn read_into(&mut self, batch: &mut RecordBatch) -> Result<bool>;
+}
+
+/// How much a pass read, which shows whether the file has changed since another.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct AmountRead {
+    batches: u64,
+    bytes: u64,
+}
+
+/// Feeds all the records after the header, or those before an error.
+pub(super) fn read_batches(
+    records: &mut dyn Records,
+    feed: &mut Feed<'_, RecordBatch>,
+) -> Result<AmountRead> {
+    let mut batch = RecordBatch::default();
+    let mut amount = AmountRead::default();
+    loop {
+        let has_more = records.read_into(&mut batch);
+        if batch.is_full() || !matches!(has_more, Ok(true)) {
+            amount.batches += 1;
+            amount.bytes += batch.size() as u64;
+            feed(&mut batch)?;
+            batch.clear();
+        }
+        if !has_more? {
+            return Ok(amount);
+        }
+    }
 }

@@ -9,10 +9,11 @@ mod wall_clock;
 pub(super) use self::from_completions::relate_by_messages;
 pub(super) use self::wall_clock::realtime_fit;
 use self::wall_clock::{WallClock, wall_clock};
+use super::messages::Completion;
 use super::replay::{Completed, Outstanding, ReplayEvent};
 use super::{NicClockInfo, Recording, WcStatus};
 use crate::clock::{
-    ElapsedCounter, HostNs, Located, Monotonic, NicCounter, NicFit, NicNs, NicTicks,
+    CountAtPoll, ElapsedCounter, HostNs, Located, Monotonic, NicCounter, NicFit, NicNs, NicTicks,
 };
 use crate::error::Result;
 use crate::plan::Timestamps;
@@ -59,33 +60,48 @@ pub(super) struct Stamp {
 }
 
 impl Stamps {
+    /// Whether [`Stamps::convert`] counts the counter's wraps from one stamp to the next.
+    pub fn counts_wraps(&self) -> bool {
+        matches!(self, Self::Elapsed(..))
+    }
+
+    /// What [`Stamps::convert`] needs for all the completions of one poll.
     #[inline]
-    pub fn convert(&mut self, completed: &Completed, range: StampRange) -> Stamp {
-        let ticks = NicTicks(completed.ticks);
+    pub fn count_at_poll(&self, polled_ns: HostNs) -> CountAtPoll {
+        match self {
+            Self::Counter(_, fit) | Self::Elapsed(_, _, Some(fit)) => fit.count_at_poll(polled_ns),
+            Self::Unused | Self::Elapsed(_, _, None) | Self::Wall(_) => CountAtPoll::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn convert(
+        &mut self,
+        completion: &Completion,
+        range: StampRange,
+        poll: CountAtPoll,
+    ) -> Stamp {
+        let ticks = NicTicks(completion.ticks);
         let wait = (range.polled_ns - range.earliest_ns) as f64;
         // If the counter may have wrapped before the poll, the stamp is ambiguous.
-        let is_usable = |counter: &NicCounter, share_of_wrap: f64| {
-            !counter.may_be_early(ticks) && wait <= counter.period_ns() * share_of_wrap
-        };
-        let locate = |counter: &NicCounter, fit: &NicFit| {
-            is_usable(counter, 0.9).then(|| range.check(fit.locate(ticks, range.polled_ns)))?
-        };
+        let is_usable =
+            |counter: &NicCounter, max_wait: f64| !counter.may_be_early(ticks) && wait <= max_wait;
+        let mut stamp = Stamp::default();
         match self {
-            Self::Unused => Stamp::default(),
-            Self::Counter(counter, fit) => Stamp {
-                located: locate(counter, fit),
-                elapsed: None,
-            },
-            Self::Elapsed(counter, elapsed_counter, fit) => Stamp {
-                located: fit.as_ref().and_then(|fit| locate(counter, fit)),
-                elapsed: is_usable(counter, 0.45)
-                    .then(|| elapsed_counter.elapsed_ns(ticks, range.polled_ns)),
-            },
-            Self::Wall(wall) => Stamp {
-                located: range.check(wall.locate(completed.wallclock)),
-                elapsed: None,
-            },
+            Self::Counter(counter, fit) | Self::Elapsed(counter, _, Some(fit)) => {
+                if is_usable(counter, fit.period_ns() * 0.9) {
+                    stamp.located = range.check(fit.locate_before(ticks, poll));
+                }
+            }
+            Self::Wall(wall) => stamp.located = range.check(wall.locate(completion.wallclock)),
+            Self::Unused | Self::Elapsed(_, _, None) => {}
         }
+        if let Self::Elapsed(counter, elapsed_counter, _) = self
+            && is_usable(counter, counter.period_ns() * 0.45)
+        {
+            stamp.elapsed = Some(elapsed_counter.elapsed_ns(ticks, range.polled_ns));
+        }
+        stamp
     }
 
     /// The latest time at which a completion can have been stamped, if the NIC's counter shows that.
