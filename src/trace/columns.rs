@@ -85,10 +85,21 @@ macro_rules! columns {
         }
 
         impl Column {
+            /// All but the `wc_*` columns, which follow these.
+            pub const LISTED: [Self; [$($name),+].len()] = [$(Self::$variant),+];
+
+            /// Visits [`Column::LISTED`] with their indexes. Unlike a loop, it is compiled to code
+            /// for each column in turn, with no jump that depends on the column.
+            #[inline(always)]
+            pub fn for_each_listed(mut visit: impl FnMut(usize, Self)) {
+                enum Index { $($variant,)+ }
+                $(visit(Index::$variant as usize, Self::$variant);)+
+            }
+
             /// Every column, in the file's order.
             pub fn all() -> impl Iterator<Item = Self> {
                 let wc = WcField::ALL.iter().copied().map(Self::Wc);
-                [$(Self::$variant),+].into_iter().chain(wc)
+                Self::LISTED.into_iter().chain(wc)
             }
 
             pub fn kind(self) -> ColumnType {
@@ -120,7 +131,7 @@ macro_rules! columns {
                 }
             }
 
-            #[inline]
+            #[inline(always)]
             pub fn value(self, row: &Row) -> CellValue {
                 match self {
                     $(Self::$variant => { let $row = row; $value })+

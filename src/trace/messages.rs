@@ -4,8 +4,7 @@
 use super::parts::PART_ROWS;
 use super::replay::{Completed, OrderedArrivals, Outstanding, Posted, Posts, Replay, ReplayEvent};
 use super::rows::{EndView, JournalStream};
-use super::{Batch, Sampler, Status, WcStatus, WcValues};
-use crate::clock::Ticks;
+use super::{Sampler, Status, WcValues};
 use crate::error::Result;
 use crate::plan::{Direction, Pattern, Side, Timestamps};
 
@@ -15,18 +14,7 @@ pub(super) struct MatchedMessage {
     pub seq: u64,
     pub status: Status,
     pub posted: Option<Posted>,
-    pub completion: Option<Completion>,
-}
-
-/// A [`Completed`] without its work completion's fields, which are large and seldom recorded.
-#[derive(Clone, Copy)]
-pub(super) struct Completion {
-    pub succeeded: bool,
-    pub at: Ticks,
-    pub batch: Batch,
-    pub ticks: u64,
-    pub wallclock: u64,
-    pub matched: bool,
+    pub completed: Option<Completed>,
 }
 
 /// The messages of one part.
@@ -94,7 +82,7 @@ impl<'a> Matcher<'a> {
             seq,
             status,
             posted,
-            completion: None,
+            completed: None,
         })
     }
 
@@ -102,24 +90,18 @@ impl<'a> Matcher<'a> {
     fn add_completed(
         &mut self,
         posted: Option<Posted>,
-        completed: &Completed,
+        completed: Completed,
+        wc: &WcValues,
         status: Status,
     ) -> Result<()> {
         if self.has_wc {
-            self.messages.wc.push(completed.wc);
+            self.messages.wc.push(*wc);
         }
         self.add(MatchedMessage {
             seq: completed.seq,
             status,
             posted,
-            completion: Some(Completion {
-                succeeded: completed.status == WcStatus::SUCCESS,
-                at: completed.at,
-                batch: completed.batch,
-                ticks: completed.ticks,
-                wallclock: completed.wallclock,
-                matched: completed.matched,
-            }),
+            completed: Some(completed),
         })
     }
 
@@ -132,42 +114,40 @@ impl<'a> Matcher<'a> {
         let is_unsignalled = |seq: u64| {
             signal_every > 1 && !(seq + 1).is_multiple_of(signal_every) && seq + 1 < done_below
         };
-        let without_completion = |seq| {
-            if is_unsignalled(seq) {
-                Status::Unsignalled
-            } else {
-                Status::Incomplete
+        // Outstanding sends below `next_completed` will get no completion, nor will unsignalled ones.
+        let is_settled =
+            |seq: u64, next_completed: u64| seq < next_completed || is_unsignalled(seq);
+        let settle = |matcher: &mut Self, outstanding: &mut Outstanding, next_completed| {
+            while let Some(posted) = outstanding.pop_if(|seq| is_settled(seq, next_completed)) {
+                let status = if is_unsignalled(posted.seq) {
+                    Status::Unsignalled
+                } else {
+                    Status::Incomplete
+                };
+                matcher.add_uncompleted(posted.seq, Some(posted), status)?;
             }
+            Ok(())
         };
-        loop {
-            let event = replay.next()?;
-            // Outstanding sends below this `seq` will get no completion.
-            let next_completed = match event {
-                Some(ReplayEvent::Posted) => {
-                    outstanding.push(&replay.posted)?;
-                    if signal_every == 1 {
-                        continue;
-                    }
-                    0
-                }
-                Some(ReplayEvent::Completed) => replay.completed.seq,
-                None => u64::MAX,
-            };
-            while let Some(posted) =
-                outstanding.pop_if(|seq| seq < next_completed || is_unsignalled(seq))
-            {
-                self.add_uncompleted(posted.seq, Some(posted), without_completion(posted.seq))?;
-            }
+        while let Some(event) = replay.next()? {
             match event {
-                Some(ReplayEvent::Posted) => {}
-                Some(ReplayEvent::Completed) => {
-                    let posted = outstanding.pop_if(|seq| seq == next_completed);
-                    let completed = &replay.completed;
-                    self.add_completed(posted, completed, completed.status.into())?;
+                ReplayEvent::Posted(posted) => {
+                    outstanding.push(posted)?;
+                    if signal_every != 1 {
+                        settle(self, &mut outstanding, 0)?;
+                    }
                 }
-                None => return Ok(()),
+                ReplayEvent::Completed(completed) => {
+                    let is_own = |seq| seq == completed.seq;
+                    let mut posted = outstanding.pop_if(|seq| is_own(seq) && !is_unsignalled(seq));
+                    if posted.is_none() {
+                        settle(self, &mut outstanding, completed.seq)?;
+                        posted = outstanding.pop_if(is_own);
+                    }
+                    self.add_completed(posted, completed, &replay.wc, completed.status.into())?;
+                }
             }
         }
+        settle(self, &mut outstanding, u64::MAX)
     }
 
     #[inline(never)]
@@ -204,11 +184,13 @@ impl<'a> Matcher<'a> {
             let seq = arrival.map_or(entry.counts.settled_below, |arrival| arrival.seq);
             let is_duplicate = arrival.is_some() && seq < next_seq;
             if let Some(posts) = &mut posts {
-                while let Some(skipped) = posts.next_below(seq)? {
-                    self.add_uncompleted(skipped.seq, Some(skipped), missing)?;
-                }
-                if !is_duplicate {
-                    posted = posts.next_below(seq.saturating_add(1))?;
+                let mut skip = |it: Posted| self.add_uncompleted(it.seq, Some(it), missing);
+                if arrival.is_some() && !is_duplicate {
+                    posted = posts.take(seq, skip)?;
+                } else {
+                    while let Some(skipped) = posts.next_below(seq)? {
+                        skip(skipped)?;
+                    }
                 }
             } else if !is_pingpong && other.is_none() && end.is_reference {
                 // Without the sender's journal, gaps in `seq` give the missing messages. That does
@@ -227,8 +209,7 @@ impl<'a> Matcher<'a> {
             if let Some(requests) = &mut requests {
                 let mut request = None;
                 if !is_duplicate {
-                    while requests.next_below(seq)?.is_some() {}
-                    request = requests.next_below(next_seq)?;
+                    request = requests.take(seq, |_| Ok(()))?;
                 }
                 self.messages.requests.push(request);
             }
@@ -237,7 +218,7 @@ impl<'a> Matcher<'a> {
             } else {
                 arrival.status.into()
             };
-            self.add_completed(posted, arrival, status)?;
+            self.add_completed(posted, arrival, arrivals.wc(), status)?;
         }
     }
 }

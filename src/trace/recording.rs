@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::replay::{Replay, ReplayEvent};
+use super::replay::Replay;
 use super::{Evidence, JournalLayout, Stored};
 use crate::clock::{HostNs, HostScale, Monotonic, NicCounter, NicTicks, Readings, Ticks, UnixNs};
 use crate::plan::{Direction, Plan, Side};
@@ -129,10 +129,8 @@ impl Recording {
     /// [`Recording::span`].
     pub(super) fn polled_span(&self) -> [HostNs; 2] {
         let scale = &self.manifest.scale;
-        let first_poll = |(_, mut replay): (_, Replay)| {
-            while let ReplayEvent::Posted = replay.next().ok()?? {}
-            Some(scale.ns(replay.completed.at))
-        };
+        let first_poll =
+            |(_, mut replay): (_, Replay)| Some(scale.ns(replay.next_completion().ok()??.at));
         let last_poll = |stream: &StreamEntry| Some(scale.ns(stream.counts.last_polled?));
         let first = self.streams().filter_map(first_poll).min();
         let last = self.manifest.streams.iter().filter_map(last_poll).max();

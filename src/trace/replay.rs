@@ -1,6 +1,7 @@
 //! Reads a journal back. It may have come over the network, so nothing in it is trusted.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use super::journal::{self, JournalLayout, KIND_BITS};
 use super::store::{Stored, Words};
@@ -17,6 +18,7 @@ pub(super) struct Posted {
     pub in_flight: u32,
 }
 
+/// The work completion's fields are large and seldom recorded, so they are in [`Replay::wc`].
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Completed {
     pub seq: u64,
@@ -26,21 +28,11 @@ pub(super) struct Completed {
     pub ticks: u64,
     pub wallclock: u64,
     pub matched: bool,
-    pub wc: WcValues,
 }
 
 pub(super) enum ReplayEvent {
-    /// [`Replay::posted`] is the next message posted.
-    Posted,
-    /// [`Replay::completed`] is the next completion.
-    Completed,
-}
-
-/// What [`Replay::read_entries`] stopped at.
-enum NextEntry {
-    Posts,
-    Completions,
-    EndOfJournal,
+    Posted(Posted),
+    Completed(Completed),
 }
 
 /// Well beyond any send queue's depth, so only a damaged journal exceeds it.
@@ -58,19 +50,30 @@ fn kind_of(word: u64) -> u64 {
     word & ((1 << KIND_BITS) - 1)
 }
 
-/// Iterates over a journal's posts and completions. Each one overwrites `posted` or `completed`.
+/// Iterates over a journal's posts and completions.
 pub(super) struct Replay<'a> {
     words: Words<'a>,
     layout: &'a JournalLayout,
-    has_details: bool,
-    pub posted: Posted,
-    pub completed: Completed,
+    /// Whether a completion has any words besides its NIC stamp.
+    has_other_details: bool,
+    /// The last completion's.
+    pub wc: WcValues,
     next_post: u64,
     next_completion: u64,
     /// Every message before this one had completed at the time of the next post.
     done_below: u64,
+
+    /// What is left of the last entry of posts.
     posts_left: u64,
-    completions_left: u64,
+    posted_at: Ticks,
+    due: Option<Ticks>,
+
+    /// What is left of the last entry of completions.
+    batch_indexes: Range<u32>,
+    batch_number: u64,
+    batch_size: u32,
+    polled_at: Ticks,
+    status: WcStatus,
 }
 
 impl<'a> Replay<'a> {
@@ -78,23 +81,19 @@ impl<'a> Replay<'a> {
         Self {
             words: stored.reader(),
             layout,
-            has_details: layout.words() > 0,
-            posted: Posted::default(),
-            completed: Completed {
-                seq: 0,
-                status: WcStatus::SUCCESS,
-                at: Ticks::default(),
-                batch: Batch::default(),
-                ticks: 0,
-                wallclock: 0,
-                matched: false,
-                wc: WcValues::default(),
-            },
+            has_other_details: layout.words() > layout.ticks.into(),
+            wc: WcValues::default(),
             next_post: 0,
             next_completion: 0,
             done_below: 0,
             posts_left: 0,
-            completions_left: 0,
+            posted_at: Ticks::default(),
+            due: None,
+            batch_indexes: 0..0,
+            batch_number: 0,
+            batch_size: 0,
+            polled_at: Ticks::default(),
+            status: WcStatus::SUCCESS,
         }
     }
 
@@ -105,52 +104,72 @@ impl<'a> Replay<'a> {
 
     #[inline(always)]
     pub fn next(&mut self) -> Result<Option<ReplayEvent>> {
-        if self.completions_left > 0 {
-            self.completed.batch.index += 1;
-            return self.take_completion();
+        loop {
+            if let Some(index) = self.batch_indexes.next() {
+                return Ok(Some(ReplayEvent::Completed(self.take_completion(index)?)));
+            }
+            let (at, due) = if self.posts_left > 0 {
+                self.posts_left -= 1;
+                (self.posted_at, self.due)
+            } else if let Some(word) = self.words.next_if(|word| kind_of(word) == journal::POSTED) {
+                (Ticks(word >> KIND_BITS), None)
+            } else if self.read_entries()? {
+                continue;
+            } else {
+                return Ok(None);
+            };
+            let seq = self.next_post;
+            self.next_post += 1;
+            return Ok(Some(ReplayEvent::Posted(Posted {
+                seq,
+                at,
+                due,
+                in_flight: seq.wrapping_sub(self.done_below) as u32,
+            })));
         }
-        if let Some(word) = self
-            .words
-            .next_if(|word| self.posts_left == 0 && kind_of(word) == journal::POSTED)
-        {
-            self.posted.at = Ticks(word >> KIND_BITS);
-            self.posted.due = None;
-            return Ok(Some(self.take_post()));
-        }
-        if self.posts_left == 0 {
-            match self.read_entries()? {
-                NextEntry::Posts => {}
-                NextEntry::Completions => return self.take_completion(),
-                NextEntry::EndOfJournal => return Ok(None),
+    }
+
+    /// Passes over posts.
+    #[inline(always)]
+    pub fn next_completion(&mut self) -> Result<Option<Completed>> {
+        loop {
+            match self.next()? {
+                Some(ReplayEvent::Posted(_)) => {}
+                Some(ReplayEvent::Completed(completed)) => return Ok(Some(completed)),
+                None => return Ok(None),
             }
         }
-        self.posts_left -= 1;
-        Ok(Some(self.take_post()))
     }
 
     #[inline(always)]
-    fn take_post(&mut self) -> ReplayEvent {
-        self.posted.seq = self.next_post;
-        self.posted.in_flight = self.next_post.wrapping_sub(self.done_below) as u32;
-        self.next_post += 1;
-        ReplayEvent::Posted
-    }
-
-    #[inline(always)]
-    fn take_completion(&mut self) -> Result<Option<ReplayEvent>> {
-        self.completed.seq = self.next_completion;
-        self.next_completion += 1;
-        self.completions_left -= 1;
-        self.done_below = self.next_completion;
-        if self.has_details {
-            self.read_details()?;
+    fn take_completion(&mut self, index: u32) -> Result<Completed> {
+        let seq = self.next_completion;
+        self.next_completion = seq + 1;
+        self.done_below = seq + 1;
+        let ticks = if self.layout.ticks { self.word()? } else { 0 };
+        let (mut wallclock, mut matched) = (0, false);
+        if self.has_other_details {
+            (wallclock, matched) = self.read_other_details()?;
         }
-        Ok(Some(ReplayEvent::Completed))
+        Ok(Completed {
+            seq,
+            status: self.status,
+            at: self.polled_at,
+            batch: Batch {
+                number: self.batch_number,
+                index,
+                size: self.batch_size,
+            },
+            ticks,
+            wallclock,
+            matched,
+        })
     }
 
-    /// Reads up to and including the next entry that holds posts or completions.
+    /// Reads up to and including the next entry that holds posts or completions. Returns false at
+    /// the journal's end.
     #[inline(never)]
-    fn read_entries(&mut self) -> Result<NextEntry> {
+    fn read_entries(&mut self) -> Result<bool> {
         let mut due = None;
         let mut failure = 0;
         while let Some(word) = self.words.next_word()? {
@@ -162,34 +181,30 @@ impl<'a> Replay<'a> {
                     } else {
                         self.word()?
                     };
-                    self.posted.at = Ticks(value);
-                    self.posted.due = due;
+                    self.posted_at = Ticks(value);
+                    self.due = due;
                     if !(1..=MAX_POST_LIST.into()).contains(&self.posts_left) {
                         return Err(damaged());
                     }
-                    return Ok(NextEntry::Posts);
+                    return Ok(true);
                 }
                 journal::POLLED => {
                     let poll = self.word()?;
-                    let completed = &mut self.completed;
                     // The journal holds only the low 40 bits of the poll's number. The number never
                     // decreases, so the high bits follow from the previous one.
                     let polls_since =
-                        (poll >> 24).wrapping_sub(completed.batch.number) & (u64::MAX >> 24);
-                    let number = completed.batch.number.wrapping_add(polls_since);
-                    completed.batch = Batch {
-                        number,
-                        size: (poll >> 16 & 0xff) as u32 + 1,
-                        index: (poll >> 8 & 0xff) as u32,
-                    };
-                    completed.at = Ticks(value);
-                    completed.status = WcStatus(failure as u8);
-                    completed.wc.clear();
+                        (poll >> 24).wrapping_sub(self.batch_number) & (u64::MAX >> 24);
+                    self.batch_number = self.batch_number.wrapping_add(polls_since);
+                    self.batch_size = (poll >> 16 & 0xff) as u32 + 1;
+                    let first = (poll >> 8 & 0xff) as u32;
+                    self.batch_indexes = first..first + (poll & 0xff) as u32 + 1;
+                    self.polled_at = Ticks(value);
+                    self.status = WcStatus(failure as u8);
+                    self.wc.clear();
                     if failure != 0 {
-                        completed.wc.set(WcField::VendorErr, failure >> 8);
+                        self.wc.set(WcField::VendorErr, failure >> 8);
                     }
-                    self.completions_left = (poll & 0xff) + 1;
-                    return Ok(NextEntry::Completions);
+                    return Ok(true);
                 }
                 journal::DUE => due = Some(Ticks(value)),
                 journal::NEXT_POST => {
@@ -202,60 +217,76 @@ impl<'a> Replay<'a> {
                 _ => return Err(damaged()),
             }
         }
-        Ok(NextEntry::EndOfJournal)
+        Ok(false)
     }
 
-    #[inline(always)]
-    fn read_details(&mut self) -> Result<()> {
-        if self.layout.ticks {
-            self.completed.ticks = self.word()?;
-        }
-        if self.layout.wallclock {
-            self.completed.wallclock = self.word()?;
-        }
-        if self.layout.matched {
-            self.completed.matched = self.word()? != 0;
-        }
+    /// Returns the wall-clock stamp, and whether a tag matched.
+    #[inline(never)]
+    fn read_other_details(&mut self) -> Result<(u64, bool)> {
+        let wallclock = if self.layout.wallclock {
+            self.word()?
+        } else {
+            0
+        };
+        let matched = self.layout.matched && self.word()? != 0;
         for &field in &self.layout.fields {
             let value = self.word()?;
-            if self.completed.status == WcStatus::SUCCESS || field == WcField::QpNum {
-                self.completed.wc.set(field, value);
+            if self.status == WcStatus::SUCCESS || field == WcField::QpNum {
+                self.wc.set(field, value);
             }
         }
-        Ok(())
+        Ok((wallclock, matched))
     }
 }
 
 /// The posts of a sender's journal, looked up in order.
 pub(super) struct Posts<'a> {
     replay: Replay<'a>,
-    /// Whether `replay.posted` holds a post that has not been taken yet.
-    has_pending: bool,
+    /// A post that was read, and was not below the limit.
+    pending: Option<Posted>,
 }
 
 impl<'a> Posts<'a> {
     pub fn new(replay: Replay<'a>) -> Self {
         Self {
             replay,
-            has_pending: false,
+            pending: None,
         }
+    }
+
+    /// Takes the post of message `seq`, if there is one, after giving those before it to `skip`.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        seq: u64,
+        mut skip: impl FnMut(Posted) -> Result<()>,
+    ) -> Result<Option<Posted>> {
+        while let Some(posted) = self.next_below(seq.saturating_add(1))? {
+            if posted.seq == seq {
+                return Ok(Some(posted));
+            }
+            skip(posted)?;
+        }
+        Ok(None)
     }
 
     /// Takes the next post, if its number is below `limit`.
     #[inline(always)]
     pub fn next_below(&mut self, limit: u64) -> Result<Option<Posted>> {
-        while !self.has_pending {
+        if self.pending.is_some() {
+            return Ok(self.pending.take_if(|posted| posted.seq < limit));
+        }
+        loop {
             match self.replay.next()? {
-                Some(ReplayEvent::Posted) => self.has_pending = true,
-                Some(ReplayEvent::Completed) => {}
+                Some(ReplayEvent::Posted(posted)) if posted.seq < limit => return Ok(Some(posted)),
+                Some(ReplayEvent::Posted(posted)) => {
+                    self.pending = Some(posted);
+                    return Ok(None);
+                }
+                Some(ReplayEvent::Completed(_)) => {}
                 None => return Ok(None),
             }
         }
-        if self.replay.posted.seq >= limit {
-            return Ok(None);
-        }
-        self.has_pending = false;
-        Ok(Some(self.replay.posted))
     }
 }
 
@@ -264,17 +295,17 @@ impl<'a> Posts<'a> {
 pub(super) struct Outstanding(VecDeque<Posted>);
 
 impl Outstanding {
-    #[inline]
-    pub fn push(&mut self, posted: &Posted) -> Result<()> {
+    #[inline(always)]
+    pub fn push(&mut self, posted: Posted) -> Result<()> {
         if self.0.len() > MAX_OUTSTANDING {
             return Err(damaged());
         }
-        self.0.push_back(*posted);
+        self.0.push_back(posted);
         Ok(())
     }
 
     /// Takes the oldest post, if `is_settled` is true of its `seq`.
-    #[inline]
+    #[inline(always)]
     pub fn pop_if(&mut self, is_settled: impl FnOnce(u64) -> bool) -> Option<Posted> {
         if is_settled(self.0.front()?.seq) {
             self.0.pop_front()
@@ -291,10 +322,11 @@ pub(super) struct OrderedArrivals<'a> {
     /// The largest reordering distance: how far a `seq` was below the highest received before it.
     window: u64,
     /// Keyed by `seq` and then by order of arrival, which keeps duplicates apart.
-    held: BTreeMap<(u64, u64), Completed>,
+    held: BTreeMap<(u64, u64), (Completed, WcValues)>,
     arrivals_read: u64,
     highest: u64,
-    current: Option<Completed>,
+    /// Of the last arrival that was held.
+    held_wc: WcValues,
 }
 
 impl<'a> OrderedArrivals<'a> {
@@ -305,23 +337,32 @@ impl<'a> OrderedArrivals<'a> {
             held: BTreeMap::new(),
             arrivals_read: 0,
             highest: 0,
-            current: None,
+            held_wc: WcValues::default(),
         }
     }
 
     #[inline(always)]
-    pub fn next(&mut self) -> Result<Option<&Completed>> {
+    pub fn next(&mut self) -> Result<Option<Completed>> {
         if self.window == 0 {
             return match self.replay.next()? {
-                Some(ReplayEvent::Completed) => Ok(Some(&self.replay.completed)),
-                Some(ReplayEvent::Posted) => Err(damaged()),
+                Some(ReplayEvent::Completed(arrival)) => Ok(Some(arrival)),
+                Some(ReplayEvent::Posted(_)) => Err(damaged()),
                 None => Ok(None),
             };
         }
         self.next_in_order()
     }
 
-    fn next_in_order(&mut self) -> Result<Option<&Completed>> {
+    /// The last arrival's.
+    pub fn wc(&self) -> &WcValues {
+        match self.window {
+            0 => &self.replay.wc,
+            _ => &self.held_wc,
+        }
+    }
+
+    #[inline(never)]
+    fn next_in_order(&mut self) -> Result<Option<Completed>> {
         let is_final = |seq: u64, highest: u64| seq.saturating_add(self.window) < highest;
         while self
             .held
@@ -329,17 +370,20 @@ impl<'a> OrderedArrivals<'a> {
             .is_none_or(|(&(seq, _), _)| !is_final(seq, self.highest))
         {
             match self.replay.next()? {
-                Some(ReplayEvent::Completed) if self.held.len() < MAX_HELD => {
-                    let arrival = self.replay.completed;
+                Some(ReplayEvent::Completed(arrival)) if self.held.len() < MAX_HELD => {
                     self.arrivals_read += 1;
                     self.highest = self.highest.max(arrival.seq);
-                    self.held.insert((arrival.seq, self.arrivals_read), arrival);
+                    let key = (arrival.seq, self.arrivals_read);
+                    self.held.insert(key, (arrival, self.replay.wc));
                 }
                 Some(_) => return Err(damaged()),
                 None => break,
             }
         }
-        self.current = self.held.pop_first().map(|(_, arrival)| arrival);
-        Ok(self.current.as_ref())
+        let Some((_, (arrival, wc))) = self.held.pop_first() else {
+            return Ok(None);
+        };
+        self.held_wc = wc;
+        Ok(Some(arrival))
     }
 }

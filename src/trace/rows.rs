@@ -1,11 +1,11 @@
 //! Makes the rows of one connection and direction from its messages, by converting their times.
 
 use super::clock_mapping::{ClockMapping, Placed};
-use super::messages::{Completion, MatchedMessage, Messages};
+use super::messages::{MatchedMessage, Messages};
 use super::parts::RowBuffer;
-use super::replay::Posted;
+use super::replay::{Completed, Posted};
 use super::stamps::{Stamp, StampRange, Stamps};
-use super::{Batch, JournalLayout, Recording, Row, Status, StreamEntry};
+use super::{Batch, JournalLayout, Recording, Row, Status, StreamEntry, WcStatus};
 use crate::clock::{CountAtPoll, HostNs, NicNs, RunNs, Ticks};
 use crate::error::Result;
 use crate::plan::{Direction, Plan, Timestamps};
@@ -115,8 +115,8 @@ impl<'a> RowMaker<'a> {
             buffer.push_with(|row| {
                 let posted = self.set_post(row, message);
                 clear_completion(row);
-                if let Some(completion) = &message.completion {
-                    let done = self.set_completion(row, completion, posted);
+                if let Some(completed) = &message.completed {
+                    let done = self.set_completion(row, completed, posted);
                     if let Some(wc) = wc.next() {
                         row.wc = *wc;
                     }
@@ -154,32 +154,33 @@ impl<'a> RowMaker<'a> {
     fn set_completion(
         &mut self,
         row: &mut Row,
-        completion: &Completion,
+        completed: &Completed,
         posted: Option<Placed>,
     ) -> Option<RunNs> {
-        let number = (completion.batch.number)
+        let succeeded = completed.status == WcStatus::SUCCESS;
+        let number = (completed.batch.number)
             .wrapping_mul(self.threads)
             .wrapping_add(self.thread_index);
         row.batch = Some(Batch {
             number,
-            ..completion.batch
+            ..completed.batch
         });
-        if completion.succeeded && self.layout.matched {
-            row.expected = Some(completion.matched);
+        if succeeded && self.layout.matched {
+            row.expected = Some(completed.matched);
         }
         if !self.is_timed {
             return None;
         }
-        if completion.at != self.polled.ticks {
-            self.polled = PollTime::of(completion.at, &self.timeline, &self.stamps);
+        if completed.at != self.polled.ticks {
+            self.polled = PollTime::of(completed.at, &self.timeline, &self.stamps);
         }
         row.polled_ns = Some(self.polled.placed.ns.get());
-        if !completion.succeeded {
+        if !succeeded {
             return None;
         }
         let stamped = match self.stamps {
             Stamps::Unused => None,
-            _ => self.set_stamp(row, completion, posted),
+            _ => self.set_stamp(row, completed, posted),
         };
         let done = stamped.unwrap_or(self.polled.placed);
         if let Some(posted) = posted {
@@ -230,7 +231,7 @@ impl<'a> RowMaker<'a> {
     fn set_stamp(
         &mut self,
         row: &mut Row,
-        completion: &Completion,
+        completed: &Completed,
         posted: Option<Placed>,
     ) -> Option<Placed> {
         let range = StampRange {
@@ -238,11 +239,11 @@ impl<'a> RowMaker<'a> {
             polled_ns: self.polled.host_ns,
         };
         row.nic_ticks = Some(if self.layout.ticks {
-            completion.ticks
+            completed.ticks
         } else {
-            completion.wallclock
+            completed.wallclock
         });
-        let Stamp { located, elapsed } = self.stamps.convert(completion, range, self.polled.count);
+        let Stamp { located, elapsed } = self.stamps.convert(completed, range, self.polled.count);
         row.nic_elapsed_ns = elapsed.map(NicNs::get);
         let stamp = located?;
         // Take the bound at the stamp's time, not the poll's. The poll can be seconds later and

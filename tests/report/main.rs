@@ -3,6 +3,7 @@
 mod browser;
 mod come_back;
 mod command;
+mod cores;
 mod damage;
 mod exports;
 mod figures;

@@ -46,6 +46,12 @@ impl LineFormat for AlignedLines {
         out.extend_from_slice(b"  status\n");
     }
 
+    fn lines(&self, rows: &[Row], out: &mut Vec<u8>) {
+        rows.iter().for_each(|row| self.line(row, out));
+    }
+}
+
+impl AlignedLines {
     fn line(&self, row: &Row, out: &mut Vec<u8>) {
         out.extend_from_slice(row.side.name().as_bytes());
         for &AlignedColumn { column, width, .. } in &self.0 {

@@ -2,6 +2,7 @@
 
 pub mod aligned;
 pub mod csv;
+mod decimal;
 mod exports;
 pub mod html;
 pub mod json;
@@ -79,11 +80,7 @@ pub enum RowEncoder {
 pub trait LineFormat: Send + Sync {
     fn header(&self, out: &mut Vec<u8>);
 
-    fn line(&self, row: &Row, out: &mut Vec<u8>);
-
-    fn lines(&self, rows: &[Row], out: &mut Vec<u8>) {
-        rows.iter().for_each(|row| self.line(row, out));
-    }
+    fn lines(&self, rows: &[Row], out: &mut Vec<u8>);
 }
 
 /// A format that must be given every row in order.

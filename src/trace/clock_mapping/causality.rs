@@ -63,13 +63,12 @@ impl Stride {
 fn for_each_send(mut replay: Replay, mut visit: impl FnMut(&Posted, &Completed)) -> Result<()> {
     let mut outstanding = Outstanding::default();
     while let Some(event) = replay.next()? {
-        let completed = &replay.completed;
         match event {
-            ReplayEvent::Posted => outstanding.push(&replay.posted)?,
-            ReplayEvent::Completed => {
+            ReplayEvent::Posted(posted) => outstanding.push(posted)?,
+            ReplayEvent::Completed(completed) => {
                 while let Some(posted) = outstanding.pop_if(|seq| seq <= completed.seq) {
                     if posted.seq == completed.seq && completed.status == WcStatus::SUCCESS {
-                        visit(&posted, completed);
+                        visit(&posted, &completed);
                     }
                 }
             }
@@ -89,7 +88,7 @@ fn for_each_arrival(
     while let Some(arrival) = arrivals.next()? {
         while let Some(posted) = posts.next_below(arrival.seq.saturating_add(1))? {
             if posted.seq == arrival.seq && arrival.status == WcStatus::SUCCESS {
-                visit(&posted, arrival);
+                visit(&posted, &arrival);
             }
         }
     }
@@ -104,22 +103,21 @@ fn for_each_credit(
     mut sends: Replay,
     mut visit: impl FnMut(Ticks, Ticks),
 ) -> Result<()> {
-    let mut has_arrival = receives.next()?.is_some();
+    let mut next_arrival = receives.next_completion()?;
     let mut highest = None;
-    while has_arrival && let Some(event) = sends.next()? {
-        let post =
-            matches!(event, ReplayEvent::Posted).then_some((sends.posted.seq, sends.posted.at));
-        if let Some((allowed, at)) = post
-            && let Some(last_polled) = allowed.checked_sub(plan.rx_depth.into())
+    while next_arrival.is_some()
+        && let Some(event) = sends.next()?
+    {
+        if let ReplayEvent::Posted(Posted { seq, at, .. }) = event
+            && let Some(last_polled) = seq.checked_sub(plan.rx_depth.into())
         {
             let mut polled = None;
-            while has_arrival && receives.completed.seq <= last_polled {
-                let arrival = &receives.completed;
+            while let Some(arrival) = next_arrival.filter(|arrival| arrival.seq <= last_polled) {
                 // A duplicate can be polled after the credit that its original earned.
                 if Some(arrival.seq) > highest && arrival.status == WcStatus::SUCCESS {
                     (highest, polled) = (Some(arrival.seq), Some(arrival.at));
                 }
-                has_arrival = receives.next()?.is_some();
+                next_arrival = receives.next_completion()?;
             }
             if let Some(polled) = polled {
                 visit(polled, at);
@@ -247,10 +245,10 @@ pub(in crate::trace) fn for_each_stamp(
                 })
             }
             (Direction::Rx, None) => {
-                while let Ok(Some(ReplayEvent::Completed)) = replay.next()
-                    && replay.completed.status == WcStatus::SUCCESS
+                while let Ok(Some(ReplayEvent::Completed(completed))) = replay.next()
+                    && completed.status == WcStatus::SUCCESS
                 {
-                    offer(&replay.completed, &|| started_ns);
+                    offer(&completed, &|| started_ns);
                 }
                 Ok(())
             }

@@ -1,6 +1,6 @@
 //! One cell of a saved trace, and the typed ways in which a column reads it.
 
-use super::numbers::whole_number;
+use super::numbers::{plain_number, whole_number};
 use crate::trace::Status;
 
 /// The most that a plan can have. The limit matters because each costs memory in the summary.
@@ -23,6 +23,7 @@ pub enum Flaw {
 
 #[derive(Clone, Copy)]
 pub struct CellText<'a> {
+    /// With any spaces around the value.
     pub bytes: &'a [u8],
     /// The file's delimiter, which tells whether a comma can be a decimal mark.
     pub delimiter: u8,
@@ -32,6 +33,18 @@ impl CellText<'_> {
     /// `None` for an empty cell.
     #[inline(always)]
     pub fn number<T: TryFrom<i128>>(self) -> Result<Option<T>, Flaw> {
+        if self.bytes.is_empty() {
+            return Ok(None);
+        }
+        match plain_number(self.bytes).and_then(|number| T::try_from(number.into()).ok()) {
+            Some(number) => Ok(Some(number)),
+            None => self.number_in_any_form(),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn number_in_any_form<T: TryFrom<i128>>(self) -> Result<Option<T>, Flaw> {
         whole_number(self.bytes, self.delimiter)?
             .map(|number| T::try_from(number).map_err(|_| Flaw::OutOfRange))
             .transpose()
@@ -58,11 +71,19 @@ impl CellText<'_> {
         }
     }
 
+    #[inline]
+    fn is_word(self, word: &str) -> bool {
+        self.bytes
+            .trim_ascii()
+            .eq_ignore_ascii_case(word.as_bytes())
+    }
+
     /// A number, or `true` or `false`, which is how spreadsheets write it back.
+    #[inline(always)]
     pub fn flag(self) -> Result<Option<bool>, Flaw> {
-        if self.bytes.eq_ignore_ascii_case(b"true") {
+        if self.is_word("true") {
             Ok(Some(true))
-        } else if self.bytes.eq_ignore_ascii_case(b"false") {
+        } else if self.is_word("false") {
             Ok(Some(false))
         } else {
             Ok(self.number::<u8>()?.map(|number| number != 0))
@@ -77,11 +98,10 @@ impl CellText<'_> {
         name: fn(T) -> &'static str,
         neither: &'static str,
     ) -> Result<T, Flaw> {
-        let is_named = |choice: &T| name(*choice).as_bytes().eq_ignore_ascii_case(self.bytes);
-        choices
-            .iter()
-            .copied()
-            .find(is_named)
+        let choices = || choices.iter().copied();
+        let exact = choices().find(|&choice| name(choice).as_bytes() == self.bytes);
+        exact
+            .or_else(|| choices().find(|&choice| self.is_word(name(choice))))
             .ok_or(Flaw::Neither(neither))
     }
 
@@ -90,7 +110,7 @@ impl CellText<'_> {
         if self.bytes == b"ok" {
             return Ok(Status::Ok);
         }
-        let name = str::from_utf8(self.bytes).ok();
+        let name = str::from_utf8(self.bytes.trim_ascii()).ok();
         name.and_then(Status::from_name).ok_or(Flaw::UnknownStatus)
     }
 }

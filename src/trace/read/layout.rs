@@ -29,13 +29,14 @@ pub(super) fn column_named(name: &[u8]) -> Option<Column> {
 pub(super) struct Layout {
     /// The column of each cell, or `None` for one that cqtrace does not know.
     columns: Vec<Option<Column>>,
+    /// The index of the cell of each of [`Column::LISTED`]. No record has a missing column's.
+    listed_cells: [usize; Column::LISTED.len()],
+    wc_cells: Vec<(usize, Column)>,
     dialect: Dialect,
     /// Whether the file has every column that `latency_ns` is made from.
     has_latency_terms: bool,
     has_latency: bool,
     has_completed: bool,
-    /// Whether the file has all three batch columns.
-    has_batch: bool,
 }
 
 #[cold]
@@ -64,23 +65,10 @@ fn bad_cell(column: Column, cell: &[u8], flaw: Flaw) -> Error {
     Error::failed(format!("{column} '{shown}' {problem}")).help(help)
 }
 
-/// Floating point rounds a device's 64-bit values first, and no statistic needs them. Any other flaw
-/// is an error.
-#[cold]
+/// [`Column::read`] for a column that is not a constant, where inlining it would copy every column's code.
 #[inline(never)]
-fn leave_out_if_rounded(
-    column: Column,
-    row: &mut Row,
-    cell: CellText<'_>,
-    flaw: Flaw,
-) -> Result<()> {
-    let outcome = match (flaw, column) {
-        (Flaw::Rounded, Column::Wc(_) | Column::NicTicks) => {
-            column.read(row, CellText { bytes: &[], ..cell })
-        }
-        _ => Err(flaw),
-    };
-    outcome.map_err(|flaw| bad_cell(column, cell.bytes, flaw))
+fn read_cell(column: Column, row: &mut Row, cell: CellText<'_>) -> Result<(), Flaw> {
+    column.read(row, cell)
 }
 
 impl Layout {
@@ -105,13 +93,15 @@ impl Layout {
         let has_latency_terms = [Column::Posted, Column::Completed, Column::Polled]
             .into_iter()
             .all(has);
+        let index_of = |column| columns.iter().position(|&it| it == Some(column));
+        let wc_cells = (Column::all().skip(Column::LISTED.len()))
+            .filter_map(|column| Some((index_of(column)?, column)));
         Ok(Self {
+            listed_cells: Column::LISTED.map(|column| index_of(column).unwrap_or(usize::MAX)),
+            wc_cells: wc_cells.collect(),
             has_latency_terms,
             has_latency: has(Column::Latency),
             has_completed: has(Column::Completed),
-            has_batch: [Column::Batch, Column::BatchIndex, Column::BatchSize]
-                .into_iter()
-                .all(has),
             dialect: header.dialect,
             columns,
         })
@@ -168,7 +158,7 @@ impl Layout {
     /// ones, unless the file ends in that row without a line end.
     #[inline(always)]
     fn check_length(&self, record: Record<'_>, notices: &mut Vec<Warning>) -> Result<()> {
-        let cells = record.cells().len();
+        let cells = record.ends.len();
         let width = self.columns.len();
         if cells > width
             && record
@@ -225,7 +215,7 @@ impl Layout {
         notices: &mut Vec<Warning>,
     ) -> Result<()> {
         let rounded = (self.check_length(record, notices))
-            .and_then(|()| self.read_cells(record.cells(), row))
+            .and_then(|()| self.read_cells(record, row))
             .map_err(|error| record.locate(error))?;
         if let Some(column) = rounded
             && !notices
@@ -246,31 +236,64 @@ impl Layout {
 
     /// Returns a column that was left empty because it has lost precision, if any.
     #[inline(always)]
-    fn read_cells<'a>(
-        &self,
-        mut cells: impl Iterator<Item = &'a [u8]>,
-        row: &mut Row,
-    ) -> Result<Option<Column>> {
-        let text = |bytes| CellText {
-            bytes,
-            delimiter: self.dialect.delimiter,
-        };
-        let mut rounded = None;
-        row.batch = self.has_batch.then(Batch::default);
+    fn read_cells(&self, record: Record<'_>, row: &mut Row) -> Result<Option<Column>> {
+        row.batch = Some(Batch::default());
         row.wc.clear();
-        for &column in &self.columns {
-            let cell = cells.next().unwrap_or_default().trim_ascii();
-            if let Some(column) = column
-                && let Err(flaw) = column.read(row, text(cell))
-            {
-                leave_out_if_rounded(column, row, text(cell), flaw)?;
-                rounded = Some(column);
-            }
+        let mut has_flaw = false;
+        Column::for_each_listed(
+            #[inline(always)]
+            |index, column| {
+                let cell = self.text(record.cell(self.listed_cells[index]));
+                has_flaw |= column.read(row, cell).is_err();
+            },
+        );
+        if !self.wc_cells.is_empty() {
+            has_flaw |= !self.read_wc_cells(record, row);
         }
+        let rounded = if has_flaw {
+            self.examine_flaws(record, row)?
+        } else {
+            None
+        };
         if !self.has_completed {
             restore_completion(row);
         }
         self.check_or_restore_latency(row)?;
+        Ok(rounded)
+    }
+
+    #[inline(always)]
+    fn text<'a>(&self, bytes: &'a [u8]) -> CellText<'a> {
+        CellText {
+            bytes,
+            delimiter: self.dialect.delimiter,
+        }
+    }
+
+    /// Returns whether all could be read. It stops at the first that cannot.
+    #[inline(never)]
+    fn read_wc_cells(&self, record: Record<'_>, row: &mut Row) -> bool {
+        let mut cells = self.wc_cells.iter();
+        cells.all(|&(index, column)| read_cell(column, row, self.text(record.cell(index))).is_ok())
+    }
+
+    /// Reads the cells again in the file's order, so that an error is about the leftmost.
+    #[cold]
+    fn examine_flaws(&self, record: Record<'_>, row: &mut Row) -> Result<Option<Column>> {
+        let mut rounded = None;
+        for (index, &column) in self.columns.iter().enumerate() {
+            let Some(column) = column else { continue };
+            let cell = record.cell(index).trim_ascii();
+            let outcome = match read_cell(column, row, self.text(cell)) {
+                // Floating point rounds these 64-bit values first, and no statistic needs them.
+                Err(Flaw::Rounded) if matches!(column, Column::Wc(_) | Column::NicTicks) => {
+                    rounded = Some(column);
+                    read_cell(column, row, self.text(&[]))
+                }
+                outcome => outcome,
+            };
+            outcome.map_err(|flaw| bad_cell(column, cell, flaw))?;
+        }
         Ok(rounded)
     }
 

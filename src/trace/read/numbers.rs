@@ -9,14 +9,11 @@ const BLANKS: [&str; 8] = ["", "nan", "na", "n/a", "#n/a", "<na>", "null", "none
 const GROUP_MARKS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\'', '’', '_'];
 
 /// `None` for an empty cell. `delimiter` tells whether a comma could be a decimal mark.
-#[inline(always)]
 pub(super) fn whole_number(cell: &[u8], delimiter: u8) -> Result<Option<i128>, Flaw> {
-    if cell.is_empty() {
-        return Ok(None);
-    }
-    match plain_number(cell) {
+    let text = str::from_utf8(cell).map_err(|_| Flaw::NotWhole)?.trim();
+    match plain_number(text.as_bytes()) {
         Some(number) => Ok(Some(number.into())),
-        None => rewritten_number(cell, delimiter),
+        None => rewritten_number(text, delimiter),
     }
 }
 
@@ -36,30 +33,38 @@ fn eight_digits(word: u64) -> Option<u64> {
     Some(fours.wrapping_mul((10_000 << 32) + 1) >> 32)
 }
 
-/// A cell of up to 19 digits and nothing else, which cannot overflow.
+/// [`eight_digits`] for the word's first `count` bytes, which are from 1 to 8.
 #[inline(always)]
-fn plain_number(cell: &[u8]) -> Option<u64> {
-    if cell.len() > 19 {
-        return None;
-    }
-    let (first, words) = cell.as_rchunks();
-    let mut number = 0;
-    for byte in first {
-        let digit = u64::from(*byte).wrapping_sub(b'0'.into());
-        if digit > 9 {
-            return None;
-        }
-        number = 10 * number + digit;
-    }
-    for &word in words {
-        number = 100_000_000 * number + eight_digits(u64::from_le_bytes(word))?;
-    }
-    Some(number)
+fn first_digits(word: u64, count: usize) -> Option<u64> {
+    eight_digits(((word ^ ZEROS) << (8 * (8 - count))) ^ ZEROS)
 }
 
-#[inline(never)]
-fn rewritten_number(cell: &[u8], delimiter: u8) -> Result<Option<i128>, Flaw> {
-    let text = str::from_utf8(cell).map_err(|_| Flaw::NotWhole)?.trim();
+/// A cell of 1 to 19 digits and nothing else, which cannot overflow.
+#[inline(always)]
+pub(super) fn plain_number(cell: &[u8]) -> Option<u64> {
+    const E8: u64 = 100_000_000;
+    let digit =
+        |at: usize| Some(u64::from(cell[at]).wrapping_sub(b'0'.into())).filter(|&it| it < 10);
+    let four = |at: usize| Some(u64::from(u32::from_le_bytes(*cell[at..].first_chunk()?)));
+    let eight = |at: usize| Some(u64::from_le_bytes(*cell[at..].first_chunk()?));
+    match cell.len() {
+        1 => digit(0),
+        2 => Some(10 * digit(0)? + digit(1)?),
+        3 => Some(100 * digit(0)? + 10 * digit(1)? + digit(2)?),
+        length @ 4..=8 => first_digits(four(0)? | four(length - 4)? << (8 * (length - 4)), length),
+        length @ 9..=16 => {
+            Some(E8 * first_digits(eight(0)?, length - 8)? + eight_digits(eight(length - 8)?)?)
+        }
+        length @ 17..=19 => {
+            let high =
+                E8 * first_digits(eight(0)?, length - 16)? + eight_digits(eight(length - 16)?)?;
+            Some(E8 * high + eight_digits(eight(length - 8)?)?)
+        }
+        _ => None,
+    }
+}
+
+fn rewritten_number(text: &str, delimiter: u8) -> Result<Option<i128>, Flaw> {
     if BLANKS.iter().any(|blank| text.eq_ignore_ascii_case(blank)) {
         return Ok(None);
     }

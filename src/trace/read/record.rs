@@ -49,10 +49,17 @@ pub(super) struct Record<'a> {
 impl<'a> Record<'a> {
     #[inline(always)]
     pub fn cells(self) -> impl ExactSizeIterator<Item = &'a [u8]> {
-        let gap = usize::from(self.has_delimiters);
-        let mut start = 0;
-        (self.ends.iter())
-            .map(move |&end| &self.bytes[std::mem::replace(&mut start, end + gap)..end])
+        (0..self.ends.len()).map(move |index| self.cell(index))
+    }
+
+    /// Empty if the record has too few cells.
+    #[inline(always)]
+    pub fn cell(self, index: usize) -> &'a [u8] {
+        let Some(&end) = self.ends.get(index) else {
+            return &[];
+        };
+        let after = |before: usize| self.ends[before] + usize::from(self.has_delimiters);
+        &self.bytes[index.checked_sub(1).map_or(0, after)..end]
     }
 
     #[inline]

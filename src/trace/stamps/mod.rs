@@ -9,7 +9,6 @@ mod wall_clock;
 pub(super) use self::from_completions::relate_by_messages;
 pub(super) use self::wall_clock::realtime_fit;
 use self::wall_clock::{WallClock, wall_clock};
-use super::messages::Completion;
 use super::replay::{Completed, Outstanding, ReplayEvent};
 use super::{NicClockInfo, Recording, WcStatus};
 use crate::clock::{
@@ -77,11 +76,11 @@ impl Stamps {
     #[inline(always)]
     pub fn convert(
         &mut self,
-        completion: &Completion,
+        completed: &Completed,
         range: StampRange,
         poll: CountAtPoll,
     ) -> Stamp {
-        let ticks = NicTicks(completion.ticks);
+        let ticks = NicTicks(completed.ticks);
         let wait = (range.polled_ns - range.earliest_ns) as f64;
         // If the counter may have wrapped before the poll, the stamp is ambiguous.
         let is_usable =
@@ -93,7 +92,7 @@ impl Stamps {
                     stamp.located = range.check(fit.locate_before(ticks, poll));
                 }
             }
-            Self::Wall(wall) => stamp.located = range.check(wall.locate(completion.wallclock)),
+            Self::Wall(wall) => stamp.located = range.check(wall.locate(completed.wallclock)),
             Self::Unused | Self::Elapsed(_, _, None) => {}
         }
         if let Self::Elapsed(counter, elapsed_counter, _) = self
@@ -137,10 +136,9 @@ fn samples(recording: &Recording) -> Result<Vec<StampSample>> {
         while let Some(event) = replay.next()?
             && found.len() < before + MAX_SAMPLES_PER_STREAM
         {
-            let completed = replay.completed;
             match event {
-                ReplayEvent::Posted => outstanding.push(&replay.posted)?,
-                ReplayEvent::Completed if completed.status == WcStatus::SUCCESS => {
+                ReplayEvent::Posted(posted) => outstanding.push(posted)?,
+                ReplayEvent::Completed(completed) if completed.status == WcStatus::SUCCESS => {
                     let posted =
                         std::iter::from_fn(|| outstanding.pop_if(|seq| seq <= completed.seq))
                             .last();
@@ -155,7 +153,7 @@ fn samples(recording: &Recording) -> Result<Vec<StampSample>> {
                         starts_stream: found.len() == before,
                     });
                 }
-                ReplayEvent::Completed => break,
+                ReplayEvent::Completed(_) => break,
             }
         }
     }
