@@ -8,7 +8,7 @@ use super::position::Position;
 use super::usual::stream_number;
 use crate::error::Result;
 use crate::plan::{Direction, Side};
-use crate::trace::{MessageTimes, Part, PeriodSet, Row, Rows, Status};
+use crate::trace::{MessageTimes, Part, PartChoice, PeriodSet, Row, Rows, Status};
 
 /// With this many sections, each two become one.
 const MAX_SECTIONS: usize = 4096;
@@ -57,7 +57,6 @@ impl Section {
     }
 }
 
-/// One that was given no rows leaves nothing out.
 #[derive(Default)]
 pub struct Outline {
     sections: Vec<Section>,
@@ -115,22 +114,23 @@ impl Outline {
         finder: &mut LateFinder,
     ) -> Result<()> {
         let long_waits = [Side::Client, Side::Server].map(|side| finder.long_waits(side));
-        let is_suspect = |section: &Section| section.may_have_late_rows(finder, &long_waits);
-        let wanted: Vec<bool> = self.sections.iter().map(is_suspect).collect();
-        let section_of = |part: u64| (part >> self.shift) as usize;
-        let is_wanted = |part| wanted.get(section_of(part)) != Some(&false);
+        let mut choice = PartChoice::default();
+        for (section, index) in self.sections.iter().zip(0..) {
+            if section.may_have_late_rows(finder, &long_waits) {
+                choice.add(index << self.shift..(index + 1) << self.shift);
+            }
+        }
         let search_part = |part: Part<'_>, _: &()| {
             if part.number.is_multiple_of(1 << self.shift)
-                && let Some(before) = section_of(part.number).checked_sub(1)
-                && wanted.get(before) == Some(&false)
+                && let Some(before) = (part.number >> self.shift).checked_sub(1)
             {
-                finder.skip_to(&self.sections[before].end);
+                finder.skip_to(&self.sections[before as usize].end);
             }
             part.rows.iter().for_each(|row| finder.add(row));
             Ok(())
         };
-        if wanted.is_empty() || wanted.contains(&true) {
-            rows.for_each_prepared_part(is_wanted, |_, ()| {}, search_part)?;
+        if choice.first_from(0).is_some() {
+            rows.for_each_prepared_part(&choice, |_, ()| {}, search_part)?;
         }
         if let Some(last) = self.sections.last() {
             finder.skip_to(&last.end);

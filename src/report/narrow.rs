@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Source;
 use crate::error::{Error, Result};
 use crate::stats::{Coverage, Scope, Selection, format_connections};
-use crate::trace::{AddRow, Part, Row, Rows, Status, gather_parts};
+use crate::trace::{AddRow, Part, PartChoice, Row, Rows, Status, gather_parts};
 use crate::units::format_moment;
 
 /// More than a send queue holds, so only a trace that cqtrace did not write reaches it.
@@ -99,13 +99,13 @@ impl<R: Rows + ?Sized> Rows for SelectedRows<'_, R> {
 
     fn for_each_prepared_part<T: Default + Send>(
         &self,
-        is_wanted: impl Fn(u64) -> bool + Sync,
+        choice: &PartChoice,
         prepare: impl Fn(&[Row], &mut T) + Sync,
         visit: impl FnMut(Part<'_>, &T) -> Result<()> + Send,
     ) -> Result<()> {
         let rows =
             |add: &mut AddRow<'_>| for_each_timed_row(self.all, if_selected(self.selection, add));
-        gather_parts(rows, is_wanted, prepare, visit)
+        gather_parts(rows, choice, prepare, visit)
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::error::{Error, Result};
 use crate::explain::Outline;
 use crate::stats::{Analysis, Coverage, Scope, Summary};
-use crate::trace::{Column, OnOneThread, Part, Row, Rows, RunInfo, Warning};
+use crate::trace::{Column, OnOneThread, Part, PartChoice, Row, Rows, RunInfo, Warning};
 
 /// Rows, and what else is known about them.
 pub struct Source<'a, R: ?Sized> {
@@ -87,11 +87,12 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
             visit(part.rows, prepared);
             Ok(())
         };
-        let result = self.rows.for_each_prepared_part(|_| true, prepare, add);
+        let rows = self.rows.for_several_passes();
+        let result = rows.for_each_prepared_part(&PartChoice::all(), prepare, add);
         let mut summary = analysis.finish();
-        let mut result = result.and_then(|()| summary.add_incidents(self.rows, &outline));
+        let mut result = result.and_then(|()| summary.add_incidents(&rows, &outline));
         if result.is_ok() && needs_excerpt(&summary) {
-            result = summary.add_excerpt(self.rows);
+            result = summary.add_excerpt(&rows);
         }
         if let Err(error) = &result {
             summary = self.failed_summary(error);

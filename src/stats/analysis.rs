@@ -99,6 +99,7 @@ impl<'a> Analysis<'a> {
     }
 
     pub fn of_rows(mut self, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
+        let rows = &rows.for_several_passes();
         let mut outline = Outline::default();
         rows.for_each_part(|rows| {
             self.add(rows);

@@ -1,17 +1,13 @@
 //! Joins both ends' recordings into one trace.
 
 use super::clock_mapping::{ClockMapping, PeerClockSource, PostsOfPeer, ProbedClock};
-use super::messages::{Messages, match_messages};
-use super::parallel::Feed;
-use super::parts::{self, PartSource, RowBuffer};
-use super::rows::{EndView, JournalStream, RowMaker};
+use super::rows::{EndView, JournalStream};
 use super::stamps::{self, Stamps};
 use super::{
-    ClockMethod, Part, PeerClock, Recording, Row, Rows, RunInfo, RunStatus, StreamCounts,
-    StreamTotals, WarningKind,
+    ClockMethod, PeerClock, Recording, RunInfo, RunStatus, StreamCounts, StreamTotals, WarningKind,
 };
 use crate::clock::RunNs;
-use crate::error::{Error, Result};
+use crate::error::Error;
 use crate::plan::{Direction, Side, Timestamps};
 
 /// A run's result: its metadata, and rows that are decoded from the journals as they are read.
@@ -286,80 +282,23 @@ impl Trace {
                 .max(),
         })
     }
-}
 
-/// What the rows of one part of a stream are made from.
-#[derive(Default)]
-pub(super) struct StreamPart {
-    /// Indexes into the trace's ends, and into that end's streams.
-    end: usize,
-    stream: usize,
-    messages: Messages,
-    /// The rows, if they had to be made in order.
-    made: RowBuffer,
-}
-
-impl Trace {
-    fn stream(&self, end: usize, stream: usize) -> JournalStream<'_> {
-        let end = &self.ends[end];
-        let manifest = &end.recording.manifest;
-        JournalStream {
-            plan: &self.info.plan,
-            end,
-            other: self.end(manifest.side.other()),
-            entry: &manifest.streams[stream],
-        }
-    }
-}
-
-impl PartSource for Trace {
-    type Input = StreamPart;
-
-    fn read_inputs(&self, feed: &mut Feed<'_, StreamPart>) -> Result<()> {
-        let mut part = StreamPart::default();
-        let mut messages = Messages::default();
-        for (end_index, end) in self.ends.iter().enumerate() {
-            for (index, (_, replay)) in end.recording.streams().enumerate() {
-                let stream = self.stream(end_index, index);
-                let mut maker = RowMaker::new(stream);
-                match_messages(stream, replay, &mut messages, &mut |messages| {
-                    (part.end, part.stream) = (end_index, index);
-                    std::mem::swap(&mut part.messages, messages);
-                    part.made.clear();
-                    if maker.needs_every_message() {
-                        maker.make_rows(&part.messages, &mut part.made)?;
-                    }
-                    feed(&mut part)
-                })?;
+    /// The stream with this index, counting through both ends in the rows' order.
+    pub(super) fn stream(&self, mut index: usize) -> Option<JournalStream<'_>> {
+        for end in &self.ends {
+            let Recording { manifest, journals } = &end.recording;
+            if let Some((entry, journal)) = manifest.streams.get(index).zip(journals.get(index)) {
+                return Some(JournalStream {
+                    plan: &self.info.plan,
+                    end,
+                    other: self.end(manifest.side.other()),
+                    entry,
+                    journal,
+                });
             }
+            index -= manifest.streams.len().min(journals.len());
         }
-        Ok(())
-    }
-
-    fn row_maker(&self) -> impl Fn(&mut StreamPart, &mut RowBuffer) -> Result<()> + Sync {
-        |part: &mut StreamPart, buffer: &mut RowBuffer| {
-            if part.made.rows().is_empty() {
-                let stream = self.stream(part.end, part.stream);
-                return RowMaker::new(stream).make_rows(&part.messages, buffer);
-            }
-            std::mem::swap(&mut part.made, buffer);
-            Ok(())
-        }
-    }
-}
-
-impl Rows for Trace {
-    fn for_each_row(&self, visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
-        parts::for_each_row(self, visit)
-    }
-
-    fn for_each_prepared_part<T: Default + Send>(
-        &self,
-        is_wanted: impl Fn(u64) -> bool + Sync,
-        prepare: impl Fn(&[Row], &mut T) + Sync,
-        visit: impl FnMut(Part<'_>, &T) -> Result<()> + Send,
-    ) -> Result<()> {
-        parts::for_each_prepared_part(self, is_wanted, prepare, visit)
+        None
     }
 }
 
@@ -368,7 +307,7 @@ mod tests {
     use super::*;
     use crate::clock::{HostClock, HostScale, NicCounter};
     use crate::plan::Plan;
-    use crate::trace::{RecordingManifest, Stored, StreamEntry};
+    use crate::trace::{RecordingManifest, Row, Rows, Stored, StreamEntry};
 
     fn empty_recording(side: Side) -> Recording {
         let start = HostClock::get().anchor();

@@ -8,6 +8,8 @@ use super::{Sampler, Status, WcValues};
 use crate::error::Result;
 use crate::plan::{Direction, Pattern, Side, Timestamps};
 
+const MAX_PART_ROWS: usize = PART_ROWS * 3 / 2;
+
 /// What the journals hold for one row.
 #[derive(Clone, Copy)]
 pub(super) struct MatchedMessage {
@@ -27,63 +29,132 @@ pub(super) struct Messages {
     pub requests: Vec<Option<Posted>>,
 }
 
+#[derive(Clone)]
+pub(super) struct SendsCursor<'a> {
+    replay: Replay<'a>,
+    outstanding: Outstanding,
+}
+
+#[derive(Clone)]
+pub(super) struct ReceivesCursor<'a> {
+    arrivals: OrderedArrivals<'a>,
+    /// The other end's.
+    posts: Option<Posts<'a>>,
+    /// This end's posts, where round trips are timed.
+    requests: Option<Posts<'a>>,
+    next_seq: u64,
+    /// The last arrival's post, which its duplicates share.
+    posted: Option<Posted>,
+}
+
+/// How far a stream has been matched. A clone goes on from the same place.
+#[derive(Clone)]
+pub(super) enum MatchCursor<'a> {
+    Sends(Box<SendsCursor<'a>>),
+    Receives(Box<ReceivesCursor<'a>>),
+}
+
+impl<'a> MatchCursor<'a> {
+    pub fn at_start(stream: JournalStream<'a>) -> Self {
+        let JournalStream {
+            plan, end, entry, ..
+        } = stream;
+        let replay = Replay::new(stream.journal, end.recording.layout(entry.direction));
+        if entry.direction == Direction::Tx {
+            let outstanding = Outstanding::default();
+            return Self::Sends(Box::new(SendsCursor {
+                replay,
+                outstanding,
+            }));
+        }
+        let posts_of = |end: &'a EndView| {
+            let (_, sends) = end.recording.stream(entry.connection, Direction::Tx)?;
+            Some(Posts::new(sends))
+        };
+        let has_round_trips = plan.pattern == Pattern::Pingpong
+            && end.recording.manifest.side == Side::Client
+            && plan.timestamps != Timestamps::Off;
+        Self::Receives(Box::new(ReceivesCursor {
+            arrivals: OrderedArrivals::new(replay, entry.counts.furthest_behind),
+            posts: stream.other.and_then(posts_of),
+            requests: has_round_trips.then_some(end).and_then(posts_of),
+            next_seq: 0,
+            posted: None,
+        }))
+    }
+
+    /// The memory that a clone takes.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Sends(sends) => size_of::<SendsCursor>() + sends.outstanding.bytes(),
+            Self::Receives(receives) => {
+                size_of::<ReceivesCursor>() + receives.arrivals.held_bytes()
+            }
+        }
+    }
+
+    /// Fills the empty `messages` and calls `flush` for each part, also for one that an error ends.
+    /// Stops as soon as the cursor is between two parts. Returns false at the stream's end.
+    pub fn advance(
+        &mut self,
+        stream: JournalStream<'_>,
+        messages: &mut Messages,
+        flush: &mut dyn FnMut(&mut Messages) -> Result<()>,
+    ) -> Result<bool> {
+        let mut matcher = Matcher {
+            stream,
+            has_wc: !stream.plan.wc_fields.is_empty(),
+            messages: std::mem::take(messages),
+            flush,
+        };
+        let has_more = match self {
+            Self::Sends(sends) => matcher.match_sends(sends),
+            Self::Receives(receives) => matcher.match_receives(receives),
+        };
+        let flushed = matcher.end_part();
+        *messages = matcher.messages;
+        flushed.and(has_more)
+    }
+}
+
 struct Matcher<'a> {
     stream: JournalStream<'a>,
     has_wc: bool,
-    messages: &'a mut Messages,
+    messages: Messages,
     flush: &'a mut dyn FnMut(&mut Messages) -> Result<()>,
 }
 
-/// Fills `messages` and calls `flush` for each part of the stream, also for one that an error ends.
-pub(super) fn match_messages<'a>(
-    stream: JournalStream<'a>,
-    replay: Replay,
-    messages: &'a mut Messages,
-    flush: &'a mut dyn FnMut(&mut Messages) -> Result<()>,
-) -> Result<()> {
-    let mut matcher = Matcher {
-        stream,
-        has_wc: !stream.plan.wc_fields.is_empty(),
-        messages,
-        flush,
-    };
-    let matched = match stream.entry.direction {
-        Direction::Tx => matcher.match_sends(replay),
-        Direction::Rx => matcher.match_receives(replay),
-    };
-    matcher.end_part().and(matched)
-}
-
-impl<'a> Matcher<'a> {
+impl Matcher<'_> {
     #[cold]
     fn end_part(&mut self) -> Result<()> {
         if self.messages.list.is_empty() {
             return Ok(());
         }
-        let flushed = (self.flush)(self.messages);
+        let flushed = (self.flush)(&mut self.messages);
         self.messages.list.clear();
         self.messages.wc.clear();
         self.messages.requests.clear();
         flushed
     }
 
-    #[inline(always)]
-    fn add(&mut self, message: MatchedMessage) -> Result<()> {
-        self.messages.list.push(message);
-        match self.messages.list.len() {
-            PART_ROWS => self.end_part(),
-            _ => Ok(()),
-        }
+    /// A part ends after a completion, where the cursor can stop. Only a long run of messages
+    /// without one is cut elsewhere.
+    fn has_whole_part(&self) -> bool {
+        self.messages.list.len() >= PART_ROWS
     }
 
     #[inline(always)]
     fn add_uncompleted(&mut self, seq: u64, posted: Option<Posted>, status: Status) -> Result<()> {
-        self.add(MatchedMessage {
+        self.messages.list.push(MatchedMessage {
             seq,
             status,
             posted,
             completed: None,
-        })
+        });
+        match self.messages.list.len() {
+            MAX_PART_ROWS.. => self.end_part(),
+            _ => Ok(()),
+        }
     }
 
     #[inline(always)]
@@ -93,21 +164,24 @@ impl<'a> Matcher<'a> {
         completed: Completed,
         wc: &WcValues,
         status: Status,
-    ) -> Result<()> {
+    ) {
         if self.has_wc {
             self.messages.wc.push(*wc);
         }
-        self.add(MatchedMessage {
+        self.messages.list.push(MatchedMessage {
             seq: completed.seq,
             status,
             posted,
             completed: Some(completed),
-        })
+        });
     }
 
     #[inline(never)]
-    fn match_sends(&mut self, mut replay: Replay) -> Result<()> {
-        let mut outstanding = Outstanding::default();
+    fn match_sends(&mut self, sends: &mut SendsCursor) -> Result<bool> {
+        let SendsCursor {
+            replay,
+            outstanding,
+        } = sends;
         let signal_every = u64::from(self.stream.plan.signal_every);
         let done_below = self.stream.entry.counts.settled_below;
         // Every `signal_every`th send is signalled, and so is the stream's last.
@@ -133,41 +207,43 @@ impl<'a> Matcher<'a> {
                 ReplayEvent::Posted(posted) => {
                     outstanding.push(posted)?;
                     if signal_every != 1 {
-                        settle(self, &mut outstanding, 0)?;
+                        settle(self, outstanding, 0)?;
                     }
                 }
                 ReplayEvent::Completed(completed) => {
                     let is_own = |seq| seq == completed.seq;
                     let mut posted = outstanding.pop_if(|seq| is_own(seq) && !is_unsignalled(seq));
                     if posted.is_none() {
-                        settle(self, &mut outstanding, completed.seq)?;
+                        settle(self, outstanding, completed.seq)?;
                         posted = outstanding.pop_if(is_own);
                     }
-                    self.add_completed(posted, completed, &replay.wc, completed.status.into())?;
+                    self.add_completed(posted, completed, &replay.wc, completed.status.into());
+                    if self.has_whole_part() {
+                        return Ok(true);
+                    }
                 }
             }
         }
-        settle(self, &mut outstanding, u64::MAX)
+        settle(self, outstanding, u64::MAX).map(|()| false)
     }
 
     #[inline(never)]
-    fn match_receives(&mut self, replay: Replay) -> Result<()> {
+    fn match_receives(&mut self, receives: &mut ReceivesCursor) -> Result<bool> {
+        let ReceivesCursor {
+            arrivals,
+            posts,
+            requests,
+            next_seq,
+            posted,
+        } = receives;
         let JournalStream {
             plan,
             end,
             other,
             entry,
+            ..
         } = self.stream;
-        let posts_of = |end: &'a EndView| {
-            let (_, sends) = end.recording.stream(entry.connection, Direction::Tx)?;
-            Some(Posts::new(sends))
-        };
-        let mut posts = other.and_then(posts_of);
         let is_pingpong = plan.pattern == Pattern::Pingpong;
-        let has_round_trips = is_pingpong
-            && end.recording.manifest.side == Side::Client
-            && plan.timestamps != Timestamps::Off;
-        let mut requests = has_round_trips.then_some(end).and_then(posts_of);
         // Only datagrams get lost. On a reliable connection a gap is a completion that the library dropped.
         let missing = if plan.transport.can_lose() {
             Status::Lost
@@ -176,17 +252,14 @@ impl<'a> Matcher<'a> {
         };
         let sampler = Sampler::new(plan, entry.connection);
 
-        let mut arrivals = OrderedArrivals::new(replay, entry.counts.furthest_behind);
-        let mut next_seq = 0;
-        let mut posted = None;
         loop {
             let arrival = arrivals.next()?;
             let seq = arrival.map_or(entry.counts.settled_below, |arrival| arrival.seq);
-            let is_duplicate = arrival.is_some() && seq < next_seq;
-            if let Some(posts) = &mut posts {
+            let is_duplicate = arrival.is_some() && seq < *next_seq;
+            if let Some(posts) = posts {
                 let mut skip = |it: Posted| self.add_uncompleted(it.seq, Some(it), missing);
                 if arrival.is_some() && !is_duplicate {
-                    posted = posts.take(seq, skip)?;
+                    *posted = posts.take(seq, skip)?;
                 } else {
                     while let Some(skipped) = posts.next_below(seq)? {
                         skip(skipped)?;
@@ -197,16 +270,16 @@ impl<'a> Matcher<'a> {
                 // not hold for ping-pong, where only the other end knows whether a reply was ever
                 // sent. Nor is it done for the other end's journal, whose gaps can be any size.
                 for skipped in
-                    (next_seq..seq).filter(|&seq| sampler.is_none_or(|sampler| sampler.keeps(seq)))
+                    (*next_seq..seq).filter(|&seq| sampler.is_none_or(|sampler| sampler.keeps(seq)))
                 {
                     self.add_uncompleted(skipped, None, missing)?;
                 }
             }
             let Some(arrival) = arrival else {
-                return Ok(());
+                return Ok(false);
             };
-            next_seq = seq + 1;
-            if let Some(requests) = &mut requests {
+            *next_seq = seq + 1;
+            if let Some(requests) = requests {
                 let mut request = None;
                 if !is_duplicate {
                     request = requests.take(seq, |_| Ok(()))?;
@@ -218,7 +291,10 @@ impl<'a> Matcher<'a> {
             } else {
                 arrival.status.into()
             };
-            self.add_completed(posted, arrival, arrivals.wc(), status)?;
+            self.add_completed(*posted, arrival, arrivals.wc(), status);
+            if self.has_whole_part() {
+                return Ok(true);
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ mod device_event;
 mod evidence;
 mod join;
 pub mod journal;
+mod journal_rows;
 mod message_times;
 mod messages;
 mod parallel;
@@ -20,6 +21,7 @@ mod run_info;
 mod spool;
 mod stamps;
 mod store;
+mod stored;
 pub mod survey;
 mod untrusted;
 mod warning;
@@ -34,7 +36,7 @@ pub use self::evidence::{
 pub use self::join::Trace;
 pub use self::journal::{JournalLayout, Sampler};
 pub use self::message_times::MessageTimes;
-pub use self::parts::{AddRow, OnOneThread, Part, Rows, gather_parts};
+pub use self::parts::{AddRow, OnOneThread, Part, PartChoice, Rows, gather_parts};
 pub use self::period_set::{PeriodSet, clamp_time, overlap_ns};
 pub use self::recording::{Recording, RecordingManifest, StreamCounts, StreamEntry};
 pub use self::row::{Batch, Row, Status, WcValues};
@@ -43,7 +45,8 @@ pub use self::run_info::{
     StreamTotals, Versions,
 };
 pub use self::spool::{Quota, SpoolDir, SpoolFile};
-pub use self::store::{MAX_IN_MEMORY, PoolShape, RecordStore, Stored, Writer};
+pub use self::store::{MAX_IN_MEMORY, PoolShape, RecordStore, Writer};
+pub use self::stored::Stored;
 pub use self::untrusted::join_untrusted;
 pub use self::warning::{Warning, WarningCode, WarningKind};
 pub use self::wc_status::WcStatus;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use super::journal::{self, JournalLayout, KIND_BITS};
-use super::store::{Stored, Words};
+use super::stored::{Stored, Words};
 use super::{Batch, WcStatus, WcValues};
 use crate::clock::Ticks;
 use crate::error::{Error, Result};
@@ -51,6 +51,7 @@ fn kind_of(word: u64) -> u64 {
 }
 
 /// Iterates over a journal's posts and completions.
+#[derive(Clone)]
 pub(super) struct Replay<'a> {
     words: Words<'a>,
     layout: &'a JournalLayout,
@@ -240,6 +241,7 @@ impl<'a> Replay<'a> {
 }
 
 /// The posts of a sender's journal, looked up in order.
+#[derive(Clone)]
 pub(super) struct Posts<'a> {
     replay: Replay<'a>,
     /// A post that was read, and was not below the limit.
@@ -291,10 +293,14 @@ impl<'a> Posts<'a> {
 }
 
 /// A sender's posts that still await their completions.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Outstanding(VecDeque<Posted>);
 
 impl Outstanding {
+    pub fn bytes(&self) -> usize {
+        self.0.len() * size_of::<Posted>()
+    }
+
     #[inline(always)]
     pub fn push(&mut self, posted: Posted) -> Result<()> {
         if self.0.len() > MAX_OUTSTANDING {
@@ -317,6 +323,7 @@ impl Outstanding {
 
 /// Iterates over a receiver's completions in `seq` order, although datagrams may have arrived out
 /// of order.
+#[derive(Clone)]
 pub(super) struct OrderedArrivals<'a> {
     replay: Replay<'a>,
     /// The largest reordering distance: how far a `seq` was below the highest received before it.
@@ -351,6 +358,11 @@ impl<'a> OrderedArrivals<'a> {
             };
         }
         self.next_in_order()
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        // A B-tree's nodes can be half empty.
+        2 * self.held.len() * size_of::<(Completed, WcValues)>()
     }
 
     /// The last arrival's.

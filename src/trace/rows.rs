@@ -5,7 +5,7 @@ use super::messages::{MatchedMessage, Messages};
 use super::parts::RowBuffer;
 use super::replay::{Completed, Posted};
 use super::stamps::{Stamp, StampRange, Stamps};
-use super::{Batch, JournalLayout, Recording, Row, Status, StreamEntry, WcStatus};
+use super::{Batch, JournalLayout, Recording, Row, Status, Stored, StreamEntry, WcStatus};
 use crate::clock::{CountAtPoll, HostNs, NicNs, RunNs, Ticks};
 use crate::error::Result;
 use crate::plan::{Direction, Plan, Timestamps};
@@ -26,6 +26,7 @@ pub(super) struct JournalStream<'a> {
     pub end: &'a EndView,
     pub other: Option<&'a EndView>,
     pub entry: &'a StreamEntry,
+    pub journal: &'a Stored,
 }
 
 /// It has its own copies of the clocks' fits, since each remembers where it was last read.

@@ -1,7 +1,6 @@
 //! The memory behind the journals: enough for the whole run, or a pool of chunks that another thread
 //! empties into the spool. Either way it is mapped before the run starts.
 
-use std::borrow::Cow;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
@@ -10,6 +9,7 @@ use std::time::{Duration, Instant};
 use crossbeam_queue::ArrayQueue;
 
 use super::spool::{Chain, SpoolFile};
+use super::stored::Stored;
 use crate::error::{Error, Result};
 use crate::os::spawn;
 use crate::units::format_size;
@@ -42,106 +42,6 @@ impl PoolShape {
 
     pub fn bytes(self) -> u64 {
         8 * (self.chunk_words * self.chunks) as u64
-    }
-}
-
-/// A finished journal.
-#[derive(Default)]
-pub struct Stored {
-    spooled: Option<Chain>,
-    /// The chunks that follow the spooled ones.
-    in_memory: Vec<Vec<u64>>,
-}
-
-impl Stored {
-    pub fn words(&self) -> u64 {
-        self.spooled.as_ref().map_or(0, |chain| chain.words)
-            + self
-                .in_memory
-                .iter()
-                .map(|chunk| chunk.len() as u64)
-                .sum::<u64>()
-    }
-
-    /// Appends words received from the other end to the spool. It must be called before any are
-    /// added in memory. After a failure the journal is unchanged.
-    pub fn append_to_spool(&mut self, words: &[u64], file: &Arc<SpoolFile>) -> Result<()> {
-        assert!(self.in_memory.is_empty(), "spooled words come first");
-        self.spooled
-            .get_or_insert_with(|| Chain::new(file))
-            .append(words)
-    }
-
-    pub fn append_in_memory(&mut self, words: Vec<u64>) {
-        self.in_memory.push(words);
-    }
-
-    pub fn reader(&self) -> Words<'_> {
-        Words {
-            chunk: Cow::Borrowed(&[]),
-            at: 0,
-            spooled: self.spooled.clone(),
-            in_memory: self.in_memory.iter(),
-        }
-    }
-}
-
-pub struct Words<'a> {
-    chunk: Cow<'a, [u64]>,
-    at: usize,
-    spooled: Option<Chain>,
-    in_memory: std::slice::Iter<'a, Vec<u64>>,
-}
-
-impl Words<'_> {
-    #[inline]
-    pub fn next_word(&mut self) -> Result<Option<u64>> {
-        if self.at == self.chunk.len() && self.next_chunk()? == 0 {
-            return Ok(None);
-        }
-        self.at += 1;
-        Ok(Some(self.chunk[self.at - 1]))
-    }
-
-    /// Takes the next word, if it is in the current chunk and `is_wanted` accepts it.
-    #[inline(always)]
-    pub fn next_if(&mut self, is_wanted: impl FnOnce(u64) -> bool) -> Option<u64> {
-        let word = self
-            .chunk
-            .get(self.at)
-            .copied()
-            .filter(|&word| is_wanted(word))?;
-        self.at += 1;
-        Some(word)
-    }
-
-    /// Takes up to `max` words. The slice is empty at the journal's end.
-    pub fn next_words(&mut self, max: usize) -> Result<&[u64]> {
-        if self.at == self.chunk.len() {
-            self.next_chunk()?;
-        }
-        let from = self.at;
-        self.at = self.chunk.len().min(from + max);
-        Ok(&self.chunk[from..self.at])
-    }
-
-    /// Moves to the next chunk that is not empty. Returns its length, or 0 at the journal's end.
-    #[cold]
-    fn next_chunk(&mut self) -> Result<usize> {
-        while self.at == self.chunk.len() {
-            if let Some(chain) = &mut self.spooled
-                && chain.take_first(self.chunk.to_mut())?
-            {
-                self.at = 0;
-            } else if let Some(chunk) = self.in_memory.next() {
-                self.chunk = Cow::Borrowed(chunk.as_slice());
-                self.at = 0;
-                self.spooled = None;
-            } else {
-                return Ok(0);
-            }
-        }
-        Ok(self.chunk.len())
     }
 }
 

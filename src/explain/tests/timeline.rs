@@ -8,8 +8,8 @@ use crate::error::Result;
 use crate::explain::{Incident, Incidents, Outline, StreamTimes, UsualTimes, find_incidents};
 use crate::plan::{Direction, Pattern, Plan, Side};
 use crate::trace::{
-    CounterSample, Evidence, HostInfo, HostStall, MessageTimes, Part, Period, PollingCost, Row,
-    Rows, RunInfo, StallKind, Status, ThreadEvidence,
+    CounterSample, Evidence, HostInfo, HostStall, MessageTimes, Part, PartChoice, Period,
+    PollingCost, Row, Rows, RunInfo, StallKind, Status, ThreadEvidence,
 };
 
 pub const US: i64 = 1000;
@@ -183,11 +183,14 @@ impl Timeline {
             };
             usual.set(side, direction, times);
         }
-        let find = |outline| find_incidents(&SmallParts(rows), outline, Some(&self.info), &usual);
-        let (mut outline, none) = (Outline::default(), Outline::default());
-        rows.chunks(SMALL_PART_ROWS)
-            .for_each(|rows| outline.add(rows));
-        let (skipping, reading_all) = (find(&outline).unwrap(), find(&none).unwrap());
+        let find = |part_rows| {
+            let mut outline = Outline::default();
+            rows.chunks(part_rows).for_each(|rows| outline.add(rows));
+            let parts = Parts { rows, part_rows };
+            find_incidents(&parts, &outline, Some(&self.info), &usual).unwrap()
+        };
+        // With parts this small, the search skips up to the very rows that are late.
+        let (skipping, reading_all) = (find(3), find(usize::MAX));
         assert_eq!(skipping.listed, reading_all.listed);
         assert_eq!(skipping.omitted, reading_all.omitted);
         skipping
@@ -198,25 +201,25 @@ impl Timeline {
     }
 }
 
-const SMALL_PART_ROWS: usize = 3;
+struct Parts<'a> {
+    rows: &'a [Row],
+    part_rows: usize,
+}
 
-/// With parts this small, the outline lets the search skip up to the very rows that are late.
-struct SmallParts<'a>(&'a [Row]);
-
-impl Rows for SmallParts<'_> {
+impl Rows for Parts<'_> {
     fn for_each_row(&self, visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
-        self.0.for_each_row(visit)
+        self.rows.for_each_row(visit)
     }
 
     fn for_each_prepared_part<T: Default + Send>(
         &self,
-        is_wanted: impl Fn(u64) -> bool + Sync,
+        choice: &PartChoice,
         prepare: impl Fn(&[Row], &mut T) + Sync,
         mut visit: impl FnMut(Part<'_>, &T) -> Result<()> + Send,
     ) -> Result<()> {
         let mut prepared = T::default();
-        for (rows, number) in self.0.chunks(SMALL_PART_ROWS).zip(0..) {
-            if is_wanted(number) {
+        for (rows, number) in self.rows.chunks(self.part_rows).zip(0..) {
+            if choice.has(number) {
                 prepare(rows, &mut prepared);
                 visit(Part { number, rows }, &prepared)?;
             }

@@ -6,7 +6,8 @@ use crate::clock::{NicCounter, NicTicks, PeerTicks, Reading, Ticks};
 use crate::plan::{Direction, Pattern, Plan, Side, Transport};
 use crate::trace::journal::{KIND_BITS, POLLED, POSTED};
 use crate::trace::{
-    PeerClockSource, Recording, Row, Rows, RunInfo, Stored, StreamCounts, Trace, WarningCode,
+    Column, Part, PartChoice, PeerClockSource, Recording, Row, Rows, RunInfo, Stored, StreamCounts,
+    Trace, WarningCode,
 };
 
 const MS: u64 = 1_000_000;
@@ -219,5 +220,46 @@ fn a_receivers_unreadable_counter_is_related_through_its_arrivals() {
         let delay = row.polled_ns.unwrap() - row.completed_ns.unwrap();
         assert!((delay + 300 - true_delay as i64).abs() <= 20, "{row:?}");
         assert!(row.nic_elapsed_ns.is_some());
+    }
+}
+
+#[test]
+fn parts_have_the_rows_of_one_thread_also_when_reached_from_checkpoints() {
+    let cells = |row: &Row| Vec::from_iter(Column::all().map(|column| column.value(row)));
+    for is_counter_readable in [true, false] {
+        let (trace, _) = MadeUpStream {
+            counter: Some(NicCounter {
+                mask: u32::MAX.into(),
+                khz: 1_000_000,
+            }),
+            is_counter_readable,
+            ..MadeUpStream::new()
+        }
+        .join();
+        let rows = trace.for_several_passes();
+        let parts = |choice: &PartChoice| {
+            let mut parts = Vec::new();
+            let prepare = |rows: &[Row], all: &mut Vec<_>| *all = rows.iter().map(cells).collect();
+            let keep = |part: Part<'_>, all: &Vec<_>| {
+                parts.push((part.number, all.clone()));
+                Ok(())
+            };
+            rows.for_each_prepared_part(choice, prepare, keep).unwrap();
+            parts
+        };
+        let all = parts(&PartChoice::all());
+        let mut in_parts = all.iter().flat_map(|(_, rows)| rows);
+        let compare = |row: &Row| {
+            assert_eq!(Some(&cells(row)), in_parts.next());
+            Ok(())
+        };
+        trace.for_each_row(compare).unwrap();
+        assert_eq!((all.len(), in_parts.next()), (40, None));
+
+        let mut choice = PartChoice::default();
+        for parts in [3..5, 18..19, 27..28, 39..50] {
+            choice.add(parts);
+        }
+        assert!(parts(&choice) == [3, 4, 18, 27, 39].map(|number| all[number].clone()));
     }
 }

@@ -26,9 +26,8 @@ pub use self::parquet::PARQUET_SUMMARY_KEY;
 use self::parquet::ParquetFile;
 use self::record::{Records, read_batches};
 use self::sort::{Key, Sorted, Sorter};
-use super::parallel::Feed;
-use super::parts::{self, PartSource, RowBuffer};
-use super::{Column, Part, Row, Rows, Warning};
+use super::parts::{self, FeedPart, PartSource, RowBuffer};
+use super::{Column, Part, PartChoice, Row, Rows, Warning};
 use crate::error::{Error, Result};
 use crate::plan::{Direction, Side};
 
@@ -142,7 +141,12 @@ impl SavedTrace {
 impl PartSource for SavedTrace {
     type Input = RecordBatch;
 
-    fn read_inputs(&self, feed: &mut Feed<'_, RecordBatch>) -> Result<()> {
+    fn read_inputs(&self, _: &PartChoice, feed_part: &mut FeedPart<'_, RecordBatch>) -> Result<()> {
+        let mut parts = 0;
+        let feed = &mut |batch: &mut RecordBatch| {
+            parts += 1;
+            feed_part(parts - 1, batch)
+        };
         if let Some(sorted) = &self.sorted {
             let mut batch = RecordBatch::default();
             sorted.for_each(|_, cells| {
@@ -182,10 +186,10 @@ impl Rows for SavedTrace {
 
     fn for_each_prepared_part<T: Default + Send>(
         &self,
-        is_wanted: impl Fn(u64) -> bool + Sync,
+        choice: &PartChoice,
         prepare: impl Fn(&[Row], &mut T) + Sync,
         visit: impl FnMut(Part<'_>, &T) -> Result<()> + Send,
     ) -> Result<()> {
-        parts::for_each_prepared_part(self, is_wanted, prepare, visit)
+        parts::for_each_prepared_part(self, choice, prepare, visit)
     }
 }
