@@ -150,11 +150,11 @@ impl<'a> LateFinder<'a> {
             self.add_lost(row);
         }
         if self.posts_at_will
-            && let Some(between) = self.position.long_pause_before(row)
+            && let Some(between) = self.position.earlier.long_pause_before(row)
         {
             self.add_if_held(row, between, is_slow);
         }
-        self.position.pass(row);
+        self.position.earlier.add(row);
     }
 
     /// Passes over rows of which none is late.
@@ -214,7 +214,7 @@ impl<'a> LateFinder<'a> {
             post_delay_ns,
             transit_excess_ns: transit.end - transit.start - self.times.transit_ns,
             poll_delay_ns: times.poll_delay_ns.map(clamp_time),
-            is_first_in_cq: self.position.earlier.polled_ns <= row.completed_ns,
+            is_first_in_cq: self.position.earlier.polled_ns() <= row.completed_ns,
         };
         let suspect = self.hosts.suspect(&message);
         let path = match suspect {
@@ -232,7 +232,7 @@ impl<'a> LateFinder<'a> {
         // The time behind the connection's earlier messages is the run's own queue, not the path's
         // delay. If the previous message has no row, its end is not known.
         if row.seq == self.position.earlier.next_seq || row.in_flight == Some(0) {
-            let front = self.position.earlier.done_ns.map_or(i64::MIN, clamp_time);
+            let front = self.position.earlier.done_ns().map_or(i64::MIN, clamp_time);
             let at_front = transit.start.max(front)..transit.end;
             self.note_wait(&mut path, row.connection, &at_front, self.times.limit_ns());
         }
@@ -337,7 +337,11 @@ impl<'a> LateFinder<'a> {
     #[inline(never)]
     fn add_lost(&mut self, row: &Row) {
         // Without the sender's records, the last arrival is the best guess of when it was sent.
-        let at = clamp_time(row.posted_ns.or(self.position.earlier.done_ns).unwrap_or(0));
+        let at = clamp_time(
+            row.posted_ns
+                .or(self.position.earlier.done_ns())
+                .unwrap_or(0),
+        );
         let suspect = Suspect::Loss(row.side.other());
         let mut group = Group::new(suspect, at..at, vec![row.connection]);
         group.lost = 1;

@@ -25,6 +25,32 @@ struct Section {
 }
 
 impl Section {
+    /// Adds rows of one connection and direction.
+    fn add(&mut self, rows: &[Row], position: &mut Position) {
+        let Row {
+            side, direction, ..
+        } = rows[0];
+        position.enter(&rows[0]);
+        let mut earlier = position.earlier.clone();
+        let mut slowest_ns = self.slowest_ns[stream_number(side, direction)];
+        for row in rows {
+            if row.status != Status::Ok {
+                self.has_lost |= row.status == Status::Lost;
+            } else if let Some(times) = MessageTimes::of(row) {
+                slowest_ns = slowest_ns.max(times.total_ns());
+            }
+            if let Some(pause) = earlier.long_pause_before(row)
+                && direction == Direction::Tx
+            {
+                self.add_pause(side as usize, pause);
+            }
+            earlier.add(row);
+        }
+        self.slowest_ns[stream_number(side, direction)] = slowest_ns;
+        position.earlier = earlier;
+    }
+
+    #[cold]
     fn add_pause(&mut self, side: usize, pause: Range<i64>) {
         let all = self.pauses[side].get_or_insert(pause.clone());
         *all = all.start.min(pause.start)..all.end.max(pause.end);
@@ -75,24 +101,8 @@ impl Outline {
         }
         self.parts += 1;
         let section = self.sections.last_mut().expect("one has been started");
-        for row in rows {
-            position.enter(row);
-            if row.status == Status::Ok
-                && let Some(times) = MessageTimes::of(row)
-            {
-                let slowest_ns = &mut section.slowest_ns[stream_number(row.side, row.direction)];
-                if times.total_ns() > *slowest_ns {
-                    *slowest_ns = times.total_ns();
-                }
-            } else {
-                section.has_lost |= row.status == Status::Lost;
-            }
-            if row.direction == Direction::Tx
-                && let Some(pause) = position.long_pause_before(row)
-            {
-                section.add_pause(row.side as usize, pause);
-            }
-            position.pass(row);
+        for rows in rows.chunk_by(Row::shares_stream_with) {
+            section.add(rows, &mut position);
         }
         section.end = position;
     }

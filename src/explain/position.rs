@@ -7,14 +7,55 @@ use crate::plan::{Direction, Side};
 use crate::trace::{Row, clamp_time};
 
 /// What the earlier rows of one connection and direction showed.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct EarlierRows {
     pub next_seq: u64,
     scheduled_ns: Option<i64>,
     pub posted_ns: Option<i64>,
+    /// `i64::MIN` for none, since comparing options would cost more than the rest of a row.
+    done_ns: i64,
+    polled_ns: i64,
+}
+
+impl EarlierRows {
+    #[inline(always)]
+    pub fn add(&mut self, row: &Row) {
+        self.next_seq = row.seq.wrapping_add(1);
+        self.scheduled_ns = row.scheduled_ns;
+        self.posted_ns = row.posted_ns;
+        let polled_ns = row.polled_ns.unwrap_or(i64::MIN);
+        self.done_ns = self.done_ns.max(row.completed_ns.unwrap_or(polled_ns));
+        self.polled_ns = self.polled_ns.max(polled_ns);
+    }
+
     /// The latest completion: its NIC stamp, or else its poll.
-    pub done_ns: Option<i64>,
-    pub polled_ns: Option<i64>,
+    pub fn done_ns(&self) -> Option<i64> {
+        Some(self.done_ns).filter(|&time| time != i64::MIN)
+    }
+
+    pub fn polled_ns(&self) -> Option<i64> {
+        Some(self.polled_ns).filter(|&time| time != i64::MIN)
+    }
+
+    /// The time from the previous post to this row's, if a stall in it could have made the row late.
+    #[inline(always)]
+    pub fn long_pause_before(&self, row: &Row) -> Option<Range<i64>> {
+        let (before, posted) = (self.posted_ns?, row.posted_ns?);
+        (posted.wrapping_sub(before) > MIN_EXCESS_NS)
+            .then(|| clamp_time(before)..clamp_time(posted))
+    }
+}
+
+impl Default for EarlierRows {
+    fn default() -> Self {
+        Self {
+            next_seq: 0,
+            scheduled_ns: None,
+            posted_ns: None,
+            done_ns: i64::MIN,
+            polled_ns: i64::MIN,
+        }
+    }
 }
 
 /// It depends on the rows alone, so one pass can record it for another.
@@ -41,24 +82,6 @@ impl Position {
             self.connections += 1;
         }
         is_new
-    }
-
-    /// The time from the previous post to this row's, if a stall in it could have made the row late.
-    #[inline(always)]
-    pub fn long_pause_before(&self, row: &Row) -> Option<Range<i64>> {
-        let (before, posted) = (self.earlier.posted_ns?, row.posted_ns?);
-        (posted.wrapping_sub(before) > MIN_EXCESS_NS)
-            .then(|| clamp_time(before)..clamp_time(posted))
-    }
-
-    #[inline(always)]
-    pub fn pass(&mut self, row: &Row) {
-        let earlier = &mut self.earlier;
-        earlier.next_seq = row.seq.wrapping_add(1);
-        earlier.scheduled_ns = row.scheduled_ns;
-        earlier.posted_ns = row.posted_ns;
-        earlier.done_ns = earlier.done_ns.max(row.completed_ns.or(row.polled_ns));
-        earlier.polled_ns = earlier.polled_ns.max(row.polled_ns);
     }
 
     #[inline]

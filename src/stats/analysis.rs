@@ -5,13 +5,13 @@ use super::findings::{MIN_STALL_NS, Pacing, Slowest};
 use super::tally::{RowTally, done_ns};
 use super::window::TimeWindow;
 use super::{
-    ConnectionFigures, Coverage, Figures, Interval, Measure, SCHEMA, Scope, SlowMessage, Standout,
-    Stream, Summary, TimeSlices,
+    ConnectionFigures, Coverage, Figures, Interval, Measure, SCHEMA, Scope, Standout, Stream,
+    Summary, TimeSlices,
 };
 use crate::error::Result;
 use crate::explain::Outline;
 use crate::plan::{Direction, Plan, Side, Timestamps};
-use crate::trace::{Row, Rows, RunInfo, Status, StreamTotals, WarningCode};
+use crate::trace::{MessageTimes, Row, Rows, RunInfo, Status, StreamTotals, WarningCode};
 
 /// The summary of a run, with the data for its charts. Tests and fuzzers use this.
 pub fn summarise(info: &RunInfo, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
@@ -114,60 +114,46 @@ impl<'a> Analysis<'a> {
 
     pub fn add(&mut self, rows: &[Row]) {
         for row in rows {
-            self.add_row(row);
+            let index = stream_index(row.side, row.direction);
+            if self.open == Some((index, row.connection)) {
+                self.tally.counts.has_gaps |= row.seq.wrapping_sub(self.last_seq) > 1;
+            } else {
+                self.close_connection();
+                self.open = Some((index, row.connection));
+                self.first_seq = row.seq;
+            }
+            self.last_seq = row.seq;
+            self.tally.add(row);
+
+            if let (Some(scheduled), Some(posted), Direction::Tx) =
+                (row.scheduled_ns, row.posted_ns, row.direction)
+            {
+                self.streams[index].pacing.add(row, scheduled, posted);
+            }
+            if row.status == Status::Ok {
+                self.add_completion(index, row);
+            } else if row.status == Status::Unsignalled {
+                self.unsignalled.0 += 1;
+                self.unsignalled.1 += u64::from(row.bytes);
+            }
         }
     }
 
     #[inline(always)]
-    fn add_row(&mut self, row: &Row) {
-        let index = stream_index(row.side, row.direction);
-        if self.open == Some((index, row.connection)) {
-            self.tally.counts.has_gaps |= row.seq.wrapping_sub(self.last_seq) > 1;
-        } else {
-            self.close_connection();
-            self.open = Some((index, row.connection));
-            self.first_seq = row.seq;
-        }
-        self.last_seq = row.seq;
-        self.tally.add(row);
-
+    fn add_completion(&mut self, index: usize, row: &Row) {
         let stream = &mut self.streams[index];
-        if let (Some(scheduled), Some(posted), Direction::Tx) =
-            (row.scheduled_ns, row.posted_ns, row.direction)
-        {
-            stream.pacing.add(row, scheduled, posted);
-        }
-        match row.status {
-            Status::Unsignalled => {
-                self.unsignalled = (
-                    self.unsignalled.0 + 1,
-                    self.unsignalled.1 + u64::from(row.bytes),
-                );
+        if let Some(done) = done_ns(row) {
+            let (messages, bytes) = std::mem::take(&mut self.unsignalled);
+            let slice = stream.time_slices.slice_at(done);
+            slice.messages += messages + 1;
+            slice.bytes += bytes + u64::from(row.bytes);
+            if self.for_charts
+                && let Some(times) = MessageTimes::of(row)
+            {
+                slice.add_time(times.transit_ns, times.total_ns(), row.connection, row.seq);
             }
-            Status::Ok => {
-                let message = SlowMessage::of(row);
-                if let Some(done) = done_ns(row) {
-                    let (messages, bytes) = std::mem::take(&mut self.unsignalled);
-                    let slice = stream.time_slices.slice_at(done);
-                    slice.messages += messages + 1;
-                    slice.bytes += bytes + u64::from(row.bytes);
-                    if self.for_charts
-                        && let Some(message) = &message
-                    {
-                        slice.add_time(
-                            message.transit_ns,
-                            message.total_ns,
-                            row.connection,
-                            row.seq,
-                        );
-                    }
-                }
-                if let Some(message) = message {
-                    stream.slowest.offer(message);
-                }
-            }
-            _ => {}
         }
+        stream.slowest.offer(row);
     }
 
     fn is_sampled(&self) -> bool {

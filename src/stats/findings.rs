@@ -26,8 +26,7 @@ pub struct SlowMessage {
 }
 
 impl SlowMessage {
-    #[inline(always)]
-    pub(super) fn of(row: &Row) -> Option<Self> {
+    fn of(row: &Row) -> Option<Self> {
         let times = MessageTimes::of(row)?;
         Some(Self {
             connection: row.connection,
@@ -47,18 +46,21 @@ pub(super) struct Slowest(pub Vec<SlowMessage>);
 
 impl Slowest {
     #[inline(always)]
-    pub fn offer(&mut self, message: SlowMessage) {
-        if self
-            .0
-            .get(SLOWEST_KEPT - 1)
-            .is_none_or(|last| message.total_ns > last.total_ns)
+    pub fn offer(&mut self, row: &Row) {
+        let last = self.0.get(SLOWEST_KEPT - 1);
+        if MessageTimes::of(row)
+            .is_some_and(|times| last.is_none_or(|last| times.total_ns() > last.total_ns))
         {
+            self.insert(row);
+        }
+    }
+
+    #[cold]
+    fn insert(&mut self, row: &Row) {
+        if let Some(message) = SlowMessage::of(row) {
             self.0.truncate(SLOWEST_KEPT - 1);
-            self.0.insert(
-                self.0
-                    .partition_point(|kept| kept.total_ns >= message.total_ns),
-                message,
-            );
+            let place = (self.0).partition_point(|kept| kept.total_ns >= message.total_ns);
+            self.0.insert(place, message);
         }
     }
 }

@@ -374,6 +374,7 @@ mod tests {
         );
 
         let mut unreadable = empty_recording(Side::Client);
+        unreadable.manifest.tx_layout.ticks = true;
         unreadable.manifest.nic_counter = Some(NicCounter {
             mask: u64::MAX,
             khz: 1,

@@ -115,6 +115,13 @@ pub struct Row {
 }
 
 impl Row {
+    /// Whether both are of one connection and direction at one end.
+    #[inline(always)]
+    pub fn shares_stream_with(&self, other: &Self) -> bool {
+        (self.connection, self.side, self.direction)
+            == (other.connection, other.side, other.direction)
+    }
+
     /// A row with nothing measured.
     pub fn new(side: Side, connection: u32, direction: Direction) -> Self {
         Self {
