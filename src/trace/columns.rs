@@ -92,8 +92,8 @@ macro_rules! columns {
             /// for each column in turn, with no jump that depends on the column.
             #[inline(always)]
             pub fn for_each_listed(mut visit: impl FnMut(usize, Self)) {
-                enum Index { $($variant,)+ }
-                $(visit(Index::$variant as usize, Self::$variant);)+
+                enum Listed { $($variant,)+ }
+                $(visit(Listed::$variant as usize, Self::$variant);)+
             }
 
             /// Every column, in the file's order.
