@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Source;
 use crate::error::{Error, Result};
-use crate::stats::{Coverage, Scope, Selection, format_connections};
+use crate::stats::{Coverage, FirstPass, Scope, Selection, format_connections};
 use crate::trace::{AddRow, Part, PartChoice, Row, Rows, Status, gather_parts};
 use crate::units::format_moment;
 
@@ -195,11 +195,11 @@ pub(super) fn scope_of(
     source: &Source<'_, impl Rows + ?Sized>,
     asked: &Selection,
 ) -> Result<Scope> {
-    let mut analysis = source.analysis().for_charts(false);
+    let mut pass = FirstPass::new(false);
     let mut extent = Extent::default();
     let mut has_selected_rows = false;
     for_each_timed_row(source.rows, |row, time_ns| {
-        analysis.add(std::slice::from_ref(row));
+        pass.tally_rows(std::slice::from_ref(row));
         extent.add(row, time_ns);
         has_selected_rows |= selects(asked, row, time_ns);
         Ok(())
@@ -229,7 +229,8 @@ pub(super) fn scope_of(
     let has_the_end = (selection.to_ns.zip(extent.times)).is_none_or(|(to, (_, end))| to == end);
     // No row says which connections the unsent messages were due on.
     let has_the_unsent = has_the_end && selection.connections.is_none();
-    let mut scope = Scope::new(selection, &analysis.finish());
+    let (whole, _) = source.analysis().finish(pass);
+    let mut scope = Scope::new(selection, &whole);
     if !has_the_unsent {
         scope.usual.forget_unsent();
     }

@@ -96,16 +96,18 @@ struct Uncommitted {
 }
 
 impl Uncommitted {
-    fn stream(source: Source<'_, impl Rows + ?Sized>, outputs: Outputs) -> Self {
+    fn stream(mut source: Source<'_, impl Rows + ?Sized>, outputs: Outputs) -> Self {
         let destination = outputs.summary_destination();
         let [has_charts, has_timeline] =
             [Needs::Charts, Needs::Excerpt].map(|needs| outputs.exports.needs(needs));
         let needs_excerpt = |summary: &Summary| {
             has_timeline || has_charts && !summary.listed_incidents().is_empty()
         };
-        let analysis = source.analysis().for_charts(has_charts);
         let plan = source.info.map(|info| &info.plan);
         let mut exports = outputs.exports.start(&source.columns, plan);
+        if exports.takes_rows() {
+            source.first_pass = None;
+        }
 
         // A bar would get in the way of rows on the terminal.
         let mut progress = (destination == SummaryDestination::Stdout).then(ProgressDisplay::new);
@@ -121,7 +123,8 @@ impl Uncommitted {
                 progress.update("Summarising rows", written, None);
             }
         };
-        let Finalised { summary, result } = source.analyse(analysis, encode, write, needs_excerpt);
+        let Finalised { summary, result } =
+            source.analyse(has_charts, encode, write, needs_excerpt);
         drop(progress);
 
         let mut thresholds = outputs.thresholds;

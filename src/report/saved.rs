@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::output::ProgressDisplay;
 use crate::output::export::companion_of;
 use crate::output::run::{Verbosity, run_page, summary_text};
-use crate::stats::{Analysis, Coverage, Scope, Selection, Summary};
+use crate::stats::{Analysis, Coverage, FirstPass, Scope, Selection, Summary};
 use crate::trace::read::{InputFile, SavedTrace};
 use crate::trace::{RunStatus, Warning, WarningCode};
 use crate::units::format_count;
@@ -58,6 +58,8 @@ pub struct TraceWithSummary {
     /// Set if the trace was saved from a selection.
     scope: Option<Scope>,
     notices: Vec<Warning>,
+    /// Taken while the rows were checked, unless they were out of order.
+    first_pass: Option<FirstPass>,
 }
 
 fn name_of(path: &Path) -> String {
@@ -92,9 +94,15 @@ impl Saved {
             return Ok(Self::Summary(Box::new(summary)));
         }
         let mut progress = ProgressDisplay::new();
-        let trace = SavedTrace::open(input, |rows| progress.update("Checking rows", rows, None))?;
+        let mut pass = FirstPass::new(true);
+        let trace = SavedTrace::open(
+            input,
+            |rows| progress.update("Checking rows", rows, None),
+            |rows| pass.add(rows),
+        )?;
         Ok(Self::Trace(Box::new(TraceWithSummary {
             notices: trace.notices().to_vec(),
+            first_pass: trace.is_ordered().then_some(pass),
             trace,
             summary: None,
             coverage: Coverage::Unknown,
@@ -114,7 +122,7 @@ impl Saved {
     pub fn summarise(self) -> Result<Summary> {
         match self {
             Self::Summary(summary) => Ok(*summary),
-            Self::Trace(saved) => saved.source().summarise_on_all_cores().into_result(),
+            Self::Trace(mut saved) => saved.whole_source().summarise_on_all_cores().into_result(),
         }
     }
 
@@ -122,7 +130,7 @@ impl Saved {
     pub fn finalise(self, outputs: Outputs) -> Result<()> {
         match self {
             Self::Summary(summary) => finalise_summary(*summary, outputs).result,
-            Self::Trace(saved) => finalise(saved.source(), outputs).result,
+            Self::Trace(mut saved) => finalise(saved.whole_source(), outputs).result,
         }
     }
 }
@@ -188,6 +196,13 @@ impl TraceWithSummary {
         finalise(selected, outputs).result
     }
 
+    fn whole_source(&mut self) -> Source<'_, SavedTrace> {
+        Source {
+            first_pass: self.first_pass.take(),
+            ..self.source()
+        }
+    }
+
     fn source(&self) -> Source<'_, SavedTrace> {
         Source {
             rows: &self.trace,
@@ -199,6 +214,7 @@ impl TraceWithSummary {
             scope: self.scope.clone(),
             columns: self.trace.columns_to_write(),
             notices: self.notices.clone(),
+            first_pass: None,
         }
     }
 }

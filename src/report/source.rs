@@ -1,8 +1,7 @@
 //! The pipeline's input, and its passes over the rows.
 
 use crate::error::{Error, Result};
-use crate::explain::Outline;
-use crate::stats::{Analysis, Coverage, Scope, Summary};
+use crate::stats::{Analysis, Coverage, FirstPass, Scope, Summary};
 use crate::trace::{Column, OnOneThread, Part, PartChoice, Row, Rows, RunInfo, Warning};
 
 /// Rows, and what else is known about them.
@@ -16,6 +15,8 @@ pub struct Source<'a, R: ?Sized> {
     pub columns: Vec<Column>,
     /// Problems that were found in a saved trace.
     pub notices: Vec<Warning>,
+    /// Set if the rows have had it already.
+    pub first_pass: Option<FirstPass>,
 }
 
 /// There is always a summary, even if reading, exporting or a threshold failed.
@@ -41,6 +42,7 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
             scope: None,
             columns: Column::of_run(info),
             notices: Vec::new(),
+            first_pass: None,
         }
     }
 
@@ -52,8 +54,7 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
     }
 
     pub(super) fn summarise_on_all_cores(self) -> Finalised {
-        let analysis = self.analysis().for_charts(false);
-        self.analyse(analysis, |_, ()| {}, |_, ()| {}, |_| false)
+        self.analyse(false, |_, ()| {}, |_, ()| {}, |_| false)
     }
 
     pub(super) fn with_rows<S>(self, rows: &'a S) -> Source<'a, S> {
@@ -64,6 +65,7 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
             scope: self.scope,
             columns: self.columns,
             notices: self.notices,
+            first_pass: None,
         }
     }
 
@@ -72,25 +74,28 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
     }
 
     /// Gives each part of the rows to `prepare` on any thread, and then in order to the analysis and
-    /// to `visit`. If the rows cannot be read to their end, the summary is marked as failed.
+    /// to `visit`, unless the rows have had their first pass. If the rows cannot be read to their end, the summary is marked as failed.
     pub(super) fn analyse<T: Default + Send>(
-        self,
-        mut analysis: Analysis<'a>,
+        mut self,
+        for_charts: bool,
         prepare: impl Fn(&[Row], &mut T) + Sync,
         mut visit: impl FnMut(&[Row], &T) + Send,
         needs_excerpt: impl FnOnce(&Summary) -> bool,
     ) -> Finalised {
-        let mut outline = Outline::default();
-        let add = |part: Part<'_>, prepared: &T| {
-            analysis.add(part.rows);
-            outline.add(part.rows);
-            visit(part.rows, prepared);
-            Ok(())
-        };
         let rows = self.rows.for_several_passes();
-        let result = rows.for_each_prepared_part(&PartChoice::all(), prepare, add);
-        let mut summary = analysis.finish();
-        let mut result = result.and_then(|()| summary.add_incidents(&rows, &outline));
+        let mut result = Ok(());
+        let pass = self.first_pass.take().unwrap_or_else(|| {
+            let mut pass = FirstPass::new(for_charts);
+            let add = |part: Part<'_>, prepared: &T| {
+                pass.add(part.rows);
+                visit(part.rows, prepared);
+                Ok(())
+            };
+            result = rows.for_each_prepared_part(&PartChoice::all(), prepare, add);
+            pass
+        });
+        let (mut summary, outline) = self.analysis().finish(pass);
+        result = result.and_then(|()| summary.add_incidents(&rows, &outline));
         if result.is_ok() && needs_excerpt(&summary) {
             result = summary.add_excerpt(&rows);
         }
@@ -103,7 +108,7 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
 
     /// Keeps only the run's totals, since figures from some rows would be mistaken for the whole.
     fn failed_summary(&self, error: &Error) -> Summary {
-        let mut summary = self.analysis().finish();
+        let (mut summary, _) = self.analysis().finish(FirstPass::new(false));
         summary.fail_if_complete(error);
         summary
     }

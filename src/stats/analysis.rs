@@ -1,51 +1,26 @@
-//! One pass over the rows. They come in the trace's order, so only one connection is open at a
-//! time.
+//! Makes a summary from the first pass over the rows, and from what else is known of the run.
 
-use super::findings::{MIN_STALL_NS, Pacing, Slowest};
-use super::tally::{RowTally, done_ns};
+use super::findings::MIN_STALL_NS;
+use super::first_pass::{FirstPass, StreamState};
+use super::tally::{RowCounts, RowTally};
 use super::window::TimeWindow;
 use super::{
-    ConnectionFigures, Coverage, Figures, Interval, Measure, SCHEMA, Scope, Standout, Stream,
-    Summary, TimeSlices,
+    Coverage, Figures, Interval, Measure, SCHEMA, Scope, Standout, Stream, Summary, TimeSlices,
 };
 use crate::error::Result;
 use crate::explain::Outline;
 use crate::plan::{Direction, Plan, Side, Timestamps};
-use crate::trace::{MessageTimes, Row, Rows, RunInfo, Status, StreamTotals, WarningCode};
+use crate::trace::{Rows, RunInfo, StreamTotals, WarningCode};
 
 /// The summary of a run, with the data for its charts. Tests and fuzzers use this.
 pub fn summarise(info: &RunInfo, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
     Analysis::new(Some(info), Coverage::of_run(&info.plan)).of_rows(rows)
 }
 
-#[derive(Default)]
-struct StreamState {
-    tally: RowTally,
-    connections: Vec<ConnectionFigures>,
-    time_slices: TimeSlices,
-    slowest: Slowest,
-    pacing: Pacing,
-    /// The first `seq` of the stream's first connection.
-    first_seq: Option<u64>,
-}
-
 pub struct Analysis<'a> {
     info: Option<&'a RunInfo>,
     coverage: Coverage,
     scope: Option<Scope>,
-    for_charts: bool,
-    streams: [StreamState; 4],
-    /// The stream and connection of the last row.
-    open: Option<(usize, u32)>,
-    tally: RowTally,
-    first_seq: u64,
-    last_seq: u64,
-    /// The number and bytes of the unsignalled messages that the next completion covers.
-    unsignalled: (u64, u64),
-}
-
-fn stream_index(side: Side, direction: Direction) -> usize {
-    2 * side as usize + direction as usize
 }
 
 /// Extends a stream's time slices over a stall before its first completion, and over the rest of a
@@ -76,20 +51,7 @@ impl<'a> Analysis<'a> {
             info,
             coverage,
             scope: None,
-            for_charts: true,
-            streams: Default::default(),
-            open: None,
-            tally: RowTally::default(),
-            first_seq: 0,
-            last_seq: 0,
-            unsignalled: (0, 0),
         }
-    }
-
-    /// Whether to record latency over time, which only the page shows.
-    #[must_use]
-    pub fn for_charts(self, for_charts: bool) -> Self {
-        Self { for_charts, ..self }
     }
 
     /// Says that the rows are a selection from the run's.
@@ -98,62 +60,17 @@ impl<'a> Analysis<'a> {
         Self { scope, ..self }
     }
 
-    pub fn of_rows(mut self, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
+    pub fn of_rows(&self, rows: &(impl Rows + ?Sized)) -> Result<Summary> {
         let rows = &rows.for_several_passes();
-        let mut outline = Outline::default();
+        let mut pass = FirstPass::new(true);
         rows.for_each_part(|rows| {
-            self.add(rows);
-            outline.add(rows);
+            pass.add(rows);
             Ok(())
         })?;
-        let mut summary = self.finish();
+        let (mut summary, outline) = self.finish(pass);
         summary.add_incidents(rows, &outline)?;
         summary.add_excerpt(rows)?;
         Ok(summary)
-    }
-
-    pub fn add(&mut self, rows: &[Row]) {
-        for row in rows {
-            let index = stream_index(row.side, row.direction);
-            if self.open == Some((index, row.connection)) {
-                self.tally.counts.has_gaps |= row.seq.wrapping_sub(self.last_seq) > 1;
-            } else {
-                self.close_connection();
-                self.open = Some((index, row.connection));
-                self.first_seq = row.seq;
-            }
-            self.last_seq = row.seq;
-            self.tally.add(row);
-
-            if let (Some(scheduled), Some(posted), Direction::Tx) =
-                (row.scheduled_ns, row.posted_ns, row.direction)
-            {
-                self.streams[index].pacing.add(row, scheduled, posted);
-            }
-            if row.status == Status::Ok {
-                self.add_completion(index, row);
-            } else if row.status == Status::Unsignalled {
-                self.unsignalled.0 += 1;
-                self.unsignalled.1 += u64::from(row.bytes);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn add_completion(&mut self, index: usize, row: &Row) {
-        let stream = &mut self.streams[index];
-        if let Some(done) = done_ns(row) {
-            let (messages, bytes) = std::mem::take(&mut self.unsignalled);
-            let slice = stream.time_slices.slice_at(done);
-            slice.messages += messages + 1;
-            slice.bytes += bytes + u64::from(row.bytes);
-            if self.for_charts
-                && let Some(times) = MessageTimes::of(row)
-            {
-                slice.add_time(times.transit_ns, times.total_ns(), row.connection, row.seq);
-            }
-        }
-        stream.slowest.offer(row);
     }
 
     fn is_sampled(&self) -> bool {
@@ -167,19 +84,19 @@ impl<'a> Analysis<'a> {
     }
 
     /// The throughput window of these rows, unless some of the messages in it have no row.
-    fn window_of_rows(&self, tally: &RowTally) -> Option<TimeWindow> {
+    fn window_of_rows(&self, counts: &RowCounts) -> Option<TimeWindow> {
         // A gap that the run itself left, as UD ping-pong does after a loss, hides no message.
         let has_all_rows =
-            !self.is_sampled() && (self.coverage == Coverage::Whole || !tally.counts.has_gaps);
-        tally.window().filter(|_| has_all_rows)
+            !self.is_sampled() && (self.coverage == Coverage::Whole || !counts.has_gaps);
+        counts.window().filter(|_| has_all_rows)
     }
 
     /// The figures that the rows alone give, without the throughput. Sampled rows give no counts.
-    fn figures(&self, tally: &RowTally) -> Figures {
+    fn figures(&self, times: Figures, counts: &RowCounts) -> Figures {
         if self.is_sampled() {
-            tally.times()
+            times
         } else {
-            tally.figures()
+            counts.with_times(times)
         }
     }
 
@@ -191,17 +108,18 @@ impl<'a> Analysis<'a> {
         &self,
         side: Side,
         direction: Direction,
-        tally: &RowTally,
+        times: Figures,
+        counts: &RowCounts,
     ) -> (Figures, Option<TimeWindow>) {
-        let mut figures = self.figures(tally);
+        let mut figures = self.figures(times, counts);
         let selected = self
             .intact_scope()
             .and_then(|scope| scope.selection.window());
         let window = match self.intact_scope() {
             Some(scope) => selected
-                .or(tally.window())
+                .or(counts.window())
                 .filter(|_| scope.is_timed(side, direction)),
-            None => self.window_of_rows(tally),
+            None => self.window_of_rows(counts),
         };
         if let Some(window) = window {
             let is_timed = self
@@ -216,26 +134,6 @@ impl<'a> Analysis<'a> {
         }
         let window = window.filter(|_| figures.window_ns.is_some());
         (figures, window)
-    }
-
-    #[cold]
-    fn close_connection(&mut self) {
-        if let Some((index, connection)) = self.open.take() {
-            self.tally.merge_nic_latency();
-            // A single row that is not the first message, or connections that start at different
-            // messages, show that the trace was filtered.
-            self.tally.counts.has_gaps |= self.tally.counts.rows == 1 && self.first_seq > 0;
-            let (figures, _) =
-                self.figures_of_part(Side::ALL[index / 2], Direction::ALL[index % 2], &self.tally);
-            self.tally.counts.has_gaps |=
-                *self.streams[index].first_seq.get_or_insert(self.first_seq) != self.first_seq;
-            self.streams[index].connections.push(ConnectionFigures {
-                connection,
-                figures,
-            });
-            self.tally.drain_into(&mut self.streams[index].tally);
-            self.unsignalled = (0, 0);
-        }
     }
 
     /// The polling loop's totals for a stream, unless the trace has lost rows since.
@@ -257,7 +155,7 @@ impl<'a> Analysis<'a> {
             if tally.counts.rows == 0 && !scope.is_counted(side, direction) {
                 return (Figures::default(), None);
             }
-            return self.figures_of_part(side, direction, tally);
+            return self.figures_of_part(side, direction, tally.times(), &tally.counts);
         }
         let rows_are_complete = tally.counts.rows > 0
             && self.info.is_none_or(|info| {
@@ -269,7 +167,10 @@ impl<'a> Analysis<'a> {
                 self.figures_of_totals(totals, tally),
                 self.window_of_totals(totals),
             ),
-            _ if tally.counts.rows > 0 => (self.figures(tally), self.window_of_rows(tally)),
+            _ if tally.counts.rows > 0 => (
+                self.figures(tally.times(), &tally.counts),
+                self.window_of_rows(&tally.counts),
+            ),
             _ => (Figures::default(), None),
         };
         if let Some(timed) = totals.and_then(TimeWindow::of_timed_run) {
@@ -319,6 +220,10 @@ impl<'a> Analysis<'a> {
     }
 
     fn stream(&self, side: Side, direction: Direction, mut state: StreamState) -> Stream {
+        for (connection, counts) in state.connections.iter_mut().zip(&state.connection_counts) {
+            let times = std::mem::take(&mut connection.figures);
+            (connection.figures, _) = self.figures_of_part(side, direction, times, counts);
+        }
         let (figures, window) = self.stream_figures(side, direction, &state.tally);
         let totals = self.totals(side, direction);
         let unsent = totals.and_then(|totals| totals.unsent);
@@ -414,14 +319,14 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    pub fn finish(mut self) -> Summary {
-        self.close_connection();
+    /// The summary has no incidents yet. The outline is for finding them.
+    pub fn finish(&self, pass: FirstPass) -> (Summary, Outline) {
+        let (states, outline) = pass.finish();
         let names = Side::ALL.iter().flat_map(|&side| {
             Direction::ALL
                 .iter()
                 .map(move |&direction| (side, direction))
         });
-        let states = std::mem::take(&mut self.streams);
         let streams = names.zip(states).filter_map(|((side, direction), state)| {
             let planned = self
                 .info
@@ -433,7 +338,7 @@ impl<'a> Analysis<'a> {
             (planned || is_counted || state.tally.counts.rows > 0)
                 .then(|| self.stream(side, direction, state))
         });
-        Summary {
+        let summary = Summary {
             schema: SCHEMA,
             info: self.info.cloned(),
             coverage: self.coverage,
@@ -445,6 +350,7 @@ impl<'a> Analysis<'a> {
             incidents_omitted: 0,
             streams: streams.collect(),
             excerpt: Default::default(),
-        }
+        };
+        (summary, outline)
     }
 }

@@ -5,6 +5,7 @@ mod change;
 mod compare;
 mod excerpt;
 mod findings;
+mod first_pass;
 mod headline;
 mod histogram;
 mod incidents;
@@ -27,6 +28,7 @@ pub use self::change::{Change, Significance};
 pub use self::compare::Comparer;
 pub use self::excerpt::{Excerpt, ExcerptRow, MAX_EXCERPTED_INCIDENTS, surroundings};
 pub use self::findings::{Interval, Pace, SlowMessage, Stall, Standout, StandoutFigure};
+pub use self::first_pass::FirstPass;
 pub use self::headline::HeadlineLatency;
 pub use self::histogram::{Bins, Distribution};
 pub use self::key_figures::{

@@ -195,18 +195,19 @@ impl RowTally {
             ..Figures::default()
         }
     }
+}
 
-    /// The times and the counts, without the throughput.
-    pub fn figures(&self) -> Figures {
-        let counts = &self.counts;
+impl RowCounts {
+    /// Adds the counts to [`RowTally::times`]. That leaves the throughput.
+    pub fn with_times(&self, times: Figures) -> Figures {
         Figures {
-            messages: Some(counts.messages),
-            bytes: Some(counts.bytes),
-            lost: Some(counts.lost),
-            errors: Some(counts.errors),
-            duplicates: Some(counts.duplicates),
-            unexpected: Some(counts.unexpected),
-            ..self.times()
+            messages: Some(self.messages),
+            bytes: Some(self.bytes),
+            lost: Some(self.lost),
+            errors: Some(self.errors),
+            duplicates: Some(self.duplicates),
+            unexpected: Some(self.unexpected),
+            ..times
         }
     }
 
@@ -219,7 +220,7 @@ impl RowTally {
             last_done,
             untimed,
             ..
-        } = self.counts;
+        } = *self;
         let started_late = first_posted.saturating_sub(first_scheduled) >= MIN_STALL_NS;
         let start_ns = if started_late {
             first_scheduled

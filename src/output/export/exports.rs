@@ -100,6 +100,10 @@ impl Exports {
 }
 
 impl PendingExports {
+    pub fn takes_rows(&self) -> bool {
+        !self.writing.is_empty()
+    }
+
     pub fn line_formats(&self) -> LineFormats {
         let writers = self.writing.iter();
         LineFormats(writers.map(|(writer, _)| writer.line_format()).collect())

@@ -72,11 +72,12 @@ struct CheckedBatch {
     failure: Option<Error>,
 }
 
-/// `progress` is told how many rows have been checked.
+/// See [`super::SavedTrace::open`].
 pub(super) fn check(
     records: &mut dyn Records,
     layout: &Layout,
     mut progress: impl FnMut(u64) + Send,
+    mut visit: impl FnMut(&[Row]) + Send,
 ) -> Result<Checked> {
     let dialect = layout.dialect();
     let read = |batch: &mut RecordBatch, checked: &mut CheckedBatch| {
@@ -108,6 +109,9 @@ pub(super) fn check(
             if !is_rounding(&notice) || !notices.iter().any(is_rounding) {
                 notices.push(notice);
             }
+        }
+        if is_ordered {
+            visit(checked.buffer.rows());
         }
         rows += checked.numbers.len() as u64;
         if rows >= MIN_ROWS_FOR_PROGRESS {

@@ -83,13 +83,18 @@ fn sort(records: &mut dyn Records, layout: &Layout) -> Result<Sorted> {
 }
 
 impl SavedTrace {
-    /// `progress` is told now and then how many rows have been checked.
-    pub fn open(input: InputFile, progress: impl FnMut(u64) + Send) -> Result<Self> {
+    /// `progress` is told now and then how many rows have been checked. `visit` gets each
+    /// [`Part`]'s rows once they are, for as long as the file is in the trace's order.
+    pub fn open(
+        input: InputFile,
+        progress: impl FnMut(u64) + Send,
+        visit: impl FnMut(&[Row]) + Send,
+    ) -> Result<Self> {
         let file = TraceFile::open(input)?;
         let (layout, checked) = file.with_records(|records| {
             let header = records.record();
             let layout = Layout::of(header).map_err(|error| header.locate(error))?;
-            let checked = check(records, &layout, progress)?;
+            let checked = check(records, &layout, progress, visit)?;
             Ok((layout, checked))
         })?;
         let sorted = (!checked.is_ordered)
@@ -101,6 +106,10 @@ impl SavedTrace {
             sorted,
             checked,
         })
+    }
+
+    pub fn is_ordered(&self) -> bool {
+        self.checked.is_ordered
     }
 
     pub fn contents(&self, side: Side, direction: Direction) -> &StreamContents {
