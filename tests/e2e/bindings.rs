@@ -94,6 +94,7 @@ fn sizes_offsets_and_constants_match_the_headers() {
     let includes = [
         "stddef.h",
         "infiniband/verbs.h",
+        "infiniband/mlx5dv.h",
         "infiniband/tm_types.h",
         "rdma/rdma_cma.h",
     ]

@@ -68,7 +68,10 @@ pub fn command(program: Program) -> Command {
             "Be either end of perftest's {}, and trace it",
             program.name()
         ))
-        .after_help(NOTES)
+        .after_help(format!(
+            "{NOTES}\n\nExamples:\n  cqtrace {0}\n  cqtrace {0} node1 --csv trace.csv",
+            program.name()
+        ))
 }
 
 fn additions(flags: &[String]) -> Result<Additions> {

@@ -166,7 +166,8 @@ fn a_spooled_run_gives_every_row_and_leaves_no_file() {
     let server = Server::start(
         two_processes::server(&world, "", "--max-memory 80M --spool-dir").arg(spool.path()),
     );
-    let flags = "--pattern stream -c 2 -C 3M --poll-batch 1 --timestamps host --json t.json";
+    // Many small messages fit between two processes, so the run is fast even if they share a core.
+    let flags = "--pattern stream -c 2 -C 3M -S 8 --rx-depth 4096 --poll-batch 1 --timestamps host --json t.json";
     two_processes::client(&world, &server, "", flags)
         .run()
         .succeeds()

@@ -180,6 +180,7 @@ fn libmlx5s_send_queues_hold_what_devices_shows_and_no_more() {
                 request(transport, Op::Send, |request| {
                     (request.depth, request.inline, request.plan.size) =
                         (Some(depth), inline, size);
+                    request.plan.datapath = serde_json::from_value(json!("post-send")).unwrap();
                 })
             };
             // A message that is too long to be inline leaves the default inline size no room to take.
@@ -195,11 +196,16 @@ fn libmlx5s_send_queues_hold_what_devices_shows_and_no_more() {
         let deep = |op, verify, depth| {
             request(Transport::Rc, op, |request| {
                 (request.depth, request.plan.verify) = (Some(depth), verify);
+                request.plan.datapath = serde_json::from_value(json!("post-send")).unwrap();
             })
         };
         mlx5.has_limit("--depth", 6553, |depth| deep(Op::Send, false, depth));
         mlx5.has_limit("--depth", 8192, |depth| deep(Op::Read, false, depth));
         mlx5.has_limit("--depth", 3276, |depth| deep(Op::Write, true, depth));
+        // A QP that is made for `ibv_wr_*` and one opcode has no room for the others, so a read takes one block.
+        mlx5.has_limit("--depth", 32_768, |depth| {
+            request(Transport::Rc, Op::Read, |it| it.depth = Some(depth))
+        });
     });
 }
 
