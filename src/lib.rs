@@ -3,6 +3,7 @@
 //!
 //! `docs/code-structure.md` says what each module does and which it may use.
 
+mod check;
 mod choice;
 mod cli;
 mod clock;
@@ -12,6 +13,7 @@ mod engine;
 mod error;
 mod explain;
 pub mod internals;
+mod intervals;
 mod mesh;
 mod os;
 mod output;
@@ -25,6 +27,7 @@ mod sweep;
 mod sys;
 mod trace;
 mod units;
+mod watch;
 
 pub use self::cli::main;
 

@@ -10,7 +10,7 @@ const SHARED: &[&str] = &[
 ];
 const MEASURING: &[&str] = &["sys", "rdma", "engine", "connect", "peer"];
 const REPORTING: &[&str] = &["explain", "stats", "output", "report"];
-const JOBS: &[&str] = &["compat", "sweep", "mesh"];
+const JOBS: &[&str] = &["intervals", "compat", "sweep", "mesh", "check", "watch"];
 const TOP: &[&str] = &["cli", "internals", "lib", "main"];
 
 fn may_use(module: &str, used: &str) -> bool {

@@ -30,8 +30,8 @@ const FROM_PERFTEST: [(&[&str], &str); 16] = [
 /// A clearer error in place of clap's, if there is one. `command` is the subcommand's name.
 pub fn clearer_error(refusal: &clap::Error, command: &str) -> Option<Error> {
     let context = |kind| refusal.get(kind).map(ToString::to_string);
-    let flag =
-        context(ContextKind::InvalidArg).filter(|_| ["run", "sweep", "mesh"].contains(&command))?;
+    let flag = context(ContextKind::InvalidArg)
+        .filter(|_| ["run", "sweep", "mesh", "watch"].contains(&command))?;
     if refusal.kind() == ErrorKind::UnknownArgument {
         let (_, advice) = FROM_PERFTEST
             .iter()

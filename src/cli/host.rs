@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
 
-use super::workload::PATH_HEADING;
+use super::link::PATH_HEADING;
 use crate::connect::LocalChoice;
 use crate::engine::Core;
 use crate::error::Result;
@@ -98,6 +98,11 @@ pub struct ClientArgs {
 }
 
 impl ClientArgs {
+    /// The server as the user named it.
+    pub fn server_name(&self) -> &str {
+        self.server.as_deref().unwrap_or("loopback")
+    }
+
     /// A client for many runs. It warns at once if `--loopback` will not use the best port.
     pub fn client(&self, connect: Connect, interrupt: Interrupt) -> Result<Client> {
         let client = self.client_for_one_run(connect, interrupt)?;

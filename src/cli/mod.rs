@@ -7,6 +7,8 @@ mod export;
 mod folder;
 mod hints;
 mod host;
+mod intervals;
+mod link;
 mod lists;
 mod selection;
 mod workload;
@@ -16,7 +18,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::commands::{
-    compare, completions, devices, mesh, perftest, report, run, serve, sweep, ucmatose, udaddy,
+    check, compare, completions, devices, mesh, perftest, report, run, serve, sweep, ucmatose,
+    udaddy, watch,
 };
 use crate::compat::perftest::Program;
 use crate::error::Result;
@@ -27,7 +30,9 @@ const EXAMPLES: &str = "\
 Examples:
   cqtrace devices                                     What this host's devices can do
   cqtrace serve                                       On one host
-  cqtrace run node1 -c 4 -C 10k -S 4k --csv t.csv     On another: time every message to node1 and back
+  cqtrace check node1                                 On another: is the link to node1 healthy?
+  cqtrace run node1 -c 4 -C 10k -S 4k --csv t.csv     Time every message to node1 and back
+  cqtrace watch node1 --keep incidents                Run for days, and keep a trace of each incident
   cqtrace run --loopback -C 5 --print                 Both ends here, a line for each message
   cqtrace report t.csv --html t.html                  Chart a saved trace";
 
@@ -43,8 +48,12 @@ struct Cli {
 enum Command {
     /// Wait for clients, and run whatever workload each asks for
     Serve(serve::ServeArgs),
+    /// Say whether the link to a server is healthy, and if not, why
+    Check(Box<check::CheckArgs>),
     /// Send messages to a server, and time each one at both ends
     Run(Box<run::RunArgs>),
+    /// Keep measuring a link until stopped, and keep a trace of each incident
+    Watch(Box<watch::WatchArgs>),
     /// Run every combination of lists of workload flags, and chart the results
     Sweep(Box<sweep::SweepArgs>),
     /// Measure every pair of hosts that srun or mpirun starts this on, and name the bad ones
@@ -94,7 +103,9 @@ fn run() -> Result<()> {
     }
     match arguments::parse::<Cli>(all_commands(), &words)?.command {
         Command::Serve(args) => args.run(),
+        Command::Check(args) => args.run(),
         Command::Run(args) => args.run(),
+        Command::Watch(args) => args.run(),
         Command::Sweep(args) => args.run(),
         Command::Mesh(args) => args.run(),
         Command::Report(args) => args.run(),

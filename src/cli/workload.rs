@@ -1,17 +1,17 @@
-//! The flags that make a plan, for `run`, `sweep` and `mesh`.
+//! The flags that make a plan, for `run`, `watch`, `sweep` and `mesh`.
 
 use std::time::Duration;
 
 use clap::Args;
 
+use super::link::LinkArgs;
 use crate::plan::{
-    ATOMIC_BYTES, Arrivals, Connect, CqSharing, Datapath, MAX_FLOW_LABEL, Memory, Op, Pattern,
-    Plan, RelaxedOrdering, Request, Timestamps, Transport, Wait, WcField,
+    ATOMIC_BYTES, Arrivals, CqSharing, Op, Pattern, Plan, Request, Timestamps, Transport, Wait,
+    WcField,
 };
 use crate::units::{parse_count, parse_duration, parse_rate, parse_size};
 
 const DEFAULT_COUNT: u64 = 1000;
-pub const PATH_HEADING: &str = "The path, with --connect tcp";
 
 fn narrow<T: TryFrom<u64>>(number: u64) -> Result<T, String> {
     number
@@ -19,7 +19,7 @@ fn narrow<T: TryFrom<u64>>(number: u64) -> Result<T, String> {
         .map_err(|_| "that is far too large".to_owned())
 }
 
-fn size(text: &str) -> Result<u32, String> {
+pub(super) fn size(text: &str) -> Result<u32, String> {
     parse_size(text).and_then(narrow)
 }
 
@@ -28,23 +28,6 @@ fn amount(text: &str) -> Result<u32, String> {
     parse_size(text)
         .map_err(|_| "expected a whole number, such as 16 or 4k".to_owned())
         .and_then(narrow)
-}
-
-/// A number from 0 to `max`, in decimal or in hex after `0x`, as ucmatose and perftest take it.
-fn decimal_or_hex(text: &str, max: u32) -> Result<u32, String> {
-    let parsed = text
-        .strip_prefix("0x")
-        .map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16));
-    (parsed.ok().filter(|&number| number <= max))
-        .ok_or_else(|| format!("expected a number from 0 to {max}"))
-}
-
-pub fn byte(text: &str) -> Result<u8, String> {
-    decimal_or_hex(text, u8::MAX.into()).map(|number| number as u8)
-}
-
-fn flow_label(text: &str) -> Result<u32, String> {
-    decimal_or_hex(text, MAX_FLOW_LABEL)
 }
 
 /// One field, or all of them.
@@ -206,69 +189,14 @@ pub struct WorkloadArgs {
     #[arg(long, value_name = "N", help_heading = "Queues and polling")]
     comp_vector: Option<u32>,
 
-    /// How to post and poll
-    #[arg(long, default_value = "verbs", help_heading = "Queues and polling")]
-    datapath: Datapath,
-
-    /// Register the buffers with PCIe relaxed ordering, as perftest does
-    #[arg(long, default_value = "on", help_heading = "Queues and polling")]
-    relaxed_ordering: RelaxedOrdering,
-
-    /// Where this end's buffers are: host, hugepages, cuda:N or rocm:N
-    #[arg(
-        long,
-        default_value = "host",
-        value_name = "KIND",
-        help_heading = "Memory"
-    )]
-    memory: Memory,
-
-    /// Where the server's buffers are: host, hugepages, cuda:N or rocm:N
-    #[arg(
-        long,
-        default_value = "host",
-        value_name = "KIND",
-        help_heading = "Memory"
-    )]
-    peer_memory: Memory,
-
-    /// How to reach the server
-    #[arg(long, default_value = "cm", help_heading = "Connection")]
-    connect: Connect,
-
-    /// The service level [default: 0]
-    #[arg(long, value_name = "N", value_parser = byte, help_heading = PATH_HEADING)]
-    sl: Option<u8>,
-
-    /// The path's MTU [default: the smaller of the two ports']
-    #[arg(long, value_name = "BYTES", value_parser = size, help_heading = PATH_HEADING)]
-    mtu: Option<u32>,
-
-    /// The partition, by its place in this port's table [default: 0]
-    #[arg(long, value_name = "N", help_heading = PATH_HEADING)]
-    pkey_index: Option<u16>,
-
-    /// The flow label, which on RoCE v2 decides the UDP source port [default: from the QPs' numbers]
-    #[arg(long, value_name = "N", value_parser = flow_label, help_heading = PATH_HEADING)]
-    flow_label: Option<u32>,
-
-    /// The type of service
-    #[arg(short = 't', long, value_name = "N", value_parser = byte, help_heading = "Connection")]
-    tos: Option<u8>,
-
-    /// Retransmit after 4.096 us times 2 to the N
-    #[arg(short = 'a', long, value_name = "N", value_parser = byte, help_heading = "Connection")]
-    ack_timeout: Option<u8>,
-
-    /// Give up after this long without progress, or without a server
-    #[arg(long, default_value = "10s", value_name = "TIME", value_parser = parse_duration, help_heading = "Connection")]
-    timeout: Duration,
+    #[command(flatten)]
+    link: LinkArgs,
 }
 
 impl WorkloadArgs {
     /// The workload that was asked for. [`Request::fit`] checks it.
     pub fn request(&self) -> Request {
-        let defaults = Plan::default();
+        let defaults = self.link.plan();
         let mut wc_fields: Vec<WcField> = self
             .wc_fields
             .iter()
@@ -305,21 +233,9 @@ impl WorkloadArgs {
             rate: self.rate,
             arrivals: self.arrivals,
             seed: self.seed,
-            tos: self.tos,
-            ack_timeout: self.ack_timeout,
-            timeout_ns: self.timeout.as_nanos() as u64,
             verify: self.verify,
             sample: self.sample,
             wc_fields,
-            relaxed_ordering: Some(self.relaxed_ordering),
-            datapath: self.datapath,
-            connect: self.connect,
-            sl: self.sl,
-            mtu: self.mtu,
-            pkey_index: self.pkey_index,
-            flow_label: self.flow_label,
-            memory: self.memory,
-            peer_memory: self.peer_memory,
             ..defaults
         };
         Request {

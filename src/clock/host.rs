@@ -19,6 +19,12 @@ fn monotonic_raw() -> u64 {
     nanos(ClockId::CLOCK_MONOTONIC_RAW) as u64
 }
 
+impl HostNs {
+    pub fn now() -> Self {
+        Self::new(monotonic_raw() as i64)
+    }
+}
+
 impl UnixNs {
     pub fn now() -> Self {
         Self::new(nanos(ClockId::CLOCK_REALTIME))

@@ -115,11 +115,9 @@ impl CompatContext {
     }
 
     pub fn journal(&mut self, config: &CompatPlan, direction: Direction) -> Result<Journal> {
-        let writer = self
-            .store
-            .writer(journal_words(config, &self.capture, direction), &mut || {
-                Ok(())
-            })?;
+        let words = journal_words(config, &self.capture, direction);
+        // Only a ring asks which connection a journal is of, and this store has none.
+        let writer = self.store.writer((0, direction), words, &mut || Ok(()))?;
         Ok(Journal::new(
             writer,
             self.capture.layout(direction).clone(),

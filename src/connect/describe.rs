@@ -3,7 +3,7 @@
 use crate::clock::HostClock;
 use crate::error::Result;
 use crate::os::host_name;
-use crate::rdma::{CmId, Device, libibverbs_version};
+use crate::rdma::{CmId, Device, libibverbs_version, locked_memory_limit};
 use crate::trace::{HostInfo, Versions};
 
 /// Describes this end. `id` must already be bound to `device`.
@@ -38,6 +38,8 @@ pub(super) fn describe_port(device: &Device, number: u8) -> Result<HostInfo> {
         port_mtu: Some(port.mtu),
         software: device.is_software(),
         numa_node: device.numa_node(),
+        pcie: device.pcie_link(),
+        locked_memory_limit: locked_memory_limit(),
         host_clock: HostClock::get().name().to_owned(),
         ..HostInfo::default()
     })

@@ -1,10 +1,11 @@
 //! Takes outgoing connections through rdma_cm's phases, many at once, and times each phase.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::udp_port::cm_source_ports;
 use crate::error::{Error, Result};
 use crate::rdma::{
     CmEvent, CmEventKind, CmId, ConnectParams, EventChannel, IdKey, PortSpace, Qp, QpType,
@@ -25,6 +26,8 @@ pub struct Route {
     pub to: SocketAddr,
     pub tos: Option<u8>,
     pub ack_timeout: Option<u8>,
+    /// On RoCE v2, the UDP source port to get by the choice of rdma_cm's.
+    pub udp_port: Option<u16>,
 }
 
 impl Route {
@@ -127,10 +130,36 @@ impl<T: Copy> Dialer<T> {
         self.pending.values().map(|connection| connection.tag)
     }
 
+    /// An id that is bound to a source port which gives this UDP port.
+    fn id_for_udp_port(&self, route: &Route, udp_port: u16) -> Result<CmId> {
+        let mut from = route.from.unwrap_or(match route.to {
+            SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
+            SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
+        });
+        let mut cause = format!("no source port gives it with port {}", route.to.port());
+        for port in cm_source_ports(udp_port, route.to.port()) {
+            from.set_port(port);
+            let bound = match route.qp_type {
+                QpType::Xrc => CmId::xrc_sender(&self.channel, from),
+                _ => CmId::sharing(&self.channel, route.port_space, from),
+            };
+            match bound {
+                Ok(id) => return Ok(id),
+                Err(error) => cause = error.message().to_owned(),
+            }
+        }
+        Err(
+            Error::unsupported(format!("rdma_cm cannot use UDP port {udp_port}: {cause}"))
+                .help("choose another --udp-port, or use --connect tcp, which can have any"),
+        )
+    }
+
     /// Starts to resolve the address.
     pub fn start(&mut self, tag: T, route: Route) -> Result<()> {
         let phase_started = Instant::now();
-        let (id, still_to_bind) = if route.qp_type == QpType::Xrc {
+        let (id, still_to_bind) = if let Some(udp_port) = route.udp_port {
+            (self.id_for_udp_port(&route, udp_port)?, None)
+        } else if route.qp_type == QpType::Xrc {
             let from = route.from.expect("XRC is dialled from a known address");
             (CmId::xrc_sender(&self.channel, from)?, None)
         } else {

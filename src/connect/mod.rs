@@ -9,6 +9,7 @@ mod local_choice;
 mod private_data;
 mod routes;
 pub mod tcp;
+pub mod udp_port;
 
 pub use self::cm_listeners::CmListeners;
 pub use self::describe::describe;

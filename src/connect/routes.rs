@@ -34,6 +34,7 @@ pub fn routes(to: &[SocketAddr], from: &[SocketAddr]) -> Result<Vec<Route>> {
             to,
             tos: None,
             ack_timeout: None,
+            udp_port: None,
         })
     };
     let routes: Vec<Route> = to.iter().filter_map(route).collect();

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use super::evidence::{LogLimits, ThreadLogs, ThreadWatch};
+use super::evidence::{LogLimits, SharedLogs, ThreadLogs, ThreadWatch};
 use super::message::Numbering;
 use super::recv_mode::RecvMode;
 use super::worker::Worker;
@@ -43,7 +43,17 @@ pub(super) struct WorkerSignals {
     pub stop: AtomicBool,
     pub progress: Vec<SharedProgress>,
     watches: Vec<ThreadWatch>,
+    /// One for each thread in a run that is watched, and otherwise none.
+    shared_logs: Vec<SharedLogs>,
     finished: Notifier,
+}
+
+impl WorkerSignals {
+    /// What each thread has logged since the last call, in a run that is watched.
+    pub fn take_logs(&self) -> Vec<ThreadLogs> {
+        let threads = self.shared_logs.iter().zip(&self.watches);
+        threads.map(|(logs, watch)| logs.take(watch)).collect()
+    }
 }
 
 /// An end's message counts so far, including the warm-up.
@@ -79,6 +89,13 @@ impl WorkerResult {
         signals: &WorkerSignals,
     ) -> Self {
         let watch = &signals.watches[numbering.thread as usize];
+        let shared_logs = signals.shared_logs.get(numbering.thread as usize);
+        if let Some(shared) = shared_logs {
+            worker.loop_clock.gaps.queue = Some(shared.gaps.clone());
+            worker.loop_clock.late_wakeups.queue = Some(shared.late_wakeups.clone());
+            worker.sender.credit_waits.queue = Some(shared.credit_waits.clone());
+            worker.backlogs.log.queue = Some(shared.backlogs.clone());
+        }
         watch.begin();
         let usage = ThreadUsage::start();
         let fault = worker.run(signals, numbering.thread as usize);
@@ -87,7 +104,7 @@ impl WorkerResult {
             credit_wait_ns: worker.loop_clock.nanos(worker.sender.credit_wait),
             ..usage.finish()
         };
-        let logs = ThreadLogs {
+        let mut logs = ThreadLogs {
             observations: watch.end(),
             sleeps: worker.queues.channel.is_some(),
             gaps: std::mem::take(&mut worker.loop_clock.gaps),
@@ -95,6 +112,9 @@ impl WorkerResult {
             credit_waits: std::mem::take(&mut worker.sender.credit_waits),
             backlogs: worker.backlogs.finish(worker.loop_clock.now),
         };
+        if let Some(shared) = shared_logs {
+            shared.leave(logs.observations.take());
+        }
 
         let mut streams = Vec::new();
         let mut resources: Vec<Box<dyn Send>> = Vec::new();
@@ -155,7 +175,7 @@ impl WorkerResult {
 }
 
 pub struct WorkerPool {
-    signals: Arc<WorkerSignals>,
+    pub(super) signals: Arc<WorkerSignals>,
     results: mpsc::Receiver<Result<WorkerResult>>,
     running: usize,
     merged: WorkerResult,
@@ -172,6 +192,10 @@ impl WorkerPool {
             stop: false.into(),
             progress,
             watches: workers.iter().map(watch).collect(),
+            shared_logs: (workers.iter())
+                .filter(|worker| worker.context.plan.watch)
+                .map(|_| SharedLogs::new(limits))
+                .collect(),
             finished: Notifier::new()?,
         });
         let (result_sender, results) = mpsc::channel();

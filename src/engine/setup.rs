@@ -169,7 +169,7 @@ impl WorkerSetup {
             }
             let layout = capture.layout(direction);
             let words = layout.journal_words(plan, *side, direction, plan.max_count().unwrap_or(0));
-            let writer = store.writer(words, tick)?;
+            let writer = store.writer((connection, direction), words, tick)?;
             Ok(Some(Journal::new(
                 writer,
                 layout.clone(),

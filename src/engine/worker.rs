@@ -46,6 +46,9 @@ const LOSS_CHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// How long a UD request waits for its reply before the next request is sent.
 const REPLY_TIMEOUT: Duration = Duration::from_millis(100);
 
+/// How much of a backlog is logged at a time, in a run that is watched.
+const BACKLOG_PUBLISHING_INTERVAL: Duration = Duration::from_millis(100);
+
 /// How long a stopped loop keeps polling, to record the WRs that were already in flight.
 const DRAIN_TIME: Duration = Duration::from_millis(100);
 
@@ -360,6 +363,7 @@ impl<M: RecvMode> Worker<M> {
         if self.sender.is_waiting_on_schedule() || self.receiver.is_in_grace() {
             self.waits += 1;
         }
+        (self.backlogs).publish(now, self.loop_clock.ticks(BACKLOG_PUBLISHING_INTERVAL));
         self.publish(signals, thread);
         let can_send_notices = !self.outbox.is_empty() && self.credit_channel.can_send();
         if self.sender.has_ready() || can_send_notices {

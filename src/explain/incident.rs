@@ -75,6 +75,11 @@ impl Incident {
 
     /// What happened, without why: `At 2.41 s, 612 messages on 4 connections took up to 301 ms.`
     pub fn headline(&self) -> String {
+        format!("At {}, {}.", format_ns(self.start_ns), self.fate())
+    }
+
+    /// `612 messages on 4 connections took up to 301 ms`.
+    pub fn fate(&self) -> String {
         let slow = self.messages.saturating_sub(self.severity().0);
         let took = self.worst_ns.filter(|_| slow > 0).map(|worst_ns| {
             let up_to = if slow > 1 { "up to " } else { "" };
@@ -101,11 +106,7 @@ impl Incident {
         let others: String = fates
             .map(|(count, fate)| format!(", and {} more {fate}", format_count(count)))
             .collect();
-        format!(
-            "At {}, {}{place} {fate}{others}.",
-            format_ns(self.start_ns),
-            format_plural(count, "message")
-        )
+        format!("{}{place} {fate}{others}", format_plural(count, "message"))
     }
 
     /// Greater for a worse incident.

@@ -78,6 +78,27 @@ impl UsualTimes {
         }
     }
 
+    /// Takes what is usual from an earlier time, for the streams that had any then.
+    #[must_use]
+    pub fn with_medians_of(mut self, earlier: &Self) -> Self {
+        for (now, then) in self.0.iter_mut().zip(&earlier.0) {
+            if let (Some(now), Some(then)) = (now, then) {
+                now.transit_ns = then.transit_ns;
+                now.latency_ns = then.latency_ns;
+                now.poll_delay_ns = then.poll_delay_ns;
+            }
+        }
+        self
+    }
+
+    /// Whether the usual message of some stream would have counted as slow at an earlier time.
+    pub fn is_slow_beside(&self, earlier: &Self) -> bool {
+        self.0.iter().zip(&earlier.0).any(|pair| match pair {
+            (Some(now), Some(then)) => now.usual_ns() - now.clock_bound_ns > then.limit_ns(),
+            _ => false,
+        })
+    }
+
     pub(super) fn of(&self, side: Side, direction: Direction) -> Option<&StreamTimes> {
         self.0[stream_number(side, direction)].as_ref()
     }

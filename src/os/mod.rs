@@ -8,6 +8,7 @@ mod interrupt;
 mod notifier;
 mod periodic;
 mod rlimit;
+mod shared_words;
 mod signal;
 mod thread;
 mod thread_clock;
@@ -23,5 +24,6 @@ pub use self::rlimit::{
     LOCKED_MEMORY_REMEDY, OPEN_FILES_REMEDY, locked_memory_limit, open_file_limit,
     raise_soft_limits,
 };
+pub use self::shared_words::SharedWords;
 pub use self::thread::{spawn, spawn_scoped};
 pub use self::thread_clock::ThreadClock;

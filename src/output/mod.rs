@@ -9,6 +9,7 @@ pub mod export;
 mod files;
 mod heat;
 pub mod html;
+mod metrics_file;
 pub mod run;
 mod summary_csv;
 mod table;
@@ -17,8 +18,9 @@ mod warning_summary;
 
 pub use self::changes::{ChangeReport, Detail};
 pub use self::document::{Block, Document, Note, listed};
-pub use self::files::{OutputFile, folder};
+pub use self::files::{LineFile, OutputFile, folder};
 pub use self::heat::{HeatMap, Tile};
+pub use self::metrics_file::MetricsFile;
 pub use self::summary_csv::SummaryCsv;
 pub use self::table::Table;
 pub use self::terminal::{

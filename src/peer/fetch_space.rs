@@ -143,6 +143,15 @@ pub struct RecordSink {
 }
 
 impl RecordSink {
+    pub fn in_memory(bytes: u64) -> Self {
+        Self {
+            spool: None,
+            bytes_left: bytes,
+            bytes_for_memory: bytes,
+            max_overflow: bytes,
+        }
+    }
+
     pub fn append(&mut self, journal: &mut Stored, words: Vec<u64>) -> Result<()> {
         let bytes_left = self.bytes_left;
         self.bytes_left -= size_of_val(words.as_slice()) as u64;

@@ -200,9 +200,9 @@ impl Reservation {
             .count
             .zip(plan.rate)
             .map_or(0.0, |(count, rate)| count as f64 / rate);
-        if plan.duration().unwrap_or_default() > limits.time
-            || paced_seconds > limits.time.as_secs_f64()
-        {
+        // A watch has no end of its own. It is stopped at the limit, and connects again.
+        let duration = plan.duration().filter(|_| !plan.watch).unwrap_or_default();
+        if duration > limits.time || paced_seconds > limits.time.as_secs_f64() {
             return Err(limits.out_of_time());
         }
         let check = |of: fn(&ResourceNeeds) -> u64,

@@ -17,8 +17,9 @@ mod session;
 mod storage;
 mod survey;
 mod transfer;
+mod window;
 
-pub use self::client::{Client, Destination, Observer};
+pub use self::client::{Client, Destination, LiveCount, LiveStep, Observer, Window};
 pub use self::data_connector::{ConnectedQp, QpAddress};
 pub use self::host_settings::HostSettings;
 pub use self::limits::Limits;

@@ -47,6 +47,10 @@ pub enum Message {
     /// From the server: its half of the connections is up.
     Connected,
     Start,
+    /// From the client in a watch, at any time from `Start` until `Fetch`.
+    FetchWindow(WindowRequest),
+    /// The answer, followed by its records. It is null if they have been overwritten.
+    Window(Option<Box<WindowReport>>),
     /// From the server: its polling threads have ended.
     Done,
     /// From the client, if its check of the path found that only packets of up to this many bytes pass.
@@ -73,6 +77,8 @@ impl Message {
             Self::Prepared(_) => "prepared",
             Self::Connected => "connected",
             Self::Start => "start",
+            Self::FetchWindow(_) => "fetch-window",
+            Self::Window(_) => "window",
             Self::Done => "done",
             Self::MaxPacketBytes(_) => "max-packet-bytes",
             Self::Fetch => "fetch",
@@ -121,6 +127,23 @@ pub struct Report {
     pub manifest: RecordingManifest,
 }
 
+/// Part of a watch. A flow is one connection's messages one way, or in ping-pong both ways.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WindowRequest {
+    /// The first `seq` of each flow. No earlier one will be asked for again.
+    pub from: Vec<u64>,
+    /// One past the last `seq` of each flow. Without this the run has ended, and all that follows is wanted.
+    pub until: Option<Vec<u64>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WindowReport {
+    /// The request's, lowered to what the server has completed.
+    pub until: Option<Vec<u64>>,
+    pub end: HostInfo,
+    pub manifest: RecordingManifest,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Frame {
     Message(Message),
@@ -135,6 +158,8 @@ pub enum Frame {
     Records(Vec<u64>),
     /// The bytes of records that the server has spooled so far.
     Spooled(u64),
+    /// The datagrams that the server has counted as lost so far.
+    Lost(u64),
 }
 
 pub mod kind {
@@ -146,6 +171,7 @@ pub mod kind {
     pub const ECHO: u8 = 4;
     pub const RECORDS: u8 = 5;
     pub const SPOOLED: u8 = 6;
+    pub const LOST: u8 = 7;
 }
 
 pub fn malformed(what: impl std::fmt::Display) -> Error {
@@ -234,6 +260,7 @@ impl Decoder {
             },
             kind::ECHO => Frame::Echo(number()?),
             kind::SPOOLED => Frame::Spooled(number()?),
+            kind::LOST => Frame::Lost(number()?),
             kind::RECORDS => match body.as_chunks() {
                 (words @ [_, ..], []) => {
                     Frame::Records(words.iter().copied().map(u64::from_le_bytes).collect())
@@ -344,7 +371,7 @@ mod tests {
         fn a_frame_is_accepted_only_if_its_length_suits_its_kind(kind in 0..9u8, body in prop::collection::vec(0..0xffu8, 0..20)) {
             let is_valid = match kind {
                 0 => true,
-                2..=4 | 6 => body.len() == 8,
+                2..=4 | 6 | 7 => body.len() == 8,
                 5 => body.len() == 8 || body.len() == 16,
                 // Random bytes are no JSON message.
                 _ => false,

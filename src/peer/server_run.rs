@@ -14,13 +14,13 @@ use super::data_connector::{prepare_connections, take_targets};
 use super::limits::Reservation;
 use super::mtu::MtuMismatch;
 use super::path_check::PathCheck;
-use super::protocol::{ClientFeatures, Message, Report, malformed};
-use super::session::{Measured, Session, describe_progress};
-use super::{HostSettings, NoteHandler, Served, transfer};
+use super::protocol::{ClientFeatures, Message, Report, kind, malformed};
+use super::session::{EndSettings, Measured, Session, Supervisor, describe_progress};
+use super::{HostSettings, NoteHandler, Served, transfer, window};
 use crate::clock::{Anchor, HostClock};
 use crate::connect::tcp::TcpRequest;
 use crate::connect::{LocalChoice, PrivateData, Purpose, encode_rejection};
-use crate::engine::{Fault, Phase};
+use crate::engine::{Fault, Phase, Progress, RecentRecords};
 use crate::error::{Error, Result};
 use crate::os::{Interrupt, boot_id};
 use crate::plan::{Connect, Plan, PlanSupport, Side};
@@ -60,6 +60,40 @@ struct ReadyEnd {
     end: HostInfo,
     features: ClientFeatures,
     warnings: Vec<WarningKind>,
+}
+
+/// Tells the client what it has asked to know during the run.
+struct Informant {
+    features: ClientFeatures,
+    end: HostInfo,
+    recent: Option<Arc<RecentRecords>>,
+}
+
+impl Supervisor for Informant {
+    fn follow(&mut self, recent: &Arc<RecentRecords>) {
+        self.recent = Some(recent.clone());
+    }
+
+    fn look(
+        &mut self,
+        control: &mut Control,
+        _: Progress,
+        spooled_bytes: u64,
+    ) -> Result<(), Fault> {
+        if self.features.spooled_frames && spooled_bytes >= MIN_REPORTED_SPOOL_BYTES {
+            control.offer_total(kind::SPOOLED, spooled_bytes)?;
+        }
+        if let Some(recent) = &self.recent
+            && let lost @ 1.. = recent.lost_at(recent.ring.complete_until())
+            && recent.plan().reports_loss
+        {
+            control.offer_total(kind::LOST, lost)?;
+        }
+        match control.take_window_request() {
+            Some(request) => window::answer(control, request, self.recent.as_deref(), &self.end),
+            None => Ok(()),
+        }
+    }
 }
 
 impl ServerRun {
@@ -185,12 +219,13 @@ impl ServerRun {
     ) -> Result<Measured, Fault> {
         control.set_deadline(self.reservation.ledger.limits.deadline());
         self.reservation.set_measuring(true);
-        let measured = session.measure(control, anchor, end, |control, _, spooled_bytes| {
-            if features.spooled_frames && spooled_bytes >= MIN_REPORTED_SPOOL_BYTES {
-                control.offer_spooled_bytes(spooled_bytes)?;
-            }
-            Ok(())
-        });
+        end.posting = session.posting_name();
+        let mut informant = Informant {
+            features,
+            end: end.clone(),
+            recent: None,
+        };
+        let measured = session.measure(control, anchor, end, &mut informant);
         let others = self.reservation.set_measuring(false);
         let mut measured = measured?;
         end.other_clients = others.measuring;
@@ -257,15 +292,13 @@ impl ServerRun {
         plan.check_device(&caps)?;
 
         *phase = Phase::Allocating;
-        let mut session = Session::prepare(
-            control,
-            Side::Server,
-            plan,
-            pd,
-            &self.host,
-            &self.reservation,
-            &mut end,
-        )?;
+        let settings = EndSettings {
+            side: Side::Server,
+            host: &self.host,
+            reservation: &self.reservation,
+            has_intervals: false,
+        };
+        let mut session = Session::prepare(control, plan, pd, settings, &mut end)?;
         if features.path_check && PathCheck::is_possible(pd, end.port)? {
             session.path_check = Some(PathCheck::new(pd, RemoteMr::default())?);
         }
@@ -307,6 +340,7 @@ fn conclude(
         recording,
         warnings,
         fault,
+        recent,
         resources: _until_the_end,
         path_check: _for_the_client,
         ..
@@ -326,6 +360,9 @@ fn conclude(
         loop {
             match control.receive()? {
                 Message::MaxPacketBytes(bytes) => control.limit_packets_to(bytes),
+                Message::FetchWindow(request) => {
+                    window::answer(control, request, recent.as_deref(), &report.end)?
+                }
                 Message::Fetch => break,
                 other => return Err(other.unexpected().into()),
             }

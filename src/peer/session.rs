@@ -11,16 +11,16 @@ use super::host_settings::HostSettings;
 use super::limits::{Reservation, ResourceNeeds};
 use super::path_check::PathCheck;
 use super::storage::Storage;
-use crate::clock::{Anchor, UnixNs};
+use crate::clock::{Anchor, HostClock, UnixNs};
 use crate::engine::{
-    CLOCK_SAMPLE_INTERVAL, Capture, Core, Fault, Footprint, LoopRecords, Progress, Recorder,
-    RunContext, WorkerPool, WorkerSetup,
+    CLOCK_SAMPLE_INTERVAL, Capture, Core, Fault, Footprint, LoopRecords, Progress, RecentRecords,
+    Recorder, RunContext, WorkerPool, WorkerSetup,
 };
 use crate::error::{Error, Result};
 use crate::os::LOCKED_MEMORY_REMEDY;
 use crate::plan::{Direction, Plan, Side};
 use crate::rdma::{CqeFields, Pd, RemoteMr, locked_memory_limit};
-use crate::trace::{HostInfo, RecordStore, Recording, WarningKind};
+use crate::trace::{Destinations, HostInfo, RecordStore, Recording, Ring, RingReader, WarningKind};
 use crate::units::format_size;
 
 /// An end that has allocated all that its plan needs.
@@ -43,8 +43,46 @@ pub struct Measured {
     pub warnings: Vec<WarningKind>,
     pub fault: Option<Fault>,
     pub path_check: Option<PathCheck>,
+    /// Present if the run was followed.
+    pub recent: Option<Arc<RecentRecords>>,
     /// To be kept until the other end has finished too.
     pub resources: Vec<Box<dyn Send>>,
+}
+
+/// Who looks after an end while its loops run.
+pub trait Supervisor {
+    /// Called once the loops have started, if the run is followed.
+    fn follow(&mut self, recent: &Arc<RecentRecords>);
+
+    /// Called about ten times a second.
+    fn look(
+        &mut self,
+        control: &mut Control,
+        progress: Progress,
+        spooled_bytes: u64,
+    ) -> Result<(), Fault>;
+}
+
+/// What an end brings to a run besides its device.
+#[derive(Clone, Copy)]
+pub struct EndSettings<'a> {
+    pub side: Side,
+    pub host: &'a HostSettings,
+    pub reservation: &'a Reservation,
+    /// Whether this end's messages are to be counted and timed for each interval.
+    pub has_intervals: bool,
+}
+
+impl EndSettings<'_> {
+    /// Who reads this end's ring, if it has one.
+    fn ring_readers(&self, plan: &Plan) -> Option<Vec<RingReader>> {
+        let readers = [
+            self.has_intervals.then_some(RingReader::Intervals),
+            plan.watch.then_some(RingReader::Windows),
+        ];
+        let is_followed = self.has_intervals || plan.watch || plan.reports_loss;
+        is_followed.then(|| readers.into_iter().flatten().collect())
+    }
 }
 
 /// `queues` is 0 on a device whose queues may not count as locked memory.
@@ -73,16 +111,15 @@ fn reserve(
     plan: &Plan,
     footprint: &Footprint,
     max_record_bytes: Option<u64>,
+    is_followed: bool,
 ) -> Result<(Storage, u64)> {
-    let mut storage = Storage::choose(plan, footprint, reservation.memory_share());
+    let choose = || Storage::choose(plan, footprint, reservation.memory_share(), is_followed);
+    let mut storage = choose();
     loop {
         // A timed run may not keep up with its --rate, so it takes spool as it goes, and fails when there is none.
-        let spool = match storage {
-            Storage::InMemory { .. } => 0,
-            Storage::Spooled(pool) => {
-                max_record_bytes.unwrap_or(pool.bytes().min(reservation.ledger.limits.spool))
-            }
-        };
+        let spool = storage.spooled_pool(plan).map_or(0, |pool| {
+            max_record_bytes.unwrap_or(pool.bytes().min(reservation.ledger.limits.spool))
+        });
         let memory = footprint
             .buffers
             .saturating_add(footprint.queues)
@@ -99,7 +136,7 @@ fn reserve(
             return Ok((storage, spool));
         };
         // Another client may have taken the memory since the choice was made.
-        let smaller = Storage::choose(plan, footprint, reservation.memory_share());
+        let smaller = choose();
         if smaller.memory_bytes() >= storage.memory_bytes() {
             return Err(refusal);
         }
@@ -111,13 +148,17 @@ impl Session {
     /// Checks the plan against every limit before it allocates anything for it.
     pub fn prepare(
         control: &mut Control,
-        side: Side,
         plan: Plan,
         pd: &Arc<Pd>,
-        host: &HostSettings,
-        reservation: &Reservation,
+        settings: EndSettings,
         end: &mut HostInfo,
     ) -> Result<Self, Fault> {
+        let EndSettings {
+            side,
+            host,
+            reservation,
+            ..
+        } = settings;
         if side == Side::Server {
             host.check_offered(plan.peer_memory)?;
         }
@@ -128,7 +169,10 @@ impl Session {
 
         let footprint = Footprint::of(plan, side, &context.capture);
         let max_record_bytes = footprint.records.filter(|_| plan.count.is_some());
-        let (storage, to_spool) = reserve(reservation, plan, &footprint, max_record_bytes)?;
+        let readers = settings.ring_readers(plan);
+        let is_followed = readers.is_some();
+        let (storage, to_spool) =
+            reserve(reservation, plan, &footprint, max_record_bytes, is_followed)?;
         let locked_queues = if pd.device().locks_queues() {
             Footprint::min_queue_bytes(plan, side)
         } else {
@@ -145,12 +189,10 @@ impl Session {
         };
         let mut warnings = Vec::new();
         let mut allocate = || {
-            let mut store = RecordStore::in_memory();
-            if let Storage::Spooled(pool) = storage {
-                let file = host
-                    .spool
-                    .create_within(to_spool, reservation.spool_quota())?;
-                store = RecordStore::spooling(file, pool, &mut tick)?;
+            let mut destinations = Destinations::default();
+            if storage.spooled_pool(plan).is_some() {
+                let quota = reservation.spool_quota();
+                destinations.file = Some(host.spool.create_within(to_spool, quota)?);
                 let folder = host.spool.path().display().to_string();
                 warnings.extend(
                     host.spool
@@ -158,6 +200,18 @@ impl Session {
                         .then_some(WarningKind::SpoolInMemory { side, folder }),
                 );
             }
+            if let (Storage::Followed { ring_bytes, .. }, Some(readers)) = (storage, &readers) {
+                let layouts = [Direction::Tx, Direction::Rx]
+                    .map(|direction| context.capture.layout(direction).clone());
+                let ring = Ring::new(plan, side, layouts, readers, ring_bytes);
+                destinations.ring = Some(Arc::new(ring));
+            }
+            let mut store = match storage {
+                Storage::InMemory { .. } => RecordStore::in_memory(),
+                Storage::Spooled(pool) | Storage::Followed { pool, .. } => {
+                    RecordStore::spooling(destinations, pool, &mut tick)?
+                }
+            };
             let nearby = pd.device().nearby_cpus();
             let worker = |thread: u32| {
                 let core = Core::choose(thread as usize, &host.cpus, nearby.as_deref());
@@ -193,7 +247,7 @@ impl Session {
     pub fn own_records(&self) -> OwnRecords {
         match self.storage {
             Storage::InMemory { bytes } => OwnRecords::InMemory { bytes },
-            Storage::Spooled(_) => OwnRecords::Spooled {
+            Storage::Spooled(_) | Storage::Followed { .. } => OwnRecords::Spooled {
                 max_bytes: self.max_record_bytes,
             },
         }
@@ -233,16 +287,13 @@ impl Session {
 
     /// Runs the polling threads until they end or anything fails. Only a failure to start them is an error: a later one is
     /// in the result, beside the records.
-    ///
-    /// `watch` is called about ten times a second, with the progress and the bytes spooled.
     pub fn measure(
         self,
         control: &mut Control,
         anchor: Anchor,
         host: &mut HostInfo,
-        mut watch: impl FnMut(&mut Control, Progress, u64) -> Result<(), Fault>,
+        supervisor: &mut impl Supervisor,
     ) -> Result<Measured, Fault> {
-        host.posting = self.posting_name();
         let Self {
             context,
             workers,
@@ -261,11 +312,16 @@ impl Session {
         let mut recorder = Recorder::start(plan, side, &context.capture, device, host.port, anchor);
         let started_unix = recorder.started_unix;
         let mut pool = WorkerPool::start(workers, recorder.first_scale)?;
+        let recent = (store.ring())
+            .map(|ring| RecentRecords::start(ring, &context, host.port, &recorder, &pool));
+        if let Some(recent) = &recent {
+            supervisor.follow(recent);
+        }
 
         let mut fault = supervise(control, &mut pool, plan, &store, |control, progress| {
             if recorder.is_sample_due() {
                 recorder.sample_clocks();
-                watch(control, progress, store.spooled_bytes())?;
+                supervisor.look(control, progress, store.spooled_bytes())?;
             }
             Ok(())
         })
@@ -275,6 +331,7 @@ impl Session {
             control.report(fault);
         }
         let result = pool.finish();
+        let ended = HostClock::get().read();
         if let Some(own) = result.fault
             && fault
                 .as_ref()
@@ -293,6 +350,9 @@ impl Session {
             busy_polls: result.busy_polls,
         };
         let (recording, polling_warnings) = recorder.finish(store, records, host);
+        if let Some(recent) = &recent {
+            recent.ended.get_or_init(|| ended);
+        }
         warnings.extend(polling_warnings);
         if result.stale_datagrams > 0 {
             warnings.push(WarningKind::StaleDatagrams {
@@ -330,6 +390,7 @@ impl Session {
             warnings,
             fault,
             path_check,
+            recent,
             resources: result.resources,
         })
     }

@@ -3,7 +3,7 @@
 use super::limits::MemoryShare;
 use crate::engine::Footprint;
 use crate::plan::Plan;
-use crate::trace::{MAX_IN_MEMORY, PoolShape};
+use crate::trace::{MAX_IN_MEMORY, PoolShape, Ring};
 
 const MAX_POOL_BYTES: u64 = 64 << 20;
 const MIN_POOL_BYTES: u64 = 512 << 10;
@@ -11,16 +11,31 @@ const MIN_POOL_BYTES: u64 = 512 << 10;
 const POOL_SECONDS: u64 = 4;
 /// A server's runs divide this among their pools, since they divide its link too.
 const SHARED_POOL_BYTES: u64 = 256 << 20;
+const MAX_RING_BYTES: u64 = 128 << 20;
+/// A paced run's ring holds this many seconds of records, and those of a stall as long as its timeout.
+const RING_SECONDS: u64 = 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Storage {
-    InMemory { bytes: u64 },
+    InMemory {
+        bytes: u64,
+    },
     Spooled(PoolShape),
+    /// Another thread copies the records to a ring as they are written. They are spooled too, unless the run is a watch.
+    Followed {
+        pool: PoolShape,
+        ring_bytes: u64,
+    },
 }
 
 impl Storage {
-    pub fn choose(plan: &Plan, footprint: &Footprint, share: MemoryShare) -> Self {
-        if footprint.journals == 0 {
+    pub fn choose(
+        plan: &Plan,
+        footprint: &Footprint,
+        share: MemoryShare,
+        is_followed: bool,
+    ) -> Self {
+        if footprint.journals == 0 && !is_followed {
             return Self::InMemory { bytes: 0 };
         }
         let spare = share
@@ -36,6 +51,14 @@ impl Storage {
             footprint.journals,
             wanted.clamp(MIN_POOL_BYTES, MAX_POOL_BYTES),
         );
+        if is_followed {
+            let seconds = RING_SECONDS + plan.timeout().as_secs();
+            let wanted = (footprint.records_per_second)
+                .map_or(u64::MAX, |bytes| bytes.saturating_mul(seconds))
+                .min(MAX_RING_BYTES.min(spare / 4));
+            let ring_bytes = wanted.max(Ring::min_bytes(footprint.journals));
+            return Self::Followed { pool, ring_bytes };
+        }
 
         // Spooling costs a slow run next to nothing, so it leaves the memory of a busy server to the fast ones.
         let gives_way = needed <= MIN_POOL_BYTES && share.taken_by_others > SHARED_POOL_BYTES;
@@ -50,10 +73,20 @@ impl Storage {
         }
     }
 
+    /// The pool, if its chunks go to a spool.
+    pub fn spooled_pool(self, plan: &Plan) -> Option<PoolShape> {
+        match self {
+            Self::Spooled(pool) | Self::Followed { pool, .. } if !plan.watch => Some(pool),
+            _ => None,
+        }
+    }
+
     pub fn memory_bytes(self) -> u64 {
         match self {
             Self::InMemory { bytes } => bytes,
             Self::Spooled(pool) => pool.bytes(),
+            // A window's records are copied out of the ring.
+            Self::Followed { pool, ring_bytes } => pool.bytes() + 2 * ring_bytes,
         }
     }
 }
@@ -80,7 +113,7 @@ mod tests {
             records_per_second: plan.rate.map(|rate| 64 * rate as u64),
             journals: 2,
         };
-        Storage::choose(plan, &footprint, share)
+        Storage::choose(plan, &footprint, share, false)
     }
 
     fn timed(seconds: u64, rate: Option<f64>) -> Plan {

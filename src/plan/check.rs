@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::op::OpProperties;
 use super::{
     ATOMIC_BYTES, Connect, CqSharing, Datapath, DeviceCaps, Pattern, Plan, Timestamps, Transport,
-    Verb, Wait, WcField,
+    UDP_PORTS, Verb, Wait, WcField,
 };
 use crate::error::{Error, Result};
 
@@ -17,7 +17,7 @@ pub const MAX_SIZE: u32 = 1 << 31;
 pub const MAX_DEPTH: u32 = 1 << 20;
 pub const MAX_POST_LIST: u32 = 1024;
 pub const MAX_POLL_BATCH: u32 = 256;
-const MAX_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);
+pub const MAX_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);
 const MIN_DURATION: Duration = Duration::from_millis(1);
 const MIN_TIMEOUT: Duration = Duration::from_millis(100);
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
@@ -76,8 +76,40 @@ impl Plan {
         self.check_ranges()?;
         self.check_path()?;
         self.check_datapath()?;
+        if self.watch {
+            self.check_watch()?;
+        }
         self.check_combinations()?;
         self.check_memory()
+    }
+
+    /// Checks the rules for a run whose messages are counted as it goes. `purpose` names what needs that.
+    pub fn check_followed(&self, purpose: &str) -> Result<()> {
+        let is_lossy = self.transport.can_lose();
+        require(
+            self.sample == 1 || !(is_lossy || self.op.is_tagged()),
+            || {
+                let what = if is_lossy { "lost" } else { "unexpected" };
+                Error::usage(format!(
+                    "{purpose} counts {what} messages from their records, which --sample leaves out"
+                ))
+                .help("leave out --sample")
+            },
+        )
+    }
+
+    fn check_watch(&self) -> Result<()> {
+        self.check_followed("watch")?;
+        require(self.count.is_none(), || {
+            Error::usage("watch goes on until it is stopped, so it takes no --count")
+                .help("leave it out, or give --duration")
+        })?;
+        require(self.timestamps != Timestamps::Off, || {
+            Error::usage(
+                "with --timestamps off no message has a time, so watch can find no incident",
+            )
+            .help("leave it out")
+        })
     }
 
     fn check_datapath(&self) -> Result<()> {
@@ -111,6 +143,17 @@ impl Plan {
         in_range("--sl", self.sl.unwrap_or(0), 0, MAX_SL)?;
         let flow_label = self.flow_label.unwrap_or(0);
         in_range("--flow-label", flow_label, 0, MAX_FLOW_LABEL)?;
+        for port in [self.udp_port, self.common_udp_port].into_iter().flatten() {
+            in_range("--udp-port", port, *UDP_PORTS.start(), *UDP_PORTS.end())?;
+            require(self.flow_label.is_none(), || {
+                Error::usage("--udp-port and --flow-label both choose the UDP source port")
+                    .help("give one of them")
+            })?;
+            require(!self.transport.is_datagram(), || {
+                Error::usage("on UD the driver chooses the UDP source port, so --udp-port cannot")
+                    .help("use --transport rc, or leave out --udp-port")
+            })?;
+        }
         if let Some(mtu) = self.mtu {
             require(MTUS.contains(&mtu), || {
                 Error::usage(format!("--mtu {mtu} is not an RDMA MTU"))

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::check::{MAX_FLOW_LABEL, MAX_POST_LIST};
+pub use self::check::{MAX_DURATION, MAX_FLOW_LABEL, MAX_POST_LIST};
 
 pub use self::choices::{
     Arrivals, Connect, CqSharing, Datapath, Direction, Pattern, RelaxedOrdering, Side, Timestamps,
@@ -28,6 +28,8 @@ pub use self::support::PlanSupport;
 pub use self::transport::{GRH_BYTES, Transport};
 
 pub const DEFAULT_PORT: u16 = 7472;
+/// The UDP source ports of RoCE v2.
+pub const UDP_PORTS: std::ops::RangeInclusive<u16> = 0xc000..=0xffff;
 
 /// Keys that a peer or a saved file lacks take their defaults.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -91,6 +93,14 @@ pub struct Plan {
     /// In a stream, the server sends instead of the client.
     pub reversed: bool,
     pub datapath: Datapath,
+    /// On RoCE v2, the UDP source port of the first data connection. Each further one takes the next.
+    pub udp_port: Option<u16>,
+    /// The UDP source port of every connection that `udp_port` does not give one.
+    pub common_udp_port: Option<u16>,
+    /// Each end keeps only its recent records, of which the client fetches windows as the run goes on.
+    pub watch: bool,
+    /// The server says how many datagrams it has lost so far.
+    pub reports_loss: bool,
 }
 
 impl Default for Plan {
@@ -140,6 +150,10 @@ impl Default for Plan {
             mr_per_connection: false,
             reversed: false,
             datapath: Datapath::Verbs,
+            udp_port: None,
+            common_udp_port: None,
+            watch: false,
+            reports_loss: false,
         }
     }
 }

@@ -25,7 +25,7 @@ const FIRST_RELEASE: &str = "\
     wc_fields=vendor-err";
 
 /// The keys that a server may ignore, because each end records for itself whether it applied them.
-const OPTIONAL_KEYS: [&str; 1] = ["relaxed_ordering"];
+const OPTIONAL_KEYS: [&str; 3] = ["relaxed_ordering", "udp_port", "common_udp_port"];
 
 /// The entry for a combination of two values that release 0.1.0 has, but refuses together.
 const WRITE_PINGPONG: &str = "write-pingpong";
@@ -104,7 +104,11 @@ impl PlanSupport {
         for (key, value) in keys_of(plan).iter().filter(|&(key, value)| {
             defaults[key] != *value && !OPTIONAL_KEYS.contains(&key.as_str())
         }) {
-            let flag = format!("--{}", key.trim_end_matches("_ns").replace('_', "-"));
+            let flag = match key.as_str() {
+                "watch" => "`cqtrace watch`".to_owned(),
+                "reports_loss" => "intervals on UD".to_owned(),
+                _ => format!("--{}", key.trim_end_matches("_ns").replace('_', "-")),
+            };
             if !self.0.contains(key) {
                 missing.push(flag);
                 continue;

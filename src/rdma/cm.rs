@@ -299,6 +299,19 @@ impl CmId {
         self.set_option::<c_int>(sys::RDMA_OPTION_ID_AFONLY, 1, "listen on IPv6 alone")
     }
 
+    /// Creates an id that is bound to `local`, whose port others that are made like this can have too.
+    pub fn sharing(
+        channel: &Arc<EventChannel>,
+        port_space: PortSpace,
+        local: SocketAddr,
+    ) -> Result<Self> {
+        let id = Self::new(channel, port_space)?;
+        id.set_option::<c_int>(sys::RDMA_OPTION_ID_REUSEADDR, 1, "share a source port")?;
+        id.bind(local)
+            .map_err(|error| rdma_failure(format_args!("bind {local}"), &error))?;
+        Ok(id)
+    }
+
     /// Binds an id to the device that has this address, only to receive its device-removal event.
     pub fn watching(channel: &Arc<EventChannel>, mut address: SocketAddr) -> Option<Self> {
         address.set_port(0);

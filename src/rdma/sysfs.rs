@@ -3,6 +3,7 @@
 use std::fs;
 
 use super::Device;
+use crate::trace::PcieLink;
 
 impl Device {
     pub fn numa_node(&self) -> Option<u32> {
@@ -11,6 +12,21 @@ impl Device {
             .trim()
             .parse()
             .ok()
+    }
+
+    /// A virtual function has no link of its own, and reports 0 lanes at an unknown speed.
+    pub fn pcie_link(&self) -> Option<PcieLink> {
+        // The speeds read like `16.0 GT/s PCIe`.
+        let number = |name: &str| -> Option<f64> {
+            let text = fs::read_to_string(self.sysfs_folder().join("device").join(name)).ok()?;
+            (text.split_whitespace().next()?.parse().ok()).filter(|&number| number > 0.0)
+        };
+        Some(PcieLink {
+            lanes: number("current_link_width")? as u32,
+            gigatransfers_per_second: number("current_link_speed")?,
+            max_lanes: number("max_link_width")? as u32,
+            max_gigatransfers_per_second: number("max_link_speed")?,
+        })
     }
 
     /// The cores on the NIC's NUMA node, if it has one.

@@ -55,6 +55,19 @@ impl Device {
         !matches!(self.vendor(), DeviceVendor::Broadcom | DeviceVendor::Huawei)
     }
 
+    /// Whether the driver derives RoCE v2's UDP source port from the flow label, as the kernel's helpers do. bnxt_re and
+    /// mlx4 have hashes of their own.
+    pub fn has_known_udp_ports(&self) -> bool {
+        const CONNECTX_3: std::ops::RangeInclusive<u32> = 0x1003..=0x1007;
+        match self.vendor() {
+            DeviceVendor::Broadcom => false,
+            DeviceVendor::Mellanox => {
+                !CONNECTX_3.contains(&self.attributes.orig_attr.vendor_part_id)
+            }
+            _ => true,
+        }
+    }
+
     /// Only posting a WR would test for immediate data. iWARP's base protocol has none, and some vendors add it.
     pub(super) fn has_send_immediate(&self) -> bool {
         !self.is_iwarp() || self.vendor() == DeviceVendor::Alibaba

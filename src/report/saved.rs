@@ -212,6 +212,7 @@ impl TraceWithSummary {
                 .and_then(|summary| summary.info.as_ref()),
             coverage: self.coverage,
             scope: self.scope.clone(),
+            earlier_times: (self.summary.as_ref()).and_then(|it| it.earlier_times.clone()),
             columns: self.trace.columns_to_write(),
             notices: self.notices.clone(),
             first_pass: None,

@@ -1,6 +1,7 @@
 //! The pipeline's input, and its passes over the rows.
 
 use crate::error::{Error, Result};
+use crate::explain::UsualTimes;
 use crate::stats::{Analysis, Coverage, FirstPass, Scope, Summary};
 use crate::trace::{Column, OnOneThread, Part, PartChoice, Row, Rows, RunInfo, Warning};
 
@@ -12,6 +13,8 @@ pub struct Source<'a, R: ?Sized> {
     pub coverage: Coverage,
     /// The part of the run that the rows are, unless they are all of it.
     pub scope: Option<Scope>,
+    /// For a window of a watch: see [`Summary::earlier_times`].
+    pub earlier_times: Option<UsualTimes>,
     pub columns: Vec<Column>,
     /// Problems that were found in a saved trace.
     pub notices: Vec<Warning>,
@@ -40,6 +43,7 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
             info: Some(info),
             coverage: Coverage::of_run(&info.plan),
             scope: None,
+            earlier_times: None,
             columns: Column::of_run(info),
             notices: Vec::new(),
             first_pass: None,
@@ -63,6 +67,7 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
             info: self.info,
             coverage: self.coverage,
             scope: self.scope,
+            earlier_times: self.earlier_times,
             columns: self.columns,
             notices: self.notices,
             first_pass: None,
@@ -95,6 +100,7 @@ impl<'a, R: Rows + ?Sized> Source<'a, R> {
             pass
         });
         let (mut summary, outline) = self.analysis().finish(pass);
+        summary.earlier_times = self.earlier_times.take();
         result = result.and_then(|()| summary.add_incidents(&rows, &outline));
         if result.is_ok() && needs_excerpt(&summary) {
             result = summary.add_excerpt(&rows);

@@ -344,6 +344,7 @@ impl<'a> Analysis<'a> {
             coverage: self.coverage,
             selection: self.scope.as_ref().map(|scope| scope.selection.clone()),
             whole_run_times: self.scope.as_ref().map(|scope| scope.usual.clone()),
+            earlier_times: None,
             notices: Vec::new(),
             thresholds: Vec::new(),
             incidents: None,

@@ -67,7 +67,7 @@ pub struct Bins {
     pub counts: Vec<u64>,
 }
 
-pub(super) struct Histogram {
+pub struct Histogram {
     /// Large, but only the memory pages between the minimum and the maximum are ever touched.
     buckets: Vec<u64>,
     count: u64,

@@ -11,6 +11,14 @@ impl Summary {
         if let Some(usual) = &self.whole_run_times {
             return usual.clone();
         }
+        match &self.earlier_times {
+            Some(earlier) => self.own_times().with_medians_of(earlier),
+            None => self.own_times(),
+        }
+    }
+
+    /// The times of this summary's rows.
+    pub fn own_times(&self) -> UsualTimes {
         let mut usual = UsualTimes::default();
         let median = |times: Option<&Distribution>| times.map_or(0, |times| times.p50);
         for stream in self

@@ -30,7 +30,7 @@ pub use self::excerpt::{Excerpt, ExcerptRow, MAX_EXCERPTED_INCIDENTS, surroundin
 pub use self::findings::{Interval, Pace, SlowMessage, Stall, Standout, StandoutFigure};
 pub use self::first_pass::FirstPass;
 pub use self::headline::HeadlineLatency;
-pub use self::histogram::{Bins, Distribution};
+pub use self::histogram::{Bins, Distribution, Histogram};
 pub use self::key_figures::{
     KeyFigures, LatencyFigures, WorstIncident, delivered, sources_name, sources_of,
 };

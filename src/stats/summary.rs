@@ -50,6 +50,9 @@ pub struct Summary {
     /// With a selection: the whole run's usual times, against which its messages count as slow.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub whole_run_times: Option<UsualTimes>,
+    /// In a window of a watch: the usual times before it, against which its messages count as slow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier_times: Option<UsualTimes>,
     /// Problems that were found in a saved trace.
     #[serde(default)]
     pub notices: Vec<Warning>,

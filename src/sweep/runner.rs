@@ -190,6 +190,7 @@ impl Sweep {
                 thresholds: Vec::new(),
                 incidents: None,
                 whole_run_times: None,
+                earlier_times: None,
                 excerpt: Default::default(),
                 incidents_omitted: 0,
                 streams: Vec::new(),

@@ -15,10 +15,12 @@ mod period_set;
 pub mod read;
 mod recording;
 mod replay;
+mod ring;
 mod row;
 mod rows;
 mod run_info;
 mod spool;
+mod spooler;
 mod stamps;
 mod store;
 mod stored;
@@ -39,12 +41,14 @@ pub use self::message_times::MessageTimes;
 pub use self::parts::{AddRow, OnOneThread, Part, PartChoice, Rows, gather_parts};
 pub use self::period_set::{PeriodSet, clamp_time, overlap_ns};
 pub use self::recording::{Recording, RecordingManifest, StreamCounts, StreamEntry};
+pub use self::ring::{Ring, RingReader};
 pub use self::row::{Batch, Row, Status, WcValues};
 pub use self::run_info::{
-    ClockMethod, HostInfo, NicClockInfo, PeerClock, PollingCost, RunInfo, RunStatus, Setup,
-    StreamTotals, Versions,
+    ClockMethod, HostInfo, NicClockInfo, PcieLink, PeerClock, PollingCost, RunInfo, RunStatus,
+    Setup, StreamTotals, Versions,
 };
 pub use self::spool::{Quota, SpoolDir, SpoolFile};
+pub use self::spooler::Destinations;
 pub use self::store::{MAX_IN_MEMORY, PoolShape, RecordStore, Writer};
 pub use self::stored::Stored;
 pub use self::untrusted::join_untrusted;

@@ -121,8 +121,11 @@ pub struct HostInfo {
     /// On InfiniBand.
     pub lid: Option<u16>,
     pub pkey: Option<u16>,
-    /// Missing if this end's packets have no GRH. With 0, RoCE v2 takes each UDP source port from the QPs' numbers.
+    /// Missing if this end's packets have no GRH, or with `--udp-port`. With 0, RoCE v2 takes each UDP source port from the
+    /// QPs' numbers.
     pub flow_label: Option<u32>,
+    /// On RoCE v2, the UDP source port of each data connection that this end dialled. Empty if they are not known.
+    pub udp_ports: Vec<u16>,
     /// How the buffers were registered, if they are a GPU's: `dma-buf` or `peermem`.
     pub gpu_registration: Option<String>,
     /// The model and PCI address of the GPU that has the buffers.
@@ -130,6 +133,10 @@ pub struct HostInfo {
     /// No hardware is behind the device, so its times are emulated.
     pub software: bool,
     pub numa_node: Option<u32>,
+    /// Missing if the device is not on PCIe, or is a virtual function.
+    pub pcie: Option<PcieLink>,
+    /// Missing if this end has no limit.
+    pub locked_memory_limit: Option<u64>,
     pub extended_cq: bool,
     /// `ibv_post_send`, `ibv_wr` or `mlx5dv`. Missing if this end sends no messages.
     pub posting: Option<String>,
@@ -169,6 +176,16 @@ impl HostInfo {
             .copied()
             .find(|link| link.name() == self.link)
     }
+}
+
+/// What a NIC's PCIe link has negotiated, and what the NIC could have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PcieLink {
+    pub lanes: u32,
+    pub gigatransfers_per_second: f64,
+    pub max_lanes: u32,
+    pub max_gigatransfers_per_second: f64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,5 +1,5 @@
 //! The memory behind the journals: enough for the whole run, or a pool of chunks that another thread
-//! empties into the spool. Either way it is mapped before the run starts.
+//! empties into the spool, into a [`Ring`], or into both. Either way it is mapped before the run starts.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
 
-use super::spool::{Chain, SpoolFile};
+use super::ring::Ring;
+use super::spooler::{Destinations, Spooler, StartedChunk, UNWRITTEN};
 use super::stored::Stored;
 use crate::error::{Error, Result};
-use crate::os::spawn;
+use crate::os::{SharedWords, spawn};
+use crate::plan::Direction;
 use crate::units::format_size;
 
 /// Records that need no more than this stay in memory: 20 million sends with the host's timestamps.
@@ -47,8 +49,9 @@ impl PoolShape {
 
 /// Chunks on their way to the spool and back. The queues take no lock and make no system call.
 struct Pool {
-    empty: ArrayQueue<Vec<u64>>,
-    full: ArrayQueue<(usize, Vec<u64>)>,
+    empty: ArrayQueue<SharedWords>,
+    /// A journal's new chunk, which also says that its last one is full.
+    started: ArrayQueue<StartedChunk>,
     closing: AtomicBool,
     waited_ns: AtomicU64,
 }
@@ -62,38 +65,53 @@ struct StoreShared {
 /// Appends one journal's words.
 pub struct Writer {
     /// Only the first `used` words have been written.
-    chunk: Vec<u64>,
+    chunk: SharedWords,
     used: usize,
     overflow: Box<Overflow>,
 }
 
 struct Overflow {
     journal: usize,
-    kept: Vec<Vec<u64>>,
+    stream: (u32, Direction),
+    kept: Vec<SharedWords>,
     shared: Arc<StoreShared>,
+}
+
+impl Overflow {
+    fn announce(&self, pool: &Pool, chunk: &SharedWords) {
+        let started = StartedChunk {
+            journal: self.journal,
+            stream: self.stream,
+            words: chunk.clone(),
+        };
+        let has_room = pool.started.push(started).is_ok();
+        assert!(has_room, "the queue has room for every chunk");
+    }
 }
 
 impl Writer {
     #[inline(always)]
     pub fn push(&mut self, word: u64) {
-        match self.chunk.get_mut(self.used) {
-            Some(slot) => *slot = word,
-            None => self.change_chunk()[0] = word,
-        }
-        self.used += 1;
+        let (slot, used) = match self.chunk.get(self.used) {
+            Some(slot) => (slot, self.used),
+            None => {
+                self.change_chunk();
+                (&self.chunk[0], 0)
+            }
+        };
+        slot.store(word, Ordering::Relaxed);
+        self.used = used + 1;
     }
 
-    /// Returns space for the next `wanted` words, or for fewer at a chunk's end. They become part
-    /// of the journal only when [`Writer::keep`] is called.
+    /// Returns space for the next `wanted` words, or for fewer at a chunk's end. Each word that is written there must be
+    /// final, and be counted with [`Writer::keep`].
     #[inline(always)]
-    pub fn room(&mut self, wanted: usize) -> &mut [u64] {
-        let room = if self.used < self.chunk.len() {
-            &mut self.chunk[self.used..]
-        } else {
-            self.change_chunk()
-        };
-        let count = wanted.min(room.len());
-        &mut room[..count]
+    pub fn room(&mut self, wanted: usize) -> &[AtomicU64] {
+        if self.used >= self.chunk.len() {
+            self.change_chunk();
+        }
+        let room = &self.chunk[self.used..];
+        &room[..wanted.min(room.len())]
     }
 
     #[inline(always)]
@@ -103,43 +121,31 @@ impl Writer {
 
     #[cold]
     #[inline(never)]
-    fn change_chunk(&mut self) -> &mut [u64] {
-        let Overflow {
-            journal,
-            kept,
-            shared,
-        } = &mut *self.overflow;
-        let full = std::mem::take(&mut self.chunk);
-        let words = full.len();
-        let next = match &shared.pool {
-            Some(pool) if shared.failure.get().is_none() => {
-                pool.full
-                    .push((*journal, full))
-                    .expect("the queue has room for every chunk");
-                pool.empty
-                    .pop()
-                    .or_else(|| pool.wait_for_chunk(&shared.failure))
-            }
-            _ => {
-                kept.push(full);
-                None
-            }
-        };
-        // Only a failing run, or a flood of repeated datagrams, has more records than were planned for.
-        self.chunk = next.unwrap_or_else(|| vec![0; words.clamp(4096, 1 << 17)]);
+    fn change_chunk(&mut self) {
         self.used = 0;
+        let shared = &self.overflow.shared;
+        if let Some(pool) = &shared.pool
+            && shared.failure.get().is_none()
+            && let Some(next) = (pool.empty.pop()).or_else(|| pool.wait_for_chunk(&shared.failure))
+        {
+            self.chunk = next;
+            return self.overflow.announce(pool, &self.chunk);
+        }
+        // Only a failing run, or a flood of repeated datagrams, has more records than were planned for.
+        let extra = SharedWords::new(vec![0; self.chunk.len().clamp(4096, 1 << 17)]);
+        let Overflow { kept, shared, .. } = &mut *self.overflow;
+        kept.push(std::mem::replace(&mut self.chunk, extra));
         if kept.len() > MAX_EXTRA_CHUNKS {
             shared.failure.get_or_init(|| {
                 Error::failed("far more completions arrived than the plan allows")
                     .help("look for a loop in the network that repeats datagrams")
             });
         }
-        &mut self.chunk
     }
 }
 
 impl Pool {
-    fn wait_for_chunk(&self, failure: &OnceLock<Error>) -> Option<Vec<u64>> {
+    fn wait_for_chunk(&self, failure: &OnceLock<Error>) -> Option<SharedWords> {
         const TIMEOUT: Duration = Duration::from_secs(60);
         let started = Instant::now();
         let chunk = loop {
@@ -161,53 +167,33 @@ impl Pool {
         chunk
     }
 
-    /// The body of the spooling thread. After a failure it keeps full chunks in memory, so that no
-    /// record is lost.
-    fn drain_into(
-        &self,
-        file: &Arc<SpoolFile>,
-        journals: usize,
-        failure: &OnceLock<Error>,
-    ) -> Vec<Stored> {
-        let mut stored: Vec<Stored> = (0..journals)
-            .map(|_| Stored {
-                spooled: Some(Chain::new(file)),
-                in_memory: Vec::new(),
-            })
-            .collect();
+    /// The body of the spooling thread.
+    fn drain_into(&self, mut spooler: Spooler, failure: &OnceLock<Error>) -> Vec<Stored> {
         loop {
             let closing = self.closing.load(Ordering::Acquire);
-            while let Some((journal, chunk)) = self.full.pop() {
-                let Stored {
-                    spooled: Some(chain),
-                    in_memory,
-                } = &mut stored[journal]
-                else {
-                    unreachable!()
-                };
-                if failure.get().is_some() {
-                    in_memory.push(chunk);
-                } else if let Err(error) = chain.append(&chunk) {
-                    failure.get_or_init(|| error);
-                    in_memory.push(chunk);
-                } else {
-                    self.empty
-                        .push(chunk)
-                        .expect("the queue has room for every chunk");
+            let round = spooler.begin_round();
+            // With a limit, a fast loop cannot keep the round from ending.
+            for started in (0..self.started.len()).map_while(|_| self.started.pop()) {
+                if let Some(emptied) = spooler.change_chunk(started, failure) {
+                    let has_room = self.empty.push(emptied).is_ok();
+                    assert!(has_room, "the queue has room for every chunk");
                 }
             }
+            spooler.end_round(round);
             if closing {
-                return stored;
+                return spooler.finish();
             }
             // This thread polls, because waking it would cost the polling loop a system call.
-            std::thread::sleep(Duration::from_millis(5));
+            if self.started.is_empty() {
+                std::thread::sleep(Duration::from_millis(5));
+            }
         }
     }
 }
 
 /// Allocates a chunk and faults in all its pages. That can take seconds, so `tick` is called
 /// periodically.
-fn mapped_chunk(words: usize, tick: &mut impl FnMut() -> Result<()>) -> Result<Vec<u64>> {
+fn mapped_chunk(words: usize, tick: &mut impl FnMut() -> Result<()>) -> Result<SharedWords> {
     let mut chunk = Vec::new();
     chunk.try_reserve_exact(words).map_err(|_| {
         Error::failed(format!(
@@ -217,16 +203,17 @@ fn mapped_chunk(words: usize, tick: &mut impl FnMut() -> Result<()>) -> Result<V
         .help("raise the memory limit, or keep fewer records with --sample")
     })?;
     while chunk.len() < words {
-        chunk.resize(words.min(chunk.len() + (1 << 19)), u64::MAX);
+        chunk.resize(words.min(chunk.len() + (1 << 19)), UNWRITTEN);
         tick()?;
     }
-    Ok(chunk)
+    Ok(SharedWords::new(chunk))
 }
 
 /// The storage that all of an end's journals share.
 pub struct RecordStore {
     shared: Arc<StoreShared>,
-    spooling: Option<(Arc<SpoolFile>, JoinHandle<Vec<Stored>>)>,
+    destinations: Destinations,
+    spooling: Option<JoinHandle<Vec<Stored>>>,
     journals: usize,
 }
 
@@ -234,13 +221,14 @@ impl RecordStore {
     pub fn in_memory() -> Self {
         Self {
             shared: Arc::default(),
+            destinations: Destinations::default(),
             spooling: None,
             journals: 0,
         }
     }
 
     pub fn spooling(
-        file: Arc<SpoolFile>,
+        destinations: Destinations,
         shape: PoolShape,
         tick: &mut impl FnMut() -> Result<()>,
     ) -> Result<Self> {
@@ -250,15 +238,12 @@ impl RecordStore {
             chunks,
         } = shape;
         let empty = ArrayQueue::new(chunks);
-        let full = ArrayQueue::new(chunks);
         for _ in 0..chunks {
-            empty
-                .push(mapped_chunk(words, tick)?)
-                .expect("the queue has room for every chunk");
+            empty.force_push(mapped_chunk(words, tick)?);
         }
         let pool = Pool {
             empty,
-            full,
+            started: ArrayQueue::new(chunks),
             closing: false.into(),
             waited_ns: 0.into(),
         };
@@ -267,21 +252,28 @@ impl RecordStore {
             failure: OnceLock::new(),
         });
         let thread_shared = shared.clone();
-        let thread_file = file.clone();
+        let spooler = Spooler::new(destinations.clone(), journals);
         let drain = move || {
             let pool = thread_shared.pool.as_ref().expect("just set");
-            pool.drain_into(&thread_file, journals, &thread_shared.failure)
+            pool.drain_into(spooler, &thread_shared.failure)
         };
         let thread = spawn("spool", drain)?;
         Ok(Self {
             shared,
-            spooling: Some((file, thread)),
+            destinations,
+            spooling: Some(thread),
             journals: 0,
         })
     }
 
-    /// Starts a new journal. `words` is the most that it should need, and is ignored when spooling.
-    pub fn writer(&mut self, words: u64, tick: &mut impl FnMut() -> Result<()>) -> Result<Writer> {
+    /// Starts the journal of a connection and direction. `words` is the most that it should need, and is ignored when
+    /// spooling.
+    pub fn writer(
+        &mut self,
+        stream: (u32, Direction),
+        words: u64,
+        tick: &mut impl FnMut() -> Result<()>,
+    ) -> Result<Writer> {
         let chunk = match &self.shared.pool {
             Some(pool) => pool
                 .empty
@@ -292,9 +284,13 @@ impl RecordStore {
         self.journals += 1;
         let overflow = Overflow {
             journal: self.journals - 1,
+            stream,
             kept: Vec::new(),
             shared: self.shared.clone(),
         };
+        if let Some(pool) = &self.shared.pool {
+            overflow.announce(pool, &chunk);
+        }
         Ok(Writer {
             chunk,
             used: 0,
@@ -308,7 +304,11 @@ impl RecordStore {
     }
 
     pub fn spooled_bytes(&self) -> u64 {
-        self.spooling.as_ref().map_or(0, |(file, _)| file.bytes())
+        (self.destinations.file.as_ref()).map_or(0, |file| file.bytes())
+    }
+
+    pub fn ring(&self) -> Option<&Arc<Ring>> {
+        self.destinations.ring.as_ref()
     }
 
     pub fn waited_ns(&self) -> u64 {
@@ -320,15 +320,15 @@ impl RecordStore {
 
     /// Waits for the spooling thread to finish. Call it after the polling loops have ended.
     pub fn close(mut self) -> Closed {
-        let file = self.spooling.as_ref().map(|(file, _)| file.clone());
         Closed {
             spooled: self.stop_spooling(),
-            spooled_bytes: file.map_or(0, |file| file.bytes()),
+            spooled_bytes: self.spooled_bytes(),
+            has_records: self.shared.pool.is_none() || self.destinations.file.is_some(),
         }
     }
 
     fn stop_spooling(&mut self) -> Vec<Stored> {
-        let (Some(pool), Some((_, thread))) = (&self.shared.pool, self.spooling.take()) else {
+        let (Some(pool), Some(thread)) = (&self.shared.pool, self.spooling.take()) else {
             return Vec::new();
         };
         pool.closing.store(true, Ordering::Release);
@@ -345,19 +345,26 @@ impl Drop for RecordStore {
 pub struct Closed {
     spooled: Vec<Stored>,
     pub spooled_bytes: u64,
+    /// False if the records went only to a ring.
+    has_records: bool,
 }
 
 impl Closed {
     /// Returns everything that `writer` wrote, both spooled and in memory.
-    pub fn collect(&mut self, mut writer: Writer) -> Stored {
+    pub fn collect(&mut self, writer: Writer) -> Stored {
+        if !self.has_records {
+            return Stored::default();
+        }
         let mut stored = self
             .spooled
             .get_mut(writer.overflow.journal)
             .map(std::mem::take)
             .unwrap_or_default();
-        stored.in_memory.extend(writer.overflow.kept);
-        writer.chunk.truncate(writer.used);
-        stored.in_memory.push(writer.chunk);
+        let kept = writer.overflow.kept.into_iter();
+        stored.in_memory.extend(kept.map(SharedWords::into_vec));
+        let mut last = writer.chunk.into_vec();
+        last.truncate(writer.used);
+        stored.in_memory.push(last);
         stored
     }
 }
@@ -373,7 +380,11 @@ mod tests {
     /// back.
     fn round_trip(mut store: RecordStore, journals: u64, words: u64) -> (Option<Error>, u64) {
         let mut writers: Vec<Writer> = (0..journals)
-            .map(|_| store.writer(1000, &mut || Ok(())).unwrap())
+            .map(|_| {
+                store
+                    .writer((0, Direction::Tx), 1000, &mut || Ok(()))
+                    .unwrap()
+            })
             .collect();
         for word in 0..words {
             for (writer, journal) in writers.iter_mut().zip(0..) {
@@ -403,7 +414,11 @@ mod tests {
             }
         };
         let file = SpoolDir::new(Some(&std::env::temp_dir())).create_within(0, Box::new(quota));
-        RecordStore::spooling(file.unwrap(), PoolShape::new(3, POOL_BYTES), &mut || Ok(())).unwrap()
+        let destinations = Destinations {
+            file: Some(file.unwrap()),
+            ring: None,
+        };
+        RecordStore::spooling(destinations, PoolShape::new(3, POOL_BYTES), &mut || Ok(())).unwrap()
     }
 
     #[test]
@@ -424,11 +439,15 @@ mod tests {
     #[test]
     fn room_ends_with_a_chunk_and_only_kept_words_count() {
         let mut store = RecordStore::in_memory();
-        let mut writer = store.writer(3, &mut || Ok(())).unwrap();
-        writer.room(4).copy_from_slice(&[0, 1, 2]);
-        writer.keep(3);
-        writer.room(2).copy_from_slice(&[3, 99]);
-        writer.keep(1);
+        let mut writer = store.writer((0, Direction::Tx), 3, &mut || Ok(())).unwrap();
+        for (wanted, words) in [(4, 0..3), (2, 3..4)] {
+            let room = writer.room(wanted);
+            assert_eq!(room.len(), wanted.min(3));
+            for (slot, word) in room.iter().zip(words.clone()) {
+                slot.store(word, Ordering::Relaxed);
+            }
+            writer.keep(words.count());
+        }
         writer.push(4);
         let stored = store.close().collect(writer);
         let mut reader = stored.reader();

@@ -14,6 +14,13 @@ pub struct Stored {
 }
 
 impl Stored {
+    pub fn in_memory(words: Vec<u64>) -> Self {
+        Self {
+            spooled: None,
+            in_memory: vec![words],
+        }
+    }
+
     pub fn words(&self) -> u64 {
         self.spooled.as_ref().map_or(0, |chain| chain.words)
             + self

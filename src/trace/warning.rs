@@ -43,6 +43,7 @@ choice! {
         FewCores = "few-cores",
         SlowerPort = "slower-port",
         MixedLinks = "mixed-links",
+        RecordsOverwritten = "records-overwritten",
         NoSummary = "no-summary",
         RowsMissing = "rows-missing",
         MissingColumns = "missing-columns",

@@ -230,7 +230,7 @@ extern "C" fn rdma_set_option(
                 id.ack_timeout.set(value[0]);
             }
             RDMA_OPTION_ID_TOS => id.tos.set(value[0]),
-            // REUSEADDR has no effect: a port is free once its id is destroyed.
+            // REUSEADDR has no effect: an active id holds its port only until it resolves an address.
             _ => {}
         }
         Ok(())

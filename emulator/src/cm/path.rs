@@ -17,9 +17,19 @@ pub fn resolve(id: Id) -> Option<ibv_sa_path_rec> {
         Network::InfiniBand => (0, 0),
     };
     let port_mtu = SETTINGS.profile.mtu() as u8;
+    // RoCE v2 is the default, for which the kernel hashes the two ports and takes the route's hop limit.
+    let (flow_label, hop_limit) = match SETTINGS.profile.network {
+        Network::Roce => {
+            let [from, to] = [id.local.get()?, id.remote.get()?].map(|it| u32::from(it.port()));
+            ((from * 31 + to) & 0xf_ffff, 64)
+        }
+        _ => (0, 0),
+    };
     Some(ibv_sa_path_rec {
         traffic_class,
         sl,
+        flow_label: flow_label.to_be(),
+        hop_limit,
         mtu: SETTINGS.path_mtu.map_or(port_mtu, |mtu| mtu.min(port_mtu)),
         ..Default::default()
     })

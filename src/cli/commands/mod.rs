@@ -1,5 +1,6 @@
 //! One file for each command.
 
+pub mod check;
 pub mod compare;
 pub mod completions;
 pub mod devices;
@@ -11,3 +12,4 @@ pub mod serve;
 pub mod sweep;
 pub mod ucmatose;
 pub mod udaddy;
+pub mod watch;

@@ -161,10 +161,11 @@ fn line(served: &Served) -> String {
     line.extend(served.address.map(|address| format!(" {address}")));
     line.extend(served.host.as_ref().map(|host| format!(" ({host})")));
     line.extend(served.plan.as_ref().map(|plan| {
-        let length = plan.count.map_or_else(
-            || format_duration(plan.duration().unwrap_or_default()),
-            |count| count.to_string(),
-        );
+        let length = match plan.count {
+            Some(count) => count.to_string(),
+            None if plan.watch => "a watch".to_owned(),
+            None => format_duration(plan.duration().unwrap_or_default()),
+        };
         let Plan {
             connections,
             transport,

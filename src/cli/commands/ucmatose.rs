@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, ValueHint, value_parser};
 
 use crate::cli::export::ExportArgs;
-use crate::cli::workload::byte;
+use crate::cli::link::byte;
 use crate::compat::{self, CompatPlan, POLL_BATCH, Tool};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::Interrupt;

@@ -20,6 +20,7 @@ pub struct QpTraffic {
     pub tos: u8,
     pub ack_timeout: u8,
     pub outstanding_reads: u8,
+    pub flow_label: u32,
 }
 
 /// Both ends' ports, each with exactly one GID.
@@ -102,7 +103,7 @@ impl ChosenPath {
             sgid_index: self.gid().index,
             dgid: self.remote_gid().value,
             traffic_class: traffic.tos,
-            flow_label: plan.flow_label.unwrap_or(0),
+            flow_label: traffic.flow_label,
             mtu: self.mtu(plan),
             ack_timeout: traffic.ack_timeout,
             outstanding_reads: traffic.outstanding_reads,
@@ -136,7 +137,8 @@ impl ChosenPath {
         let has_grh = self.has_grh(plan);
         end.mtu = self.mtu(plan);
         end.sl = Some(plan.sl.unwrap_or(0));
-        end.flow_label = has_grh.then(|| plan.flow_label.unwrap_or(0));
+        let has_one_label = plan.udp_port.or(plan.common_udp_port).is_none();
+        end.flow_label = (has_grh && has_one_label).then(|| plan.flow_label.unwrap_or(0));
         let asked = plan.tos.unwrap_or(0);
         // The two lowest bits are ECN's, which the NIC sets.
         let forced = (qp.traffic_class_to(self.remote_gid().value))

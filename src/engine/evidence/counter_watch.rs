@@ -38,6 +38,15 @@ struct Rises {
     by_name: BTreeMap<String, u64>,
 }
 
+impl Rises {
+    fn to_sample(&self, scale: &HostScale) -> CounterSample<Monotonic> {
+        CounterSample {
+            period: Period::between(scale.ns(self.start), scale.ns(self.end)),
+            rises: self.by_name.clone(),
+        }
+    }
+}
+
 /// Joins the two neighbours that make the shortest sample.
 fn join_nearest(samples: &mut Vec<Rises>) {
     let joined_length = |&index: &usize| samples[index].end.since(samples[index - 1].start);
@@ -138,6 +147,24 @@ impl CounterWatch {
         }
     }
 
+    /// What the counters have done since `start`. Earlier samples are forgotten.
+    pub fn since(&self, start: Ticks, scale: &HostScale) -> CounterResults {
+        let mut results = CounterResults {
+            names: self.first.names(),
+            ..CounterResults::default()
+        };
+        if let Some(subscription) = &self.subscription {
+            let samples = &mut lock(&subscription.subscriber.log).samples;
+            samples.retain(|rises| rises.end.since(start).0 >= 0);
+            results.samples = samples.iter().map(|it| it.to_sample(scale)).collect();
+            for (name, &rise) in samples.iter().flat_map(|rises| &rises.by_name) {
+                let total = results.totals.entry(name.clone()).or_default();
+                *total = total.saturating_add(rise);
+            }
+        }
+        results
+    }
+
     pub fn finish(self, scale: &HostScale) -> CounterResults {
         let Some(subscription) = self.subscription else {
             return CounterResults::default();
@@ -149,14 +176,10 @@ impl CounterWatch {
         let last = CounterReading::of(&subscriber.port);
         let mut log = lock(&subscriber.log);
         log.add(&last);
-        let sample = |rises: Rises| CounterSample {
-            period: Period::between(scale.ns(rises.start), scale.ns(rises.end)),
-            rises: rises.by_name,
-        };
         CounterResults {
             names: self.first.names(),
             totals: last.values.risen_since(&self.first),
-            samples: log.samples.drain(..).map(sample).collect(),
+            samples: log.samples.iter().map(|it| it.to_sample(scale)).collect(),
         }
     }
 }

@@ -5,10 +5,12 @@
 
 mod counter_watch;
 mod period_log;
+mod shared_logs;
 mod stalls;
 mod thread_watch;
 
 pub use self::counter_watch::CounterWatch;
 pub use self::period_log::{BacklogLog, LogLimits, PeriodLog};
+pub use self::shared_logs::SharedLogs;
 pub use self::stalls::ThreadLogs;
 pub use self::thread_watch::ThreadWatch;

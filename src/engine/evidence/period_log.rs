@@ -1,7 +1,11 @@
 //! A log of fixed size that keeps the longest periods of one kind.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
+
+use crossbeam_queue::ArrayQueue;
 
 use crate::clock::{HostScale, Monotonic, TickSpan, Ticks};
 use crate::trace::{Period, PeriodList};
@@ -28,6 +32,37 @@ impl LogLimits {
     }
 }
 
+/// Takes a loop's periods to another thread while the loop runs.
+pub struct PeriodQueue {
+    periods: ArrayQueue<(Ticks, TickSpan)>,
+    /// The longest period that found the queue full, since it was last emptied.
+    longest_dropped: AtomicI64,
+    limits: LogLimits,
+}
+
+impl PeriodQueue {
+    pub fn new(limits: LogLimits) -> Arc<Self> {
+        Arc::new(Self {
+            periods: ArrayQueue::new(2 * limits.entries),
+            longest_dropped: AtomicI64::new(0),
+            limits,
+        })
+    }
+
+    /// What has come since the last call. Nothing more can be added to the result.
+    pub fn take(&self) -> PeriodLog {
+        let waiting = (0..self.periods.len()).map_while(|_| self.periods.pop());
+        let entries: Box<[_]> = waiting.collect();
+        let dropped = TickSpan(self.longest_dropped.swap(0, Relaxed) + 1);
+        PeriodLog {
+            min: self.limits.min.max(dropped),
+            used: entries.len(),
+            entries,
+            queue: None,
+        }
+    }
+}
+
 /// When it is full, it drops the shorter half and takes only longer periods from then on. It never
 /// allocates after `new`, so a polling loop may use it.
 #[derive(Default)]
@@ -37,6 +72,8 @@ pub struct PeriodLog {
     /// Only the first `used` entries are valid.
     entries: Box<[(Ticks, TickSpan)]>,
     used: usize,
+    /// If this is set, the periods go here instead.
+    pub queue: Option<Arc<PeriodQueue>>,
 }
 
 impl PeriodLog {
@@ -46,6 +83,32 @@ impl PeriodLog {
             // A value other than zero makes sure that the pages are mapped before the run.
             entries: vec![(Ticks(1), TickSpan::ZERO); limits.entries].into(),
             used: 0,
+            queue: None,
+        }
+    }
+
+    /// One log of all that these hold.
+    pub fn merged<'a>(logs: impl Iterator<Item = &'a Self>, limits: LogLimits) -> Self {
+        let mut merged = Self::new(limits);
+        let mut min = limits.min;
+        for log in logs {
+            min = min.max(log.min);
+            for &(start, length) in &log.entries[..log.used] {
+                merged.offer(start, start + length);
+            }
+        }
+        merged.min = merged.min.max(min);
+        merged
+    }
+
+    /// Moves the periods out, and starts again. Nothing more can be added to the result.
+    pub fn take(&mut self, limits: LogLimits) -> Self {
+        let used = std::mem::take(&mut self.used);
+        Self {
+            min: std::mem::replace(&mut self.min, limits.min),
+            entries: self.entries[..used].into(),
+            used,
+            queue: None,
         }
     }
 
@@ -59,6 +122,12 @@ impl PeriodLog {
 
     #[cold]
     fn push(&mut self, start: Ticks, length: TickSpan) {
+        if let Some(queue) = &self.queue {
+            if queue.periods.push((start, length)).is_err() {
+                queue.longest_dropped.fetch_max(length.0, Relaxed);
+            }
+            return;
+        }
         self.entries[self.used] = (start, length);
         self.used += 1;
         if self.used == self.entries.len() {
@@ -86,7 +155,7 @@ impl PeriodLog {
 
 /// Logs the periods in which polls of the receive CQs keep coming back full.
 pub struct BacklogLog {
-    log: PeriodLog,
+    pub log: PeriodLog,
     since: Ticks,
     /// The number of receive CQs, which are polled in turn.
     cqs: usize,
@@ -116,6 +185,16 @@ impl BacklogLog {
             if self.polls_left == 0 {
                 self.log.offer(self.since, now);
             }
+        }
+    }
+
+    /// Logs a backlog's time so far, if another thread reads the log. One that never ends would otherwise never show.
+    pub fn publish(&mut self, now: Ticks, interval: TickSpan) {
+        if self.log.queue.is_some()
+            && self.polls_left > 0
+            && now.since_reading(self.since) >= interval
+        {
+            self.log.offer(std::mem::replace(&mut self.since, now), now);
         }
     }
 

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::PeriodLog;
 use super::thread_watch::{CpuLoss, Observations};
+use super::{LogLimits, PeriodLog};
 use crate::clock::{HostNs, HostScale, Monotonic};
 use crate::trace::{HostStall, Period, PeriodSet, StallKind, ThreadEvidence, overlap_ns};
 
@@ -64,6 +64,22 @@ fn kind_of_gap(
 }
 
 impl ThreadLogs {
+    /// What was logged about one thread in several periods, as if in one.
+    pub fn merged(all: &[&Self], limits: LogLimits) -> Self {
+        let merged = |log: fn(&Self) -> &PeriodLog| {
+            PeriodLog::merged(all.iter().map(|logs| log(logs)), limits)
+        };
+        let observations = all.iter().filter_map(|logs| logs.observations.as_ref());
+        Self {
+            sleeps: all.iter().any(|logs| logs.sleeps),
+            gaps: merged(|logs| &logs.gaps),
+            late_wakeups: merged(|logs| &logs.late_wakeups),
+            credit_waits: merged(|logs| &logs.credit_waits),
+            backlogs: merged(|logs| &logs.backlogs),
+            observations: Observations::merged(observations, limits),
+        }
+    }
+
     pub fn to_evidence(&self, scale: &HostScale) -> ThreadEvidence<Monotonic> {
         let gaps = self.gaps.to_list(scale);
         let late_wakeups = self.late_wakeups.to_list(scale);

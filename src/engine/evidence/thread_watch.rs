@@ -17,6 +17,7 @@ const SLEEPER_INTERVAL: Duration = Duration::from_millis(2);
 const POLLER_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A period in which a thread that busy-polls lost CPU time.
+#[derive(Clone)]
 pub struct CpuLoss {
     pub start: Ticks,
     pub end: Ticks,
@@ -39,6 +40,45 @@ pub enum Observations {
         /// The longest time planned between two looks. A shorter pause can be missed.
         interval: Duration,
     },
+}
+
+impl Observations {
+    /// What was seen in several periods, as if in one. Returns `None` if there are none.
+    pub fn merged<'a>(
+        all: impl Iterator<Item = &'a Self> + Clone,
+        limits: LogLimits,
+    ) -> Option<Self> {
+        let (mut all_losses, mut coarsest) = (Vec::new(), Duration::ZERO);
+        let (mut all_waits, mut all_pauses) = (Vec::new(), Vec::new());
+        for one in all.clone() {
+            match one {
+                Self::Poller { losses, min_loss } => {
+                    all_losses.extend_from_slice(losses);
+                    coarsest = coarsest.max(*min_loss);
+                }
+                Self::Sleeper {
+                    core_waits,
+                    pauses,
+                    interval,
+                } => {
+                    all_waits.push(core_waits);
+                    all_pauses.push(pauses);
+                    coarsest = coarsest.max(*interval);
+                }
+            }
+        }
+        Some(match all.into_iter().next()? {
+            Self::Poller { .. } => Self::Poller {
+                losses: all_losses,
+                min_loss: coarsest,
+            },
+            Self::Sleeper { .. } => Self::Sleeper {
+                core_waits: PeriodLog::merged(all_waits.into_iter(), limits),
+                pauses: PeriodLog::merged(all_pauses.into_iter(), limits),
+                interval: coarsest,
+            },
+        })
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -84,6 +124,10 @@ struct ThreadSubscriber {
 }
 
 impl ThreadSubscriber {
+    fn first_min_loss(&self) -> Duration {
+        Duration::from_nanos(self.scale.span_ns(self.limits.min) / 2)
+    }
+
     fn observe(&self, thread: &mut WatchedThread, round: Round) {
         let Some(now) = CpuReading::of(&thread.clock) else {
             return;
@@ -212,7 +256,7 @@ impl ThreadWatch {
         } else {
             Observations::Poller {
                 losses: Vec::new(),
-                min_loss: Duration::from_nanos(subscriber.scale.span_ns(limits.min) / 2),
+                min_loss: subscriber.first_min_loss(),
             }
         };
         let clock = ThreadClock::of_this_thread();
@@ -223,6 +267,30 @@ impl ThreadWatch {
             last_interval: SLEEPER_INTERVAL,
             observations,
         });
+    }
+
+    pub fn sleeps(&self) -> bool {
+        self.0.subscriber.sleeps
+    }
+
+    /// Takes what has been seen so far, if the loop is running and can be watched.
+    pub fn take_so_far(&self) -> Option<Observations> {
+        let subscriber = &self.0.subscriber;
+        Some(match &mut lock(&subscriber.thread).as_mut()?.observations {
+            Observations::Poller { losses, min_loss } => Observations::Poller {
+                losses: std::mem::take(losses),
+                min_loss: std::mem::replace(min_loss, subscriber.first_min_loss()),
+            },
+            Observations::Sleeper {
+                core_waits,
+                pauses,
+                interval,
+            } => Observations::Sleeper {
+                core_waits: core_waits.take(subscriber.limits),
+                pauses: pauses.take(subscriber.limits),
+                interval: std::mem::replace(interval, SLEEPER_INTERVAL),
+            },
+        })
     }
 
     /// Call it on the polling thread, just after its loop. Returns `None` if the thread could not be watched.

@@ -1,5 +1,7 @@
 //! Writes what the polling loop records. `trace/journal.rs` has the format.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use crate::clock::Ticks;
 use crate::plan::WcField;
 use crate::rdma::{Completion, Completions, CqeExtras};
@@ -63,7 +65,7 @@ impl Journal {
     /// words, or fewer at the end of a chunk, but at least one. Each takes a [`Journal::post_word`], and
     /// [`Journal::keep_posts`] must be called afterwards.
     #[inline(always)]
-    pub fn room_for_posts(&mut self, wanted: usize) -> &mut [u64] {
+    pub fn room_for_posts(&mut self, wanted: usize) -> &[AtomicU64] {
         self.words.room(wanted)
     }
 
@@ -160,8 +162,8 @@ impl Journal {
         while !extras.is_empty() {
             let room = self.words.room(extras.len());
             let count = room.len();
-            for (word, extras) in room.iter_mut().zip(extras) {
-                *word = extras.ticks;
+            for (word, extras) in room.iter().zip(extras) {
+                word.store(extras.ticks, Relaxed);
             }
             self.words.keep(count);
             extras = &extras[count..];

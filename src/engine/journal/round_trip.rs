@@ -74,7 +74,7 @@ impl Writing {
     fn new(plan: &Plan, layout: JournalLayout) -> Self {
         let mut store = RecordStore::in_memory();
         // The size is far too small on purpose, so that entries straddle chunks.
-        let writer = store.writer(5, &mut || Ok(())).unwrap();
+        let writer = store.writer((0, Direction::Tx), 5, &mut || Ok(())).unwrap();
         Self {
             store,
             journal: Journal::new(writer, layout.clone(), Sampler::new(plan, 0)),

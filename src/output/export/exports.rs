@@ -53,7 +53,7 @@ impl LineFormats {
 impl Exports {
     /// Checks the paths and creates the files, so that a mistake shows before the run.
     pub fn open(paths: &ExportPaths) -> Result<Self> {
-        paths.check_distinct()?;
+        paths.check_distinct(&[])?;
         let mut files = Vec::new();
         for export in paths.resolve()? {
             files.push(OpenExport {
@@ -75,6 +75,11 @@ impl Exports {
     /// Whether an export goes to standard output, which must then hold nothing else.
     pub fn takes_stdout(&self) -> bool {
         self.takes_stdout
+    }
+
+    /// Says that another file of the command's goes to standard output.
+    pub fn leave_stdout(&mut self) {
+        self.takes_stdout = true;
     }
 
     pub fn needs(&self, wanted: Needs) -> bool {

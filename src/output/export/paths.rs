@@ -139,9 +139,16 @@ impl ExportPaths {
         }
     }
 
-    /// Refuses two exports to one file.
-    pub(super) fn check_distinct(&self) -> Result<()> {
-        let targets = self.targets()?;
+    /// Refuses two exports to one file. `others` are further flags that name a file to write, if they were given.
+    pub fn check_distinct(&self, others: &[(&str, Option<&Path>)]) -> Result<()> {
+        let mut targets = self.targets()?;
+        for &(flag, path) in others {
+            targets.extend(
+                path.map(target_of)
+                    .transpose()?
+                    .map(|it| (flag.to_owned(), it)),
+            );
+        }
         for (index, (flag, target)) in targets.iter().enumerate() {
             let Some((other, _)) = targets[..index]
                 .iter()

@@ -322,8 +322,20 @@ pub(super) fn standout(summary: &Summary) -> Option<String> {
     };
     let value = unit.format(standout.value);
     let others = unit.format(standout.others);
+    let port = summary.info.as_ref().and_then(|info| {
+        // Both ends of a two-way connection use the port that the client got.
+        let dialler = match stream.direction {
+            _ if !info.plan.has_unidirectional_qps() => Side::Client,
+            Direction::Tx => stream.side,
+            Direction::Rx => stream.side.other(),
+        };
+        info.end(dialler)?
+            .udp_ports
+            .get(standout.connection as usize)
+    });
+    let port = port.map_or_else(String::new, |port| format!(" (UDP port {port})"));
     Some(format!(
-        "connection {} on {}: its {what} is {value}, the others' {others}",
+        "connection {}{port} on {}: its {what} is {value}, the others' {others}",
         standout.connection,
         stream.name()
     ))

@@ -3,7 +3,7 @@
 use super::diagnose::joint_warnings;
 use super::{ClientRun, Destination, Observer};
 use crate::engine::{Certainty, Fault, Phase};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::os::boot_id;
 use crate::peer::control::{Control, Endpoint, ProbeBurst};
 use crate::peer::fetch_space::FetchSpace;
@@ -13,7 +13,7 @@ use crate::peer::protocol::{Message, Report};
 use crate::peer::session::{Measured, describe_progress};
 use crate::peer::transfer;
 use crate::plan::{Connect, Side};
-use crate::trace::{PeerClockSource, Recording, WarningCode, WarningKind};
+use crate::trace::{PeerClockSource, Recording, Trace, WarningCode, WarningKind};
 
 impl<O: Observer> ClientRun<'_, O> {
     /// Fetches the server's half if it can be had, joins the two, and says why the run failed, if it did.
@@ -31,9 +31,10 @@ impl<O: Observer> ClientRun<'_, O> {
             mut fault,
             mut path_check,
             resources,
+            ..
         } = measured;
         self.trace.info.started_unix_ns = started_unix.get();
-        if fault.is_none() {
+        if fault.is_none() && !self.windows.as_ref().is_some_and(|it| it.server_is_done) {
             fault = control
                 .expect(&Message::Done)
                 .inspect_err(|fault| control.report(fault))
@@ -42,9 +43,10 @@ impl<O: Observer> ClientRun<'_, O> {
         let had_failed = fault.is_some();
         control.start_handing_over();
         let small_packets_pass = !control.is_broken();
-        let fetched = self
-            .check_path(control, path_check.as_mut())
-            .and_then(|()| self.fetch(control, space, &mut fault));
+        let checked = self.check_path(control, path_check.as_mut());
+        let last_window =
+            (self.windows.as_mut()).and_then(|it| it.fetch_last(control, &self.trace.info));
+        let fetched = checked.and_then(|()| self.fetch(control, space, &mut fault));
         let theirs = match fetched {
             Ok(theirs) => Some(theirs),
             Err(mut lost) => {
@@ -78,7 +80,10 @@ impl<O: Observer> ClientRun<'_, O> {
             .map(|fault| self.diagnose(endpoint.root_cause(Side::Client, fault), may_be_too_large));
         warnings.extend(self.mtus.map(MtuMismatch::warning));
         warnings.extend(self.large_packet_loss.map(LargePacketLoss::warning));
-        if theirs.is_some() && control.send(&Message::Bye(cause.clone())).is_ok() {
+        // Being stopped is how a watch ends, so the server is told of no failure.
+        let failure = (cause.clone())
+            .filter(|error| !(self.windows.is_some() && error.kind() == ErrorKind::Interrupted));
+        if theirs.is_some() && control.send(&Message::Bye(failure)).is_ok() {
             drop((resources, path_check));
             // Once the server has disconnected, it has room for the next run.
             control.wait_for_peer_to_finish();
@@ -90,6 +95,16 @@ impl<O: Observer> ClientRun<'_, O> {
         });
         if let Some(error) = &error {
             self.trace.fail(error.clone());
+        }
+        if let Some(windows) = &self.windows {
+            if let Some(halves) = last_window {
+                // The other warnings are of the whole run.
+                warnings.retain(|warning| matches!(warning, WarningKind::NoPeerRecords { .. }));
+                warnings.iter().for_each(|warning| self.trace.warn(warning));
+                let empty = Trace::new(self.trace.info.clone());
+                self.trace = windows.join_into(std::mem::replace(&mut self.trace, empty), halves);
+            }
+            return error;
         }
         warnings.extend(joint_warnings(
             &self.trace.info,

@@ -2,13 +2,20 @@
 
 mod conclude;
 mod diagnose;
+mod live_count;
 mod set_up;
+mod windows;
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+pub use self::live_count::{LiveCount, LiveStep};
+pub use self::windows::Window;
+use self::windows::{Fetched, Windows};
 use super::control::{Control, Endpoint, ProbeBurst};
 use super::control_connector::ControlConnector;
 use super::fetch_space::FetchSpace;
@@ -16,12 +23,12 @@ use super::limits::Limits;
 use super::mtu::MtuMismatch;
 use super::path_check::LargePacketLoss;
 use super::protocol::Message;
-use super::session::{Measured, Session};
+use super::session::{Measured, Session, Supervisor};
 use super::{ConnectedQp, HostSettings, Server, ServerSettings};
 use crate::clock::{Anchor, HostClock, PeerTicks, Readings, unix_now_ns};
 use crate::connect::tcp::LocalPort;
-use crate::connect::{Listening, LocalChoice, routes};
-use crate::engine::{Fault, Phase, Progress};
+use crate::connect::{Listening, LocalChoice, routes, udp_port};
+use crate::engine::{Fault, Phase, Progress, RecentRecords};
 use crate::error::{ErrorKind, Result};
 use crate::os::{Interrupt, spawn_scoped};
 use crate::plan::{Connect, Direction, Plan, Request, Side};
@@ -54,6 +61,22 @@ pub trait Observer {
     fn may_start(&mut self) -> bool {
         true
     }
+
+    /// Whether [`Self::follow`] is wanted. The run's records then go through a ring and the spool.
+    fn has_intervals(&self) -> bool {
+        false
+    }
+
+    /// Called once messages are moving.
+    fn follow(&mut self, _count: LiveCount) {}
+
+    /// Called in a watch, about once a second. Returns whether the window's recent part is free of incidents.
+    fn examine(&mut self, _window: Window) -> bool {
+        true
+    }
+
+    /// Called in a watch, with the number of messages that were overwritten before they could be examined.
+    fn skipped(&mut self, _messages: u64) {}
 }
 
 impl Observer for () {}
@@ -69,7 +92,8 @@ pub struct Client {
 }
 
 impl Client {
-    /// Fails only for flags that cannot work. Any other failure is in the trace, beside what was measured.
+    /// Fails only for flags that cannot work. Any other failure is in the trace, beside what was measured. Of a watch, the
+    /// trace has only the last window.
     pub fn run(&self, request: &Request, observer: &mut impl Observer) -> Result<Trace> {
         let trace = Trace::new(RunInfo::new(request.fit(&[])?, unix_now_ns()));
         self.check(request.plan.connect)?;
@@ -88,6 +112,7 @@ impl Client {
             server_ignores_tos: false,
             mtus: None,
             large_packet_loss: None,
+            windows: None,
         };
         let outcome = self.with_server(&request.plan, |to| run_state.run_against(to));
         match outcome.and_then(|()| self.interrupt.check()) {
@@ -103,6 +128,19 @@ impl Client {
     pub fn check(&self, connect: Connect) -> Result<()> {
         self.local.check(connect)?;
         connect.check_flags(&[("--peer-device", self.peer_device.is_some())])
+    }
+
+    /// The UDP source ports from `first` on that a connection to this server can be given.
+    pub fn udp_ports_from(
+        &self,
+        first: u16,
+        connect: Connect,
+    ) -> impl Iterator<Item = u16> + use<> {
+        let cm_port = match self.destination {
+            Destination::Host { port, .. } if connect == Connect::Cm => Some(port),
+            _ => None,
+        };
+        udp_port::ports_from(first, cm_port)
     }
 
     /// Gives the server a note on a connection of its own, made as the plan's would be, and returns the answer.
@@ -134,14 +172,17 @@ impl Client {
         waiting: impl FnMut(),
     ) -> Result<(Control, Endpoint)> {
         let timeout = plan.timeout();
-        let routes = routes(server, &self.local.addresses(plan.connect, timeout)?)?;
+        let mut routes = routes(server, &self.local.addresses(plan.connect, timeout)?)?;
         let connector = ControlConnector {
             run,
             timeout,
             interrupt: &self.interrupt,
         };
         let (mut control, endpoint) = match plan.connect {
-            Connect::Cm => connector.over_cm(routes, waiting)?,
+            Connect::Cm => {
+                (routes.iter_mut()).for_each(|route| route.udp_port = plan.common_udp_port);
+                connector.over_cm(routes, waiting)?
+            }
             Connect::Tcp => {
                 let pkey_index = plan.pkey_index.unwrap_or(0);
                 let ports = LocalPort::all(&self.local, pkey_index, "--connect tcp")?;
@@ -225,6 +266,58 @@ struct ClientRun<'a, O> {
     server_ignores_tos: bool,
     mtus: Option<MtuMismatch>,
     large_packet_loss: Option<LargePacketLoss>,
+    /// Present in a watch.
+    windows: Option<Windows>,
+}
+
+/// The client while its loops run.
+struct RunningClient<'r, 'a, O> {
+    run: &'r mut ClientRun<'a, O>,
+    space: &'r FetchSpace,
+    peer_lost: Arc<AtomicU64>,
+    started: Instant,
+    probed: Instant,
+}
+
+impl<O: Observer> Supervisor for RunningClient<'_, '_, O> {
+    fn follow(&mut self, recent: &Arc<RecentRecords>) {
+        let run = &mut *self.run;
+        if recent.plan().watch {
+            let is_remote = matches!(run.client.destination, Destination::Host { .. });
+            run.windows = Some(Windows::new(
+                recent,
+                is_remote.then(|| run.probes.as_slice()),
+            ));
+        }
+        if run.observer.has_intervals() {
+            (run.observer).follow(LiveCount::new(recent, self.peer_lost.clone()));
+        }
+    }
+
+    fn look(&mut self, control: &mut Control, progress: Progress, _: u64) -> Result<(), Fault> {
+        let run = &mut *self.run;
+        if let Some(windows) = &mut run.windows {
+            match windows.fetch(control, &run.trace.info)? {
+                Fetched::NotDue => {}
+                Fetched::Skipped(messages) => run.observer.skipped(messages),
+                Fetched::Window(window) => {
+                    let could_grow = window.can_grow;
+                    windows.move_on(could_grow, run.observer.examine(*window));
+                }
+            }
+            return Ok(());
+        }
+        let plan = &run.trace.info.plan;
+        let server_spooled = (!run.server_is_first_release).then_some(control.peer_spooled_bytes());
+        self.space.check(plan, progress, server_spooled)?;
+        let (done, total) = fraction_done(plan, progress, self.started.elapsed());
+        run.observer.progress(run.phase.name(), done, Some(total));
+        if self.probed.elapsed() >= PROBE_INTERVAL {
+            run.probe(control, &ProbeBurst::UNDER_LOAD)?;
+            self.probed = Instant::now();
+        }
+        Ok(())
+    }
 }
 
 impl<O: Observer> ClientRun<'_, O> {
@@ -274,26 +367,18 @@ impl<O: Observer> ClientRun<'_, O> {
         space: &FetchSpace,
     ) -> Result<Measured, Fault> {
         self.enter(Phase::MovingMessages);
-        let plan = self.trace.info.plan.clone();
         let mut end = self.trace.info.client.clone().expect("described");
-        let started = Instant::now();
-        let mut probed = started;
+        let anchor = self.anchor;
+        let mut running = RunningClient {
+            run: self,
+            space,
+            peer_lost: control.peer_lost(),
+            started: Instant::now(),
+            probed: Instant::now(),
+        };
         // The server cannot post before this end's loops say that they have begun, so all times are positive.
         control.send(&Message::Start)?;
-        let measured = session.measure(control, self.anchor, &mut end, |control, progress, _| {
-            space.check(
-                &plan,
-                progress,
-                (!self.server_is_first_release).then_some(control.peer_spooled_bytes()),
-            )?;
-            let (done, total) = fraction_done(&plan, progress, started.elapsed());
-            self.observer.progress(self.phase.name(), done, Some(total));
-            if probed.elapsed() >= PROBE_INTERVAL {
-                self.probe(control, &ProbeBurst::UNDER_LOAD)?;
-                probed = Instant::now();
-            }
-            Ok(())
-        });
+        let measured = session.measure(control, anchor, &mut end, &mut running);
         self.trace.info.client = Some(end);
         measured
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{ClientRun, Destination, Observer};
 use crate::engine::{Fault, Phase};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::os::host_name;
 use crate::peer::control::{Control, Endpoint, ProbeBurst, Way};
 use crate::peer::data_connector::{prepare_connections, take_targets};
@@ -13,9 +13,15 @@ use crate::peer::limits::{Ledger, Limits};
 use crate::peer::mtu::MtuMismatch;
 use crate::peer::path_check::PathCheck;
 use crate::peer::protocol::{ClientFeatures, Message};
-use crate::peer::session::Session;
-use crate::plan::{LinkLayer, Plan, PlanSupport, Side, Transport};
+use crate::peer::session::{EndSettings, Session};
+use crate::plan::{LinkLayer, Pattern, Plan, PlanSupport, Side, Transport};
 use crate::trace::WarningKind;
+
+fn no_udp_ports(device: &str) -> Error {
+    Error::unsupported(format!("--udp-port cannot choose the UDP source port on {device}")).help(
+        "it needs RoCE v2, Linux 5.8 or later, and a driver other than bnxt_re or mlx4: leave it out",
+    )
+}
 
 impl<O: Observer> ClientRun<'_, O> {
     /// Learns what the server and its device can do, and sends it a plan that both ends can run.
@@ -35,6 +41,9 @@ impl<O: Observer> ClientRun<'_, O> {
         })?;
         let port = self.trace.info.client.insert(endpoint.describe()?).port;
         let ours = pd.caps(port)?;
+        if self.request.plan.udp_port.is_some() && pd.device().port(port)?.link != LinkLayer::Roce {
+            return Err(no_udp_ports(&ours.name).into());
+        }
         let (server, theirs, supports) = match control.receive()? {
             Message::Welcome {
                 end,
@@ -52,7 +61,11 @@ impl<O: Observer> ClientRun<'_, O> {
             self.mtus = MtuMismatch::between(mtu, server.mtu);
         }
 
-        let plan = self.request.fit(&[&ours, &theirs])?;
+        let mut plan = self.request.fit(&[&ours, &theirs])?;
+        // In ping-pong the client sees every loss itself, as a missing reply.
+        plan.reports_loss = self.observer.has_intervals()
+            && plan.transport.can_lose()
+            && plan.pattern != Pattern::Pingpong;
         self.trace.info.plan = plan.clone();
         supports
             .unwrap_or_else(PlanSupport::of_first_release)
@@ -109,15 +122,13 @@ impl<O: Observer> ClientRun<'_, O> {
         };
         let host = &self.client.host;
         let end = self.trace.info.client.as_mut().expect("just described");
-        let mut session = Session::prepare(
-            control,
-            Side::Client,
-            plan,
-            pd,
+        let settings = EndSettings {
+            side: Side::Client,
             host,
-            &Ledger::new(Limits::none()).admit(self.run)?,
-            end,
-        )?;
+            reservation: &Ledger::new(Limits::none()).admit(self.run)?,
+            has_intervals: self.observer.has_intervals(),
+        };
+        let mut session = Session::prepare(control, plan, pd, settings, end)?;
         let space = FetchSpace::reserve(&host.spool, session.own_records(), prepared.record_bytes)?;
         session.path_check = prepared
             .path_check
@@ -133,6 +144,10 @@ impl<O: Observer> ClientRun<'_, O> {
         end.posting = session.posting_name();
         for warning in connector.describe_in(end, &session) {
             self.trace.warn(&warning);
+        }
+        let end = self.trace.info.client.as_ref().expect("described");
+        if (self.request.plan.udp_port).is_some_and(|asked| end.udp_ports.first() != Some(&asked)) {
+            return Err(no_udp_ports(&end.device).into());
         }
         self.check_first_releases_tos();
         connector.wait_for(&Message::Connected, control, &mut session)?;

@@ -14,6 +14,8 @@ mod transport;
 mod watchdog;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 pub use self::endpoint::{CmEndpoint, Endpoint, ForwardedRequests, Way};
@@ -24,7 +26,7 @@ pub use self::probe::ProbeBurst;
 pub use self::state::Deadline;
 use self::state::{ClockFrame, ControlState};
 use self::transport::{ControlTransport, PollScope};
-use super::protocol::{self, Frame, FrameSizes, Message, kind};
+use super::protocol::{self, Frame, FrameSizes, Message, WindowRequest, kind};
 use crate::clock::{HostClock, PeerTicks, Ticks};
 use crate::engine::{Certainty, Fault};
 use crate::error::Error;
@@ -110,6 +112,11 @@ impl Control {
         self.state.peer_spooled_bytes()
     }
 
+    /// The datagrams that the server has said that it lost.
+    pub fn peer_lost(&self) -> Arc<AtomicU64> {
+        self.state.peer_lost.clone()
+    }
+
     pub fn is_broken(&self) -> bool {
         self.state.broken().is_some()
     }
@@ -131,6 +138,21 @@ impl Control {
     /// From now on, neither Ctrl-C nor a failed run ends a wait, so that the records can be handed over.
     pub fn start_handing_over(&mut self) {
         self.state.start_handing_over(Instant::now());
+    }
+
+    /// Lets an exchange finish before Ctrl-C or a failed run takes effect, since half of one would garble what follows.
+    pub fn without_stopping<T>(&mut self, exchange: impl FnOnce(&mut Self) -> T) -> T {
+        let was_running = self.state.is_running();
+        self.start_handing_over();
+        let result = exchange(self);
+        if was_running {
+            self.state.resume_running();
+        }
+        result
+    }
+
+    pub fn take_window_request(&mut self) -> Option<WindowRequest> {
+        self.state.take_window_request()
     }
 
     pub fn attribute_to_peer(&self, fault: Fault) -> Fault {
@@ -277,10 +299,10 @@ impl Control {
         Ok(())
     }
 
-    /// Tells the client how much the server has spooled, unless that would mean waiting for room.
-    pub fn offer_spooled_bytes(&mut self, bytes: u64) -> Result<(), Fault> {
+    /// Sends a frame that holds a running total, unless that would mean waiting for room.
+    pub fn offer_total(&mut self, kind: u8, total: u64) -> Result<(), Fault> {
         if self.transport.can_send() {
-            self.send_frame(kind::SPOOLED, &bytes.to_le_bytes())?;
+            self.send_frame(kind, &total.to_le_bytes())?;
         }
         Ok(())
     }

@@ -3,6 +3,8 @@
 //! Nothing here does I/O or reads a clock. The caller passes in the frames and the time.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::transport::TransportFailure;
@@ -11,7 +13,7 @@ use crate::clock::PeerTicks;
 use crate::engine::{Certainty, Fault};
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::STOP_TIMEOUT;
-use crate::peer::protocol::{self, Decoder, Frame, Message};
+use crate::peer::protocol::{self, Decoder, Frame, Message, WindowRequest};
 use crate::plan::Side;
 use crate::rdma::device_removed;
 use crate::units::format_duration;
@@ -49,6 +51,8 @@ pub struct ControlState {
     decoder: Decoder,
     inbox: VecDeque<Frame>,
     peer_spooled_bytes: u64,
+    /// What the server last said that it has lost. Other threads read it.
+    pub peer_lost: Arc<AtomicU64>,
     /// What the other end has reported, until it is returned to the caller.
     peer_fault: Option<Fault>,
     /// Why the connection can carry nothing more.
@@ -72,6 +76,7 @@ impl ControlState {
             decoder: Decoder::new(max_message_bytes),
             inbox: VecDeque::new(),
             peer_spooled_bytes: 0,
+            peer_lost: Arc::default(),
             peer_fault: None,
             broken: None,
             removal: None,
@@ -117,6 +122,20 @@ impl ControlState {
         is_next
     }
 
+    /// Takes the next frame if it asks for a window.
+    pub fn take_window_request(&mut self) -> Option<WindowRequest> {
+        match self.inbox.pop_front()? {
+            Frame::Message(Message::FetchWindow(request)) => return Some(request),
+            other => self.inbox.push_front(other),
+        }
+        None
+    }
+
+    /// Undoes [`Self::start_handing_over`], for records that were handed over during the run.
+    pub fn resume_running(&mut self) {
+        self.stage = Stage::Running;
+    }
+
     pub fn start_handing_over(&mut self, now: Instant) {
         self.stage = Stage::HandingOver;
         self.watchdog.note_progress(now);
@@ -131,6 +150,7 @@ impl ControlState {
             Some(Frame::Echo(ticks)) => return Ok(Some(ClockFrame::Echo(PeerTicks(ticks)))),
             Some(Frame::Heartbeat(progress)) => self.watchdog.take_heartbeat(progress, now),
             Some(Frame::Spooled(bytes)) => self.peer_spooled_bytes = bytes,
+            Some(Frame::Lost(count)) => self.peer_lost.store(count, Relaxed),
             Some(Frame::Message(Message::Failed(fault))) => {
                 fault.keep_if_more_certain(&mut self.peer_fault)
             }

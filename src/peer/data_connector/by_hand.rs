@@ -4,16 +4,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{ConnectionKey, Connector, DialledQps, create_qp, dialled_by};
-use crate::connect::Purpose;
+use super::{ConnectionKey, Connector, DialledQps, create_qp, dialled_by, record_udp_ports};
 use crate::connect::tcp::{ChosenPath, QpTraffic};
+use crate::connect::{Purpose, udp_port};
 use crate::engine::{DataQp, Fault, QpRole};
 use crate::peer::control::Control;
 use crate::peer::path_check::PathCheck;
 use crate::peer::protocol::{Prepared, malformed};
 use crate::peer::session::Session;
-use crate::plan::Side;
-use crate::rdma::{Qp, QpOwner, QpType};
+use crate::plan::{Plan, Side, UDP_PORTS};
+use crate::rdma::{GidType, Qp, QpOwner, QpType};
 use crate::trace::{HostInfo, Setup, WarningKind};
 
 /// perftest's, which is 67 ms.
@@ -33,6 +33,8 @@ pub struct HandConnector<'a> {
     qps: Vec<ListedQp>,
     dialled: DialledQps,
     creating: Duration,
+    /// Of the data connections that this end dialled, if they are on RoCE v2.
+    udp_ports: Vec<u16>,
 }
 
 impl<'a> HandConnector<'a> {
@@ -88,8 +90,17 @@ impl<'a> HandConnector<'a> {
             qps,
             dialled,
             creating: started.elapsed(),
+            udp_ports: Vec::new(),
         })
     }
+}
+
+fn flow_label_of(key: ConnectionKey, plan: &Plan) -> u32 {
+    let own_port = (plan.udp_port)
+        .filter(|_| key.purpose == Purpose::Data)
+        .map(|first| UDP_PORTS.start() | first.wrapping_add(key.index as u16));
+    let port = own_port.or(plan.common_udp_port);
+    (port.map(udp_port::label_of_port).or(plan.flow_label)).unwrap_or(0)
 }
 
 fn traffic_of(key: ConnectionKey, session: &Session) -> QpTraffic {
@@ -98,6 +109,7 @@ fn traffic_of(key: ConnectionKey, session: &Session) -> QpTraffic {
         tos: plan.tos.unwrap_or(0),
         ack_timeout: plan.ack_timeout.unwrap_or(DEFAULT_ACK_TIMEOUT),
         outstanding_reads: key.outstanding_reads(plan),
+        flow_label: flow_label_of(key, plan),
     };
     match key.purpose {
         Purpose::Data | Purpose::Credits => data,
@@ -106,6 +118,7 @@ fn traffic_of(key: ConnectionKey, session: &Session) -> QpTraffic {
             tos: 0,
             ack_timeout: data.ack_timeout.max(MIN_PROBE_ACK_TIMEOUT),
             outstanding_reads: 0,
+            ..data
         },
         Purpose::PathCheck => QpTraffic {
             ack_timeout: PathCheck::ack_timeout(&session.context.pd).unwrap_or(DEFAULT_ACK_TIMEOUT),
@@ -140,6 +153,15 @@ impl Connector for HandConnector<'_> {
             (listed.qp.qp.connect_by_hand(&path, qp_num))
                 .map_err(|error| self.path.refusal(&error))?;
             if listed.is_dialled {
+                if listed.key.purpose == Purpose::Data
+                    && self.path.gid().gid_type == GidType::RoceV2
+                {
+                    self.udp_ports
+                        .push(udp_port::port_of_label(match path.flow_label {
+                            0 => udp_port::label_of_qps(listed.qp.qp.number(), qp_num),
+                            label => label,
+                        }));
+                }
                 let peer = context
                     .plan
                     .transport
@@ -168,6 +190,7 @@ impl Connector for HandConnector<'_> {
     }
 
     fn describe_in(&self, end: &mut HostInfo, session: &Session) -> Vec<WarningKind> {
+        record_udp_ports(end, session, self.udp_ports.iter().copied().map(Some));
         let first_data = self
             .qps
             .iter()

@@ -16,7 +16,7 @@ use super::session::Session;
 use crate::connect::Purpose;
 use crate::engine::{DataQp, Fault, QpRole, WorkerSetup};
 use crate::error::Result;
-use crate::plan::{Plan, Side};
+use crate::plan::{LinkLayer, Plan, Side};
 use crate::rdma::{DatagramPeer, Qp, QpNumbers, QpOwner};
 use crate::trace::{HostInfo, Setup, WarningKind};
 
@@ -251,6 +251,22 @@ fn dialled_by(session: &Session, side: Side) -> Vec<ConnectionKey> {
         add(Purpose::PathCheck, 1);
     }
     keys
+}
+
+/// Records the UDP source ports of the data connections that this end dialled, if all of them are known.
+fn record_udp_ports(
+    end: &mut HostInfo,
+    session: &Session,
+    ports: impl Iterator<Item = Option<u16>>,
+) {
+    let context = &session.context;
+    // Drivers give a UD QP a port of its own, or a random one.
+    if end.link_layer() == Some(LinkLayer::Roce)
+        && !context.plan.transport.is_datagram()
+        && context.pd.device().has_known_udp_ports()
+    {
+        end.udp_ports = ports.collect::<Option<_>>().unwrap_or_default();
+    }
 }
 
 /// The thread that polls a data connection, and the connection's index among that thread's.

@@ -9,10 +9,10 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use super::{ConnectionKey, Connector, DialledQps, create_qp, dialled_by};
+use super::{ConnectionKey, Connector, DialledQps, create_qp, dialled_by, record_udp_ports};
 use crate::connect::{
     DialOutcome, DialRequest, Dialer, MadeConnection, PrivateData, Purpose, Route,
-    encode_rejection, listen,
+    encode_rejection, listen, udp_port,
 };
 use crate::engine::{DataQp, Fault, QpRole};
 use crate::error::{Error, Result};
@@ -51,6 +51,9 @@ pub struct CmConnector<'a> {
     /// The first data connection that this end dialled, and the first that it accepted.
     first_dialled: Option<(Arc<CmId>, Arc<Qp>)>,
     first_accepted: Option<(Arc<CmId>, Arc<Qp>)>,
+    /// Each data connection's UDP source port: the one that `--udp-port` asks for, and the one that it got, if known.
+    asked_ports: Vec<u16>,
+    udp_ports: Vec<Option<u16>>,
 }
 
 impl<'a> CmConnector<'a> {
@@ -86,6 +89,8 @@ impl<'a> CmConnector<'a> {
             accepted: HashMap::new(),
             first_dialled: None,
             first_accepted: None,
+            asked_ports: Vec::new(),
+            udp_ports: vec![None; plan.connections as usize],
         })
     }
 
@@ -109,6 +114,9 @@ impl<'a> CmConnector<'a> {
             to,
             tos: plan.tos,
             ack_timeout,
+            udp_port: (self.asked_ports.get(key.index as usize).copied())
+                .filter(|_| key.purpose == Purpose::Data)
+                .or(plan.common_udp_port),
         }
     }
 
@@ -209,6 +217,13 @@ impl Connector for CmConnector<'_> {
         let forwarded = self.forwarded;
         let mut to_dial = VecDeque::from(dialled_by(session, session.context.side));
         let total = to_dial.len();
+        if let Some(first) = session.context.plan.udp_port {
+            let to = self.route(ConnectionKey::FIRST_DATA, session, theirs).to;
+            let later = udp_port::ports_from(first, Some(to.port())).skip_while(|&it| it == first);
+            self.asked_ports = ([first].into_iter().chain(later))
+                .take(self.udp_ports.len())
+                .collect();
+        }
         let mut dialer = Dialer::new(&self.channel, session.context.plan.timeout());
         let started = Instant::now();
         loop {
@@ -236,6 +251,11 @@ impl Connector for CmConnector<'_> {
                         let request = dial_request(session, self.run, key, id)?;
                         if key == ConnectionKey::FIRST_DATA {
                             self.first_dialled = Some((id.clone(), request.qp.clone()));
+                        }
+                        if key.purpose == Purpose::Data {
+                            self.udp_ports[key.index as usize] = (id.path())
+                                .filter(|path| path.is_routable && path.flow_label != 0)
+                                .map(|path| udp_port::port_of_label(path.flow_label));
                         }
                         self.dialled.note_created(key, &request.qp);
                         Ok(request)
@@ -288,6 +308,7 @@ impl Connector for CmConnector<'_> {
         let Some((id, qp)) = self.first_dialled.as_ref().or(self.first_accepted.as_ref()) else {
             return Vec::new();
         };
+        record_udp_ports(end, session, self.udp_ports.iter().copied());
         let connection = MadeConnection {
             id,
             qp,

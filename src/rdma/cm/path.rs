@@ -17,6 +17,10 @@ pub struct PathRecord {
     /// On RoCE, the ToS.
     pub traffic_class: u8,
     pub sl: u8,
+    /// 0 before Linux 5.8.
+    pub flow_label: u32,
+    /// On RoCE, whether it is v2, which alone can cross a router.
+    pub is_routable: bool,
 }
 
 impl CmId {
@@ -36,6 +40,8 @@ impl CmId {
             mtu: 128 << record.mtu,
             traffic_class: record.traffic_class,
             sl: record.sl,
+            flow_label: u32::from_be(record.flow_label),
+            is_routable: record.hop_limit > 1,
         })
     }
 

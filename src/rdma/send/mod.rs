@@ -5,6 +5,7 @@ mod list;
 
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub(super) use self::builders::ExtendedQp;
 use self::list::WrList;
@@ -299,7 +300,7 @@ impl SendWrChain {
     pub fn post_singly(
         &mut self,
         first_id: u64,
-        records: &mut [u64],
+        records: &[AtomicU64],
         before_post: impl FnMut() -> u64,
     ) -> (usize, Result<()>) {
         let wr = &mut self.wrs[0];
@@ -320,13 +321,13 @@ unsafe fn post_each(
     wr: &mut Wr,
     rotation: &mut SlotRing,
     first_id: u64,
-    records: &mut [u64],
+    records: &[AtomicU64],
     mut before_post: impl FnMut() -> u64,
 ) -> (usize, c_int) {
     // These copies can stay in registers, since no call or barrier can change them.
     let (mut next, mut ring) = (*wr, *rotation);
     let mut outcome = (records.len(), 0);
-    for (record, id) in records.iter_mut().zip(first_id..) {
+    for (record, id) in records.iter().zip(first_id..) {
         let value = before_post();
         // SAFETY: the caller's promise.
         let status = unsafe {
@@ -339,7 +340,7 @@ unsafe fn post_each(
             break;
         }
         // The record is stored after the post, because the doorbell waits for earlier stores and this one may miss the cache.
-        *record = value;
+        record.store(value, Relaxed);
         next.rotate(&mut ring);
     }
     (wr.sge.addr, wr.remote_address, *rotation) = (next.sge.addr, next.remote_address, ring);

@@ -1,3 +1,4 @@
+mod check;
 mod compare;
 mod datagrams;
 mod device_events;
@@ -10,6 +11,7 @@ pub mod gpus;
 mod hangup;
 mod in_force;
 mod input_and_output;
+mod intervals;
 mod libmlx5;
 mod limits;
 mod memory;
@@ -29,3 +31,4 @@ mod timestamps;
 mod ucmatose;
 mod vendors;
 mod verbs_calls;
+mod watch;

@@ -252,6 +252,7 @@ fn speak_version_2(server: std::net::SocketAddr) {
         })
     };
     let route = Route {
+        udp_port: None,
         qp_type: QpType::Rc,
         port_space: PortSpace::Tcp,
         from: None,

@@ -1,11 +1,13 @@
 //! Two lab hosts, each with its own clock, joined by a link that can be made slow or lossy. These
 //! tests run on the second host, and the `agent` script starts their servers on the first.
 
+mod check;
 mod nfs;
 mod packet_sizes;
 mod perftest;
 mod planted;
 mod several_nics;
+mod watch;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;

@@ -4,13 +4,13 @@ use super::{Netem, RemoteServer, ip_length_has_bit, start_on_first_host};
 use crate::support::{TestBed, Trace, World, eventually};
 
 /// Sets one host's interface MTU to 1500 until dropped, which makes its RoCE MTU 1024.
-struct SmallMtu<'a> {
+pub struct SmallMtu<'a> {
     world: &'a World,
     is_on_server: bool,
 }
 
 impl<'a> SmallMtu<'a> {
-    fn new(world: &'a World, is_on_server: bool) -> Self {
+    pub fn new(world: &'a World, is_on_server: bool) -> Self {
         let small = Self {
             world,
             is_on_server,

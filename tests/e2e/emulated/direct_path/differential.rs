@@ -234,7 +234,7 @@ impl<'a> Path<'a> {
             }
         }
         if post_list == 1 && first.is_multiple_of(2) {
-            assert_eq!(sends.post_singly(id, &mut [0], || 0), (1, Ok(())));
+            assert_eq!(sends.post_singly(id, &[0.into()], || 0), (1, Ok(())));
         } else {
             sends.post(id, post_list).unwrap();
         }
