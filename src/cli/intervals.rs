@@ -34,10 +34,6 @@ impl IntervalArgs {
     /// A watch adds to its file, since it is started again after a reboot. A run replaces it.
     pub fn writer(&self, plan: &Plan, stdout_is_taken: bool) -> Result<IntervalWriter> {
         let file = (self.intervals.as_deref()).map(|path| LineFile::open(path, plan.watch));
-        Ok(IntervalWriter::new(
-            plan,
-            file.transpose()?,
-            stdout_is_taken,
-        ))
+        IntervalWriter::new(plan, file.transpose()?, stdout_is_taken)
     }
 }

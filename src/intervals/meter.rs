@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::IntervalFigures;
 use crate::clock::{HostNs, unix_now_ns};
 use crate::error::{Error, Result};
-use crate::os::spawn;
+use crate::os::{check_signals, spawn};
 use crate::peer::{LiveCount, LiveStep};
 use crate::plan::{Direction, Side};
 use crate::stats::Histogram;
@@ -156,9 +156,12 @@ impl<S: IntervalSink> IntervalCounter<S> {
             let next = end.min(self.reached + MAX_STEP_NS);
             let due = next + if next == end { self.tail_ns() } else { 0 };
             let is_last = |ended| next == end && ended <= due || ended < next;
-            if self.span == MeterSpan::OneRun
-                && (self.count.is_none() || self.ended().is_some_and(is_last))
-            {
+            let waits_for_command = match self.span {
+                MeterSpan::OneRun => self.count.is_none() || self.ended().is_some_and(is_last),
+                // The time that a watch takes to stop is no outage.
+                MeterSpan::Watch => check_signals().is_err() && self.ended().is_some_and(is_last),
+            };
+            if waits_for_command {
                 return Duration::from_nanos(MAX_STEP_NS as u64);
             }
             if let Ok(early @ 1..) = u64::try_from(due - HostNs::now()) {
@@ -201,13 +204,10 @@ impl<S: IntervalSink> IntervalCounter<S> {
 
     fn finish(&mut self, totals: Option<LiveStep>) {
         self.catch_up();
-        let ended = self.ended();
-        let end = match self.span {
-            MeterSpan::Watch => HostNs::now(),
-            MeterSpan::OneRun => match ended {
-                Some(ended) => ended,
-                None => return,
-            },
+        let end = match (self.ended(), self.span) {
+            (Some(ended), _) => ended,
+            (None, MeterSpan::Watch) => HostNs::now(),
+            (None, MeterSpan::OneRun) => return,
         };
         self.count_until(HostNs::now());
         if let Some(totals) = totals {

@@ -4,15 +4,14 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use super::{IntervalFigures, IntervalSink};
 use crate::error::Result;
-use crate::output::{LineFile, print, print_to_stderr, print_warning};
+use crate::output::{LineFile, LiveConsole, print_warning};
 use crate::plan::{Pattern, Plan};
 use crate::trace::{Warning, WarningCode};
 use crate::units::{Unit, format_count, format_ns};
 
 pub struct IntervalWriter {
     file: Option<LineFile>,
-    /// Whether a file has taken standard output, so that the lines for people go to standard error.
-    leaves_stdout: bool,
+    console: LiveConsole,
     is_watch: bool,
     /// What the times are, until the heading has been printed.
     heading: Option<&'static str>,
@@ -28,9 +27,10 @@ fn line(first: &str, cells: [&str; 6], last: &str) -> String {
 }
 
 impl IntervalWriter {
-    pub fn new(plan: &Plan, file: Option<LineFile>, stdout_is_taken: bool) -> Self {
-        Self {
-            leaves_stdout: stdout_is_taken || file.as_ref().is_some_and(LineFile::is_stdout),
+    pub fn new(plan: &Plan, file: Option<LineFile>, stdout_is_taken: bool) -> Result<Self> {
+        let is_taken = stdout_is_taken || file.as_ref().is_some_and(LineFile::is_stdout);
+        Ok(Self {
+            console: LiveConsole::new(is_taken)?,
             file,
             is_watch: plan.watch,
             heading: Some(match plan.pattern {
@@ -38,11 +38,12 @@ impl IntervalWriter {
                 Pattern::Stream | Pattern::Exchange => "Post to completion",
             }),
             has_warned: false,
-        }
+        })
     }
 
+    /// Whether a file has taken standard output, so that the lines for people go to standard error.
     pub fn leaves_stdout(&self) -> bool {
-        self.leaves_stdout
+        !self.console.is_stdout()
     }
 
     fn text(&mut self, interval: &IntervalFigures) -> String {
@@ -86,10 +87,6 @@ impl IntervalSink for IntervalWriter {
             ));
         }
         let text = self.text(interval);
-        if self.leaves_stdout {
-            print_to_stderr(&text);
-            return saved;
-        }
-        saved.and(print(&text))
+        saved.and(self.console.print(&text))
     }
 }

@@ -24,7 +24,7 @@ pub use self::metrics_file::MetricsFile;
 pub use self::summary_csv::SummaryCsv;
 pub use self::table::Table;
 pub use self::terminal::{
-    Logger, ProgressDisplay, log, plain, print, print_error, print_to_stderr, print_warning,
-    survey_text,
+    LiveConsole, Logger, ProgressDisplay, log, plain, print, print_error, print_to_stderr,
+    print_warning, survey_text,
 };
 pub use self::warning_summary::WarningSummary;

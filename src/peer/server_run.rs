@@ -357,10 +357,13 @@ fn conclude(
     };
     let hand_over = |control: &mut Control| -> Result<Option<Error>, Fault> {
         control.send(&Message::Done)?;
+        // One that was asked for as the run ended, and the last. More would let a client outstay --max-time.
+        let mut windows_left = 2;
         loop {
             match control.receive()? {
                 Message::MaxPacketBytes(bytes) => control.limit_packets_to(bytes),
-                Message::FetchWindow(request) => {
+                Message::FetchWindow(request) if windows_left > 0 => {
+                    windows_left -= 1;
                     window::answer(control, request, recent.as_deref(), &report.end)?
                 }
                 Message::Fetch => break,

@@ -16,6 +16,8 @@ use crate::trace::RunStatus;
 
 /// Each trace has a JSON beside it. A limit below this would keep nothing.
 const MIN_KEEP_BYTES: u64 = 256 << 10;
+/// No line of a trace is shorter.
+const MIN_ROW_BYTES: u64 = 40;
 const STAGING_PREFIX: &str = ".cqtrace-watch-";
 
 /// They are ordered as they are removed: the mildest first, and among equals the oldest, which its name begins with.
@@ -36,16 +38,12 @@ fn severity_of(summary: &Summary) -> (u64, Option<i64>) {
     worst.max(outage).unwrap_or_default()
 }
 
-impl KeptTrace {
-    fn new(path: PathBuf, summary: &Summary) -> Self {
-        let bytes = |path: &Path| fs::metadata(path).map_or(0, |file| file.len());
-        Self {
-            severity: severity_of(summary),
-            bytes: bytes(&path) + bytes(&companion_of(&path)),
-            path,
-        }
-    }
+fn bytes_with_json(trace: &Path) -> u64 {
+    let bytes = |path: &Path| fs::metadata(path).map_or(0, |file| file.len());
+    bytes(trace) + bytes(&companion_of(trace))
+}
 
+impl KeptTrace {
     /// Only a trace that a watch made, and that still has the name that it was given. The rest is the user's.
     fn find(path: PathBuf) -> Option<Self> {
         let name = path.file_name()?.to_str()?.strip_suffix(".csv")?;
@@ -54,7 +52,11 @@ impl KeptTrace {
         humantime::parse_rfc3339(&format!("{date}T{}Z", clock.replace('-', ":"))).ok()?;
         let saved = Saved::open(&companion_of(&path), Companion::Ignored).ok()?;
         let summary = saved.summarise().ok()?;
-        summary.plan()?.watch.then(|| Self::new(path, &summary))
+        summary.plan()?.watch.then(|| Self {
+            severity: severity_of(&summary),
+            bytes: bytes_with_json(&path),
+            path,
+        })
     }
 
     fn remove(&self) -> Result<()> {
@@ -120,6 +122,23 @@ impl KeepFolder {
         let time = humantime::format_rfc3339_millis(finding.time()).to_string();
         let name = format!("{}-{cause}.csv", time.replace(':', "-"));
 
+        let rows: u64 = finding
+            .summary
+            .streams
+            .iter()
+            .map(|it| it.figures.rows)
+            .sum();
+        let mut new = KeptTrace {
+            severity: severity_of(&finding.summary),
+            path: self.path.join(&name),
+            bytes: rows * MIN_ROW_BYTES,
+        };
+        self.traces.retain(|trace| trace.path.exists());
+        // A full folder would otherwise cost a whole trace's writing for every mild incident.
+        if !self.has_room_for(&new) {
+            return Ok(None);
+        }
+
         // It is written elsewhere in the folder first, so that only a trace that stays is ever seen under its name.
         let staging = (tempfile::Builder::new().prefix(STAGING_PREFIX))
             .tempdir_in(&self.path)
@@ -130,14 +149,12 @@ impl KeepFolder {
             ..Source::of_run(&finding.trace.info, &finding.trace)
         };
         let outputs = Outputs::files(&ExportPaths::csv(Some(staged.clone())))?;
-        let summary = finalise(source, outputs).into_result()?;
-        let new = KeptTrace {
-            path: self.path.join(name),
-            ..KeptTrace::new(staged.clone(), &summary)
-        };
-        if !self.make_room_for(&new)? {
+        finalise(source, outputs).result?;
+        new.bytes = bytes_with_json(&staged);
+        if !self.has_room_for(&new) {
             return Ok(None);
         }
+        self.shrink_to(self.max_bytes - new.bytes)?;
         for (from, to) in [
             (companion_of(&staged), &companion_of(&new.path)),
             (staged, &new.path),
@@ -149,14 +166,10 @@ impl KeepFolder {
         Ok(Some(path))
     }
 
-    /// Removes nothing, and returns false, if removing all the milder traces would not be enough.
-    fn make_room_for(&mut self, new: &KeptTrace) -> Result<bool> {
-        self.traces.retain(|trace| trace.path.exists());
+    /// Whether it would fit if all the milder traces were removed.
+    fn has_room_for(&self, new: &KeptTrace) -> bool {
         let worse: u64 = self.traces.range(new..).map(|trace| trace.bytes).sum();
-        if worse + new.bytes > self.max_bytes {
-            return Ok(false);
-        }
-        self.shrink_to(self.max_bytes - new.bytes).map(|()| true)
+        worse + new.bytes <= self.max_bytes
     }
 
     fn shrink_to(&mut self, bytes: u64) -> Result<()> {

@@ -7,7 +7,7 @@ mod reporter;
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use self::baseline::Baseline;
 pub use self::folder::KeepFolder;
@@ -71,7 +71,7 @@ struct Watcher {
     is_up: bool,
     has_been_up: bool,
     /// When the outage began, and the last error in it that was shown.
-    outage: Option<(Instant, String)>,
+    outage: Option<(SystemTime, String)>,
     /// Whether the warnings of the set-up have been shown.
     has_warned: bool,
     warned_of_skipping: Option<Instant>,
@@ -131,7 +131,9 @@ impl Watcher {
         if was_up {
             let summary = self.summarise(&trace);
             if failure.is_some() || !summary.listed_incidents().is_empty() {
-                self.report(trace, summary, failure.is_some());
+                let time = self.report(trace, summary, failure.is_some());
+                // It began when the messages stopped, which can be a whole timeout before that was noticed.
+                self.outage.iter_mut().for_each(|(since, _)| *since = time);
             }
         }
         // The next run may take another path.
@@ -144,7 +146,7 @@ impl Watcher {
         if was_up {
             self.metrics.add_outage();
         }
-        let (_, shown) = (self.outage).get_or_insert_with(|| (Instant::now(), String::new()));
+        let (_, shown) = (self.outage).get_or_insert_with(|| (SystemTime::now(), String::new()));
         if shown != error.message() {
             error.message().clone_into(shown);
             let help = error.remedy().map(|remedy| format!(" Help: {remedy}."));
@@ -164,13 +166,17 @@ impl Watcher {
         source.summarise().summary
     }
 
-    fn report(&mut self, trace: Trace, summary: Summary, is_outage: bool) {
+    /// Returns the time under which the trace is kept.
+    fn report(&mut self, trace: Trace, summary: Summary, is_outage: bool) -> SystemTime {
         self.metrics.add_incidents(summary.listed_incidents());
-        self.reporter.report(Finding {
+        let finding = Finding {
             trace,
             summary,
             is_outage,
-        });
+        };
+        let time = finding.time();
+        self.reporter.report(finding);
+        time
     }
 }
 
@@ -181,7 +187,7 @@ impl Observer for Watcher {
             Some((since, _)) => {
                 format!(
                     ", after {}",
-                    format_nanos(since.elapsed().as_nanos() as f64)
+                    format_nanos(since.elapsed().unwrap_or_default().as_nanos() as f64)
                 )
             }
             None => String::new(),

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use super::{KeepFolder, WatchMetrics};
 use crate::error::{Error, Result};
 use crate::os::spawn;
-use crate::output::{plain, print, print_error, print_to_stderr, print_warning};
+use crate::output::{LiveConsole, plain, print_error, print_warning};
 use crate::stats::Summary;
 use crate::trace::{Trace, Warning};
 use crate::units::{format_count, format_plural};
@@ -75,21 +75,17 @@ pub struct Reporter {
 struct ReporterOutputs {
     folder: Option<KeepFolder>,
     metrics: Arc<WatchMetrics>,
-    leaves_stdout: bool,
+    console: LiveConsole,
 }
 
 impl ReporterOutputs {
-    fn print(&self, time: SystemTime, text: &str) -> Result<()> {
+    fn print(&mut self, time: SystemTime, text: &str) -> Result<()> {
         let line = format!(
             "{} {}\n",
             humantime::format_rfc3339_seconds(time),
             plain(text)
         );
-        if self.leaves_stdout {
-            print_to_stderr(&line);
-            return Ok(());
-        }
-        print(&line)
+        self.console.print(&line)
     }
 
     fn carry_out(&mut self, task: ReporterTask) -> Result<()> {
@@ -142,7 +138,7 @@ impl Reporter {
         let mut outputs = ReporterOutputs {
             folder,
             metrics,
-            leaves_stdout,
+            console: LiveConsole::new(leaves_stdout)?,
         };
         let work = move || {
             let mut outcome = Ok(());

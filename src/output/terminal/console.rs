@@ -1,13 +1,14 @@
 //! Standard output and standard error. Nothing here panics when they are closed.
 
 use std::io::Write;
+use std::path::Path;
 
 use anstyle::{AnsiColor, Style};
 
 use super::progress::without_bar;
 use super::render::wrapped;
 use crate::error::{Error, Result};
-use crate::output::files::write_error;
+use crate::output::files::{LineFile, write_error};
 use crate::trace::Warning;
 
 pub(super) const BOLD: Style = Style::new().bold();
@@ -42,6 +43,32 @@ pub fn print(text: &str) -> Result<()> {
             Err(write_error("standard output", &cause))
         }
         _ => Ok(()),
+    }
+}
+
+/// Where a command that is still measuring prints its plain lines. After a signal, a stalled reader is given up.
+pub struct LiveConsole(Option<LineFile>);
+
+impl LiveConsole {
+    /// It is standard error if a file has taken standard output.
+    pub fn new(stdout_is_taken: bool) -> Result<Self> {
+        let stdout = (!stdout_is_taken).then(|| LineFile::open(Path::new("-"), true));
+        stdout.transpose().map(Self)
+    }
+
+    pub fn is_stdout(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn print(&mut self, lines: &str) -> Result<()> {
+        let Some(stdout) = &mut self.0 else {
+            print_to_stderr(lines);
+            return Ok(());
+        };
+        match stdout.write(lines) {
+            Err(_) if has_hung_up() => Ok(()),
+            written => written,
+        }
     }
 }
 

@@ -10,7 +10,9 @@ mod render;
 mod table;
 
 pub(super) use self::console::warning_text;
-pub use self::console::{log, plain, print, print_error, print_to_stderr, print_warning};
+pub use self::console::{
+    LiveConsole, log, plain, print, print_error, print_to_stderr, print_warning,
+};
 pub use self::devices::survey_text;
 pub use self::logger::Logger;
 pub use self::progress::ProgressDisplay;

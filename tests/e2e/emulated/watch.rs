@@ -50,6 +50,10 @@ fn a_stall_is_kept_once_with_both_ends_messages_in_any_workload() {
     let paced = "--rate 200 --wait event";
     let cases = [
         ("server", String::new()),
+        (
+            "client",
+            format!("--pattern stream --op write --connect tcp {paced}"),
+        ),
         ("client", "-c 3 --threads 2 --warmup 5".to_owned()),
         (
             "server",
@@ -68,7 +72,7 @@ fn a_stall_is_kept_once_with_both_ends_messages_in_any_workload() {
     ];
     in_each_case(TestBed::Emulator, &cases, |(side, flags)| {
         let world = World::emulated();
-        let server = world.serve("");
+        let server = Server::start(world.tcp_server(""));
         let watch = watch(&world, &server, &format!("{flags} --timeout 60s")).spawn();
         wait_for_traffic(&world, 25);
         (if *side == "server" {
@@ -91,14 +95,12 @@ fn a_stall_is_kept_once_with_both_ends_messages_in_any_workload() {
             "{flags}: {incident}"
         );
         let trace = Trace::read(&world.path(name));
-        assert!(
-            !trace.stream("server", "tx").is_empty() || !trace.stream("server", "rx").is_empty()
-        );
         for stream in trace.json["streams"].as_array().unwrap() {
             assert!(
                 stream["errors"] == 0 && stream["lost"] == 0,
                 "{flags}: {name}"
             );
+            assert_ne!(stream["rows"], 0, "{flags}");
             assert!(stream["rows"] == stream["messages"] || flags.contains("--sample"));
         }
         let report = world.cqtrace(&format!("report {name} --json again.json"));
@@ -210,26 +212,25 @@ fn the_mildest_trace_makes_room_and_the_users_files_stay() {
         let size = |name: &str| world.path(name).metadata().unwrap().len();
         size(name) + size(&format!("{name}.json"))
     };
-    watch_a_stall(3000, "");
-    let both = watch_a_stall(700, "");
-    let [worst, mildest] = &both[..] else {
-        panic!("{both:?}")
-    };
+    let worst = watch_a_stall(4000, "").remove(0);
+    let mildest = watch_a_stall(700, "").remove(1);
     for ending in ["", ".json"] {
         let to = world.path(format!("kept/mine.csv{ending}"));
         std::fs::copy(world.path(format!("{mildest}{ending}")), to).unwrap();
     }
-    // There is room for these two, and so for the worst alone beside one that is longer than the mildest.
-    let limit = 2 * bytes(worst) + bytes(mildest) / 2;
-    let left = watch_a_stall(3000, &format!("--keep-size {limit}"));
-    assert!(left.contains(worst) || left.len() == 2, "{left:?}");
+    // Whatever else the host's own stalls left is milder still. A sparse file takes the place of a long trace.
+    let limit = bytes(&worst) + (100 << 20);
+    let file = std::fs::File::options()
+        .write(true)
+        .open(world.path(&mildest))
+        .unwrap();
+    let json_bytes = bytes(&mildest) - file.metadata().unwrap().len();
+    file.set_len((100 << 20) - json_bytes).unwrap();
+    let left = watch_a_stall(2000, &format!("--keep-size {limit}"));
     assert!(
-        !left.contains(mildest) && left.contains(&"kept/mine.csv".to_owned()),
+        left.len() == 3 && left[0] == worst && left[1] != mildest && left[2] == "kept/mine.csv",
         "{left:?}"
     );
-    let traces = world.kept_traces("kept");
-    let own = traces.iter().filter(|(name, _)| !name.contains("mine"));
-    assert!(own.map(|(name, _)| bytes(name)).sum::<u64>() <= limit);
 }
 
 #[test]
