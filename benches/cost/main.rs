@@ -84,11 +84,11 @@ pub struct Scale {
 }
 
 const FULL: Scale = Scale {
-    rate_rounds: 15,
-    rounds: 7,
-    writes: 8 << 20,
-    sends: 4 << 20,
-    round_trips: 20_000,
+    rate_rounds: 61,
+    rounds: 11,
+    writes: 4 << 20,
+    sends: 2 << 20,
+    round_trips: 3000,
     gated: 12 << 20,
     under_callgrind: [1 << 17, 1 << 18],
     profiled_post_lists: &[1, 16],
@@ -96,8 +96,8 @@ const FULL: Scale = Scale {
     profiles_many_connections: true,
     evidence_seconds: 1.0,
     rows: 10_000_000,
-    few_rows: 2_000_000,
-    spooled_seconds: 0.4,
+    few_rows: 1_000_000,
+    spooled_seconds: 0.3,
 };
 
 const QUICK: Scale = Scale {

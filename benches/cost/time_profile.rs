@@ -1,4 +1,4 @@
-//! Samples the client's polling thread with perf, to show where its time goes and how much is spent reading the clock.
+//! Samples the client with perf, to show where its time goes and how much is spent reading the clock.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -42,10 +42,11 @@ fn clock_read_samples(annotated: &str) -> f64 {
         .sum()
 }
 
-fn profile(environment: &Environment) -> Result<String> {
+/// `threads` are names with commas between.
+fn profile(environment: &Environment, threads: &str) -> Result<String> {
     let listed = perf(
         environment,
-        "report --input client.perf --stdio --comms poll --fields sample,dso,symbol",
+        &format!("report --input client.perf --stdio --comms {threads} --fields sample,dso,symbol"),
     )?;
     // Debian's libmlx5 has no symbols, so a library's samples are added up.
     let mut by_name = BTreeMap::<String, f64>::new();
@@ -107,9 +108,21 @@ pub fn measure(environment: &Environment, scale: &Scale, report: &mut Report) ->
             environment.stream(&format!("--op write -C {count} {case}"), &sampled)?;
             report.add_profile(
                 &format!("Time by function, writes: {case}"),
-                &profile(environment)?,
+                &profile(environment, "poll")?,
             );
         }
+    }
+    for (what, flags) in [
+        ("the summary", ""),
+        ("the summary and the CSV", "--csv t.csv"),
+    ] {
+        environment.stream(&format!("-C {} {flags}", scale.rows / 2), &sampled)?;
+        report.add_profile(
+            &format!(
+                "Time by function, outside the polling thread, after a stream of sends: {what}"
+            ),
+            &profile(environment, "cqtrace,rows,export")?,
+        );
     }
     Ok(())
 }

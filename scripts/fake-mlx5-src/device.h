@@ -30,7 +30,7 @@ struct settings {
     // Whether any setting needs to see each WQE, so that plain writes and reads cannot take the short way.
     bool inspects_wqes;
     struct fault send_fault, receive_fault;
-    const char *log, *turnaround;
+    const char *log, *turnaround, *steps;
 };
 extern struct settings settings;
 
@@ -169,6 +169,10 @@ int create_channel(uint32_t *fd);
 void arm_cq(struct cq *cq, bool wants_solicited);
 void raise_event_if_due(struct cq *cq);
 uint32_t withdraw_events(struct cq *cq);
+
+// steps.c
+void start_stepping(void);
+void stop_stepping(void);
 
 // turnaround.c
 void time_doorbells_on(char *page);

@@ -38,7 +38,8 @@ __attribute__((constructor)) static void read_settings(void) {
                                  .send_fault = read_fault("FAKE_MLX5_SEND_ERROR"),
                                  .receive_fault = read_fault("FAKE_MLX5_RECV_ERROR"),
                                  .log = getenv("FAKE_MLX5_LOG"),
-                                 .turnaround = getenv("FAKE_MLX5_TURNAROUND")};
+                                 .turnaround = getenv("FAKE_MLX5_TURNAROUND"),
+                                 .steps = getenv("FAKE_MLX5_STEPS")};
     settings.inspects_wqes =
         settings.deliver || settings.scatter || settings.check_overrun || settings.send_fault.at || settings.log;
 }

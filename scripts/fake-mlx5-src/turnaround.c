@@ -47,6 +47,7 @@ static void note_fault(int number, siginfo_t *info, void *context) {
         timing->total++;
     }
     timing = NULL;
+    stop_stepping();
 }
 
 void time_doorbells_on(char *page) {
@@ -86,6 +87,8 @@ void start_turnaround(void) {
         if (!uar->is_protected)
             uar->is_protected = !mprotect(uar->page, UAR_BYTES, PROT_READ);
     start(&turnarounds);
+    if (unlikely(settings.steps))
+        start_stepping();
 }
 
 static int median(const struct histogram *histogram) {

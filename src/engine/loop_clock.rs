@@ -79,8 +79,14 @@ impl LoopClock {
     /// Timestamps a poll. Call it straight after a poll that returned CQEs.
     #[inline(always)]
     pub fn polled(&mut self) {
-        self.polled_at = self.clock.read_ordered();
-        self.observe(self.polled_at);
+        self.polled_at(self.clock.read_ordered());
+    }
+
+    /// As [`Self::polled`], with an ordered reading that the caller has taken.
+    #[inline(always)]
+    pub fn polled_at(&mut self, time: Ticks) {
+        self.polled_at = time;
+        self.observe(time);
     }
 
     /// Describes the last poll for the journal. Call it once `found` holds only the CQEs that get

@@ -144,13 +144,16 @@ impl<I: RecvMode> Receiver<I> {
         self.unfinished == 0
     }
 
+    /// Whether the CQEs need nothing of [`Self::identify`], since they are right as they are.
+    #[inline(always)]
+    pub fn has_only_plain_messages(&self, found: &mut Completions) -> bool {
+        (self.recv_mode).are_all_plain_messages(found, self.connections.len())
+    }
+
     /// Checks each CQE and sets its id to its message's. CQEs that are not messages are removed.
     #[inline(always)]
     pub fn identify(&mut self, found: &mut Completions, fault: &mut Option<Fault>) {
-        if !self
-            .recv_mode
-            .are_all_plain_messages(found, self.connections.len())
-        {
+        if !self.has_only_plain_messages(found) {
             self.identify_each(found, fault);
         }
     }

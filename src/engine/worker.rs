@@ -73,6 +73,8 @@ pub struct Worker<M> {
     connections: usize,
     /// Whether the other end's `Begin` notice has arrived. No message is posted before it.
     peer_has_begun: bool,
+    /// Whether [`Self::answer`] applies. It does only while the loop may post.
+    answers_at_once: bool,
     /// Whether the thread busy-polls a single receive CQ.
     may_spin: bool,
     /// Whether the CQs are read directly. Looking at an empty ring costs so little that the time goes to the credit
@@ -119,6 +121,7 @@ impl<M: RecvMode> Worker<M> {
             fault: None,
             connections,
             peer_has_begun: false,
+            answers_at_once: false,
             is_direct: plan.datapath == Datapath::Mlx5,
             pair: 0,
             idle_iterations: 0,
@@ -259,6 +262,9 @@ impl<M: RecvMode> Worker<M> {
                 return Ok(0);
             }
         };
+        if count == 1 && self.answers_at_once && self.answer() {
+            return Ok(count);
+        }
         self.loop_clock.polled();
         self.receiver.identify(&mut self.cqes, &mut self.fault);
         if self.sender.is_pingpong() && self.fault.is_none() {
@@ -267,6 +273,19 @@ impl<M: RecvMode> Worker<M> {
             }
         }
         Ok(count)
+    }
+
+    /// Answers the only CQE of a ping-pong's poll, if it is a plain message and nothing else is in the way.
+    #[inline(always)]
+    fn answer(&mut self) -> bool {
+        if !self.receiver.has_only_plain_messages(&mut self.cqes) {
+            return false;
+        }
+        let id = MessageId::unpack(self.cqes.entries()[0].id());
+        (self.sender.answer(id, &mut self.loop_clock)).unwrap_or_else(|error| {
+            Fault::from(error).keep_if_more_certain(&mut self.fault);
+            true
+        })
     }
 
     /// Whether to skip posting in this iteration. After a full poll more receive CQEs are probably
@@ -302,6 +321,7 @@ impl<M: RecvMode> Worker<M> {
             receiver,
             loop_clock,
             peer_has_begun,
+            answers_at_once,
             quiet_iterations,
             ..
         } = self;
@@ -317,6 +337,7 @@ impl<M: RecvMode> Worker<M> {
                     NoticeKind::Begin if *peer_has_begun => {}
                     NoticeKind::Begin => {
                         *peer_has_begun = true;
+                        *answers_at_once = sender.can_answer_at_once();
                         sender.begin();
                     }
                     NoticeKind::Grant => sender.grant(index, number, loop_clock.now),
@@ -410,6 +431,7 @@ impl<M: RecvMode> Worker<M> {
     #[cold]
     fn drain_cqs(&mut self) {
         self.loop_clock.ignore_gaps();
+        self.answers_at_once = false;
         let until = self.loop_clock.clock.read() + self.loop_clock.ticks(DRAIN_TIME);
         loop {
             // Poll once more after the time is up, in case this thread was preempted for all of it.

@@ -224,6 +224,9 @@ fn are_consecutive(completions: &[Completion], length: Option<u32>) -> bool {
             && completion.succeeded()
             && length.is_none_or(|length| completion.byte_len() == length)
     };
+    if let [only] = completions {
+        return follows(only);
+    }
     // The loop is unrolled by four, which removes most of its overhead.
     let (fours, rest) = completions.as_chunks();
     for [first, second, third, fourth] in fours {

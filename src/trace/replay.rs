@@ -130,6 +130,49 @@ impl<'a> Replay<'a> {
         }
     }
 
+    /// Passes over what is left of the last entry of completions.
+    fn skip_batch(&mut self) -> Result<()> {
+        let count = std::mem::take(&mut self.batch_indexes).len() as u64;
+        if count > 0 {
+            self.next_completion += count;
+            self.done_below = self.next_completion;
+        }
+        let mut words = (count * self.layout.words()) as usize;
+        while words > 0 {
+            match self.words.next_words(words)?.len() {
+                0 => return Err(damaged()),
+                taken => words -= taken,
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes over the posts below `seq` and the completions among them, many times as fast as reading them.
+    pub fn skip_to_post(&mut self, seq: u64) -> Result<()> {
+        loop {
+            self.skip_batch()?;
+            let unwanted = seq.saturating_sub(self.next_post);
+            let listed = self.posts_left.min(unwanted);
+            self.posts_left -= listed;
+            let is_post = |word| kind_of(word) == journal::POSTED;
+            self.next_post += listed + self.words.skip_while(unwanted - listed, is_post);
+            if self.next_post >= seq || !self.read_entries()? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Passes over the polls of a receiver's journal whose completions are all below `seq`.
+    pub fn skip_to_completion(&mut self, seq: u64) -> Result<()> {
+        while self.next_completion + self.batch_indexes.len() as u64 <= seq {
+            self.skip_batch()?;
+            if !self.read_entries()? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     /// Passes over posts.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Result<Option<Completed>> {
@@ -256,6 +299,11 @@ impl<'a> Posts<'a> {
         }
     }
 
+    pub fn skip_to(&mut self, seq: u64) -> Result<()> {
+        self.pending.take_if(|posted| posted.seq < seq);
+        self.replay.skip_to_post(seq)
+    }
+
     /// Takes the post of message `seq`, if there is one, after giving those before it to `skip`.
     #[inline(always)]
     pub fn take(
@@ -358,6 +406,11 @@ impl<'a> OrderedArrivals<'a> {
             };
         }
         self.next_in_order()
+    }
+
+    /// See [`Replay::skip_to_completion`]. Only for arrivals that came in order.
+    pub fn skip_to(&mut self, seq: u64) -> Result<()> {
+        self.replay.skip_to_completion(seq)
     }
 
     pub fn held_bytes(&self) -> usize {

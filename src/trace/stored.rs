@@ -115,6 +115,15 @@ impl Words<'_> {
         Some(word)
     }
 
+    /// Passes over up to `max` words of the current chunk while `is_unwanted` accepts them, and returns how many.
+    #[inline(always)]
+    pub fn skip_while(&mut self, max: u64, is_unwanted: impl Fn(u64) -> bool) -> u64 {
+        let unread = self.chunk[self.at..].iter().take(max as usize);
+        let count = unread.take_while(|&&word| is_unwanted(word)).count();
+        self.at += count;
+        count as u64
+    }
+
     /// Takes up to `max` words. The slice is empty at the journal's end.
     pub fn next_words(&mut self, max: usize) -> Result<&[u64]> {
         if self.at == self.chunk.len() {

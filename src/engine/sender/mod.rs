@@ -1,6 +1,7 @@
 //! The sending half of a polling thread: it chooses the next connection and posts its WRs.
 
 mod connection;
+mod pingpong;
 mod reap;
 
 use std::cmp::Reverse;
@@ -179,31 +180,6 @@ impl Sender {
         for since in self.connections.iter().filter_map(|one| one.starved_since) {
             self.credit_waits.offer(since, now);
         }
-    }
-
-    #[inline]
-    pub fn is_pingpong(&self) -> bool {
-        matches!(
-            self.flow_control,
-            FlowControl::Requests | FlowControl::Replies
-        )
-    }
-
-    /// Handles the arrival of ping-pong message `id`, by allowing its reply or the next request.
-    #[inline]
-    pub fn on_pingpong_message(&mut self, id: MessageId) {
-        if self.flow_control == FlowControl::Replies {
-            self.connections[id.index].skip_replies_below(id.number);
-        }
-        self.allow(
-            id.index,
-            id.number
-                + if self.flow_control == FlowControl::Requests {
-                    2
-                } else {
-                    1
-                },
-        );
     }
 
     pub fn has_ready(&self) -> bool {

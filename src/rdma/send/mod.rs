@@ -285,9 +285,25 @@ impl SendWrChain {
         // SAFETY: the chain holds its QP and the MR of its SGEs, and `new` chose the way for the WRs' kind.
         let status = with_batch!(self, batch => unsafe {
             batch.start();
-            for (wr, id) in wrs.iter().zip(first_id..) {
-                batch.add(wr, id);
+            // With a constant opcode, the choice among the builders is made once and not for each WR.
+            match wrs[0].opcode {
+                sys::IBV_WR_RDMA_WRITE => add_each(batch, wrs, first_id, sys::IBV_WR_RDMA_WRITE),
+                sys::IBV_WR_SEND => add_each(batch, wrs, first_id, sys::IBV_WR_SEND),
+                opcode => add_each(batch, wrs, first_id, opcode),
             }
+            batch.complete()
+        }, error => return Err(error.clone()));
+        returned(status, "post a send")
+    }
+
+    /// [`Self::post`] for one WR, in the fewest instructions.
+    #[inline(always)]
+    pub fn post_first(&mut self, id: u64) -> Result<()> {
+        let wr = &self.wrs[0];
+        // SAFETY: as in `post`.
+        let status = with_batch!(self, batch => unsafe {
+            batch.start();
+            batch.add(wr, id);
             batch.complete()
         }, error => return Err(error.clone()));
         returned(status, "post a send")
@@ -310,6 +326,21 @@ impl SendWrChain {
             post_each(batch, wr, rotation, first_id, records, before_post)
         }, error => return (0, Err(error.clone())));
         (count, returned(status, "post a send"))
+    }
+}
+
+/// # Safety
+/// As for [`PostBatch::add`], for each WR, which has this opcode.
+#[inline(always)]
+unsafe fn add_each(
+    batch: &mut impl PostBatch,
+    wrs: &[Wr],
+    first_id: u64,
+    opcode: sys::ibv_wr_opcode,
+) {
+    for (wr, id) in wrs.iter().zip(first_id..) {
+        // SAFETY: the caller's promise.
+        unsafe { batch.add(&Wr { opcode, ..*wr }, id) };
     }
 }
 

@@ -59,6 +59,50 @@ impl Stride {
     }
 }
 
+/// Picks stretches of consecutive messages, so that the journals between them need not be decoded. Each connection's
+/// first messages, which often find the queues empty, are one.
+#[derive(Clone, Copy)]
+struct Stretches {
+    /// How many messages lie between two.
+    gap: u64,
+    left: u64,
+}
+
+impl Stretches {
+    const ALL: Self = Self {
+        gap: 0,
+        left: u64::MAX,
+    };
+    const MESSAGES: u64 = 61;
+    /// A recording with no more words than this is examined whole.
+    const MIN_EXAMINED_WORDS: u64 = 1 << 19;
+    /// The most stretches that are skipped for each one that is read, until [`MAX_EXAMINED_WORDS`] are read.
+    const MAX_SKIPPED: u64 = 16;
+
+    /// Of datagrams it picks all, since only a whole journal shows which are duplicates.
+    fn over(plan: &Plan, recording: &Recording) -> Self {
+        let words: u64 = recording.journals.iter().map(|words| words.words()).sum();
+        let max_skipped = Self::MAX_SKIPPED.max(words / MAX_EXAMINED_WORDS);
+        match (words / Self::MIN_EXAMINED_WORDS).min(max_skipped) {
+            skipped @ 1.. if !plan.transport.can_lose() => Self {
+                gap: (skipped * Self::MESSAGES).saturating_mul(plan.sample),
+                left: Self::MESSAGES,
+            },
+            _ => Self::ALL,
+        }
+    }
+
+    /// Where the next stretch starts, if message `seq` ends one.
+    #[inline]
+    fn after(&mut self, seq: u64) -> Option<u64> {
+        self.left -= 1;
+        (self.left == 0).then(|| {
+            self.left = Self::MESSAGES;
+            seq.saturating_add(self.gap)
+        })
+    }
+}
+
 /// Visits each send that succeeded, with its post.
 fn for_each_send(mut replay: Replay, mut visit: impl FnMut(&Posted, &Completed)) -> Result<()> {
     let mut outstanding = Outstanding::default();
@@ -81,6 +125,7 @@ fn for_each_send(mut replay: Replay, mut visit: impl FnMut(&Posted, &Completed))
 fn for_each_arrival(
     (counts, receives): (&StreamCounts, Replay),
     sends: Replay,
+    mut stretches: Stretches,
     mut visit: impl FnMut(&Posted, &Completed),
 ) -> Result<()> {
     let mut arrivals = OrderedArrivals::new(receives, counts.furthest_behind);
@@ -90,6 +135,10 @@ fn for_each_arrival(
             if posted.seq == arrival.seq && arrival.status == WcStatus::SUCCESS {
                 visit(&posted, &arrival);
             }
+        }
+        if let Some(next) = stretches.after(arrival.seq) {
+            arrivals.skip_to(next)?;
+            posts.skip_to(next)?;
         }
     }
     Ok(())
@@ -101,6 +150,7 @@ fn for_each_credit(
     plan: &Plan,
     mut receives: Replay,
     mut sends: Replay,
+    mut stretches: Stretches,
     mut visit: impl FnMut(Ticks, Ticks),
 ) -> Result<()> {
     let mut next_arrival = receives.next_completion()?;
@@ -121,6 +171,10 @@ fn for_each_credit(
             }
             if let Some(polled) = polled {
                 visit(polled, at);
+            }
+            if let Some(next) = stretches.after(seq) {
+                sends.skip_to_post(next)?;
+                receives.skip_to_completion(next - u64::from(plan.rx_depth))?;
             }
         }
     }
@@ -163,10 +217,11 @@ pub(super) fn offer_peer_limits(
         .loosened(ROUNDING_NS)
     };
     for (sender, receiver) in [(reference, other), (other, reference)] {
+        let stretches = Stretches::over(plan, &receiver.recording);
         let mut stride = Stride::over(&receiver.recording);
         for (receives, sends) in connections(&sender.recording, &receiver.recording) {
-            let _ = for_each_arrival(receives, sends, |posted, arrival| {
-                if !stride.picks() {
+            let _ = for_each_arrival(receives, sends, stretches, |posted, arrival| {
+                if stretches.gap == 0 && !stride.picks() {
                     return;
                 }
                 let posted_ns = sender.timeline.host_ns(posted.at);
@@ -186,7 +241,7 @@ pub(super) fn offer_peer_limits(
         };
         for ((counts, receives), sends) in connections(&sender.recording, &receiver.recording) {
             if has_credits(counts) {
-                let _ = for_each_credit(plan, receives, sends, |polled, credited| {
+                let _ = for_each_credit(plan, receives, sends, stretches, |polled, credited| {
                     let polled_ns = receiver.timeline.host_ns(polled);
                     let credited_ns = sender.timeline.host_ns(credited);
                     tightest.offer(limit(receiver, polled_ns, credited_ns).loosened(UNFENCED_NS));
@@ -236,14 +291,17 @@ pub(in crate::trace) fn for_each_stamp(
             (Direction::Tx, _) => for_each_send(replay, |posted, completed| {
                 offer(completed, &|| scale.ns(posted.at));
             }),
-            (Direction::Rx, Some((peer, sends))) => {
-                for_each_arrival((&stream.counts, replay), sends, |posted, completed| {
+            (Direction::Rx, Some((peer, sends))) => for_each_arrival(
+                (&stream.counts, replay),
+                sends,
+                Stretches::ALL,
+                |posted, completed| {
                     offer(completed, &|| {
                         let posted = peer.timeline.place(peer.timeline.host_ns(posted.at));
                         peer.to_receiver.earliest(posted).unwrap_or(started_ns)
                     });
-                })
-            }
+                },
+            ),
             (Direction::Rx, None) => {
                 while let Ok(Some(ReplayEvent::Completed(completed))) = replay.next()
                     && completed.status == WcStatus::SUCCESS

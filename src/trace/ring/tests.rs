@@ -74,6 +74,35 @@ proptest! {
     }
 }
 
+proptest! {
+    #![proptest_config(crate::seeded_cases(200))]
+
+    /// It is here for the journals that this file makes.
+    #[test]
+    fn a_replay_that_skips_goes_on_as_one_that_read_everything(
+        steps in prop::collection::vec((1..3u64, 1..8u64), 1..300),
+        (piece, seq) in (1..50usize, 0..500u64),
+    ) {
+        let (mut stored, layout) = (Stored::default(), layout());
+        for words in journal_of(&steps).chunks(piece) {
+            stored.append_in_memory(words.to_vec());
+        }
+        let rest = |mut replay: Replay, of_posts: bool| {
+            let wanted = |event| match event {
+                ReplayEvent::Posted(it) if of_posts && it.seq >= seq => Some(format!("{it:?}")),
+                ReplayEvent::Completed(it) if !of_posts && it.seq >= seq => Some(format!("{it:?}")),
+                _ => None,
+            };
+            Vec::from_iter(std::iter::from_fn(|| replay.next().unwrap()).filter_map(wanted))
+        };
+        let [whole, mut posts, mut completions] = [(); 3].map(|()| Replay::new(&stored, &layout));
+        posts.skip_to_post(seq).unwrap();
+        completions.skip_to_completion(seq).unwrap();
+        prop_assert_eq!(rest(posts, true), rest(whole.clone(), true));
+        prop_assert_eq!(rest(completions, false), rest(whole, false));
+    }
+}
+
 #[test]
 fn a_reader_that_falls_behind_loses_the_oldest_records_and_keeps_their_count() {
     let ring = ring_of(Ring::min_bytes(1));

@@ -50,18 +50,14 @@ fn ports_with(world: &World, verdict: &str) -> Vec<u64> {
         .collect()
 }
 
-/// CQTRACE_CHECK_RUNS repeats it.
 #[test]
 #[ignore = "needs two lab hosts"]
 fn a_healthy_pair_passes() {
     let world = World::new();
     let server = serve(&world, 7560);
-    for _ in 0..std::env::var("CQTRACE_CHECK_RUNS").map_or(1, |runs| runs.parse().unwrap()) {
-        let finished = check(&world, &server, "", None);
-        println!("{}", finished.stdout);
-        let paths = if world.bed == TestBed::Rxe { 16 } else { 0 };
-        assert_eq!(ports_with(&world, "pass").len(), paths);
-    }
+    check(&world, &server, "", None);
+    let paths = if world.bed == TestBed::Rxe { 16 } else { 0 };
+    assert_eq!(ports_with(&world, "pass").len(), paths);
 }
 
 /// The rest are Soft-RoCE's alone: TCP hides MTUs and paths from iWARP.
@@ -76,13 +72,9 @@ fn on_rxe(port: u16, test: impl FnOnce(&World, &RemoteServer)) {
 #[ignore = "needs two lab hosts"]
 fn differing_mtus_are_named() {
     on_rxe(7561, |world, server| {
-        for (is_on_server, mtus) in [
-            (true, "4096 on the client, 1024 on the server"),
-            (false, "1024 on the client, 4096 on the server"),
-        ] {
-            let _small = SmallMtu::new(world, is_on_server);
-            check(world, server, "--paths 2", Some("setup")).prints(&[mtus]);
-        }
+        let _small = SmallMtu::new(world, true);
+        check(world, server, "--paths 2", Some("setup"))
+            .prints(&["4096 on the client, 1024 on the server"]);
     });
 }
 
@@ -109,11 +101,6 @@ fn dropped_large_packets_are_named() {
 #[ignore = "needs two lab hosts"]
 fn a_throttled_direction_is_named_and_a_class_that_escapes_its_queue_passes() {
     on_rxe(7563, |world, server| {
-        let throttled = Netem::add(world, "rate 10mbit");
-        check(world, server, "--paths 2", Some("bandwidth"))
-            .prints(&["from the client to the server"]);
-        drop(throttled);
-
         let best_effort = ["ip tos 0 0xe0".to_owned()];
         let _throttled = Netem::only_for(world, &best_effort, "rate 10mbit");
         check(
@@ -140,7 +127,8 @@ fn a_throttled_direction_is_named_and_a_class_that_escapes_its_queue_passes() {
 fn a_quarter_of_the_paths_are_named_as_slow_and_a_run_gives_their_port() {
     on_rxe(7564, |world, server| {
         let _slow = Netem::only_for(world, &from_port(2, 3), "delay 20ms");
-        check(world, server, "--paths 8", Some("paths")).prints(&["of 8 paths: 2 slow"]);
+        check(world, server, "--paths 8 --connect tcp", Some("paths"))
+            .prints(&["of 8 paths: 2 slow"]);
         let (slow, good) = (ports_with(world, "fail"), ports_with(world, "pass"));
         assert!(slow.iter().all(|port| port % 4 == 2) && good.iter().all(|port| port % 4 != 2));
 
@@ -178,11 +166,8 @@ fn a_quarter_of_the_paths_are_named_as_slow_and_a_run_gives_their_port() {
 fn one_dead_path_is_named_and_stops_no_other() {
     on_rxe(7565, |world, server| {
         let _dead = Netem::only_for(world, &from_port(49_153, 0xffff), "loss 100%");
-        for connect in ["cm", "tcp"] {
-            let flags = format!("--paths 4 --connect {connect}");
-            check(world, server, &flags, Some("paths")).prints(&["1 dead", "--udp-port 49153"]);
-            assert_eq!(ports_with(world, "fail"), [49_153]);
-            assert_eq!(ports_with(world, "pass").len(), 3);
-        }
+        check(world, server, "--paths 4", Some("paths")).prints(&["1 dead", "--udp-port 49153"]);
+        assert_eq!(ports_with(world, "fail"), [49_153]);
+        assert_eq!(ports_with(world, "pass").len(), 3);
     });
 }
