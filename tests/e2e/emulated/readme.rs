@@ -51,7 +51,10 @@ fn the_readmes_commands_run() {
 
     let _server = Server::start(world.command(commands[0]));
     for command in &commands[1..] {
-        let command = command.replace("node1", world.bed.ipv4());
+        let mut command = command.replace("node1", world.bed.ipv4());
+        if command.starts_with("cqtrace watch") {
+            command += " --duration 1s";
+        }
         world.command(&command).run().succeeds();
     }
     assert_eq!(world.trace().rows.len(), 160_000);

@@ -108,7 +108,8 @@ fn a_throttled_direction_is_named_and_a_class_that_escapes_its_queue_passes() {
             server,
             "--paths 0 --probe-tos 192",
             Some("bandwidth"),
-        );
+        )
+        .prints(&["from the client to the server"]);
         assert_eq!(world.json_file("c.json")["checks"][4]["verdict"], "pass");
         let line = format!(
             "check 192.0.2.1 -p {} --paths 0 --probe-tos 16",
