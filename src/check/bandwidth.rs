@@ -6,8 +6,10 @@ use super::prober::{BULK_BYTES, Prober};
 use super::report::{CheckOutcome, CheckVerdict};
 use crate::error::Result;
 use crate::plan::Side;
+use crate::stats::Summary;
 use crate::units::{Unit, format_size};
 
+pub const TO_SERVER_KEY: &str = "to_server_bits_per_second";
 const DURATION: Duration = Duration::from_millis(500);
 /// A result that does not pass is measured up to this many times, and each direction's best counts.
 const TRIES: usize = 3;
@@ -17,33 +19,37 @@ const FAILING_SHARE: f64 = 0.5;
 /// A link is lopsided if one direction is this many times as fast as the other.
 const LOPSIDED_FACTOR: f64 = 2.0;
 const SOFTWARE_LOPSIDED_FACTOR: f64 = 3.0;
+/// SDR, DDR and QDR spend a fifth of their rate on the line code.
+const MAX_8B10B_RATE: f64 = 40e9;
 
 /// The best of one direction's runs.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct DirectionRate {
+    sender: Side,
     bits_per_second: f64,
-    /// The evidence of its worst incident.
-    incident: Option<String>,
+    /// The evidence of its worst incident, and whether that blames a host.
+    incident: Option<(String, bool)>,
 }
 
-/// `rates` are from the client and from the server. A software device has no `line_rate`.
-fn judge(rates: &[DirectionRate; 2], line_rate: Option<f64>, is_software: bool) -> CheckOutcome {
-    let describe = |rate: &DirectionRate| {
+/// `rates` has the client's, and the server's if that could be measured. A software device has no `line_rate`.
+fn judge(rates: &[DirectionRate], line_rate: Option<f64>, is_software: bool) -> CheckOutcome {
+    let mut outcome = CheckOutcome::new(CheckVerdict::Pass, "");
+    for rate in rates {
+        let (before, after, key) = match rate.sender {
+            Side::Client => ("", "to the server", TO_SERVER_KEY),
+            Side::Server => (", ", "from it", "from_server_bits_per_second"),
+        };
         let share = line_rate.map(|line| format!(" ({:.0}%)", 100.0 * rate.bits_per_second / line));
-        Unit::BitsPerSecond.format(rate.bits_per_second) + &share.unwrap_or_default()
+        let speed = Unit::BitsPerSecond.format(rate.bits_per_second);
+        outcome.figure += &format!("{before}{speed}{} {after}", share.unwrap_or_default());
+        outcome = outcome.with_number(key, rate.bits_per_second);
+    }
+    let (slow, fast) = match rates {
+        [to, from] if to.bits_per_second <= from.bits_per_second => (to, from),
+        [to, from] => (from, to),
+        _ => (&rates[0], &rates[0]),
     };
-    let [to, from] = rates.each_ref().map(describe);
-    let mut outcome = CheckOutcome::new(
-        CheckVerdict::Pass,
-        format!("{to} to the server, {from} from it"),
-    )
-    .with_number("to_server_bits_per_second", rates[0].bits_per_second)
-    .with_number("from_server_bits_per_second", rates[1].bits_per_second);
-    let (sender, slow, fast) = match rates {
-        [to, from] if to.bits_per_second <= from.bits_per_second => (Side::Client, to, from),
-        [to, from] => (Side::Server, from, to),
-    };
-    let receiver = sender.other();
+    let (sender, receiver) = (slow.sender, slow.sender.other());
     let factor = if is_software {
         SOFTWARE_LOPSIDED_FACTOR
     } else {
@@ -69,22 +75,28 @@ fn judge(rates: &[DirectionRate; 2], line_rate: Option<f64>, is_software: bool) 
                  link between the switches, or a rate limit"
             ),
         ),
-        None => {
-            outcome.verdict = CheckVerdict::Skipped;
-            outcome.figure += if is_software {
-                "; a software device has no line rate"
-            } else {
-                "; the line rate is not known"
-            };
-            return outcome;
+        None if is_software => {
+            return outcome.and(CheckOutcome::skipped("a software device has no line rate"));
         }
+        None => return outcome.and(CheckOutcome::skipped("the line rate is not known")),
     };
     outcome.verdict = verdict;
-    outcome = outcome.advising(&cause);
-    outcome
-        .advice
-        .extend(slow.incident.clone().filter(|_| !is_software));
-    outcome
+    match slow.incident.as_ref().filter(|_| !is_software) {
+        Some((evidence, true)) => (outcome.advising(evidence))
+            .advising("if that does not explain it, the rest applies")
+            .advising(&cause),
+        Some((evidence, false)) => outcome.advising(&cause).advising(evidence),
+        None => outcome.advising(&cause),
+    }
+}
+
+/// What the slower port can carry.
+fn line_rate(prober: &Prober, summary: &Summary) -> Option<f64> {
+    let rate = summary.line_rate().filter(|_| !prober.is_software)? as f64;
+    Some(match prober.is_infiniband && rate <= MAX_8B10B_RATE {
+        true => 0.8 * rate,
+        false => rate,
+    })
 }
 
 pub fn check(prober: &Prober, has_bulk_size: bool) -> Result<CheckOutcome> {
@@ -94,13 +106,13 @@ pub fn check(prober: &Prober, has_bulk_size: bool) -> Result<CheckOutcome> {
             "it needs messages of {size}: see `sizes`"
         )));
     }
-    let mut rates = <[DirectionRate; 2]>::default();
-    let mut line_rate = None;
+    let mut rates: Vec<DirectionRate> = Vec::new();
+    let (mut line, mut earlier_error, mut unmeasured) = (None, None, None);
     for _ in 0..TRIES {
-        for (&sender, best) in Side::ALL.iter().zip(&mut rates) {
+        for &sender in Side::ALL {
             let mut request = prober.bulk(sender, DURATION);
-            request.plan.warmup = if prober.is_software { 4 } else { 1000 };
-            let probe = prober.probe(&request)?;
+            request.plan.warmup = if prober.is_software { 4 } else { 128 };
+            let probe = prober.probe_twice(&request)?;
             if let Some(error) = &probe.error {
                 let stream = format!("the stream from the {sender}");
                 let outcome = match probe.has_started() {
@@ -109,27 +121,39 @@ pub fn check(prober: &Prober, has_bulk_size: bool) -> Result<CheckOutcome> {
                     }
                     false => CheckOutcome::skipped(format!("{stream} could not start")),
                 };
-                return Ok(outcome.because_of(error));
+                unmeasured = Some(outcome.because_of(error));
+                break;
             }
             let summary = &probe.summary;
-            line_rate =
-                (summary.line_rate().map(|rate| rate as f64)).filter(|_| !prober.is_software);
-            let delivered = summary
-                .delivered_by(sender)
-                .and_then(|it| it.figures.bits_per_second);
-            if let Some(bits_per_second) = delivered.filter(|&rate| rate > best.bits_per_second) {
-                let worst = summary.listed_incidents().first();
-                *best = DirectionRate {
-                    bits_per_second,
-                    incident: worst.and_then(|it| it.evidence.first().cloned()),
-                };
+            line = line_rate(prober, summary);
+            let delivered = summary.delivered_by(sender);
+            let rate = DirectionRate {
+                sender,
+                bits_per_second: (delivered.and_then(|it| it.figures.bits_per_second))
+                    .unwrap_or(0.0),
+                incident: summary.listed_incidents().first().and_then(|worst| {
+                    Some((worst.evidence.first()?.clone(), worst.cause.is_a_hosts()))
+                }),
+            };
+            match rates.get_mut(sender as usize) {
+                Some(best) if best.bits_per_second < rate.bits_per_second => *best = rate,
+                Some(_) => {}
+                None => rates.push(rate),
             }
+            earlier_error = earlier_error.or(probe.earlier_error);
         }
-        if judge(&rates, line_rate, prober.is_software).verdict < CheckVerdict::Warn {
+        let has_failed = (unmeasured.as_ref()).is_some_and(|it| it.verdict == CheckVerdict::Fail);
+        if has_failed
+            || rates.is_empty()
+            || judge(&rates, line, prober.is_software).verdict < CheckVerdict::Warn
+        {
             break;
         }
     }
-    Ok(judge(&rates, line_rate, prober.is_software))
+    let measured = (!rates.is_empty()).then(|| judge(&rates, line, prober.is_software));
+    let both = measured.into_iter().chain(unmeasured);
+    let outcome = (both.reduce(CheckOutcome::and)).expect("the first run worked or failed");
+    Ok(outcome.after_failure(earlier_error.as_ref()))
 }
 
 #[cfg(test)]
@@ -172,13 +196,27 @@ mod tests {
                 "lopsided: from the client to the server",
             ),
         ] {
-            let rates = gigabits.map(|gigabits: f64| DirectionRate {
-                bits_per_second: gigabits * 1e9,
+            let rates = [Side::Client, Side::Server].map(|sender| DirectionRate {
+                sender,
+                bits_per_second: gigabits[sender as usize] * 1e9,
                 incident: None,
             });
             let outcome = judge(&rates, (!is_software).then_some(100e9), is_software);
             assert_eq!(outcome.verdict, verdict, "{outcome:?}");
             assert!(format!("{outcome:?}").contains(words), "{outcome:?}");
         }
+    }
+
+    #[test]
+    fn one_direction_alone_can_fail_and_a_hosts_stall_comes_before_the_network() {
+        let rate = DirectionRate {
+            sender: Side::Client,
+            bits_per_second: 5e9,
+            incident: Some(("The client did not run.".to_owned(), true)),
+        };
+        let outcome = judge(&[rate], Some(100e9), false);
+        assert_eq!(outcome.verdict, CheckVerdict::Fail);
+        assert_eq!(outcome.figure, "5.00 Gb/s (5%) to the server");
+        assert_eq!(outcome.advice[0], "The client did not run.");
     }
 }

@@ -58,7 +58,11 @@ fn page(report: &CheckReport) -> String {
     let mut table = Table::new(["UDP source port", "Verdict", "Median round trip"]);
     table.word_columns = 2;
     for path in &report.paths {
-        let rtt = path.rtt_ns.map_or("no answer".to_owned(), format_ns);
+        let missing = match path.verdict {
+            CheckVerdict::Skipped => "not tried",
+            _ => "no answer",
+        };
+        let rtt = path.rtt_ns.map_or(missing.to_owned(), format_ns);
         table.push([path.udp_port.to_string(), path.verdict.to_string(), rtt]);
     }
     let mut document = document(report);

@@ -56,9 +56,10 @@ fn judge(times: Distribution, incidents: &[Incident], is_software: bool) -> Chec
 
 /// Also returns the median round trip.
 pub fn check(prober: &Prober) -> Result<(CheckOutcome, Option<i64>)> {
-    let probe = prober.probe(&prober.pingpong(DURATION))?;
+    let probe = prober.probe_twice(&prober.pingpong(DURATION))?;
     let outcome = match (probe.round_trips(), &probe.error) {
-        (Some(times), _) => judge(times, probe.summary.listed_incidents(), prober.is_software),
+        (Some(times), _) => judge(times, probe.summary.listed_incidents(), prober.is_software)
+            .after_failure(probe.earlier_error.as_ref()),
         (None, error) => {
             let outcome = match probe.has_started() {
                 true => CheckOutcome::new(CheckVerdict::Fail, "the ping-pong did not finish"),

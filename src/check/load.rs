@@ -3,13 +3,13 @@
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::time::Duration;
 
-use super::prober::{Probe, Prober};
+use super::prober::{BULK_BYTES, Probe, Prober};
 use super::report::{CheckOutcome, CheckVerdict};
 use crate::engine::Phase;
 use crate::error::{Error, Result};
 use crate::os::spawn_scoped;
 use crate::peer::Observer;
-use crate::plan::{Direction, Side};
+use crate::plan::{Direction, Request, Side};
 use crate::trace::WarningCode;
 use crate::units::format_ns;
 
@@ -21,6 +21,11 @@ const QUEUE_NS: i64 = 100_000;
 const LONG_QUEUE_NS: i64 = 1_000_000;
 /// On a software device, less than this can be the wait for a core that the stream keeps busy.
 const SOFTWARE_QUEUE_NS: i64 = 20_000_000;
+/// The stream keeps this much of its time in flight, since it can build no longer queue than that.
+const IN_FLIGHT_SECONDS: f64 = 2e-9 * LONG_QUEUE_NS as f64;
+const MAX_DEPTH: u32 = 512;
+/// A stream that is slower than this share of its rate alone has not loaded the link.
+const MIN_STREAM_SHARE: f64 = 0.5;
 
 #[derive(Clone, Copy)]
 pub struct LoadConditions {
@@ -28,6 +33,8 @@ pub struct LoadConditions {
     pub has_bulk_size: bool,
     /// Whether `bandwidth` has failed, which makes any queue long.
     pub is_link_slow: bool,
+    /// The stream's bits a second when it was alone.
+    pub stream_rate: Option<f64>,
     pub probe_tos: Option<u8>,
 }
 
@@ -63,8 +70,18 @@ fn span_of(probe: &Probe) -> Option<(i64, i64)> {
     Some((zero + sends.first_posted_ns?, zero + sends.last_polled_ns?))
 }
 
+fn stream_of(prober: &Prober, rate: Option<f64>, time: Duration) -> Request {
+    let mut request = prober.bulk(Side::Client, time);
+    if let Some(rate) = rate.filter(|_| !prober.is_software) {
+        let bits = 8.0 * f64::from(BULK_BYTES * request.plan.connections);
+        let depth = (rate * IN_FLIGHT_SECONDS / bits) as u32;
+        request.depth = request.depth.max(Some(depth.min(MAX_DEPTH)));
+    }
+    request
+}
+
 /// Runs both at once. Each drops its sender to tell the other to go on, which it also does by failing.
-fn run_together(prober: &Prober, tos: Option<u8>, bulk_time: Duration) -> Result<[Probe; 2]> {
+fn run_together(prober: &Prober, tos: Option<u8>, stream: &Request) -> Result<[Probe; 2]> {
     let (is_ready, pingpong_is_ready) = mpsc::channel();
     let (is_moving, bulk_is_moving) = mpsc::channel();
     let mut pingpong = prober.pingpong(PINGPONG_TIME);
@@ -74,31 +91,45 @@ fn run_together(prober: &Prober, tos: Option<u8>, bulk_time: Duration) -> Result
         let bulk = spawn_scoped(scope, "bulk", move || {
             // The ping-pong's own deadlines end this wait.
             let _ = pingpong_is_ready.recv();
-            let request = prober.bulk(Side::Client, bulk_time);
-            prober.probe_observed(&request, &mut AnnounceBulk(Some(is_moving)))
+            prober.run(stream, &mut AnnounceBulk(Some(is_moving)))
         })?;
         let mut observer = WaitForBulk {
             is_ready: Some(is_ready),
             bulk_is_moving,
         };
-        let pingpong = prober.probe_observed(&pingpong, &mut observer);
+        let pingpong = prober.run(&pingpong, &mut observer);
         drop(observer);
         let bulk = (bulk.join()).unwrap_or_else(|_| Err(Error::panicked("the stream's thread")));
         Ok([pingpong?, bulk?])
     })
 }
 
-/// The median round trip beside the stream, or why there is none.
-fn measure(prober: &Prober, tos: Option<u8>) -> Result<Result<i64, CheckOutcome>> {
+/// The median round trip beside the stream, or why there is none. A run that fails is repeated, and its error is put in
+/// `earlier_error`.
+fn measure(
+    prober: &Prober,
+    tos: Option<u8>,
+    rate_alone: Option<f64>,
+    earlier_error: &mut Option<Error>,
+) -> Result<Result<i64, CheckOutcome>> {
     for bulk_time in BULK_TIMES {
-        let [pingpong, bulk] = run_together(prober, tos, bulk_time)?;
-        if let Some(error) = pingpong.error.as_ref().or(bulk.error.as_ref()) {
-            let outcome = match pingpong.has_started() && bulk.has_started() {
-                true => CheckOutcome::new(CheckVerdict::Fail, "a run failed beside the other"),
-                false => CheckOutcome::skipped("the two runs could not both start"),
+        let stream = stream_of(prober, rate_alone, bulk_time);
+        let [pingpong, bulk] = loop {
+            let [pingpong, bulk] = run_together(prober, tos, &stream)?;
+            let Some(error) = pingpong.error.as_ref().or(bulk.error.as_ref()) else {
+                break [pingpong, bulk];
+            };
+            prober.require_server()?;
+            let outcome = if !(pingpong.has_started() && bulk.has_started()) {
+                CheckOutcome::skipped("the two runs could not both start")
+            } else if earlier_error.take().is_some() {
+                CheckOutcome::new(CheckVerdict::Fail, "a run failed beside the other")
+            } else {
+                *earlier_error = Some(error.clone());
+                continue;
             };
             return Ok(Err(outcome.because_of(error)));
-        }
+        };
         if let Some(warning) = (pingpong.summary.warnings())
             .find(|warning| warning.is(WarningCode::TosNotApplied) && tos != prober.plan.tos)
         {
@@ -110,6 +141,16 @@ fn measure(prober: &Prober, tos: Option<u8>) -> Result<Result<i64, CheckOutcome>
             && outer.0 <= inner.0
             && inner.1 <= outer.1
         {
+            let delivered = bulk.summary.delivered_by(Side::Client);
+            let rate = delivered.and_then(|it| it.figures.bits_per_second);
+            if !prober.is_software && rate < rate_alone.map(|alone| MIN_STREAM_SHARE * alone) {
+                let outcome = CheckOutcome::skipped(
+                    "the stream lost over half its rate beside the ping-pong",
+                );
+                return Ok(Err(
+                    outcome.advising("give the two runs a core each, at both ends")
+                ));
+            }
             return Ok(Ok(times.p50));
         }
     }
@@ -138,11 +179,7 @@ fn judge(
         QUEUE_NS
     };
     let excess_ns = loaded_ns - idle_ns;
-    let unjudged = |mut outcome: CheckOutcome, reason: &str| {
-        outcome.verdict = CheckVerdict::Skipped;
-        outcome.figure += &format!("; {reason}");
-        outcome
-    };
+    let unjudged = |outcome: CheckOutcome, reason| outcome.and(CheckOutcome::skipped(reason));
     let Some((tos, own_ns)) = own_class else {
         outcome.verdict = match excess_ns {
             _ if is_software => return unjudged(outcome, "a software device shares its CPU"),
@@ -152,8 +189,8 @@ fn judge(
             _ => CheckVerdict::Fail,
         };
         return outcome.advising(
-            "small messages wait in the stream's queue. Check that ECN is on in the switches, or give them a traffic \
-             class of their own, and test that with --probe-tos",
+            "small messages wait in the stream's queue. Check that congestion control is on (on RoCE, ECN), or give \
+             them a traffic class of their own, and test that with --probe-tos",
         );
     };
     outcome.figure += &format!(", with ToS {tos} {}", format_ns(own_ns));
@@ -164,8 +201,8 @@ fn judge(
     if own_ns - idle_ns >= excess_ns / 2 {
         outcome.verdict = CheckVerdict::Fail;
         return outcome.advising(&format!(
-            "ToS {tos} does not protect small messages from the stream. Check that the NICs and the switches trust DSCP, \
-             and map {} to a queue of its own with priority",
+            "ToS {tos} does not protect small messages from the stream. Check that the NICs and the switches give it a \
+             queue of its own with priority. On RoCE they must trust DSCP, which is {} here",
             tos >> 2
         ));
     }
@@ -181,23 +218,27 @@ pub fn check(prober: &Prober, conditions: LoadConditions) -> Result<CheckOutcome
     if !conditions.has_bulk_size {
         return Ok(CheckOutcome::skipped("it needs a stream: see `sizes`"));
     }
-    let loaded_ns = match measure(prober, prober.plan.tos)? {
+    let mut earlier_error = None;
+    let mut measure = |tos| measure(prober, tos, conditions.stream_rate, &mut earlier_error);
+    let loaded_ns = match measure(prober.plan.tos)? {
         Ok(rtt_ns) => rtt_ns,
         Err(outcome) => return Ok(outcome),
     };
-    let own_class = match conditions.probe_tos {
-        Some(tos) => match measure(prober, Some(tos))? {
-            Ok(rtt_ns) => Some((tos, rtt_ns)),
-            Err(outcome) => return Ok(outcome),
+    let (own_class, unmeasured) = match conditions.probe_tos {
+        Some(tos) => match measure(Some(tos))? {
+            Ok(rtt_ns) => (Some((tos, rtt_ns)), None),
+            Err(outcome) => (None, Some(outcome)),
         },
-        None => None,
+        None => (None, None),
     };
-    Ok(judge(
+    let outcome = judge(
         (idle_ns, loaded_ns),
         own_class,
         prober.is_software,
         conditions.is_link_slow,
-    ))
+    );
+    Ok((unmeasured.into_iter().fold(outcome, CheckOutcome::and))
+        .after_failure(earlier_error.as_ref()))
 }
 
 #[cfg(test)]

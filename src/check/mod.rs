@@ -60,7 +60,7 @@ impl Check {
         (report.client, report.peer) = (info.client, info.server);
 
         begin(CheckName::Paths);
-        let (outcome, paths) = paths::check(&mut prober, self.plan.udp_port, self.paths)?;
+        let (outcome, paths) = paths::check(&mut prober, &self.plan, self.paths)?;
         report.set(CheckName::Paths, outcome);
         report.paths = paths;
 
@@ -75,6 +75,7 @@ impl Check {
         begin(CheckName::Bandwidth);
         let outcome = bandwidth::check(&prober, has_bulk_size)?;
         let is_link_slow = outcome.verdict == CheckVerdict::Fail;
+        let stream_rate = outcome.numbers.get(bandwidth::TO_SERVER_KEY).copied();
         report.set(CheckName::Bandwidth, outcome);
 
         begin(CheckName::LatencyUnderLoad);
@@ -82,6 +83,7 @@ impl Check {
             idle_ns,
             has_bulk_size,
             is_link_slow,
+            stream_rate,
             probe_tos: self.probe_tos,
         };
         report.set(

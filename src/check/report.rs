@@ -75,6 +75,22 @@ impl CheckOutcome {
         texts.fold(self, Self::advising)
     }
 
+    /// Both findings, with the worse verdict.
+    #[must_use]
+    pub fn and(mut self, other: Self) -> Self {
+        self.verdict = self.verdict.max(other.verdict);
+        self.figure = format!("{}; {}", self.figure, other.figure);
+        self.advice.extend(other.advice);
+        self
+    }
+
+    /// Warns of a run that failed, and then worked when it was repeated.
+    #[must_use]
+    pub fn after_failure(self, error: Option<&Error>) -> Self {
+        let warning = |error| Self::new(CheckVerdict::Warn, "a run failed once").because_of(error);
+        error.map(warning).into_iter().fold(self, Self::and)
+    }
+
     #[must_use]
     pub fn with_number(mut self, name: &'static str, value: f64) -> Self {
         self.numbers.insert(name, value);

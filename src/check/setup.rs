@@ -28,7 +28,7 @@ fn mtus(client: &HostInfo, server: &HostInfo) -> Option<CheckOutcome> {
     let outcome = match client.link_layer() {
         _ if ours == theirs => return None,
         Some(LinkLayer::Roce) => CheckOutcome::new(CheckVerdict::Fail, figure).advising(
-            "rdma_cm gives a RoCE connection the MTU of the end that dials, so the other end drops its large packets",
+            "a RoCE connection that rdma_cm makes has the MTU of the end that dials, so the other end drops its large packets",
         ),
         _ => CheckOutcome::new(CheckVerdict::Warn, figure).advising("connections use the smaller"),
     };
@@ -120,12 +120,7 @@ pub fn judge(info: &RunInfo) -> CheckOutcome {
                 .advising(&warning.remedy)
         }));
     }
-    let all = problems.into_iter().flatten().reduce(|mut all, problem| {
-        all.verdict = all.verdict.max(problem.verdict);
-        all.figure = format!("{}; {}", all.figure, problem.figure);
-        all.advice.extend(problem.advice);
-        all
-    });
+    let all = problems.into_iter().flatten().reduce(CheckOutcome::and);
     // Release 0.1.0 has no `port_mtu`, nor the keys for its limits.
     all.unwrap_or_else(|| match server.port_mtu {
         Some(mtu) => CheckOutcome::new(

@@ -3,7 +3,7 @@
 use super::prober::{BULK_BYTES, Probe, Prober, SMALL_BYTES};
 use super::report::{CheckOutcome, CheckVerdict};
 use crate::error::Result;
-use crate::plan::{Direction, Pattern, Side};
+use crate::plan::{Direction, Pattern, Request, Side};
 use crate::trace::WarningCode;
 use crate::units::format_exact_size;
 
@@ -13,11 +13,12 @@ const SIZES: [u32; 7] = [SMALL_BYTES, 256, 1024, 2048, 4096, BULK_BYTES, 1 << 20
 const PRECISION: u32 = 8;
 const MESSAGES: u64 = 4;
 
-fn try_size(prober: &Prober, size: u32) -> Result<Probe> {
+/// A few verified messages of this size each way.
+pub fn request_of(prober: &Prober, size: u32) -> Request {
     let mut request = prober.request(Pattern::Exchange, size);
     (request.plan.count, request.plan.verify) = (Some(MESSAGES), true);
     (request.depth, request.rx_depth) = (Some(1), Some(2));
-    prober.probe(&request)
+    request
 }
 
 fn shown(size: u32) -> String {
@@ -48,7 +49,7 @@ fn explain_failure(
     while passed > 0 && failed - passed > passed / PRECISION {
         // The geometric mean finds it in few steps even between sizes that are far apart.
         let middle = ((u64::from(passed) * u64::from(failed)).isqrt() as u32).next_multiple_of(8);
-        match try_size(prober, middle)? {
+        match prober.probe(&request_of(prober, middle))? {
             Probe { error: None, .. } => passed = middle,
             probe if probe.has_started() && middle < failed => failed = middle,
             _ => break,
@@ -82,13 +83,8 @@ pub fn check(prober: &Prober) -> Result<(CheckOutcome, bool)> {
     let mut failed_once = None;
     let mut limit = String::new();
     for (index, &size) in SIZES.iter().enumerate() {
-        let mut probe = try_size(prober, size)?;
-        if probe.has_started()
-            && let Some(error) = probe.error.take()
-        {
-            failed_once = Some((size, error));
-            probe = try_size(prober, size)?;
-        }
+        let mut probe = prober.probe_twice(&request_of(prober, size))?;
+        failed_once = (probe.earlier_error.take().map(|error| (size, error))).or(failed_once);
         match &probe.error {
             None => passed = size,
             Some(_) if probe.has_started() => {

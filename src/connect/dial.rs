@@ -150,7 +150,7 @@ impl<T: Copy> Dialer<T> {
         }
         Err(
             Error::unsupported(format!("rdma_cm cannot use UDP port {udp_port}: {cause}"))
-                .help("choose another --udp-port, or use --connect tcp, which can have any"),
+                .help("choose another --udp-port, or use --connect tcp, which binds no port"),
         )
     }
 

@@ -34,8 +34,7 @@ pub fn label_of_qps(qp_num: u32, peer_qp_num: u32) -> u32 {
     (folded ^ (folded >> 40)) as u32 & MAX_FLOW_LABEL
 }
 
-/// The source ports from which rdma_cm, dialling `to_port`, gives a connection this UDP port. For about one UDP port in
-/// fifty there is none.
+/// The source ports from which rdma_cm, dialling `to_port`, gives a connection this UDP port.
 pub fn cm_source_ports(udp_port: u16, to_port: u16) -> impl Iterator<Item = u16> {
     // The sum is cut to 20 bits, and so can have lost up to two carries.
     let sums =
@@ -47,11 +46,9 @@ pub fn cm_source_ports(udp_port: u16, to_port: u16) -> impl Iterator<Item = u16>
         .map(|port| port as u16)
 }
 
-/// The ports from `first` on, wrapping around without end. `cm_port` is the port that rdma_cm dials, if it is used, and
-/// those that it cannot give are left out.
-pub fn ports_from(first: u16, cm_port: Option<u16>) -> impl Iterator<Item = u16> {
-    ((first..=*UDP_PORTS.end()).chain(UDP_PORTS.cycle()))
-        .filter(move |&port| cm_port.is_none_or(|to| cm_source_ports(port, to).next().is_some()))
+/// The ports from `first` on, wrapping around without end.
+pub fn ports_from(first: u16) -> impl Iterator<Item = u16> {
+    (first..=*UDP_PORTS.end()).chain(UDP_PORTS.cycle())
 }
 
 #[cfg(test)]
@@ -87,13 +84,8 @@ mod tests {
             }
             for port in UDP_PORTS {
                 let found: BTreeSet<u16> = cm_source_ports(port, to_port).collect();
-                assert_eq!(found, tried.get(&port).cloned().unwrap_or_default());
+                assert_eq!(found, tried[&port]);
             }
-            assert!(
-                ports_from(49_152, Some(to_port))
-                    .take(tried.len())
-                    .eq(tried.into_keys())
-            );
         }
     }
 }

@@ -37,6 +37,8 @@ pub struct Incidents {
     pub listed: Vec<Incident>,
     /// At least this many smaller ones are left out.
     pub omitted: u64,
+    /// The causes of those, as far as they were judged.
+    pub omitted_causes: Vec<Cause>,
 }
 
 /// Finds a run's incidents in one pass over the parts of its rows in which there can be any.
@@ -61,7 +63,11 @@ pub fn find_incidents(
         .filter_map(|group| judge::judge(group, &hosts, usual))
         .collect();
     listed.sort_by_key(|incident| (std::cmp::Reverse(incident.severity()), incident.start_ns));
-    let omitted = dropped + listed.len().saturating_sub(MAX_INCIDENTS) as u64;
-    listed.truncate(MAX_INCIDENTS);
-    Ok(Incidents { listed, omitted })
+    let smaller = listed.drain(MAX_INCIDENTS.min(listed.len())..);
+    let omitted_causes: Vec<_> = smaller.map(|incident| incident.cause).collect();
+    Ok(Incidents {
+        listed,
+        omitted: dropped + omitted_causes.len() as u64,
+        omitted_causes,
+    })
 }

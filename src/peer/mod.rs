@@ -19,7 +19,7 @@ mod survey;
 mod transfer;
 mod window;
 
-pub use self::client::{Client, Destination, LiveCount, LiveStep, Observer, Window};
+pub use self::client::{Client, Destination, LiveCount, LiveStep, Observer, WatchWindow};
 pub use self::data_connector::{ConnectedQp, QpAddress};
 pub use self::host_settings::HostSettings;
 pub use self::limits::Limits;

@@ -349,6 +349,7 @@ impl<'a> Analysis<'a> {
             thresholds: Vec::new(),
             incidents: None,
             incidents_omitted: 0,
+            omitted_causes: Vec::new(),
             streams: streams.collect(),
             excerpt: Default::default(),
         };

@@ -54,6 +54,7 @@ impl Summary {
             let found = find_incidents(rows, outline, self.info.as_ref(), &self.usual_times())?;
             self.incidents = Some(found.listed);
             self.incidents_omitted = found.omitted;
+            self.omitted_causes = found.omitted_causes;
         }
         Ok(())
     }

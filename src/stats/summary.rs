@@ -8,7 +8,7 @@ use super::{
 };
 use crate::choice::choice;
 use crate::error::{Error, Result};
-use crate::explain::{Incident, UsualTimes};
+use crate::explain::{Cause, Incident, UsualTimes};
 use crate::plan::{Direction, Plan, Side};
 use crate::trace::{RunInfo, RunStatus, Warning, WarningCode};
 
@@ -63,6 +63,9 @@ pub struct Summary {
     /// At least this many smaller incidents are not listed.
     #[serde(default)]
     pub incidents_omitted: u64,
+    /// For a watch's counts, and not saved.
+    #[serde(skip)]
+    pub omitted_causes: Vec<Cause>,
     pub streams: Vec<Stream>,
     /// For close views and timelines, and not saved.
     #[serde(skip)]

@@ -193,6 +193,7 @@ impl Sweep {
                 earlier_times: None,
                 excerpt: Default::default(),
                 incidents_omitted: 0,
+                omitted_causes: Vec::new(),
                 streams: Vec::new(),
             };
             return Ok(MeasuredRun {

@@ -5,7 +5,7 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::reporter::Finding;
+use super::reporter::WatchFinding;
 use crate::error::{Error, Result};
 use crate::output::OutputFile;
 use crate::output::export::{ExportPaths, companion_of};
@@ -113,14 +113,21 @@ impl KeepFolder {
     }
 
     /// Saves the trace, and removes milder ones to make room. Returns its path, unless there was no room for it.
-    pub(super) fn keep(&mut self, finding: &Finding) -> Result<Option<PathBuf>> {
+    pub(super) fn keep(&mut self, finding: &WatchFinding) -> Result<Option<PathBuf>> {
         let cause = match finding.summary.listed_incidents().first() {
             Some(worst) if !finding.is_outage => worst.cause.name(),
             _ => "outage",
         };
         // Colons would make scp take the name for a host's.
         let time = humantime::format_rfc3339_millis(finding.time()).to_string();
-        let name = format!("{}-{cause}.csv", time.replace(':', "-"));
+        let stem = format!("{}-{cause}", time.replace(':', "-"));
+        let mut name = format!("{stem}.csv");
+        for number in 2.. {
+            if !self.path.join(&name).exists() {
+                break;
+            }
+            name = format!("{stem}-{number}.csv");
+        }
 
         let rows: u64 = finding
             .summary

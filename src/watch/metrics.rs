@@ -9,7 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 use crate::error::Result;
-use crate::explain::{Cause, Incident};
+use crate::explain::Cause;
 use crate::intervals::IntervalFigures;
 use crate::os::lock;
 use crate::output::MetricsFile;
@@ -58,7 +58,7 @@ impl WatchMetrics {
             ("lost_messages", "Datagrams that never came", &self.lost),
             (
                 "unexamined_messages",
-                "Messages that were overwritten before incidents were looked for among them",
+                "Messages that came too fast for incidents to be looked for among them",
                 &self.unexamined,
             ),
             (
@@ -96,9 +96,9 @@ impl WatchMetrics {
         (self.updated).set((interval.unix_ns + interval.duration_ns) as f64 / 1e9);
     }
 
-    pub fn add_incidents(&self, incidents: &[Incident]) {
-        for incident in incidents {
-            self.incidents_of(incident.cause).inc();
+    pub fn add_incidents<'a>(&self, causes: impl Iterator<Item = &'a Cause>) {
+        for cause in causes {
+            self.incidents_of(*cause).inc();
         }
     }
 

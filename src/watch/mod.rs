@@ -12,11 +12,11 @@ use std::time::{Duration, Instant, SystemTime};
 use self::baseline::Baseline;
 pub use self::folder::KeepFolder;
 pub use self::metrics::WatchMetrics;
-use self::reporter::{Finding, Reporter};
+use self::reporter::{Reporter, WatchFinding};
 use crate::error::{Error, ErrorKind, Result};
 use crate::intervals::{IntervalFigures, IntervalMeter, IntervalSink, IntervalWriter, MeterSpan};
 use crate::os::wait_for_input;
-use crate::peer::{Client, ConnectedQp, LiveCount, Observer, Window};
+use crate::peer::{Client, ConnectedQp, LiveCount, Observer, WatchWindow};
 use crate::plan::Request;
 use crate::report::Source;
 use crate::stats::Summary;
@@ -168,11 +168,13 @@ impl Watcher {
 
     /// Returns the time under which the trace is kept.
     fn report(&mut self, trace: Trace, summary: Summary, is_outage: bool) -> SystemTime {
-        self.metrics.add_incidents(summary.listed_incidents());
-        let finding = Finding {
+        let listed = summary.listed_incidents().iter().map(|it| &it.cause);
+        (self.metrics).add_incidents(listed.chain(&summary.omitted_causes));
+        let finding = WatchFinding {
             trace,
             summary,
             is_outage,
+            found_at: SystemTime::now(),
         };
         let time = finding.time();
         self.reporter.report(finding);
@@ -206,7 +208,7 @@ impl Observer for Watcher {
         self.meter.follow(count);
     }
 
-    fn examine(&mut self, window: Window) -> bool {
+    fn examine(&mut self, window: WatchWindow) -> bool {
         if !std::mem::replace(&mut self.has_warned, true) {
             for warning in &window.trace.info.warnings {
                 self.reporter.warn(warning.clone());
@@ -237,7 +239,7 @@ impl Observer for Watcher {
             self.reporter.warn(Warning::new(
                 WarningCode::RecordsOverwritten,
                 format!(
-                    "{} messages were overwritten before they could be examined, so incidents among them are missed",
+                    "{} messages came faster than they could be examined, so incidents among them are missed",
                     format_count(messages)
                 ),
                 "lower --rate, or keep fewer records with --sample",

@@ -10,6 +10,7 @@ use super::{KeepFolder, WatchMetrics};
 use crate::error::{Error, Result};
 use crate::os::spawn;
 use crate::output::{LiveConsole, plain, print_error, print_warning};
+use crate::plan::Direction;
 use crate::stats::Summary;
 use crate::trace::{Trace, Warning};
 use crate::units::{format_count, format_plural};
@@ -18,25 +19,32 @@ use crate::units::{format_count, format_plural};
 const MAX_WAITING: usize = 16;
 
 /// A window with incidents, or the last before an outage.
-pub struct Finding {
+pub struct WatchFinding {
     pub trace: Trace,
     pub summary: Summary,
     pub is_outage: bool,
+    pub found_at: SystemTime,
 }
 
-impl Finding {
+impl WatchFinding {
     fn time_at(&self, at_ns: i64) -> SystemTime {
         let unix_ns = self.trace.info.started_unix_ns.saturating_add(at_ns);
         UNIX_EPOCH + Duration::from_nanos(unix_ns.max(0) as u64)
     }
 
-    /// When its worst incident began, or for an outage when its last message completed.
+    /// When its worst incident began, or for an outage when its messages stopped arriving.
     pub fn time(&self) -> SystemTime {
-        self.time_at(match self.summary.listed_incidents().first() {
-            Some(worst) if !self.is_outage => worst.start_ns,
-            _ => (self.trace.info.totals.first())
-                .map_or(0, |sends| sends.last_polled_ns.unwrap_or(0)),
-        })
+        let totals = &self.trace.info.totals;
+        let first_to_stop = |direction| {
+            let streams = totals.iter().filter(|it| it.direction == direction);
+            streams.map(|it| it.last_polled_ns.unwrap_or(0)).min()
+        };
+        let at_ns = match self.summary.listed_incidents().first() {
+            Some(worst) if !self.is_outage => Some(worst.start_ns),
+            // UD sends go on completing when nothing arrives.
+            _ => first_to_stop(Direction::Rx).or_else(|| first_to_stop(Direction::Tx)),
+        };
+        at_ns.map_or(self.found_at, |at_ns| self.time_at(at_ns))
     }
 
     /// Its worst incident, and when that began.
@@ -62,7 +70,7 @@ impl Finding {
 enum ReporterTask {
     Say(SystemTime, String),
     Warn(Warning),
-    Report(Box<Finding>),
+    Report(Box<WatchFinding>),
     SaveMetrics,
 }
 
@@ -103,7 +111,7 @@ impl ReporterOutputs {
         done
     }
 
-    fn report(&mut self, finding: &Finding) -> Result<()> {
+    fn report(&mut self, finding: &WatchFinding) -> Result<()> {
         let kept = (self.folder.as_mut()).map(|folder| folder.keep(finding));
         if let Some((time, text)) = finding.description() {
             self.print(time, &text)?;
@@ -177,7 +185,7 @@ impl Reporter {
         self.add(ReporterTask::Warn(warning));
     }
 
-    pub fn report(&self, finding: Finding) {
+    pub fn report(&self, finding: WatchFinding) {
         self.add(ReporterTask::Report(Box::new(finding)));
     }
 

@@ -44,8 +44,12 @@ impl<O: Observer> ClientRun<'_, O> {
         control.start_handing_over();
         let small_packets_pass = !control.is_broken();
         let checked = self.check_path(control, path_check.as_mut());
-        let last_window =
-            (self.windows.as_mut()).and_then(|it| it.fetch_last(control, &self.trace.info));
+        let last_window = self.windows.as_mut().and_then(|windows| {
+            if let skipped @ 1.. = windows.skip_to_last() {
+                self.observer.skipped(skipped);
+            }
+            windows.fetch_last(control, &self.trace.info)
+        });
         let fetched = checked.and_then(|()| self.fetch(control, space, &mut fault));
         let theirs = match fetched {
             Ok(theirs) => Some(theirs),

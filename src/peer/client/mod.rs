@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 pub use self::live_count::{LiveCount, LiveStep};
-pub use self::windows::Window;
+pub use self::windows::WatchWindow;
 use self::windows::{Fetched, Windows};
 use super::control::{Control, Endpoint, ProbeBurst};
 use super::control_connector::ControlConnector;
@@ -27,7 +27,7 @@ use super::session::{Measured, Session, Supervisor};
 use super::{ConnectedQp, HostSettings, Server, ServerSettings};
 use crate::clock::{Anchor, HostClock, PeerTicks, Readings, unix_now_ns};
 use crate::connect::tcp::LocalPort;
-use crate::connect::{Listening, LocalChoice, routes, udp_port};
+use crate::connect::{Listening, LocalChoice, routes};
 use crate::engine::{Fault, Phase, Progress, RecentRecords};
 use crate::error::{ErrorKind, Result};
 use crate::os::{Interrupt, spawn_scoped};
@@ -71,7 +71,7 @@ pub trait Observer {
     fn follow(&mut self, _count: LiveCount) {}
 
     /// Called in a watch, about once a second. Returns whether the window's recent part is free of incidents.
-    fn examine(&mut self, _window: Window) -> bool {
+    fn examine(&mut self, _window: WatchWindow) -> bool {
         true
     }
 
@@ -128,19 +128,6 @@ impl Client {
     pub fn check(&self, connect: Connect) -> Result<()> {
         self.local.check(connect)?;
         connect.check_flags(&[("--peer-device", self.peer_device.is_some())])
-    }
-
-    /// The UDP source ports from `first` on that a connection to this server can be given.
-    pub fn udp_ports_from(
-        &self,
-        first: u16,
-        connect: Connect,
-    ) -> impl Iterator<Item = u16> + use<> {
-        let cm_port = match self.destination {
-            Destination::Host { port, .. } if connect == Connect::Cm => Some(port),
-            _ => None,
-        };
-        udp_port::ports_from(first, cm_port)
     }
 
     /// Gives the server a note on a connection of its own, made as the plan's would be, and returns the answer.

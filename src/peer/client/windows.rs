@@ -14,22 +14,24 @@ use crate::peer::control::{Control, ProbeBurst};
 use crate::peer::fetch_space::RecordSink;
 use crate::peer::protocol::{Message, WindowReport, WindowRequest, malformed};
 use crate::peer::transfer;
-use crate::peer::window::flow_count;
+use crate::peer::window::{flow_count, flow_of};
 use crate::plan::{Direction, Pattern, Side};
 use crate::trace::{PeerClockSource, Recording, RunInfo, Trace};
 
 const WINDOW_INTERVAL: Duration = Duration::from_secs(1);
 /// An incident that ends this shortly before the last window's end may go on in the new messages.
 const QUIET_TIME: Duration = Duration::from_millis(250);
-/// A window stops growing at this length.
-const MAX_LENGTH: Duration = Duration::from_secs(10);
-/// The most recorded messages that a window gains at once. One that has this many stops growing.
+/// How often a window may grow. None is fetched while nothing completes, so a long stall does not use these up.
+const MAX_GROWTHS: u32 = 10;
+/// The most recorded messages that a window gains at once. One that has twice as many stops growing.
 const MAX_NEW_MESSAGES: u64 = 200_000;
+/// The most recorded messages that a window shares with the one before it.
+const MAX_OVERLAP: u64 = 50_000;
 /// Twice the largest ring, since a slice can be longer than what it was cut from.
 const MAX_SERVER_BYTES: u64 = 256 << 20;
 const MAX_PROBES: usize = 32;
 
-pub struct Window {
+pub struct WatchWindow {
     pub trace: Trace,
     /// An incident that ends after this time may still be going on.
     pub recent_from_ns: i64,
@@ -53,7 +55,7 @@ pub(super) struct WindowHalves {
 
 pub(super) enum Fetched {
     NotDue,
-    Window(Box<Window>),
+    Window(Box<WatchWindow>),
     /// So many messages were overwritten before they could be fetched.
     Skipped(u64),
 }
@@ -65,11 +67,26 @@ pub(super) struct Windows {
     /// Where the last one ended, and the one before it.
     last_end: WindowEdge,
     end_before: WindowEdge,
+    /// How often the window has grown since it last moved on.
+    growths: u32,
     last_fetch: Instant,
     /// `None` if the server is in this process.
     probes: Option<VecDeque<Reading<PeerTicks>>>,
     /// Whether the server's `Done` came during an exchange.
     pub server_is_done: bool,
+}
+
+/// The time between `early` and `late` at which `is_early` stops being true.
+fn bisect(mut early: Ticks, mut late: Ticks, is_early: impl Fn(Ticks) -> bool) -> Ticks {
+    for _ in 0..20 {
+        let middle = early + TickSpan(late.since(early).0 / 2);
+        *if is_early(middle) {
+            &mut early
+        } else {
+            &mut late
+        } = middle;
+    }
+    late
 }
 
 fn messages_between(start: &[u64], end: &[u64]) -> u64 {
@@ -91,6 +108,7 @@ impl Windows {
             last_end: start.clone(),
             end_before: start.clone(),
             start,
+            growths: 0,
             last_fetch: Instant::now(),
             probes: probes.map(|probes| probes.iter().copied().collect()),
             server_is_done: false,
@@ -110,21 +128,63 @@ impl Windows {
         messages_between(&start.seqs, end) / self.recent.plan().sample
     }
 
+    fn seqs_at(&self, time: Ticks) -> Vec<u64> {
+        self.request_until(time).until.unwrap_or_default()
+    }
+
     /// The latest time up to `latest` at which a window would not have too many new messages.
     fn end_within_limit(&self, latest: Ticks) -> Ticks {
-        let fits = |time| {
-            let until = self.request_until(time).until.unwrap_or_default();
-            self.recorded_between(&self.last_end, &until) <= MAX_NEW_MESSAGES
+        let fits =
+            |time| self.recorded_between(&self.last_end, &self.seqs_at(time)) <= MAX_NEW_MESSAGES;
+        match fits(latest) {
+            true => latest,
+            false => bisect(self.last_end.at, latest, fits),
+        }
+    }
+
+    /// The edge, no earlier than `earliest`, from which there are at most `messages` recorded ones until `end`.
+    fn edge_before(&self, end: &WindowEdge, messages: u64, earliest: &WindowEdge) -> WindowEdge {
+        let is_too_early = |edge: &WindowEdge| self.recorded_between(edge, &end.seqs) > messages;
+        let edge_at = |at| {
+            let mut edge = self.edge_at(at);
+            for ((seq, low), high) in edge.seqs.iter_mut().zip(&earliest.seqs).zip(&end.seqs) {
+                *seq = (*seq).min(*high).max(*low);
+            }
+            edge
         };
-        if fits(latest) {
-            return latest;
+        match is_too_early(earliest) {
+            true => edge_at(bisect(earliest.at, end.at, |at| is_too_early(&edge_at(at)))),
+            false => earliest.clone(),
         }
-        let (mut early, mut late) = (self.last_end.at, latest);
-        for _ in 0..16 {
-            let middle = early + TickSpan(late.since(early).0 / 2);
-            *if fits(middle) { &mut early } else { &mut late } = middle;
+    }
+
+    /// Where the flows were at a time, without asking the server.
+    fn edge_at(&self, at: Ticks) -> WindowEdge {
+        let mut seqs = self.seqs_at(at);
+        // The server's reads and writes keep about the pace of the client's, whose flow comes just before.
+        for flow in 1..seqs.len() {
+            if seqs[flow] == u64::MAX {
+                seqs[flow] = seqs[flow - 1].max(self.start.seqs[flow]);
+            }
         }
-        late
+        WindowEdge { at, seqs }
+    }
+
+    /// No message after the last window completed before this time. A flow's end can lag the window's, while it waits
+    /// for a signalled send or for the datagram that overtakes a lost one.
+    fn new_messages_from(&self) -> Ticks {
+        let (ring, plan) = (&self.recent.ring, self.recent.plan());
+        let last_poll = |stream| {
+            let seq = self.last_end.seqs[flow_of(plan, Side::Client, stream)];
+            (ring.last_poll_before(stream, seq)).unwrap_or(self.recent.started)
+        };
+        (ring.streams().map(last_poll)).fold(self.last_end.at, Ticks::min)
+    }
+
+    /// While nothing completes the window stays where it is, so that it has the messages before the stall.
+    fn has_new_messages(&self, request: &WindowRequest) -> bool {
+        let until = request.until.as_deref().unwrap_or_default();
+        messages_between(&self.last_end.seqs, until) > 0
     }
 
     /// Fetches the next window, if it is time to. [`Self::move_on`] must follow one.
@@ -139,26 +199,25 @@ impl Windows {
             return Ok(Fetched::NotDue);
         }
         let mut request = self.request_until(at);
-        // While nothing completes the window stays where it is, so that it has the messages before the stall.
-        if messages_between(
-            &self.last_end.seqs,
-            request.until.as_deref().unwrap_or_default(),
-        ) == 0
-        {
+        if !self.has_new_messages(&request) {
             return Ok(Fetched::NotDue);
         }
         self.last_fetch = Instant::now();
         self.probe(control)?;
         let Some(halves) = self.exchange(control, info, &mut request)? else {
-            return Ok(Fetched::Skipped(self.skip_to(latest)));
+            return Ok(Fetched::Skipped(self.skip_to(self.edge_at(latest))));
         };
+        // The server lowers the ends to what has arrived.
+        if !self.has_new_messages(&request) {
+            return Ok(Fetched::NotDue);
+        }
         let seqs = request.until.unwrap_or_default();
         let scale = self.recent.scale();
-        let quiet_from = self.recent.before(self.last_end.at, QUIET_TIME);
-        let window = Window {
+        let quiet_from = self.recent.before(self.new_messages_from(), QUIET_TIME);
+        let window = WatchWindow {
             recent_from_ns: scale.ns(quiet_from) - scale.ns(halves.ours.manifest.started),
-            can_grow: at.since(self.start.at) < scale.span_ticks(MAX_LENGTH)
-                && self.recorded_between(&self.start, &seqs) < MAX_NEW_MESSAGES,
+            can_grow: self.growths < MAX_GROWTHS
+                && self.recorded_between(&self.start, &seqs) < 2 * MAX_NEW_MESSAGES,
             trace: self.join(halves),
         };
         self.end_before = std::mem::replace(&mut self.last_end, WindowEdge { at, seqs });
@@ -167,27 +226,36 @@ impl Windows {
 
     /// Chooses where the next window starts.
     pub fn move_on(&mut self, could_grow: bool, ended_quietly: bool) {
-        let overlap = self.recorded_between(&self.end_before, &self.last_end.seqs);
-        if ended_quietly && overlap < MAX_NEW_MESSAGES / 2 {
-            self.start = self.end_before.clone();
-        } else if ended_quietly || !could_grow {
-            self.start = self.last_end.clone();
+        if could_grow && !ended_quietly {
+            self.growths += 1;
+            return;
         }
+        self.growths = 0;
+        self.start = match ended_quietly {
+            true => self.edge_before(&self.last_end, MAX_OVERLAP, &self.end_before),
+            false => self.last_end.clone(),
+        };
     }
 
-    /// Gives up the messages before `time`, and returns their number.
-    fn skip_to(&mut self, at: Ticks) -> u64 {
-        let mut seqs = self.request_until(at).until.unwrap_or_default();
-        // The server's reads and writes keep about the pace of the client's, whose flow comes just before.
-        for flow in 1..seqs.len() {
-            if seqs[flow] == u64::MAX {
-                seqs[flow] = seqs[flow - 1].max(self.start.seqs[flow]);
-            }
-        }
-        let skipped = messages_between(&self.start.seqs, &seqs);
-        self.start = WindowEdge { at, seqs };
-        self.last_end = self.start.clone();
+    /// Gives up the messages before `edge`, and returns how many of them were in no finished window.
+    fn skip_to(&mut self, edge: WindowEdge) -> u64 {
+        let examined = match std::mem::take(&mut self.growths) {
+            0 => &self.last_end,
+            _ => &self.start,
+        };
+        let skipped = messages_between(&examined.seqs, &edge.seqs);
+        (self.start, self.last_end) = (edge.clone(), edge);
         skipped
+    }
+
+    /// Gives up what would make the last window too long, if the windows have fallen behind. Returns how many that is.
+    pub fn skip_to_last(&mut self) -> u64 {
+        let end = self.edge_at(HostClock::get().read());
+        let start = self.edge_before(&end, MAX_NEW_MESSAGES, &self.last_end);
+        match start.seqs == self.last_end.seqs {
+            true => 0,
+            false => self.skip_to(start),
+        }
     }
 
     fn probe(&mut self, control: &mut Control) -> Result<(), Fault> {

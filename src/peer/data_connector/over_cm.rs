@@ -218,9 +218,7 @@ impl Connector for CmConnector<'_> {
         let mut to_dial = VecDeque::from(dialled_by(session, session.context.side));
         let total = to_dial.len();
         if let Some(first) = session.context.plan.udp_port {
-            let to = self.route(ConnectionKey::FIRST_DATA, session, theirs).to;
-            let later = udp_port::ports_from(first, Some(to.port())).skip_while(|&it| it == first);
-            self.asked_ports = ([first].into_iter().chain(later))
+            self.asked_ports = udp_port::ports_from(first)
                 .take(self.udp_ports.len())
                 .collect();
         }

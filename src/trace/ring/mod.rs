@@ -115,22 +115,21 @@ impl RingStream {
         }
     }
 
-    fn completed_before(&self, time: Ticks) -> u64 {
-        let is_earlier =
-            |place: &JournalPlace| place.completed_below == 0 || time.since(place.polled_at).0 > 0;
+    /// The last place that `is_earlier` accepts, which must accept all before it too.
+    fn last_place(&self, is_earlier: impl Fn(&JournalPlace) -> bool) -> JournalPlace {
         let Some(segment) = self.segments().rfind(|it| is_earlier(&it.start)) else {
             let earlier = self.overwritten.iter().rfind(|end| is_earlier(end));
-            return earlier.map_or(0, |end| end.completed_below);
+            return earlier.copied().unwrap_or_default();
         };
         if is_earlier(&segment.end) {
-            return segment.end.completed_below;
+            return segment.end;
         }
         let (mut place, mut words) = (segment.start, &segment.words[..]);
-        let mut completed = place.completed_below;
+        let mut last = place;
         while place.take(&mut words, self.detail_words).is_some() && is_earlier(&place) {
-            completed = place.completed_below;
+            last = place;
         }
-        completed
+        last
     }
 }
 
@@ -211,7 +210,15 @@ impl Ring {
 
     /// One more than the highest `seq` that completed before `time`. Where the records are overwritten it may be lower.
     pub fn completed_before(&self, stream: (u32, Direction), time: Ticks) -> u64 {
-        lock(&self.streams[&stream]).completed_before(time)
+        let is_earlier =
+            |place: &JournalPlace| place.completed_below == 0 || time.since(place.polled_at).0 > 0;
+        (lock(&self.streams[&stream]).last_place(is_earlier)).completed_below
+    }
+
+    /// The last poll before message `seq` or a later one completed, if there was any.
+    pub fn last_poll_before(&self, stream: (u32, Direction), seq: u64) -> Option<Ticks> {
+        let place = lock(&self.streams[&stream]).last_place(|it| it.completed_below <= seq);
+        (place.completed_below > 0).then_some(place.polled_at)
     }
 
     /// Returns `None` if some of the messages are overwritten. A range that ends at `u64::MAX` takes all that there are.

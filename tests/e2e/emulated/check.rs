@@ -127,6 +127,30 @@ fn a_server_that_goes_away_is_no_verdict_on_the_link() {
 }
 
 #[test]
+fn a_hosts_limit_is_no_verdict_on_the_link() {
+    for (server_flags, spool, name, words) in [
+        ("", "missing", "paths", "missing"),
+        (
+            "--max-clients 1",
+            ".",
+            "latency-under-load",
+            "could not both start",
+        ),
+    ] {
+        let world = World::emulated();
+        let server = Server::start(world.server(server_flags).profile("mlx5-roce"));
+        let command = check(&world, &server, "--paths 2").profile("mlx5-roce");
+        command.env("TMPDIR", spool).run().succeeds();
+        let outcome = outcome(&world, name);
+        let detail = outcome["detail"].as_str().unwrap();
+        assert!(
+            outcome["verdict"] == "skipped" && detail.contains(words),
+            "{outcome}"
+        );
+    }
+}
+
+#[test]
 fn the_first_releases_server_is_checked_as_far_as_it_can_be() {
     let Some(released) = released_program() else {
         return;
@@ -144,6 +168,8 @@ fn the_first_releases_server_is_checked_as_far_as_it_can_be() {
     let verdicts = ["setup", "sizes", "bandwidth", "paths"]
         .map(|name| outcome(&world, name)["verdict"].clone());
     assert_eq!(verdicts, ["skipped", "pass", "skipped", "pass"]);
+    let figures = &outcome(&world, "bandwidth")["figures"];
+    assert!(figures["to_server_bits_per_second"].as_f64() > Some(0.0));
 }
 
 #[test]

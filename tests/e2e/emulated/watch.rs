@@ -1,7 +1,7 @@
 //! `cqtrace watch`.
 
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
@@ -190,6 +190,68 @@ fn loss_and_a_delay_that_outlasts_a_window_are_counted_by_cause() {
         Some(1.0)
     );
     assert_eq!(metric("cqtrace_lost_messages_total", ""), Some(3.0));
+}
+
+#[test]
+fn a_loss_that_shows_only_windows_later_is_counted_once() {
+    let world = World::emulated();
+    let server = world.serve("");
+    // The next datagram, which shows the loss, comes two windows after it.
+    let flags = "--pattern stream --transport ud --rate 0.5 --wait event --timeout 60s";
+    let watch = watch(&world, &server, flags).nic("FAULT", "drop=2").spawn();
+    let is_loss = |incident: &Value| incident["cause"] == "loss";
+    eventually("the loss", || kept_incidents(&world, is_loss).pop());
+    wait_for_traffic(&world, 2);
+    stop(watch);
+    assert_eq!(kept_incidents(&world, is_loss).len(), 1);
+    let counted = world.metric("w.prom", "cqtrace_incidents_total", "cause=\"loss\"");
+    assert_eq!(counted, Some(1.0));
+}
+
+#[test]
+fn a_long_stall_and_the_catching_up_after_it_are_one_incident() {
+    let world = World::emulated();
+    let server = world.serve("");
+    let watch = watch(&world, &server, "--rate 1k --timeout 60s").spawn();
+    wait_for_traffic(&world, 25);
+    server.process.pause(Duration::from_secs(9));
+    let is_planted = |incident: &Value| lasts(incident, Duration::from_secs(5));
+    eventually("the stall", || kept_incidents(&world, is_planted).pop());
+    wait_for_traffic(&world, 25);
+    stop(watch);
+    let found = kept_incidents(&world, is_planted);
+    assert_eq!(found.len(), 1, "{found:?}");
+}
+
+#[test]
+fn an_outage_of_datagrams_dates_from_the_last_that_arrived() {
+    let world = World::emulated();
+    let mut events = world.pipe("events");
+    let server = world.serve("");
+    let mut watch = watch(&world, &server, "--transport ud --timeout 3s")
+        .nic("EVENTS", world.path("events"))
+        .spawn();
+    wait_for_traffic(&world, 3);
+    events.write_all(b"lossy 600000000000\n").unwrap();
+    watch.wait_for("The trace up to the outage");
+    stop(watch);
+    let traces = world.kept_traces("kept");
+    let (name, summary) = (traces.iter())
+        .find(|(name, _)| name.ends_with("-outage.csv"))
+        .unwrap();
+    let (date, clock) = name["kept/".len()..].split_at("2026-01-01T".len());
+    let clock = clock.trim_end_matches("-outage.csv").replace('-', ":");
+    let named = humantime::parse_rfc3339(&format!("{date}{clock}")).unwrap();
+    let named_ns = named.duration_since(UNIX_EPOCH).unwrap().as_nanos() as i64;
+    let trace = Trace::read(&world.path(name));
+    let arrived = (trace.rows.iter())
+        .filter(|row| row.text("direction") == "rx" && row.text("status") == "ok")
+        .map(|row| row.int("polled_ns"));
+    let last_ns = summary["started_unix_ns"].as_i64().unwrap() + arrived.max().unwrap();
+    assert!(
+        (named_ns - last_ns).abs() < 250_000_000,
+        "{name}: {last_ns}"
+    );
 }
 
 #[test]

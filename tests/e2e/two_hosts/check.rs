@@ -166,9 +166,23 @@ fn a_quarter_of_the_paths_are_named_as_slow_and_a_run_gives_their_port() {
 #[ignore = "needs two lab hosts"]
 fn one_dead_path_is_named_and_stops_no_other() {
     on_rxe(7565, |world, server| {
-        let _dead = Netem::only_for(world, &from_port(49_153, 0xffff), "loss 100%");
-        check(world, server, "--paths 4", Some("paths")).prints(&["1 dead", "--udp-port 49153"]);
+        // One of two links: most first runs, whose ports nobody chooses, have a connection on it.
+        let _dead = Netem::only_for(world, &from_port(1, 1), "loss 100%");
+        check(world, server, "--paths 3 --udp-port 49154", Some("paths"))
+            .prints(&["1 dead", "--udp-port 49155"]);
+        assert_eq!(ports_with(world, "fail"), [49_155]);
+        assert_eq!(ports_with(world, "pass"), [49_154, 49_156]);
+    });
+}
+
+#[test]
+#[ignore = "needs two lab hosts"]
+fn one_path_that_drops_large_packets_is_named() {
+    on_rxe(7566, |world, server| {
+        let [port] = from_port(49_153, 0xffff);
+        let large = [format!("{port} match {}", ip_length_has_bit(0x1000))];
+        let _dropping = Netem::only_for(world, &large, "loss 100%");
+        check(world, server, "--paths 2", Some("paths")).prints(&["1 dropping large packets"]);
         assert_eq!(ports_with(world, "fail"), [49_153]);
-        assert_eq!(ports_with(world, "pass").len(), 3);
     });
 }
