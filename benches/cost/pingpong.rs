@@ -106,10 +106,13 @@ pub fn measure(environment: &Environment, scale: &Scale, report: &mut Report) ->
         [&|| cqtrace("verbs"), &perftest, &|| cqtrace("mlx5")],
     )?;
     report.section("Ping-pong of 64-byte RC sends: ns from a receive's CQE to the next doorbell");
+    report.add(Figure::new("`ib_send_lat`", Series::new(perftest.clone())?));
     for (datapath, own) in DATAPATHS.into_iter().zip([verbs, mlx5]) {
-        let figure = Figure::new(datapath, Series::new(own)?);
-        let figure = figure.against("`ib_send_lat`", Series::new(perftest.clone())?)?;
-        report.add(figure.target(Target::AtMost(1.0)));
+        // A time has a fault's taken off, so noise can make it zero or negative, which a ratio could not bear.
+        let excess = Series::new(own.iter().zip(&perftest).map(|(own, theirs)| own - theirs))?;
+        report.add(Figure::new(datapath, Series::new(own)?));
+        let excess = Figure::new(format!("{datapath}, less `ib_send_lat`'s"), excess);
+        report.add(excess.target(Target::AtMost(0.0)));
     }
     if cfg!(target_arch = "x86_64") {
         step(environment, report)?;
