@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::prober::{BULK_BYTES, Prober};
 use super::report::{CheckOutcome, CheckVerdict};
 use crate::error::Result;
+use crate::explain::Incident;
 use crate::plan::Side;
 use crate::stats::Summary;
 use crate::units::{Unit, format_size};
@@ -27,7 +28,7 @@ const MAX_8B10B_RATE: f64 = 40e9;
 struct DirectionRate {
     sender: Side,
     bits_per_second: f64,
-    /// The evidence of its worst incident, and whether that blames a host.
+    /// See [`telling_incident`].
     incident: Option<(String, bool)>,
 }
 
@@ -90,6 +91,14 @@ fn judge(rates: &[DirectionRate], line_rate: Option<f64>, is_software: bool) -> 
     }
 }
 
+/// The evidence of the worst incident that could have lowered the rate, and whether that blames a host.
+fn telling_incident(summary: &Summary) -> Option<(String, bool)> {
+    let is_long = |incident: &Incident| incident.duration_ns > DURATION.as_nanos() as i64 / 10;
+    let mut incidents = summary.listed_incidents().iter();
+    let worst = incidents.find(|it| !it.cause.is_a_hosts() || is_long(it))?;
+    Some((worst.evidence.first()?.clone(), worst.cause.is_a_hosts()))
+}
+
 /// What the slower port can carry.
 fn line_rate(prober: &Prober, summary: &Summary) -> Option<f64> {
     let rate = summary.line_rate().filter(|_| !prober.is_software)? as f64;
@@ -131,9 +140,7 @@ pub fn check(prober: &Prober, has_bulk_size: bool) -> Result<CheckOutcome> {
                 sender,
                 bits_per_second: (delivered.and_then(|it| it.figures.bits_per_second))
                     .unwrap_or(0.0),
-                incident: summary.listed_incidents().first().and_then(|worst| {
-                    Some((worst.evidence.first()?.clone(), worst.cause.is_a_hosts()))
-                }),
+                incident: telling_incident(summary),
             };
             match rates.get_mut(sender as usize) {
                 Some(best) if best.bits_per_second < rate.bits_per_second => *best = rate,
