@@ -11,6 +11,7 @@ mod intervals;
 mod link;
 mod lists;
 mod selection;
+mod short_help;
 mod workload;
 
 use std::process::ExitCode;
@@ -101,7 +102,7 @@ fn run() -> Result<()> {
     if let Some(program) = words.get(1).and_then(|word| Program::named(word.to_str()?)) {
         return perftest::run(program, &words[2..]);
     }
-    match arguments::parse::<Cli>(all_commands(), &words)?.command {
+    match arguments::parse::<Cli>(short_help::shortened(all_commands()), &words)?.command {
         Command::Serve(args) => args.run(),
         Command::Check(args) => args.run(),
         Command::Run(args) => args.run(),
