@@ -85,6 +85,22 @@ fn damage_is_put_down_to_its_size() {
 }
 
 #[test]
+fn a_run_that_fails_once_is_warned_of_and_one_that_fails_twice_is_a_failure() {
+    // The checks before `latency` make fewer than 20 sends of 64 bytes.
+    for (sends, status, verdict, words) in [
+        ("20", 0, "warn", "a run failed once"),
+        ("20+35", 3, "fail", "the ping-pong did not finish"),
+    ] {
+        let world = World::emulated();
+        let server = world.serve("");
+        let fault = format!("send-error={sends}:len=64");
+        let finished = check(&world, &server, "").nic("FAULT", fault).run();
+        finished.exits(status).prints(&[words]);
+        assert_eq!(outcome(&world, "latency")["verdict"], verdict);
+    }
+}
+
+#[test]
 fn a_narrow_pcie_link_at_the_server_is_named() {
     let world = World::emulated();
     std::fs::create_dir_all(world.path("nic/device")).unwrap();
