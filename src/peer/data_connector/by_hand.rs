@@ -12,7 +12,7 @@ use crate::peer::control::Control;
 use crate::peer::path_check::PathCheck;
 use crate::peer::protocol::{Prepared, malformed};
 use crate::peer::session::Session;
-use crate::plan::{Plan, Side, UDP_PORTS};
+use crate::plan::{Plan, Side};
 use crate::rdma::{GidType, Qp, QpOwner, QpType};
 use crate::trace::{HostInfo, Setup, WarningKind};
 
@@ -96,11 +96,8 @@ impl<'a> HandConnector<'a> {
 }
 
 fn flow_label_of(key: ConnectionKey, plan: &Plan) -> u32 {
-    let own_port = (plan.udp_port)
-        .filter(|_| key.purpose == Purpose::Data)
-        .map(|first| UDP_PORTS.start() | first.wrapping_add(key.index as u16));
-    let port = own_port.or(plan.common_udp_port);
-    (port.map(udp_port::label_of_port).or(plan.flow_label)).unwrap_or(0)
+    let of_port = key.udp_port(plan).map(udp_port::label_of_port);
+    of_port.or(plan.flow_label).unwrap_or(0)
 }
 
 fn traffic_of(key: ConnectionKey, session: &Session) -> QpTraffic {

@@ -13,7 +13,7 @@ use super::control::{Control, Endpoint, Way};
 use super::path_check::PathCheck;
 use super::protocol::{Message, Prepared, malformed};
 use super::session::Session;
-use crate::connect::Purpose;
+use crate::connect::{Purpose, udp_port};
 use crate::engine::{DataQp, Fault, QpRole, WorkerSetup};
 use crate::error::Result;
 use crate::plan::{LinkLayer, Plan, Side};
@@ -223,6 +223,13 @@ impl ConnectionKey {
 
     fn is_unidirectional(self, plan: &Plan) -> bool {
         self.purpose == Purpose::Data && plan.has_unidirectional_qps()
+    }
+
+    /// The UDP source port that the plan chooses for it, if any.
+    fn udp_port(self, plan: &Plan) -> Option<u16> {
+        let first = plan.udp_port.filter(|_| self.purpose == Purpose::Data);
+        let own = first.and_then(|first| udp_port::ports_from(first).nth(self.index as usize));
+        own.or(plan.common_udp_port)
     }
 
     fn outstanding_reads(self, plan: &Plan) -> u8 {

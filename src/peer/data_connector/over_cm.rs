@@ -51,8 +51,7 @@ pub struct CmConnector<'a> {
     /// The first data connection that this end dialled, and the first that it accepted.
     first_dialled: Option<(Arc<CmId>, Arc<Qp>)>,
     first_accepted: Option<(Arc<CmId>, Arc<Qp>)>,
-    /// Each data connection's UDP source port: the one that `--udp-port` asks for, and the one that it got, if known.
-    asked_ports: Vec<u16>,
+    /// The UDP source port that each data connection got, if that is known.
     udp_ports: Vec<Option<u16>>,
 }
 
@@ -89,7 +88,6 @@ impl<'a> CmConnector<'a> {
             accepted: HashMap::new(),
             first_dialled: None,
             first_accepted: None,
-            asked_ports: Vec::new(),
             udp_ports: vec![None; plan.connections as usize],
         })
     }
@@ -114,9 +112,7 @@ impl<'a> CmConnector<'a> {
             to,
             tos: plan.tos,
             ack_timeout,
-            udp_port: (self.asked_ports.get(key.index as usize).copied())
-                .filter(|_| key.purpose == Purpose::Data)
-                .or(plan.common_udp_port),
+            udp_port: key.udp_port(plan),
         }
     }
 
@@ -217,11 +213,6 @@ impl Connector for CmConnector<'_> {
         let forwarded = self.forwarded;
         let mut to_dial = VecDeque::from(dialled_by(session, session.context.side));
         let total = to_dial.len();
-        if let Some(first) = session.context.plan.udp_port {
-            self.asked_ports = udp_port::ports_from(first)
-                .take(self.udp_ports.len())
-                .collect();
-        }
         let mut dialer = Dialer::new(&self.channel, session.context.plan.timeout());
         let started = Instant::now();
         loop {
