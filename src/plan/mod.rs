@@ -2,6 +2,7 @@
 //! gives the [`Plan`] that both ends run.
 
 mod check;
+mod check_device;
 mod choices;
 mod device_caps;
 mod fit;
