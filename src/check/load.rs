@@ -9,7 +9,7 @@ use crate::engine::Phase;
 use crate::error::{Error, Result};
 use crate::os::spawn_scoped;
 use crate::peer::Observer;
-use crate::plan::{Direction, Request, Side};
+use crate::plan::{Request, Side};
 use crate::trace::WarningCode;
 use crate::units::format_ns;
 
@@ -64,8 +64,7 @@ impl Observer for AnnounceBulk {
 /// From a run's first post to its last completion, on this host's clock.
 fn span_of(probe: &Probe) -> Option<(i64, i64)> {
     let info = probe.info();
-    let mut streams = info.totals.iter();
-    let sends = streams.find(|it| (it.side, it.direction) == (Side::Client, Direction::Tx))?;
+    let sends = info.sent_by(Side::Client)?;
     let zero = info.clock.started_monotonic_ns?;
     Some((zero + sends.first_posted_ns?, zero + sends.last_polled_ns?))
 }

@@ -10,7 +10,7 @@ use crate::clock::{HostNs, unix_now_ns};
 use crate::error::{Error, Result};
 use crate::os::{check_signals, spawn};
 use crate::peer::{LiveCount, LiveStep};
-use crate::plan::{Direction, Side};
+use crate::plan::Side;
 use crate::stats::Histogram;
 use crate::trace::RunInfo;
 
@@ -80,8 +80,7 @@ impl IntervalMeter {
     /// up to the summary. Returns the first failure to write one.
     pub fn finish(self, info: Option<&RunInfo>) -> Result<()> {
         let totals = info.map(|info| {
-            let mut streams = info.totals.iter();
-            let sends = streams.find(|it| (it.side, it.direction) == (Side::Client, Direction::Tx));
+            let sends = info.sent_by(Side::Client);
             LiveStep {
                 messages: sends.map_or(0, |sends| sends.messages),
                 lost: (info.totals.iter()).fold(0, |sum, it| sum.saturating_add(it.lost)),

@@ -231,10 +231,8 @@ impl Summary {
         let unsent = self.info.as_ref().and_then(|info| {
             let sender = info.plan.initiator(stream.side, stream.direction);
             // A selection's streams do not say how many were unsent, and the run's totals do.
-            let mut totals = info.totals.iter();
-            let totals = totals.find(|of| (of.side, of.direction) == (sender, Direction::Tx));
             let sends = self.stream(sender, Direction::Tx)?;
-            sends.unsent.or_else(|| totals?.unsent)
+            sends.unsent.or_else(|| info.sent_by(sender)?.unsent)
         });
         match unsent {
             Some(unsent) => unsent > 0,

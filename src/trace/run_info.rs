@@ -63,6 +63,11 @@ impl RunInfo {
         }
     }
 
+    /// The totals of one side's sends, if it made any.
+    pub fn sent_by(&self, side: Side) -> Option<&StreamTotals> {
+        (self.totals.iter()).find(|it| (it.side, it.direction) == (side, Direction::Tx))
+    }
+
     pub fn end(&self, side: Side) -> Option<&HostInfo> {
         match side {
             Side::Client => self.client.as_ref(),
