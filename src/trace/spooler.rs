@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use super::ring::Ring;
 use super::spool::{Chain, SpoolFile};
 use super::stored::Stored;
-use crate::clock::{HostClock, Ticks};
+use crate::clock::Ticks;
 use crate::error::Error;
 use crate::os::SharedWords;
 use crate::plan::Direction;
@@ -86,12 +86,8 @@ impl Spooler {
         Some(SharedWords::new(words))
     }
 
-    pub fn begin_round(&self) -> Ticks {
-        HostClock::get().read()
-    }
-
-    /// Brings the ring up to date with all that was written before the round began.
-    pub fn end_round(&mut self, began: Ticks) {
+    /// Brings the ring up to date with all that was written before `began`.
+    pub fn update_ring(&mut self, began: Ticks) {
         let Some(ring) = &self.destinations.ring else {
             return;
         };

@@ -11,6 +11,7 @@ use crossbeam_queue::ArrayQueue;
 use super::ring::Ring;
 use super::spooler::{Destinations, Spooler, StartedChunk, UNWRITTEN};
 use super::stored::Stored;
+use crate::clock::HostClock;
 use crate::error::{Error, Result};
 use crate::os::{SharedWords, spawn};
 use crate::plan::Direction;
@@ -171,7 +172,7 @@ impl Pool {
     fn drain_into(&self, mut spooler: Spooler, failure: &OnceLock<Error>) -> Vec<Stored> {
         loop {
             let closing = self.closing.load(Ordering::Acquire);
-            let round = spooler.begin_round();
+            let began = HostClock::get().read();
             // With a limit, a fast loop cannot keep the round from ending.
             for started in (0..self.started.len()).map_while(|_| self.started.pop()) {
                 if let Some(emptied) = spooler.change_chunk(started, failure) {
@@ -179,7 +180,7 @@ impl Pool {
                     assert!(has_room, "the queue has room for every chunk");
                 }
             }
-            spooler.end_round(round);
+            spooler.update_ring(began);
             if closing {
                 return spooler.finish();
             }

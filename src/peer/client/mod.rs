@@ -75,7 +75,7 @@ pub trait Observer {
         true
     }
 
-    /// Called in a watch, with the number of messages that were overwritten before they could be examined.
+    /// Called in a watch, with the number of messages that came too fast to be examined.
     fn skipped(&mut self, _messages: u64) {}
 }
 
